@@ -1,0 +1,114 @@
+"""What `generate` needs to work with a StrataCache."""
+
+import copy
+import inspect
+from functools import wraps
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, GenerationMixin
+
+from .cache_strata import StrataCache, check_cache
+from .configuration_strata import StrataConfig
+from .errors_strata import StrataError
+
+# transformers 5.17 says `past_key_values` where 5.27 says `cache`, in arguments and in outputs.
+CACHE_KEY = (
+    "cache"
+    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
+
+
+def _cached_prefix(model_kwargs: dict[str, Any]) -> int:
+    """How much of the prompt a reused cache has seen. transformers would feed a fully cached prompt twice."""
+    cache, positions = model_kwargs.get(CACHE_KEY), model_kwargs.get("position_ids")
+    seen = 0 if cache is None else cache.get_seq_length()
+    if seen and positions is not None and seen >= positions.shape[-1]:
+        raise StrataError(
+            f"The cache already holds {seen} tokens, and the prompt has {positions.shape[-1]}. "
+            "`generate` takes the whole text, which must be at least one token longer than the cache."
+        )
+    return seen
+
+
+class StrataGenerationMixin(GenerationMixin):
+    """`generate` inspects the signatures of its own methods, so the overrides keep them with `wraps`."""
+
+    config: StrataConfig
+
+    def _prepare_cache_for_generation(  # type: ignore[override]
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: Any,
+        batch_size: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if generation_config.cache_implementation not in (None, "dynamic"):
+            raise StrataError(
+                f"cache_implementation={generation_config.cache_implementation!r} cannot hold global and local "
+                "heads apart. Leave it unset; `max_cache_len` preallocates the global heads."
+            )
+        if model_kwargs.get("cache") is not None and model_kwargs.get(CACHE_KEY) is None:
+            model_kwargs[CACHE_KEY] = model_kwargs.pop("cache")
+        if (cache := model_kwargs.get(CACHE_KEY)) is not None:
+            check_cache(cache, self.config)
+            cache._is_user_defined = True  # tells `generate` that the caller will see this cache again
+            copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+            if copies > 1 and cache.batch_size == batch_size:
+                cache.batch_repeat_interleave(copies)
+        elif generation_config.use_cache is False:
+            return
+        else:
+            cache = model_kwargs[CACHE_KEY] = StrataCache(self.config, generation_config.max_cache_len)
+        cache.record_past = bool(generation_config.is_assistant)
+
+    @wraps(GenerationMixin.prepare_inputs_for_generation)
+    def prepare_inputs_for_generation(
+        self, input_ids: torch.Tensor, next_sequence_length: int | None = None, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        cache, positions = kwargs.get(CACHE_KEY), kwargs.get("position_ids")
+        # The first call of assisted decoding passes the whole text, whatever a reused cache has seen of it.
+        if (
+            kwargs.get("is_first_iteration")
+            and cache is not None
+            and cache.record_past
+            and cache.get_seq_length()
+            and positions is not None
+            and positions.shape[-1] == input_ids.shape[-1]
+        ):
+            next_sequence_length = input_ids.shape[-1] - cache.get_seq_length()
+        return super().prepare_inputs_for_generation(input_ids, next_sequence_length, *args, **kwargs)
+
+    def _prefill(
+        self,
+        input_ids: torch.Tensor,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        seen, size = _cached_prefix(model_kwargs), generation_config.prefill_chunk_size
+        if seen and size and CACHE_KEY != "cache":
+            # transformers 5.17 would chunk from token 0. Feed all new chunks but the last, and leave it that one.
+            mask, positions = model_kwargs["attention_mask"], model_kwargs["position_ids"]
+            is_whole_text, unseen = input_ids.shape == mask.shape, input_ids[:, seen - mask.shape[1] :]
+            *chunks, last = unseen.split(size, dim=1)
+            for chunk in chunks:
+                start, seen = seen, seen + chunk.shape[1]
+                self(chunk, mask[:, :seen], positions[:, start:seen], model_kwargs[CACHE_KEY], logits_to_keep=1)
+            input_ids, generation_config = input_ids if is_whole_text else last, copy.copy(generation_config)
+            generation_config.prefill_chunk_size = None
+        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+
+    @wraps(GenerationMixin._assisted_decoding)
+    def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
+        _cached_prefix(kwargs)
+        try:
+            return super()._assisted_decoding(*args, **kwargs)
+        finally:
+            # transformers leaves recording on, and a cache that is used again would then never evict.
+            if (cache := kwargs.get(CACHE_KEY)) is not None:
+                cache.record_past = False

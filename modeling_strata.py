@@ -1,0 +1,212 @@
+"""StrataModel and StrataForCausalLM."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from .cache_strata import StrataCache, check_cache
+from .configuration_strata import StrataConfig
+from .errors_strata import StrataError
+from .generation_strata import CACHE_KEY, StrataGenerationMixin
+from .layers_strata import RotaryPositions, StrataDecoderLayer, make_norm
+from .step_strata import Step, read_mask
+
+
+def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
+    """Like stock models, ours pass over unknown keywords, but not those that would change the result."""
+    if kwargs.get("output_attentions"):
+        raise StrataError("output_attentions is not supported: fused attention never forms the weights.")
+    if kwargs.get("graph") is not None:
+        raise StrataError("A graph was given, but this model has no graph adapter.")
+    if (token_types := kwargs.get("token_type_ids")) is not None and token_types.any():
+        raise StrataError("token_type_ids other than 0 are not supported: the model has no segment embeddings.")
+
+
+class StrataPreTrainedModel(PreTrainedModel):
+    config: StrataConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["StrataDecoderLayer"]
+    _skip_keys_device_placement = ["cache", "past_key_values", "layer_cache", "step"]
+    _supports_sdpa = True
+
+    def set_head_modes(self, head_modes: Sequence[Sequence[str]] | None) -> Self:
+        """Run the same weights under another plan. None makes every head global."""
+        self.config.head_modes = self.config.resolve_modes(head_modes)
+        return self
+
+    @contextmanager
+    def using_head_modes(self, head_modes: Sequence[Sequence[str]] | None) -> Iterator[Self]:
+        """`set_head_modes` for the length of a `with` block."""
+        before = self.config.head_modes
+        try:
+            yield self.set_head_modes(head_modes)
+        finally:
+            self.config.head_modes = before
+
+    def new_cache(self, max_cache_len: int | None = None) -> StrataCache:
+        """An empty cache for the current plan."""
+        return StrataCache(self.config, max_cache_len)
+
+
+class StrataModel(StrataPreTrainedModel):
+    """The decoder, up to its final hidden states."""
+
+    def __init__(self, config: StrataConfig) -> None:
+        config.check()
+        super().__init__(config)
+        learned = config.position_embedding == "learned"
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
+        self.rotary = None if learned else RotaryPositions(config)
+        self.dropout = nn.Dropout(config.embedding_dropout)
+        self.layers = nn.ModuleList(StrataDecoderLayer(config, i) for i in range(config.num_hidden_layers))
+        self.norm = make_norm(config, config.hidden_size)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        cache: StrataCache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        past_key_values: StrataCache | None = None,
+        draft_tokens: int | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """Padding may stand anywhere in a row, and by default positions count real tokens only.
+
+        `past_key_values` is another name for `cache`. `draft_tokens` tells a recording cache how many of the last
+        tokens may be taken back.
+        """
+        _refuse_unsupported(kwargs)
+        if (input_ids is None) == (inputs_embeds is None):
+            raise StrataError("Pass exactly one of input_ids and inputs_embeds.")
+        if cache is not None and past_key_values is not None:
+            raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        if inputs_embeds is None:
+            inputs_embeds = self.embed_tokens(input_ids)
+        cache = self._choose_cache(past_key_values if cache is None else cache, use_cache)
+        step = self._make_step(inputs_embeds, attention_mask, cache)
+
+        hidden_states = step.pack(inputs_embeds)
+        positions = step.positions(position_ids, None if self.rotary else self.config.max_position_embeddings)
+        rotation = self.rotary(positions, hidden_states.dtype) if self.rotary else None
+        if self.embed_positions is not None:
+            hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
+        hidden_states = self.dropout(hidden_states)
+
+        if cache is not None:
+            cache.begin(step, draft_tokens)
+        layer_inputs = []
+        for layer_idx, layer in enumerate(self.layers):
+            if output_hidden_states:
+                layer_inputs.append(step.unpack(hidden_states))
+            layer_cache = None if cache is None else cache.layers[layer_idx]
+            hidden_states = layer(hidden_states, step=step, rotation=rotation, layer_cache=layer_cache)
+        if cache is not None:
+            cache.commit(step)
+
+        hidden_states = step.unpack(self.norm(hidden_states))
+        outputs: dict[str, Any] = {
+            "last_hidden_state": hidden_states,
+            CACHE_KEY: cache,
+            "hidden_states": (*layer_inputs, hidden_states) if output_hidden_states else None,
+        }
+        return BaseModelOutputWithPast(**outputs)
+
+    def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None) -> StrataCache | None:
+        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if cache is None:
+            wanted = self.config.use_cache if use_cache is None else use_cache
+            return self.new_cache() if wanted and not recomputes else None
+        if recomputes:
+            raise StrataError("Gradient checkpointing runs each layer twice, so it cannot write a cache. Pass none.")
+        check_cache(cache, self.config)
+        return cache
+
+    def _make_step(self, embeds: torch.Tensor, attention_mask: torch.Tensor | None, cache: StrataCache | None) -> Step:
+        if embeds.ndim != 3 or not embeds.numel():
+            raise StrataError(
+                f"The input must be [batch, tokens] with at least one token; got {tuple(embeds.shape[:-1])}."
+            )
+        batch, width, _ = embeds.shape
+        seen = 0 if cache is None else cache.get_seq_length()
+        mask = read_mask(attention_mask, batch, seen, width)
+        real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
+        if cache is None:
+            return Step(self.config.layout, (0,) * batch, width, real, embeds.device)
+        return Step(cache.layout, cache.starts(batch, mask), width, real, embeds.device)
+
+
+class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
+    """The decoder with its language-model head."""
+
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: StrataConfig) -> None:
+        super().__init__(config)
+        self.model = StrataModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        cache: StrataCache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | torch.Tensor = 0,
+        output_hidden_states: bool | None = None,
+        past_key_values: StrataCache | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """`logits_to_keep` counts the last columns to score (0 is all), or lists them in a 1D tensor."""
+        if isinstance(logits_to_keep, int):
+            # Only a token whose logits the caller sees can be a draft that it rejects.
+            columns: slice | torch.Tensor = slice(-logits_to_keep, None)
+            kwargs.setdefault("draft_tokens", logits_to_keep or None)
+        elif logits_to_keep.ndim == 1:
+            columns = logits_to_keep
+        else:
+            raise StrataError("logits_to_keep must be a count or a 1D tensor of columns.")
+        outputs = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            output_hidden_states=output_hidden_states,
+            past_key_values=past_key_values,
+            return_dict=True,
+            **kwargs,
+        )
+        logits = self.lm_head(outputs.last_hidden_state[:, columns])
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE_KEY: outputs.get(CACHE_KEY)}
+        )
+
+
+StrataModel.register_for_auto_class("AutoModel")
+StrataForCausalLM.register_for_auto_class("AutoModelForCausalLM")

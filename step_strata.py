@@ -1,0 +1,138 @@
+"""Where the tokens of one forward call stand in their rows.
+
+The model moves each row's real tokens to the front before the first layer, and back after the last. Inside, all
+padding is therefore right padding, which causal attention ignores without a mask and the cache never stores.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from .errors_strata import StrataError
+from .layout_strata import HeadLayout
+
+
+def per_row(counts: Sequence[int], device: torch.device) -> torch.Tensor:
+    """Counts as a column, `[batch, 1]`, or `[1, 1]` when all rows agree, so that they share one mask."""
+    if len(set(counts)) == 1:
+        return torch.full((1, 1), counts[0], device=device)
+    return torch.tensor(counts, device=device)[:, None]
+
+
+def read_mask(attention_mask: torch.Tensor | None, batch: int, seen: int, width: int) -> torch.Tensor | None:
+    """A checked `attention_mask` as booleans on the host: `[batch, seen + width]`."""
+    if attention_mask is None:
+        return None
+    if not isinstance(attention_mask, torch.Tensor) or attention_mask.ndim != 2:
+        raise StrataError(
+            "attention_mask must be 2D, [batch, tokens], with 1 for real tokens. A custom 4D mask cannot be "
+            "applied, since the head modes decide what each head sees."
+        )
+    if attention_mask.shape != (batch, seen + width):
+        raise StrataError(
+            f"attention_mask has shape {tuple(attention_mask.shape)}, but {batch} rows of {seen} cached and {width} "
+            f"new tokens need {(batch, seen + width)}. Pass only tokens that the cache has not seen (at least one), "
+            "with a mask that covers both."
+        )
+    return attention_mask.to("cpu", torch.bool)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward call of `width` columns, of which `real` marks those that are not padding."""
+
+    layout: HeadLayout
+    starts: tuple[int, ...]  # real tokens that each row had before this call
+    width: int
+    real: torch.Tensor | None  # [batch, width] on the host; None without padding
+    device: torch.device
+
+    @cached_property
+    def ends(self) -> tuple[int, ...]:
+        """Real tokens that each row has after this call."""
+        lengths = [self.width] * len(self.starts) if self.real is None else self.real.sum(1).tolist()
+        return tuple(start + length for start, length in zip(self.starts, lengths, strict=True))
+
+    @cached_property
+    def is_first(self) -> bool:
+        return max(self.starts) == 0
+
+    @cached_property
+    def is_aligned(self) -> bool:
+        """Whether every row fills the same run of indices."""
+        return self.real is None and len(set(self.starts)) == 1
+
+    @cached_property
+    def index(self) -> torch.Tensor:
+        """Each packed column's index among its row's real tokens: `[batch or 1, width]`."""
+        return per_row(self.starts, self.device) + torch.arange(self.width, device=self.device)
+
+    @cached_property
+    def is_real(self) -> torch.Tensor:
+        """Which packed columns are real: `[batch or 1, width]`."""
+        return self.index < per_row(self.ends, self.device)
+
+    @cached_property
+    def real_tokens(self) -> torch.Tensor:
+        """The row, packed column and index of every real token: `[3, tokens]`."""
+        starts = torch.tensor(self.starts)
+        lengths = torch.tensor(self.ends) - starts
+        rows, columns = (torch.arange(self.width) < lengths[:, None]).nonzero().T
+        return torch.stack([rows, columns, starts[rows] + columns]).to(self.device)
+
+    @cached_property
+    def _order(self) -> torch.Tensor | None:
+        if self.real is None or bool((self.real[:, :-1] >= self.real[:, 1:]).all()):
+            return None
+        return (~self.real).to(torch.uint8).argsort(dim=1, stable=True).to(self.device)
+
+    def pack(self, states: torch.Tensor) -> torch.Tensor:
+        """Move each row's real tokens to its front. `states` is `[batch, width, ...]`."""
+        return states if self._order is None else _take_columns(states, self._order)
+
+    def unpack(self, states: torch.Tensor) -> torch.Tensor:
+        """Undo `pack`."""
+        return states if self._order is None else _take_columns(states, self._order.argsort(dim=1))
+
+    def positions(self, position_ids: torch.Tensor | None, limit: int | None) -> torch.Tensor:
+        """Checked positions of the packed columns, `[batch or 1, width]`. `limit` counts the learned positions."""
+        if position_ids is None:
+            positions, needed = self.index, max(self.ends)
+        else:
+            positions, needed = self._given_positions(position_ids)
+        if limit is None:
+            return positions
+        if needed > limit:
+            raise StrataError(
+                f"The sequence needs {needed} positions, but this model has learned only {limit} "
+                "(max_position_embeddings). Shorten the input, or generate fewer tokens."
+            )
+        return positions if self.real is None else positions * self.is_real
+
+    def _given_positions(self, position_ids: torch.Tensor) -> tuple[torch.Tensor, int]:
+        batch = len(self.starts)
+        if position_ids.shape not in ((batch, self.width), (1, self.width)):
+            raise StrataError(
+                f"position_ids has shape {tuple(position_ids.shape)}, but the input has {(batch, self.width)}."
+            )
+        positions = self.pack(position_ids.to(self.device).expand(batch, -1))
+        real, host = self.is_real.cpu(), positions.cpu()
+        if (real[:, 0] & (host[:, 0] < torch.tensor(self.starts))).any():
+            raise StrataError(
+                f"The input starts at position {int(host[:, 0].min())}, but the cache already holds "
+                f"{max(self.starts)} tokens. Pass only tokens that it has not seen; `generate` takes the whole "
+                "text, which must be at least one token longer than the cache."
+            )
+        if (real[:, 1:] & (host.diff(dim=1) < 1)).any():
+            raise StrataError(
+                "position_ids do not rise along a row. Packed sequences are not supported: give each sequence its "
+                "own row, and mark padding in attention_mask."
+            )
+        return positions, int((host * real).max()) + 1
+
+
+def _take_columns(states: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    rows = torch.arange(len(columns), device=states.device)[:, None]
+    return states[rows, columns.to(states.device)]

@@ -1,0 +1,111 @@
+"""Tiny real models, and the oracle that the fast paths are held against."""
+
+import random
+from contextlib import contextmanager
+
+import torch
+
+from strata import StrataConfig, StrataForCausalLM
+
+VOCAB = 97
+# One layer of each kind: mixed, all local, all global, and mixed with a graph head.
+MIXED = [
+    ["LOCAL", "GLOBAL", "LOCAL"],
+    ["LOCAL", "LOCAL", "LOCAL"],
+    ["GLOBAL", "GLOBAL", "GLOBAL"],
+    ["GLOBAL", "LOCAL_GRAPH", "GLOBAL"],
+]
+ALL_LOCAL = [["LOCAL"] * 3] * 4
+
+
+def tiny_config(**overrides):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 24,
+        "intermediate_size": 32,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "head_dim": 8,
+        "max_position_embeddings": 1024,
+        "head_modes": MIXED,
+        "local_window": 6,
+        "sink_tokens": 2,
+        "initializer_range": 0.2,  # large, so that one wrongly visible token moves the logits
+        "tie_word_embeddings": False,
+        "pad_token_id": 0,
+    }
+    return StrataConfig(**settings | overrides)
+
+
+def tiny_model(dtype=torch.float64, seed=0, **overrides):
+    torch.manual_seed(seed)
+    return StrataForCausalLM(tiny_config(**overrides)).to(dtype).eval()
+
+
+def random_ids(*shape, seed=0):
+    return torch.randint(1, VOCAB, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def random_plan(layers, kv_heads, seed):
+    rng = random.Random(seed)
+    return [[rng.choice(["GLOBAL", "LOCAL"]) for _ in range(kv_heads)] for _ in range(layers)]
+
+
+def left_pad(rows):
+    width = max(map(len, rows))
+    ids = torch.stack([torch.nn.functional.pad(row, (width - len(row), 0)) for row in rows])
+    return ids, torch.stack([torch.arange(width) >= width - len(row) for row in rows]).long()
+
+
+def masked_attention(query, keys, values, modes, window, sinks):
+    """Full attention under a mask, with the rule spelled out apart from the product's."""
+    group = query.shape[1] // keys.shape[1]
+    i = torch.arange(query.shape[2], device=query.device)[:, None]
+    j = i.T
+    local = (j <= i) & ((i - j < window) | (j < sinks))
+    mask = torch.stack([j <= i if mode == "GLOBAL" else local for mode in modes for _ in range(group)])
+    keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+    scores = (query @ keys.mT * query.shape[-1] ** -0.5).masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1) @ values
+
+
+@contextmanager
+def oracle_attention(model):
+    """Replace every attention output by the oracle's. For unpadded input without a cache."""
+    config = model.config
+
+    def replace(router, args, output):
+        query, (keys, values) = args[:2]
+        modes = config.head_modes[router.layer_idx]
+        return masked_attention(query, keys, values, modes, config.local_window, config.sink_tokens)
+
+    hooks = [layer.self_attn.router.register_forward_hook(replace) for layer in model.model.layers]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@torch.no_grad()
+def oracle_logits(model, ids):
+    with oracle_attention(model):
+        return model(ids, use_cache=False).logits
+
+
+@torch.no_grad()
+def chunked_logits(model, ids, sizes, mask=None, cache=None):
+    """Logits from feeding `ids` in chunks of the given sizes, repeated as often as needed."""
+    cache = model.new_cache() if cache is None else cache
+    logits, start = [], cache.get_seq_length()
+    while start < ids.shape[1]:
+        end = start + sizes[len(logits) % len(sizes)]
+        chunk_mask = None if mask is None else mask[:, :end]
+        logits.append(model(ids[:, start:end], attention_mask=chunk_mask, cache=cache).logits)
+        start = end
+    return torch.cat(logits, dim=1)
+
+
+def assert_same(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
