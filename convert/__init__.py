@@ -1,0 +1,1 @@
+"""Checkpoints in and out: source families, plans, and folders that appear whole."""

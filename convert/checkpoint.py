@@ -1,0 +1,41 @@
+"""Writing a converted model, and reading it back to check it."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+
+from strata.convert.equivalence import Agreement, check_logits
+from strata.convert.source import Converted
+from strata.errors_strata import VerificationError
+from strata.modeling_strata import StrataForCausalLM
+
+_TOKENIZER_PROBE = "  Strata's 1024 heads:\tтілі, язык, 中文, عربي 🙂\n\n  x = f(3.14)  "
+
+
+def weights_sha256(model: StrataForCausalLM) -> str:
+    """A hash of every tensor's name, type, shape and bytes. It depends on neither the plan nor the sharding."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(model.state_dict().items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
+    """Save config, weights, code, generation config and tokenizer, then hold the saved files against the source."""
+    model, tokenizer = converted.model, converted.tokenizer
+    # transformers loads some generation configs that it refuses to save, such as a temperature without sampling.
+    generation_config, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = generation_config
+    generation_config.to_json_file(folder / "generation_config.json")
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if saved(_TOKENIZER_PROBE)["input_ids"] != tokenizer(_TOKENIZER_PROBE)["input_ids"]:
+            raise VerificationError("The saved tokenizer gives other ids than the source's; nothing was written.")
+    return check_logits(StrataForCausalLM.from_pretrained(folder), converted.source_logits)

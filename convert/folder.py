@@ -1,0 +1,88 @@
+"""Output folders that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from strata.errors_strata import StrataError
+
+MANIFEST_VERSION = 1
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_manifest(folder: Path) -> None:
+    """List the SHA-256 of every other file in manifest.json."""
+    hashes = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            with path.open("rb") as file:
+                hashes[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
+    write_json(folder / "manifest.json", {"format": "strata-manifest", "version": MANIFEST_VERSION, "sha256": hashes})
+
+
+class Destination:
+    """An output folder, checked before the work begins and again when it is written.
+
+    Args:
+        inputs: What the job reads. A folder that holds any of them is never replaced.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool, inputs: Iterable[object] = ()) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.overwrite = overwrite
+        paths = [Path(item).expanduser().resolve() for item in inputs if isinstance(item, str | os.PathLike)]
+        self._kept = [Path.cwd().resolve(), Path.home().resolve(), *(path for path in paths if path.exists())]
+        self._check()
+
+    def _nearest_parent(self) -> Path:
+        return next(parent for parent in self.path.parents if parent.exists())
+
+    def _check(self) -> None:
+        if self.path.exists():
+            if not self.path.is_dir():
+                raise StrataError(f"{self.path} already exists, and is a file. Choose another --out.")
+            for kept in self._kept:
+                if kept.is_relative_to(self.path):
+                    raise StrataError(
+                        f"{self.path} already exists, and replacing it would delete {kept}. Choose another --out."
+                    )
+            if not self.overwrite:
+                raise StrataError(f"{self.path} already exists. Choose another --out, or pass --overwrite.")
+        parent = self._nearest_parent()
+        if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+            raise StrataError(f"Cannot create {self.path}: {parent} is not a writable folder.")
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """A hidden folder to fill, which takes the destination's name when the block ends without an error."""
+        scratch = Path(tempfile.mkdtemp(prefix=".strata-partial-", dir=self._nearest_parent()))
+        new, old = scratch / "new", scratch / "old"
+        try:
+            new.mkdir()
+            yield new
+            # safetensors writes for the owner alone. Give every file what the umask gave the folder.
+            for path in new.rglob("*"):
+                if path.is_file():
+                    path.chmod(new.stat().st_mode & 0o666)
+            self._check()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self.path.exists():
+                self.path.rename(old)
+            new.rename(self.path)
+        except (OSError, SafetensorError) as error:
+            raise StrataError(f"Cannot write {self.path}: {error}") from error
+        finally:
+            if old.exists() and not self.path.exists():
+                old.rename(self.path)
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,88 @@
+"""plan.json: which heads are local, and how they were chosen."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from strata.configuration_strata import StrataConfig
+from strata.corpus.documents import parse_json
+from strata.corpus.textfile import open_text
+from strata.errors_strata import StrataError
+from strata.layout_strata import HeadModes, check_window
+
+PLAN_FORMAT = "strata-plan"
+PLAN_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How a plan was chosen. A confirmation must not use the documents with these hashes."""
+
+    method: str
+    fraction: float
+    estimated_kl: float
+    seed: int
+    audit_context: int
+    weights_sha256: str
+    document_hashes: list[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    head_modes: HeadModes
+    local_window: int
+    sink_tokens: int
+    selection: Selection | None = None
+
+    @classmethod
+    def of(cls, config: StrataConfig, selection: Selection | None = None) -> "Plan":
+        return cls(config.resolve_modes(config.head_modes), config.local_window, config.sink_tokens, selection)
+
+    def apply(self, config: StrataConfig) -> None:
+        check_window(self.local_window, self.sink_tokens)
+        config.head_modes = config.resolve_modes(self.head_modes)
+        config.local_window, config.sink_tokens = self.local_window, self.sink_tokens
+
+    @property
+    def sha256(self) -> str:
+        """A hash of what the model does under this plan, whoever chose it."""
+        return hashlib.sha256(json.dumps([self.head_modes, self.local_window, self.sink_tokens]).encode()).hexdigest()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": PLAN_FORMAT, "version": PLAN_VERSION, **asdict(self)}
+
+
+def read_plan(path: Path, config: StrataConfig) -> Plan:
+    """Read a plan for the model of `config`, whose window and sinks stand where the file gives none."""
+    with open_text(path) as file:
+        content = parse_json(file.read(), path)
+    try:
+        return _parse_plan({"head_modes": content} if isinstance(content, list) else content, config)
+    except StrataError as error:
+        raise StrataError(f"{path}: {error}") from error
+
+
+def _parse_plan(content: Any, config: StrataConfig) -> Plan:
+    if not isinstance(content, dict) or content.get("head_modes") is None:
+        raise StrataError('a plan needs "head_modes": one list per layer, with one mode per KV head.')
+    if content.get("format", PLAN_FORMAT) != PLAN_FORMAT:
+        raise StrataError(f"its format is {content['format']!r}, not {PLAN_FORMAT!r}.")
+    if content.get("version", PLAN_VERSION) != PLAN_VERSION:
+        raise StrataError(
+            f"the plan has version {content['version']!r}, but this code reads version {PLAN_VERSION}. "
+            "Upgrade strata-headquotient."
+        )
+    known = [field.name for field in fields(Plan)]
+    # A misspelt "local_window" would otherwise give another model without a word.
+    if unknown := sorted(set(content) - {"format", "version", *known}):
+        raise StrataError(f"unknown keys {unknown}. A plan has {', '.join(known)}.")
+    window, sinks = content.get("local_window", config.local_window), content.get("sink_tokens", config.sink_tokens)
+    check_window(window, sinks)
+    try:
+        selection = None if content.get("selection") is None else Selection(**content["selection"])
+    except TypeError as error:
+        names = ", ".join(field.name for field in fields(Selection))
+        raise StrataError(f'"selection" must hold exactly {names}. Repair or remove it.') from error
+    return Plan(config.resolve_modes(content["head_modes"]), window, sinks, selection)
