@@ -1,0 +1,65 @@
+"""The bytes that a plan's cache takes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from strata.cache_strata import StrataCache
+from strata.configuration_strata import StrataConfig
+from strata.layout_strata import GLOBAL, LOCAL, LOCAL_GRAPH
+from strata.step_strata import Step
+
+
+@dataclass(frozen=True)
+class KVResult:
+    """For one row of `context` tokens. `ratio` is needed over dense bytes; allocated bytes include spare slots."""
+
+    ratio: float
+    global_heads: int
+    local_heads: int
+    graph_heads: int
+    context: int
+    local_window: int
+    sink_tokens: int
+    dtype: str
+    dense_bytes: int
+    needed_bytes: int
+    allocated_bytes: int
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _allocated_bytes(config: StrataConfig, context: int, dtype: torch.dtype) -> int:
+    """Fill a real cache on the meta device, where tensors have sizes and take no memory."""
+    cache, device = StrataCache(config), torch.device("meta")
+    step = Step(cache.layout, (0,), context, None, device)
+
+    def states(heads: int) -> list[torch.Tensor]:
+        return [torch.empty(1, heads, context, config.head_size, dtype=dtype, device=device)] * 2
+
+    for layer, local in zip(cache.layers, cache.layout.local, strict=True):
+        layer.global_store.write(step, states(local.count(False)))
+        layer.local_store.advance(step, states(local.count(True)), rollback=0)
+    return cache.nbytes
+
+
+def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
+    modes = [mode for row in config.resolve_modes(config.head_modes) for mode in row]
+    global_heads, slot_bytes = modes.count(GLOBAL), 2 * config.head_size * dtype.itemsize
+    dense = len(modes) * context
+    needed = global_heads * context + (len(modes) - global_heads) * min(config.layout.local_slots, context)
+    return KVResult(
+        ratio=needed / dense,
+        global_heads=global_heads,
+        local_heads=modes.count(LOCAL),
+        graph_heads=modes.count(LOCAL_GRAPH),
+        context=context,
+        local_window=config.local_window,
+        sink_tokens=config.sink_tokens,
+        dtype=dtype_name(dtype),
+        dense_bytes=dense * slot_bytes,
+        needed_bytes=needed * slot_bytes,
+        allocated_bytes=_allocated_bytes(config, context, dtype),
+    )

@@ -1,0 +1,55 @@
+"""report.json: the one shape that every command's result has."""
+
+import os
+import platform
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from strata import __version__
+from strata.convert.equivalence import Agreement
+from strata.eval.kv import KVResult
+from strata.eval.perplexity import PerplexityResult
+from strata.eval.retrieval import RetrievalResult
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    reasons: list[str]  # why it failed
+    advice: list[str]  # what to try then
+
+
+@dataclass(frozen=True)
+class Report:
+    """A command fills the sections that it ran. `notes` say how far the figures reach."""
+
+    kv: KVResult
+    provenance: dict[str, Any]
+    conversion: Agreement | None = None
+    perplexity: PerplexityResult | None = None
+    retrieval: RetrievalResult | None = None
+    verdict: Verdict | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        sections = {name: section for name, section in asdict(self).items() if section is not None}
+        return {"format": "strata-report", "version": REPORT_VERSION, **sections}
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    """The versions and hardware behind a report's figures."""
+    libraries = {name: metadata.version(name) for name in ("torch", "transformers", "numpy", "scipy")}
+    return {
+        "versions": {"strata": __version__, "python": platform.python_version(), **libraries},
+        "hardware": {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "system": f"{platform.system()} {platform.machine()}",
+            "cpus": os.cpu_count(),
+            "threads": torch.get_num_threads(),
+        },
+    }
