@@ -1,0 +1,1 @@
+"""Which heads to make local: the audit, and the selection from it."""
