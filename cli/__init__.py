@@ -1,0 +1,1 @@
+"""The `strata` command: one thin file for each subcommand."""

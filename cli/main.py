@@ -1,0 +1,60 @@
+"""The entry point: turns every way that a command can end into a message and an exit status."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+import torch
+from transformers.utils import logging
+
+from strata.errors_strata import StrataError, VerificationError
+
+FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 1, 2, 3, 130
+
+
+def _dispatch(args: Sequence[str] | None) -> int:
+    # Imported here, so that Ctrl-C during these imports is handled like any other.
+    import typer
+
+    from strata.cli.convert import convert
+    from strata.cli.localize import localize
+
+    app = typer.Typer(
+        help="Shrink a model's KV cache, and measure what was lost.", add_completion=False, no_args_is_help=True
+    )
+    app.command()(localize)
+    app.command()(convert)
+    try:
+        typer.main.get_command(app).main(args, prog_name="strata")
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED:  # typer has caught Ctrl-C, and says nothing
+            raise KeyboardInterrupt from None
+        return int(stop.code or 0)
+    return 0
+
+
+def run(args: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    try:
+        return _dispatch(args)
+    except KeyboardInterrupt:
+        message, status = "Interrupted. No partial output was left.", INTERRUPTED
+    except (StrataError, OSError) as error:
+        message, status = f"Error: {error}", FAILED if isinstance(error, VerificationError) else BAD_INPUT
+    except (MemoryError, torch.OutOfMemoryError):
+        message, status = "Error: out of memory. Lower --context, or use --dtype bfloat16.", BAD_INPUT
+    except Exception:
+        # Python's own status for a crash is 1, which a script would take for a failed verdict.
+        message, status = traceback.format_exc(), CRASHED
+    print(message, file=sys.stderr)
+    return status
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` also cleans up
+    # What matters among its warnings is checked and reported by the commands, once.
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    sys.exit(run())

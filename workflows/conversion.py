@@ -1,0 +1,69 @@
+"""The job behind `strata convert`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from strata.convert.checkpoint import weights_sha256
+from strata.convert.folder import Destination
+from strata.convert.plan import Plan, read_plan
+from strata.convert.source import Source, load_converted, open_source
+from strata.eval.kv import kv_size
+from strata.eval.report import Report
+from strata.workflows.finishing import provenance, write_folder
+from strata.workflows.options import check_at_least, choose_context, parse_dtype, set_window
+
+
+def _choose_plan(source: Source, plan_file: str | Path | None, window: int | None, sinks: int | None) -> Plan:
+    set_window(source, window, sinks)
+    inherited = Path(source.location) / "plan.json"
+    if plan_file is not None:
+        plan = read_plan(Path(plan_file).expanduser(), source.config)
+    elif source.model_type == source.config.model_type and inherited.is_file():
+        # The config rules, but the record of which documents chose these heads must not get lost.
+        stored = read_plan(inherited, source.config)
+        plan = Plan.of(source.config, stored.selection if stored.head_modes == source.config.head_modes else None)
+    else:
+        plan = Plan.of(source.config)
+    return replace(
+        plan, local_window=window or plan.local_window, sink_tokens=plan.sink_tokens if sinks is None else sinks
+    )
+
+
+def convert_model(
+    model: str | Path,
+    out: str | Path,
+    *,
+    plan: str | Path | None = None,
+    window: int | None = None,
+    sinks: int | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+) -> Report:
+    """Write `model`, a folder or a Hub id, as a Strata folder, checked against the source's logits.
+
+    Args:
+        plan: A plan file. Without one, every head of a stock model stays global.
+        window, sinks: Override the plan's, and the defaults.
+        dtype: The dtype to store. By default, the source's.
+
+    Raises:
+        StrataError: On bad input, or as VerificationError if the check fails. Nothing is written then.
+    """
+    check_at_least("--window", window, 1)
+    check_at_least("--sinks", sinks, 0)
+    stored_dtype = parse_dtype(dtype)
+    destination = Destination(out, overwrite, inputs=[model, plan])
+    source = open_source(model, revision)
+    chosen = _choose_plan(source, plan, window, sinks)
+    chosen.apply(source.config)
+
+    converted = load_converted(source, stored_dtype)
+    report = Report(
+        kv=kv_size(source.config, choose_context(source, None), converted.model.dtype),
+        provenance=provenance(source, weights_sha256(converted.model), chosen, converted.model.device),
+        notes=[] if source.tokenizer is not None else ["The source has no tokenizer, so this folder has none."],
+    )
+    return write_folder(destination, converted, chosen, report)
