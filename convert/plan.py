@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from strata.configuration_strata import StrataConfig
-from strata.corpus.documents import parse_json
-from strata.corpus.textfile import open_text
+from strata.corpus.textfile import open_text, parse_json
 from strata.errors_strata import StrataError
 from strata.layout_strata import HeadModes, check_window
 

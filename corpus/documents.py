@@ -1,6 +1,5 @@
 """Reading documents from files, folders and lists of strings."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from strata.corpus.builtin import builtin_texts
-from strata.corpus.textfile import open_text
+from strata.corpus.textfile import open_text, parse_json
 from strata.errors_strata import StrataError
 
 # A file or folder, the texts themselves, or None for the built-in text.
 DocumentSource = str | os.PathLike[str] | Sequence[str] | None
 
-_JSON_LINES = (".jsonl", ".ndjson")
-_FORMATS = (*_JSON_LINES, ".json", ".txt", ".md")
+_JSON = (".jsonl", ".ndjson", ".json")
+_FORMATS = (*_JSON, ".txt", ".md")
 _SUPPORTED = f"Give a {', '.join(_FORMATS)} file (also gzipped), or a folder of such files."
 
 
@@ -68,27 +67,20 @@ def _files(path: Path) -> list[Path]:
 
 def _read_file(path: Path, text_column: str) -> Iterator[Document]:
     with open_text(path) as file:
-        if _format(path) in _JSON_LINES:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield _document(parse_json(line.rstrip(), path, number), f"{path}, line {number}", text_column)
-        elif _format(path) == ".json":
-            records = parse_json(file.read(), path)
-            for number, record in enumerate(records if isinstance(records, list) else [records], 1):
-                yield _document(record, f"{path}, record {number}", text_column)
-        else:
+        if _format(path) not in _JSON:
             # Editors differ in what they leave after the last line.
             yield Document(str(path), file.read().strip())
-
-
-def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    """`json.loads`, with an error that names the file and line."""
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise StrataError(
-            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg})."
-        ) from error
+            return
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            # `datasets` and pandas also write JSON Lines under the name .json, so the content decides.
+            if line.strip() == "{" or line.lstrip().startswith("["):
+                records = parse_json(line + file.read(), path, number)
+                for index, record in enumerate(records if isinstance(records, list) else [records], 1):
+                    yield _document(record, f"{path}, record {index}", text_column)
+            else:
+                yield _document(parse_json(line.rstrip(), path, number), f"{path}, line {number}", text_column)
 
 
 def _document(record: Any, origin: str, text_column: str) -> Document:

@@ -1,4 +1,4 @@
-"""Opening a user's text file."""
+"""Opening and parsing a user's text file."""
 
 import gzip
 import io
@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from strata.errors_strata import StrataError
 
@@ -22,3 +22,13 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise StrataError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from error
     except (OSError, EOFError, zlib.error) as error:
         raise StrataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """`json.loads`, with an error that names the file and line."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise StrataError(
+            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg})."
+        ) from error
