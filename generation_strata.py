@@ -83,8 +83,8 @@ class StrataGenerationMixin(GenerationMixin):
         return super().prepare_inputs_for_generation(input_ids, next_sequence_length, *args, **kwargs)
 
     def _prefill(
-        self,
-        input_ids: torch.Tensor,
+        self: Any,
+        input_ids: Any,
         generation_config: GenerationConfig,
         model_kwargs: dict[str, Any],
         *args: Any,
@@ -101,13 +101,13 @@ class StrataGenerationMixin(GenerationMixin):
                 self(chunk, mask[:, :seen], positions[:, start:seen], model_kwargs[CACHE_KEY], logits_to_keep=1)
             input_ids, generation_config = input_ids if is_whole_text else last, copy.copy(generation_config)
             generation_config.prefill_chunk_size = None
-        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
     @wraps(GenerationMixin._assisted_decoding)
     def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
         _cached_prefix(kwargs)
         try:
-            return super()._assisted_decoding(*args, **kwargs)
+            return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
         finally:
             # transformers leaves recording on, and a cache that is used again would then never evict.
             if (cache := kwargs.get(CACHE_KEY)) is not None:

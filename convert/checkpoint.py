@@ -11,7 +11,7 @@ from strata.convert.source import Converted
 from strata.errors_strata import VerificationError
 from strata.modeling_strata import StrataForCausalLM
 
-_TOKENIZER_PROBE = "  Strata's 1024 heads:\tтілі, язык, 中文, عربي 🙂\n\n  x = f(3.14)  "
+_TOKENIZER_PROBE = "  Strata's 1024 heads:\tStraße, язык, 中文, عربي 🙂\n\n  x = f(3.14)  "
 
 
 def weights_sha256(model: StrataForCausalLM) -> str:

@@ -110,8 +110,10 @@ def convert_config(source: PreTrainedConfig) -> StrataConfig:
     family = FAMILIES[source.model_type]
     if used := [name for name, uses in {**_COMMON_UNSUPPORTED, **family.unsupported}.items() if uses(source)]:
         raise StrataError(f"Strata cannot reproduce {' and '.join(used)}. Use a checkpoint without it.")
-    settings = {ours: getattr(source, theirs, None) for ours, theirs in family.fields.items()}
-    settings = {"intermediate_size": 4 * source.hidden_size} | {k: v for k, v in settings.items() if v is not None}
+    settings: dict[str, Any] = {"intermediate_size": 4 * source.hidden_size}  # what GPT-2 means by no `n_inner`
+    for ours, theirs in family.fields.items():
+        if (value := getattr(source, theirs, None)) is not None:
+            settings[ours] = value
     return StrataConfig(**settings, **family.constants)
 
 

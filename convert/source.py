@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -115,7 +116,7 @@ def open_source(location: str | Path, revision: str | None = None) -> Source:
 def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converted:
     """Load the weights on the CPU, in `dtype` or as stored, and check the result against the source's logits."""
     with _reading("weights", source.location):
-        original, info = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.location,
             revision=source.revision,
             dtype=dtype or "auto",
@@ -123,6 +124,7 @@ def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converte
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are listed, and refused by name below
         )
+        original, info = loaded
         for kind in ("missing", "unexpected", "mismatched"):
             if names := sorted(key if isinstance(key, str) else key[0] for key in info[f"{kind}_keys"]):
                 raise StrataError(
