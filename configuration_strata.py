@@ -102,7 +102,7 @@ class StrataConfig(PreTrainedConfig):
         if self.head_dim is None and self.num_attention_heads > 0:
             self.head_dim = self.hidden_size // self.num_attention_heads
         # Saving one class would list only that one, and the folder should open with all three.
-        super().__post_init__(**{**kwargs, "auto_map": dict(_AUTO_MAP)})
+        super().__post_init__(**{**kwargs, "auto_map": _AUTO_MAP | (kwargs.get("auto_map") or {})})
         self.check()
 
     @classmethod

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import GenerationConfig, GenerationMixin
@@ -49,7 +49,7 @@ class StrataGenerationMixin(GenerationMixin):
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise StrataError(
                 f"cache_implementation={generation_config.cache_implementation!r} cannot hold global and local "
-                "heads apart. Leave it unset; `max_cache_len` preallocates the global heads."
+                "heads apart. Leave it unset; `model.new_cache(max_cache_len=N)` gives a preallocated cache."
             )
         if model_kwargs.get("cache") is not None and model_kwargs.get(CACHE_KEY) is None:
             model_kwargs[CACHE_KEY] = model_kwargs.pop("cache")
@@ -64,6 +64,9 @@ class StrataGenerationMixin(GenerationMixin):
         else:
             cache = model_kwargs[CACHE_KEY] = StrataCache(self.config, generation_config.max_cache_len)
         cache.record_past = bool(generation_config.is_assistant)
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise StrataError("The paged cache of continuous batching cannot hold global and local heads apart.")
 
     @wraps(GenerationMixin.prepare_inputs_for_generation)
     def prepare_inputs_for_generation(

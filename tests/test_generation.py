@@ -169,7 +169,7 @@ def test_generation_from_embeddings(model):
     assert_same(torch.stack(result.logits, 1), oracle_logits(model, expected)[:, 9:-1].float(), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["static", "quantized", "offloaded"])
+@pytest.mark.parametrize("name", ["static", "quantized", "offloaded", "paged"])
 def test_stock_cache_implementations_are_refused_by_name(name):
     with pytest.raises(StrataError, match=name):
         generate(tiny_model(), random_ids(1, 5), cache_implementation=name)
