@@ -1,7 +1,7 @@
 """Reading documents from files, folders and lists of strings."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from strata.corpus.textfile import open_text, parse_json
 from strata.errors_strata import StrataError
 
 # A file or folder, the texts themselves, or None for the built-in text.
-DocumentSource = str | os.PathLike[str] | Sequence[str] | None
+DocumentSource = str | os.PathLike[str] | Iterable[str] | None
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _FORMATS = (*_JSON, ".txt", ".md")
@@ -30,7 +30,7 @@ def describe_source(source: DocumentSource) -> str:
         return "Python's built-in documentation and sources"
     if isinstance(source, str | os.PathLike):
         return Path(source).resolve().name
-    return f"{len(source)} given texts"
+    return "texts given in Python"
 
 
 def read_documents(source: DocumentSource, text_column: str = "text") -> Iterator[Document]:

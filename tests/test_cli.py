@@ -80,7 +80,7 @@ def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, sour
 
 def test_half_precision_weights_are_measured_wide_and_stored_unchanged(data, tmp_path):
     source = save_source(tmp_path / "source", stock_model().bfloat16())
-    report = strata.localize(source, tmp_path / "out", data=texts(9, seed=1), calibration_data=data, device="cpu")
+    report = strata.localize(source, tmp_path / "out", data=iter(texts(9, seed=1)), calibration_data=data, device="cpu")
     assert (report.provenance["dtype"], report.kv.dtype) == ("float32", "bfloat16")
     assert_same(load_file(tmp_path / "out" / "model.safetensors"), load_file(source / "model.safetensors"), 0)
     assert strata.StrataForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
