@@ -32,10 +32,10 @@ def test_generation_equals_the_cpus(options):
 
 
 def test_layers_can_be_split_between_devices(tmp_path):
-    model = tiny_model(torch.float32)
+    model = tiny_model(torch.float32, max_position_embeddings=64)
     ids, mask = left_pad([random_ids(20), random_ids(9, seed=1)])
     model.save_pretrained(tmp_path)
-    split = strata.StrataForCausalLM.from_pretrained(tmp_path, device_map="auto", max_memory={0: 70_000, "cpu": 10**9})
+    split = strata.StrataForCausalLM.from_pretrained(tmp_path, device_map="auto", max_memory={0: 90_000, "cpu": 10**9})
     assert len(set(split.hf_device_map.values())) == 2
     generated = split.generate(ids.to(DEVICE), attention_mask=mask.to(DEVICE), max_new_tokens=10)
     assert torch.equal(generated.cpu(), model.generate(ids, attention_mask=mask, max_new_tokens=10))
