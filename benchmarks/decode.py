@@ -2,7 +2,7 @@
 
     python benchmarks/decode.py HuggingFaceTB/SmolLM2-135M smollm2-q25
 
-The models take turns within one run, so the ratios hold even where the machine's speed drifts.
+The models take turns, and each ratio is taken within a round, since a machine's speed drifts between rounds.
 """
 
 import statistics
@@ -65,11 +65,11 @@ def main(
     prefix: int = 8160,
     new_tokens: int = 32,
     batch: int = 1,
-    repeats: int = 3,
+    repeats: int = 5,
     device: str = "cpu",
     dtype: str = "float32",
 ) -> None:
-    """Print each model's median speeds, their range, and their ratio to the stock model's."""
+    """Print each model's median ratio to the stock model, the ratio's range, and the median speed."""
     models: dict[str, Any] = {
         "stock": AutoModelForCausalLM.from_pretrained(source, dtype=dtype),
         "all global": StrataForCausalLM.from_pretrained(folder, dtype=dtype, head_modes=None),
@@ -84,10 +84,11 @@ def main(
 
     def speed(name: str, phase: str) -> str:
         own, stock = ([getattr(runs[key], phase) for runs in rounds] for key in (name, "stock"))
-        median = statistics.median(own)
-        return f"{median / statistics.median(stock):.2f}x, {median:.1f} ({min(own):.1f} to {max(own):.1f})"
+        ratios = [ours / theirs for ours, theirs in zip(own, stock, strict=True)]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        return f"{statistics.median(ratios):.2f}x ({spread}), {statistics.median(own):,.1f} tokens/s"
 
-    print("| Model | Prefill tokens/s | Decode tokens/s | Cache bytes |\n|---|---|---|---|")
+    print("| Model | Prefill | Decode | Cache |\n|---|---|---|---|")
     for name, run in rounds[-1].items():
         size = f"{run.cache_bytes / rounds[-1]['stock'].cache_bytes:.3f}x, {run.cache_bytes / 2**20:.1f} MiB"
         print(f"| {name} | {speed(name, 'prefill')} | {speed(name, 'decode')} | {size} |")
