@@ -68,10 +68,12 @@ def _parse_plan(content: Any, config: StrataConfig) -> Plan:
         raise StrataError('a plan needs "head_modes": one list per layer, with one mode per KV head.')
     if content.get("format", PLAN_FORMAT) != PLAN_FORMAT:
         raise StrataError(f"its format is {content['format']!r}, not {PLAN_FORMAT!r}.")
-    if content.get("version", PLAN_VERSION) != PLAN_VERSION:
+    version = content.get("version", PLAN_VERSION)
+    if type(version) is not int or version < 1:
+        raise StrataError(f'"version" must be a whole number such as {PLAN_VERSION}; got {version!r}.')
+    if version > PLAN_VERSION:
         raise StrataError(
-            f"the plan has version {content['version']!r}, but this code reads version {PLAN_VERSION}. "
-            "Upgrade strata-headquotient."
+            f"the plan has version {version}, but this code reads up to {PLAN_VERSION}. Upgrade strata-headquotient."
         )
     known = [field.name for field in fields(Plan)]
     # A misspelt "local_window" would otherwise give another model without a word.

@@ -120,6 +120,7 @@ def test_a_bad_option_gets_one_message_and_no_folder(command, source, options, m
         ({"head_modes": [["LOCAL"] * 2] * 3, "local_window": 0}, "local_window must be"),
         ({"head_modes": [["LOCAL"] * 2] * 3, "window": 8}, "unknown keys ['window']"),
         ({"head_modes": [["LOCAL"] * 2] * 3, "version": 2}, "Upgrade"),
+        ({"head_modes": [["LOCAL"] * 2] * 3, "version": "1"}, '"version" must be a whole number'),
         ({"head_modes": [["LOCAL"] * 2] * 3, "selection": 3}, '"selection" must hold'),
         ({}, 'needs "head_modes"'),
     ],
