@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,14 @@ class Plan:
     @classmethod
     def of(cls, config: StrataConfig, selection: Selection | None = None) -> "Plan":
         return cls(config.resolve_modes(config.head_modes), config.local_window, config.sink_tokens, selection)
+
+    def with_window(self, window: int | None, sinks: int | None) -> "Plan":
+        """This plan with another window or other sinks. None keeps what it has."""
+        return replace(
+            self,
+            local_window=self.local_window if window is None else window,
+            sink_tokens=self.sink_tokens if sinks is None else sinks,
+        )
 
     def apply(self, config: StrataConfig) -> None:
         check_window(self.local_window, self.sink_tokens)

@@ -35,6 +35,10 @@ class Source:
     tokenizer: PreTrainedTokenizerBase | None
 
     @property
+    def is_strata(self) -> bool:
+        return self.model_type == StrataConfig.model_type
+
+    @property
     def name(self) -> str:
         """A name for reports. They get published, so it leaves out the user's folders."""
         return self.location if self.commit else Path(self.location).resolve().name

@@ -154,6 +154,21 @@ def test_a_stored_plan_gives_the_same_model_however_it_was_saved(source, localiz
         assert (tmp_path / "out" / name).read_bytes() == (localized / name).read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("stored", "flags", "expected"),
+    [
+        ({}, {}, (16, 4)),
+        ({"local_window": 9, "sink_tokens": 2}, {}, (9, 2)),
+        ({"local_window": 9, "sink_tokens": 2}, {"window": 5, "sinks": 0}, (5, 0)),
+    ],
+)
+def test_flags_outrank_the_plan_and_the_plan_the_defaults(source, tmp_path, stored, flags, expected):
+    (tmp_path / "plan.json").write_text(json.dumps({"head_modes": random_plan(3, 2, 1), **stored}))
+    first = convert_model(source, tmp_path / "out", plan=tmp_path / "plan.json", **flags).kv
+    again = convert_model(tmp_path / "out", tmp_path / "again").kv
+    assert (first.local_window, first.sink_tokens) == (again.local_window, again.sink_tokens) == expected
+
+
 def test_a_strata_folder_converts_again_with_its_plan(localized, tmp_path):
     convert_model(localized, tmp_path / "out")
     for name in ("plan.json", "config.json", "model.safetensors"):

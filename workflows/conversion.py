@@ -1,6 +1,5 @@
 """The job behind `strata convert`."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,23 +11,18 @@ from strata.convert.source import Source, load_converted, open_source
 from strata.eval.kv import kv_size
 from strata.eval.report import Report
 from strata.workflows.finishing import provenance, write_folder
-from strata.workflows.options import check_at_least, choose_context, parse_dtype, set_window
+from strata.workflows.options import check_at_least, choose_context, parse_dtype, set_default_window
 
 
-def _choose_plan(source: Source, plan_file: str | Path | None, window: int | None, sinks: int | None) -> Plan:
-    set_window(source, window, sinks)
-    inherited = Path(source.location) / "plan.json"
+def _choose_plan(source: Source, plan_file: str | Path | None) -> Plan:
     if plan_file is not None:
-        plan = read_plan(Path(plan_file).expanduser(), source.config)
-    elif source.model_type == source.config.model_type and inherited.is_file():
+        return read_plan(Path(plan_file).expanduser(), source.config)
+    inherited = Path(source.location) / "plan.json"
+    if source.is_strata and inherited.is_file():
         # The config rules, but the record of which documents chose these heads must not get lost.
         stored = read_plan(inherited, source.config)
-        plan = Plan.of(source.config, stored.selection if stored.head_modes == source.config.head_modes else None)
-    else:
-        plan = Plan.of(source.config)
-    return replace(
-        plan, local_window=window or plan.local_window, sink_tokens=plan.sink_tokens if sinks is None else sinks
-    )
+        return Plan.of(source.config, stored.selection if stored.head_modes == source.config.head_modes else None)
+    return Plan.of(source.config)
 
 
 def convert_model(
@@ -57,7 +51,8 @@ def convert_model(
     stored_dtype = parse_dtype(dtype)
     destination = Destination(out, overwrite, inputs=[model, plan])
     source = open_source(model, revision)
-    chosen = _choose_plan(source, plan, window, sinks)
+    set_default_window(source)
+    chosen = _choose_plan(source, plan).with_window(window, sinks)
     chosen.apply(source.config)
 
     converted = load_converted(source, stored_dtype)

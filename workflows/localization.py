@@ -22,7 +22,7 @@ from strata.eval.statistics import MIN_DOCUMENTS
 from strata.quotient.audit import audit_heads
 from strata.quotient.selection import METHOD, local_head_count, select_heads, to_head_modes
 from strata.workflows.finishing import provenance, write_folder
-from strata.workflows.options import check_at_least, choose_context, parse_device, parse_dtype, set_window
+from strata.workflows.options import check_at_least, choose_context, parse_device, parse_dtype, set_default_window
 from strata.workflows.verdict import judge
 
 # The audit's cost grows with the square of its length, and a few windows' worth already shows who reads far back.
@@ -74,7 +74,8 @@ def localize(
     source = open_source(model, revision)
     config, tokenizer = source.config, source.tokenizer
     count = local_head_count(fraction, config.num_hidden_layers * config.kv_heads)
-    set_window(source, window, sinks, context)
+    set_default_window(source, context)
+    Plan.of(config).with_window(window, sinks).apply(config)
     context = choose_context(source, context)
     ProbeGrid(context, config.local_window, config.sink_tokens)  # refuses now what the recall check would at the end
     if tokenizer is None:

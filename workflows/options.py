@@ -5,7 +5,6 @@ import torch
 from strata.convert.source import Source
 from strata.errors_strata import StrataError
 from strata.eval.kv import dtype_name
-from strata.layout_strata import check_window
 
 MAX_DEFAULT_CONTEXT = 8192
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
@@ -50,12 +49,9 @@ def choose_context(source: Source, context: int | None) -> int:
     return context or min(limit, MAX_DEFAULT_CONTEXT)
 
 
-def set_window(source: Source, window: int | None, sinks: int | None, context: int | None = None) -> None:
-    """Put the window and sinks in the source's config. A Strata source keeps its own unless an option bears on them."""
-    config, is_strata = source.config, source.model_type == source.config.model_type
-    if window is None:
-        window = config.local_window if is_strata and context is None else max(choose_context(source, context) // 8, 1)
-    if sinks is None:
-        sinks = config.sink_tokens if is_strata else DEFAULT_SINKS
-    check_window(window, sinks)
-    config.local_window, config.sink_tokens = window, sinks
+def set_default_window(source: Source, context: int | None = None) -> None:
+    """Put the default window and sinks in the source's config. A Strata source has its own, for its own context."""
+    if not source.is_strata or context is not None:
+        source.config.local_window = max(choose_context(source, context) // 8, 1)
+    if not source.is_strata:
+        source.config.sink_tokens = DEFAULT_SINKS
