@@ -183,7 +183,7 @@ class StrataCache(Cache):
         history.real = None if real.all() else real.clone()
 
     def _needs_evicted(self, kept: tuple[int, ...]) -> bool:
-        return any(map(any, self.layout.local)) and any(
+        return self.layout.has_local_heads and any(
             new < old and old > self.layout.local_slots for old, new in zip(self.history.counts, kept, strict=True)
         )
 

@@ -33,7 +33,7 @@ def _cached_prefix(model_kwargs: dict[str, Any]) -> int:
 
 
 class StrataGenerationMixin(GenerationMixin):
-    """`generate` inspects the signatures of its own methods, so the overrides keep them with `wraps`."""
+    """`generate` inspects the signatures of two of these methods, so their overrides keep them with `wraps`."""
 
     config: StrataConfig
 
@@ -97,12 +97,14 @@ class StrataGenerationMixin(GenerationMixin):
         if seen and size and CACHE_KEY != "cache":
             # transformers 5.17 would chunk from token 0. Feed all new chunks but the last, and leave it that one.
             mask, positions = model_kwargs["attention_mask"], model_kwargs["position_ids"]
-            is_whole_text, unseen = input_ids.shape == mask.shape, input_ids[:, seen - mask.shape[1] :]
-            *chunks, last = unseen.split(size, dim=1)
+            unseen = mask.shape[1] - seen
+            *chunks, last = input_ids[:, -unseen:].split(size, dim=1)
             for chunk in chunks:
                 start, seen = seen, seen + chunk.shape[1]
                 self(chunk, mask[:, :seen], positions[:, start:seen], model_kwargs[CACHE_KEY], logits_to_keep=1)
-            input_ids, generation_config = input_ids if is_whole_text else last, copy.copy(generation_config)
+            if input_ids.shape != mask.shape:  # the whole text it would cut down by itself
+                input_ids = last
+            generation_config = copy.copy(generation_config)
             generation_config.prefill_chunk_size = None
         return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 

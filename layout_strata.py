@@ -32,6 +32,10 @@ class HeadLayout(NamedTuple):
     sinks: int
 
     @property
+    def has_local_heads(self) -> bool:
+        return any(map(any, self.local))
+
+    @property
     def local_slots(self) -> int:
         return self.window + self.sinks
 

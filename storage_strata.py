@@ -71,6 +71,7 @@ class Store:
 
     def rewind(self, counts: Sequence[int], kept: Sequence[int]) -> None:
         """Go back from `counts` real tokens in each row to `kept`."""
+        # Spare a block that the very next token would allocate again.
         if self.slots > self._capacity(max(kept) + 1):
             self._resize(self._capacity(max(kept)), self.states)
 

@@ -15,7 +15,7 @@ LOGIT_BLOCK = 256
 def check_can_fail(model: StrataForCausalLM, windows: Sequence[Window], selection_hashes: Collection[str]) -> None:
     """Refuse a confirmation that would pass whatever the plan is worth."""
     layout = model.config.layout
-    if not any(map(any, layout.local)):
+    if not layout.has_local_heads:
         raise StrataError("Every head is global, so the model is its own reference and there is nothing to confirm.")
     for number, window in enumerate(windows, 1):
         # The last token is only a label, and the first `local_slots` queries see everything.
