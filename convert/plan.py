@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from strata.configuration_strata import StrataConfig
-from strata.corpus.textfile import open_text, parse_json
+from strata.convert.files import read_json
+from strata.convert.versions import check_format
 from strata.errors_strata import StrataError
 from strata.layout_strata import HeadModes, check_window
 
@@ -63,8 +64,7 @@ class Plan:
 
 def read_plan(path: Path, config: StrataConfig) -> Plan:
     """Read a plan for the model of `config`, whose window and sinks stand where the file gives none."""
-    with open_text(path) as file:
-        content = parse_json(file.read(), path)
+    content = read_json(path)
     try:
         return _parse_plan({"head_modes": content} if isinstance(content, list) else content, config)
     except StrataError as error:
@@ -74,15 +74,7 @@ def read_plan(path: Path, config: StrataConfig) -> Plan:
 def _parse_plan(content: Any, config: StrataConfig) -> Plan:
     if not isinstance(content, dict) or content.get("head_modes") is None:
         raise StrataError('a plan needs "head_modes": one list per layer, with one mode per KV head.')
-    if content.get("format", PLAN_FORMAT) != PLAN_FORMAT:
-        raise StrataError(f"its format is {content['format']!r}, not {PLAN_FORMAT!r}.")
-    version = content.get("version", PLAN_VERSION)
-    if type(version) is not int or version < 1:
-        raise StrataError(f'"version" must be a whole number such as {PLAN_VERSION}; got {version!r}.')
-    if version > PLAN_VERSION:
-        raise StrataError(
-            f"the plan has version {version}, but this code reads up to {PLAN_VERSION}. Upgrade strata-headquotient."
-        )
+    check_format(content, PLAN_FORMAT, PLAN_VERSION, "plan")
     known = [field.name for field in fields(Plan)]
     # A misspelt "local_window" would otherwise give another model without a word.
     if unknown := sorted(set(content) - {"format", "version", *known}):

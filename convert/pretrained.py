@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from strata.convert.files import expand, is_folder
+from strata.convert.hub import using_hub
 from strata.errors_strata import StrataError
 
 MAX_DEFAULT_CONTEXT = 8192
@@ -23,7 +26,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 def reading(part: str, location: str) -> Iterator[None]:
     """Turn the many ways in which transformers refuses a folder into one message."""
     try:
-        yield
+        with using_hub(location):
+            yield
     except StrataError as error:
         raise type(error)(f"{location}: {error}") from error
     except (
@@ -42,22 +46,19 @@ def reading(part: str, location: str) -> Iterator[None]:
 
 
 def _find_config(location: str, revision: str | None) -> Path:
-    path = Path(location)
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise StrataError(f"{location} has no config.json. Give a folder written by `save_pretrained`.")
-        return path / "config.json"
-    if path.exists():
-        raise StrataError(f"{location} is a file. Give the model's folder, or a Hub id.")
-    if path.is_absolute() or location.startswith(".") or location.count("/") > 1:
-        raise StrataError(f"The model folder {location} does not exist.")
+    missing = StrataError(
+        f"{location} has no config.json. Give a folder written by `save_pretrained`. The published release needs "
+        "`strata convert` first."
+    )
+    if is_folder(location):
+        if not Path(location, "config.json").is_file():
+            raise missing
+        return Path(location, "config.json")
     try:
-        return Path(str(cached_file(location, "config.json", revision=revision)))
-    except (OSError, ValueError) as error:
-        raise StrataError(
-            f"{location} is not a folder, and the Hub gave no such model ({str(error).splitlines()[0].strip()}). "
-            "Check the name and the connection; a private or gated model needs `hf auth login`."
-        ) from error
+        with using_hub(location, revision):
+            return Path(hf_hub_download(location, "config.json", revision=revision))
+    except EntryNotFoundError as error:
+        raise missing from error
 
 
 def choose_context(config: Any, context: int | None, name: str) -> int:
@@ -82,7 +83,7 @@ class Pretrained:
 
     @classmethod
     def find(cls, location: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> "Pretrained":
-        location = str(Path(location).expanduser()) if str(location).startswith("~") else str(location)
+        location = expand(location)
         return cls(location, revision, _find_config(location, revision), trust_remote_code)
 
     @property
@@ -100,7 +101,8 @@ class Pretrained:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def find_file(self, name: str) -> Path | None:
-        path = cached_file(self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        with using_hub(self.location, self.revision):
+            path = cached_file(self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return Path(path) if path else None
 
     def read_config(self) -> Any:

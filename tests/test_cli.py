@@ -197,7 +197,7 @@ def test_a_model_that_the_hub_does_not_have_gets_one_message(tmp_path):
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     result = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr.count("\n"), os.listdir(tmp_path)) == (2, "", 1, [])
-    assert "no/model is not a folder, and the Hub gave no such model" in result.stderr
+    assert "no/model is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set" in result.stderr
 
 
 def test_a_users_names_stay_text_in_the_card(command, source):
