@@ -1,6 +1,6 @@
 """Strata: shrink a transformers model's KV cache by making some of its heads local.
 
-Importing the package registers its classes with `AutoConfig`, `AutoModel` and `AutoModelForCausalLM`.
+Importing the package registers it with `AutoConfig`, `AutoModel`, `AutoModelForCausalLM` and `AutoTokenizer`.
 """
 
 import importlib
@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 try:
-    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
     from strata.cache_strata import StrataCache
     from strata.configuration_strata import StrataConfig
     from strata.errors_strata import StrataError, VerificationError
     from strata.modeling_strata import StrataForCausalLM, StrataModel
+    from strata.tokenization_strata import StrataTokenizer
 except KeyboardInterrupt:
     # These imports take seconds, and run before the command can set up its own handling of Ctrl-C.
     if Path(sys.argv[0]).stem != "strata":
@@ -23,7 +24,16 @@ except KeyboardInterrupt:
     raise SystemExit(130) from None
 
 if TYPE_CHECKING:
-    from strata.workflows import confirm, convert_model, evaluate_perplexity, evaluate_retrieval, localize
+    from strata.workflows import (
+        confirm,
+        convert_model,
+        evaluate_perplexity,
+        evaluate_retrieval,
+        localize,
+        preview_import,
+        push,
+        verify,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,17 +42,23 @@ __all__ = [
     "StrataError",
     "StrataForCausalLM",
     "StrataModel",
+    "StrataTokenizer",
     "VerificationError",
     "confirm",
     "convert_model",
     "evaluate_perplexity",
     "evaluate_retrieval",
     "localize",
+    "preview_import",
+    "push",
+    "verify",
 ]
 
 AutoConfig.register(StrataConfig.model_type, StrataConfig, exist_ok=True)
 AutoModel.register(StrataConfig, StrataModel, exist_ok=True)
 AutoModelForCausalLM.register(StrataConfig, StrataForCausalLM, exist_ok=True)
+# A checkpoint that names another tokenizer class keeps it.
+AutoTokenizer.register(StrataConfig, StrataTokenizer, exist_ok=True)
 
 
 def __getattr__(name: str) -> Any:

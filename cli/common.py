@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,10 +50,32 @@ Streaming = Annotated[
 ]
 
 
+def release_option(help_text: str, default: str | bool = False, *names: str) -> Any:
+    return typer.Option(*names, help=help_text, show_default=default, rich_help_panel="The published release")
+
+
+KeyMap = Annotated[Path | None, release_option("A JSON file that places tensors with unknown names.")]
+
+
 def choose_store(store: Path | None, no_store: bool) -> Path | bool:
     if store is not None and no_store:
         raise StrataError("--store and --no-store contradict each other. Pass one of them.")
     return store or not no_store
+
+
+def printable(text: str) -> str:
+    """Names come from other people's files, and must not drive the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def emit(content: dict[str, Any], rows: Iterable[tuple[str, str]], as_json: bool) -> None:
+    """Print a result as one JSON object, or as labels and text."""
+    if as_json:
+        return typer.echo(json.dumps(content, indent=2))
+    for label, text in rows:
+        lines = textwrap.wrap(text, 88, break_on_hyphens=False, break_long_words=False)
+        typer.echo(f"{label:<12}" + f"\n{'':<12}".join(map(printable, lines)))
+    return None
 
 
 def show(report: Report, out: Path | None, as_json: bool) -> None:
@@ -60,13 +83,6 @@ def show(report: Report, out: Path | None, as_json: bool) -> None:
     # torchrun kills the job when any process fails, so the others leave the verdict to the one that writes it.
     if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
         return
-    if as_json:
-        typer.echo(json.dumps(report.to_dict(), indent=2))
-    else:
-        for label, text in summarize(report):
-            lines = textwrap.wrap(text, 88, break_on_hyphens=False, break_long_words=False)
-            typer.echo(f"{label:<12}" + f"\n{'':<12}".join(lines))
-        if out is not None:
-            typer.echo(f"{'Written to':<12}{out}")
+    emit(report.to_dict(), summarize(report) + ([] if out is None else [("Written to", str(out))]), as_json)
     if report.verdict is not None and not report.verdict.passed:
         raise typer.Exit(1)

@@ -11,7 +11,7 @@ from strata.cli import common
 from strata.eval.perplexity import KL_DOCUMENTS
 from strata.eval.report import Report
 from strata.eval.statistics import DEFAULT_MARGIN
-from strata.workflows.confirmation_options import DEFAULT_DOCUMENTS
+from strata.workflows.confirmation_options import DEFAULT_DOCUMENTS, SEMANTIC_EXAMPLES
 
 
 def _flags(
@@ -24,7 +24,8 @@ def _flags(
     data: common.Data = None,
     documents: common.Documents = DEFAULT_DOCUMENTS,
     retrieval_documents: Annotated[
-        int | None, typer.Option(help="Check recall on only the first so many.", show_default="all")
+        int | None,
+        typer.Option(help="Check recall on only the first so many.", show_default="all; none with --release"),
     ] = None,
     kl_documents: Annotated[int, typer.Option(help="Take the KL on the first so many.")] = KL_DOCUMENTS,
     context: common.Context = None,
@@ -39,13 +40,23 @@ def _flags(
     skip_selection_documents: Annotated[
         bool, typer.Option("--skip-selection-documents", help="Pass over documents that chose the plan.")
     ] = False,
+    release: Annotated[
+        str | None, common.release_option("Score its windows, against its dense checkpoint: a folder or a Hub id.")
+    ] = None,
+    key_map: common.KeyMap = None,
+    max_perplexity: Annotated[
+        float | None, common.release_option("The dense checkpoint must stay below this.", "worked out")
+    ] = None,
+    semantic_examples: Annotated[
+        int | None, common.release_option("Semantic cases. They need a graph adapter.", str(SEMANTIC_EXAMPLES))
+    ] = None,
     store: common.Store = None,
     no_store: common.NoStore = False,
     device: common.Device = "auto",
     dtype: common.Dtype = "auto",
     seed: common.Seed = 0,
     revision: common.Revision = None,
-    reference_revision: Annotated[str | None, typer.Option(help="The same for a Hub reference.")] = None,
+    reference_revision: Annotated[str | None, typer.Option(help="The same for a Hub reference or release.")] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the code that comes with the reference.")
     ] = False,

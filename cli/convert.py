@@ -1,27 +1,59 @@
 """`strata convert`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from strata import workflows
 from strata.cli import common
+from strata.convert.findings import describe_counts
+from strata.errors_strata import StrataError
+from strata.workflows.importing import Preview
+
+
+def _show_preview(preview: Preview, as_json: bool) -> None:
+    if not as_json:
+        for row in preview.tensors:
+            typer.echo(common.printable(f"{row.status:<12}{row.name} {row.shape}{f' -> {row.to}' if row.to else ''}"))
+    rows = [("Setting", f"{name} = {setting.value} ({setting.origin})") for name, setting in preview.settings.items()]
+    if preview.heads:
+        rows.append(("Heads", "; ".join([describe_counts(preview.heads), *preview.plan_from])))
+    rows += [("Assumed", assumption) for assumption in preview.assumptions]
+    rows += [("Unused", f"the key map's row {row!r} fits no tensor") for row in preview.unused_rows]
+    common.emit(preview.to_dict(), rows + [("Problem", problem) for problem in preview.problems], as_json)
+    if preview.problems:
+        raise StrataError(f"{preview.checkpoint} cannot be imported as it is. --key-map places tensors by hand.")
 
 
 def convert(
-    model: common.Model,
-    out: common.Out,
+    model: Annotated[str, typer.Argument(help="A model or the release: a folder or a Hub id.", show_default=False)],
+    out: Annotated[Path | None, typer.Option(help="The folder to write.", show_default=False)] = None,
     plan: Annotated[Path | None, typer.Option(help="A plan file that gives each head's mode.")] = None,
     window: common.Window = None,
     sinks: common.Sinks = None,
+    report: Annotated[Path | None, typer.Option(help="Results of `confirm` on this model, for the card.")] = None,
+    checkpoint: Annotated[
+        str | None, common.release_option("q25, dense, replication-1, replication-2, or a path in it.", "q25")
+    ] = None,
+    key_map: common.KeyMap = None,
+    compare: Annotated[
+        bool | None, common.release_option("Compare the export with the dense checkpoint.", "if that is at hand")
+    ] = None,
+    dry_run: Annotated[bool, common.release_option("Print where every tensor would go.", False, "--dry-run")] = False,
     dtype: common.Dtype = "auto",
     revision: common.Revision = None,
     overwrite: common.Overwrite = False,
     as_json: common.Json = False,
 ) -> None:
-    """Write a model as a Strata folder, checked against the source's logits."""
-    report = workflows.convert_model(
-        model, out, plan=plan, window=window, sinks=sinks, dtype=dtype, revision=revision, overwrite=overwrite
+    """Write a transformers model, or the published release, as a Strata folder."""
+    shared: dict[str, Any] = {"plan": plan, "window": window, "sinks": sinks, "revision": revision}
+    shared |= {"checkpoint": checkpoint, "key_map": key_map}
+    if dry_run:
+        return _show_preview(workflows.preview_import(model, **shared), as_json)
+    if out is None:
+        raise StrataError("--out is missing. Name the folder to write.")
+    result = workflows.convert_model(
+        model, out, report=report, compare=compare, dtype=dtype, overwrite=overwrite, **shared
     )
-    common.show(report, out, as_json)
+    return common.show(result, out, as_json)

@@ -22,12 +22,16 @@ def _dispatch(args: Sequence[str] | None) -> int:
     from strata.cli.convert import convert
     from strata.cli.eval import app as evaluations
     from strata.cli.localize import localize
+    from strata.cli.push import push
+    from strata.cli.verify import verify
 
     app = typer.Typer(
         help="Shrink a model's KV cache, and measure what was lost.", add_completion=False, no_args_is_help=True
     )
     app.command()(localize)
     app.command()(convert)
+    app.command()(verify)
+    app.command()(push)
     app.command("confirm")(confirm)
     app.add_typer(evaluations, name="eval")
     try:

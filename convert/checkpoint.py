@@ -1,26 +1,38 @@
 """Writing a converted model, and reading it back to check it."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from strata.convert.equivalence import Agreement, check_logits
+from strata.convert.fast_tokenizer import write_fast
 from strata.convert.source import Converted
 from strata.errors_strata import VerificationError
 from strata.modeling_strata import StrataForCausalLM
+from strata.tokenization_strata import StrataTokenizer
 
 _TOKENIZER_PROBE = "  Strata's 1024 heads:\tStraße, язык, 中文, عربي 🙂\n\n  x = f(3.14)  "
 
 
-def weights_sha256(model: torch.nn.Module) -> str:
-    """A hash of every tensor's name, type, shape and bytes. It depends on neither the plan nor the sharding."""
+def code_files() -> list[Path]:
+    """The modules that travel with a checkpoint."""
+    return sorted(Path(__file__).parents[1].glob("*_strata.py"))
+
+
+def hash_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(model.state_dict().items()):
+    for name, tensor in tensors:
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def weights_sha256(model: torch.nn.Module) -> str:
+    """A hash of every tensor's name, type, shape and bytes. It depends on neither the plan nor the sharding."""
+    return hash_tensors(sorted(model.state_dict().items()))
 
 
 def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
@@ -40,4 +52,6 @@ def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
         saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if saved(_TOKENIZER_PROBE)["input_ids"] != tokenizer(_TOKENIZER_PROBE)["input_ids"]:
             raise VerificationError("The saved tokenizer gives other ids than the source's; nothing was written.")
+        if isinstance(tokenizer, StrataTokenizer):
+            write_fast(tokenizer, folder)
     return check_logits(StrataForCausalLM.from_pretrained(folder), converted.source_logits)

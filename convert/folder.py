@@ -1,34 +1,24 @@
 """Output folders that appear whole or not at all."""
 
-import hashlib
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from safetensors import SafetensorError
 
 from strata.errors_strata import StrataError
 
-MANIFEST_VERSION = 1
+_PARTIAL = ".strata-partial-"
 
 
 def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-
-
-def write_manifest(folder: Path) -> None:
-    """List the SHA-256 of every other file in manifest.json."""
-    hashes = {}
-    for path in sorted(folder.rglob("*")):
-        if path.is_file():
-            with path.open("rb") as file:
-                hashes[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
-    write_json(folder / "manifest.json", {"format": "strata-manifest", "version": MANIFEST_VERSION, "sha256": hashes})
 
 
 def nearest_existing(path: Path) -> Path:
@@ -40,6 +30,15 @@ def why_unwritable(folder: Path) -> str | None:
     existing = nearest_existing(folder)
     is_writable = existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
     return None if is_writable else f"{existing} is not a writable folder"
+
+
+def _sweep(parent: Path) -> None:
+    """Remove what killed jobs left. A running job holds its lock, and `old` may be the only copy of a user's folder."""
+    for scratch in parent.glob(f"{_PARTIAL}*"):
+        with suppress(OSError):  # a lock's Timeout is one
+            if (scratch / "new").is_dir() and not (scratch / "old").exists() and not scratch.is_symlink():
+                with FileLock(scratch / "lock", blocking=False):
+                    shutil.rmtree(scratch)
 
 
 class Destination:
@@ -73,9 +72,12 @@ class Destination:
     @contextmanager
     def staged(self) -> Iterator[Path]:
         """A hidden folder to fill, which takes the destination's name when the block ends without an error."""
-        scratch = Path(tempfile.mkdtemp(prefix=".strata-partial-", dir=nearest_existing(self.path.parent)))
-        new, old = scratch / "new", scratch / "old"
+        parent = nearest_existing(self.path.parent)
+        _sweep(parent)
+        scratch = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
+        new, old, lock = scratch / "new", scratch / "old", FileLock(scratch / "lock")
         try:
+            lock.acquire()
             new.mkdir()
             yield new
             # safetensors writes for the owner alone. Give every file what the umask gave the folder.
@@ -87,9 +89,13 @@ class Destination:
             if self.path.exists():
                 self.path.rename(old)
             new.rename(self.path)
-        except (OSError, SafetensorError) as error:
+        except Exception as error:
+            # tokenizers raises a bare Exception when the disk is full.
+            if not isinstance(error, OSError | SafetensorError) and "(os error" not in str(error):
+                raise
             raise StrataError(f"Cannot write {self.path}: {error}") from error
         finally:
             if old.exists() and not self.path.exists():
                 old.rename(self.path)
+            lock.release()
             shutil.rmtree(scratch, ignore_errors=True)

@@ -38,18 +38,21 @@ class Converted:
     source_logits: torch.Tensor
 
 
+def read_source_config(config_file: Path, location: str) -> tuple[str, StrataConfig]:
+    """The source's model type, and the config that it has as a Strata model."""
+    with reading("config", location):
+        model_type = PreTrainedConfig.get_config_dict(config_file)[0].get("model_type")
+        if model_type == StrataConfig.model_type:
+            return model_type, StrataConfig.from_pretrained(config_file)
+        if model_type in FAMILIES:
+            return model_type, convert_config(AutoConfig.from_pretrained(config_file, trust_remote_code=False))
+        raise StrataError(f"model_type {model_type!r} is not supported. Supported: {', '.join(FAMILIES)}.")
+
+
 def open_source(location: str | Path, revision: str | None = None) -> Source:
     """Read the config and the tokenizer, and refuse what cannot convert before any weights are fetched."""
     found = Pretrained.find(location, revision)
-    config_file = found.config_file
-    with reading("config", found.location):
-        model_type = PreTrainedConfig.get_config_dict(config_file)[0].get("model_type")
-        if model_type == StrataConfig.model_type:
-            config = StrataConfig.from_pretrained(config_file)
-        elif model_type in FAMILIES:
-            config = convert_config(AutoConfig.from_pretrained(config_file, trust_remote_code=False))
-        else:
-            raise StrataError(f"model_type {model_type!r} is not supported. Supported: {', '.join(FAMILIES)}.")
+    model_type, config = read_source_config(found.config_file, found.location)
     return Source(**vars(found), model_type=model_type, config=config, tokenizer=found.read_tokenizer())
 
 

@@ -49,12 +49,16 @@ class Data:
         return path is not None and not path.exists() and _format(path) not in _FORMATS
 
     @property
+    def hub_id(self) -> str | None:
+        return str(self.source) if self._is_hub_id else None
+
+    @property
     def name(self) -> str:
         """A name for reports. They get published, so it leaves out the user's folders."""
         if self.source is None:
             return "Python's built-in documentation and sources"
         if self._path is not None:
-            name = str(self.source) if self._is_hub_id else self._path.resolve().name
+            name = str(self.source) if self._is_hub_id else Path(os.path.abspath(self._path)).name
         else:
             name = "a dataset given in Python" if arrow.is_dataset(self.source) else "texts given in Python"
         details = ", ".join(part for part in (self.config, self.split, self.revision) if part)

@@ -27,6 +27,17 @@ class KVResult:
     needed_bytes: int
     allocated_bytes: int
 
+    def bytes_at(self, tokens: int) -> tuple[int, int]:
+        """The dense and the needed bytes for a row of another length."""
+        local = self.local_heads + self.graph_heads
+        slot = self.dense_bytes // ((self.global_heads + local) * self.context)
+        dense, needed = _slots(self.global_heads, local, self.local_window + self.sink_tokens, tokens)
+        return dense * slot, needed * slot
+
+
+def _slots(global_heads: int, local_heads: int, local_slots: int, tokens: int) -> tuple[int, int]:
+    return (global_heads + local_heads) * tokens, global_heads * tokens + local_heads * min(local_slots, tokens)
+
 
 def _allocated_bytes(config: StrataConfig, context: int, dtype: torch.dtype) -> int:
     """Fill a real cache on the meta device, where tensors have sizes and take no memory."""
@@ -45,8 +56,7 @@ def _allocated_bytes(config: StrataConfig, context: int, dtype: torch.dtype) -> 
 def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
     modes = [mode for row in config.resolve_modes(config.head_modes) for mode in row]
     global_heads, slot_bytes = modes.count(GLOBAL), 2 * config.head_size * dtype.itemsize
-    dense = len(modes) * context
-    needed = global_heads * context + (len(modes) - global_heads) * min(config.layout.local_slots, context)
+    dense, needed = _slots(global_heads, len(modes) - global_heads, config.layout.local_slots, context)
     return KVResult(
         ratio=needed / dense,
         global_heads=global_heads,

@@ -10,10 +10,13 @@ import torch
 
 from strata import __version__
 from strata.convert.equivalence import Agreement
+from strata.convert.release.importer import ImportResult
 from strata.eval.kv import KVResult
 from strata.eval.perplexity import PerplexityResult
+from strata.eval.release import ReleaseResult, SemanticResult
 from strata.eval.retrieval import RetrievalResult
 
+REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 1
 
 
@@ -35,10 +38,13 @@ class Report:
     retrieval: RetrievalResult | None = None
     verdict: Verdict | None = None
     notes: list[str] = field(default_factory=list)
+    imported: ImportResult | None = None
+    release: ReleaseResult | None = None
+    semantic: SemanticResult | None = None
 
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}
-        return {"format": "strata-report", "version": REPORT_VERSION, **sections}
+        return {"format": REPORT_FORMAT, "version": REPORT_VERSION, **sections}
 
 
 def environment(device: torch.device, processes: int = 1) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from strata.configuration_strata import StrataConfig
 from strata.convert.checkpoint import weights_sha256
+from strata.convert.credit import CREDIT_KEY
 from strata.errors_strata import StrataError
 from strata.eval.store import digest
 from strata.layers_strata import at_least_float32
@@ -19,7 +20,7 @@ from strata.layout_strata import HeadLayout
 LOGIT_BLOCK = 256
 _PROBE = 16
 # Where a config came from, and how the model is called. None of them changes a score.
-_INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
+_INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
 _PLAN = {"head_modes", "local_window", "sink_tokens"}
 
 

@@ -1,29 +1,57 @@
 """Rendering README.md for a finished folder."""
 
+from collections.abc import Collection
 from pathlib import Path
 
-from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub import ModelCard
 
+from strata.configuration_strata import StrataConfig
+from strata.convert.credit import NOTICES, Credit
+from strata.convert.fast_tokenizer import FAST_FOLDER
+from strata.convert.release.layout import RELEASE_ID
+from strata.eval.kv import KVResult
 from strata.eval.report import Report
 from strata.model_card.escaping import plain
-from strata.model_card.summary import summarize
+from strata.model_card.head_map import HEAD_MAP
+from strata.model_card.metadata import card_data
+from strata.model_card.summary import size, summarize
 
 _TEMPLATE = Path(__file__).with_name("template.md")
+_LENGTHS = 8
 
 
-def render_card(report: Report) -> ModelCard:
-    source = report.provenance["source"]
-    data = ModelCardData(
-        library_name="transformers",
-        pipeline_tag="text-generation",
-        base_model=source["name"] if source["commit"] else None,
-        tags=["strata", "kv-cache"],
-    )
+def _saved_by_length(kv: KVResult, positions: int) -> list[tuple[str, str, str, str]]:
+    """From the window up, doubling, and the lengths that the model was measured at and can reach."""
+    doubled = [length for step in range(_LENGTHS) if (length := kv.local_window << step) < positions]
+    rows = []
+    for length in sorted({*doubled, kv.context, positions}):
+        dense, needed = kv.bytes_at(length)
+        rows.append((f"{length:,}", size(dense), size(needed), f"{1 - needed / dense:.1%}"))
+    return rows
+
+
+def render_card(report: Report, config: StrataConfig, files: Collection[str]) -> ModelCard:
+    """`files` are the names in the folder. Every text that a user or a source chose goes through `plain`."""
+    credit, facts, kv = Credit.of(config), report.provenance, report.kv
     return ModelCard.from_template(
-        data,
+        card_data(report, credit),
         template_str=_TEMPLATE.read_text(encoding="utf-8"),
-        source=plain(source["name"]),
+        source=plain(credit.base_model or facts["source"]["name"]),
+        is_release=credit.base_model == RELEASE_ID,
+        licence=plain(credit.license_name or ", ".join(credit.license)),
+        notices=[name for name in NOTICES if name in files],
         rows=[(label, plain(text)) for label, text in summarize(report)],
         verdict=report.verdict,
-        data=plain(report.provenance.get("data", {}).get("confirmation", {}).get("name", "")),
+        reference=plain(facts["reference"]["name"])
+        if "reference" in facts
+        else "the same weights with every head global",
+        data=plain(facts.get("data", {}).get("confirmation", {}).get("name", "")),
+        kv=kv,
+        dtype=plain(kv.dtype),
+        positions=config.max_position_embeddings,
+        lengths=_saved_by_length(kv, config.max_position_embeddings) if kv.local_heads + kv.graph_heads else [],
+        head_map=HEAD_MAP,
+        has_tokenizer="tokenizer_config.json" in files,
+        has_sentencepiece="tokenizer.model" in files and "tokenizer.json" not in files,
+        fast_folder=FAST_FOLDER if FAST_FOLDER in files else None,
     )

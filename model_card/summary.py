@@ -2,6 +2,13 @@
 
 from strata.eval.report import Report
 from strata.eval.retrieval import RetrievalResult
+from strata.layout_strata import LOCAL_GRAPH
+from strata.model_card.release_summary import import_rows, release_rows
+
+
+def size(count: int) -> str:
+    power = min((count.bit_length() - 1) // 10, 3)
+    return f"{count / 1024**power:.1f} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def _sides(report: Report, reference: float, candidate: float) -> str:
@@ -27,16 +34,22 @@ def _recall(report: Report, result: RetrievalResult) -> str:
 def summarize(report: Report) -> list[tuple[str, str]]:
     """Labels and plain text, one pair for each thing that the report says."""
     kv, local = report.kv, report.kv.local_heads + report.kv.graph_heads
+    graph = f" ({kv.graph_heads} of them {LOCAL_GRAPH})" if kv.graph_heads else ""
     rows = [
-        ("Heads", f"{local} of {local + kv.global_heads} local, window {kv.local_window}, {kv.sink_tokens} sinks"),
+        (
+            "Heads",
+            f"{local} of {local + kv.global_heads} local{graph}, window {kv.local_window}, {kv.sink_tokens} sinks",
+        ),
         (
             "KV saved",
-            f"{1 - kv.ratio:.1%} at {kv.context} tokens ({kv.dense_bytes / 2**20:.1f} MiB to "
-            f"{kv.needed_bytes / 2**20:.1f} MiB a row in {kv.dtype})",
+            f"{1 - kv.ratio:.1%} at {kv.context} tokens ({size(kv.dense_bytes)} to {size(kv.needed_bytes)} a row in "
+            f"{kv.dtype})",
         ),
     ]
     if check := report.conversion:
         rows.append(("Conversion", f"all-global logits within {check.max_logit_difference:.1e} of the source's"))
+    if report.imported:
+        rows += import_rows(report.imported)
     if reference := report.provenance.get("reference"):
         rows.append(("Reference", reference["name"]))
     if ppl := report.perplexity:
@@ -54,8 +67,12 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         if len(ppl.by_language) > 1:
             languages = [f"{row.language} {row.ratio:.5f} ({row.documents})" for row in ppl.by_language]
             rows.append(("Languages", f"ratio (documents): {', '.join(languages)}"))
+        if report.release:
+            rows += release_rows(report.release, ppl)
     if report.retrieval:
         rows.append(("Recall", _recall(report, report.retrieval)))
+    if report.semantic:
+        rows.append(("Semantic", f"not run: {report.semantic.not_run}"))
     if verdict := report.verdict:
         rows.append(("Verdict", "PASSED" if verdict.passed else f"FAILED: {' '.join(verdict.reasons)}"))
         rows += [("Try", advice) for advice in verdict.advice]

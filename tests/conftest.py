@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from releases import build_release
 from sources import save_source, texts
 
 import strata
@@ -81,3 +82,16 @@ def passes(monkeypatch):
 
     monkeypatch.setattr(StrataScorer, "states", counted)
     return seen
+
+
+@pytest.fixture(scope="session")
+def releases(tmp_path_factory):
+    """A tiny release in each naming style. Tests must not change them."""
+    return {style: build_release(tmp_path_factory.mktemp(style) / "release", style) for style in ("fused", "split")}
+
+
+@pytest.fixture(scope="session")
+def imported(releases, tmp_path_factory):
+    """The split release as a finished folder."""
+    strata.convert_model(releases["split"], out := tmp_path_factory.mktemp("imported") / "q25")
+    return out

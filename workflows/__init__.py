@@ -1,7 +1,17 @@
-"""Whole jobs as library functions. Only these write finished folders."""
-
 from strata.workflows.confirmation import confirm, evaluate_perplexity, evaluate_retrieval
 from strata.workflows.conversion import convert_model
+from strata.workflows.importing import preview_import
 from strata.workflows.localization import localize
+from strata.workflows.publishing import push
+from strata.workflows.verification import verify
 
-__all__ = ["confirm", "convert_model", "evaluate_perplexity", "evaluate_retrieval", "localize"]
+__all__ = [
+    "confirm",
+    "convert_model",
+    "evaluate_perplexity",
+    "evaluate_retrieval",
+    "localize",
+    "preview_import",
+    "push",
+    "verify",
+]

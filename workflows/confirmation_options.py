@@ -1,5 +1,6 @@
 """The options of a confirmation."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,13 @@ from pathlib import Path
 import torch
 
 from strata.corpus import Data, DocumentSource
+from strata.errors_strata import StrataError
 from strata.eval.perplexity import KL_DOCUMENTS
 from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
 from strata.workflows.options import check_at_least, check_seed
 
 DEFAULT_DOCUMENTS = 470
+SEMANTIC_EXAMPLES = 2000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,6 +38,10 @@ class Options:
     data_revision: str | None = None
     streaming: bool = False
     skip_selection_documents: bool = False
+    release: str | Path | None = None
+    key_map: str | Path | None = None
+    max_perplexity: float | None = None
+    semantic_examples: int | None = None
     store: str | os.PathLike[str] | bool = True
     device: str | torch.device | None = None
     dtype: str | torch.dtype | None = None
@@ -52,6 +59,13 @@ class Options:
         check_at_least("--context", self.context, 2)
         check_margin(self.margin)
         check_seed(self.seed)
+        check_at_least("--semantic-examples", self.semantic_examples, 1)
+        if self.max_perplexity is not None and not 1 < self.max_perplexity < math.inf:
+            raise StrataError(f"--max-perplexity must be a finite number above 1; got {self.max_perplexity!r}.")
+        if self.release is None and (self.key_map, self.max_perplexity) != (None, None):
+            raise StrataError("--key-map and --max-perplexity apply only with --release.")
+        if self.release is not None and (self.data is not None or self.reference is not None):
+            raise StrataError("--release brings its own windows and reference, so leave out --data and --reference.")
 
     @property
     def text(self) -> Data:

@@ -1,39 +1,100 @@
 """Writing a finished folder: a model's, or a confirmation's."""
 
+import shutil
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from strata.convert.checkpoint import write_checkpoint
-from strata.convert.folder import Destination, write_json, write_manifest
+from strata.configuration_strata import StrataConfig
+from strata.convert.checkpoint import code_files, write_checkpoint
+from strata.convert.credit import Credit, read_credit, read_notices
+from strata.convert.files import Files
+from strata.convert.folder import Destination, write_json
+from strata.convert.manifest import write_manifest
 from strata.convert.plan import Plan
 from strata.convert.source import Converted, Source
+from strata.convert.verification import verify_checkpoint
+from strata.errors_strata import StrataError, VerificationError
 from strata.eval.plots import draw_plots
 from strata.eval.report import Report, environment
-from strata.model_card import render_card, render_page
+from strata.model_card import draw_head_map, render_card, render_page
+
+
+def describe_source(source: Source) -> dict[str, Any]:
+    return {"name": source.name, "commit": source.commit, "model_type": source.model_type}
 
 
 def provenance(
-    source: Source, weights_sha256: str, plan: Plan, device: torch.device, processes: int = 1
+    source: dict[str, Any], weights_sha256: str, plan: Plan, device: torch.device, processes: int = 1
 ) -> dict[str, Any]:
-    return {
-        "source": {"name": source.name, "commit": source.commit, "model_type": source.model_type},
-        "weights_sha256": weights_sha256,
-        "plan_sha256": plan.sha256,
-        **environment(device, processes),
-    }
+    hashes = {"weights_sha256": weights_sha256, "plan_sha256": plan.sha256}
+    return {"source": source, **hashes, **environment(device, processes)}
 
 
-def write_folder(destination: Destination, converted: Converted, plan: Plan, report: Report) -> Report:
+def gather_credit(source: Source) -> dict[str, bytes]:
+    """Put the source's credit in its config, and return its licence files. Before the work, as it may need the Hub."""
+    hub_id = source.location if source.commit else None
+    read_credit(source.find_file, hub_id, Credit.of(source.config) if source.is_strata else None).apply(source.config)
+    return read_notices(source.find_file)
+
+
+def _with_confirmation(report: Report, confirmation: Report) -> Report:
+    """A card shows only what was measured on these very weights, under this very plan."""
+    for part in ("weights", "plan"):
+        if confirmation.provenance.get(f"{part}_sha256") != report.provenance[f"{part}_sha256"]:
+            raise StrataError(
+                f"The --report was measured with other {part} than this folder would have, so nothing was written. "
+                "Give the same --plan, --window, --sinks and --dtype, or confirm again."
+            )
+    return replace(
+        confirmation,
+        provenance=confirmation.provenance | {"source": report.provenance["source"]},
+        conversion=report.conversion,
+        imported=report.imported or confirmation.imported,
+        notes=list(dict.fromkeys(report.notes + confirmation.notes)),
+    )
+
+
+def finish(
+    folder: Path,
+    config: StrataConfig,
+    plan: Plan,
+    report: Report,
+    notices: Mapping[str, bytes],
+    confirmation: Report | None = None,
+) -> Report:
+    """Add to a written checkpoint all else that a finished folder holds. Returns the report as stored."""
+    if confirmation is not None:
+        report = _with_confirmation(report, confirmation)
+    for path in code_files():
+        shutil.copyfile(path, folder / path.name)
+    for name, content in notices.items():
+        (folder / name).write_bytes(content)
+    write_json(folder / "plan.json", plan.to_dict())
+    write_json(folder / "report.json", report.to_dict())
+    draw_head_map(plan.head_modes, folder)
+    render_card(report, config, sorted(path.name for path in folder.iterdir())).save(folder / "README.md")
+    if failures := verify_checkpoint(Files.find(folder), hashes=False).failures:
+        raise VerificationError(f"Nothing was written, since {failures[0].file} {failures[0].problem}.")
+    write_manifest(folder)
+    return report
+
+
+def write_folder(
+    destination: Destination,
+    converted: Converted,
+    plan: Plan,
+    report: Report,
+    notices: Mapping[str, bytes],
+    confirmation: Report | None = None,
+) -> Report:
     """Write everything or nothing. Returns the report as stored, with the check of the written weights."""
     with destination.staged() as folder:
         report = replace(report, conversion=write_checkpoint(converted, folder))
-        write_json(folder / "plan.json", plan.to_dict())
-        write_json(folder / "report.json", report.to_dict())
-        render_card(report).save(folder / "README.md")
-        write_manifest(folder)
-    return report
+        return finish(folder, converted.model.config, plan, report, notices, confirmation)
 
 
 def write_results(destination: Destination, report: Report) -> None:

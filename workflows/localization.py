@@ -22,7 +22,7 @@ from strata.eval.runner import Runner
 from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
 from strata.quotient.audit import audit_heads
 from strata.quotient.selection import METHOD, local_head_count, select_heads, to_head_modes
-from strata.workflows.finishing import provenance, write_folder
+from strata.workflows.finishing import describe_source, gather_credit, provenance, write_folder
 from strata.workflows.notes import describe_documents, recall_notes, text_notes
 from strata.workflows.options import check_at_least, check_seed, open_store, set_default_window
 from strata.workflows.verdict import judge
@@ -96,6 +96,7 @@ def localize(
         maker, confirming, calibrating, confirm=documents, calibrate=calibration_documents, at_least=MIN_DOCUMENTS
     )
 
+    notices = gather_credit(source)
     converted = load_converted(source, chosen_dtype)
     network, stored_dtype = converted.model, converted.model.dtype
     weights = weights_sha256(network)
@@ -123,14 +124,14 @@ def localize(
     counts = {"confirm": (len(confirmation), documents), "calibrate": (len(calibration), calibration_documents)}
     report = Report(
         kv=kv,
-        provenance=provenance(source, weights, plan, device)
+        provenance=provenance(describe_source(source), weights, plan, device)
         | {"seed": seed, "dtype": dtype_name(measured_dtype), "data": texts},
         perplexity=perplexity,
         retrieval=retrieval,
         verdict=judge(kv, perplexity, retrieval),
         notes=text_notes(confirming, maker, counts) + recall_notes(retrieval),
     )
-    return write_folder(destination, converted, plan, report)
+    return write_folder(destination, converted, plan, report, notices)
 
 
 def _calibration_source(data: Data, source: DocumentSource, split: str | None, config: str | None) -> Data | None:

@@ -3,15 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
+from strata.convert.findings import count_modes
+from strata.convert.plan import Plan
+from strata.convert.release import layout
+from strata.convert.release.importer import ImportResult
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.retrieval import MIN_REFERENCE, RetrievalResult
 
+NO_ADAPTER = (
+    "The release's graph adapter is not imported, since its inner design is not published. `strata graph train` makes "
+    "one, in versions of Strata that read graphs; this one does not."
+)
 _REASONS = {"selection": "used to select the plan"}
 
 
 def describe_documents(data: Data, windows: Sequence[Window]) -> dict[str, Any]:
     return {
         "name": data.name,
+        "hub_id": data.hub_id,
         "documents": len(windows),
         "text_sha256": [window.text_sha256 for window in windows],
         "tokens_sha256": [window.tokens_sha256 for window in windows],
@@ -39,3 +48,17 @@ def recall_notes(retrieval: RetrievalResult | None) -> list[str]:
     return [
         f"The reference itself recalls less than {MIN_REFERENCE} of the repeated tokens, so recall gets no verdict."
     ]
+
+
+def import_notes(result: ImportResult, plan: Plan, unused_rows: list[str]) -> list[str]:
+    notes, counts = [NO_ADAPTER], tuple(count_modes(plan.head_modes).values())
+    if result.checkpoint == layout.EXPORT and counts != layout.COUNTS:
+        notes.append(
+            "The plan has {} GLOBAL, {} LOCAL and {} LOCAL_GRAPH heads, where the release's description has {}, {} and "
+            "{}.".format(*counts, *layout.COUNTS)
+        )
+    if result.comparison is None and result.checkpoint != layout.DENSE:
+        notes.append("The export was not compared with the dense checkpoint. --compare does that.")
+    if unused_rows:
+        notes.append(f"These rows of the key map fit no tensor: {', '.join(unused_rows)}.")
+    return [*notes, "Names and shapes cannot show that an import is right. `strata confirm --release` checks it."]

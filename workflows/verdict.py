@@ -2,6 +2,7 @@
 
 from strata.eval.kv import KVResult
 from strata.eval.perplexity import PerplexityResult
+from strata.eval.release import ReleaseResult
 from strata.eval.report import Verdict
 from strata.eval.retrieval import RetrievalResult
 
@@ -31,3 +32,21 @@ def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: Retrieva
         advice.append("Keeping the first tokens: localize with --sinks 4.")
     advice.append("More calibration text, of the kind you confirm on: localize with --calibration-documents.")
     return Verdict(False, reasons, advice)
+
+
+def judge_import(verdict: Verdict, perplexity: PerplexityResult, release: ReleaseResult) -> Verdict:
+    """The release's plan is known to be good, so here a failure points at the import."""
+    reasons = list(verdict.reasons)
+    if perplexity.reference >= release.ceiling:
+        reasons.append(
+            f"The dense checkpoint's perplexity is {perplexity.reference:.4g}, not below {release.ceiling:.4g}, so "
+            "its tensors or settings are probably misread, and the export's in the same way."
+        )
+    elif not release.plausible:
+        reasons.append("The dense checkpoint is clearly worse than the export, so it is probably misread.")
+    if release.matches_frozen is False:
+        reasons.append(f"The ratio {perplexity.ratio:.6f} lies outside the frozen interval.")
+    if release.passed and perplexity.ratio < perplexity.margin:
+        return verdict
+    advice = "Check each place and assumption that `strata convert --dry-run` prints, and correct it with --key-map."
+    return Verdict(False, reasons, [advice])

@@ -1,0 +1,202 @@
+"""Verifying a checkpoint folder from its hashes and headers. No model is built, and none of its code is run."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from strata.configuration_strata import StrataConfig
+from strata.convert.checkpoint import code_files
+from strata.convert.families import FAMILIES, convert_tensors
+from strata.convert.files import Files, read_json
+from strata.convert.findings import Findings, Verification, count_modes, describe_counts
+from strata.convert.manifest import MANIFEST, read_manifest
+from strata.convert.plan import Plan, read_plan
+from strata.convert.shapes import EMBEDDING, LM_HEAD, Shape, expected_shapes
+from strata.convert.shards import INDEX, WEIGHTS, read_header
+from strata.convert.source import read_source_config
+from strata.errors_strata import StrataError
+
+CONFIG = "config.json"
+_FLOATS = ("F16", "BF16", "F32", "F64")
+_SIBLING = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
+# Buffers that older versions of transformers saved, and that today's pass over.
+_STOCK_BUFFERS = re.compile(r".*\.(?:attn\.(?:masked_)?bias|rotary_emb\.inv_freq)")
+
+
+def _read_object(found: Findings, check: str, name: str) -> dict[str, Any] | None:
+    if path := found.fetch(check, name):
+        with found.reading(check, name):
+            if not isinstance(content := read_json(path), dict):
+                raise StrataError("is not a JSON object")
+            return content
+    return None
+
+
+def _check_manifest(found: Findings) -> None:
+    if not found.files.has(MANIFEST):
+        return found.skip("hashes", f"there is no {MANIFEST}, as in a folder from plain save_pretrained")
+    hashes = None
+    if path := found.fetch("hashes", MANIFEST):
+        with found.reading("hashes", MANIFEST):
+            hashes = read_manifest(path)
+    if hashes is None:
+        return found.done("hashes", f"{MANIFEST} cannot be read")
+    return found.check_hashes(hashes.items(), [MANIFEST])
+
+
+def _read_config(found: Findings) -> tuple[str, StrataConfig] | None:
+    result = None
+    if _read_object(found, "config", CONFIG) is not None:
+        with found.reading("config", CONFIG):
+            result = read_source_config(found.files.fetch(CONFIG), CONFIG)
+    found.done("config", f"model_type {result[0]}" if result else f"{CONFIG} cannot be used")
+    return result
+
+
+def _check_code(found: Findings) -> None:
+    """Every module that `trust_remote_code` would import is there."""
+    wanted: list[str] = []
+    for name in filter(found.files.has, (CONFIG, "tokenizer_config.json")):
+        classes = (_read_object(found, "code", name) or {}).get("auto_map")
+        wanted += re.findall(r"'(\w+)\.\w+'", repr(classes))
+    installed, changed, seen = {path.name: path for path in code_files()}, [], set()
+    while wanted:
+        if (name := f"{wanted.pop()}.py") not in seen:
+            seen.add(name)
+            if path := found.fetch("code", name):
+                text = path.read_text(encoding="utf-8", errors="replace")
+                wanted += _SIBLING.findall(text)
+                if name not in installed or text != installed[name].read_text(encoding="utf-8"):
+                    changed.append(name)
+    if changed:
+        found.notes.append(
+            f"Not the code of this version of Strata, so read before trusting: {', '.join(sorted(changed))}."
+        )
+    found.done("code", f"{len(seen)} files for trust_remote_code")
+
+
+def _stored_tensors(found: Findings) -> tuple[dict[str, tuple[str, Shape]], dict[str, str] | None, set[str]]:
+    """Each tensor's file and shape, the index if there is one, and the files that could not be read."""
+    index, shards = None, [WEIGHTS]
+    if found.files.has(INDEX) and found.files.has(WEIGHTS):
+        found.fail("tensors", INDEX, f"stands beside {WEIGHTS}, so one of the two is left over")
+    elif found.files.has(INDEX):
+        index = (_read_object(found, "tensors", INDEX) or {"weight_map": {}}).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
+            found.fail("tensors", INDEX, 'has no "weight_map" from tensors to files')
+            index = {}
+        shards = sorted(set(index.values()))
+    tensors: dict[str, tuple[str, Shape]] = {}
+    unread = set(shards) or {INDEX}
+    for shard in shards:
+        if not (path := found.fetch("tensors", shard)):
+            continue
+        with found.reading("tensors", shard):
+            for name, (shape, dtype) in read_header(path).items():
+                if name in tensors:
+                    found.fail("tensors", shard, f"holds {name}, and so does {tensors[name][0]}")
+                elif index is not None and index.get(name) != shard:
+                    found.fail("tensors", INDEX, f"does not say that {name} is in {shard}")
+                if dtype not in _FLOATS and not _STOCK_BUFFERS.fullmatch(name):
+                    found.fail("tensors", shard, f"holds {name} as {dtype}, which is no floating-point type")
+                tensors[name] = shard, shape
+            unread.remove(shard)
+    return tensors, index, unread
+
+
+def _as_ours(model_type: str, name: str, shape: Shape) -> list[tuple[str, Shape]]:
+    """The names and shapes that a stored tensor has in a StrataForCausalLM."""
+    prefix = "transformer." if model_type == "gpt2" else "model."
+    whole = name if name.startswith((prefix, "lm_head.")) else prefix + name  # a base model saves none
+    if model_type not in FAMILIES:
+        return [(whole, shape)]
+    if _STOCK_BUFFERS.fullmatch(whole):
+        return []
+    try:
+        parts = convert_tensors(model_type, {whole: torch.empty(shape, device="meta")})
+        return [(part, tuple(tensor.shape)) for part, tensor in parts]
+    except (ValueError, RuntimeError):
+        return [(whole, shape)]
+
+
+def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None) -> None:
+    tensors, index, unread = _stored_tensors(found)
+    if source is None:
+        return found.done("tensors", f"{len(tensors)} in whole files; without a config their shapes are not known")
+    model_type, config = source
+    expected = expected_shapes(config)
+    allowed = expected | {LM_HEAD: expected[EMBEDDING]}
+    if config.architectures == ["StrataModel"]:
+        expected.pop(LM_HEAD, None)
+    for stored, (shard, stored_shape) in tensors.items():
+        for name, shape in _as_ours(model_type, stored, stored_shape):
+            expected.pop(name, None)
+            if name not in allowed:
+                found.fail("tensors", shard, f"holds {stored} {list(stored_shape)}, for which {CONFIG} has no place")
+            elif shape != allowed[name]:
+                found.fail("tensors", shard, f"holds {name} as {list(shape)}, but {CONFIG} needs {list(allowed[name])}")
+    for name, shape in expected.items():
+        shard = WEIGHTS if index is None else index.get(name, INDEX)
+        if shard not in unread:  # that file has failed already, and once is enough
+            found.fail("tensors", shard, f"lacks {name} {list(shape)}")
+    return found.done("tensors", f"{len(tensors)}, by the safetensors headers")
+
+
+def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
+    stored, actual = read_plan(path, config), Plan.of(config)
+    differing = [
+        f"layer {layer}, head {head} is {mode}, but {other} in {CONFIG}"
+        for layer, rows in enumerate(zip(stored.head_modes, actual.head_modes, strict=True))
+        for head, (mode, other) in enumerate(zip(*rows, strict=True))
+        if mode != other
+    ]
+    if differing:
+        more = f"; {len(differing) - 1} more heads differ" if len(differing) > 1 else ""
+        found.fail("plan", "plan.json", differing[0] + more)
+    for field in ("local_window", "sink_tokens"):
+        if (value := getattr(stored, field)) != getattr(actual, field):
+            found.fail("plan", "plan.json", f"{field} is {value}, but {getattr(actual, field)} in {CONFIG}")
+
+
+def _check_plan(found: Findings, config: StrataConfig) -> None:
+    if not found.files.has("plan.json"):
+        return found.skip("plan", f"there is no plan.json; the model reads its plan from {CONFIG}")
+    if path := found.fetch("plan", "plan.json"):
+        with found.reading("plan", "plan.json"):
+            _compare_plans(found, path, config)
+    return found.done("plan", f"plan.json against the modes, window and sinks of {CONFIG}")
+
+
+def _check_modes(found: Findings, config: StrataConfig) -> None:
+    """The report, and so the card, must speak of the plan that the model runs."""
+    plan = Plan.of(config)
+    found.heads = counts = count_modes(plan.head_modes)
+    if found.files.has("report.json") and (report := _read_object(found, "modes", "report.json")) is not None:
+        kv, facts = (part if isinstance(part := report.get(key), dict) else {} for key in ("kv", "provenance"))
+        if (told := {key: kv.get(key) for key in counts}) != counts:
+            found.fail("modes", "report.json", f"counts {describe_counts(told)}, which {CONFIG} does not have")
+        elif facts.get("plan_sha256") != plan.sha256:
+            found.fail("modes", "report.json", f"was made for another plan than that of {CONFIG}")
+    found.done("modes", describe_counts(counts))
+
+
+def verify_checkpoint(files: Files, hashes: bool = True) -> Verification:
+    if not any(map(files.has, (CONFIG, MANIFEST, WEIGHTS, INDEX))):
+        raise StrataError(f"{files.location} is no checkpoint: it has no {CONFIG}, no {MANIFEST} and no safetensors.")
+    found = Findings(files)
+    if hashes:
+        _check_manifest(found)
+    source = _read_config(found)
+    _check_tensors(found, source)
+    if source is not None and source[0] != StrataConfig.model_type:
+        found.skip("plan", f"a stock {source[0]} model has none; `strata localize` makes one")
+        return found.result("stock")
+    if source is None:
+        found.skip("plan", f"it needs {CONFIG}")
+    else:
+        _check_code(found)
+        _check_plan(found, source[1])
+        _check_modes(found, source[1])
+    return found.result("strata")

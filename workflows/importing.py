@@ -1,0 +1,146 @@
+"""The job behind `strata convert` on the published release."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from strata.convert.checkpoint import hash_tensors
+from strata.convert.credit import Credit, read_notices
+from strata.convert.fast_tokenizer import write_fast
+from strata.convert.files import Files, read_json
+from strata.convert.findings import count_modes
+from strata.convert.folder import Destination
+from strata.convert.plan import PLAN_FORMAT, Plan, read_plan
+from strata.convert.release import layout
+from strata.convert.release.checkpoint import Checkpoint, open_checkpoint
+from strata.convert.release.importer import ImportResult, import_weights, read_tokenizer
+from strata.convert.release.keymap import KeyMap, read_key_map
+from strata.convert.release.placement import Row
+from strata.convert.release.settings import Setting
+from strata.convert.release.weights import Weights
+from strata.convert.shapes import EMBEDDING, LM_HEAD, expected_shapes
+from strata.convert.shards import read_tensors, write_shards
+from strata.convert.tokenizer import write_sentencepiece
+from strata.eval.kv import kv_size
+from strata.eval.report import Report
+from strata.modeling_strata import StrataForCausalLM
+from strata.tokenization_strata import StrataTokenizer
+from strata.workflows.finishing import finish, provenance
+from strata.workflows.notes import import_notes
+from strata.workflows.options import check_at_least
+
+PREVIEW_VERSION = 1
+_CREDIT = Credit(layout.RELEASE_ID, ["cc-by-4.0"], language=["multilingual"])
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Where every tensor would go. With any `problems`, the import would stop."""
+
+    checkpoint: str
+    tensors: list[Row]
+    problems: list[str]
+    settings: dict[str, Setting]
+    heads: dict[str, int] | None
+    plan_from: list[str]
+    assumptions: list[str]
+    unused_rows: list[str]  # of the key map
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": "strata-preview", "version": PREVIEW_VERSION, **asdict(self)}
+
+
+def open_for_import(
+    files: Files, name: str | None, key_map: KeyMap, plan: str | Path | None, window: int | None, sinks: int | None
+) -> Checkpoint:
+    check_at_least("--window", window, 1)
+    check_at_least("--sinks", sinks, 0)
+    given = {field: value for field, value in (("local_window", window), ("sink_tokens", sinks)) if value is not None}
+    plan_file = None if plan is None else Path(plan).expanduser()
+    return open_checkpoint(files, layout.choose_checkpoint(files, name), key_map, plan_file, given)
+
+
+def preview_import(
+    release: str | Path,
+    *,
+    checkpoint: str | None = None,
+    key_map: str | Path | None = None,
+    plan: str | Path | None = None,
+    window: int | None = None,
+    sinks: int | None = None,
+    revision: str | None = None,
+) -> Preview:
+    """What `convert_model` would do with the release, by names and shapes. Nothing is written.
+
+    Raises:
+        StrataError: If the checkpoint or its plan cannot be read at all.
+    """
+    rows = read_key_map(key_map)
+    opened = open_for_import(layout.open_release(release, revision), checkpoint, rows, plan, window, sinks)
+    config, placement = opened.config, opened.placement
+    return Preview(
+        checkpoint=opened.name,
+        tensors=placement.rows,
+        problems=placement.problems,
+        settings=opened.settings,
+        heads=count_modes(config.resolve_modes(config.head_modes)) if config else None,
+        plan_from=opened.plan_origins,
+        assumptions=placement.assumptions,
+        unused_rows=rows.unused([*opened.pickle.tensors, *opened.pickle.values]),
+    )
+
+
+def _write_model(weights: Weights, tokenizer: StrataTokenizer, dtype: torch.dtype, folder: Path) -> str:
+    """Write what `save_pretrained` would, without ever holding the model. Returns the hash of the written weights."""
+    config = weights.config
+    config.architectures, config.dtype = [StrataForCausalLM.__name__], dtype
+    tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    config.update({name: index for name, index in tokens.items() if getattr(config, name) is None})
+    config.save_pretrained(folder)
+    GenerationConfig(**{name: getattr(config, name) for name in tokens}).save_pretrained(folder)
+    write_sentencepiece(tokenizer, folder)
+    stored = write_shards(expected_shapes(config), dtype, partial(weights.read_as, dtype=dtype), folder)
+    names = sorted({*stored, LM_HEAD})
+    tensors = read_tensors(folder, stored, (name if name in stored else EMBEDDING for name in names))
+    return hash_tensors(zip(names, tensors, strict=True))
+
+
+def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
+    """One of our own plan files also says which documents chose it."""
+    path = None if plan_file is None else Path(plan_file).expanduser()
+    is_ours = path and isinstance(content := read_json(path), dict) and content.get("format") == PLAN_FORMAT
+    return Plan.of(weights.config, read_plan(path, weights.config).selection if path and is_ours else None)
+
+
+def import_release(
+    files: Files,
+    destination: Destination,
+    opened: Checkpoint,
+    key_map: KeyMap,
+    *,
+    plan_file: str | Path | None,
+    compare: bool | None,
+    dtype: torch.dtype | None,
+    confirmation: Report | None,
+) -> Report:
+    config = opened.require_placed()
+    tokenizer = read_tokenizer(files, config.max_position_embeddings, config.vocab_size)
+    weights, result = import_weights(files, opened, key_map, compare)
+    plan, dtype = _plan(weights, plan_file), dtype or weights.dtype
+    notices = read_notices(lambda name: files.fetch(name) if files.has(name) and not files.leaves(name) else None)
+    _CREDIT.apply(config)
+    with destination.staged() as folder:
+        weights_hash = _write_model(weights, tokenizer, dtype, folder)
+        imported: ImportResult = replace(result, fast_tokenizer=write_fast(tokenizer, folder))
+        source = {"name": files.name, "commit": files.commit, "model_type": "release"}
+        report = Report(
+            kv=kv_size(config, config.max_position_embeddings, dtype),
+            provenance=provenance(source, weights_hash, plan, torch.device("cpu")),
+            imported=imported,
+            notes=import_notes(imported, plan, key_map.unused([*opened.pickle.tensors, *opened.pickle.values])),
+        )
+        return finish(folder, config, plan, report, notices, confirmation)

@@ -1,0 +1,84 @@
+"""The published release as what a confirmation is held against: its windows, its dense checkpoint, its figures."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from strata.configuration_strata import StrataConfig
+from strata.convert.files import Files, read_json
+from strata.convert.release import layout, plans
+from strata.convert.release.heads import Grid
+from strata.convert.release.importer import open_dense
+from strata.convert.release.keymap import KeyMap, parse_key_map, read_key_map
+from strata.convert.release.trees import entries, words
+from strata.convert.release.weights import Weights
+from strata.convert.source import Source
+from strata.corpus import Data
+from strata.errors_strata import StrataError
+from strata.eval.release import Record
+from strata.eval.stored_report import read_report
+from strata.layout_strata import GLOBAL
+
+_RECORDED = re.compile("(?:.*_)?(?:dense_(?:ppl|perplexity)|(?:ppl|perplexity)_dense)")
+_PARTIAL = re.compile(r".*(?:language|lang|bucket|band|position|replication|\d+k|\d{4}).*")
+
+
+def _recorded_key_map(source: Source) -> KeyMap:
+    """The dense checkpoint most likely needs the key map that the export did."""
+    path = source.find_file("report.json") if source.is_strata else None
+    imported = read_report(path).imported if path else None
+    return parse_key_map(imported.key_map, str(path)) if imported and imported.key_map else KeyMap()
+
+
+@dataclass(frozen=True)
+class ReleaseReference:
+    files: Files
+    key_map: KeyMap
+
+    @classmethod
+    def open(
+        cls, location: str | Path, revision: str | None, key_map: str | Path | None, source: Source
+    ) -> "ReleaseReference":
+        rows = _recorded_key_map(source) if key_map is None else read_key_map(key_map)
+        return cls(layout.open_release(location, revision), rows)
+
+    @property
+    def bundle(self) -> Path:
+        return self.files.fetch(layout.BUNDLE)
+
+    @property
+    def width(self) -> int:
+        """Tokens in the bundle's first window."""
+        return next((len(document.content) for document in Data(self.bundle).documents()), layout.CONTEXT)
+
+    def open_dense(self, config: StrataConfig, context: int) -> Weights:
+        dense = open_dense(self.files, self.key_map)
+        if dense.config.vocab_size != config.vocab_size or dense.config.max_position_embeddings < context:
+            raise StrataError(
+                f"The model has {config.vocab_size} embeddings and is scored on {context} tokens, but {layout.DENSE} "
+                f"has {dense.config.vocab_size} and {dense.config.max_position_embeddings} positions. Was the model "
+                "imported from this release?"
+            )
+        return dense
+
+    def record(self, config: StrataConfig, documents: int, context: int) -> Record:
+        return Record(self._is_comparable(config, documents, context), self._recorded_perplexity())
+
+    def _is_comparable(self, config: StrataConfig, documents: int, context: int) -> bool:
+        """Whether this is the run that the frozen figures come from: every window, whole, under the Q25 plan."""
+        grid = Grid(config.num_hidden_layers, config.kv_heads)
+        run = (documents, context, grid.layers, grid.heads, config.local_window)
+        if run != (layout.DOCUMENTS, layout.CONTEXT, layout.LAYERS, layout.HEADS, layout.WINDOW):
+            return False
+        try:
+            theirs = plans.agree(plans.statements(read_json(self.files.fetch(layout.PLAN)), layout.PLAN, grid), grid)
+        except StrataError:
+            return False
+        return tuple(tuple(mode != GLOBAL for mode in row) for row in theirs) == config.layout.local
+
+    def _recorded_perplexity(self) -> float | None:
+        """The dense checkpoint's, if the release's record holds exactly one such figure for the whole bundle."""
+        record = read_json(self.files.fetch(layout.RECORD)) if self.files.has(layout.RECORD) else {}
+        named = ((words("_".join(path)), value) for path, value in entries(record) if type(value) is float)
+        found = {value for name, value in named if _RECORDED.fullmatch(name) and not _PARTIAL.fullmatch(name)}
+        return found.pop() if len(found) == 1 and 1 < min(found) < float("inf") else None

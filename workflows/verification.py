@@ -1,0 +1,27 @@
+"""The job behind `strata verify`."""
+
+from pathlib import Path
+
+from strata.convert.files import Files
+from strata.convert.findings import Verification
+from strata.convert.release import layout
+from strata.convert.release.keymap import read_key_map
+from strata.convert.release.verification import verify_release
+from strata.convert.verification import CONFIG, verify_checkpoint
+from strata.errors_strata import StrataError
+
+
+def verify(model: str | Path, *, revision: str | None = None, key_map: str | Path | None = None) -> Verification:
+    """Check a checkpoint or the published release, as a folder or a Hub id, without building a model.
+
+    A failed check is no error: `passed` is False, and `failures` names every file.
+
+    Raises:
+        StrataError: If `model` cannot be reached, or is no checkpoint at all.
+    """
+    files = Files.find(model, revision, landmarks=(CONFIG, *layout.LANDMARKS))
+    if layout.is_release(files):
+        return verify_release(files, read_key_map(key_map))
+    if key_map is not None:
+        raise StrataError(f"--key-map applies to the published release, which {model} is not.")
+    return verify_checkpoint(files)
