@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from torch import distributed
 
+from strata.cli.terminal import printable
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
 from strata.model_card import summarize
@@ -61,11 +62,6 @@ def choose_store(store: Path | None, no_store: bool) -> Path | bool:
     if store is not None and no_store:
         raise StrataError("--store and --no-store contradict each other. Pass one of them.")
     return store or not no_store
-
-
-def printable(text: str) -> str:
-    """Names come from other people's files, and must not drive the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def emit(content: dict[str, Any], rows: Iterable[tuple[str, str]], as_json: bool) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from strata import workflows
 from strata.cli import common
+from strata.cli.terminal import printable
 from strata.convert.findings import describe_counts
 from strata.errors_strata import StrataError
 from strata.workflows.importing import Preview
@@ -15,7 +16,7 @@ from strata.workflows.importing import Preview
 def _show_preview(preview: Preview, as_json: bool) -> None:
     if not as_json:
         for row in preview.tensors:
-            typer.echo(common.printable(f"{row.status:<12}{row.name} {row.shape}{f' -> {row.to}' if row.to else ''}"))
+            typer.echo(printable(f"{row.status:<12}{row.name} {row.shape}{f' -> {row.to}' if row.to else ''}"))
     rows = [("Setting", f"{name} = {setting.value} ({setting.origin})") for name, setting in preview.settings.items()]
     if preview.heads:
         rows.append(("Heads", "; ".join([describe_counts(preview.heads), *preview.plan_from])))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from transformers.utils import logging
 
+from strata.cli.terminal import printable
 from strata.errors_strata import StrataError, VerificationError
 
 FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 1, 2, 3, 130
@@ -56,7 +57,7 @@ def run(args: Sequence[str] | None = None) -> int:
     except Exception:
         # Python's own status for a crash is 1, which a script would take for a failed verdict.
         message, status = traceback.format_exc(), CRASHED
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
     return status
 
 
