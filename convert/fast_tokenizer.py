@@ -100,7 +100,7 @@ def _probes(tokenizer: StrataTokenizer) -> tuple[list[str], dict[str, list[str]]
     def drawn(count: int, length: int) -> list[str]:
         return ["".join(rng.choices(pieces, k=length)) for _ in range(count)]
 
-    # sentencepiece sums a unigram path in float32, so deep in a text it settles near ties another way.
+    # sentencepiece sums a unigram path in float32, so it settles ties another way, and deep in a text near ties too.
     hard = {"stacked combining marks": list(_MARKS), "long texts": drawn(_LONG_TEXTS, _LONG_PIECES)}
     return [*SAMPLES, *pieces, *drawn(_SENTENCES, 24)], hard
 

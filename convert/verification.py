@@ -138,7 +138,7 @@ def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None) -> 
             elif shape != allowed[name]:
                 found.fail("tensors", shard, f"holds {name} as {list(shape)}, but {CONFIG} needs {list(allowed[name])}")
     for name, shape in expected.items():
-        shard = WEIGHTS if index is None else index.get(name, INDEX)
+        shard = WEIGHTS if index is None else index.get(name) or index.get(name.removeprefix("model."), INDEX)
         if shard not in unread:  # that file has failed already, and once is enough
             found.fail("tensors", shard, f"lacks {name} {list(shape)}")
     return found.done("tensors", f"{len(tensors)}, by the safetensors headers")

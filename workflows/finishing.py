@@ -53,7 +53,7 @@ def _with_confirmation(report: Report, confirmation: Report) -> Report:
         confirmation,
         provenance=confirmation.provenance | {"source": report.provenance["source"]},
         conversion=report.conversion,
-        imported=report.imported or confirmation.imported,
+        imported=report.imported,
         notes=list(dict.fromkeys(report.notes + confirmation.notes)),
     )
 

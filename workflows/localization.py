@@ -24,7 +24,7 @@ from strata.quotient.audit import audit_heads
 from strata.quotient.selection import METHOD, local_head_count, select_heads, to_head_modes
 from strata.workflows.finishing import describe_source, gather_credit, provenance, write_folder
 from strata.workflows.notes import describe_documents, recall_notes, text_notes
-from strata.workflows.options import check_at_least, check_seed, open_store, set_default_window
+from strata.workflows.options import check_at_least, check_seed, inherited_import, open_store, set_default_window
 from strata.workflows.verdict import judge
 
 # The audit's cost grows with the square of its length, and a few windows' worth already shows who reads far back.
@@ -96,7 +96,7 @@ def localize(
         maker, confirming, calibrating, confirm=documents, calibrate=calibration_documents, at_least=MIN_DOCUMENTS
     )
 
-    notices = gather_credit(source)
+    notices, imported = gather_credit(source), inherited_import(source)
     converted = load_converted(source, chosen_dtype)
     network, stored_dtype = converted.model, converted.model.dtype
     weights = weights_sha256(network)
@@ -128,6 +128,7 @@ def localize(
         | {"seed": seed, "dtype": dtype_name(measured_dtype), "data": texts},
         perplexity=perplexity,
         retrieval=retrieval,
+        imported=imported,
         verdict=judge(kv, perplexity, retrieval),
         notes=text_notes(confirming, maker, counts) + recall_notes(retrieval),
     )

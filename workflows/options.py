@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 
 from strata.convert.plan import Plan, read_plan
+from strata.convert.release.importer import ImportResult
 from strata.convert.source import Source
 from strata.errors_strata import StrataError
 from strata.eval.store import Store, default_store
+from strata.eval.stored_report import read_report
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
 DEFAULT_SINKS = 4
@@ -44,3 +46,9 @@ def choose_plan(source: Source, plan_file: str | Path | None) -> Plan:
         stored, plan = read_plan(inherited, source.config), Plan.of(source.config)
         return Plan.of(source.config, stored.selection) if stored.head_modes == plan.head_modes else plan
     return Plan.of(source.config)
+
+
+def inherited_import(source: Source) -> ImportResult | None:
+    """How a Strata source's weights were read from the release. What was assumed then holds for every copy."""
+    path = source.find_file("report.json") if source.is_strata else None
+    return read_report(path).imported if path else None

@@ -16,8 +16,8 @@ from strata.convert.source import Source
 from strata.corpus import Data
 from strata.errors_strata import StrataError
 from strata.eval.release import Record
-from strata.eval.stored_report import read_report
 from strata.layout_strata import GLOBAL
+from strata.workflows.options import inherited_import
 
 _RECORDED = re.compile("(?:.*_)?(?:dense_(?:ppl|perplexity)|(?:ppl|perplexity)_dense)")
 _PARTIAL = re.compile(r".*(?:language|lang|bucket|band|position|replication|\d+k|\d{4}).*")
@@ -25,9 +25,8 @@ _PARTIAL = re.compile(r".*(?:language|lang|bucket|band|position|replication|\d+k
 
 def _recorded_key_map(source: Source) -> KeyMap:
     """The dense checkpoint most likely needs the key map that the export did."""
-    path = source.find_file("report.json") if source.is_strata else None
-    imported = read_report(path).imported if path else None
-    return parse_key_map(imported.key_map, str(path)) if imported and imported.key_map else KeyMap()
+    imported = inherited_import(source)
+    return parse_key_map(imported.key_map, "report.json") if imported and imported.key_map else KeyMap()
 
 
 @dataclass(frozen=True)
