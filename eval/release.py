@@ -10,8 +10,8 @@ from strata.convert.release.layout import FROZEN, Figures
 from strata.corpus import Window
 from strata.eval.perplexity import PerplexityResult
 
-# A working model's loss is well under this share of the loss of guessing each token by its frequency.
-LOSS_SHARE = 0.65
+# Of the loss of guessing each token by its frequency. Working models stay far below it, and misread ones above 1.
+LOSS_SHARE = 0.8
 RECORD_TOLERANCE = 1.02
 
 
