@@ -3,8 +3,9 @@ import os
 
 import pytest
 import torch
+from hub import serve
 from hypothesis import HealthCheck, settings
-from releases import build_release
+from releases import build_published, build_release
 from sources import save_source, texts
 
 import strata
@@ -95,3 +96,21 @@ def imported(releases, tmp_path_factory):
     """The split release as a finished folder."""
     strata.convert_model(releases["split"], out := tmp_path_factory.mktemp("imported") / "q25")
     return out
+
+
+@pytest.fixture(scope="session")
+def _served(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("hub")) as served:
+        yield served
+
+
+@pytest.fixture
+def hub(_served):
+    """The stand-in Hub. Its repositories and its client's cache last for the whole session."""
+    _served.drop = None
+    return _served
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    return build_published(tmp_path_factory.mktemp("published") / "release")

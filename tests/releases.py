@@ -107,3 +107,11 @@ def reference_logits(style, modes=MODES):
     if style == "fused":
         return fused_logits(WEIGHTS, modes, WINDOW, IDS)
     return split_logits(export_split(WEIGHTS, modes), modes, WINDOW, IDS)
+
+
+def build_published(folder):
+    """The published counts, 24 layers of 16 heads and 470 windows of 8192 tokens, with heads two values wide."""
+    lower = [[L if layer * 16 + head < 81 else G for head in range(16)] for layer in range(23)]
+    modes = [*lower, [G] + [P] * 15]
+    bundle = np.zeros((470, 8192), np.uint16)
+    return build_release(folder, "fused", modes, random_weights(modes, 32, 8, VOCAB, 8192), 1024, bundle)

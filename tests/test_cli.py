@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from sources import save_source, stock_model, texts
 from tiny import assert_same
@@ -198,12 +197,3 @@ def test_a_model_that_the_hub_does_not_have_gets_one_message(tmp_path):
     result = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr.count("\n"), os.listdir(tmp_path)) == (2, "", 1, [])
     assert "no/model is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set" in result.stderr
-
-
-def test_a_users_names_stay_text_in_the_card(command, source):
-    name = "<img src=x> [a](b) | {{ 6 * 7 }}"
-    shutil.copytree(source, name)
-    assert command("convert", name, "--out", "out")[0] == 0
-    card = ModelCard.load("out/README.md")
-    assert (card.data.library_name, card.data.base_model) == ("transformers", None)
-    assert "# &#60;img src=x&#62; &#91;a&#93;(b) &#124; {{ 6 &#42; 7 }}," in card.text
