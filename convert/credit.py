@@ -28,7 +28,7 @@ def _metadata(path: Path | None) -> dict[str, Any]:
         return {}
     try:
         with open_text(path) as file:
-            text = file.read()
+            text = "\n".join(line.rstrip() for line in file)
         return RepoCard(text).data.to_dict() if text.lstrip().startswith("---") else {}
     except (StrataError, yaml.YAMLError, ValueError, TypeError):
         return {}

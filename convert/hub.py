@@ -35,6 +35,8 @@ def _refusal(error: errors.HfHubHTTPError, repo: str, revision: str | None) -> s
         return None  # the caller knows what the file was for
     if status == 401:
         return f"The Hub does not accept your token for {repo}. {LOG_IN}"
+    if status == 403 and get_token() is None:
+        return f"The Hub refuses access to {repo}, and no token was found. {LOG_IN}{said}"
     if status == 403:
         return f"Your token has no permission for this on {repo}. To push, it needs write access there.{said}"
     if status == 412:

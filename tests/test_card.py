@@ -77,7 +77,7 @@ def test_the_release_keeps_its_credit_through_every_later_step(imported, tmp_pat
     ("source_card", "expected"),
     [
         (
-            b"\xef\xbb\xbf---\r\nlicense: MIT\r\nlanguage: [kk, en]\r\n---\r\n",
+            b"\xef\xbb\xbf--- \r\nlicense: MIT \r\nlanguage: [kk, en]\r\n---\r\n",
             {"license": "mit", "language": ["kk", "en"]},
         ),
         (

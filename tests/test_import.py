@@ -191,6 +191,7 @@ def test_a_key_map_extends_the_table(release, export, key_map):
         ({"x.{layer}": {"to": "q_proj", "transpose": True}}, r"unknown keys \['transpose'\]"),
         ({"config": {"norm_epsilon": 1}}, r"cannot set \['norm_epsilon'\]"),
         ({"config": {"norm_eps": "small"}}, "norm_eps"),
+        ({"config": {"norm_eps": float("nan")}}, "norm_eps must be a small number"),
     ],
 )
 def test_a_wrong_key_map_is_refused(release, key_map, message):
@@ -303,6 +304,14 @@ def test_settings_that_disagree_are_not_guessed_between(release):
     with pytest.raises(StrataError, match=r"num_attention_heads is ambiguous: .*n_heads is 4; .*config.numHeads is 2"):
         read(release, export)
     assert_right(read(release, export, {"config": {"num_attention_heads": 4}})[0])
+
+
+def test_settings_are_read_however_their_numbers_are_written(release):
+    write(release, SETTINGS, {"model": {"n_heads": 4.0, "window": "8", "norm_eps": "1e-5", "head_dim": None}})
+    assert_right(read(release)[0])
+    write(release, SETTINGS, {"model": {"n_heads": 4, "window": "n/a"}})
+    with pytest.raises(StrataError, match=r"model.window is 'n/a', which is no local_window"):
+        read(release)
 
 
 def test_half_precision_is_kept_and_an_overflow_refused(release, tmp_path):

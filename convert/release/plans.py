@@ -133,7 +133,10 @@ def agree(said: list[Statement], grid: Grid) -> HeadModes:
         allowed = frozenset(MODES).intersection(*(statement.allowed[head] for statement in said))
         if not allowed:
             told = "; ".join(f"{item.origin} allows {' or '.join(sorted(item.allowed[head]))}" for item in said)
-            raise StrataError(f"The files disagree on layer {head[0]}, head {head[1]}: {told}.")
+            raise StrataError(
+                f"The files disagree on layer {head[0]}, head {head[1]}: {told}. If an entry of the checkpoint means "
+                "something else, leave it out in a --key-map."
+            )
         modes[head[0]].append(min(allowed, key=MODES.index))
     try:
         check_head_modes(modes, grid.layers, grid.heads)

@@ -1,5 +1,6 @@
 """The config of a release checkpoint: sizes from its tensors, and the rest from what its files state."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -45,34 +46,50 @@ class Setting:
     origin: str
 
 
+def _as(kind: type, value: Any) -> Any:
+    """`value` as a `kind`, also from 1024.0 or "1e-5". None if it is not one."""
+    if kind is str:
+        return _MEANINGS.get(words(value).replace("_", ""), value.lower()) if isinstance(value, str) else None
+    if kind is bool or isinstance(value, bool):
+        return {"true": True, "false": False}.get(str(value).lower()) if kind is bool else None
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return None
+    return kind(number) if math.isfinite(number) and kind(number) == number else None
+
+
 def _statements(field: str, sources: Mapping[str, Any]) -> Iterator[tuple[int, Setting]]:
     """With a rank: what a model's own section says goes before what another section does."""
     kind, spelling = _SPELLINGS[field]
     for source, tree in sources.items():
-        for path, value in entries(tree):
+        for path, stated in entries(tree):
             *sections, key = [words(part) for part in path] or [""]
-            if type(value) is not kind or not re.fullmatch(spelling, key):
+            if not re.fullmatch(spelling, key) or any(map(_FOREIGN_SECTION.fullmatch, sections)):
                 continue
-            if not any(_FOREIGN_SECTION.fullmatch(section) for section in sections):
-                is_models = not sections or _MODEL_SECTION.fullmatch(sections[-1])
-                value = _MEANINGS.get(words(value).replace("_", ""), str(value).lower()) if kind is str else value
-                yield 0 if is_models else 1, Setting(value, f"{source}: {'.'.join(path)}")
+            is_models, origin = not sections or _MODEL_SECTION.fullmatch(sections[-1]), f"{source}: {'.'.join(path)}"
+            if (value := _as(kind, stated)) is not None:
+                yield 0 if is_models else 1, Setting(value, origin)
+            elif is_models and type(stated) in (str, float):  # null states nothing, and a list is something else
+                raise StrataError(
+                    f'{origin} is {stated!r}, which is no {field}. Set that under "config" in a --key-map.'
+                )
 
 
 def _stated(sources: Mapping[str, Any], plan: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Setting]:
     allowed = [field.name for field in fields(StrataConfig) if field.name not in _NOT_SETTINGS]
     if unknown := sorted(set(given) - set(allowed)):
         raise StrataError(f'The key map\'s "config" cannot set {unknown}. It takes the fields of StrataConfig.')
-    stated = {field: Setting(value, "given") for field, value in given.items()}
-    for field in _SPELLINGS:
+    stated = {field: Setting(value, "the key map or a flag") for field, value in given.items()}
+    for field in [field for field in _SPELLINGS if field not in given]:
         # In a plan, "heads" counts those that were selected.
         found = list(_statements(field, {**sources, **plan} if field in _PLAN_FIELDS else sources))
         best = [setting for rank, setting in found if rank == min(rank for rank, _ in found)]
-        if field not in stated and len({setting.value for setting in best}) > 1:
+        if len({setting.value for setting in best}) > 1:
             told = "; ".join(f"{setting.origin} is {setting.value!r}" for setting in best)
             raise StrataError(f'{field} is ambiguous: {told}. Set it under "config" in a --key-map.')
         if best:
-            stated.setdefault(field, best[0])
+            stated[field] = best[0]
     return stated
 
 
@@ -159,4 +176,6 @@ def make_config(
         config = StrataConfig(**{field: setting.value for field, setting in settings.items()})
     except (StrictDataclassError, TypeError) as error:
         raise StrataError(f"the settings make no model: {' '.join(str(error).split())}") from error
+    if not 0 <= config.norm_eps < 1:
+        raise StrataError(f"norm_eps must be a small number; {settings['norm_eps'].origin} is {config.norm_eps}.")
     return config, settings, assumptions
