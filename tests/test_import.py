@@ -314,6 +314,24 @@ def test_settings_are_read_however_their_numbers_are_written(release):
         read(release)
 
 
+def test_the_dense_checkpoint_takes_any_plan_with_its_window(release, tmp_path):
+    plan = write(tmp_path, "plan.json", {"head_modes": REPLICATED[0], "local_window": 5, "sink_tokens": 2})
+    kv = strata.convert_model(release, tmp_path / "out", checkpoint="dense", plan=plan).kv
+    assert (kv.local_heads, kv.graph_heads, kv.local_window, kv.sink_tokens) == (2, 2, 5, 2)
+
+
+@pytest.mark.parametrize("per_layer", [False, True])
+def test_modes_that_are_stored_as_tensors_join_the_plan(release, per_layer):
+    codes = torch.tensor([[0, 0, 0, 0], [1, 0, 1, 0], [2, 0, 1, 2]])
+    buffers = (
+        {f"blocks.{i}.attn.head_modes": row for i, row in enumerate(codes)} if per_layer else {"head_modes": codes}
+    )
+    write(release, PLAN, {"selected": [4, 6, 8, 10, 11]})
+    model, result = read(release, {"model": WEIGHTS | buffers})
+    assert_right(model)
+    assert any("2 is LOCAL_GRAPH" in line for line in result.assumptions)
+
+
 def test_half_precision_is_kept_and_an_overflow_refused(release, tmp_path):
     write(release, EXPORT, {name: tensor.bfloat16() for name, tensor in WEIGHTS.items()})
     assert strata.convert_model(release, tmp_path / "out").kv.dtype == "bfloat16"

@@ -83,7 +83,9 @@ def _stated(sources: Mapping[str, Any], plan: Mapping[str, Any], given: Mapping[
     stated = {field: Setting(value, "the key map or a flag") for field, value in given.items()}
     for field in [field for field in _SPELLINGS if field not in given]:
         # In a plan, "heads" counts those that were selected.
-        found = list(_statements(field, {**sources, **plan} if field in _PLAN_FIELDS else sources))
+        found = list(_statements(field, plan)) if field in _PLAN_FIELDS else []
+        if not any(rank == 0 for rank, _ in found):  # a plan's own window is the one that it was made for
+            found += _statements(field, sources)
         best = [setting for rank, setting in found if rank == min(rank for rank, _ in found)]
         if len({setting.value for setting in best}) > 1:
             told = "; ".join(f"{setting.origin} is {setting.value!r}" for setting in best)
