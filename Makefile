@@ -10,8 +10,9 @@ DEV := $(VENV)/.dev
 demo: $(READY)
 	$(BIN)/strata localize openai-community/gpt2 --out gpt2-q25 --overwrite
 
+# The models are tiny, so two processes of one thread beat one process of two.
 test: $(DEV)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
