@@ -14,6 +14,7 @@ try:
     from strata.cache_strata import StrataCache
     from strata.configuration_strata import StrataConfig
     from strata.errors_strata import StrataError, VerificationError
+    from strata.graph_strata import Event, Node, PredicateGraph, Scope
     from strata.modeling_strata import StrataForCausalLM, StrataModel
     from strata.tokenization_strata import StrataTokenizer
 except KeyboardInterrupt:
@@ -29,14 +30,20 @@ if TYPE_CHECKING:
         convert_model,
         evaluate_perplexity,
         evaluate_retrieval,
+        evaluate_semantic,
         localize,
         preview_import,
         push,
+        train_graph,
         verify,
     )
 
 __version__ = "0.1.0"
 __all__ = [
+    "Event",
+    "Node",
+    "PredicateGraph",
+    "Scope",
     "StrataCache",
     "StrataConfig",
     "StrataError",
@@ -48,9 +55,11 @@ __all__ = [
     "convert_model",
     "evaluate_perplexity",
     "evaluate_retrieval",
+    "evaluate_semantic",
     "localize",
     "preview_import",
     "push",
+    "train_graph",
     "verify",
 ]
 

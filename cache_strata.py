@@ -8,6 +8,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
+from .memory_strata import Memories
 from .step_strata import Step
 from .storage_strata import RingStore, Store
 
@@ -82,6 +83,7 @@ class StrataCache(Cache):
     def reset(self) -> None:
         """Forget everything and free the storage."""
         self.history = _History()
+        self.graphs: Memories = ()
         self.layers = [
             StrataCacheLayer(
                 self.history,
@@ -98,6 +100,12 @@ class StrataCache(Cache):
     def nbytes(self) -> int:
         """Bytes of storage that keys and values hold, spare slots included."""
         return sum(tensor.untyped_storage().nbytes() for store in self._stores() for tensor in store.tensors())
+
+    @property
+    def graph_nbytes(self) -> int:
+        """Bytes of storage that graph state holds, apart from `nbytes`. Beams share their nodes' states."""
+        held = {id(part.values): part.values for row in self.graphs if row for part in (row.states, row.words)}
+        return sum(tensor.untyped_storage().nbytes() for tensor in held.values() if tensor is not None)
 
     @property
     def batch_size(self) -> int:
@@ -144,15 +152,25 @@ class StrataCache(Cache):
         else:
             history.rollback += step.width
 
-    def commit(self, step: Step) -> None:
-        """Count a step that every layer has stored."""
+    def commit(self, step: Step, graphs: Memories = ()) -> None:
+        """Count a step that every layer has stored, and keep the rows' graphs as it left them."""
         history = self.history
         history.counts = step.ends
         if step.real is not None or history.real is not None:
             real = torch.ones(len(step.ends), step.width, dtype=torch.bool) if step.real is None else step.real
             history.real = torch.cat([history.mask(), real], dim=1)
         history.seen += step.width
+        self._keep(graphs)
         history.interrupted = False
+
+    def _keep(self, graphs: Memories) -> None:
+        """A row that can return to before its first eviction can take back any number of tokens."""
+        layout, rollback = self.layout, self.history.rollback
+        self.graphs = tuple(
+            row
+            and row.at(count, rollback if layout.has_local_heads and count - rollback > layout.local_slots else count)
+            for row, count in zip(graphs, self.history.counts, strict=False)
+        )
 
     def _check_whole(self) -> None:
         if self.history.interrupted:
@@ -181,6 +199,7 @@ class StrataCache(Cache):
             store.rewind(history.counts, kept)
         history.seen, history.counts, history.rollback = history.seen - removed, kept, 0
         history.real = None if real.all() else real.clone()
+        self._keep(self.graphs)
 
     def _needs_evicted(self, kept: tuple[int, ...]) -> bool:
         return self.layout.has_local_heads and any(
@@ -196,6 +215,7 @@ class StrataCache(Cache):
             store.select_rows(rows)
         history.counts = tuple(history.counts[row] for row in rows.tolist())
         history.real = None if history.real is None else history.real[rows]
+        self.graphs = tuple(self.graphs[row] for row in rows.tolist()) if self.graphs else ()
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)

@@ -10,6 +10,8 @@ from .errors_strata import StrataError
 from .layout_strata import GLOBAL, HeadLayout, check_head_modes, check_window
 
 STRATA_FORMAT = 1
+MAX_PROGRAM_STEPS = 2
+QUESTION_TOKENS = 32  # the latest tokens of its own scope that a reader's gate sees, itself included
 
 # The other types change their frequencies with the length, which would outdate the keys in a cache.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -28,6 +30,8 @@ _SIZES = (
     "num_key_value_heads",
     "head_dim",
     "max_position_embeddings",
+    "graph_state_size",
+    "graph_gate_size",
 )
 
 
@@ -50,7 +54,10 @@ class StrataConfig(PreTrainedConfig):
         head_modes: One list per layer, one mode per KV head. Omitted means all global.
         local_window: Tokens that a local head sees, the current one included.
         sink_tokens: First real tokens of each row that a local head also keeps.
-        graph_programs: For each query head of the final layer, a path of roles or None.
+        graph_programs: For each query head of the final layer, a path of one or two roles, or None. With any
+            program, the model has a graph adapter.
+        graph_state_size: The width of a node's state.
+        graph_gate_size: The inner width of the gate that weighs the graph heads.
         strata_format: Version of the checkpoint format.
         position_embedding: "learned" or "rotary". The latter is set by `rope_parameters`.
         norm_type: "rms" or "layer".
@@ -65,6 +72,8 @@ class StrataConfig(PreTrainedConfig):
     local_window: int = 1024
     sink_tokens: int = 0
     graph_programs: list | None = None
+    graph_state_size: int = 256
+    graph_gate_size: int = 128
     strata_format: int = STRATA_FORMAT
 
     vocab_size: int = 48000
@@ -127,6 +136,16 @@ class StrataConfig(PreTrainedConfig):
         local = tuple(tuple(mode != GLOBAL for mode in row) for row in self.resolve_modes(self.head_modes))
         return HeadLayout(local, self.local_window, self.sink_tokens)
 
+    @property
+    def programs(self) -> list[tuple[str, ...]]:
+        """The programs of the heads that have one, in the heads' order. Empty for a model with no adapter."""
+        return [tuple(program) for program in self.graph_programs or () if program]
+
+    @property
+    def graph_roles(self) -> list[str]:
+        """The roles that a graph may use: those of the programs."""
+        return list(dict.fromkeys(role for program in self.programs for role in program))
+
     def resolve_modes(self, head_modes: Any) -> list[list[str]]:
         """A checked copy of `head_modes`, with None spelled out as all global."""
         if head_modes is None:
@@ -172,7 +191,8 @@ class StrataConfig(PreTrainedConfig):
 
     def _check_programs(self) -> None:
         def is_path(program: Any) -> bool:
-            return isinstance(program, list) and bool(program) and all(isinstance(role, str) for role in program)
+            is_short = isinstance(program, list | tuple) and 1 <= len(program) <= MAX_PROGRAM_STEPS
+            return is_short and all(isinstance(role, str) and role for role in program)
 
         programs = self.graph_programs
         if programs is None:
@@ -180,7 +200,7 @@ class StrataConfig(PreTrainedConfig):
         if len(programs) != self.num_attention_heads or not all(p is None or is_path(p) for p in programs):
             raise StrataError(
                 f"graph_programs must have one entry for each of the {self.num_attention_heads} query heads: "
-                'a path of roles such as ["ARG0"], or None.'
+                'a path of one or two roles, such as ["ARG0"] or ["ARG1", "ARG0"], or None.'
             )
 
 

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, GenerationMixin
 from .cache_strata import StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
+from .memory_strata import Memories, admit
 
 # transformers 5.17 says `past_key_values` where 5.27 says `cache`, in arguments and in outputs.
 CACHE_KEY = (
@@ -30,6 +31,22 @@ def _cached_prefix(model_kwargs: dict[str, Any]) -> int:
             "`generate` takes the whole text, which must be at least one token longer than the cache."
         )
     return seen
+
+
+def _take_graphs(model_kwargs: dict[str, Any], config: StrataConfig, batch: int, copies: int) -> Memories:
+    """Check `graph=` against the whole prompt, once, and give each beam its row's.
+
+    It leaves the keywords, which transformers would pass to every step and to an assistant model.
+    """
+    cache, mask = model_kwargs.get(CACHE_KEY), model_kwargs.get("attention_mask")
+    held, cached = ((), ()) if cache is None else (cache.graphs, cache.history.counts)
+    if (given := model_kwargs.pop("graph", None)) is None and not held:
+        return ()
+    if len(cached) > batch:  # the caller's cache has a row for each beam already
+        rows = given if isinstance(given, list | tuple) else [given]
+        given, batch, copies = [graph for graph in rows for _ in range(copies)], batch * copies, 1
+    lengths = [model_kwargs["position_ids"].shape[-1]] * batch if mask is None else mask[::copies].sum(1).tolist()
+    return tuple(row for row in admit(given, held, config, cached or (0,) * batch, lengths) for _ in range(copies))
 
 
 class StrataGenerationMixin(GenerationMixin):
@@ -55,15 +72,19 @@ class StrataGenerationMixin(GenerationMixin):
             model_kwargs[CACHE_KEY] = model_kwargs.pop("cache")
         if (cache := model_kwargs.get(CACHE_KEY)) is not None:
             check_cache(cache, self.config)
+        copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+        graphs = _take_graphs(model_kwargs, self.config, batch_size, copies)
+        if cache is not None:
             cache._is_user_defined = True  # tells `generate` that the caller will see this cache again
-            copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
             if copies > 1 and cache.batch_size == batch_size:
                 cache.batch_repeat_interleave(copies)
         elif generation_config.use_cache is False:
+            if graphs:
+                model_kwargs["graph"] = [row and row.graph for row in graphs]
             return
         else:
             cache = model_kwargs[CACHE_KEY] = StrataCache(self.config, generation_config.max_cache_len)
-        cache.record_past = bool(generation_config.is_assistant)
+        cache.graphs, cache.record_past = graphs, bool(generation_config.is_assistant)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StrataError("The paged cache of continuous batching cannot hold global and local heads apart.")

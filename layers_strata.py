@@ -20,6 +20,11 @@ def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def unit_scale(states: torch.Tensor) -> torch.Tensor:
+    """Only the direction: hidden states differ a hundredfold in size between models and tokens."""
+    return F.rms_norm(at_least_float32(states), states.shape[-1:], eps=1e-12).to(states.dtype)
+
+
 class StrataRMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()

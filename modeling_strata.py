@@ -10,11 +10,14 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
+from .adapter_strata import GraphAdapter
 from .cache_strata import StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY, StrataGenerationMixin
+from .graph_strata import PredicateGraph
 from .layers_strata import RotaryPositions, StrataDecoderLayer, make_norm
+from .memory_strata import admit
 from .step_strata import Step, read_mask
 
 
@@ -22,8 +25,6 @@ def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
     """Like stock models, ours pass over unknown keywords, but not those that would change the result."""
     if kwargs.get("output_attentions"):
         raise StrataError("output_attentions is not supported: fused attention never forms the weights.")
-    if kwargs.get("graph") is not None:
-        raise StrataError("A graph was given, but this model has no graph adapter.")
     if (token_types := kwargs.get("token_type_ids")) is not None and token_types.any():
         raise StrataError("token_type_ids other than 0 are not supported: the model has no segment embeddings.")
 
@@ -32,8 +33,8 @@ class StrataPreTrainedModel(PreTrainedModel):
     config: StrataConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
-    _no_split_modules = ["StrataDecoderLayer"]
-    _skip_keys_device_placement = ["cache", "past_key_values", "layer_cache", "step"]
+    _no_split_modules = ["StrataDecoderLayer", "GraphAdapter"]
+    _skip_keys_device_placement = ["cache", "past_key_values", "layer_cache", "step", "graph", "memories"]
     _supports_sdpa = True
 
     def set_head_modes(self, head_modes: Sequence[Sequence[str]] | None) -> Self:
@@ -54,6 +55,11 @@ class StrataPreTrainedModel(PreTrainedModel):
         """An empty cache for the current plan."""
         return StrataCache(self.config, max_cache_len)
 
+    @staticmethod
+    def anchor_graph(graph: Any, text: str, tokenizer: Any, **options: Any) -> PredicateGraph:
+        """`graph`, in any of its forms, with its character spans turned into tokens of `tokenizer(text, **options)`."""
+        return PredicateGraph.of(graph).anchored(text, tokenizer, **options)
+
 
 class StrataModel(StrataPreTrainedModel):
     """The decoder, up to its final hidden states."""
@@ -67,6 +73,7 @@ class StrataModel(StrataPreTrainedModel):
         self.rotary = None if learned else RotaryPositions(config)
         self.dropout = nn.Dropout(config.embedding_dropout)
         self.layers = nn.ModuleList(StrataDecoderLayer(config, i) for i in range(config.num_hidden_layers))
+        self.graph_adapter = GraphAdapter(config) if config.programs else None
         self.norm = make_norm(config, config.hidden_size)
         self.gradient_checkpointing = False
         self.post_init()
@@ -83,12 +90,14 @@ class StrataModel(StrataPreTrainedModel):
         output_hidden_states: bool | None = None,
         past_key_values: StrataCache | None = None,
         draft_tokens: int | None = None,
+        graph: Any = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """Padding may stand anywhere in a row, and by default positions count real tokens only.
 
         `past_key_values` is another name for `cache`. `draft_tokens` tells a recording cache how many of the last
-        tokens may be taken back.
+        tokens may be taken back. `graph` has one PredicateGraph, or its JSON form, for each row. A cache keeps it,
+        and a later call's graph adds to it.
         """
         _refuse_unsupported(kwargs)
         if (input_ids is None) == (inputs_embeds is None):
@@ -99,10 +108,15 @@ class StrataModel(StrataPreTrainedModel):
             output_hidden_states = self.config.output_hidden_states
         if inputs_embeds is None:
             inputs_embeds = self.embed_tokens(input_ids)
-        cache = self._choose_cache(past_key_values if cache is None else cache, use_cache)
+        passed = past_key_values if cache is None else cache
+        cache = self._choose_cache(passed, use_cache)
         step = self._make_step(inputs_embeds, attention_mask, cache)
+        lengths = step.ends if passed is None else None  # with the caller's cache, more text may follow
+        memories = admit(graph, () if cache is None else cache.graphs, self.config, step.starts, lengths)
+        if memories and (self.graph_adapter is None or self.graph_adapter.programs != self.config.programs):
+            raise StrataError("graph_programs has changed since this model and its adapter were built. Set it back.")
 
-        hidden_states = step.pack(inputs_embeds)
+        embeds = hidden_states = step.pack(inputs_embeds)
         positions = step.positions(position_ids, None if self.rotary else self.config.max_position_embeddings)
         rotation = self.rotary(positions, hidden_states.dtype) if self.rotary else None
         if self.embed_positions is not None:
@@ -117,8 +131,10 @@ class StrataModel(StrataPreTrainedModel):
                 layer_inputs.append(step.unpack(hidden_states))
             layer_cache = None if cache is None else cache.layers[layer_idx]
             hidden_states = layer(hidden_states, step=step, rotation=rotation, layer_cache=layer_cache)
+        if memories and self.graph_adapter is not None:
+            hidden_states, memories = self.graph_adapter(hidden_states, embeds, step=step, memories=memories)
         if cache is not None:
-            cache.commit(step)
+            cache.commit(step, memories)
 
         hidden_states = step.unpack(self.norm(hidden_states))
         outputs: dict[str, Any] = {
@@ -176,6 +192,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
         logits_to_keep: int | torch.Tensor = 0,
         output_hidden_states: bool | None = None,
         past_key_values: StrataCache | None = None,
+        graph: Any = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """`logits_to_keep` counts the last columns to score (0 is all), or lists them in a 1D tensor."""
@@ -196,6 +213,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
             use_cache=use_cache,
             output_hidden_states=output_hidden_states,
             past_key_values=past_key_values,
+            graph=graph,
             return_dict=True,
             **kwargs,
         )

@@ -1,11 +1,15 @@
 """The tensors that a config calls for, without building its model."""
 
+import torch
+
+from strata.adapter_strata import GraphAdapter
 from strata.configuration_strata import StrataConfig
 
 Shape = tuple[int, ...]
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
+ADAPTER = "model.graph_adapter"
 
 
 def expected_shapes(config: StrataConfig) -> dict[str, Shape]:
@@ -36,6 +40,9 @@ def expected_shapes(config: StrataConfig) -> dict[str, Shape]:
         for name in ("gate", "up") if config.gated_mlp else ("up",):
             add(f"{layer}.mlp.{name}_proj", (inner, hidden), config.mlp_bias)
         add(f"{layer}.mlp.down_proj", (hidden, inner), config.mlp_bias)
+    if config.programs:
+        with torch.device("meta"):
+            shapes |= {f"{ADAPTER}.{name}": tuple(p.shape) for name, p in GraphAdapter(config).named_parameters()}
     add_norm("model.norm", hidden)
     if not config.tie_word_embeddings:
         add("lm_head", (config.vocab_size, hidden))

@@ -37,7 +37,8 @@ _MEANINGS = {"swiglu": "silu", "swish": "silu", "rmsnorm": "rms", "layernorm": "
 _MODEL_SECTION = re.compile("(?:model|backbone|architecture|arch)(?:_(?:config|cfg|args))?|config|cfg|args")
 _FOREIGN_SECTION = re.compile(".*(?:adapter|graph|optim|scheduler|tokenizer|semantic).*")
 _PLAN_FIELDS = ("local_window", "sink_tokens")
-_NOT_SETTINGS = ("head_modes", "graph_programs", "strata_format", "rope_parameters", "position_embedding")
+_GRAPH_FIELDS = ("graph_programs", "graph_state_size", "graph_gate_size")
+_NOT_SETTINGS = ("head_modes", *_GRAPH_FIELDS, "strata_format", "rope_parameters", "position_embedding")
 
 
 @dataclass(frozen=True)
