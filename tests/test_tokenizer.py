@@ -11,7 +11,7 @@ from releases import train_sentencepiece
 from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
-from strata import StrataConfig, StrataTokenizer
+from strata import Node, PredicateGraph, StrataConfig, StrataError, StrataTokenizer
 from strata.convert.fast_tokenizer import FAST_FOLDER, write_fast
 from strata.convert.tokenizer import read_sentencepiece, write_sentencepiece
 
@@ -109,6 +109,38 @@ def test_whole_sentences_in_five_scripts_pad_and_come_back(saved):
     assert tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True) == lines
     assert len(tokenizer) == model.vocab_size()  # a new pad token would have no embedding
     assert pickle.loads(pickle.dumps(tokenizer))(lines)["input_ids"] == model.encode(lines)
+
+
+@given(text=text_of("\ufb01"))
+def test_offsets_rise_and_a_span_anchors_where_its_word_ends(saved, text):
+    model, tokenizer, *_ = saved
+    word = sentences(1, seed=3)[1].split()[0]
+    head = f"{text} {word}"
+    encoded = tokenizer(f"{head} {text}", return_offsets_mapping=True)
+    assert encoded["input_ids"] == model.encode(f"{head} {text}")
+    assert len(encoded["offset_mapping"]) == len(encoded["input_ids"])
+    assert encoded["offset_mapping"] == sorted(encoded["offset_mapping"])
+    graph = PredicateGraph([Node("n", span=(len(text) + 1, len(head)))]).anchored(f"{head} {text}", tokenizer)
+    assert graph.anchors["n"] == len(model.encode(head)) - 1
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_offsets_follow_padding_truncation_special_and_added_tokens(tmp_path, side):
+    save(tmp_path, trained(byte_fallback=True))
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path, special_tokens_pattern="bos", truncation_side=side)
+    tokenizer.add_tokens(["<mark>"])
+    lines = [sentences(1, seed=2)[1], "ж<mark>🙂"]
+    options = {"padding": True, "padding_side": side, "truncation": True, "max_length": 12, "return_tensors": "pt"}
+    batch = tokenizer(lines, return_offsets_mapping=True, **options)
+    assert list(batch) == ["input_ids", "attention_mask", "offset_mapping"]
+    assert batch["input_ids"].tolist() == tokenizer(lines, **options)["input_ids"].tolist()
+    for line, ids, offsets in zip(lines, batch["input_ids"].tolist(), batch["offset_mapping"].tolist(), strict=True):
+        for piece, (start, end) in zip(tokenizer.convert_ids_to_tokens(ids), offsets, strict=True):
+            spelled = "" if piece in ("<s>", "</s>") else "🙂" if piece.startswith("<0x") else piece.strip("▁")
+            assert line[start:end].strip() == spelled
+    assert tokenizer(lines[1], return_offsets_mapping=True, return_tensors="pt")["offset_mapping"].shape[::2] == (1, 2)
+    with pytest.raises(StrataError, match="not for pairs"):
+        tokenizer(*lines, return_offsets_mapping=True)
 
 
 @given(text=text_of())
