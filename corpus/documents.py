@@ -14,6 +14,7 @@ from strata.corpus.jsonfile import read_json
 from strata.corpus.records import Document, Records, column_records, to_documents
 from strata.corpus.textfile import read_plain
 from strata.corpus.tokenfile import read_token_ids
+from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
 
 # A file, a folder or a Hub id; a dataset, or the texts or records themselves; or None for the built-in text.
@@ -46,7 +47,7 @@ class Data:
     @property
     def _is_hub_id(self) -> bool:
         path = Path(self.source) if isinstance(self.source, str) and _HUB_ID.fullmatch(self.source) else None
-        return path is not None and not path.exists() and _format(path) not in _FORMATS
+        return path is not None and not path.exists() and _format(path) not in _FORMATS and not is_treebank(path)
 
     @property
     def hub_id(self) -> str | None:
@@ -123,6 +124,8 @@ def _format(path: Path) -> str:
 def _files(path: Path) -> list[Path]:
     if not path.exists():
         raise StrataError(f"{path} does not exist. {_SUPPORTED}")
+    if is_treebank(path):
+        raise StrataError(f"{path} holds graphs, not documents. `strata eval semantic` and `graph train` read it.")
     if not path.is_dir():
         if _format(path) not in _FORMATS:
             raise StrataError(f"{path} is not in a format that can be read. {_SUPPORTED}")
