@@ -30,9 +30,12 @@ def hash_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     return digest.hexdigest()
 
 
-def weights_sha256(model: torch.nn.Module) -> str:
-    """A hash of every tensor's name, type, shape and bytes. It depends on neither the plan nor the sharding."""
-    return hash_tensors(sorted(model.state_dict().items()))
+def weights_sha256(model: torch.nn.Module, dtype: torch.dtype | None = None) -> str:
+    """A hash of every tensor's name, type, shape and bytes. It depends on neither the plan nor the sharding.
+
+    With `dtype`, it is the hash that the model has once it is stored in that.
+    """
+    return hash_tensors((name, tensor.to(dtype=dtype)) for name, tensor in sorted(model.state_dict().items()))
 
 
 def write_checkpoint(converted: Converted, folder: Path) -> Agreement:

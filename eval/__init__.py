@@ -9,9 +9,9 @@ _METRICS = Path(__file__).with_name("metrics")
 
 
 def load(name: str, **options: Any) -> Any:
-    """One of Strata's `evaluate` modules: "perplexity_ratio" or "token_perplexity". It needs no network.
+    """One of Strata's `evaluate` modules: "perplexity_ratio", "token_perplexity" or "semantic_execution".
 
-    The keywords go to `evaluate.load`.
+    It needs no network. The keywords go to `evaluate.load`.
     """
     import evaluate
 

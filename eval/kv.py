@@ -6,8 +6,8 @@ import torch
 
 from strata.cache_strata import StrataCache
 from strata.configuration_strata import StrataConfig
+from strata.convert.findings import count_modes
 from strata.eval.placement import dtype_name
-from strata.layout_strata import GLOBAL, LOCAL, LOCAL_GRAPH
 from strata.step_strata import Step
 
 
@@ -26,6 +26,7 @@ class KVResult:
     dense_bytes: int
     needed_bytes: int
     allocated_bytes: int
+    graph_node_bytes: int = 0  # graph state grows by this with each node, apart from the figures above
 
     def bytes_at(self, tokens: int) -> tuple[int, int]:
         """The dense and the needed bytes for a row of another length."""
@@ -54,14 +55,12 @@ def _allocated_bytes(config: StrataConfig, context: int, dtype: torch.dtype) -> 
 
 
 def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
-    modes = [mode for row in config.resolve_modes(config.head_modes) for mode in row]
-    global_heads, slot_bytes = modes.count(GLOBAL), 2 * config.head_size * dtype.itemsize
-    dense, needed = _slots(global_heads, len(modes) - global_heads, config.layout.local_slots, context)
+    heads, slot_bytes = count_modes(config.resolve_modes(config.head_modes)), 2 * config.head_size * dtype.itemsize
+    local_heads = heads["local_heads"] + heads["graph_heads"]
+    dense, needed = _slots(heads["global_heads"], local_heads, config.layout.local_slots, context)
     return KVResult(
         ratio=needed / dense,
-        global_heads=global_heads,
-        local_heads=modes.count(LOCAL),
-        graph_heads=modes.count(LOCAL_GRAPH),
+        **heads,
         context=context,
         local_window=config.local_window,
         sink_tokens=config.sink_tokens,
@@ -69,4 +68,5 @@ def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
         dense_bytes=dense * slot_bytes,
         needed_bytes=needed * slot_bytes,
         allocated_bytes=_allocated_bytes(config, context, dtype),
+        graph_node_bytes=config.graph_state_size * dtype.itemsize if config.programs else 0,
     )

@@ -10,6 +10,8 @@ import numpy as np
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.report import Report
 from strata.eval.retrieval import RetrievalResult
+from strata.eval.semantic.controls import CONTROLS
+from strata.eval.semantic.results import SemanticResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,6 +51,17 @@ def _by_distance(axes: "Axes", result: RetrievalResult) -> None:
     )
 
 
+def _by_control(axes: "Axes", result: SemanticResult) -> None:
+    names, places = [name.replace("_", " ") for name in CONTROLS], np.arange(len(CONTROLS))
+    kinds = {"Cases": result, "Two steps": result.two_step, "New wording": result.new_wording}
+    for number, (label, counts) in enumerate(kinds.items()):
+        if counts:
+            shares = np.array([getattr(counts, name) / counts.cases for name in CONTROLS])
+            errors = np.abs(np.array([counts.intervals[name] for name in CONTROLS]).T - shares)
+            axes.errorbar(places + 0.15 * (number - 1), shares, errors, fmt="os^"[number], capsize=3, label=label)
+    axes.set(xticks=places, xticklabels=names, ylabel="Share right, with its 95% interval", ylim=(-0.04, 1.04))
+
+
 def draw_plots(report: Report, folder: Path) -> dict[str, str]:
     """Draw what the report has. Returns each file's name and title."""
     from matplotlib.figure import Figure  # not pyplot, which would choose a backend for the whole process
@@ -75,4 +88,7 @@ def draw_plots(report: Report, folder: Path) -> dict[str, str]:
     if report.retrieval:
         with plot("recall_by_distance.png", "Recall by distance") as axes:
             _by_distance(axes, report.retrieval)
+    if report.semantic and report.semantic.cases:
+        with plot("semantic_by_control.png", "Semantic cases under each control") as axes:
+            _by_control(axes, report.semantic)
     return drawn

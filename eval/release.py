@@ -38,16 +38,6 @@ class ReleaseResult:
     passed: bool
 
 
-@dataclass(frozen=True)
-class SemanticResult:
-    """A semantic confirmation that was asked for, and did not run."""
-
-    requested: int
-    not_run: str
-    cases: int = 0
-    passed: bool | None = None
-
-
 def unigram_perplexity(windows: Sequence[Window]) -> float:
     """Of a model that knows how often each token occurs in these very windows, and nothing else."""
     counts = np.zeros(1)

@@ -13,8 +13,9 @@ from strata.convert.equivalence import Agreement
 from strata.convert.release.importer import ImportResult
 from strata.eval.kv import KVResult
 from strata.eval.perplexity import PerplexityResult
-from strata.eval.release import ReleaseResult, SemanticResult
+from strata.eval.release import ReleaseResult
 from strata.eval.retrieval import RetrievalResult
+from strata.eval.semantic.results import Attribution, SemanticResult
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 1
@@ -25,6 +26,20 @@ class Verdict:
     passed: bool
     reasons: list[str]  # why it failed
     advice: list[str]  # what to try then
+
+
+@dataclass(frozen=True)
+class AdapterRecord:
+    """How the graph adapter was trained. A semantic confirmation must not use the text with these hashes."""
+
+    programs: list[list[str]]
+    parameters: int
+    cases: int
+    steps: int
+    seed: int
+    data: str
+    coverage: float | None  # real graphs: the share of their edges that a one-step program reads
+    document_hashes: list[str]
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,8 @@ class Report:
     imported: ImportResult | None = None
     release: ReleaseResult | None = None
     semantic: SemanticResult | None = None
+    adapter: AdapterRecord | None = None
+    attribution: Attribution | None = None
 
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}

@@ -1,4 +1,4 @@
-"""Paired bootstrap intervals over documents. Arrays in, numbers out."""
+"""Paired bootstrap intervals over documents, and exact ones for counts. Arrays in, numbers out."""
 
 import math
 from dataclasses import dataclass
@@ -69,6 +69,12 @@ def ratio_of_sums(numerators: ArrayLike, denominators: ArrayLike, seed: int = 0)
     tail = _tail(documents)
     low, high = np.quantile(tops[bottoms > 0] / bottoms[bottoms > 0], [tail, 1 - tail])
     return float(top.sum() / bottom.sum()), (float(low), float(high))
+
+
+def share_interval(count: int, total: int) -> tuple[float, float]:
+    """The exact (Clopper-Pearson) 95% interval. A bootstrap has no width when all cases are right."""
+    low, high = stats.binomtest(count, total).proportion_ci(CONFIDENCE)
+    return float(low), float(high)
 
 
 def _exp(loss: float) -> float:

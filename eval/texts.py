@@ -1,8 +1,9 @@
-"""One model's token-weighted perplexity on texts of any length."""
+"""One model on a list of texts, for the `evaluate` modules."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,25 +27,56 @@ class TextPerplexity:
     passed_over: list[int]  # the indices of texts with no token to score
 
 
-def load_named(
-    name: str | Path, device: Any, dtype: Any, revision: str | None, trust_remote_code: bool
+def choose_model(
+    model: Any = None,
+    model_id: str | None = None,
+    tokenizer: Any = None,
+    device: Any = None,
+    dtype: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> tuple[Any, Any]:
-    """A model, placed as the commands place it, and its tokenizer if it has one."""
-    found, device, dtype = Pretrained.find(name, revision, trust_remote_code), parse_device(device), parse_dtype(dtype)
-    model = found.read_model(dtype, allow_unused=True)
-    place(model, device, dtype)
-    return model, found.read_tokenizer()
+    """The model and tokenizer that a metric's keywords name. A named model is placed as the commands place it."""
+    if (model is None) == (model_id is None):
+        raise StrataError("Pass exactly one of model and model_id.")
+    found = None
+    if model is None or isinstance(model, str | os.PathLike):
+        found = Pretrained.find(str(model_id or model), revision, trust_remote_code)
+        device, dtype = parse_device(device), parse_dtype(dtype)
+        model = found.read_model(dtype, allow_unused=True)
+        place(model, device, dtype)
+    elif device is not None or dtype is not None:
+        raise StrataError("A loaded model is scored as it is. Move it yourself, and leave out device and dtype.")
+    elif tokenizer is None and model.name_or_path:
+        found = Pretrained.find(model.name_or_path, revision, trust_remote_code)
+    if tokenizer is None and (found is None or (tokenizer := found.read_tokenizer()) is None):
+        raise StrataError("No tokenizer is stored with this model. Pass one as tokenizer.")
+    return model, tokenizer
+
+
+def text_context(model: Any, context: int | None) -> int:
+    if context is not None and (type(context) is not int or context < 2):
+        raise StrataError(f"context must be a whole number of at least 2; got {context!r}.")
+    return choose_context(model.config, context, "the model")
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout. Each module is left in the mode that it had."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def text_perplexity(model: Any, tokenizer: Any, texts: Iterable[Any], context: int | None = None) -> TextPerplexity:
     """Score every token but the first of each text's first `context`. The model is left in the mode that it had."""
-    if context is not None and (type(context) is not int or context < 2):
-        raise StrataError(f"context must be a whole number of at least 2; got {context!r}.")
-    context, scorer = choose_context(model.config, context, "the model"), scorer_for(model)
+    context, scorer = text_context(model, context), scorer_for(model)
     losses, tokens, passed_over, truncated = [], [], [], 0
-    training: list[torch.nn.Module] = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
+    with evaluating(model):
         scorer.check_causal()
         for index, document in enumerate(Data(texts).documents()):
             ids = encode(document, tokenizer, context + 1, scorer.vocab_size)
@@ -56,7 +88,4 @@ def text_perplexity(model: Any, tokenizer: Any, texts: Iterable[Any], context: i
             losses.append(float(scored.sum(dtype=np.float64)))
             tokens.append(len(scored))
             truncated += len(ids) > context
-    finally:
-        for module in training:
-            module.training = True
     return TextPerplexity(perplexity(losses, tokens), losses, tokens, truncated, passed_over)

@@ -1,0 +1,1 @@
+"""The semantic confirmation: cases, their controls, and the counts."""

@@ -1,0 +1,121 @@
+"""The semantic confirmation: does the model answer from the typed graph, and only from the right part of it?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strata.configuration_strata import StrataConfig
+from strata.corpus import Data, WindowMaker, tokens_sha256
+from strata.errors_strata import StrataError
+from strata.eval.retrieval import ordinary_tokens
+from strata.eval.runner import Runner, naming
+from strata.eval.scoring import StrataScorer
+from strata.eval.semantic.cases import NEW_WORDING, STANDARD, TWO_STEP, CaseSource
+from strata.eval.semantic.generated import GeneratedCases
+from strata.eval.semantic.packing import Pack, Shape
+from strata.eval.semantic.results import Counts, SemanticResult
+from strata.eval.semantic.scoring import score_pack
+from strata.eval.store import digest
+from strata.eval.texts import evaluating, text_context
+
+DEFAULT_CASES = 2000
+CASES_PER_WINDOW = 250
+_SIDE_SHARE = 4  # the rows beside the verdict's get a quarter as many cases
+_STREAM = 14
+
+
+def check_adapter(config: StrataConfig, name: str) -> None:
+    if not getattr(config, "programs", None):
+        raise StrataError(f"{name} has no graph adapter, so it cannot answer cases. `strata graph train` makes one.")
+
+
+@dataclass(frozen=True)
+class CaseSet:
+    """The windows of one confirmation. They need no weights, so bad input shows before those are read."""
+
+    requested: int
+    main: list[Pack]
+    two_step: list[Pack]
+    new_wording: list[Pack]
+    coverage: float | None
+
+    @classmethod
+    def make(cls, source: CaseSource, config: StrataConfig, context: int, cases: int, seed: int) -> "CaseSet":
+        shapes, side = [Shape.beyond_window(config, context, CASES_PER_WINDOW)], -(-cases // _SIDE_SHARE)
+        kind = STANDARD if STANDARD.asks(source.programs) else TWO_STEP
+        if not (main := source.make(kind, shapes, cases, seed)):
+            raise StrataError("The graphs give no case: fewer than two sentences have an edge that a program reads.")
+        two_step = source.make(TWO_STEP, shapes, side, seed, optional=True) if kind is STANDARD else []
+        return cls(cases, main, two_step, source.make(NEW_WORDING, shapes, side, seed, optional=True), source.coverage)
+
+
+def score_packs(
+    model: Any, packs: Sequence[Pack], runner: Runner, seed: int, description: str, weights: str | None = None
+) -> list[np.ndarray]:
+    """`score_pack` of each window, under the plan that the model has now."""
+    key = StrataScorer(model, weights).key if runner.store.folder is not None else ""
+
+    def score(index: int) -> np.ndarray:
+        pack, entropy = packs[index], [seed, _STREAM, index]
+        name = ["semantic", tokens_sha256(pack.tokens), digest(pack.graph.to_dict(), pack.cases, entropy), key]
+        with naming(pack.origin):
+            return runner.store.remember(name, lambda: score_pack(model, pack, np.random.default_rng(entropy)))
+
+    return runner.map(score, len(packs), description) if packs else []
+
+
+def confirm_semantic(
+    model: Any, cases: CaseSet, runner: Runner | None = None, *, seed: int = 0, weights: str | None = None
+) -> tuple[SemanticResult, list[np.ndarray]]:
+    """Returns the result, and the scores behind its verdict. `weights` is the model's hash, if it is known."""
+    runner = runner or Runner()
+    scores, two_step, new_wording = (
+        score_packs(model, packs, runner, seed, description, weights)
+        for packs, description in (
+            (cases.main, "Confirming semantic cases"),
+            (cases.two_step, "Two-step programs"),
+            (cases.new_wording, "New wordings"),
+        )
+    )
+    asked = [
+        (pack.graph, scope.event, case)
+        for pack in cases.main
+        for scope, case in zip(pack.graph.scopes, pack.cases, strict=True)
+    ]
+    counts, nodes = Counts.of(scores), max(len(set(pack.graph.anchors.values())) for pack in cases.main)
+    result = SemanticResult(
+        **vars(counts),
+        requested=cases.requested,
+        passed=not counts.failures,
+        windows=len(scores),
+        distance=min(
+            case.reader - graph.anchors[node]
+            for graph, event, case in asked
+            for node in graph.follow(event, case.program)
+        ),
+        chance=float(np.mean([1 / len(graph.events_by_id[event].roles) for graph, event, _ in asked])),
+        coverage=cases.coverage,
+        nodes=nodes,
+        graph_bytes=nodes * model.config.graph_state_size * model.dtype.itemsize,
+        two_step=Counts.of(two_step) if two_step else None,
+        new_wording=Counts.of(new_wording) if new_wording else None,
+    )
+    return result, scores
+
+
+def confirm_on_texts(
+    model: Any, tokenizer: Any, texts: Sequence[str], cases: int, context: int | None = None, seed: int = 0
+) -> SemanticResult:
+    """Generated cases for a loaded model, which is left in the mode that it had."""
+    config = model.config
+    check_adapter(config, "The model")
+    for name, value, least in (("cases", cases, 1), ("seed", seed, 0)):
+        if type(value) is not int or value < least:
+            raise StrataError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+    context = text_context(model, context)
+    windows = WindowMaker(tokenizer, context, config.vocab_size).take(Data(texts), len(texts), 1, "cases need one")
+    source = GeneratedCases(tokenizer, config.programs, windows, ordinary_tokens(tokenizer, config), held_out=True)
+    with evaluating(model):
+        return confirm_semantic(model, CaseSet.make(source, config, context, cases, seed), seed=seed)[0]
