@@ -15,11 +15,16 @@ import torch
 from torch import nn
 
 from strata.attention_strata import local_attention
+from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
 from strata.eval.progress import track
 from strata.eval.scoring import LOGIT_BLOCK, log_probabilities
 from strata.layers_strata import at_least_float32
 from strata.modeling_strata import StrataForCausalLM
+
+# The audit's cost grows with the square of its length, and a few windows' worth already shows who reads far back.
+_AUDIT_CONTEXT = 4096
+_AUDIT_WINDOWS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +37,12 @@ class Audit:
         return float(self.fisher[np.ix_(local, local)].sum() / 2)
 
 
+def audit_length(config: StrataConfig, context: int) -> int:
+    return min(context, max(_AUDIT_CONTEXT, _AUDIT_WINDOWS * config.local_window + config.sink_tokens))
+
+
 @contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
+def frozen(model: nn.Module) -> Iterator[None]:
     """No weight gradients and no dropout."""
     trained, was_training = [p for p in model.parameters() if p.requires_grad], model.training
     try:
@@ -86,7 +95,7 @@ def gate_gradients(model: StrataForCausalLM, tokens: torch.Tensor, generator: to
     layers = model.model.layers
     calls: list[tuple[torch.Tensor, dict[str, Any]]] = []
     final: list[torch.Tensor] = []
-    with _frozen(model), model.using_head_modes(None), torch.enable_grad():
+    with frozen(model), model.using_head_modes(None), torch.enable_grad():
         with ExitStack() as hooks, torch.no_grad():
             for layer in layers:
                 hooks.enter_context(

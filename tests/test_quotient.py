@@ -9,7 +9,7 @@ from tiny import ALL_LOCAL, MIXED, assert_same, masked_attention, random_ids, ti
 
 from strata import StrataError
 from strata.quotient import audit
-from strata.quotient.selection import local_head_count, select_heads, to_head_modes
+from strata.quotient.selection import final_layer, local_head_count, select_heads, to_head_modes
 
 
 def cost(fisher, local):
@@ -83,6 +83,18 @@ def test_no_single_exchange_improves_a_selection(seed, count):
     for pair in combinations(range(10), 2):
         other = local ^ np.isin(np.arange(10), pair)
         assert other.sum() != count or cost(fisher, other) >= cost(fisher, local) - 1e-9
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_reserved_heads_are_chosen_even_when_they_cost_most(seed):
+    reserved = final_layer(12, layers=3)
+    effects = np.random.default_rng(seed).normal(size=(12, 20)) * np.where(reserved, 5, 1)[:, None]
+    fisher = effects @ effects.T
+    local = select_heads(fisher, 5, reserved, at_least=2)
+    assert (local.sum(), local[8:].sum(), select_heads(fisher, 5)[8:].sum()) == (5, 2, 0)
+    for pair in combinations(range(12), 2):
+        other = local ^ np.isin(np.arange(12), pair)
+        assert other.sum() != 5 or other[8:].sum() < 2 or cost(fisher, other) >= cost(fisher, local) - 1e-9
 
 
 def test_the_count_is_the_nearest_with_halves_rounded_up():

@@ -1,0 +1,136 @@
+"""Training a graph adapter, with the backbone frozen."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from strata.adapter_strata import GraphAdapter
+from strata.configuration_strata import QUESTION_TOKENS
+from strata.errors_strata import StrataError
+from strata.eval.progress import track
+from strata.eval.semantic.generated import is_held_out
+from strata.eval.semantic.packing import Pack, Shape
+from strata.layers_strata import at_least_float32, unit_scale
+from strata.quotient.audit import frozen
+from strata.quotient.copying import fit_copying
+from strata.quotient.examples import Examples, Readers, collect_examples
+
+TRAINING_CASES = 4000
+GATE_STEPS, JOINT_STEPS = 1500, 100
+_BATCH = 64
+_GATE_RATE, _JOINT_RATE = 3e-3, 1e-2  # the second is relative to the size of each weight
+_DROPOUT = 0.6  # of the hidden state, on which the gate would otherwise learn the training cases by heart
+_GAINS = (0.5, 1, 2, 4, 8, 16)
+_CASES_PER_WINDOW = 400
+
+
+def training_shapes(context: int) -> list[Shape]:
+    """No gap, since a state does not age, and several lengths, so that questions stand at every position."""
+    return [Shape(context // part, 0, 0, _CASES_PER_WINDOW) for part in (1, 4, 2, 8, 4)]
+
+
+@contextmanager
+def _standardized(layer: nn.Linear, inputs: torch.Tensor, dropout: float = 0.0) -> Iterator[None]:
+    """Train `layer` on standardized inputs, then fold that into its weights. A few channels dwarf all the others."""
+    mean, spread = inputs.mean(0), inputs.std(0, correction=0).clamp(min=1e-3)
+    with layer.register_forward_pre_hook(lambda _, args: F.dropout((args[0] - mean) / spread, dropout)):
+        yield
+    with torch.no_grad():
+        layer.bias.sub_(layer.weight.div_(spread) @ mean)
+
+
+class _Trainer:
+    def __init__(self, model: Any, adapter: GraphAdapter, examples: Examples, role_tokens: list[int]) -> None:
+        self.model, self.adapter, self.examples = model, adapter, examples
+        self.role_tokens, seen = torch.tensor(role_tokens, device=model.device), examples.silent.recent.flatten()
+        self.others = seen[~torch.isin(seen, self.role_tokens)]
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model.model.embed_tokens(tokens).float()
+
+    def blurred(self, recent: torch.Tensor) -> torch.Tensor:
+        """Some words give way to others, but never a role's, so that the gate learns the roles and not the forms."""
+        rate = torch.rand(len(recent), 1)
+        is_kept = torch.isin(recent, self.role_tokens) | (torch.rand(recent.shape) >= rate).to(recent.device)
+        others = self.others[torch.randint(len(self.others), recent.shape)]
+        return torch.where(is_kept, recent, others)
+
+    def gate(self, readers: Readers, rows: torch.Tensor) -> torch.Tensor:
+        """Half of the scopes start earlier than their question, as a caller's may."""
+        tokens, inverse = self.blurred(readers.recent[rows]).unique(return_inverse=True)
+        earlier = torch.randint(-QUESTION_TOKENS, QUESTION_TOKENS, rows.shape).clamp(min=0).to(tokens.device)
+        words = F.embedding(inverse, self.adapter.gate.words(self.embed(tokens)))
+        return self.adapter.gate(readers.hidden_states[rows], words, readers.lengths[rows] + earlier)
+
+    def gate_loss(self, rows: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """The asked program where an answer is due, and no read at other scoped tokens."""
+        silent = self.examples.silent
+        others = self.gate(silent, torch.randint(len(silent.lengths), (_BATCH,)))
+        return F.cross_entropy(logits, self.examples.programs[rows]) - others.log_softmax(-1)[:, -1].mean()
+
+    def answer_loss(self, rows: torch.Tensor, logits: torch.Tensor, gain: float = 1.0) -> torch.Tensor:
+        examples, model = self.examples, self.model
+        nodes = examples.reached[rows]
+        states = self.adapter.write(self.embed(examples.node_tokens[nodes]), examples.node_states[nodes])
+        weights = gain * logits.softmax(-1)[:, :-1] * examples.is_reached[rows]
+        hidden_states = self.adapter.add(examples.asking.hidden_states[rows], (weights[:, :, None] * states).sum(1))
+        scores = model.lm_head(model.model.norm(hidden_states.to(model.dtype)))
+        return F.cross_entropy(at_least_float32(scores), examples.answers[rows])
+
+    def draw(self, count: int = _BATCH) -> tuple[torch.Tensor, torch.Tensor]:
+        """Some cases, and the gate's logits on them."""
+        rows = torch.randint(len(self.examples.answers), (count,))
+        return rows, self.gate(self.examples.asking, rows)
+
+
+def _descend(groups: list[dict[str, Any]], loss: Callable[[], torch.Tensor], steps: Iterator[int], count: int) -> None:
+    optimizer = torch.optim.AdamW(groups)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [group["lr"] for group in groups], total_steps=count)
+    for _ in steps:
+        if not (value := loss()).isfinite():
+            raise StrataError("The adapter's loss is not finite. Try --dtype float32, or check the weights.")
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+        schedule.step()
+
+
+def train_adapter(
+    model: Any, packs: Sequence[Pack], vocabulary: np.ndarray, role_tokens: list[int], seed: int, progress: bool
+) -> GraphAdapter:
+    """A new adapter in float32 for the programs in the model's config, under the plan that the model has now.
+
+    The gate first learns which program each question asks for. Then all parts learn the answer's likelihood over
+    the whole vocabulary. No held-out filler enters the fit to the embeddings.
+    """
+    devices = [] if model.device.type == "cpu" else [model.device]
+    with frozen(model), torch.enable_grad(), torch.random.fork_rng(devices, device_type=model.device.type):
+        examples = collect_examples(model, packs, torch.manual_seed(seed), progress)
+        adapter = GraphAdapter(model.config).to(model.device, torch.float32)
+        trainer, gate = _Trainer(model, adapter, examples, role_tokens), adapter.gate
+        fit_copying(adapter, model, torch.from_numpy(vocabulary[~is_held_out(vocabulary)]))
+
+        def joint_loss() -> torch.Tensor:
+            batch = trainer.draw()
+            return trainer.gate_loss(*batch) + trainer.answer_loss(*batch)
+
+        readers = unit_scale(torch.cat([examples.asking.hidden_states, examples.silent.hidden_states]))
+        words = unit_scale(trainer.embed(examples.silent.recent.unique()))
+        with _standardized(gate.reader_proj, readers, _DROPOUT), _standardized(gate.word_proj, words):
+            groups = [{"params": list(gate.parameters()), "lr": _GATE_RATE, "weight_decay": 0.1}]
+            steps = track(range(GATE_STEPS), "Training the gate", progress)
+            _descend(groups, lambda: trainer.gate_loss(*trainer.draw()), steps, GATE_STEPS)
+            with torch.no_grad():
+                batch = trainer.draw(2 * _BATCH)
+                adapter.out_proj.weight *= min(_GAINS, key=lambda gain: float(trainer.answer_loss(*batch, gain)))
+            groups = [{"params": list(gate.parameters()), "lr": _GATE_RATE / 30}] + [
+                {"params": list(layer.parameters()), "lr": _JOINT_RATE * float(layer.weight.detach().std())}
+                for layer in (adapter.write_proj, adapter.out_proj)
+            ]
+            _descend(groups, joint_loss, track(range(JOINT_STEPS), "Training the adapter", progress), JOINT_STEPS)
+    return adapter.eval()
