@@ -10,8 +10,9 @@ import typer
 from strata.cli import common
 from strata.eval.perplexity import KL_DOCUMENTS
 from strata.eval.report import Report
+from strata.eval.semantic.confirmation import DEFAULT_CASES
 from strata.eval.statistics import DEFAULT_MARGIN
-from strata.workflows.confirmation_options import DEFAULT_DOCUMENTS, SEMANTIC_EXAMPLES
+from strata.workflows.confirmation_options import DEFAULT_DOCUMENTS
 
 
 def _flags(
@@ -28,6 +29,9 @@ def _flags(
         typer.Option(help="Check recall on only the first so many.", show_default="all; none with --release"),
     ] = None,
     kl_documents: Annotated[int, typer.Option(help="Take the KL on the first so many.")] = KL_DOCUMENTS,
+    semantic_examples: Annotated[
+        int | None, typer.Option(help="Semantic cases. They need a graph adapter.", show_default=str(DEFAULT_CASES))
+    ] = None,
     context: common.Context = None,
     margin: common.Margin = DEFAULT_MARGIN,
     text_column: common.TextColumn = None,
@@ -46,9 +50,6 @@ def _flags(
     key_map: common.KeyMap = None,
     max_perplexity: Annotated[
         float | None, common.release_option("The dense checkpoint must stay below this.", "worked out")
-    ] = None,
-    semantic_examples: Annotated[
-        int | None, common.release_option("Semantic cases. They need a graph adapter.", str(SEMANTIC_EXAMPLES))
     ] = None,
     store: common.Store = None,
     no_store: common.NoStore = False,

@@ -20,3 +20,13 @@ app.command("retrieval")(
         without=["retrieval_documents", "kl_documents", "margin", "max_perplexity", "semantic_examples"],
     )
 )
+app.command("semantic")(
+    confirming_command(
+        workflows.evaluate_semantic,
+        "Ask for the roles of events beyond the window, under five controls. --data may be a CoNLL-U file.",
+        without=[
+            *("reference", "reference_revision", "trust_remote_code", "release", "key_map", "max_perplexity"),
+            *("retrieval_documents", "kl_documents", "margin", "skip_selection_documents"),
+        ],
+    )
+)

@@ -13,6 +13,9 @@ def localize(
     model: common.Model,
     out: common.Out,
     fraction: Annotated[float, typer.Option(help="The share of KV heads to make local.")] = 0.25,
+    graph_heads: Annotated[
+        int, typer.Option(help="So many of them are final-layer heads, kept for `strata graph train`.")
+    ] = 0,
     window: common.Window = None,
     sinks: common.Sinks = None,
     context: common.Context = None,
@@ -46,6 +49,7 @@ def localize(
         model,
         out,
         fraction=fraction,
+        graph_heads=graph_heads,
         window=window,
         sinks=sinks,
         context=context,

@@ -22,6 +22,7 @@ def _dispatch(args: Sequence[str] | None) -> int:
     from strata.cli.confirm import confirm
     from strata.cli.convert import convert
     from strata.cli.eval import app as evaluations
+    from strata.cli.graph import app as graphs
     from strata.cli.localize import localize
     from strata.cli.push import push
     from strata.cli.verify import verify
@@ -35,6 +36,7 @@ def _dispatch(args: Sequence[str] | None) -> int:
     app.command()(push)
     app.command("confirm")(confirm)
     app.add_typer(evaluations, name="eval")
+    app.add_typer(graphs, name="graph")
     try:
         typer.main.get_command(app).main(args, prog_name="strata")
     except SystemExit as stop:

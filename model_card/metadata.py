@@ -4,7 +4,10 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from strata.convert.credit import Credit
 from strata.eval.report import Report
+from strata.eval.semantic.controls import CONTROLS
 from strata.model_card.escaping import one_line
+from strata.model_card.graph_summary import COUNT_NAMES
+from strata.model_card.summary import semantic_text
 
 
 def _results(report: Report) -> list[EvalResult]:
@@ -16,7 +19,11 @@ def _results(report: Report) -> list[EvalResult]:
         values["perplexity_ratio_upper", "Upper end of that ratio's 95% interval"] = ppl.interval[1]
     if report.retrieval and report.retrieval.retained is not None:
         values["recall_retained", "Recall beyond the window, over the reference's"] = report.retrieval.retained
-    text = report.provenance["data"]["confirmation"] if values else {}
+    rows = [(report.provenance["data"]["confirmation"], *metric, value) for metric, value in values.items()]
+    if (semantic := report.semantic) and semantic.cases:
+        for name in CONTROLS:
+            share, words = getattr(semantic, name) / semantic.cases, f"Semantic cases right, {COUNT_NAMES[name]}"
+            rows.append((semantic_text(report), f"semantic_{name}", words, share))
     return [
         EvalResult(
             task_type="text-generation",
@@ -26,7 +33,7 @@ def _results(report: Report) -> list[EvalResult]:
             metric_name=name,
             metric_value=round(value, 6),
         )
-        for (kind, name), value in values.items()
+        for text, kind, name, value in rows
     ]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from strata.eval.report import Report
 from strata.eval.statistics import MIN_DOCUMENTS, Perplexities
 from strata.model_card.escaping import plain
+from strata.model_card.graph_summary import COUNT_NAMES, count_text
 from strata.model_card.summary import summarize
 
 _COLUMNS = ["Documents", "Tokens", "Reference", "Candidate", "Ratio", "95% interval"]
@@ -38,9 +39,10 @@ def render_page(report: Report, plots: dict[str, str]) -> str:
     """`plots` maps each picture's file name to its title."""
     facts = report.provenance
     reference = plain(facts["reference"]["name"]) if "reference" in facts else "the same weights with every head global"
+    compared = f"Reference: {reference}. " if report.perplexity or report.retrieval else ""
     parts = [
         f"# Confirmation of {plain(facts['source']['name'])}",
-        f"Reference: {reference}. Text: {plain(facts['data']['confirmation']['name'])}.",
+        f"{compared}Text: {plain(facts['data']['confirmation']['name'])}.",
         _table(["", ""], summarize(report)),
     ]
     if ppl := report.perplexity:
@@ -58,6 +60,11 @@ def render_page(report: Report, plots: dict[str, str]) -> str:
             "## Recall by distance",
             _table(["Distance", "Tokens", "Reference", "Candidate", "Retained"], distances),
         ]
+    if (semantic := report.semantic) and semantic.cases:
+        kinds = {"Cases": semantic, "Two steps": semantic.two_step, "New wording": semantic.new_wording}
+        columns = {label: counts for label, counts in kinds.items() if counts}
+        rows = [[words, *(count_text(c, name) for c in columns.values())] for name, words in COUNT_NAMES.items()]
+        parts += ["## Semantic cases", _table(["Control", *columns], rows)]
     parts += ["## Plots", *(f"![{title}]({name})" for name, title in plots.items())]
     parts += ["## Provenance", _table(["", ""], _provenance(report)), "`report.json` has each document's hashes."]
     return "\n\n".join(parts) + "\n"

@@ -1,5 +1,6 @@
 """Rendering README.md for a finished folder."""
 
+import json
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from strata.convert.fast_tokenizer import FAST_FOLDER
 from strata.convert.release.layout import RELEASE_ID
 from strata.eval.kv import KVResult
 from strata.eval.report import Report
+from strata.eval.semantic.wording import role_words
 from strata.model_card.escaping import plain
 from strata.model_card.head_map import HEAD_MAP
 from strata.model_card.metadata import card_data
@@ -30,6 +32,16 @@ def _saved_by_length(kv: KVResult, positions: int) -> list[tuple[str, str, str, 
     return rows
 
 
+def _graph_example(config: StrataConfig) -> dict[str, str] | None:
+    """For one of the model's own roles. They are the user's text, so here they become string literals."""
+    if not (roles := [program[0] for program in config.programs if len(program) == 1]):
+        return None
+    word = role_words(config.graph_roles)[roles[0]]
+    statement, question = f"Sale 7 had {word} Anna.", f"\nThe {word} of sale 7 was"
+    values = {"roles": {roles[0]: "n1"}, "statement": statement, "question": question}
+    return {name: json.dumps(value) for name, value in values.items()}
+
+
 def render_card(report: Report, config: StrataConfig, files: Collection[str]) -> ModelCard:
     """`files` are the names in the folder. Every text that a user or a source chose goes through `plain`."""
     credit, facts, kv = Credit.of(config), report.provenance, report.kv
@@ -46,6 +58,9 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         if "reference" in facts
         else "the same weights with every head global",
         data=plain(facts.get("data", {}).get("confirmation", {}).get("name", "")),
+        is_compared=bool(report.perplexity or report.retrieval),
+        has_adapter=bool(config.programs),
+        example=_graph_example(config),
         kv=kv,
         dtype=plain(kv.dtype),
         positions=config.max_position_embeddings,

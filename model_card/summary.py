@@ -1,8 +1,11 @@
 """A report in words."""
 
+from typing import Any
+
 from strata.eval.report import Report
 from strata.eval.retrieval import RetrievalResult
 from strata.layout_strata import LOCAL_GRAPH
+from strata.model_card.graph_summary import adapter_rows, attribution_rows, semantic_rows
 from strata.model_card.release_summary import import_rows, release_rows
 
 
@@ -31,6 +34,21 @@ def _recall(report: Report, result: RetrievalResult) -> str:
     )
 
 
+def semantic_text(report: Report) -> dict[str, Any]:
+    """What the provenance says of the text behind the semantic cases."""
+    return dict(report.provenance.get("data", {}).get("semantic", {}))
+
+
+def _graph_state(report: Report) -> str:
+    text, cases = f"{report.kv.graph_node_bytes:,} bytes a node", report.semantic
+    if not cases or not cases.nodes:
+        return text
+    return (
+        f"{text}; {size(cases.graph_bytes)} for the {cases.nodes} nodes of the fullest window, beside "
+        f"{size(report.kv.needed_bytes)} of token KV"
+    )
+
+
 def summarize(report: Report) -> list[tuple[str, str]]:
     """Labels and plain text, one pair for each thing that the report says."""
     kv, local = report.kv, report.kv.local_heads + report.kv.graph_heads
@@ -46,6 +64,10 @@ def summarize(report: Report) -> list[tuple[str, str]]:
             f"{kv.dtype})",
         ),
     ]
+    if kv.graph_node_bytes:
+        rows.append(("Graph state", _graph_state(report)))
+    if report.adapter:
+        rows += adapter_rows(report.adapter)
     if check := report.conversion:
         rows.append(("Conversion", f"all-global logits within {check.max_logit_difference:.1e} of the source's"))
     if report.imported:
@@ -72,7 +94,9 @@ def summarize(report: Report) -> list[tuple[str, str]]:
     if report.retrieval:
         rows.append(("Recall", _recall(report, report.retrieval)))
     if report.semantic:
-        rows.append(("Semantic", f"not run: {report.semantic.not_run}"))
+        rows += semantic_rows(report.semantic, semantic_text(report).get("name", ""))
+    if report.attribution:
+        rows += attribution_rows(report.attribution)
     if verdict := report.verdict:
         rows.append(("Verdict", "PASSED" if verdict.passed else f"FAILED: {' '.join(verdict.reasons)}"))
         rows += [("Try", advice) for advice in verdict.advice]

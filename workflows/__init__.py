@@ -1,5 +1,6 @@
-from strata.workflows.confirmation import confirm, evaluate_perplexity, evaluate_retrieval
+from strata.workflows.confirmation import confirm, evaluate_perplexity, evaluate_retrieval, evaluate_semantic
 from strata.workflows.conversion import convert_model
+from strata.workflows.graph_training import train_graph
 from strata.workflows.importing import preview_import
 from strata.workflows.localization import localize
 from strata.workflows.publishing import push
@@ -10,8 +11,10 @@ __all__ = [
     "convert_model",
     "evaluate_perplexity",
     "evaluate_retrieval",
+    "evaluate_semantic",
     "localize",
     "preview_import",
     "push",
+    "train_graph",
     "verify",
 ]

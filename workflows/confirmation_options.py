@@ -10,11 +10,11 @@ import torch
 from strata.corpus import Data, DocumentSource
 from strata.errors_strata import StrataError
 from strata.eval.perplexity import KL_DOCUMENTS
+from strata.eval.semantic.confirmation import DEFAULT_CASES
 from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
 from strata.workflows.options import check_at_least, check_seed
 
 DEFAULT_DOCUMENTS = 470
-SEMANTIC_EXAMPLES = 2000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,6 +66,10 @@ class Options:
             raise StrataError("--key-map and --max-perplexity apply only with --release.")
         if self.release is not None and (self.data is not None or self.reference is not None):
             raise StrataError("--release brings its own windows and reference, so leave out --data and --reference.")
+
+    @property
+    def cases(self) -> int:
+        return self.semantic_examples or DEFAULT_CASES
 
     @property
     def text(self) -> Data:

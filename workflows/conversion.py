@@ -16,7 +16,7 @@ from strata.eval.report import Report
 from strata.eval.stored_report import read_confirmation
 from strata.workflows.finishing import describe_source, gather_credit, provenance, write_folder
 from strata.workflows.importing import import_release, open_for_import
-from strata.workflows.options import check_at_least, choose_plan, inherited_import, set_default_window
+from strata.workflows.options import check_at_least, choose_plan, inherited_sections, set_default_window
 
 
 def convert_model(
@@ -81,7 +81,7 @@ def convert_model(
     result = Report(
         kv=kv_size(source.config, source.choose_context(None), converted.model.dtype),
         provenance=facts,
-        imported=inherited_import(source),
         notes=[] if source.tokenizer is not None else ["The source has no tokenizer, so this folder has none."],
+        **inherited_sections(source),
     )
     return write_folder(destination, converted, chosen, result, notices, confirmation)

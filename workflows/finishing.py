@@ -54,6 +54,7 @@ def _with_confirmation(report: Report, confirmation: Report) -> Report:
         provenance=confirmation.provenance | {"source": report.provenance["source"]},
         conversion=report.conversion,
         imported=report.imported,
+        adapter=report.adapter or confirmation.adapter,
         notes=list(dict.fromkeys(report.notes + confirmation.notes)),
     )
 

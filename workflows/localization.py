@@ -1,7 +1,6 @@
 """The job behind `strata localize`: convert, audit, select, confirm, write."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,6 +10,7 @@ from strata.convert.folder import Destination
 from strata.convert.plan import Plan, Selection
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, DocumentSource, WindowMaker, split_corpus
+from strata.errors_strata import StrataError
 from strata.eval.kv import kv_size
 from strata.eval.pair import Pair
 from strata.eval.perplexity import confirm_perplexity
@@ -20,16 +20,27 @@ from strata.eval.report import Report
 from strata.eval.retrieval import confirm_retrieval, ordinary_tokens
 from strata.eval.runner import Runner
 from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
-from strata.quotient.audit import audit_heads
-from strata.quotient.selection import METHOD, local_head_count, select_heads, to_head_modes
+from strata.quotient.audit import audit_heads, audit_length
+from strata.quotient.programs import check_graph_heads
+from strata.quotient.selection import (
+    METHOD,
+    final_layer,
+    local_head_count,
+    select_heads,
+    to_head_modes,
+    with_graph_heads,
+)
 from strata.workflows.finishing import describe_source, gather_credit, provenance, write_folder
-from strata.workflows.notes import describe_documents, recall_notes, text_notes
-from strata.workflows.options import check_at_least, check_seed, inherited_import, open_store, set_default_window
+from strata.workflows.notes import adapter_notes, describe_documents, recall_notes, text_notes
+from strata.workflows.options import (
+    check_at_least,
+    check_seed,
+    inherited_sections,
+    open_store,
+    other_part,
+    set_default_window,
+)
 from strata.workflows.verdict import judge
-
-# The audit's cost grows with the square of its length, and a few windows' worth already shows who reads far back.
-_AUDIT_CONTEXT = 4096
-_AUDIT_WINDOWS = 4
 
 
 def localize(
@@ -37,6 +48,7 @@ def localize(
     out: str | Path,
     *,
     fraction: float = 0.25,
+    graph_heads: int = 0,
     window: int | None = None,
     sinks: int | None = None,
     context: int | None = None,
@@ -70,6 +82,7 @@ def localize(
     Raises:
         StrataError: On bad input. Nothing is written then.
     """
+    check_at_least("--graph-heads", graph_heads, 0)
     check_at_least("--window", window, 1)
     check_at_least("--sinks", sinks, 0)
     check_at_least("--context", context, 1)
@@ -81,11 +94,14 @@ def localize(
     runner = Runner(open_store(store), progress=progress)
     destination = Destination(out, overwrite, inputs=[model, data, calibration_data, runner.store.folder])
     confirming = Data(data, text_column, language_column, sample_by, split, data_config, data_revision, streaming)
-    calibrating = _calibration_source(confirming, calibration_data, calibration_split, calibration_config)
+    calibrating = other_part(confirming, calibration_data, calibration_split, calibration_config)
 
     source = open_source(model, revision)
     config, tokenizer = source.config, source.tokenizer
     count = local_head_count(fraction, config.num_hidden_layers * config.kv_heads)
+    check_graph_heads(graph_heads, config)
+    if graph_heads > count:
+        raise StrataError(f"--graph-heads {graph_heads} is more than the {count} local heads of --fraction {fraction}.")
     set_default_window(source, context)
     Plan.of(config).with_window(window, sinks).apply(config)
     context = source.choose_context(context)
@@ -96,17 +112,17 @@ def localize(
         maker, confirming, calibrating, confirm=documents, calibrate=calibration_documents, at_least=MIN_DOCUMENTS
     )
 
-    notices, imported = gather_credit(source), inherited_import(source)
+    notices, earlier = gather_credit(source), inherited_sections(source)
     converted = load_converted(source, chosen_dtype)
     network, stored_dtype = converted.model, converted.model.dtype
     weights = weights_sha256(network)
     place(network, device, chosen_dtype)
     measured_dtype = network.dtype
 
-    audit_context = min(context, max(_AUDIT_CONTEXT, _AUDIT_WINDOWS * config.local_window + config.sink_tokens))
+    audit_context, layers = audit_length(config, context), config.num_hidden_layers
     audit = audit_heads(network, [w.tokens[:audit_context] for w in calibration], seed=seed, progress=progress)
-    local = select_heads(audit.fisher, count)
-    network.set_head_modes(to_head_modes(local, config.num_hidden_layers))
+    local = select_heads(audit.fisher, count, final_layer(len(audit.fisher), layers), graph_heads)
+    network.set_head_modes(with_graph_heads(to_head_modes(local, layers), graph_heads))
     used = [digest for document in calibration for digest in document.hashes]
     plan = Plan.of(config, Selection(METHOD, fraction, audit.estimated_kl(local), seed, audit_context, weights, used))
 
@@ -128,17 +144,8 @@ def localize(
         | {"seed": seed, "dtype": dtype_name(measured_dtype), "data": texts},
         perplexity=perplexity,
         retrieval=retrieval,
-        imported=imported,
         verdict=judge(kv, perplexity, retrieval),
-        notes=text_notes(confirming, maker, counts) + recall_notes(retrieval),
+        notes=text_notes(confirming, maker, counts) + recall_notes(retrieval) + adapter_notes(config),
+        **earlier,
     )
     return write_folder(destination, converted, plan, report, notices)
-
-
-def _calibration_source(data: Data, source: DocumentSource, split: str | None, config: str | None) -> Data | None:
-    """None shares out the documents of `data`. A split or config alone names another part of the same dataset."""
-    if source is not None:
-        return replace(data, source=source, split=split, config=config, revision=None, language_column=None)
-    if split is None and config is None:
-        return None
-    return replace(data, split=split or data.split, config=config or data.config, language_column=None)

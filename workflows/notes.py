@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+from strata.configuration_strata import StrataConfig
 from strata.convert.findings import count_modes
 from strata.convert.plan import Plan
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.retrieval import MIN_REFERENCE, RetrievalResult
+from strata.eval.semantic.results import MIN_TYPED, SemanticResult
 
 NO_ADAPTER = (
     "The release's graph adapter is not imported, since its inner design is not published. `strata graph train` makes "
-    "one, in versions of Strata that read graphs; this one does not."
+    "one."
 )
 _REASONS = {"selection": "used to select the plan"}
 
@@ -48,6 +50,22 @@ def recall_notes(retrieval: RetrievalResult | None) -> list[str]:
     return [
         f"The reference itself recalls less than {MIN_REFERENCE} of the repeated tokens, so recall gets no verdict."
     ]
+
+
+def adapter_notes(config: StrataConfig) -> list[str]:
+    """For a job that has changed the plan, and run no semantic case."""
+    if config.programs:
+        return ["The graph adapter was trained under another plan. `strata eval semantic` checks it under this one."]
+    return []
+
+
+def semantic_notes(result: SemanticResult) -> list[str]:
+    notes = []
+    if result.cases < result.requested:
+        notes.append(f"The graphs gave {result.cases} of the {result.requested} semantic cases asked for.")
+    if result.passed and result.intervals["typed"][0] < MIN_TYPED:
+        notes.append(f"The typed share passes, but on {result.cases} cases its interval reaches below {MIN_TYPED}.")
+    return notes
 
 
 def import_notes(result: ImportResult, plan: Plan, unused_rows: list[str]) -> list[str]:

@@ -1,12 +1,15 @@
 """The defaults that jobs share, and the checks of their options."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from strata.convert.plan import Plan, read_plan
-from strata.convert.release.importer import ImportResult
-from strata.convert.source import Source
+from strata.convert.source import Source, open_source
+from strata.corpus import Data, DocumentSource
 from strata.errors_strata import StrataError
+from strata.eval.report import Report
 from strata.eval.store import Store, default_store
 from strata.eval.stored_report import read_report
 
@@ -29,6 +32,15 @@ def open_store(store: str | os.PathLike[str] | bool) -> Store:
     return Store((default_store() if store else None) if isinstance(store, bool) else store)
 
 
+def other_part(data: Data, source: DocumentSource, split: str | None, config: str | None) -> Data | None:
+    """A job's second text. None shares out `data`. A split or config alone names another part of the same dataset."""
+    if source is not None:
+        return replace(data, source=source, split=split, config=config, revision=None, language_column=None)
+    if split is None and config is None:
+        return None
+    return replace(data, split=split or data.split, config=config or data.config, language_column=None)
+
+
 def set_default_window(source: Source, context: int | None = None) -> None:
     """Put the default window and sinks in the source's config. A Strata source has its own, for its own context."""
     if not source.is_strata or context is not None:
@@ -48,7 +60,31 @@ def choose_plan(source: Source, plan_file: str | Path | None) -> Plan:
     return Plan.of(source.config)
 
 
-def inherited_import(source: Source) -> ImportResult | None:
-    """How a Strata source's weights were read from the release. What was assumed then holds for every copy."""
+def open_planned(
+    model: str | Path, revision: str | None, context: int | None, plan_file: str | Path | None = None
+) -> tuple[Source, Plan]:
+    """A source under `plan_file`, or else under its own plan. A Strata source keeps its window at any context."""
+    source = open_source(model, revision)
+    if not source.is_strata:
+        set_default_window(source, context)
+    plan = choose_plan(source, plan_file)
+    plan.apply(source.config)
+    return source, plan
+
+
+def stored_report(source: Source) -> Report | None:
+    """The report in a Strata source's folder."""
     path = source.find_file("report.json") if source.is_strata else None
-    return read_report(path).imported if path else None
+    return read_report(path) if path else None
+
+
+def inherited_sections(source: Source) -> dict[str, Any]:
+    """How a Strata source's weights were imported, and its adapter trained. That holds for every copy of them."""
+    report = stored_report(source)
+    return {"imported": report.imported, "adapter": report.adapter} if report else {}
+
+
+def training_hashes(source: Source) -> list[str] | None:
+    """Of the documents or sentences that trained the source's adapter. None if its folder does not say."""
+    report = stored_report(source)
+    return report.adapter.document_hashes if report and report.adapter else None

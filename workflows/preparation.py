@@ -12,7 +12,7 @@ from strata.convert.checkpoint import weights_sha256
 from strata.convert.plan import Plan
 from strata.convert.pretrained import Pretrained
 from strata.convert.release.layout import DENSE
-from strata.convert.source import Source, load_converted, open_source
+from strata.convert.source import Source, load_converted
 from strata.corpus import WindowMaker, Windows
 from strata.errors_strata import StrataError
 from strata.eval.kv import kv_size
@@ -24,13 +24,15 @@ from strata.eval.release import Record
 from strata.eval.report import Report
 from strata.eval.retrieval import ordinary_tokens
 from strata.eval.runner import Processes
+from strata.eval.semantic.confirmation import CaseSet
 from strata.eval.statistics import MIN_DOCUMENTS
 from strata.workflows.confirmation_options import Options
 from strata.workflows.finishing import describe_source, provenance
 from strata.workflows.notes import describe_documents, text_notes
-from strata.workflows.options import choose_plan, set_default_window
+from strata.workflows.options import open_planned
 from strata.workflows.reference import check_reference
 from strata.workflows.release_reference import ReleaseReference
+from strata.workflows.semantic import cases_for_adapter
 
 
 class Prepared(NamedTuple):
@@ -39,6 +41,7 @@ class Prepared(NamedTuple):
     vocabulary: np.ndarray  # the ids for recall probes
     report: Report
     record: Record | None  # with --release
+    cases: CaseSet | None  # if they were asked for, and the model has an adapter
 
 
 class _Reference(NamedTuple):
@@ -51,11 +54,7 @@ class _Reference(NamedTuple):
 
 
 def _open_candidate(model: str | Path, options: Options) -> tuple[Source, Plan]:
-    source = open_source(model, options.revision)
-    if not source.is_strata:
-        set_default_window(source, options.context)
-    plan = choose_plan(source, options.plan)
-    plan.apply(source.config)
+    source, plan = open_planned(model, options.revision, options.context, options.plan)
     if (options.reference, options.release) == (None, None) and not source.config.layout.has_local_heads:
         raise StrataError(
             f"Every head of {source.location} is global, so it is its own reference and there is nothing to confirm. "
@@ -92,7 +91,7 @@ def _load_pair(
 
 
 def prepare(
-    model: str | Path, options: Options, processes: Processes, device: torch.device, retrieval: bool
+    model: str | Path, options: Options, processes: Processes, device: torch.device, retrieval: bool, semantic: bool
 ) -> Prepared:
     dtype, data, release = parse_dtype(options.dtype), options.text, None
     # The weights come last, since most mistakes show without them.
@@ -113,9 +112,14 @@ def prepare(
     with waiting("Reading documents", options.progress and processes.is_main):
         windows = maker.take(data, options.documents, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
     record = release.record(config, len(windows), context) if release else None
+    held_out = None
+    if semantic and config.programs:
+        held_out = cases_for_adapter(source, data, windows, context, options)
     pair, loaded_dtype = _load_pair(source, reference, used, device, dtype)
 
-    facts = provenance(describe_source(source), pair.candidate.weights, plan, device, processes.count) | {
+    facts: dict[str, Any] = provenance(
+        describe_source(source), pair.candidate.weights, plan, device, processes.count
+    ) | {
         "seed": options.seed,
         "dtype": dtype_name(pair.candidate.model.dtype),
         "data": {"confirmation": describe_documents(data, windows), "passed_over": dict(maker.passed_over)},
@@ -130,5 +134,8 @@ def prepare(
     notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)})
     if pair.candidate.layout and plan.selection is None:
         notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
+    if held_out is not None:
+        facts["data"]["semantic"], notes = held_out.description, notes + held_out.notes
     report = Report(kv=kv_size(config, context, loaded_dtype), provenance=facts, notes=notes)
-    return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record)
+    cases = held_out.cases if held_out else None
+    return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases)

@@ -17,7 +17,7 @@ from strata.corpus import Data
 from strata.errors_strata import StrataError
 from strata.eval.release import Record
 from strata.layout_strata import GLOBAL
-from strata.workflows.options import inherited_import
+from strata.workflows.options import inherited_sections
 
 _RECORDED = re.compile("(?:.*_)?(?:dense_(?:ppl|perplexity)|(?:ppl|perplexity)_dense)")
 _PARTIAL = re.compile(r".*(?:language|lang|bucket|band|position|replication|\d+k|\d{4}).*")
@@ -25,7 +25,7 @@ _PARTIAL = re.compile(r".*(?:language|lang|bucket|band|position|replication|\d+k
 
 def _recorded_key_map(source: Source) -> KeyMap:
     """The dense checkpoint most likely needs the key map that the export did."""
-    imported = inherited_import(source)
+    imported = inherited_sections(source).get("imported")
     return parse_key_map(imported.key_map, "report.json") if imported and imported.key_map else KeyMap()
 
 

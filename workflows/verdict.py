@@ -5,6 +5,7 @@ from strata.eval.perplexity import PerplexityResult
 from strata.eval.release import ReleaseResult
 from strata.eval.report import Verdict
 from strata.eval.retrieval import RetrievalResult
+from strata.eval.semantic.results import SemanticResult
 
 
 def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: RetrievalResult | None) -> Verdict | None:
@@ -50,3 +51,12 @@ def judge_import(verdict: Verdict, perplexity: PerplexityResult, release: Releas
         return verdict
     advice = "Check each place and assumption that `strata convert --dry-run` prints, and correct it with --key-map."
     return Verdict(False, reasons, [advice])
+
+
+def judge_semantic(verdict: Verdict | None, semantic: SemanticResult) -> Verdict:
+    """`verdict`, if other checks gave one, together with that of the semantic cases."""
+    verdict = verdict or Verdict(True, [], [])
+    if semantic.passed:
+        return verdict
+    advice = "An adapter for this plan and this kind of text: `strata graph train`, with more --training-examples."
+    return Verdict(False, verdict.reasons + semantic.failures, [*verdict.advice, advice])

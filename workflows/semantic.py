@@ -1,0 +1,136 @@
+"""The semantic part of a job: held-out cases for a model's adapter, and their place in the report."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from strata.convert.checkpoint import weights_sha256
+from strata.convert.source import Source, load_converted
+from strata.corpus import Data, Sentence, Window, WindowMaker, Windows, read_conllu
+from strata.corpus.treebank import is_treebank
+from strata.errors_strata import StrataError
+from strata.eval.kv import kv_size
+from strata.eval.placement import dtype_name, parse_dtype, place
+from strata.eval.progress import waiting
+from strata.eval.report import Report
+from strata.eval.retrieval import ordinary_tokens
+from strata.eval.runner import Runner
+from strata.eval.semantic.cases import CaseSource
+from strata.eval.semantic.confirmation import CaseSet, check_adapter, confirm_semantic
+from strata.eval.semantic.generated import GeneratedCases
+from strata.eval.semantic.real import TreebankCases
+from strata.eval.semantic.wording import Program
+from strata.eval.store import digest
+from strata.workflows.confirmation_options import Options
+from strata.workflows.finishing import describe_source, provenance
+from strata.workflows.notes import describe_documents, semantic_notes, text_notes
+from strata.workflows.options import open_planned, training_hashes
+from strata.workflows.verdict import judge_semantic
+
+# What cases are made of: documents for generated events, or the sentences of a treebank.
+Material = Windows | list[Sentence]
+
+
+class HeldOut(NamedTuple):
+    cases: CaseSet
+    description: dict[str, Any]
+    notes: list[str]
+
+
+def needs_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+    if source.tokenizer is None:
+        raise StrataError(f"{source.location} has no tokenizer, and semantic cases are text. Save one beside it.")
+    return source.tokenizer
+
+
+def hashes_of(item: Window | Sentence) -> tuple[str, ...]:
+    return (item.digest,) if isinstance(item, Sentence) else item.hashes
+
+
+def case_source(
+    source: Source, programs: Sequence[Program], material: Material, name: str, held_out: bool
+) -> CaseSource:
+    tokenizer = needs_tokenizer(source)
+    if isinstance(material, Windows):
+        return GeneratedCases(tokenizer, programs, material, ordinary_tokens(tokenizer, source.config), held_out)
+    return TreebankCases(tokenizer, programs, material, name)
+
+
+def held_out_cases(
+    source: Source,
+    programs: Sequence[Program],
+    data: Data,
+    material: Material,
+    trained_on: Sequence[str] | None,
+    context: int,
+    count: int,
+    seed: int,
+) -> HeldOut:
+    """Cases from the part of `material` that did not train the adapter. `trained_on` is None if that is unknown."""
+    used, total, notes = frozenset(trained_on or ()), len(material), []
+    if isinstance(material, Windows):
+        unit, material = "documents", Windows(window for window in material if used.isdisjoint(window.hashes))
+        description = describe_documents(data, material)
+    else:
+        unit, material = "sentences", [sentence for sentence in material if sentence.digest not in used]
+        digests = digest([sentence.digest for sentence in material])
+        description = {"name": data.name, "hub_id": None, "sentences": len(material), "sentences_sha256": digests}
+    if not material:
+        raise StrataError(f"All {total} {unit} of {data.name} trained this adapter, so they cannot confirm it.")
+    if trained_on is None:
+        notes.append("The folder does not record what trained the adapter, so an overlap cannot be ruled out.")
+    elif len(material) < total:
+        notes.append(f"The semantic cases pass over {total - len(material)} {unit} that trained the adapter.")
+    cases = case_source(source, programs, material, data.name, held_out=True)
+    return HeldOut(CaseSet.make(cases, source.config, context, count, seed), description, notes)
+
+
+def cases_for_adapter(source: Source, data: Data, material: Material, context: int, options: Options) -> HeldOut:
+    """`held_out_cases` for the adapter that the source has."""
+    programs, trained_on = source.config.programs, training_hashes(source)
+    return held_out_cases(source, programs, data, material, trained_on, context, options.cases, options.seed)
+
+
+def add_semantic(
+    report: Report, model: Any, cases: CaseSet, runner: Runner, seed: int
+) -> tuple[Report, list[np.ndarray]]:
+    """Score the cases. Returns the report with their section and verdict, and the scores behind that."""
+    result, scores = confirm_semantic(model, cases, runner, seed=seed, weights=report.provenance["weights_sha256"])
+    # As the token KV beside it: in the dtype that the model is stored in, not the one that it was measured in.
+    result = replace(result, graph_bytes=result.nodes * report.kv.graph_node_bytes)
+    verdict, notes = judge_semantic(report.verdict, result), report.notes + semantic_notes(result)
+    return replace(report, semantic=result, verdict=verdict, notes=notes), scores
+
+
+def run_semantic(model: str | Path, options: Options, runner: Runner, device: torch.device) -> Report:
+    dtype, data, processes = parse_dtype(options.dtype), options.text, runner.processes
+    source, plan = open_planned(model, options.revision, options.context, options.plan)
+    check_adapter(source.config, source.location)
+    context = source.choose_context(options.context)
+    maker = WindowMaker(needs_tokenizer(source), context, source.config.vocab_size)
+    with waiting("Making cases", options.progress and processes.is_main):
+        material: Material = (
+            read_conllu(str(data.source))
+            if is_treebank(data.source)
+            else maker.take(data, options.documents, 1, "semantic cases need one")
+        )
+        cases, description, notes = cases_for_adapter(source, data, material, context, options)
+    network = load_converted(source, dtype).model
+    weights, kv = weights_sha256(network), kv_size(source.config, context, network.dtype)
+    place(network, device, dtype)
+    processes.check_same("documents", digest(description))
+    processes.check_same("weights, plan or dtype", (weights, plan.sha256, str(network.dtype)))
+    processes.check_same("options", (options.seed, options.cases))
+
+    facts = provenance(describe_source(source), weights, plan, device, processes.count) | {
+        "seed": options.seed,
+        "dtype": dtype_name(network.dtype),
+        "data": {"confirmation": description, "semantic": description, "passed_over": dict(maker.passed_over)},
+    }
+    report = Report(kv=kv, provenance=facts, notes=text_notes(data, maker, {}) + notes)
+    return add_semantic(report, network, cases, runner, options.seed)[0]
