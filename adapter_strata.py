@@ -58,7 +58,8 @@ class GraphAdapter(nn.Module):
         weights = self.gate(hidden_states, words, torch.minimum(lengths, own + 1)).softmax(-1)[row, head]
         weights = weights * torch.tensor(shares, dtype=weights.dtype, device=device)
         bags = torch.searchsorted(row, torch.arange(len(readers), device=device))
-        states = memory.states.values.to(weights.dtype)
+        # Autograd cannot keep states that were written in inference mode, so it gets a copy.
+        states = memory.states.values.to(weights.dtype, copy=torch.is_grad_enabled())
         return self.add(hidden_states, F.embedding_bag(slot, states, bags, mode="sum", per_sample_weights=weights))
 
     def run(

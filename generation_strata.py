@@ -11,7 +11,7 @@ from transformers import GenerationConfig, GenerationMixin
 from .cache_strata import StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
-from .memory_strata import Memories, admit
+from .memory_strata import Memories, admit, as_rows
 
 # transformers 5.17 says `past_key_values` where 5.27 says `cache`, in arguments and in outputs.
 CACHE_KEY = (
@@ -43,8 +43,7 @@ def _take_graphs(model_kwargs: dict[str, Any], config: StrataConfig, batch: int,
     if (given := model_kwargs.pop("graph", None)) is None and not held:
         return ()
     if len(cached) > batch:  # the caller's cache has a row for each beam already
-        rows = given if isinstance(given, list | tuple) else [given]
-        given, batch, copies = [graph for graph in rows for _ in range(copies)], batch * copies, 1
+        given, batch, copies = [graph for graph in as_rows(given) for _ in range(copies)], batch * copies, 1
     lengths = [model_kwargs["position_ids"].shape[-1]] * batch if mask is None else mask[::copies].sum(1).tolist()
     return tuple(row for row in admit(given, held, config, cached or (0,) * batch, lengths) for _ in range(copies))
 

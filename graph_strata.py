@@ -187,7 +187,8 @@ class PredicateGraph:
             try:
                 graph = json.loads(graph, object_pairs_hook=_JsonObject)
             except (ValueError, RecursionError) as error:
-                raise StrataError(f"The graph is not valid JSON ({error}).") from error
+                hint = " `PredicateGraph.load` reads a file." if str(graph).endswith(".json") else ""
+                raise StrataError(f"The graph is not valid JSON ({error}).{hint}") from error
         elif hasattr(graph, "scopes") and hasattr(graph, "to_dict"):
             graph = graph.to_dict()
         if isinstance(graph, Mapping):

@@ -120,6 +120,11 @@ def _extend(held: GraphMemory | None, given: Any, config: StrataConfig, cached: 
     return memory
 
 
+def as_rows(given: Any) -> list[Any]:
+    """The argument `graph=` as a list: one graph stands for a batch of one."""
+    return list(given) if isinstance(given, Sequence) and not isinstance(given, str | bytes) else [given]
+
+
 def admit(
     given: Any, held: Memories, config: StrataConfig, cached: Sequence[int], lengths: Sequence[int] | None
 ) -> Memories:
@@ -129,7 +134,7 @@ def admit(
     """
     if held and len(held) != len(cached):
         raise StrataError(f"The cache holds graphs for {len(held)} rows, but the input has {len(cached)}. Reset it.")
-    graphs = list(given) if isinstance(given, list | tuple) else [given]
+    graphs = as_rows(given)
     if given is None or (graphs and all(graph is None for graph in graphs)):
         return held
     if not config.programs:

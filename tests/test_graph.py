@@ -80,6 +80,7 @@ def test_the_gaps_that_a_table_fills_with_none_are_no_edges():
         ({"scopes": [{"event": "e", "start": 2}, {"event": "f", "start": 2}]}, "Token 2 lies in two scopes"),
         ({"version": 2, "frames": []}, "Upgrade strata-headquotient"),
         ({"format": "strata-plan"}, "This is no graph"),
+        ("graph.json", "`PredicateGraph.load` reads a file"),
         (7, "A graph must be an object"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections import UserList
 
 import pytest
 import torch
@@ -178,6 +179,20 @@ def test_a_later_turn_adds_nodes_events_and_scopes(options):
     for graph in (added, whole):
         assert torch.equal(MODEL.generate(text, graph=graph, cache=copy.deepcopy(cache), **options), expected)
     assert not torch.equal(MODEL.generate(text, cache=cache, **options), expected)
+
+
+def test_a_cache_from_inference_mode_goes_on_under_autograd():
+    model = graph_model()
+    with torch.inference_mode():
+        model(IDS[:, :24], cache=(cache := model.new_cache()), graph=simple_graph())
+    with torch.enable_grad():
+        model(IDS[:, 24:], cache=cache).logits.sum().backward()
+    assert model.model.graph_adapter.out_proj.weight.grad.abs().sum() > 0
+
+
+def test_any_sequence_holds_a_batchs_graphs():
+    ids = random_ids(2, 18)
+    assert torch.equal(MODEL(ids, graph=UserList(TWO_GRAPHS)).logits, MODEL(ids, graph=TWO_GRAPHS).logits)
 
 
 def test_a_first_graph_may_come_in_a_later_turn():
