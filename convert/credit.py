@@ -10,12 +10,12 @@ import yaml
 from huggingface_hub import RepoCard
 
 from strata.configuration_strata import StrataConfig
+from strata.corpus.documents import HUB_ID
 from strata.corpus.textfile import open_text
 from strata.errors_strata import StrataError
 
 NOTICES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")  # what the Hub accepts
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 CREDIT_KEY = "strata_credit"
 
@@ -58,7 +58,7 @@ class Credit:
 
         stated = stated if isinstance(stated, dict) else {}
         return cls(
-            base_model=first("base_model", _HUB_ID),
+            base_model=first("base_model", HUB_ID),
             license=_strings(stated.get("license"), _LICENCE_ID, lower=True),
             license_name=first("license_name", _LICENCE_ID, lower=True),
             license_link=first("license_link", rf"https?://\S+|{'|'.join(NOTICES)}"),

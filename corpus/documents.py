@@ -24,7 +24,7 @@ _JSON, _CSV, _IDS, _PLAIN = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), ("
 _FORMATS = (*_JSON, *_CSV, ".parquet", *_IDS, *_PLAIN)
 _SUPPORTED = f"Give a {', '.join(_FORMATS)} file (also gzipped), a folder of such files, or a dataset."
 _SAMPLE_BY = ("line", "paragraph", "document")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Data:
 
     @property
     def _is_hub_id(self) -> bool:
-        path = Path(self.source) if isinstance(self.source, str) and _HUB_ID.fullmatch(self.source) else None
+        path = Path(self.source) if isinstance(self.source, str) and HUB_ID.fullmatch(self.source) else None
         return path is not None and not path.exists() and _format(path) not in _FORMATS and not is_treebank(path)
 
     @property

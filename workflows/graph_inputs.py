@@ -49,8 +49,7 @@ class Inputs(NamedTuple):
 
 def _sources(options: GraphOptions) -> tuple[Data, Data | None]:
     """To train and to confirm on. None shares out the first."""
-    reading = options.text_column, options.language_column, options.sample_by, options.split
-    training = Data(options.data, *reading, options.data_config, options.data_revision, options.streaming)
+    training = options.text
     confirming = other_part(training, options.confirmation_data, options.confirmation_split, None)
     return training, confirming and replace(confirming, language_column=options.language_column)
 
@@ -96,7 +95,7 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
     asked: Material = texts.confirmation if texts and unseen is None else unseen or []
 
     hashes = list(dict.fromkeys(digest for item in taught for digest in hashes_of(item)))
-    held_out = held_out_cases(source, programs, confirmed_on, asked, hashes, context, options.semantic_examples, seed)
+    held_out = held_out_cases(source, programs, confirmed_on, asked, hashes, context, options.cases, seed)
     if texts:
         held_out = held_out._replace(notes=text_notes(confirmed_on, texts.maker, {}) + held_out.notes)
     if options.attribution and (windows := len(held_out.cases.main)) < MIN_DOCUMENTS:
