@@ -135,4 +135,6 @@ def test_the_published_reports_open_whole():
     paths = list(Path(__file__).parents[1].glob("docs/reports/*/report.json"))
     assert paths
     for path in paths:
-        assert json.loads(json.dumps(read_report(path).to_dict())) == json.loads(path.read_text())
+        stored = json.loads(path.read_text())
+        stored["kv"].setdefault("graph_node_bytes", 0)  # a report may lack a key that has a default
+        assert json.loads(json.dumps(read_report(path).to_dict())) == stored

@@ -77,9 +77,13 @@ def test_an_installed_copy_runs_the_main_job(route, source, data, tmp_path):
         script = "import strata; print(strata.__file__, *(strata.eval.load(name).module_type for name in NAMES))"
         offline = {"HF_HUB_OFFLINE": "1", "HF_EVALUATE_OFFLINE": "1", "HF_HOME": str(tmp_path / "home")}
         printed = subprocess.check_output(
-            [sys.executable, "-c", script.replace("NAMES", "('perplexity_ratio', 'token_perplexity')")],
+            [
+                sys.executable,
+                "-c",
+                script.replace("NAMES", "('perplexity_ratio', 'token_perplexity', 'semantic_execution')"),
+            ],
             cwd=tmp_path,
             env=os.environ | offline | {"PYTHONPATH": str(site)},
             text=True,
         )
-        assert printed == f"{site / 'strata' / '__init__.py'} comparison metric\n"
+        assert printed == f"{site / 'strata' / '__init__.py'} comparison metric metric\n"
