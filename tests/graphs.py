@@ -106,10 +106,10 @@ def case_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
 
 
-def save_case_source(folder):
+def save_case_source(folder, tied=True):
     """A random stock Llama with 8 query heads in 4 groups. Its context of 384 gives a window of 48."""
     sizes = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 4}
-    settings = {"vocab_size": 1200, "max_position_embeddings": 384, "tie_word_embeddings": True}
+    settings = {"vocab_size": 1200, "max_position_embeddings": 384, "tie_word_embeddings": tied}
     stock_model(**sizes, **settings, initializer_range=0.1).save_pretrained(folder)
     case_tokenizer().save_pretrained(folder)
     return folder

@@ -237,6 +237,14 @@ def test_a_half_precision_model_is_confirmed_as_it_is_stored(trained, folder, tm
     )
 
 
+@pytest.mark.usefixtures("_hasty")
+def test_a_failure_with_untied_embeddings_names_them_and_is_still_written(folder, tmp_path):
+    stock = save_case_source(tmp_path / "stock", tied=False)
+    report = strata.train_graph(stock, tmp_path / "out", data=folder / "train.jsonl", **SMALL)
+    assert (report.verdict.passed, "embeddings are not tied" in report.notes[-1]) == (False, True)
+    assert "FAILED" in (tmp_path / "out" / "README.md").read_text()
+
+
 def test_real_graphs_train_on_one_treebank_and_confirm_on_another(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "GATE_STEPS", 300)
     (tmp_path / "dev.conllu").write_text(treebank(150, propbank=False))

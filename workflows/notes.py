@@ -59,12 +59,17 @@ def adapter_notes(config: StrataConfig) -> list[str]:
     return []
 
 
-def semantic_notes(result: SemanticResult) -> list[str]:
+def semantic_notes(result: SemanticResult, config: StrataConfig) -> list[str]:
     notes = []
     if result.cases < result.requested:
         notes.append(f"The graphs gave {result.cases} of the {result.requested} semantic cases asked for.")
     if result.passed and result.intervals["typed"][0] < MIN_TYPED:
         notes.append(f"The typed share passes, but on {result.cases} cases its interval reaches below {MIN_TYPED}.")
+    if not result.passed and not config.tie_word_embeddings:
+        notes.append(
+            "This model's input and output embeddings are not tied. A read can name a token only as far as a linear "
+            "map links the two, and more training does not mend that."
+        )
     return notes
 
 

@@ -103,7 +103,7 @@ def add_semantic(
     result, scores = confirm_semantic(model, cases, runner, seed=seed, weights=report.provenance["weights_sha256"])
     # As the token KV beside it: in the dtype that the model is stored in, not the one that it was measured in.
     result = replace(result, graph_bytes=result.nodes * report.kv.graph_node_bytes)
-    verdict, notes = judge_semantic(report.verdict, result), report.notes + semantic_notes(result)
+    verdict, notes = judge_semantic(report.verdict, result), report.notes + semantic_notes(result, model.config)
     return replace(report, semantic=result, verdict=verdict, notes=notes), scores
 
 
