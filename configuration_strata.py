@@ -1,5 +1,6 @@
 """StrataConfig: the backbone's shape and the mode of every KV head."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
@@ -33,6 +34,11 @@ _SIZES = (
     "graph_state_size",
     "graph_gate_size",
 )
+
+
+def roles_of(programs: Iterable[Iterable[str]]) -> list[str]:
+    """Each once, in the order of its first use."""
+    return list(dict.fromkeys(role for program in programs for role in program))
 
 
 def _check_format(version: Any) -> None:
@@ -144,7 +150,7 @@ class StrataConfig(PreTrainedConfig):
     @property
     def graph_roles(self) -> list[str]:
         """The roles that a graph may use: those of the programs."""
-        return list(dict.fromkeys(role for program in self.programs for role in program))
+        return roles_of(self.programs)
 
     def resolve_modes(self, head_modes: Any) -> list[list[str]]:
         """A checked copy of `head_modes`, with None spelled out as all global."""

@@ -6,7 +6,7 @@ import uuid
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -135,9 +135,8 @@ def _read_item(kind: Any, item: Any, what: str) -> Any:
         return item
     _check_keys(item, [part.name for part in fields(kind)], what)
     given = {key: value for key, value in item.items() if value is not None}
-    required = fields(kind)[0]
-    if required.name not in given and required.default is MISSING:
-        raise StrataError(f'{what} has no "{required.name}".')
+    if (required := fields(kind)[0].name) not in given:
+        raise StrataError(f'{what} has no "{required}".')
     return kind(**given)
 
 

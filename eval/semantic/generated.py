@@ -7,7 +7,7 @@ from itertools import count, cycle
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from strata.configuration_strata import MAX_PROGRAM_STEPS
+from strata.configuration_strata import MAX_PROGRAM_STEPS, roles_of
 from strata.corpus import Window
 from strata.errors_strata import StrataError
 from strata.eval.semantic.cases import CaseSource, Kind
@@ -32,7 +32,8 @@ def _words(tokenizer: PreTrainedTokenizerBase, windows: Sequence[Window]) -> np.
     ids = np.unique(pairs).tolist()
     stem = tokenizer("a", add_special_tokens=False)["input_ids"]
     spelled = tokenizer.batch_decode([[*stem, token] for token in ids], clean_up_tokenization_spaces=False)
-    pieces = dict(zip(ids, (text.removeprefix(str(tokenizer.decode(stem))) for text in spelled), strict=True))
+    prefix = str(tokenizer.decode(stem))
+    pieces = {token: text.removeprefix(prefix) for token, text in zip(ids, spelled, strict=True)}
     begins = [t for t, piece in pieces.items() if piece[:1] == " " and piece[_SHORTEST_WORD:] and piece[1:].isalpha()]
     ends = [token for token, piece in pieces.items() if not piece[:1].isalnum()]
     return np.unique(pairs[np.isin(pairs[:, 0], begins) & np.isin(pairs[:, 1], ends), 0])
@@ -55,7 +56,7 @@ class GeneratedCases(CaseSource):
         held_out: bool,
     ) -> None:
         self.programs, self._windows = list(programs), windows
-        self._known = list(dict.fromkeys(role for program in programs for role in program))
+        self._known = roles_of(programs)
         # A model with few programs still meets events of full size. The other roles stand in the text alone.
         padding = [role for role in DEFAULT_ROLES if role not in self._known]
         self._roles = self._known + padding[: max(max(FILLED_ROLES) - len(self._known), 0)]

@@ -6,6 +6,7 @@ from itertools import chain, cycle, islice
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from strata.configuration_strata import roles_of
 from strata.corpus.treebank import Sentence, count_roles
 from strata.errors_strata import StrataError
 from strata.eval.runner import naming
@@ -21,7 +22,7 @@ class TreebankCases(CaseSource):
         self, tokenizer: PreTrainedTokenizerBase, programs: Sequence[Program], sentences: list[Sentence], name: str
     ) -> None:
         self.programs, self._sentences, self._name = list(programs), sentences, name
-        roles, self._found = list(dict.fromkeys(chain(*programs))), count_roles(sentences)
+        roles, self._found = roles_of(programs), count_roles(sentences)
         if self._found.keys().isdisjoint(roles):
             commonest = ", ".join(role for role, _ in self._found.most_common(6)) or "none"
             raise StrataError(
