@@ -20,7 +20,7 @@ def _query_block(query: torch.Tensor) -> int:
     return 128 if query.is_cpu else 512
 
 
-def _fused(
+def fused_attention(
     query: torch.Tensor, states: States, dropout: float, mask: torch.Tensor | None = None, causal: bool = False
 ) -> torch.Tensor:
     """One fused attention call. `mask` is `[batch or 1, tokens, keys]`.
@@ -48,14 +48,14 @@ def _prefix_attention(query: torch.Tensor, states: States, step: Step, dropout: 
     """Attention over cached slots, of which a query sees those up to its own index."""
     slots, block = states[0].shape[2], _query_block(query)
     if step.width == 1 and min(step.starts) + 1 >= slots:
-        return _fused(query, states, dropout)
+        return fused_attention(query, states, dropout)
     query_index = step.index.to(query.device)[:, :, None]
     outputs = []
     for first in range(0, step.width, block):
         last = min(first + block, step.width)
         end = min(max(step.starts) + last, slots)
         mask = is_visible(query_index[:, first:last], torch.arange(end, device=query.device))
-        outputs.append(_fused(query[:, :, first:last], [state[:, :, :end] for state in states], dropout, mask))
+        outputs.append(fused_attention(query[:, :, first:last], [state[:, :, :end] for state in states], dropout, mask))
     return torch.cat(outputs, dim=2)
 
 
@@ -76,12 +76,16 @@ def _banded_attention(
     causal = min(step.width, step.layout.local_slots) if step.is_first else 0
     outputs = []
     if causal:
-        outputs.append(_fused(query[:, :, :causal], [state[:, :, :causal] for state in states], dropout, causal=True))
+        outputs.append(
+            fused_attention(query[:, :, :causal], [state[:, :, :causal] for state in states], dropout, causal=True)
+        )
     for first in range(causal, step.width, block):
         last = min(first + block, step.width)
         start, end = offset + first - window + 1, offset + last
         mask = is_visible(query_index[:, first:last], band(key_index[:, None], start, end), window, sinks)
-        outputs.append(_fused(query[:, :, first:last], [band(state, start, end) for state in states], dropout, mask))
+        outputs.append(
+            fused_attention(query[:, :, first:last], [band(state, start, end) for state in states], dropout, mask)
+        )
     return torch.cat(outputs, dim=2)
 
 
@@ -91,7 +95,7 @@ def global_attention(
     """Attend as GLOBAL heads, and add the step's `states` to the cache."""
     stored = states if cache is None else cache.global_store.write(step, states)
     if step.is_first:
-        return _fused(query, states, dropout, causal=True)
+        return fused_attention(query, states, dropout, causal=True)
     return _prefix_attention(query, stored, step, dropout)
 
 
