@@ -1,9 +1,10 @@
-"""Output folders that appear whole or not at all."""
+"""Output folders and files that appear whole or not at all."""
 
 import json
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,8 +18,8 @@ from strata.errors_strata import StrataError
 _PARTIAL = ".strata-partial-"
 
 
-def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
+    path.write_text(json.dumps(content, indent=indent, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def nearest_existing(path: Path) -> Path:
@@ -30,6 +31,11 @@ def why_unwritable(folder: Path) -> str | None:
     existing = nearest_existing(folder)
     is_writable = existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
     return None if is_writable else f"{existing} is not a writable folder"
+
+
+def _existing(inputs: Iterable[object]) -> list[Path]:
+    paths = [Path(item).expanduser().resolve() for item in inputs if isinstance(item, str | os.PathLike)]
+    return [path for path in paths if path.exists()]
 
 
 def _sweep(parent: Path) -> None:
@@ -51,8 +57,7 @@ class Destination:
     def __init__(self, path: str | os.PathLike[str], overwrite: bool, inputs: Iterable[object] = ()) -> None:
         self.path = Path(path).expanduser().resolve()
         self.overwrite = overwrite
-        paths = [Path(item).expanduser().resolve() for item in inputs if isinstance(item, str | os.PathLike)]
-        self._kept = [Path.cwd().resolve(), Path.home().resolve(), *(path for path in paths if path.exists())]
+        self._kept = [Path.cwd().resolve(), Path.home().resolve(), *_existing(inputs)]
         self._check()
 
     def _check(self) -> None:
@@ -99,3 +104,35 @@ class Destination:
                 old.rename(self.path)
             lock.release()
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+class FileDestination:
+    """An output file, checked before the work begins and again when it is written. None of `inputs` is replaced."""
+
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool, inputs: Iterable[object] = ()) -> None:
+        self.path, self.overwrite = Path(path).expanduser().resolve(), overwrite
+        self._kept = _existing(inputs)
+        self._check()
+
+    def _check(self) -> None:
+        if self.path.exists():
+            if not self.path.is_file():
+                raise StrataError(f"{self.path} already exists, and is not a plain file. Choose another --out.")
+            if any(self.path.is_relative_to(kept) for kept in self._kept):
+                raise StrataError(f"{self.path} already exists, and belongs to an input. Choose another --out.")
+            if not self.overwrite:
+                raise StrataError(f"{self.path} already exists. Choose another --out, or pass --overwrite.")
+        if cause := why_unwritable(self.path.parent):
+            raise StrataError(f"Cannot create {self.path}: {cause}.")
+
+    def write(self, content: Any, indent: int | None = 2) -> None:
+        self._check()
+        partial = self.path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(partial, content, indent)
+            partial.replace(self.path)
+        except OSError as error:
+            raise StrataError(f"Cannot write {self.path}: {error.strerror or error}") from error
+        finally:
+            partial.unlink(missing_ok=True)
