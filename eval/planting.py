@@ -1,14 +1,18 @@
 """Recall probes: runs of random tokens, planted twice in real text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from strata.corpus import Window
 from strata.errors_strata import StrataError
 
 DISTANCES = 5
 _SHORTEST_RUN, _LONGEST_RUN = 4, 32
+# Joined with the seed, so that a confirmation never plants the runs that chose its plan.
+CONFIRMING, AUDITING, SEARCHING = 1, 2, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +20,7 @@ class Probe:
     tokens: torch.Tensor  # [context]
     scored: torch.Tensor  # positions of the repeats' tokens that can be recalled
     distances: torch.Tensor  # for each of those, how far back its first copy stands
+    repeats: torch.Tensor  # [runs, run] the positions of each repeat, its cue included, in rising order
 
 
 class ProbeGrid:
@@ -38,7 +43,7 @@ class ProbeGrid:
     def plant(self, tokens: torch.Tensor, vocabulary: np.ndarray, rng: np.random.Generator) -> Probe:
         """A copy of `tokens` with one repeated run at each distance, as far as they fit."""
         tokens, free = tokens.clone(), set(range(self._first, self._cells))
-        scored: list[int] = []
+        repeats: list[range] = []
         distances: list[int] = []
         for gap in self._gaps:
             if not (places := sorted(cell for cell in free if cell + gap in free)):
@@ -48,6 +53,15 @@ class ProbeGrid:
             first, second = cell * self.run, (cell + gap) * self.run
             run = torch.from_numpy(rng.choice(vocabulary, self.run, replace=len(vocabulary) < self.run))
             tokens[first : first + self.run] = tokens[second : second + self.run] = run
-            scored += range(second + self.cue, second + self.run)
+            repeats.append(range(second, second + self.run))
             distances += [second - first] * (self.run - self.cue)
-        return Probe(tokens, torch.tensor(scored), torch.tensor(distances))
+        positions = torch.tensor(repeats)
+        return Probe(tokens, positions[:, self.cue :].flatten(), torch.tensor(distances), positions.sort(0).values)
+
+    def probe(self, windows: Sequence[Window], index: int, vocabulary: np.ndarray, seed: int, purpose: int) -> Probe:
+        """Probes go through the windows, and start over at their end.
+
+        None depends on another, so any process can make one, and a longer run extends a shorter one.
+        """
+        rng = np.random.default_rng([seed, purpose, index])
+        return self.plant(windows[index % len(windows)].tokens, vocabulary, rng)

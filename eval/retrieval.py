@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
 from strata.eval.pair import Pair
-from strata.eval.planting import Probe, ProbeGrid
+from strata.eval.planting import CONFIRMING, Probe, ProbeGrid
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import Scorer
 from strata.eval.statistics import MIN_DOCUMENTS, ratio_of_sums
@@ -18,7 +18,6 @@ from strata.eval.store import Store
 MIN_RETAINED = 0.95
 MIN_REFERENCE = 0.5
 MIN_TOKENS = 1000
-_STREAM = 1  # joined with the seed, so that the runs are independent of what selection drew from it
 
 
 @dataclass(frozen=True)
@@ -61,11 +60,6 @@ def ordinary_tokens(tokenizer: PreTrainedTokenizerBase | None, config: PreTraine
     return ids
 
 
-def _plant(windows: Sequence[Window], index: int, grid: ProbeGrid, vocabulary: np.ndarray, seed: int) -> Probe:
-    """Probe `index` depends on no other, so any process can make it, and a longer run extends a shorter one."""
-    return grid.plant(windows[index % len(windows)].tokens, vocabulary, np.random.default_rng([seed, _STREAM, index]))
-
-
 def _hits(scorer: Scorer, probe: Probe, store: Store) -> np.ndarray:
     key = ["predictions", tokens_sha256(probe.tokens), tokens_sha256(probe.scored), scorer.key]
     predictions = store.remember(key, lambda: scorer.predictions(probe.tokens, probe.scored))
@@ -80,6 +74,7 @@ def confirm_retrieval(
     *,
     documents: int | None = None,
     seed: int = 0,
+    purpose: int = CONFIRMING,
 ) -> RetrievalResult:
     """Compare the pair on runs of `vocabulary`, repeated beyond the window.
 
@@ -91,12 +86,12 @@ def confirm_retrieval(
     grid = ProbeGrid(len(windows[0].tokens), config.local_window, config.sink_tokens)
     probes = tokens = 0
     while tokens < MIN_TOKENS:
-        tokens += len(_plant(windows, probes, grid, vocabulary, seed).scored)
+        tokens += len(grid.probe(windows, probes, vocabulary, seed, purpose).scored)
         probes += 1
     probes = max(probes, MIN_DOCUMENTS, min(documents or len(windows), len(windows)))
 
     def score(index: int) -> np.ndarray:
-        probe, document = _plant(windows, index, grid, vocabulary, seed), index % len(windows)
+        probe, document = grid.probe(windows, index, vocabulary, seed, purpose), index % len(windows)
         with naming(windows[document].origin):
             hits = [_hits(scorer, probe, runner.store) for scorer in (pair.reference, pair.candidate)]
         return np.array([*hits, np.full(len(probe.scored), document), probe.distances.numpy()], dtype=np.int32)
