@@ -2,18 +2,27 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from strata.configuration_strata import StrataConfig
 from strata.convert.files import read_json
+from strata.convert.records import build_record
 from strata.convert.versions import check_format
 from strata.errors_strata import StrataError
 from strata.layout_strata import HeadModes, check_window
 
 PLAN_FORMAT = "strata-plan"
 PLAN_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SolverResult:
+    pool: list[str]  # the heads that the program was free to change, as LAYER.HEAD
+    gap: float | None  # how much cheaper, as a share, the best plan in that pool may be. None without a bound.
+    timed_out: bool
+    greedy_kl: float
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,10 @@ class Selection:
     audit_context: int
     weights_sha256: str
     document_hashes: list[str]
+    backbone_sha256: list[str] = field(default_factory=list)
+    estimated_recall: float | None = None  # None for a model with no recall to lose
+    min_recall: float | None = None  # the limit that was in force
+    solver: SolverResult | None = None
 
 
 @dataclass(frozen=True)
@@ -75,15 +88,14 @@ def _parse_plan(content: Any, config: StrataConfig) -> Plan:
     if not isinstance(content, dict) or content.get("head_modes") is None:
         raise StrataError('a plan needs "head_modes": one list per layer, with one mode per KV head.')
     check_format(content, PLAN_FORMAT, PLAN_VERSION, "plan")
-    known = [field.name for field in fields(Plan)]
+    known = [key.name for key in fields(Plan)]
     # A misspelt "local_window" would otherwise give another model without a word.
     if unknown := sorted(set(content) - {"format", "version", *known}):
         raise StrataError(f"unknown keys {unknown}. A plan has {', '.join(known)}.")
     window, sinks = content.get("local_window", config.local_window), content.get("sink_tokens", config.sink_tokens)
     check_window(window, sinks)
     try:
-        selection = None if content.get("selection") is None else Selection(**content["selection"])
-    except TypeError as error:
-        names = ", ".join(field.name for field in fields(Selection))
-        raise StrataError(f'"selection" must hold exactly {names}. Repair or remove it.') from error
+        selection = build_record(Selection | None, content.get("selection"), "selection")
+    except StrataError as error:
+        raise StrataError(f'{error} Repair or remove "selection".') from error
     return Plan(config.resolve_modes(content["head_modes"]), window, sinks, selection)
