@@ -26,6 +26,7 @@ except KeyboardInterrupt:
 
 if TYPE_CHECKING:
     from strata.workflows import (
+        audit,
         confirm,
         convert_model,
         evaluate_perplexity,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
         localize,
         preview_import,
         push,
+        select,
         train_graph,
         verify,
     )
@@ -51,6 +53,7 @@ __all__ = [
     "StrataModel",
     "StrataTokenizer",
     "VerificationError",
+    "audit",
     "confirm",
     "convert_model",
     "evaluate_perplexity",
@@ -59,6 +62,7 @@ __all__ = [
     "localize",
     "preview_import",
     "push",
+    "select",
     "train_graph",
     "verify",
 ]

@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,32 +20,33 @@ Window = Annotated[int | None, typer.Option(help="Tokens that a local head sees.
 Sinks = Annotated[int | None, typer.Option(help="First tokens that a local head also keeps.", show_default="4")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16 or float16. auto is the source's.")]
 Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a Hub model.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output folder if it exists.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")]
 Context = Annotated[
     int | None, typer.Option(help="Tokens read from each document.", show_default="the model's, at most 8192")
 ]
 Documents = Annotated[int, typer.Option(help="Documents to confirm on, at least 8.")]
 Margin = Annotated[float, typer.Option(help="The perplexity interval must end below this.")]
+RecallProbes = Annotated[int, typer.Option(help="Windows with planted repeats, to find the heads that recall.")]
 Device = Annotated[str, typer.Option(help="A torch device. auto takes a GPU if there is one.")]
 Seed = Annotated[int, typer.Option(help="Seeds everything that is drawn at random.")]
 Store = Annotated[Path | None, typer.Option(help="Where scores are kept for reuse.", show_default="~/.cache/strata")]
 NoStore = Annotated[bool, typer.Option("--no-store", help="Neither save scores nor reuse them.")]
 
 
-def _text_option(help_text: str, default: str | bool = False) -> Any:
+def text_option(help_text: str, default: str | bool = False) -> Any:
     return typer.Option(help=help_text, show_default=default, rich_help_panel="Text")
 
 
-Data = Annotated[str | None, _text_option("Text to confirm on: a file, a folder or a Hub id.", "Python's own docs")]
-TextColumn = Annotated[str | None, _text_option("The column that holds the text.", "found")]
-LanguageColumn = Annotated[str | None, _text_option("The column to group results by.", "lang or language")]
+Data = Annotated[str | None, text_option("Text to confirm on: a file, a folder or a Hub id.", "Python's own docs")]
+TextColumn = Annotated[str | None, text_option("The column that holds the text.", "found")]
+LanguageColumn = Annotated[str | None, text_option("The column to group results by.", "lang or language")]
 SampleBy = Annotated[
-    str | None, _text_option("A text file's documents: line, paragraph or document.", "line; in a folder, document")
+    str | None, text_option("A text file's documents: line, paragraph or document.", "line; in a folder, document")
 ]
-Split = Annotated[str | None, _text_option("The split of a dataset.")]
-DataConfig = Annotated[str | None, _text_option("The config of a Hub dataset.")]
-DataRevision = Annotated[str | None, _text_option("The branch, tag or commit of a Hub dataset.")]
+Split = Annotated[str | None, text_option("The split of a dataset.")]
+DataConfig = Annotated[str | None, text_option("The config of a Hub dataset.")]
+DataRevision = Annotated[str | None, text_option("The branch, tag or commit of a Hub dataset.")]
 Streaming = Annotated[
     bool, typer.Option("--streaming", help="Download a Hub dataset only as far as it is read.", rich_help_panel="Text")
 ]
@@ -58,10 +59,18 @@ def release_option(help_text: str, default: str | bool = False, *names: str) -> 
 KeyMap = Annotated[Path | None, release_option("A JSON file that places tensors with unknown names.")]
 
 
-def choose_store(store: Path | None, no_store: bool) -> Path | bool:
-    if store is not None and no_store:
+def job_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's flags as its job's keywords. A job that keeps scores is long, so it also shows its progress."""
+    options = {name: value for name, value in flags.items() if name not in ("as_json", "no_store")}
+    if "store" not in flags:
+        return options
+    if flags["store"] is not None and flags["no_store"]:
         raise StrataError("--store and --no-store contradict each other. Pass one of them.")
-    return store or not no_store
+    return options | {"store": flags["store"] or not flags["no_store"], "progress": True}
+
+
+def is_main() -> bool:
+    return not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0)
 
 
 def emit(content: dict[str, Any], rows: Iterable[tuple[str, str]], as_json: bool) -> None:
@@ -77,7 +86,7 @@ def emit(content: dict[str, Any], rows: Iterable[tuple[str, str]], as_json: bool
 def show(report: Report, out: Path | None, as_json: bool) -> None:
     """Print the report, and exit with status 1 if its verdict failed."""
     # torchrun kills the job when any process fails, so the others leave the verdict to the one that writes it.
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
+    if not is_main():
         return
     emit(report.to_dict(), summarize(report) + ([] if out is None else [("Written to", str(out))]), as_json)
     if report.verdict is not None and not report.verdict.passed:

@@ -70,9 +70,8 @@ def _flags(
 def confirming_command(job: Callable[..., Report], summary: str, without: Collection[str] = ()) -> Callable[..., None]:
     """A command that passes its flags to `job` as keywords."""
 
-    def command(store: Path | None, no_store: bool, as_json: bool, **options: Any) -> None:
-        report = job(store=common.choose_store(store, no_store), progress=True, **options)
-        common.show(report, options["out"], as_json)
+    def command(**flags: Any) -> None:
+        common.show(job(**common.job_options(flags)), flags["out"], flags["as_json"])
 
     flags = [flag for flag in inspect.signature(_flags).parameters.values() if flag.name not in without]
     vars(command)["__signature__"], command.__annotations__ = inspect.Signature(flags), {}

@@ -56,6 +56,4 @@ def train(
     as_json: common.Json = False,
 ) -> None:
     """Give final-layer heads typed programs, train their adapter, confirm it, and write the model."""
-    options = {name: value for name, value in locals().items() if name not in ("store", "no_store", "as_json")}
-    report = workflows.train_graph(store=common.choose_store(store, no_store), progress=True, **options)
-    common.show(report, out, as_json)
+    common.show(workflows.train_graph(**common.job_options(locals())), out, as_json)

@@ -1,20 +1,37 @@
 """`strata localize`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from strata import workflows
-from strata.cli import common
+from strata.cli import common, constraints
 from strata.eval.statistics import DEFAULT_MARGIN
+from strata.quotient.solver import DEFAULT_POOL, DEFAULT_TIME_LIMIT
+from strata.workflows.selection_options import AUDIT_DOCUMENTS, RECALL_PROBES, SEARCH_DOCUMENTS
 
 
 def localize(
     model: common.Model,
     out: common.Out,
-    fraction: Annotated[float, typer.Option(help="The share of KV heads to make local.")] = 0.25,
-    graph_heads: Annotated[
-        int, typer.Option(help="So many of them are final-layer heads, kept for `strata graph train`.")
+    fraction: constraints.Fraction = None,
+    kv_saved: constraints.KVSaved = None,
+    max_ratio: Annotated[
+        float | None, constraints.option("Or as many heads as keep recall and this perplexity ratio, as in 1.01.")
+    ] = None,
+    search_documents: Annotated[
+        int | None, constraints.option("Calibration documents for that search.", str(SEARCH_DOCUMENTS))
+    ] = None,
+    graph_heads: constraints.GraphHeads = 0,
+    force_global: constraints.ForceGlobal = None,
+    force_local: constraints.ForceLocal = None,
+    min_recall: constraints.MinRecall = None,
+    pool: constraints.Pool = DEFAULT_POOL,
+    time_limit: constraints.TimeLimit = DEFAULT_TIME_LIMIT,
+    audit: Annotated[Path | None, typer.Option(help="An audit of this model, in place of a new one.")] = None,
+    replications: Annotated[
+        int, typer.Option(help="Do it all so many more times, with other seeds and other calibration text.")
     ] = 0,
     window: common.Window = None,
     sinks: common.Sinks = None,
@@ -24,7 +41,8 @@ def localize(
     calibration_data: Annotated[
         str | None, typer.Option(help="Text to choose the heads on.", show_default="other documents of --data")
     ] = None,
-    calibration_documents: Annotated[int, typer.Option(help="Documents to choose the heads on.")] = 8,
+    calibration_documents: Annotated[int, typer.Option(help="Documents to choose the heads on.")] = AUDIT_DOCUMENTS,
+    recall_probes: common.RecallProbes = RECALL_PROBES,
     calibration_split: Annotated[str | None, typer.Option(help="The dataset split to choose the heads on.")] = None,
     calibration_config: Annotated[str | None, typer.Option(help="The Hub config to choose the heads on.")] = None,
     text_column: common.TextColumn = None,
@@ -34,7 +52,10 @@ def localize(
     data_config: common.DataConfig = None,
     data_revision: common.DataRevision = None,
     streaming: common.Streaming = False,
-    margin: common.Margin = DEFAULT_MARGIN,
+    margin: Annotated[
+        float | None,
+        typer.Option(help="The perplexity interval must end below this.", show_default=str(DEFAULT_MARGIN)),
+    ] = None,
     store: common.Store = None,
     no_store: common.NoStore = False,
     device: common.Device = "auto",
@@ -45,34 +66,4 @@ def localize(
     as_json: common.Json = False,
 ) -> None:
     """Make some KV heads local, confirm perplexity and recall, and write the model."""
-    report = workflows.localize(
-        model,
-        out,
-        fraction=fraction,
-        graph_heads=graph_heads,
-        window=window,
-        sinks=sinks,
-        context=context,
-        data=data,
-        documents=documents,
-        calibration_data=calibration_data,
-        calibration_documents=calibration_documents,
-        calibration_split=calibration_split,
-        calibration_config=calibration_config,
-        text_column=text_column,
-        language_column=language_column,
-        sample_by=sample_by,
-        split=split,
-        data_config=data_config,
-        data_revision=data_revision,
-        streaming=streaming,
-        store=common.choose_store(store, no_store),
-        margin=margin,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        revision=revision,
-        overwrite=overwrite,
-        progress=True,
-    )
-    common.show(report, out, as_json)
+    common.show(workflows.localize(**common.job_options(locals())), out, as_json)

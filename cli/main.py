@@ -19,18 +19,22 @@ def _dispatch(args: Sequence[str] | None) -> int:
     # Imported here, so that Ctrl-C during these imports is handled like any other.
     import typer
 
+    from strata.cli.audit import audit
     from strata.cli.confirm import confirm
     from strata.cli.convert import convert
     from strata.cli.eval import app as evaluations
     from strata.cli.graph import app as graphs
     from strata.cli.localize import localize
     from strata.cli.push import push
+    from strata.cli.select import select
     from strata.cli.verify import verify
 
     app = typer.Typer(
         help="Shrink a model's KV cache, and measure what was lost.", add_completion=False, no_args_is_help=True
     )
     app.command()(localize)
+    app.command()(audit)
+    app.command()(select)
     app.command()(convert)
     app.command()(verify)
     app.command()(push)

@@ -1,10 +1,7 @@
 """Writing a converted model, and reading it back to check it."""
 
-import hashlib
-from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from strata.convert.equivalence import Agreement, check_logits
@@ -20,22 +17,6 @@ _TOKENIZER_PROBE = "  Strata's 1024 heads:\tStraße, язык, 中文, عربي 
 def code_files() -> list[Path]:
     """The modules that travel with a checkpoint."""
     return sorted(Path(__file__).parents[1].glob("*_strata.py"))
-
-
-def hash_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in tensors:
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def weights_sha256(model: torch.nn.Module, dtype: torch.dtype | None = None) -> str:
-    """A hash of every tensor's name, type, shape and bytes. It depends on neither the plan nor the sharding.
-
-    With `dtype`, it is the hash that the model has once it is stored in that.
-    """
-    return hash_tensors((name, tensor.to(dtype=dtype)) for name, tensor in sorted(model.state_dict().items()))
 
 
 def write_checkpoint(converted: Converted, folder: Path) -> Agreement:

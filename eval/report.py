@@ -10,7 +10,9 @@ import torch
 
 from strata import __version__
 from strata.convert.equivalence import Agreement
+from strata.convert.plan import Selection
 from strata.convert.release.importer import ImportResult
+from strata.eval.campaigns import FrontierResult, ReplicationResult
 from strata.eval.kv import KVResult
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.release import ReleaseResult
@@ -58,6 +60,9 @@ class Report:
     semantic: SemanticResult | None = None
     adapter: AdapterRecord | None = None
     attribution: Attribution | None = None
+    selection: Selection | None = None
+    frontier: FrontierResult | None = None
+    replication: ReplicationResult | None = None
 
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}

@@ -66,6 +66,10 @@ class Runner:
         if self.progress and self.processes.is_main:
             print(message, file=sys.stderr)
 
+    def say_how_to_resume(self) -> None:
+        if self.store.folder is not None:
+            self.say(f"Scores are saved in {self.store.folder}. If this run stops, the same command resumes it.")
+
     def map(self, job: Callable[[int], T], count: int, description: str) -> list[T]:
         """`job(i)` for each `i` below `count`. Every process does a share, and gets all the results in order."""
         share = range(self.processes.index, count, self.processes.count)

@@ -10,8 +10,8 @@ import torch
 from transformers import PreTrainedModel
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.checkpoint import weights_sha256
 from strata.convert.credit import CREDIT_KEY
+from strata.convert.hashes import weights_sha256
 from strata.errors_strata import StrataError
 from strata.eval.store import digest
 from strata.layers_strata import at_least_float32

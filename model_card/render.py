@@ -14,6 +14,7 @@ from strata.eval.kv import KVResult
 from strata.eval.report import Report
 from strata.eval.semantic.wording import role_words
 from strata.model_card.escaping import plain
+from strata.model_card.frontier_plot import FRONTIER_PLOT
 from strata.model_card.head_map import HEAD_MAP
 from strata.model_card.metadata import card_data
 from strata.model_card.summary import size, summarize
@@ -66,6 +67,7 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         positions=config.max_position_embeddings,
         lengths=_saved_by_length(kv, config.max_position_embeddings) if kv.local_heads + kv.graph_heads else [],
         head_map=HEAD_MAP,
+        frontier=FRONTIER_PLOT if FRONTIER_PLOT in files else None,
         has_tokenizer="tokenizer_config.json" in files,
         has_sentencepiece="tokenizer.model" in files and "tokenizer.json" not in files,
         fast_folder=FAST_FOLDER if FAST_FOLDER in files else None,

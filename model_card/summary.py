@@ -7,6 +7,7 @@ from strata.eval.retrieval import RetrievalResult
 from strata.layout_strata import LOCAL_GRAPH
 from strata.model_card.graph_summary import adapter_rows, attribution_rows, semantic_rows
 from strata.model_card.release_summary import import_rows, release_rows
+from strata.model_card.selection_summary import frontier_rows, ratio_text, replication_rows, selection_rows
 
 
 def size(count: int) -> str:
@@ -17,10 +18,6 @@ def size(count: int) -> str:
 def _sides(report: Report, reference: float, candidate: float) -> str:
     names = ("reference", "candidate") if "reference" in report.provenance else ("dense", "localized")
     return f"{reference:.3f} {names[0]}, {candidate:.3f} {names[1]}"
-
-
-def _ratio(ratio: float, interval: tuple[float, float] | None) -> str:
-    return f"ratio {ratio:.5f}" + (f", 95% interval {interval[0]:.5f} to {interval[1]:.5f}" if interval else "")
 
 
 def _recall(report: Report, result: RetrievalResult) -> str:
@@ -72,6 +69,10 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         rows.append(("Conversion", f"all-global logits within {check.max_logit_difference:.1e} of the source's"))
     if report.imported:
         rows += import_rows(report.imported)
+    if report.selection:
+        rows += selection_rows(report.selection)
+    if report.frontier:
+        rows += frontier_rows(report.frontier)
     if reference := report.provenance.get("reference"):
         rows.append(("Reference", reference["name"]))
     if ppl := report.perplexity:
@@ -79,10 +80,10 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         rows.append(
             (
                 "Perplexity",
-                f"{_ratio(ppl.ratio, ppl.interval)} (margin {ppl.margin}); {sides}, on {ppl.documents} documents",
+                f"{ratio_text(ppl.ratio, ppl.interval)} (margin {ppl.margin}); {sides}, on {ppl.documents} documents",
             )
         )
-        rows.append(("Second half", _ratio(ppl.second_half_ratio, ppl.second_half_interval)))
+        rows.append(("Second half", ratio_text(ppl.second_half_ratio, ppl.second_half_interval)))
         rows.append(("By position", f"ratio in each band: {', '.join(f'{b.ratio:.4f}' for b in ppl.by_position)}"))
         if ppl.kl is not None:
             rows.append(("KL", f"{ppl.kl:.2e} nats a token, on the first {ppl.kl_documents} documents"))
@@ -97,6 +98,8 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         rows += semantic_rows(report.semantic, semantic_text(report).get("name", ""))
     if report.attribution:
         rows += attribution_rows(report.attribution)
+    if report.replication:
+        rows += replication_rows(report.replication, local + kv.global_heads)
     if verdict := report.verdict:
         rows.append(("Verdict", "PASSED" if verdict.passed else f"FAILED: {' '.join(verdict.reasons)}"))
         rows += [("Try", advice) for advice in verdict.advice]

@@ -1,55 +1,12 @@
-"""Choosing the heads whose joint cost `½ xᵀ F x` is small."""
-
-import math
+"""From an audit and constraints to a plan."""
 
 import numpy as np
 
-from strata.errors_strata import StrataError
+from strata.convert.plan import Plan, Selection, SolverResult
 from strata.layout_strata import GLOBAL, LOCAL, LOCAL_GRAPH, HeadModes
-
-METHOD = "gradient audit, greedy with pair terms, then swaps"
-
-
-def local_head_count(fraction: float, heads: int) -> int:
-    """The nearest whole number of heads, with halves rounded up."""
-    if not 0 <= fraction <= 1:
-        raise StrataError(f"--fraction must lie between 0 and 1, as in 0.25 for a quarter; got {fraction}.")
-    count = math.floor(fraction * heads + 0.5)
-    if not count:
-        raise StrataError(
-            f"--fraction {fraction} makes none of the {heads} KV heads local. Raise it, or use `strata convert`."
-        )
-    return count
-
-
-def final_layer(heads: int, layers: int) -> np.ndarray:
-    """Booleans that mark the heads that can read a graph."""
-    return np.arange(heads) >= heads - heads // layers
-
-
-def add_heads(fisher: np.ndarray, local: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
-    """`local` with `count` more of `candidates`, each the cheapest beside those before it."""
-    local, own = local.copy(), np.diag(fisher) / 2
-    for _ in range(count):
-        local[np.where(local | ~candidates, np.inf, own + fisher @ local).argmin()] = True
-    return local
-
-
-def select_heads(fisher: np.ndarray, count: int, reserved: np.ndarray | None = None, at_least: int = 0) -> np.ndarray:
-    """Booleans that mark `count` heads, `at_least` of them `reserved`, such that no exchange lowers the cost."""
-    none, own = np.zeros(len(fisher), dtype=bool), np.diag(fisher) / 2
-    reserved = none if reserved is None else reserved
-    local = add_heads(fisher, add_heads(fisher, none, reserved, at_least), ~none, count - at_least)
-    while local.any() and not local.all():
-        inside, outside, coupling = np.flatnonzero(local), np.flatnonzero(~local), fisher @ local
-        change = (own - coupling)[inside, None] + (own + coupling)[outside] - fisher[np.ix_(inside, outside)]
-        if (local & reserved).sum() == at_least:
-            change[np.outer(reserved[inside], ~reserved[outside])] = np.inf
-        leaves, enters = np.unravel_index(change.argmin(), change.shape)
-        if change[leaves, enters] >= -1e-12 * own.max():  # a gain within rounding could go round in circles
-            break
-        local[inside[leaves]], local[outside[enters]] = False, True
-    return local
+from strata.quotient.audit import Audit
+from strata.quotient.constraints import Constraints
+from strata.quotient.solver import solve
 
 
 def to_head_modes(local: np.ndarray, layers: int) -> HeadModes:
@@ -61,3 +18,31 @@ def with_graph_heads(head_modes: HeadModes, count: int) -> HeadModes:
     *lower, final = head_modes
     chosen = [head for wanted in (LOCAL_GRAPH, LOCAL) for head, mode in enumerate(final) if mode == wanted][:count]
     return [*lower, [LOCAL_GRAPH if i in chosen else mode.replace(LOCAL_GRAPH, LOCAL) for i, mode in enumerate(final)]]
+
+
+def _kept(lost: float) -> float:
+    return round(max(1 - float(lost), 0.0), 6)
+
+
+def select_plan(audit: Audit, constraints: Constraints, count: int, seed: int, exact: bool = True) -> Plan:
+    """The cheapest plan found with `count` local heads. Without `exact`, the audit's ablations are passed over."""
+    shape, parts = audit.shape, audit.recall.parts
+    problem = constraints.problem(audit, count, exact)
+    solved = solve(problem, constraints.pool, constraints.time_limit, seed)
+    selection = Selection(
+        method=f"{'exact' if exact and audit.exact else 'gradient'} audit, mixed-integer program",
+        fraction=count / shape.heads,
+        estimated_kl=problem.cost(solved.local),
+        seed=seed,
+        audit_context=audit.audit_context,
+        weights_sha256=audit.weights_sha256,
+        document_hashes=audit.document_hashes,
+        backbone_sha256=audit.backbone_sha256,
+        estimated_recall=None if parts is None else _kept(problem.parts @ solved.local),
+        min_recall=None if parts is None else _kept(problem.allowance),
+        solver=SolverResult(
+            [shape.name(head) for head in solved.pool], solved.gap, solved.timed_out, problem.cost(solved.start)
+        ),
+    )
+    head_modes = with_graph_heads(to_head_modes(solved.local, shape.layers), constraints.graph_heads)
+    return Plan(head_modes, shape.local_window, shape.sink_tokens, selection)

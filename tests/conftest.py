@@ -5,6 +5,7 @@ import pytest
 import torch
 from hub import serve
 from hypothesis import HealthCheck, settings
+from recalling import documents, recalling_model
 from releases import build_published, build_release
 from sources import save_source, texts
 
@@ -70,6 +71,16 @@ def fresh(tmp_path_factory):
     records = [{"text": text, "lang": "kk" if i < 8 else "de"} for i, text in enumerate(texts(11, seed=7))]
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+@pytest.fixture(scope="session")
+def recalling(tmp_path_factory):
+    """A folder with `model`, which can recall, and its `audit.json`."""
+    folder = tmp_path_factory.mktemp("recalling")
+    torch.manual_seed(0)
+    recalling_model().save_pretrained(folder / "model")
+    strata.audit(folder / "model", folder / "audit.json", data=documents(3), store=False, device="cpu")
+    return folder
 
 
 @pytest.fixture

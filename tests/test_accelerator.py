@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from recalling import documents
 from tiny import assert_same, chunked_logits, left_pad, oracle_logits, random_ids, tiny_model
 
 import strata
@@ -59,3 +60,10 @@ def test_localize_finds_what_the_cpu_finds(source, data, tmp_path):
     )
     assert other.provenance["plan_sha256"] == cpu.provenance["plan_sha256"]
     assert other.perplexity.ratio == pytest.approx(cpu.perplexity.ratio, rel=1e-4)
+
+
+def test_the_audit_finds_what_the_cpu_finds(recalling):
+    options = {"data": documents(2), "exact": True, "pool": 4, "pool_around": 1}
+    cpu, other = (strata.audit(recalling / "model", device=name, **options) for name in ("cpu", DEVICE.type))
+    assert other.recall.parts == pytest.approx(cpu.recall.parts, abs=0.01)
+    assert other.exact.pairs == pytest.approx(cpu.exact.pairs, rel=0.01)

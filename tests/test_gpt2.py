@@ -17,7 +17,7 @@ from strata.convert.release.keymap import parse_key_map
 from strata.convert.release.weights import Weights
 
 NAME = "openai-community/gpt2"
-OPTIONS = {"context": 256, "documents": 8, "calibration_documents": 2}
+OPTIONS = {"context": 256, "documents": 8, "calibration_documents": 2, "recall_probes": 2}
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -27,8 +27,8 @@ from transformers import AutoModelForCausalLM
 import strata
 from strata import StrataError
 from strata.convert import shards
-from strata.convert.checkpoint import weights_sha256
 from strata.convert.files import Files
+from strata.convert.hashes import weights_sha256
 from strata.convert.release.checkpoint import open_checkpoint
 from strata.convert.release.importer import import_weights
 from strata.convert.release.keymap import parse_key_map

@@ -18,6 +18,7 @@ from strata.eval.pair import Pair
 from strata.eval.perplexity import confirm_perplexity
 from strata.eval.runner import Runner
 from strata.eval.store import Store
+from strata.quotient.ablation import Ablator
 
 KILL_AT_THE_TENTH_PASS = """
 import itertools, os, signal
@@ -117,14 +118,22 @@ def torchrun(*arguments):
     )
 
 
-def test_two_processes_share_eleven_documents_and_report_what_one_does(localized, fresh, tmp_path):
-    script = tmp_path / "own_store.py"  # as on two machines
-    script.write_text(
+def own_store(folder):
+    """A script that gives each process a store of its own, as on two machines."""
+    (script := folder / "own_store.py").write_text(
         "import os\nos.environ['STRATA_STORE'] = os.path.dirname(__file__) + '/store' + os.environ['RANK']\n"
         "import strata.__main__\nstrata.__main__.main()\n"
     )
+    return script
+
+
+def stored(folder):
+    return {path.name for path in folder.rglob("*.npz")}
+
+
+def test_two_processes_share_eleven_documents_and_report_what_one_does(localized, fresh, tmp_path, store):
     options = ["--data", fresh, "--dtype", "float64", "--device", "cpu", "--margin", "1", "--kl-documents", "0"]
-    result = torchrun(script, "confirm", localized, *options, "--out", tmp_path / "out", "--json")
+    result = torchrun(own_store(tmp_path), "confirm", localized, *options, "--out", tmp_path / "out", "--json")
     two = json.loads(result.stdout)
     assert two == json.loads((tmp_path / "out" / "report.json").read_text())
     assert (two["verdict"]["passed"], result.returncode, two["provenance"]["hardware"]["processes"]) == (False, 1, 2)
@@ -134,11 +143,39 @@ def test_two_processes_share_eleven_documents_and_report_what_one_does(localized
     assert two["retrieval"] == one["retrieval"]
     for key in ("documents", "ratio", "interval", "by_document"):
         assert two["perplexity"][key] == pytest.approx(one["perplexity"][key], rel=1e-12)
-    first, second, whole = (
-        {path.name for path in folder.rglob("*.npz")}
-        for folder in (tmp_path / "store0", tmp_path / "store1", tmp_path / os.environ["STRATA_STORE"])
-    )
+    first, second, whole = map(stored, (tmp_path / "store0", tmp_path / "store1", store))
     assert (first | second, first & second, len(first) - len(second) in (2, 4)) == (whole, set(), True)
+
+
+AUDIT = ["--exact", "--pool", "6", "--documents", "3", "--recall-probes", "3", "--dtype", "float64", "--device", "cpu"]
+
+
+def test_a_killed_exact_audit_resumes_and_gives_the_same_file(command, source, data, monkeypatch):
+    script = KILL_AT_THE_TENTH_PASS.replace("eval.scoring", "quotient.ablation").replace("StrataScorer", "Ablator")
+    arguments = ["audit", source, "--data", data, "--out", "audit.json", *AUDIT]
+    killed = subprocess.run(
+        [sys.executable, "-c", script.replace("states", "kl").replace("10", "25"), *arguments], capture_output=True
+    )
+    assert (killed.returncode, os.listdir()) == (-signal.SIGKILL, [])
+    assert b"6 single heads, 15 pairs and 20 triples on 2 documents: 82 passes of 128 tokens" in killed.stderr
+    ablated, kl = [], Ablator.kl
+    monkeypatch.setattr(Ablator, "kl", lambda *args: ablated.append(args[1]) or kl(*args))
+    resumed = command(*arguments, "--json")[1]
+    assert len(ablated) == 82 - (2 * 6 + 8)  # all single heads and one job of pairs were done
+    assert resumed == command(*arguments, "--json", "--no-store", "--overwrite")[1]
+
+
+def test_two_processes_share_an_exact_audit_and_write_what_one_does(command, source, data, tmp_path, store):
+    result = torchrun(own_store(tmp_path), "audit", source, "--data", data, "--out", "two.json", *AUDIT, "--json")
+    two = json.loads(result.stdout)
+    assert (two, two["provenance"]["hardware"]["processes"]) == (json.loads((tmp_path / "two.json").read_text()), 2)
+    one = json.loads(command("audit", source, "--data", data, "--out", "one.json", *AUDIT, "--json")[1])
+    assert np.concatenate(two["fisher"]) == pytest.approx(np.concatenate(one["fisher"]), rel=1e-6)
+    assert (two["recall"], two["exact"]["triples"]) == (one["recall"], one["exact"]["triples"])
+    for key in ("singles", "pairs", "triple_kl"):
+        assert two["exact"][key] == pytest.approx(one["exact"][key], rel=1e-9)
+    first, second, whole = map(stored, (tmp_path / "store0", tmp_path / "store1", store))
+    assert (first | second, first & second, len(first) - len(second)) == (whole, set(), 2)
 
 
 def test_processes_with_different_documents_are_refused(localized, fresh, tmp_path):

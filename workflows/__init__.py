@@ -1,3 +1,4 @@
+from strata.workflows.auditing import audit, select
 from strata.workflows.confirmation import confirm, evaluate_perplexity, evaluate_retrieval, evaluate_semantic
 from strata.workflows.conversion import convert_model
 from strata.workflows.graph_training import train_graph
@@ -7,6 +8,7 @@ from strata.workflows.publishing import push
 from strata.workflows.verification import verify
 
 __all__ = [
+    "audit",
     "confirm",
     "convert_model",
     "evaluate_perplexity",
@@ -15,6 +17,7 @@ __all__ = [
     "localize",
     "preview_import",
     "push",
+    "select",
     "train_graph",
     "verify",
 ]

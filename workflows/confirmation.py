@@ -80,8 +80,7 @@ def _run(model: str | Path, options: Options, perplexity: bool, retrieval: bool,
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
     processes.check_same("options", (perplexity, retrieval, seed, probed, options.kl_documents, options.cases))
     pair.check_can_fail(windows)
-    if runner.store.folder is not None:
-        runner.say(f"Scores are saved in {runner.store.folder}. If this run stops, the same command resumes it.")
+    runner.say_how_to_resume()
 
     ppl = recall = None
     if perplexity:

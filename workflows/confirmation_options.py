@@ -18,14 +18,11 @@ DEFAULT_DOCUMENTS = 470
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SharedOptions:
-    """What every job that confirms on a user's text takes."""
+class RunOptions:
+    """What every job that runs a model on a user's text takes."""
 
     data: DocumentSource = None
-    documents: int = DEFAULT_DOCUMENTS
-    semantic_examples: int | None = None
     context: int | None = None
-    margin: float = DEFAULT_MARGIN
     text_column: str | None = None
     language_column: str | None = None
     sample_by: str | None = None
@@ -42,20 +39,32 @@ class SharedOptions:
     progress: bool = False
 
     def __post_init__(self) -> None:
-        check_at_least("--documents", self.documents, MIN_DOCUMENTS)
-        check_at_least("--semantic-examples", self.semantic_examples, 1)
         check_at_least("--context", self.context, 2)
-        check_margin(self.margin)
         check_seed(self.seed)
-
-    @property
-    def cases(self) -> int:
-        return self.semantic_examples or DEFAULT_CASES
 
     @property
     def text(self) -> Data:
         reading = self.text_column, self.language_column, self.sample_by
         return Data(self.data, *reading, self.split, self.data_config, self.data_revision, self.streaming)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SharedOptions(RunOptions):
+    """What `confirm` and `graph train` take."""
+
+    documents: int = DEFAULT_DOCUMENTS
+    semantic_examples: int | None = None
+    margin: float = DEFAULT_MARGIN
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_at_least("--documents", self.documents, MIN_DOCUMENTS)
+        check_at_least("--semantic-examples", self.semantic_examples, 1)
+        check_margin(self.margin)
+
+    @property
+    def cases(self) -> int:
+        return self.semantic_examples or DEFAULT_CASES
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

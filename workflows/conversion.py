@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from strata.convert.checkpoint import weights_sha256
 from strata.convert.folder import Destination
+from strata.convert.hashes import check_plan_weights, tensors_of, weights_sha256
 from strata.convert.release.keymap import read_key_map
 from strata.convert.release.layout import find_release
 from strata.convert.source import load_converted, open_source
@@ -77,7 +77,9 @@ def convert_model(
     notices = gather_credit(source)
 
     converted = load_converted(source, stored_dtype)
-    facts = provenance(describe_source(source), weights_sha256(converted.model), chosen, converted.model.device)
+    weights = weights_sha256(converted.model)
+    check_plan_weights(plan, chosen.selection, weights, tensors_of(converted.model))
+    facts = provenance(describe_source(source), weights, chosen, converted.model.device)
     result = Report(
         kv=kv_size(source.config, source.choose_context(None), converted.model.dtype),
         provenance=facts,

@@ -20,7 +20,7 @@ from strata.convert.verification import verify_checkpoint
 from strata.errors_strata import StrataError, VerificationError
 from strata.eval.plots import draw_plots
 from strata.eval.report import Report, environment
-from strata.model_card import draw_head_map, render_card, render_page
+from strata.model_card import draw_frontier, draw_head_map, render_card, render_page
 
 
 def describe_source(source: Source) -> dict[str, Any]:
@@ -64,19 +64,24 @@ def finish(
     config: StrataConfig,
     plan: Plan,
     report: Report,
-    notices: Mapping[str, bytes],
+    extras: Mapping[str, bytes],
     confirmation: Report | None = None,
 ) -> Report:
-    """Add to a written checkpoint all else that a finished folder holds. Returns the report as stored."""
+    """Add to a written checkpoint all else that a finished folder holds, and the files `extras`.
+
+    Returns the report as stored.
+    """
     if confirmation is not None:
         report = _with_confirmation(report, confirmation)
     for path in code_files():
         shutil.copyfile(path, folder / path.name)
-    for name, content in notices.items():
+    for name, content in extras.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     write_json(folder / "plan.json", plan.to_dict())
     write_json(folder / "report.json", report.to_dict())
     draw_head_map(plan.head_modes, folder)
+    draw_frontier(report, folder)
     render_card(report, config, sorted(path.name for path in folder.iterdir())).save(folder / "README.md")
     if failures := verify_checkpoint(Files.find(folder), hashes=False).failures:
         raise VerificationError(f"Nothing was written, since {failures[0].file} {failures[0].problem}.")
@@ -89,13 +94,13 @@ def write_folder(
     converted: Converted,
     plan: Plan,
     report: Report,
-    notices: Mapping[str, bytes],
+    extras: Mapping[str, bytes],
     confirmation: Report | None = None,
 ) -> Report:
     """Write everything or nothing. Returns the report as stored, with the check of the written weights."""
     with destination.staged() as folder:
         report = replace(report, conversion=write_checkpoint(converted, folder))
-        return finish(folder, converted.model.config, plan, report, notices, confirmation)
+        return finish(folder, converted.model.config, plan, report, extras, confirmation)
 
 
 def write_results(destination: Destination, report: Report) -> None:

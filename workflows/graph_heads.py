@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from strata.convert.hashes import backbone_sha256, tensors_of
 from strata.convert.plan import Plan, Selection
 from strata.eval.kv import kv_size
 from strata.eval.pair import Pair
@@ -12,10 +13,12 @@ from strata.eval.perplexity import confirm_perplexity
 from strata.eval.report import Report
 from strata.eval.retrieval import confirm_retrieval
 from strata.eval.runner import Runner
+from strata.eval.scoring import StrataScorer
 from strata.eval.statistics import MIN_DOCUMENTS
 from strata.layout_strata import LOCAL
-from strata.quotient.audit import audit_heads, audit_length
-from strata.quotient.selection import add_heads, final_layer
+from strata.quotient.gradients import audit_length, estimate_fisher
+from strata.quotient.greedy import add_heads
+from strata.quotient.problem import final_layer, joint_cost
 from strata.workflows.graph_inputs import Texts
 from strata.workflows.graph_options import GraphOptions
 from strata.workflows.notes import describe_documents, recall_notes, text_notes
@@ -35,15 +38,16 @@ def localize_more(
     runner.say(f"{_more_heads(count)}, so perplexity and recall are confirmed again.")
     config, windows = network.config, texts.training[:_AUDIT_DOCUMENTS]
     length, before = audit_length(config, texts.maker.context), np.ravel(config.layout.local)
-    audit = audit_heads(network, [window.tokens[:length] for window in windows], seed=seed, progress=runner.progress)
-    local = add_heads(audit.fisher, before, final_layer(len(before), config.num_hidden_layers), count)
+    fisher = estimate_fisher(StrataScorer(network, weights, dense=True), windows, runner, seed)
+    local = add_heads(fisher, before, final_layer(len(before), config.num_hidden_layers), count)
     *lower, final = config.resolve_modes(config.head_modes)
     added = (local & ~before)[-len(final) :]
     network.set_head_modes([*lower, [LOCAL if new else mode for mode, new in zip(final, added, strict=True)]])
     method = f"{earlier.method}; then " if earlier else "an unrecorded plan; then " if before.any() else ""
     used = (earlier.document_hashes if earlier else []) + [digest for window in windows for digest in window.hashes]
-    cost, fraction = audit.estimated_kl(local), float(local.mean())
-    return Selection(f"{method}graph heads by gradient audit", fraction, cost, seed, length, weights, used)
+    cost, fraction = joint_cost(fisher, local), float(local.mean())
+    backbone = backbone_sha256(tensors_of(network))
+    return Selection(f"{method}graph heads by gradient audit", fraction, cost, seed, length, weights, used, backbone)
 
 
 def confirm_again(

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from strata.convert.checkpoint import weights_sha256
 from strata.convert.folder import Destination
+from strata.convert.hashes import weights_sha256
 from strata.convert.plan import Plan
 from strata.convert.source import load_converted
 from strata.eval.kv import kv_size

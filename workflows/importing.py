@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from strata.convert.checkpoint import hash_tensors
 from strata.convert.credit import Credit, read_notices
 from strata.convert.fast_tokenizer import write_fast
 from strata.convert.files import Files, read_json
 from strata.convert.findings import count_modes
 from strata.convert.folder import Destination
+from strata.convert.hashes import NamedTensors, check_plan_weights, hash_tensors
 from strata.convert.plan import PLAN_FORMAT, Plan, read_plan
 from strata.convert.release import layout
 from strata.convert.release.checkpoint import Checkpoint, open_checkpoint
@@ -94,8 +94,8 @@ def preview_import(
     )
 
 
-def _write_model(weights: Weights, tokenizer: StrataTokenizer, dtype: torch.dtype, folder: Path) -> str:
-    """Write what `save_pretrained` would, without ever holding the model. Returns the hash of the written weights."""
+def _write_model(weights: Weights, tokenizer: StrataTokenizer, dtype: torch.dtype, folder: Path) -> NamedTensors:
+    """Write what `save_pretrained` would, without ever holding the model. Returns a reader of the written weights."""
     config = weights.config
     config.architectures, config.dtype = [StrataForCausalLM.__name__], dtype
     tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
@@ -105,8 +105,8 @@ def _write_model(weights: Weights, tokenizer: StrataTokenizer, dtype: torch.dtyp
     write_sentencepiece(tokenizer, folder)
     stored = write_shards(expected_shapes(config), dtype, partial(weights.read_as, dtype=dtype), folder)
     names = sorted({*stored, LM_HEAD})
-    tensors = read_tensors(folder, stored, (name if name in stored else EMBEDDING for name in names))
-    return hash_tensors(zip(names, tensors, strict=True))
+    places = [name if name in stored else EMBEDDING for name in names]
+    return lambda: zip(names, read_tensors(folder, stored, places), strict=True)
 
 
 def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
@@ -134,7 +134,9 @@ def import_release(
     notices = read_notices(lambda name: files.fetch(name) if files.has(name) and not files.leaves(name) else None)
     _CREDIT.apply(config)
     with destination.staged() as folder:
-        weights_hash = _write_model(weights, tokenizer, dtype, folder)
+        written = _write_model(weights, tokenizer, dtype, folder)
+        weights_hash = hash_tensors(written())
+        check_plan_weights(plan_file, plan.selection, weights_hash, written)
         imported: ImportResult = replace(result, fast_tokenizer=write_fast(tokenizer, folder))
         source = {"name": files.name, "commit": files.commit, "model_type": "release"}
         report = Report(

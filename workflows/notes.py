@@ -9,6 +9,7 @@ from strata.convert.plan import Plan
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
 from strata.corpus import Data, Window, WindowMaker
+from strata.eval.campaigns import FrontierResult, ReplicationResult
 from strata.eval.retrieval import MIN_REFERENCE, RetrievalResult
 from strata.eval.semantic.results import MIN_TYPED, SemanticResult
 
@@ -50,6 +51,18 @@ def recall_notes(retrieval: RetrievalResult | None) -> list[str]:
     return [
         f"The reference itself recalls less than {MIN_REFERENCE} of the repeated tokens, so recall gets no verdict."
     ]
+
+
+def campaign_notes(frontier: FrontierResult | None, replication: ReplicationResult | None) -> list[str]:
+    notes = []
+    if frontier and not any(point.passed for point in frontier.points):
+        notes.append(f"No plan kept {frontier.max_ratio} and recall in the search, so this is the smallest one.")
+    if replication and (failed := sum(not campaign.passed for campaign in replication.campaigns[1:])):
+        notes.append(
+            f"{failed} of {len(replication.campaigns) - 1} replications failed. The verdict speaks for this folder's "
+            "plan alone."
+        )
+    return notes
 
 
 def adapter_notes(config: StrataConfig) -> list[str]:

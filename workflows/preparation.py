@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.convert.checkpoint import weights_sha256
+from strata.convert.hashes import check_plan_weights, tensors_of, weights_sha256
 from strata.convert.plan import Plan
 from strata.convert.pretrained import Pretrained
 from strata.convert.release.layout import DENSE
@@ -116,6 +116,7 @@ def prepare(
     if semantic and config.programs:
         held_out = cases_for_adapter(source, data, windows, context, options)
     pair, loaded_dtype = _load_pair(source, reference, used, device, dtype)
+    check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
 
     facts: dict[str, Any] = provenance(
         describe_source(source), pair.candidate.weights, plan, device, processes.count

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from strata.convert.checkpoint import weights_sha256
+from strata.convert.hashes import weights_sha256
 from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, Window, WindowMaker, Windows, read_conllu
 from strata.corpus.treebank import is_treebank

@@ -1,0 +1,142 @@
+"""What a user asks of a plan, and whether any plan can give it."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from strata.errors_strata import StrataError
+from strata.quotient.audit import Audit, Shape
+from strata.quotient.greedy import safest
+from strata.quotient.problem import ROUNDING, Problem, final_layer
+from strata.quotient.solver import DEFAULT_POOL, DEFAULT_TIME_LIMIT
+
+DEFAULT_FRACTION = 0.25
+# Above the 0.95 that a verdict needs, since this is held against an estimate.
+DEFAULT_MIN_RECALL = 0.97
+# The default stays this far below the best there is, which localizes the costliest heads for their tiny parts.
+_LEEWAY = 0.02
+
+Heads = str | Sequence[str | Sequence[int]] | None
+
+
+def local_head_count(fraction: float, heads: int) -> int:
+    """The nearest whole number of heads, with halves rounded up."""
+    if not 0 <= fraction <= 1:
+        raise StrataError(f"--fraction must lie between 0 and 1, as in 0.25 for a quarter; got {fraction}.")
+    count = math.floor(fraction * heads + 0.5)
+    if not count:
+        raise StrataError(
+            f"--fraction {fraction} makes none of the {heads} KV heads local. Raise it, or use `strata convert`."
+        )
+    return count
+
+
+def _count_to_save(share: float, shape: Shape) -> int:
+    """The fewest heads that free `share` of the KV bytes."""
+    if not 0 < share < 1:
+        raise StrataError(f"--kv-saved must lie between 0 and 1, as in 0.5 for half of the bytes; got {share}.")
+    count = max(math.ceil(share / shape.kv_saved(1) - 1e-9), 1)
+    if count > shape.heads:
+        raise StrataError(
+            f"--kv-saved {share} is impossible: with every head local, a window of {shape.local_window} and "
+            f"{shape.sink_tokens} sinks free {shape.kv_saved(shape.heads):.1%} at {shape.context} tokens. Ask for "
+            "less, or audit with a shorter --window."
+        )
+    return count
+
+
+def parse_heads(flag: str, heads: Heads, shape: Shape) -> np.ndarray:
+    """From text such as "5.1,6.9,0.*", or from a list of such names or of (layer, head) pairs."""
+    marked = np.zeros((shape.layers, shape.kv_heads), dtype=bool)
+    for item in heads.replace(",", " ").split() if isinstance(heads, str) else heads or ():
+        name = ".".join(map(str, item)) if isinstance(item, list | tuple) else item
+        if not (isinstance(name, str) and (found := re.fullmatch(r"([0-9]+)\.([0-9]+|\*)", name.strip()))):
+            raise StrataError(f"{flag} lists heads as LAYER.HEAD, as in 5.1,6.9 or 0.* for a layer; got {item!r}.")
+        layer, head = int(found[1]), None if found[2] == "*" else int(found[2])
+        if layer >= shape.layers or (head or 0) >= shape.kv_heads:
+            raise StrataError(
+                f"{flag} names {name}, but the model has the layers 0 to {shape.layers - 1}, each with the KV heads "
+                f"0 to {shape.kv_heads - 1}."
+            )
+        marked[layer, slice(None) if head is None else head] = True
+    return marked.ravel()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Constraints:
+    """The flags that `select` and `localize` share."""
+
+    fraction: float | None = None
+    kv_saved: float | None = None
+    graph_heads: int = 0
+    force_global: Heads = None
+    force_local: Heads = None
+    min_recall: float | None = None
+    pool: int = DEFAULT_POOL
+    time_limit: float = DEFAULT_TIME_LIMIT
+
+    def _forced(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+        kept = parse_heads("--force-global", self.force_global, shape)
+        local = parse_heads("--force-local", self.force_local, shape)
+        if (both := np.flatnonzero(kept & local)).size:
+            raise StrataError(f"--force-global and --force-local both name head {shape.name(both[0])}.")
+        return kept, local
+
+    def counts(self, shape: Shape) -> range:
+        """The numbers of local heads that the forced and the graph heads leave possible."""
+        (kept, local), final = self._forced(shape), final_layer(shape.heads, shape.layers)
+        if self.graph_heads > (room := int((final & ~kept).sum())):
+            left = " that --force-global leaves" if room < shape.kv_heads else ""
+            raise StrataError(
+                f"--graph-heads {self.graph_heads} is more than the {room} KV heads of the final layer{left}."
+            )
+        if kept.all():
+            raise StrataError("--force-global names every head, so none can be local.")
+        least = int((local & ~final).sum()) + max(int((local & final).sum()), self.graph_heads)
+        return range(max(least, 1), int((~kept).sum()) + 1)
+
+    def count(self, shape: Shape) -> int:
+        """The number of local heads that the budget stands for."""
+        if self.kv_saved is None:
+            fraction = DEFAULT_FRACTION if self.fraction is None else self.fraction
+            budget, count = f"--fraction {fraction}", local_head_count(fraction, shape.heads)
+        else:
+            budget, count = f"--kv-saved {self.kv_saved}", _count_to_save(self.kv_saved, shape)
+        possible = self.counts(shape)
+        if self.graph_heads > count:
+            raise StrataError(f"--graph-heads {self.graph_heads} is more than the {count} local heads of {budget}.")
+        if count < possible[0]:
+            asking = "--force-local and --graph-heads need" if self.graph_heads else "--force-local needs"
+            raise StrataError(f"{asking} {possible[0]} local heads, but {budget} gives {count}.")
+        if count > possible[-1]:
+            raise StrataError(f"{budget} needs {count} local heads, but --force-global leaves {possible[-1]}.")
+        return count
+
+    def _without_recall(self, audit: Audit, count: int, exact: bool = True) -> Problem:
+        shape = audit.shape
+        (kept, local), final = self._forced(shape), final_layer(shape.heads, shape.layers)
+        parts = np.array(audit.recall.parts or np.zeros(shape.heads))
+        return Problem(audit.costs(exact), count, local, ~kept & ~local, final, self.graph_heads, parts)
+
+    def best_recall(self, audit: Audit, count: int) -> float | None:
+        """The most that any plan of `count` local heads keeps, by the estimate. None if there is none to lose."""
+        problem = self._without_recall(audit, count)
+        return None if audit.recall.parts is None else 1 - float(problem.parts @ safest(problem))
+
+    def problem(self, audit: Audit, count: int, exact: bool = True) -> Problem:
+        """The default limit on recall eases where no plan keeps it. A `min_recall` never does."""
+        problem, best = self._without_recall(audit, count, exact), self.best_recall(audit, count)
+        if best is None and self.min_recall:
+            raise StrataError("--min-recall cannot be kept: the dense model itself recalls too little. Leave it out.")
+        if best is None or self.min_recall == 0:
+            return problem
+        if self.min_recall is not None and best < self.min_recall - ROUNDING:
+            forced = " under the other constraints" if self.graph_heads or not problem.free.all() else ""
+            raise StrataError(
+                f"--min-recall {self.min_recall} is impossible with {count} local heads{forced}: the best plan keeps "
+                f"an estimated {max(best, 0):.3f}. Lower it, or the budget."
+            )
+        return replace(problem, allowance=1 - (self.min_recall or min(DEFAULT_MIN_RECALL, best - _LEEWAY)))
