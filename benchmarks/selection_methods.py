@@ -1,0 +1,94 @@
+"""Ways to choose the local heads, each confirmed on the same documents.
+
+    python benchmarks/selection_methods.py MODEL audit.json calibration.jsonl confirmation.jsonl
+
+The calibration text is the audit's. The attention mass is taken on the same documents of it.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import typer
+
+import strata
+from strata.convert.plan import Plan
+from strata.convert.source import open_source
+from strata.corpus import Data, Window, WindowMaker
+from strata.eval.perplexity import confirm_perplexity
+from strata.eval.placement import parse_device
+from strata.eval.retrieval import confirm_retrieval
+from strata.eval.runner import Runner
+from strata.layout_strata import is_visible
+from strata.quotient.audit import Audit, lower_triangle, read_audit
+from strata.quotient.constraints import local_head_count
+from strata.quotient.selection import to_head_modes
+from strata.workflows.options import open_store
+from strata.workflows.subject import Subject, set_shape
+
+FRACTIONS = (0.25, 0.5, 0.75)
+
+
+def attention_mass(subject: Subject, windows: Sequence[Window]) -> np.ndarray:
+    """For each KV head, the attention that it pays to keys which it would lose if it were local."""
+    shape = subject.shape
+    mass = np.zeros((shape.layers, shape.kv_heads))
+
+    def add(router: Any, args: tuple[Any, ...]) -> None:
+        query, keys = args[0][0], args[1][0][0]
+        index = torch.arange(query.shape[1], device=query.device)
+        seen = is_visible(index[:, None], index)
+        lost = seen & ~is_visible(index[:, None], index, shape.local_window, shape.sink_tokens)
+        for head, group in enumerate(query.unflatten(0, (shape.kv_heads, -1))):
+            weights = (group @ keys[head].T * query.shape[-1] ** -0.5).masked_fill(~seen, -torch.inf).softmax(-1)
+            mass[router.layer_idx, head] += float((weights * lost).sum())
+
+    with ExitStack() as hooks:
+        for layer in subject.converted.model.model.layers:
+            hooks.enter_context(layer.self_attn.router.register_forward_pre_hook(add))
+        for window in windows:
+            subject.dense.states(window.tokens)
+    return mass.ravel()
+
+
+def ranked(audit: Audit, scores: np.ndarray, fraction: float) -> Plan:
+    shape = audit.shape
+    local = scores.argsort().argsort() < local_head_count(fraction, shape.heads)
+    return Plan(to_head_modes(local, shape.layers), shape.local_window, shape.sink_tokens)
+
+
+def main(model: str, audit_file: Path, calibration: str, confirmation: str, documents: int = 24) -> None:
+    audit, runner = read_audit(audit_file), Runner(open_store(True))
+    source = open_source(model)
+    shape = set_shape(source, audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens)
+    maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
+    calibrating = maker.take(Data(calibration), audit.documents, audit.documents, "the audit read more")
+    windows = maker.take(Data(confirmation), documents, documents, "--documents asks for more")
+    subject = Subject.load(source, shape, parse_device(None), None)
+    alone = replace(audit, fisher=lower_triangle(np.diag(np.diag(audit.costs(exact=False)))), exact=None)
+    mass, drawn = attention_mass(subject, calibrating), np.random.default_rng(audit.seed).random(shape.heads)
+    methods = {
+        "Strata": lambda fraction: strata.select(audit, fraction=fraction),
+        "Without the pair terms": lambda fraction: strata.select(alone, fraction=fraction),
+        "Without the limit on recall": lambda fraction: strata.select(audit, fraction=fraction, min_recall=0),
+        "Attention mass outside the window": lambda fraction: ranked(audit, mass, fraction),
+        "Random": lambda fraction: ranked(audit, drawn, fraction),
+    }
+    print(f"| Local heads | {' | '.join(f'{fraction:.0%}' for fraction in FRACTIONS)} |")
+    for name, choose in methods.items():
+        cells = []
+        for fraction in FRACTIONS:
+            pair = subject.pair_under(choose(fraction))
+            ppl = confirm_perplexity(pair, windows, runner, kl_documents=0)
+            retained = confirm_retrieval(pair, windows, subject.vocabulary, runner).retained
+            recall = "none" if retained is None else f"{retained:.3f}"
+            cells.append(f"{ppl.ratio:.4f} ({ppl.interval[0]:.4f} to {ppl.interval[1]:.4f}), {recall}")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
