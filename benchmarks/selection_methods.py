@@ -26,7 +26,7 @@ from strata.eval.runner import Runner
 from strata.layout_strata import is_visible
 from strata.quotient.audit import Audit, lower_triangle, read_audit
 from strata.quotient.constraints import local_head_count
-from strata.quotient.selection import to_head_modes
+from strata.quotient.problem import to_head_modes
 from strata.workflows.options import open_store
 from strata.workflows.subject import Subject, set_shape
 

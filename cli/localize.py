@@ -23,6 +23,10 @@ def localize(
     search_documents: Annotated[
         int | None, constraints.option("Calibration documents for that search.", str(SEARCH_DOCUMENTS))
     ] = None,
+    refine_documents: Annotated[
+        int | None,
+        constraints.option("Improve the plan on so many more calibration documents. For large shares.", False),
+    ] = None,
     graph_heads: constraints.GraphHeads = 0,
     force_global: constraints.ForceGlobal = None,
     force_local: constraints.ForceLocal = None,

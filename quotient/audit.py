@@ -69,6 +69,9 @@ class Audit:
         fisher = lower + np.tril(lower, -1).T
         return self.exact.costs(fisher) if exact and self.exact else fisher
 
+    def method(self, exact: bool = True) -> str:
+        return "exact audit" if exact and self.exact else "gradient audit"
+
     def to_dict(self) -> dict[str, Any]:
         return {"format": AUDIT_FORMAT, "version": AUDIT_VERSION, **asdict(self)}
 

@@ -19,7 +19,7 @@ from strata.eval.statistics import CONFIDENCE, MIN_DOCUMENTS
 from strata.quotient.audit import Audit
 from strata.quotient.constraints import Constraints
 from strata.quotient.problem import ROUNDING
-from strata.quotient.selection import select_plan
+from strata.quotient.selection import also_chosen_on, select_plan
 
 _CHANCE = 0.9  # that a plan at the edge of passing the search passes the confirmation
 
@@ -104,7 +104,4 @@ class Search:
         """If no plan passes, the smallest one is returned, and the confirmation will say what it is worth."""
         counts = self.constraints.counts(self.audit.shape)
         plan = largest_passing(counts, self._attempt) or select_plan(self.audit, self.constraints, counts[0], self.seed)
-        assert plan.selection is not None
-        used = plan.selection.document_hashes + [digest for window in self.windows for digest in window.hashes]
-        result = FrontierResult(self.max_ratio, len(self.windows), self.points)
-        return replace(plan, selection=replace(plan.selection, document_hashes=used)), result
+        return also_chosen_on(plan, self.windows), FrontierResult(self.max_ratio, len(self.windows), self.points)

@@ -2,18 +2,19 @@
 
 Each KV head `h` gets a gate at each position `t`: `output = global + g[h, t] * (local - global)`. With labels
 sampled from the model itself, `a[h, t]` is the gradient of their log-likelihood at `g = 0`, and `F` is the mean of
-`a aᵀ` over the positions beyond the window. Localizing the set `x` then costs about `½ xᵀ F x` of KL per token.
+`a aᵀ` over the positions beyond the window, each block of them summed first. Localizing the set `x` then costs about
+`½ xᵀ F x` of KL per token.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from strata.attention_strata import local_attention
 from strata.configuration_strata import StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
@@ -22,11 +23,14 @@ from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
 from strata.eval.store import digest
 from strata.eval.texts import evaluating
 from strata.layers_strata import at_least_float32
+from strata.layout_strata import HeadModes
 from strata.modeling_strata import StrataForCausalLM
 
 # The audit's cost grows with the square of its length, and a few windows' worth already shows who reads far back.
 _AUDIT_CONTEXT = 4096
 _AUDIT_WINDOWS = 4
+# Neighbouring positions change the same predictions, so their gradients add. A longer block leaves fewer samples.
+POSITION_BLOCK = 16
 
 
 def audit_length(config: StrataConfig, context: int) -> int:
@@ -58,14 +62,18 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 LayerCall = tuple[torch.Tensor, dict[str, Any]]
+# From a block's log-probabilities and its first position to its labels, `[rows, 1]`.
+Labels = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 @torch.no_grad()
-def layer_calls(model: StrataForCausalLM, tokens: torch.Tensor) -> tuple[list[LayerCall], torch.Tensor]:
-    """One pass with every head global. Returns each layer's input and keywords, and the last layer's output."""
+def layer_calls(
+    model: StrataForCausalLM, tokens: torch.Tensor, head_modes: HeadModes | None = None
+) -> tuple[list[LayerCall], torch.Tensor]:
+    """One pass, by default all global. Returns each layer's input and keywords, and the last layer's output."""
     calls: list[LayerCall] = []
     final: list[torch.Tensor] = []
-    with ExitStack() as hooks, model.using_head_modes(None):
+    with ExitStack() as hooks, model.using_head_modes(head_modes):
         for layer in model.model.layers:
             hooks.enter_context(
                 layer.register_forward_pre_hook(lambda _, args, kw: calls.append((args[0], kw)), with_kwargs=True)
@@ -82,14 +90,14 @@ def _sample(log_probs: torch.Tensor, generator: torch.Generator) -> torch.Tensor
     return torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1)
 
 
-def _output_gradient(model: StrataForCausalLM, hidden_states: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Gradient of the sampled labels' log-likelihood with respect to the last layer's output."""
+def _output_gradient(model: StrataForCausalLM, hidden_states: torch.Tensor, labels: Labels) -> torch.Tensor:
+    """Gradient of the labels' log-likelihood with respect to the last layer's output."""
     unaffected = model.config.layout.local_slots  # no gate that does anything comes before these positions' labels
     gradients = [torch.zeros_like(hidden_states[0, :unaffected])]
-    for block in hidden_states[0, unaffected:].split(LOGIT_BLOCK):
-        block = block.detach().requires_grad_()
+    for start in range(unaffected, hidden_states.shape[1], LOGIT_BLOCK):
+        block = hidden_states[0, start : start + LOGIT_BLOCK].detach().requires_grad_()
         (log_probs,) = log_probabilities(model.lm_head, model.model.norm(block))
-        gradients += torch.autograd.grad(log_probs.gather(1, _sample(log_probs, generator)).sum(), block)
+        gradients += torch.autograd.grad(log_probs.gather(1, labels(log_probs, start)).sum(), block)
     return torch.cat(gradients)[None]
 
 
@@ -98,29 +106,37 @@ def _back_through(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Run one layer again. Returns the gradient at its input, and its gates' gradients `[kv_heads, tokens]`."""
     seen: list[Any] = []
-    hidden_states = hidden_states.detach().requires_grad_()
-    with layer.self_attn.router.register_forward_hook(lambda _, args, output: seen.extend([*args[:3], output])):
+    hidden_states, router = hidden_states.detach().requires_grad_(), layer.self_attn.router
+    with router.register_forward_hook(lambda _, args, output: seen.extend([*args[:3], output])):
         output = layer(hidden_states, **kwargs)
     query, states, step, attended = seen
     gradient, at_heads = torch.autograd.grad(output, [hidden_states, attended], gradient.to(output.device))
+    flipped = step.layout._replace(local=tuple(tuple(not local for local in row) for row in step.layout.local))
     with torch.no_grad():
-        change = at_least_float32(local_attention(query, states, step)) - attended
+        change = at_least_float32(router(query, states, replace(step, layout=flipped), None)) - attended
         per_query_head = (change * at_heads).sum(-1)[0]
     return gradient, per_query_head.unflatten(0, (states[0].shape[1], -1)).sum(1)
 
 
-def gate_gradients(model: StrataForCausalLM, tokens: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """`a[h, t]` for one window, around the all-global model: `[heads, tokens]`.
+def flip_gradients(
+    model: StrataForCausalLM, tokens: torch.Tensor, labels: Labels, head_modes: HeadModes | None = None
+) -> torch.Tensor:
+    """How the labels' log-likelihood rises as each gate moves toward its head's other mode: `[heads, tokens]`.
 
     Only the layers' inputs are kept. Each layer runs again on the way back, so memory holds one layer's activations.
     """
     with frozen(model), torch.enable_grad():
-        calls, final = layer_calls(model, tokens)
-        gradient, gates = _output_gradient(model, final, generator), []
+        calls, final = layer_calls(model, tokens, head_modes)
+        gradient, gates = _output_gradient(model, final, labels), []
         for layer in reversed(model.model.layers):
             gradient, layer_gates = _back_through(layer, *calls.pop(), gradient)
             gates.append(layer_gates.cpu())
     return torch.cat(gates[::-1])
+
+
+def gate_gradients(model: StrataForCausalLM, tokens: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """`a[h, t]` for one window, around the all-global model."""
+    return flip_gradients(model, tokens, lambda log_probs, _: _sample(log_probs, generator))
 
 
 def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runner, seed: int = 0) -> np.ndarray:
@@ -136,7 +152,8 @@ def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runn
     def measure(tokens: torch.Tensor) -> np.ndarray:
         generator = torch.Generator().manual_seed(int(digest(seed, tokens_sha256(tokens))[:15], 16))
         gates = gate_gradients(model, tokens, generator)[:, unaffected:].double()
-        return check_finite((gates @ gates.T / gates.shape[1]).numpy(), model)
+        blocks = torch.stack([block.sum(1) for block in gates.split(POSITION_BLOCK, dim=1)], dim=1)
+        return check_finite((blocks @ blocks.T / gates.shape[1]).numpy(), model)
 
     def job(index: int) -> np.ndarray:
         tokens = windows[index].tokens[:length]

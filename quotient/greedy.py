@@ -33,7 +33,7 @@ def safest(problem: Problem) -> np.ndarray:
 
 def priced(problem: Problem, price: float) -> Problem:
     """The problem in which recall has no limit, and each part of it adds `price` times as much to the cost."""
-    return replace(problem, costs=problem.costs + np.diag(2 * price * problem.parts), allowance=math.inf)
+    return replace(problem.plus(price * problem.parts), allowance=math.inf)
 
 
 def exchanges(problem: Problem, local: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,11 +4,17 @@ Head `h` of layer `l` has the number `l * kv_heads + h`, and a set of heads is a
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from strata.layout_strata import GLOBAL, LOCAL, HeadModes
+
 ROUNDING = 1e-9  # of recall
+
+
+def to_head_modes(local: np.ndarray, layers: int) -> HeadModes:
+    return [[LOCAL if is_local else GLOBAL for is_local in row] for row in local.reshape(layers, -1)]
 
 
 def joint_cost(costs: np.ndarray, local: np.ndarray) -> float:
@@ -34,6 +40,10 @@ class Problem:
 
     def cost(self, local: np.ndarray) -> float:
         return joint_cost(self.costs, local)
+
+    def plus(self, linear: np.ndarray) -> "Problem":
+        """With `linear[h]` added to the cost of every plan that makes head `h` local."""
+        return replace(self, costs=self.costs + np.diag(2 * linear))
 
     def allows(self, local: np.ndarray) -> bool:
         return bool(

@@ -1,16 +1,15 @@
 """From an audit and constraints to a plan."""
 
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
 
 from strata.convert.plan import Plan, Selection, SolverResult
-from strata.layout_strata import GLOBAL, LOCAL, LOCAL_GRAPH, HeadModes
+from strata.corpus import Window
+from strata.layout_strata import LOCAL, LOCAL_GRAPH, HeadModes
 from strata.quotient.audit import Audit
 from strata.quotient.constraints import Constraints
+from strata.quotient.problem import Problem, to_head_modes
 from strata.quotient.solver import solve
-
-
-def to_head_modes(local: np.ndarray, layers: int) -> HeadModes:
-    return [[LOCAL if is_local else GLOBAL for is_local in row] for row in local.reshape(layers, -1)]
 
 
 def with_graph_heads(head_modes: HeadModes, count: int) -> HeadModes:
@@ -24,14 +23,12 @@ def _kept(lost: float) -> float:
     return round(max(1 - float(lost), 0.0), 6)
 
 
-def select_plan(audit: Audit, constraints: Constraints, count: int, seed: int, exact: bool = True) -> Plan:
-    """The cheapest plan found with `count` local heads. Without `exact`, the audit's ablations are passed over."""
+def solved_plan(audit: Audit, constraints: Constraints, problem: Problem, seed: int, method: str) -> Plan:
     shape, parts = audit.shape, audit.recall.parts
-    problem = constraints.problem(audit, count, exact)
     solved = solve(problem, constraints.pool, constraints.time_limit, seed)
     selection = Selection(
-        method=f"{'exact' if exact and audit.exact else 'gradient'} audit, mixed-integer program",
-        fraction=count / shape.heads,
+        method=f"{method}, mixed-integer program",
+        fraction=problem.count / shape.heads,
         estimated_kl=problem.cost(solved.local),
         seed=seed,
         audit_context=audit.audit_context,
@@ -46,3 +43,15 @@ def select_plan(audit: Audit, constraints: Constraints, count: int, seed: int, e
     )
     head_modes = with_graph_heads(to_head_modes(solved.local, shape.layers), constraints.graph_heads)
     return Plan(head_modes, shape.local_window, shape.sink_tokens, selection)
+
+
+def select_plan(audit: Audit, constraints: Constraints, count: int, seed: int, exact: bool = True) -> Plan:
+    """The cheapest plan found with `count` local heads. Without `exact`, the audit's ablations are passed over."""
+    return solved_plan(audit, constraints, constraints.problem(audit, count, exact), seed, audit.method(exact))
+
+
+def also_chosen_on(plan: Plan, windows: Sequence[Window]) -> Plan:
+    """Record these documents beside the audit's, so that no confirmation takes them."""
+    assert plan.selection is not None
+    used = plan.selection.document_hashes + [digest for window in windows for digest in window.hashes]
+    return replace(plan, selection=replace(plan.selection, document_hashes=used))

@@ -17,9 +17,8 @@ from strata.eval.store import Store
 from strata.quotient import gradients
 from strata.quotient.ablation import Ablator
 from strata.quotient.exact import Protocol, audit_exactly
-from strata.quotient.problem import joint_cost
+from strata.quotient.problem import joint_cost, to_head_modes
 from strata.quotient.recall import Replay, audit_recall
-from strata.quotient.selection import to_head_modes
 
 
 def dense(model):
@@ -70,10 +69,10 @@ def test_labels_are_drawn_from_the_models_distribution():
 
 @pytest.mark.parametrize("heads", [[10], [9, 11], [9, 10, 11]])
 def test_the_estimate_equals_the_true_kl_in_the_final_layer(heads):
-    """There a gate moves only its own position's logits, so the terms between positions that F omits are zero."""
-    model, texts = tiny_model(head_modes=None, initializer_range=0.05, local_window=40), windows(24, 100)
+    """There a gate moves only its own position's logits, so the terms that F omits are zero."""
+    model, texts = tiny_model(head_modes=None, initializer_range=0.05, local_window=40), windows(256, 100)
     estimate = joint_cost(fisher_of(model, texts), np.isin(np.arange(12), heads))
-    assert estimate == pytest.approx(true_kl(model, random_ids(24, 100), heads), rel=0.1)
+    assert estimate == pytest.approx(true_kl(model, random_ids(256, 100), heads), rel=0.1)
 
 
 def test_a_head_that_writes_nothing_costs_nothing_and_the_seed_fixes_the_audit():

@@ -19,10 +19,11 @@ from strata.eval.statistics import MIN_DOCUMENTS
 from strata.layout_strata import GLOBAL
 from strata.quotient.audit import Audit
 from strata.quotient.frontier import Search
+from strata.quotient.refinement import refine_plan
 from strata.quotient.selection import select_plan
 from strata.workflows.auditing import take_audit
 from strata.workflows.options import other_part
-from strata.workflows.selection_options import SEARCH_DOCUMENTS, LocalizeOptions
+from strata.workflows.selection_options import LocalizeOptions
 from strata.workflows.subject import Subject
 from strata.workflows.verdict import judge
 
@@ -31,7 +32,7 @@ class Calibration(NamedTuple):
     """One campaign's own documents. Each part is empty where it is not needed."""
 
     auditing: Sequence[Window]
-    searching: Sequence[Window]
+    further: Sequence[Window]  # for a search or a refinement
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,7 @@ class Texts:
 
 def share_texts(maker: WindowMaker, options: LocalizeOptions) -> Texts:
     """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
-    searching = 0 if options.max_ratio is None else options.search_documents or SEARCH_DOCUMENTS
-    wanted = np.tile([options.calibration_documents, searching], options.replications + 1)
+    wanted = np.tile([options.calibration_documents, options.further_documents], options.replications + 1)
     if options.audit is not None:
         wanted[0] = 0
     least = np.minimum(wanted, np.tile([1, MIN_DOCUMENTS], options.replications + 1))
@@ -82,15 +82,16 @@ def run_campaign(
     number: int, subject: Subject, texts: Texts, audit: Audit | None, options: LocalizeOptions, runner: Runner
 ) -> Campaign:
     """Leaves the model under the campaign's plan. The confirmation's text is not scored until that plan is final."""
-    seed, (auditing, searching), frontier = options.seed + number, texts.calibration[number], None
+    seed, (auditing, further), frontier = options.seed + number, texts.calibration[number], None
     audit = audit or take_audit(subject, texts.calibration_data, auditing, runner, options.recall_probes, seed)
-    if options.max_ratio is None:
-        plan = select_plan(audit, options, options.count(subject.shape), seed)
-    else:
+    if options.max_ratio is not None:
         goal = options.max_ratio, len(texts.confirmation)
-        plan, frontier = Search(
-            audit, options, subject.pair_under, searching, subject.vocabulary, runner, seed, *goal
-        ).run()
+        search = Search(audit, options, subject.pair_under, further, subject.vocabulary, runner, seed, *goal)
+        plan, frontier = search.run()
+    elif further:
+        plan = refine_plan(audit, options, subject.dense, further, runner, seed)
+    else:
+        plan = select_plan(audit, options, options.count(subject.shape), seed)
     pair, windows = subject.pair_under(plan), texts.confirmation
     perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
     retrieval = confirm_retrieval(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)

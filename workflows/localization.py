@@ -89,13 +89,10 @@ def localize(model: str | Path, out: str | Path, **options: Any) -> Report:
     read = {
         "confirmation": describe_documents(chosen.text, texts.confirmation),
         "calibration": own.audit.provenance.get("data", {}),
-        **(
-            {"search": describe_documents(texts.calibration_data, texts.calibration[0].searching)}
-            if own.frontier
-            else {}
-        ),
         "passed_over": dict(maker.passed_over),
     }
+    if further := texts.calibration[0].further:
+        read["search" if own.frontier else "refinement"] = describe_documents(texts.calibration_data, further)
     report = Report(
         kv=own.kv,
         provenance=provenance(describe_source(source), subject.weights, own.plan, device)

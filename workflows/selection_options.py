@@ -86,6 +86,7 @@ class LocalizeOptions(_AuditingOptions, Constraints):
 
     max_ratio: float | None = None
     search_documents: int | None = None
+    refine_documents: int | None = None
     replications: int = 0
     audit: Audit | str | Path | None = None
     documents: int = 32
@@ -101,9 +102,14 @@ class LocalizeOptions(_AuditingOptions, Constraints):
         check_at_least("--documents", self.documents, MIN_DOCUMENTS)
         check_at_least("--calibration-documents", self.calibration_documents, 1)
         check_at_least("--search-documents", self.search_documents, MIN_DOCUMENTS)
+        check_at_least("--refine-documents", self.refine_documents, MIN_DOCUMENTS)
         check_at_least("--replications", self.replications, 0)
         if self.max_ratio is None and self.search_documents is not None:
             raise StrataError("--search-documents applies only with --max-ratio.")
+        if self.max_ratio is not None and self.refine_documents is not None:
+            raise StrataError(
+                "--refine-documents needs a plan of one size: pass --fraction or --kv-saved, not --max-ratio."
+            )
         if self.max_ratio is not None and self.margin is not None:
             raise StrataError("--max-ratio is also the confirmation's margin, so leave out --margin.")
         if self.max_ratio is not None and not 1 < self.max_ratio < math.inf:
@@ -113,3 +119,8 @@ class LocalizeOptions(_AuditingOptions, Constraints):
     @property
     def verdict_margin(self) -> float:
         return self.max_ratio or (DEFAULT_MARGIN if self.margin is None else self.margin)
+
+    @property
+    def further_documents(self) -> int:
+        """What a search or a refinement reads in each campaign, beyond the audit's documents."""
+        return (self.refine_documents or 0) if self.max_ratio is None else self.search_documents or SEARCH_DOCUMENTS
