@@ -1,12 +1,13 @@
-"""The audit's peak memory on a few layers of a 7B model, and the line through them at all its 32.
+"""The audit's peak memory on narrow, shallow copies of a 7B model, and what the fit through them gives at full size.
 
     python benchmarks/audit_memory.py
 
-The shape is Llama 2's, whose 32 KV heads make it the hardest case. The weights are random, in bfloat16. Each figure
-is the peak resident memory of one fresh process on Linux, or the peak allocation with `--device cuda`.
+The shape is Llama 2's, whose 32 KV heads make it the hardest case. The weights are random, in float32. Each figure is
+the peak resident memory of one fresh process on Linux, or the peak allocation with `--device cuda`, less the weights.
 """
 
 import multiprocessing
+import os
 import resource
 from concurrent.futures import ProcessPoolExecutor
 
@@ -20,18 +21,19 @@ from strata.eval.scoring import StrataScorer
 from strata.quotient.gradients import frozen, gate_gradients
 from strata.quotient.recall import Replay
 
-LAYERS, VOCABULARY = 32, 32000
+WIDTH, LAYERS, VOCABULARY = 4096, 32, 32000
+SIZES = ((256, 2), (256, 5), (512, 2), (512, 5))
 GRADIENT, RECALL, PLAIN = "Gradient audit", "Recall audit", "Plain backward pass"
 
 
-def peak(job: str, layers: int, tokens: int, device: str) -> int:
+def build(width: int, layers: int, tokens: int) -> StrataForCausalLM:
     config = StrataConfig(
         vocab_size=VOCABULARY,
-        hidden_size=4096,
-        intermediate_size=11008,
+        hidden_size=width,
+        intermediate_size=11008 * width // WIDTH,
         num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=32,
+        num_attention_heads=width // 128,
+        num_key_value_heads=width // 128,
         max_position_embeddings=tokens,
         position_embedding="rotary",
         norm_type="rms",
@@ -42,31 +44,42 @@ def peak(job: str, layers: int, tokens: int, device: str) -> int:
         local_window=tokens // 8,
         sink_tokens=4,
     )
-    torch.set_default_dtype(torch.bfloat16)
-    model, ids = StrataForCausalLM(config).to(device), torch.randint(VOCABULARY, (tokens,))
-    torch.set_default_dtype(torch.float32)
+    return StrataForCausalLM(config)
+
+
+def beyond_weights(job: str, width: int, layers: int, tokens: int, device: str) -> int:
+    model, ids = build(width, layers, tokens).to(device), torch.randint(VOCABULARY, (tokens,))
     if job == GRADIENT:
         gate_gradients(model, ids, torch.Generator())
     elif job == RECALL:
-        probe = ProbeGrid(tokens, config.local_window, 4).plant(ids, np.arange(VOCABULARY), np.random.default_rng(0))
+        probe = ProbeGrid(tokens, tokens // 8, 4).plant(ids, np.arange(VOCABULARY), np.random.default_rng(0))
         with frozen(model):
             Replay(StrataScorer(model, dense=True), probe).lost(0.5)
     else:
         model(ids[None].to(device), labels=ids[None].to(device), use_cache=False).loss.backward()
     if device == "cpu":
-        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return torch.accelerator.max_memory_allocated()
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - model.get_memory_footprint()
+    return torch.accelerator.max_memory_allocated() - model.get_memory_footprint()
+
+
+def terms(width: int, layers: int) -> list[int]:
+    """What is fixed, what one layer needs while it runs, and what is kept of every layer."""
+    return [1, width, width * layers]
 
 
 def main(tokens: int = 8192, device: str = "cpu") -> None:
-    depths = (2, 3, 4)
-    print(f"| GB at {tokens} tokens | {' | '.join(f'{n} layers' for n in depths)} | Each layer | {LAYERS} layers |")
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)  # so that the workers hand freed tensors back at once
+    with torch.device("meta"):
+        weights = build(WIDTH, LAYERS, tokens).get_memory_footprint() / 1e9
+    design, names = np.array([terms(*size) for size in SIZES]), (f"{width} by {layers}" for width, layers in SIZES)
+    print(f"| GB | {' | '.join(names)} | Worst misfit | {WIDTH} by {LAYERS} | With {weights:.0f} GB of weights |")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for job in (GRADIENT, RECALL, PLAIN):
-            sizes = [pool.submit(peak, job, layers, tokens, device).result() / 1e9 for layers in depths]
-            slope, start = np.polyfit(depths, sizes, 1)
-            cells = " | ".join(f"{size:.2f}" for size in (*sizes, slope))
-            print(f"| {job} | {cells} | {start + LAYERS * slope:.0f} |", flush=True)
+            peaks = [pool.submit(beyond_weights, job, *size, tokens, device).result() / 1e9 for size in SIZES]
+            fit = np.linalg.lstsq(design, peaks)[0]
+            cells = " | ".join(f"{size:.2f}" for size in (*peaks, np.abs(design @ fit - peaks).max()))
+            full = fit @ terms(WIDTH, LAYERS)
+            print(f"| {job} | {cells} | {full:.0f} | {full + weights:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,9 +19,15 @@ from strata.workflows.subject import Subject, set_shape
 
 
 def main(
-    model: str, data: str, documents: int = 2, pool: int = 16, pool_around: float = 0.0, triples: int = 32
+    model: str,
+    data: str,
+    documents: int = 2,
+    pool: int = 16,
+    pool_around: float = 0.0,
+    triples: int = 32,
+    context: int | None = None,
 ) -> None:
-    shape = set_shape(source := open_source(model))
+    shape = set_shape(source := open_source(model), context)
     protocol = Protocol.of(shape.heads, pool, triples, pool_around)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     windows = maker.take(Data(data), documents, documents, "--documents asks for more")

@@ -61,7 +61,9 @@ def ranked(audit: Audit, scores: np.ndarray, fraction: float) -> Plan:
     return Plan(to_head_modes(local, shape.layers), shape.local_window, shape.sink_tokens)
 
 
-def main(model: str, audit_file: Path, calibration: str, confirmation: str, documents: int = 24) -> None:
+def main(
+    model: str, audit_file: Path, calibration: str, confirmation: str, documents: int = 24, probes: int = 8
+) -> None:
     audit, runner = read_audit(audit_file), Runner(open_store(True))
     source = open_source(model)
     shape = set_shape(source, audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens)
@@ -74,7 +76,6 @@ def main(model: str, audit_file: Path, calibration: str, confirmation: str, docu
     methods = {
         "Strata": lambda fraction: strata.select(audit, fraction=fraction),
         "Without the pair terms": lambda fraction: strata.select(alone, fraction=fraction),
-        "Without the limit on recall": lambda fraction: strata.select(audit, fraction=fraction, min_recall=0),
         "Attention mass outside the window": lambda fraction: ranked(audit, mass, fraction),
         "Random": lambda fraction: ranked(audit, drawn, fraction),
     }
@@ -84,7 +85,7 @@ def main(model: str, audit_file: Path, calibration: str, confirmation: str, docu
         for fraction in FRACTIONS:
             pair = subject.pair_under(choose(fraction))
             ppl = confirm_perplexity(pair, windows, runner, kl_documents=0)
-            retained = confirm_retrieval(pair, windows, subject.vocabulary, runner).retained
+            retained = confirm_retrieval(pair, windows, subject.vocabulary, runner, documents=probes).retained
             recall = "none" if retained is None else f"{retained:.3f}"
             cells.append(f"{ppl.ratio:.4f} ({ppl.interval[0]:.4f} to {ppl.interval[1]:.4f}), {recall}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -29,6 +29,8 @@ def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: Retrieva
         advice.append(f"Fewer local heads: localize with --fraction {local // 2 / (local + kv.global_heads):.3g}.")
     if retrieval is not None and retrieval.passed is False and kv.global_heads:
         advice.append("Guarding recall more: localize with --min-recall 0.99, and more --recall-probes.")
+    if perplexity is not None and not perplexity.passed and local > kv.global_heads > 0:
+        advice.append("A better choice of so many heads: localize with --refine-documents 64.")
     if 4 * kv.local_window <= kv.context:
         advice.append(f"A longer window: localize with --window {2 * kv.local_window}.")
     if not kv.sink_tokens:
