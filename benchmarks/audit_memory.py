@@ -1,4 +1,4 @@
-"""The audit's peak memory on narrow, shallow copies of a 7B model, and what the fit through them gives at full size.
+"""The audit's peak memory on narrow or shallow copies of a 7B model, and what the fit through them gives at full size.
 
     python benchmarks/audit_memory.py
 
@@ -22,7 +22,7 @@ from strata.quotient.gradients import frozen, gate_gradients
 from strata.quotient.recall import Replay
 
 WIDTH, LAYERS, VOCABULARY = 4096, 32, 32000
-SIZES = ((256, 2), (256, 5), (512, 2), (512, 5))
+SIZES = ((256, 2), (256, 8), (512, 2), (512, 8), (WIDTH, 2))
 GRADIENT, RECALL, PLAIN = "Gradient audit", "Recall audit", "Plain backward pass"
 
 
