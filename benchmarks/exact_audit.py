@@ -19,15 +19,9 @@ from strata.workflows.subject import Subject, set_shape
 
 
 def main(
-    model: str,
-    data: str,
-    documents: int = 2,
-    pool: int = 16,
-    pool_around: float = 0.0,
-    triples: int = 32,
-    context: int | None = None,
+    model: str, data: str, documents: int = 2, pool: int = 16, pool_around: float = 0.0, triples: int = 32
 ) -> None:
-    shape = set_shape(source := open_source(model), context)
+    shape = set_shape(source := open_source(model))
     protocol = Protocol.of(shape.heads, pool, triples, pool_around)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     windows = maker.take(Data(data), documents, documents, "--documents asks for more")
