@@ -1,6 +1,6 @@
 """StrataModel and StrataForCausalLM."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -16,9 +16,10 @@ from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY, StrataGenerationMixin
 from .graph_strata import PredicateGraph
-from .layers_strata import RotaryPositions, StrataDecoderLayer, make_norm
+from .layers_strata import RotaryPositions, Rotation, StrataDecoderLayer, make_norm
 from .memory_strata import admit
 from .step_strata import Step, read_mask
+from .tuned_strata import run_layers, run_linear
 
 
 def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
@@ -51,6 +52,16 @@ class StrataPreTrainedModel(PreTrainedModel):
         finally:
             self.config.head_modes = before
 
+    @contextmanager
+    def using_plain_torch(self) -> Iterator[Self]:
+        """Keep this model off the CPU kernels for the length of a `with` block."""
+        decoder: Any = self.base_model
+        before, decoder.uses_kernels = decoder.uses_kernels, False
+        try:
+            yield self
+        finally:
+            decoder.uses_kernels = before
+
     def new_cache(self, max_cache_len: int | None = None) -> StrataCache:
         """An empty cache for the current plan."""
         return StrataCache(self.config, max_cache_len)
@@ -76,6 +87,7 @@ class StrataModel(StrataPreTrainedModel):
         self.graph_adapter = GraphAdapter(config) if config.programs else None
         self.norm = make_norm(config, config.hidden_size)
         self.gradient_checkpointing = False
+        self.uses_kernels = True
         self.post_init()
 
     @can_return_tuple
@@ -125,12 +137,9 @@ class StrataModel(StrataPreTrainedModel):
 
         if cache is not None:
             cache.begin(step, draft_tokens)
-        layer_inputs = []
-        for layer_idx, layer in enumerate(self.layers):
-            if output_hidden_states:
-                layer_inputs.append(step.unpack(hidden_states))
-            layer_cache = None if cache is None else cache.layers[layer_idx]
-            hidden_states = layer(hidden_states, step=step, rotation=rotation, layer_cache=layer_cache)
+        layer_inputs: list[torch.Tensor] = []
+        on_input = layer_inputs.append if output_hidden_states else None
+        hidden_states = self._run_layers(hidden_states, step, rotation, cache, on_input)
         if memories and self.graph_adapter is not None:
             hidden_states, memories = self.graph_adapter(hidden_states, embeds, step=step, memories=memories)
         if cache is not None:
@@ -140,9 +149,28 @@ class StrataModel(StrataPreTrainedModel):
         outputs: dict[str, Any] = {
             "last_hidden_state": hidden_states,
             CACHE_KEY: cache,
-            "hidden_states": (*layer_inputs, hidden_states) if output_hidden_states else None,
+            "hidden_states": (*map(step.unpack, layer_inputs), hidden_states) if output_hidden_states else None,
         }
         return BaseModelOutputWithPast(**outputs)
+
+    def _run_layers(
+        self,
+        hidden_states: torch.Tensor,
+        step: Step,
+        rotation: Rotation | None,
+        cache: StrataCache | None,
+        on_input: Callable[[torch.Tensor], None] | None,
+    ) -> torch.Tensor:
+        if self.uses_kernels:
+            output = run_layers(self.layers, self.config, hidden_states, step, rotation, cache, on_input)
+            if output is not None:
+                return output
+        for layer_idx, layer in enumerate(self.layers):
+            if on_input is not None:
+                on_input(hidden_states)
+            layer_cache = None if cache is None else cache.layers[layer_idx]
+            hidden_states = layer(hidden_states, step=step, rotation=rotation, layer_cache=layer_cache)
+        return hidden_states
 
     def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None) -> StrataCache | None:
         recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
@@ -217,7 +245,8 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
             return_dict=True,
             **kwargs,
         )
-        logits = self.lm_head(outputs.last_hidden_state[:, columns])
+        states = outputs.last_hidden_state[:, columns]
+        logits = run_linear(self.lm_head, states) if self.model.uses_kernels else self.lm_head(states)
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)

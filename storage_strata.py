@@ -38,9 +38,9 @@ class Store:
         blocks = -(-tokens // GROWTH_BLOCK) * GROWTH_BLOCK
         return max(self.reserved, min(blocks, self.context) if tokens <= self.context else blocks)
 
-    def _resize(self, slots: int, like: States) -> None:
+    def _resize(self, slots: int, like: torch.Tensor) -> None:
         # Zeros, since a masked slot still enters the products, where a stray NaN would spread.
-        resized = [state.new_zeros(*state.shape[:2], slots, state.shape[3]) for state in like]
+        resized = [like.new_zeros(*like.shape[:2], slots, like.shape[3]) for _ in range(2)]
         kept = min(slots, self.slots)
         for new, old in zip(resized, self.states, strict=False):
             new[:, :, :kept] = old[:, :, :kept]
@@ -54,13 +54,19 @@ class Store:
     def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
         return index
 
+    def reserve(self, tokens: int, like: torch.Tensor) -> States:
+        """Contiguous buffers with room for `tokens`, that may be written in place. They differ from `like` in slots."""
+        slots = max(self.slots, self._capacity(tokens))
+        form = ((*like.shape[:2], slots, like.shape[3]), like.dtype, like.device, True)
+        fits = all((state.shape, state.dtype, state.device, state.is_contiguous()) == form for state in self.states)
+        if not (self.states and fits and self._may_overwrite()):
+            self._resize(slots, like)
+        return self.states
+
     def write(self, step: Step, new: States) -> States:
         """Store the step's real tokens, and return views of all the filled slots."""
         tokens = max(step.ends)
-        slots = max(self.slots, self._capacity(tokens))
-        if not self.states or slots > self.slots or not self._may_overwrite():
-            self._resize(slots, new)
-        for stored, state in zip(self.states, new, strict=True):
+        for stored, state in zip(self.reserve(tokens, new[0]), new, strict=True):
             if step.is_aligned:
                 first = self._slot(step.starts[0])
                 stored[:, :, first : first + step.width] = state
@@ -73,7 +79,7 @@ class Store:
         """Go back from `counts` real tokens in each row to `kept`."""
         # Spare a block that the very next token would allocate again.
         if self.slots > self._capacity(max(kept) + 1):
-            self._resize(self._capacity(max(kept)), self.states)
+            self._resize(self._capacity(max(kept)), self.states[0])
 
 
 class RingStore(Store):

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LEVELS = ["cli", "workflows", "model_card", "quotient", "eval", "convert", "corpus"]  # each imports only later ones
+# Each imports only later ones.
+LEVELS = ["cli", "workflows", "model_card", "quotient", "eval", "convert", "corpus", "kernels"]
 
 
 def imports(path):

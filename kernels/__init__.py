@@ -1,0 +1,11 @@
+"""Decoder layers for the CPU, compiled by Numba. They know tensors and addresses, and nothing of the model's classes.
+
+A checkpoint carries its own copy of `tuned_strata.py`, which may be older or newer than this package. It calls these
+names only if `INTERFACE` is the number that it was written for, so raise that number whenever their meaning changes.
+"""
+
+from strata.kernels.decoder import Layer, Pass, Shape, linear, suits
+
+INTERFACE = 1
+
+__all__ = ["INTERFACE", "Layer", "Pass", "Shape", "linear", "suits"]

@@ -1,0 +1,62 @@
+"""Turns a kernel into machine code, once for each dtype, and keeps that code on disk."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+from numba.extending import register_jitable
+
+from strata.kernels.machine import FEATURES
+from strata.kernels.primitives import FLOATS, INT, INTEGERS, VOID, PointerType
+
+# Sums may be reordered, so that plain loops vectorize. Infinities and NaN keep their meaning.
+_OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+_LOCK = threading.Lock()
+_compiled: dict[tuple[Any, str], Any] = {}
+
+# kernel(arguments, layer, task, scratch, stored) does one task of a stage. `arguments` is the address of its record,
+# `layer` a row of the layer table, and `scratch` the thread's own memory. `stored` points nowhere: its type is the
+# dtype of the weights and the cache.
+Kernel = Callable[[int, Any, int, Any, Any], None]
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Lets kernels call `function`."""
+    return register_jitable(**_OPTIONS)(function)
+
+
+@cache
+def _digest() -> str:
+    """Numba would notice a change in a kernel's own file, but not in the files that it draws on."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources + " ".join([numba.__version__, *sorted(FEATURES)]).encode()).hexdigest()[:12]
+
+
+def _compile(function: Any, signature: Any, variant: str) -> Any:
+    # A cache file for each variant, so that processes which compile different ones never write the same index.
+    named = FunctionType(function.__code__, function.__globals__)
+    named.__qualname__ = f"{function.__name__}_{variant}_{_digest()}"
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(named)
+    except Exception:  # no folder can be written, or a cache file is damaged. An error in the code comes again.
+        return numba.cfunc(signature, **_OPTIONS)(named)
+
+
+def address_of(function: Any, signature: Any, variant: str = "any") -> int:
+    """Where the machine code of `function` lies, for as long as the process lives."""
+    with _LOCK:
+        if (function, variant) not in _compiled:
+            _compiled[function, variant] = _compile(function, signature, variant)
+        return _compiled[function, variant].address
+
+
+@cache
+def kernel_address(kernel: Kernel, dtype: torch.dtype) -> int:
+    name = str(dtype).removeprefix("torch.")
+    return address_of(kernel, VOID(INT, INTEGERS, INT, FLOATS, PointerType(name)), name)

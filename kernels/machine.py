@@ -1,0 +1,14 @@
+"""The processor that Numba compiles for, and the register tiles that suit it."""
+
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+_LISTED = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = frozenset(name[1:] for name in _LISTED.split(",") if name.startswith("+"))
+
+LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # float32 values in a vector register
+LINE = 64  # bytes in a cache line
+
+# A tile keeps ROWS x COLUMNS sums in registers, and needs COLUMNS + 1 more for its operands: 28 of 32, or all 16.
+ROWS = 8 if FEATURES & {"avx512f", "neon"} else 4
+COLUMNS = 3

@@ -1,0 +1,94 @@
+"""Linear layers, for any number of tokens, on the weights as torch stores them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from strata.kernels.compiling import helper
+from strata.kernels.machine import COLUMNS, LANES, ROWS
+from strata.kernels.pointers import Floats, Pointer, itemsize, pointer_like, reader
+from strata.kernels.schedule import Stage
+from strata.kernels.tiles import dot_tile
+
+_DEPTH = 768  # columns of a tile of weights that stay in the first-level cache while the tokens pass
+_TOKEN_BYTES = 256 * 1024  # of inputs, which stay in the second-level cache while the weights pass
+_LEAST_TOKENS = 16 * COLUMNS  # fewer would wait for the weights to arrive
+_AHEAD = 4096  # bytes; the least distance at which a prefetch arrives in time
+
+_one, _two, _three = (dot_tile(tokens) for tokens in range(1, COLUMNS + 1))
+
+
+@helper
+def add_products(
+    out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
+) -> None:
+    """`out[t, r] += inputs[t] . matrix[r]`. The matrix is read once, and fetched at an even pace."""
+    tiled_rows, tiled_depth, size = rows - rows % ROWS, depth - depth % LANES, itemsize(matrix)
+    blocks, passes = max(-(-tiled_depth // _DEPTH), 1), -(-tokens // COLUMNS)
+    block, pace = -(-tiled_depth // (blocks * LANES)) * LANES, -(-ROWS * LANES * size // passes)
+    for row in range(0, tiled_rows, ROWS):
+        ahead, first = max(ROWS * depth * size, _AHEAD), 0
+        while first < tiled_depth:
+            span, tile = min(block, tiled_depth - first), matrix + (row * depth + first)
+            for token in range(0, tokens, COLUMNS):
+                target, given = out + (token * out_stride + row), inputs + (token * depth + first)
+                if tokens - token >= 3:
+                    _three(target, out_stride, given, tile, depth, span, ahead - first * size, pace)
+                elif tokens - token == 2:
+                    _two(target, out_stride, given, tile, depth, span, ahead - first * size, pace)
+                else:
+                    _one(target, out_stride, given, tile, depth, span, ahead - first * size, pace)
+                ahead += span // LANES * pace
+            first += block
+    # What fills no tile: the last columns of every row, and the last rows.
+    for row in range(tiled_rows if tiled_depth == depth else 0, rows):
+        for token in range(tokens):
+            rest = np.float32(0)
+            for column in range(tiled_depth if row < tiled_rows else 0, depth):
+                rest += inputs[token * depth + column] * matrix[row * depth + column]
+            out[token * out_stride + row] += rest
+
+
+class _Product(NamedTuple):
+    inputs: Floats
+    out: Floats
+    tokens: int
+    depth: int
+    rows: int
+    part: int
+    adds: bool
+    token_block: int
+    row_block: int
+
+
+_read = reader(_Product)
+
+
+def _multiply(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+    job = _read(arguments)
+    token_task, row_task = divmod(task, -(-job.rows // job.row_block))
+    token, row = token_task * job.token_block, row_task * job.row_block
+    tokens, rows = min(job.token_block, job.tokens - token), min(job.row_block, job.rows - row)
+    out, bias = job.out + (token * job.rows + row), pointer_like(stored, layer[job.part + 1]) + row
+    for line in range(tokens):
+        target = out + line * job.rows
+        if not job.adds:
+            for column in range(rows):
+                target[column] = 0.0
+        if layer[job.part + 1]:
+            for column in range(rows):
+                target[column] += bias[column]
+    matrix = pointer_like(stored, layer[job.part]) + row * job.depth
+    add_products(out, job.rows, job.inputs + token * job.depth, tokens, matrix, rows, job.depth)
+
+
+def product(inputs: torch.Tensor, out: torch.Tensor, part: int, adds: bool = False, waits: bool = True) -> Stage:
+    """Put `inputs` through the linear layer whose weight and bias stand at `part` of the layer's row."""
+    (tokens, depth), rows, threads = inputs.shape, out.shape[1], torch.get_num_threads()
+    token_blocks = -(-tokens // max(_TOKEN_BYTES // (4 * depth), _LEAST_TOKENS))
+    token_block = -(-tokens // (token_blocks * COLUMNS)) * COLUMNS
+    # With few tokens, each thread streams one long run of the weights.
+    row_block = rows if token_blocks >= 16 * threads else -(-rows // (threads * 16)) * 16
+    job = _Product(inputs, out, tokens, depth, rows, part, adds, token_block, row_block)
+    return Stage(_multiply, job, -(-tokens // token_block) * -(-rows // row_block), waits=waits)

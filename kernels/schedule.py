@@ -1,0 +1,134 @@
+"""Runs a list of stages for each of several layers, in one call that never returns to Python.
+
+Threads draw numbered tasks from one counter, and count the finished ones in another. A task starts once all tasks of
+the stages that it depends on are counted. Unlike a barrier, that works with however many threads turn up.
+"""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+
+from strata.kernels.compiling import Kernel, address_of, kernel_address
+from strata.kernels.machine import LINE
+from strata.kernels.pointers import Floats, integers_at, pack, reader
+from strata.kernels.primitives import ADDRESS, FLOATS, I64, INT, VOID, Memory, Value, primitive
+from strata.kernels.threads import run_together, yield_address
+
+_SPINS = 20_000  # looks at the counter before a waiting thread starts to offer its core to others
+_DRAWN, _FINISHED, _THREADS = 0, 2 * LINE, 4 * LINE  # the counters' offsets, apart so that they share no line
+
+
+class Stage(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[Any, ...]  # the kernel's record
+    tasks: int
+    scratch: int = 0  # floats that a task needs
+    waits: bool = True  # False lets it run beside the stage before it
+
+
+class _Entry(NamedTuple):
+    kernel: int
+    arguments: int
+    first: int  # its tasks' numbers within a layer
+    end: int
+    needs: int  # the tasks of its layer that must have finished
+
+
+class _Job(NamedTuple):
+    entries: int
+    layer_tasks: int
+    table: int
+    row_bytes: int
+    layers: int
+    scratch: Floats
+    scratch_size: int
+    counters: int
+    give_way: int
+
+
+_read_entry, _read_job, _ENTRY_BYTES = reader(_Entry), reader(_Job), 8 * len(_Entry._fields)
+
+
+@primitive(INT, INT)
+def _count(builder: ir.IRBuilder, address: Value) -> Value:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), I64(1), "acq_rel")
+
+
+@primitive(INT, INT)
+def _look(builder: ir.IRBuilder, address: Value) -> Value:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
+
+
+def _call_at(builder: ir.IRBuilder, address: Value, *args: Value) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    builder.call(builder.inttoptr(address, kind.as_pointer()), args)
+
+
+@primitive(VOID, INT)
+def _call(builder: ir.IRBuilder, address: Value) -> None:
+    _call_at(builder, address)
+
+
+@primitive(VOID, INT, INT, INT, INT, FLOATS)
+def _call_kernel(
+    builder: ir.IRBuilder, address: Value, arguments: Value, layer: Value, task: Value, scratch: Memory
+) -> None:
+    _call_at(builder, address, arguments, integers_at(builder, layer), task, scratch.address, ADDRESS(None))
+
+
+def _work(address: int) -> None:
+    job = _read_job(address)
+    scratch = job.scratch + _count(job.counters + _THREADS) * job.scratch_size
+    while True:
+        layer, task = divmod(_count(job.counters + _DRAWN), job.layer_tasks)
+        if layer >= job.layers:
+            return
+        place = job.entries
+        while task >= _read_entry(place).end:
+            place += _ENTRY_BYTES
+        entry, spins = _read_entry(place), 0
+        while _look(job.counters + _FINISHED) < layer * job.layer_tasks + entry.needs:
+            spins += 1
+            if spins > _SPINS:
+                _call(job.give_way)
+        _call_kernel(entry.kernel, entry.arguments, job.table + layer * job.row_bytes, task - entry.first, scratch)
+        _count(job.counters + _FINISHED)
+
+
+def _address(buffer: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(buffer), ctypes.c_void_p).value or 0
+
+
+def floats(*shape: int) -> torch.Tensor:
+    """Unset working memory, whatever torch's default dtype and device are."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def run_stages(stages: Sequence[Stage], table: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
+    """Run all `stages` for the first row of `table`, then for the next, on as many threads as torch may use."""
+    records, entries, tasks, needs = [pack(stage.arguments) for stage in stages], [], 0, 0
+    for stage, record in zip(stages, records, strict=True):
+        needs = tasks if stage.waits else needs
+        entry = _Entry(kernel_address(stage.kernel, dtype), _address(record), tasks, tasks + stage.tasks, needs)
+        entries.append(pack(entry))
+        tasks += stage.tasks
+    threads, size = torch.get_num_threads(), -(-max(stage.scratch for stage in stages) // LINE) * LINE
+    listed, rows, counters = b"".join(entries), array("q", chain(*table)), array("q", bytes(6 * LINE))
+    job = _Job(
+        entries=_address(listed),
+        layer_tasks=tasks,
+        table=rows.buffer_info()[0],
+        row_bytes=8 * len(table[0]),
+        layers=len(table),
+        scratch=floats(threads, size),
+        scratch_size=size,
+        counters=counters.buffer_info()[0],
+        give_way=yield_address(),
+    )
+    packed = pack(job)
+    run_together(address_of(_work, VOID(INT)), _address(packed), threads)

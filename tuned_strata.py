@@ -1,0 +1,209 @@
+"""Hands a step to the compiled CPU kernels of the `strata` package, if it is installed and nobody could tell.
+
+The kernels run whole layers from raw addresses. So they step aside for whatever would watch or change the operators
+in between (autograd, hooks, autocast, tracing), and for any module or tensor that is not as the model built it.
+"""
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+from transformers.activations import ACT2FN
+
+from .attention_strata import HeadRouter
+from .cache_strata import StrataCache
+from .configuration_strata import StrataConfig
+from .layers_strata import Rotation, StrataAttention, StrataDecoderLayer, StrataMLP, StrataRMSNorm
+from .step_strata import Step
+
+KERNEL_INTERFACE = 1
+
+_ACTIVATIONS = {
+    type(ACT2FN["silu"]): "silu",
+    type(ACT2FN["swish"]): "silu",
+    type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh",
+}
+_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+
+
+class _UnsuitedError(Exception):
+    """A part of the model is not what the kernels take it for."""
+
+
+@cache
+def _import_kernels() -> Any:
+    try:
+        kernels = importlib.import_module("strata.kernels")
+    except (ImportError, OSError) as error:
+        if getattr(error, "name", None) not in ("strata", "strata.kernels"):
+            warnings.warn(f"Strata's CPU kernels cannot be loaded, so plain torch runs: {error}", stacklevel=2)
+        return None
+    return kernels if getattr(kernels, "INTERFACE", None) == KERNEL_INTERFACE else None
+
+
+def find_kernels(device: torch.device, dtype: torch.dtype, tokens: int) -> Any:
+    """The kernels, if they are installed, switched on, and suit a step of this many tokens. Otherwise None."""
+    if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16) or os.environ.get("STRATA_KERNELS") == "0":
+        return None
+    kernels = _import_kernels()
+    return kernels if kernels is not None and kernels.suits(dtype, tokens) else None
+
+
+def _kernels_for(states: torch.Tensor) -> Any:
+    is_watched = (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch.is_autocast_enabled("cpu")
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+    if is_watched or type(states) is not torch.Tensor or not states.numel():
+        return None
+    return find_kernels(states.device, states.dtype, states.numel() // states.shape[-1])
+
+
+def _parts(module: Any, kind: type) -> dict[str, Any]:
+    """The submodules of a module that does just what its class says. This runs for every token, so it is terse."""
+    if type(module) is not kind or module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        raise _UnsuitedError
+    return module._modules  # type: ignore[attr-defined]
+
+
+def _address(tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    if type(tensor) not in _PLAIN_TENSORS or tensor.dtype != dtype or tensor.shape != shape:
+        raise _UnsuitedError
+    if not (tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()):
+        raise _UnsuitedError
+    if not (address := tensor.data_ptr()):  # sharded training frees a weight's storage, and leaves its shape
+        raise _UnsuitedError
+    return address
+
+
+def _addresses(module: Any, kind: type, dtype: torch.dtype, *shape: int) -> tuple[int, int]:
+    """Of a module's weight and bias."""
+    _parts(module, kind)
+    tensors = module._parameters
+    bias = tensors.get("bias") if "bias" in tensors else getattr(module, "bias", None)
+    return _address(tensors.get("weight"), dtype, shape), 0 if bias is None else _address(bias, dtype, shape[:1])
+
+
+def _layer_weights(layer: Any, shape: Any, hidden: int, dtype: torch.dtype) -> tuple[int, ...]:
+    def norm(module: Any, size: int) -> tuple[int, int]:
+        addresses = _addresses(module, nn.LayerNorm if shape.centers else StrataRMSNorm, dtype, size)
+        if module.eps != shape.eps:
+            raise _UnsuitedError
+        return addresses
+
+    def linear(module: Any, outputs: int, inputs: int) -> tuple[int, int]:
+        return _addresses(module, nn.Linear, dtype, outputs, inputs)
+
+    parts = _parts(layer, StrataDecoderLayer)
+    attention, mlp = _parts(parts["self_attn"], StrataAttention), _parts(parts["mlp"], StrataMLP)
+    router, dropout, activation = attention["router"], parts["dropout"], mlp["act_fn"]
+    for module, kind in ((router, HeadRouter), (dropout, nn.Dropout), (activation, type(activation))):
+        _parts(module, kind)
+    drops = (router.training and router.dropout) or (dropout.training and dropout.p)
+    form = (_ACTIVATIONS.get(type(activation)), attention.get("q_norm") is not None, mlp.get("gate_proj") is not None)
+    if drops or form != (shape.activation, shape.qk_norm, shape.is_gated):
+        raise _UnsuitedError
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    return (
+        *norm(parts["input_layernorm"], hidden),
+        *linear(attention["q_proj"], queries, hidden),
+        *linear(attention["k_proj"], keys, hidden),
+        *linear(attention["v_proj"], keys, hidden),
+        *(norm(attention["q_norm"], shape.head_dim) if shape.qk_norm else (0, 0)),
+        *(norm(attention.get("k_norm"), shape.head_dim) if shape.qk_norm else (0, 0)),
+        *linear(attention["o_proj"], hidden, queries),
+        *norm(parts["post_attention_layernorm"], hidden),
+        *(linear(mlp["gate_proj"], shape.inner, hidden) if shape.is_gated else (0, 0)),
+        *linear(mlp["up_proj"], shape.inner, hidden),
+        *linear(mlp["down_proj"], hidden, shape.inner),
+    )
+
+
+def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
+    return kernels.Shape(
+        inner=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_size,
+        centers=config.norm_type == "layer",
+        eps=config.norm_eps,
+        qk_norm=config.qk_norm,
+        is_gated=config.gated_mlp,
+        activation="silu" if config.hidden_act in ("silu", "swish") else "gelu_tanh",
+        window=step.layout.window,
+        sinks=step.layout.sinks,
+    )
+
+
+def run_layers(
+    layers: nn.ModuleList,
+    config: StrataConfig,
+    hidden_states: torch.Tensor,
+    step: Step,
+    rotation: Rotation | None,
+    cache: StrataCache | None,
+    on_input: Callable[[torch.Tensor], None] | None,
+) -> torch.Tensor | None:
+    """The last layer's output, with the cache written. None, with nothing changed, if plain torch must do it.
+
+    `on_input` is shown each layer's input.
+    """
+    if (kernels := _kernels_for(hidden_states)) is None or len(layers) != len(step.layout.local):
+        return None
+    shape, (batch, _, hidden), dtype = _shape(kernels, config, step), hidden_states.shape, hidden_states.dtype
+    if rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim:
+        return None
+    try:
+        weights = [_layer_weights(layer, shape, hidden, dtype) for layer in layers]
+    except _UnsuitedError:
+        return None
+
+    records = cache is not None and cache.record_past and step.layout.has_local_heads
+    tokens, described = max(step.ends), []
+    like = [hidden_states.new_empty(batch, heads, 0, shape.head_dim) for heads in range(shape.kv_heads + 1)]
+    for index, local in enumerate(step.layout.local):
+        stores = [] if cache is None else [cache.layers[index].global_store, cache.layers[index].local_store]
+        states = [
+            store.reserve(tokens, like[heads]) if heads else []
+            for store, heads in zip(stores, (local.count(False), local.count(True)), strict=False)
+        ]
+        described.append(kernels.Layer(weights[index], local, *(states or ([], []))))
+    writes = cache is not None
+    run = kernels.Pass(shape, hidden_states, rotation, step.starts, step.ends, writes, writes and not records)
+    if not records and on_input is None:
+        run.run(described)
+    for index, layer in enumerate(described if records or on_input else []):
+        if on_input is not None:
+            on_input(run.hidden.to(dtype, copy=True))
+        run.run([layer])
+        if cache is not None and records and any(layer.local):  # the ring keeps what it evicts, which only torch does
+            new = [states[:, :, list(layer.local)].transpose(1, 2).to(dtype) for states in (run.keys, run.values)]
+            cache.layers[index].local_store.advance(step, new, cache.history.rollback)
+    if cache is not None and not records:
+        for layer_cache in cache.layers:
+            layer_cache.local_store.evicted = []
+    return run.hidden.to(dtype)
+
+
+def run_linear(module: nn.Module, states: torch.Tensor) -> torch.Tensor:
+    """`module(states)`, by the kernels if they can."""
+    if (kernels := _kernels_for(states)) is None or type(module) is not nn.Linear:
+        return module(states)
+    try:
+        addresses = _addresses(module, nn.Linear, states.dtype, module.out_features, states.shape[-1])
+    except _UnsuitedError:
+        return module(states)
+    return kernels.linear(states, module.out_features, *addresses)
