@@ -126,6 +126,11 @@ class StrataConfig(PreTrainedConfig):
         _check_format(config_dict.get("strata_format"))
         return super().from_dict(config_dict, **kwargs)
 
+    def validate_rope(self) -> None:
+        # transformers fills in `rope_parameters` for learned positions too, and would refuse an odd head size.
+        if self.position_embedding == "rotary":
+            super().validate_rope()
+
     @property
     def kv_heads(self) -> int:
         """KV heads in one layer."""

@@ -23,6 +23,7 @@ from .layers_strata import Rotation, StrataAttention, StrataDecoderLayer, Strata
 from .step_strata import Step
 
 KERNEL_INTERFACE = 1
+_KERNELS = "strata.kernels.interface"
 
 _ACTIVATIONS = {
     type(ACT2FN["silu"]): "silu",
@@ -39,9 +40,9 @@ class _UnsuitedError(Exception):
 @cache
 def _import_kernels() -> Any:
     try:
-        kernels = importlib.import_module("strata.kernels")
+        kernels = importlib.import_module(_KERNELS)
     except (ImportError, OSError) as error:
-        if getattr(error, "name", None) not in ("strata", "strata.kernels"):
+        if getattr(error, "name", None) not in ("strata", "strata.kernels", _KERNELS):
             warnings.warn(f"Strata's CPU kernels cannot be loaded, so plain torch runs: {error}", stacklevel=2)
         return None
     return kernels if getattr(kernels, "INTERFACE", None) == KERNEL_INTERFACE else None

@@ -10,8 +10,8 @@ import numpy as np
 
 from strata.kernels.compiling import helper
 from strata.kernels.heads import Attention, find_head, read_attention
-from strata.kernels.machine import LANES, LINE
-from strata.kernels.pointers import Pointer, itemsize, prefetch
+from strata.kernels.machine import LANES
+from strata.kernels.pointers import Pointer
 from strata.kernels.products import add_products
 from strata.kernels.schedule import Stage, floats
 from strata.kernels.tiles import outer_tile
@@ -19,8 +19,7 @@ from strata.kernels.vectors import exp2, largest, load, maximum, splat, store, t
 
 _CHUNK = 1024  # keys, at most
 _STRIDE = _CHUNK + 16  # between two queries' scores
-_BLOCK = 8  # values, read from the first-level cache by all queries of a group
-_AHEAD = 4096  # bytes
+_RUNS = 4  # of values, read side by side, since the processor then fetches more at once
 
 _three, _two, _one = (outer_tile(rows, 4, adds=True) for rows in (3, 2, 1))
 _narrow = outer_tile(1, 1, adds=True)
@@ -51,28 +50,27 @@ def _soften(scores: Pointer, count: int, scale: float) -> tuple[float, float]:
 
 
 @helper
-def _add_values(out: Pointer, weights: Pointer, group: int, values: Pointer, count: int, head_dim: int) -> None:
-    wide, whole = head_dim - head_dim % (4 * LANES), head_dim - head_dim % LANES
-    for first in range(0, count, _BLOCK):
-        depth, block = min(_BLOCK, count - first), values + first * head_dim
-        for distance in range(_AHEAD, _AHEAD + _BLOCK * head_dim * itemsize(values), LINE):
-            prefetch(block, distance)
-        for query in range(0, group, 3):
-            target, factors = out + query * head_dim, weights + (query * _STRIDE + first)
-            for channel in range(0, wide, 4 * LANES):
-                if group - query >= 3:
-                    _three(target + channel, factors, _STRIDE, 1, block + channel, head_dim, depth)
-                elif group - query == 2:
-                    _two(target + channel, factors, _STRIDE, 1, block + channel, head_dim, depth)
-                else:
-                    _one(target + channel, factors, _STRIDE, 1, block + channel, head_dim, depth)
-        for query in range(group if wide < head_dim else 0):
-            target, factors = out + query * head_dim, weights + (query * _STRIDE + first)
-            for channel in range(wide, whole, LANES):
-                _narrow(target + channel, factors, _STRIDE, 1, block + channel, head_dim, depth)
-            for key in range(depth):
-                for channel in range(whole, head_dim):
-                    target[channel] += factors[key] * block[key * head_dim + channel]
+def _add_values(
+    out: Pointer, weights: Pointer, group: int, values: Pointer, head_dim: int, count: int, gap: int
+) -> None:
+    """Add `count` weighted values that lie `gap` slots apart."""
+    wide, whole, stride = head_dim - head_dim % (4 * LANES), head_dim - head_dim % LANES, gap * head_dim
+    for query in range(0, group, 3):
+        target, factors = out + query * head_dim, weights + query * _STRIDE
+        for channel in range(0, wide, 4 * LANES):
+            if group - query >= 3:
+                _three(target + channel, head_dim, factors, _STRIDE, gap, values + channel, stride, count)
+            elif group - query == 2:
+                _two(target + channel, head_dim, factors, _STRIDE, gap, values + channel, stride, count)
+            else:
+                _one(target + channel, head_dim, factors, _STRIDE, gap, values + channel, stride, count)
+    for query in range(group if wide < head_dim else 0):
+        target, factors = out + query * head_dim, weights + query * _STRIDE
+        for channel in range(wide, whole, LANES):
+            _narrow(target + channel, head_dim, factors, _STRIDE, gap, values + channel, stride, count)
+        for key in range(count):
+            for channel in range(whole, head_dim):
+                target[channel] += factors[key * gap] * values[key * stride + channel]
 
 
 def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
@@ -90,13 +88,15 @@ def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, store
         for key in range(count):
             scratch[query * _STRIDE + key] = 0.0
     add_products(scratch, _STRIDE, job.query + pair * size, job.group, keys + first, count, job.head_dim)
-    for distance in range(0, _AHEAD, LINE):
-        prefetch(values + first, distance)
     for query in range(job.group):
         partial[size + query], partial[size + job.group + query] = _soften(scratch + query * _STRIDE, count, job.scale)
     for channel in range(size):
         partial[channel] = 0.0
-    _add_values(partial, scratch, job.group, values + first, count, job.head_dim)
+    gap, rest = divmod(count, _RUNS)
+    for key in range(gap):
+        _add_values(partial, scratch + key, job.group, values + (first + key * job.head_dim), job.head_dim, _RUNS, gap)
+    last = count - rest
+    _add_values(partial, scratch + last, job.group, values + (first + last * job.head_dim), job.head_dim, rest, 1)
 
 
 def _join_chunks(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:

@@ -69,11 +69,6 @@ def rounded_like(builder: ir.IRBuilder, like: Memory, value: Value) -> Value:
     return value if like.itemsize == 4 else builder.bitcast(builder.shl(bfloat16_bits(builder, value), I32(16)), F32)
 
 
-@primitive(VOID, PointerType, INT)
-def prefetch(builder: ir.IRBuilder, memory: Memory, distance: Value) -> None:
-    memory.prefetch(distance)
-
-
 @cache
 def _field_types(record: type) -> list[types.Type]:
     hints = get_type_hints(record, include_extras=True).values()

@@ -123,7 +123,7 @@ def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
                 queries, tiled = panels + (query - first) * rows, -(-count // ROWS) * ROWS
                 sums = queries + channels * _PANEL
                 for key in range(0, tiled, ROWS):
-                    _score(scores + key * _PANEL, keys + key * channels, channels, 1, queries, _PANEL, head_dim)
+                    _score(scores + key * _PANEL, _PANEL, keys + key * channels, channels, 1, queries, _PANEL, head_dim)
                 if low + count > earliest + 1 or (is_local and low <= latest - job.window):
                     for key in range(count):
                         _hide(job, scores + key * _PANEL, low + key, query, start, is_local)
@@ -131,7 +131,7 @@ def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
                     scores[place] = -np.inf
                 _soften(scores, tiled, sums, channels)
                 for channel in range(0, head_dim, ROWS):
-                    _weigh(sums + channel * _PANEL, values + channel, 1, channels, scores, _PANEL, count)
+                    _weigh(sums + channel * _PANEL, _PANEL, values + channel, 1, channels, scores, _PANEL, count)
 
     for query in range(first, end):
         lane = panels + (((query - first) // _PANEL * rows + channels) * _PANEL + query % _PANEL)

@@ -9,25 +9,48 @@ from strata.kernels.compiling import helper
 from strata.kernels.machine import COLUMNS, LANES, ROWS
 from strata.kernels.pointers import Floats, Pointer, itemsize, pointer_like, reader
 from strata.kernels.schedule import Stage
-from strata.kernels.tiles import dot_tile
+from strata.kernels.tiles import dot_tile, stream_tile
 
 _DEPTH = 768  # columns of a tile of weights that stay in the first-level cache while the tokens pass
 _TOKEN_BYTES = 256 * 1024  # of inputs, which stay in the second-level cache while the weights pass
 _LEAST_TOKENS = 16 * COLUMNS  # fewer would wait for the weights to arrive
+_STREAMED = 2 * COLUMNS  # tokens
 _AHEAD = 4096  # bytes; the least distance at which a prefetch arrives in time
 
 _one, _two, _three = (dot_tile(tokens) for tokens in range(1, COLUMNS + 1))
+_stream_one, _stream_two, _stream_three = (stream_tile(tokens) for tokens in range(1, COLUMNS + 1))
 
 
 @helper
-def add_products(
+def _add_streamed(
     out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
 ) -> None:
-    """`out[t, r] += inputs[t] . matrix[r]`. The matrix is read once, and fetched at an even pace."""
-    tiled_rows, tiled_depth, size = rows - rows % ROWS, depth - depth % LANES, itemsize(matrix)
+    """For so few tokens that only the memory's speed counts.
+
+    The processor's own prefetcher does best on a few distant runs, each read in order. Hints only slow it down.
+    """
+    gap, span = rows // ROWS, depth - depth % LANES
+    for row in range(gap):
+        tile = matrix + row * depth
+        for token in range(0, tokens, COLUMNS):
+            target, given = out + (token * out_stride + row), inputs + token * depth
+            if tokens - token >= 3:
+                _stream_three(target, out_stride, given, tile, depth, span, gap)
+            elif tokens - token == 2:
+                _stream_two(target, out_stride, given, tile, depth, span, gap)
+            else:
+                _stream_one(target, out_stride, given, tile, depth, span, gap)
+
+
+@helper
+def _add_blocked(
+    out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
+) -> None:
+    """For more tokens. While they pass one tile of the matrix, the next is fetched at an even pace."""
+    tiled_depth, size = depth - depth % LANES, itemsize(matrix)
     blocks, passes = max(-(-tiled_depth // _DEPTH), 1), -(-tokens // COLUMNS)
     block, pace = -(-tiled_depth // (blocks * LANES)) * LANES, -(-ROWS * LANES * size // passes)
-    for row in range(0, tiled_rows, ROWS):
+    for row in range(0, rows - rows % ROWS, ROWS):
         ahead, first = max(ROWS * depth * size, _AHEAD), 0
         while first < tiled_depth:
             span, tile = min(block, tiled_depth - first), matrix + (row * depth + first)
@@ -41,6 +64,18 @@ def add_products(
                     _one(target, out_stride, given, tile, depth, span, ahead - first * size, pace)
                 ahead += span // LANES * pace
             first += block
+
+
+@helper
+def add_products(
+    out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
+) -> None:
+    """`out[t, r] += inputs[t] . matrix[r]`. The matrix is read once."""
+    if tokens <= _STREAMED:
+        _add_streamed(out, out_stride, inputs, tokens, matrix, rows, depth)
+    else:
+        _add_blocked(out, out_stride, inputs, tokens, matrix, rows, depth)
+    tiled_rows, tiled_depth = rows - rows % ROWS, depth - depth % LANES
     # What fills no tile: the last columns of every row, and the last rows.
     for row in range(tiled_rows if tiled_depth == depth else 0, rows):
         for token in range(tokens):

@@ -1,12 +1,13 @@
-"""The two inner loops of every matrix product, unrolled so that all their sums stay in registers."""
+"""The inner loops of every matrix product, unrolled so that all their sums stay in registers."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from strata.kernels.machine import LANES, LINE, ROWS
-from strata.kernels.primitives import FLOATS, I64, INT, VOID, Memory, PointerType, Value, primitive, shuffle
+from strata.kernels.machine import LANES, ROWS
+from strata.kernels.primitives import FLOATS, I32, I64, INT, VOID, Memory, PointerType, Value, primitive, shuffle
 from strata.kernels.vectors import WIDE, multiply_add, splat
 
 
@@ -27,8 +28,36 @@ def _four_totals(builder: ir.IRBuilder, vectors: list[Value]) -> Value:
     return totals
 
 
+def _dot_products(
+    builder: ir.IRBuilder,
+    inputs: list[Memory],
+    rows: list[Memory],
+    depth: Value,
+    on_vector: Callable[[Value], None] | None = None,
+) -> list[list[Value]]:
+    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `LANES`."""
+    sums = [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in rows] for _ in inputs]
+    with cgutils.for_range(builder, builder.udiv(depth, I64(LANES))) as loop:
+        if on_vector is not None:
+            on_vector(loop.index)
+        column = builder.mul(loop.index, I64(LANES))
+        given = [(memory + column).load(LANES) for memory in inputs]
+        for row, memory in enumerate(rows):
+            weights = (memory + column).load(LANES)
+            for variables, vector in zip(sums, given, strict=True):
+                _add_to(builder, variables[row], weights, vector)
+    return [
+        [_four_totals(builder, [builder.load(own) for own in variables[row : row + 4]]) for row in range(0, ROWS, 4)]
+        for variables in sums
+    ]
+
+
+def _spaced(first: Memory, step: Value, count: int) -> list[Memory]:
+    return [first + first.builder.mul(step, I64(place)) for place in range(count)]
+
+
 def dot_tile(tokens: int) -> Any:
-    """`out[t, r] += inputs[t, :depth] . matrix[r, :depth]` for `ROWS` rows. `depth` is a multiple of `LANES`.
+    """`out[t, r] += inputs[t, :depth] . matrix[r, :depth]` for `ROWS` neighbouring rows.
 
     Both operands are read as torch stores them, `stride` values to a row, so no weights are repacked. Meanwhile it
     prefetches from `ahead` bytes past the matrix onward, `pace` bytes for each vector of the depth.
@@ -46,22 +75,38 @@ def dot_tile(tokens: int) -> Any:
         ahead: Value,
         pace: Value,
     ) -> None:
-        sums = [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in range(ROWS)] for _ in range(tokens)]
-        with cgutils.for_range(builder, builder.udiv(depth, I64(LANES))) as loop:
-            column = builder.mul(loop.index, I64(LANES))
-            distance = builder.add(ahead, builder.mul(loop.index, pace))
-            for line in range(0, ROWS * LANES * matrix.itemsize, LINE):
-                matrix.prefetch(builder.add(distance, I64(line)))
-            given = [(inputs + builder.mul(stride, I64(token)) + column).load(LANES) for token in range(tokens)]
-            for row in range(ROWS):
-                weights = (matrix + builder.mul(stride, I64(row)) + column).load(LANES)
-                for token in range(tokens):
-                    _add_to(builder, sums[token][row], weights, given[token])
-        for token in range(tokens):
-            for row in range(0, ROWS, 4):
-                target = out + builder.mul(out_stride, I64(token)) + row
-                totals = _four_totals(builder, [builder.load(variable) for variable in sums[token][row : row + 4]])
+        def prefetch(vector: Value) -> None:
+            matrix.prefetch(builder.add(ahead, builder.mul(vector, pace)))
+
+        products = _dot_products(
+            builder, _spaced(inputs, stride, tokens), _spaced(matrix, stride, ROWS), depth, prefetch
+        )
+        for line, quartets in zip(_spaced(out, out_stride, tokens), products, strict=True):
+            for target, totals in zip(_spaced(line, I64(4), len(quartets)), quartets, strict=True):
                 target.store(builder.fadd(target.load(4), totals))
+
+    return tile
+
+
+def stream_tile(tokens: int) -> Any:
+    """The same for rows that lie `gap` rows apart, and without prefetching."""
+
+    @primitive(VOID, FLOATS, INT, FLOATS, PointerType, INT, INT, INT)
+    def tile(
+        builder: ir.IRBuilder,
+        out: Memory,
+        out_stride: Value,
+        inputs: Memory,
+        matrix: Memory,
+        stride: Value,
+        depth: Value,
+        gap: Value,
+    ) -> None:
+        rows = _spaced(matrix, builder.mul(stride, gap), ROWS)
+        products = _dot_products(builder, _spaced(inputs, stride, tokens), rows, depth)
+        for line, quartets in zip(_spaced(out, out_stride, tokens), products, strict=True):
+            for row, target in enumerate(_spaced(line, gap, ROWS)):
+                target.store(builder.fadd(target.load(), builder.extract_element(quartets[row // 4], I32(row % 4))))
 
     return tile
 
@@ -69,14 +114,14 @@ def dot_tile(tokens: int) -> Any:
 def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
     """`out[r, :] = sum(factors[r * row_step + k * depth_step] * matrix[k, :] for k in range(depth))`.
 
-    A row of `out` is `vectors` wide, and both it and the matrix have `stride` values to a row. With `adds`, the
-    sum is added to what `out` holds.
+    A row of `out` is `vectors` wide. With `adds`, the sum is added to what `out` holds.
     """
 
-    @primitive(VOID, FLOATS, FLOATS, INT, INT, PointerType, INT, INT)
+    @primitive(VOID, FLOATS, INT, FLOATS, INT, INT, PointerType, INT, INT)
     def tile(
         builder: ir.IRBuilder,
         out: Memory,
+        out_stride: Value,
         factors: Memory,
         row_step: Value,
         depth_step: Value,
@@ -85,7 +130,7 @@ def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
         depth: Value,
     ) -> None:
         places = [(row, vector) for row in range(rows) for vector in range(vectors)]
-        targets = {(row, vector): out + builder.mul(stride, I64(row)) + vector * LANES for row, vector in places}
+        targets = {(row, vector): out + builder.mul(out_stride, I64(row)) + vector * LANES for row, vector in places}
         sums = {
             place: cgutils.alloca_once_value(builder, target.load(LANES) if adds else WIDE(0.0))
             for place, target in targets.items()

@@ -2,6 +2,9 @@
 
 A checkpoint carries its own copy of `tuned_strata.py`, which may be older or newer than this package. It calls these
 names only if `INTERFACE` is the number that it was written for, so raise that number whenever their meaning changes.
+
+This folder must have no `__init__.py`. With one, a Python that starts in the checkout would take it for Hugging Face's
+`kernels` package, which transformers imports.
 """
 
 from strata.kernels.decoder import Layer, Pass, Shape, linear, suits
