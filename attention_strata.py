@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from .cache_strata import StrataCacheLayer
+from .flex_strata import flex_prefill, suits_flex
 from .layout_strata import is_visible
-from .step_strata import Step
+from .step_strata import FixedStep, Step
 from .storage_strata import States
 
 
@@ -126,6 +127,29 @@ def _take_heads(states: torch.Tensor, heads: torch.Tensor, kv_heads: int) -> tor
     return states.unflatten(1, (kv_heads, -1)).index_select(1, heads).flatten(1, 2)
 
 
+def _fixed_attention(
+    query: torch.Tensor, states: States, step: FixedStep, cache: StrataCacheLayer, local: tuple[bool, ...]
+) -> torch.Tensor:
+    """Read all slots under a mask. Heads are picked by slices, which need no index tensor from the host."""
+    groups, outputs = query.chunk(len(local), dim=1), {}
+    for store, is_local in ((cache.global_store, False), (cache.local_store, True)):
+        if not (heads := [head for head, own in enumerate(local) if own == is_local]):
+            continue
+        stored = store.write_fixed(step, [torch.stack([state[:, head] for head in heads], dim=1) for state in states])
+        # In a ring too, the filled slots are the visible tokens.
+        mask = is_visible(step.index[:, :, None].to(query.device), torch.arange(store.slots, device=query.device))
+        output = fused_attention(torch.cat([groups[head] for head in heads], dim=1), stored, 0.0, mask)
+        outputs.update(zip(heads, output.chunk(len(heads), dim=1), strict=True))
+    return torch.cat([outputs[head] for head in range(len(local))], dim=1)
+
+
+def _store_prompt(states: States, step: Step, cache: StrataCacheLayer, local: tuple[bool, ...]) -> None:
+    global_heads, local_heads, _ = _head_order(local, states[0].device)
+    if len(global_heads):
+        cache.global_store.write(step, [state.index_select(1, global_heads) for state in states])
+    cache.local_store.advance(step, [state.index_select(1, local_heads) for state in states], cache.history.rollback)
+
+
 class HeadRouter(nn.Module):
     """Sends each head of a layer to the attention of its mode. A module, so that an audit can hook it."""
 
@@ -134,11 +158,20 @@ class HeadRouter(nn.Module):
         self.layer_idx = layer_idx
         self.dropout = dropout
 
-    def forward(self, query: torch.Tensor, states: States, step: Step, cache: StrataCacheLayer | None) -> torch.Tensor:
+    def forward(
+        self, query: torch.Tensor, states: States, step: Step | FixedStep, cache: StrataCacheLayer | None
+    ) -> torch.Tensor:
         local = step.layout.local[self.layer_idx]
+        if isinstance(step, FixedStep):
+            assert cache is not None
+            return _fixed_attention(query, states, step, cache, local)
         dropout = self.dropout if self.training else 0.0
         if not any(local):
             return global_attention(query, states, step, cache, dropout)
+        if suits_flex(query, step, dropout):
+            if cache is not None:
+                _store_prompt(states, step, cache, local)
+            return flex_prefill(query, states, step, local)
         if all(local):
             return local_attention(query, states, step, cache, dropout)
         global_heads, local_heads, restore = _head_order(local, query.device)

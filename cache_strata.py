@@ -17,7 +17,7 @@ PROMPT_ROLLBACK = 32
 
 
 @dataclass
-class _History:
+class History:
     """What the cache has seen. All layers share it."""
 
     seen: int = 0  # columns, padding included
@@ -36,7 +36,7 @@ class StrataCacheLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, history: _History, global_store: Store, local_store: RingStore) -> None:
+    def __init__(self, history: History, global_store: Store, local_store: RingStore) -> None:
         super().__init__()
         self.history = history
         self.global_store = global_store
@@ -82,16 +82,20 @@ class StrataCache(Cache):
 
     def reset(self) -> None:
         """Forget everything and free the storage."""
-        self.history = _History()
+        self._history = History()
         self.graphs: Memories = ()
         self.layers = [
             StrataCacheLayer(
-                self.history,
+                self._history,
                 Store(self._context, self._reserved),
                 RingStore(self._context, self.layout.window, self.layout.sinks),
             )
             for _ in self.layout.local
         ]
+
+    @property
+    def history(self) -> History:
+        return self._history
 
     def _stores(self) -> list[Store]:
         return [store for layer in self.layers for store in (layer.global_store, layer.local_store)]
@@ -138,6 +142,10 @@ class StrataCache(Cache):
                 "Extend that mask, or use a new cache."
             )
         return history.counts
+
+    def takes_fixed_step(self, width: int) -> bool:
+        """Whether a step of this `width` is a FixedStep, which only a FixedCache takes."""
+        return False
 
     def begin(self, step: Step, drafts: int | None = None) -> None:
         """Announce a step, of which at most the last `drafts` tokens may be taken back."""

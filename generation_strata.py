@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -11,7 +12,9 @@ from transformers import GenerationConfig, GenerationMixin
 from .cache_strata import StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
+from .fixed_strata import FixedCache
 from .memory_strata import Memories, admit, as_rows
+from .storage_strata import GROWTH_BLOCK
 
 # transformers 5.17 says `past_key_values` where 5.27 says `cache`, in arguments and in outputs.
 CACHE_KEY = (
@@ -48,6 +51,21 @@ def _take_graphs(model_kwargs: dict[str, Any], config: StrataConfig, batch: int,
     return tuple(row for row in admit(given, held, config, cached or (0,) * batch, lengths) for _ in range(copies))
 
 
+def compiled_for_fixed_steps(model: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A call that gives fixed steps to `compiled`, always in the same shapes and strides, and others to `model`."""
+
+    def call(**inputs: Any) -> Any:
+        ids, cache = inputs.get("input_ids"), inputs.get(CACHE_KEY)
+        if ids is None or cache is None or inputs.get("graph") is not None or not cache.takes_fixed_step(ids.shape[1]):
+            return model(**inputs)
+        for name in ("input_ids", "position_ids", "attention_mask"):
+            if inputs.get(name) is not None:
+                inputs[name] = inputs[name][:, -1:].clone(memory_format=torch.contiguous_format)
+        return compiled(**inputs)
+
+    return call
+
+
 class StrataGenerationMixin(GenerationMixin):
     """`generate` inspects the signatures of two of these methods, so their overrides keep them with `wraps`."""
 
@@ -59,13 +77,14 @@ class StrataGenerationMixin(GenerationMixin):
         model_kwargs: dict[str, Any],
         generation_mode: Any,
         batch_size: int,
+        max_cache_length: int,
         *args: Any,
         **kwargs: Any,
     ) -> None:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise StrataError(
                 f"cache_implementation={generation_config.cache_implementation!r} cannot hold global and local "
-                "heads apart. Leave it unset; `model.new_cache(max_cache_len=N)` gives a preallocated cache."
+                "heads apart. Leave it unset; `compile_config=CompileConfig()` gives compiled steps of a fixed shape."
             )
         if model_kwargs.get("cache") is not None and model_kwargs.get(CACHE_KEY) is None:
             model_kwargs[CACHE_KEY] = model_kwargs.pop("cache")
@@ -81,9 +100,21 @@ class StrataGenerationMixin(GenerationMixin):
             if graphs:
                 model_kwargs["graph"] = [row and row.graph for row in graphs]
             return
+        elif generation_config.compile_config is not None and not generation_config.disable_compile:
+            # In whole blocks, so that prompts of like length share one compilation.
+            size = max(generation_config.max_cache_len or 0, -(-(max_cache_length + 1) // GROWTH_BLOCK) * GROWTH_BLOCK)
+            cache = model_kwargs[CACHE_KEY] = FixedCache(self.config, size)
         else:
             cache = model_kwargs[CACHE_KEY] = StrataCache(self.config, generation_config.max_cache_len)
         cache.graphs, cache.record_past = graphs, bool(generation_config.is_assistant)
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
+        """Only on request, and then on any device."""
+        if generation_config.compile_config is None or generation_config.disable_compile:
+            return False
+        if not hasattr(model_kwargs.get(CACHE_KEY), "commit_fixed"):
+            raise StrataError("compile_config needs a fixed cache. Pass `model.new_cache(N, fixed=True)`, or no cache.")
+        return True
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StrataError("The paged cache of continuous batching cannot hold global and local heads apart.")

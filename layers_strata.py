@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from .attention_strata import HeadRouter
 from .cache_strata import StrataCacheLayer
 from .configuration_strata import StrataConfig
-from .step_strata import Step
+from .step_strata import FixedStep, Step
 
 # Cosines and sines, each [batch or 1, 1, tokens, head_dim / 2].
 Rotation = tuple[torch.Tensor, torch.Tensor]
@@ -53,7 +53,8 @@ class RotaryPositions:
                 self.frequencies, self.scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
     def __call__(self, positions: torch.Tensor, dtype: torch.dtype) -> Rotation:
-        self.frequencies = frequencies = self.frequencies.to(positions.device)
+        if (frequencies := self.frequencies).device != positions.device:
+            self.frequencies = frequencies = frequencies.to(positions.device)
         angles = positions[:, None, :, None].to(torch.promote_types(dtype, torch.float32)) * frequencies
         return (angles.cos() * self.scale).to(dtype), (angles.sin() * self.scale).to(dtype)
 
@@ -94,7 +95,11 @@ class StrataAttention(nn.Module):
         self.router = HeadRouter(layer_idx, config.attention_dropout)
 
     def forward(
-        self, hidden_states: torch.Tensor, step: Step, rotation: Rotation | None, layer_cache: StrataCacheLayer | None
+        self,
+        hidden_states: torch.Tensor,
+        step: Step | FixedStep,
+        rotation: Rotation | None,
+        layer_cache: StrataCacheLayer | None,
     ) -> torch.Tensor:
         query, keys, values = (
             projection(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
@@ -118,7 +123,11 @@ class StrataDecoderLayer(GradientCheckpointingLayer):
         self.dropout = nn.Dropout(config.residual_dropout)
 
     def forward(
-        self, hidden_states: torch.Tensor, step: Step, rotation: Rotation | None, layer_cache: StrataCacheLayer | None
+        self,
+        hidden_states: torch.Tensor,
+        step: Step | FixedStep,
+        rotation: Rotation | None,
+        layer_cache: StrataCacheLayer | None,
     ) -> torch.Tensor:
         attended = self.self_attn(self.input_layernorm(hidden_states), step, rotation, layer_cache)
         hidden_states = hidden_states + self.dropout(attended)

@@ -15,7 +15,10 @@ HeadModes = list[list[str]]
 
 
 def is_visible(
-    query_index: torch.Tensor, key_index: torch.Tensor, window: int | None = None, sinks: int = 0
+    query_index: torch.Tensor,
+    key_index: torch.Tensor,
+    window: int | torch.Tensor | None = None,
+    sinks: int | torch.Tensor = 0,
 ) -> torch.Tensor:
     """The visibility rule, for indices that count a row's real tokens from 0. A global head has no `window`."""
     causal = key_index <= query_index

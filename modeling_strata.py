@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import CompileConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
@@ -14,11 +14,12 @@ from .adapter_strata import GraphAdapter
 from .cache_strata import StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
-from .generation_strata import CACHE_KEY, StrataGenerationMixin
+from .fixed_strata import FixedCache
+from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_fixed_steps
 from .graph_strata import PredicateGraph
 from .layers_strata import RotaryPositions, Rotation, StrataDecoderLayer, make_norm
-from .memory_strata import admit
-from .step_strata import Step, read_mask
+from .memory_strata import Memories, admit
+from .step_strata import FixedStep, Step, read_mask
 from .tuned_strata import run_layers, run_linear
 
 
@@ -37,6 +38,7 @@ class StrataPreTrainedModel(PreTrainedModel):
     _no_split_modules = ["StrataDecoderLayer", "GraphAdapter"]
     _skip_keys_device_placement = ["cache", "past_key_values", "layer_cache", "step", "graph", "memories"]
     _supports_sdpa = True
+    _supports_flex_attn = True
 
     def set_head_modes(self, head_modes: Sequence[Sequence[str]] | None) -> Self:
         """Run the same weights under another plan. None makes every head global."""
@@ -62,9 +64,9 @@ class StrataPreTrainedModel(PreTrainedModel):
         finally:
             decoder.uses_kernels = before
 
-    def new_cache(self, max_cache_len: int | None = None) -> StrataCache:
-        """An empty cache for the current plan."""
-        return StrataCache(self.config, max_cache_len)
+    def new_cache(self, max_cache_len: int | None = None, fixed: bool = False) -> StrataCache:
+        """An empty cache for the current plan. With a `fixed` one, a decoding step can be compiled whole."""
+        return (FixedCache if fixed else StrataCache)(self.config, max_cache_len)
 
     @staticmethod
     def anchor_graph(graph: Any, text: str, tokenizer: Any, **options: Any) -> PredicateGraph:
@@ -122,9 +124,11 @@ class StrataModel(StrataPreTrainedModel):
             inputs_embeds = self.embed_tokens(input_ids)
         passed = past_key_values if cache is None else cache
         cache = self._choose_cache(passed, use_cache)
-        step = self._make_step(inputs_embeds, attention_mask, cache)
-        lengths = step.ends if passed is None else None  # with the caller's cache, more text may follow
-        memories = admit(graph, () if cache is None else cache.graphs, self.config, step.starts, lengths)
+        step = self._make_step(inputs_embeds, attention_mask, cache, has_graph=graph is not None)
+        memories: Memories = ()
+        if isinstance(step, Step):
+            lengths = step.ends if passed is None else None  # with the caller's cache, more text may follow
+            memories = admit(graph, () if cache is None else cache.graphs, self.config, step.starts, lengths)
         if memories and (self.graph_adapter is None or self.graph_adapter.programs != self.config.programs):
             raise StrataError("graph_programs has changed since this model and its adapter were built. Set it back.")
 
@@ -135,14 +139,16 @@ class StrataModel(StrataPreTrainedModel):
             hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
         hidden_states = self.dropout(hidden_states)
 
-        if cache is not None:
+        if cache is not None and isinstance(step, Step):
             cache.begin(step, draft_tokens)
         layer_inputs: list[torch.Tensor] = []
         on_input = layer_inputs.append if output_hidden_states else None
         hidden_states = self._run_layers(hidden_states, step, rotation, cache, on_input)
         if memories and self.graph_adapter is not None:
             hidden_states, memories = self.graph_adapter(hidden_states, embeds, step=step, memories=memories)
-        if cache is not None:
+        if isinstance(step, FixedStep):
+            cast(FixedCache, cache).commit_fixed(step)
+        elif cache is not None:
             cache.commit(step, memories)
 
         hidden_states = step.unpack(self.norm(hidden_states))
@@ -156,12 +162,12 @@ class StrataModel(StrataPreTrainedModel):
     def _run_layers(
         self,
         hidden_states: torch.Tensor,
-        step: Step,
+        step: Step | FixedStep,
         rotation: Rotation | None,
         cache: StrataCache | None,
         on_input: Callable[[torch.Tensor], None] | None,
     ) -> torch.Tensor:
-        if self.uses_kernels:
+        if self.uses_kernels and isinstance(step, Step) and not (step.flex and step.is_first):
             output = run_layers(self.layers, self.config, hidden_states, step, rotation, cache, on_input)
             if output is not None:
                 return output
@@ -182,18 +188,23 @@ class StrataModel(StrataPreTrainedModel):
         check_cache(cache, self.config)
         return cache
 
-    def _make_step(self, embeds: torch.Tensor, attention_mask: torch.Tensor | None, cache: StrataCache | None) -> Step:
+    def _make_step(
+        self, embeds: torch.Tensor, attention_mask: torch.Tensor | None, cache: StrataCache | None, has_graph: bool
+    ) -> Step | FixedStep:
         if embeds.ndim != 3 or not embeds.numel():
             raise StrataError(
                 f"The input must be [batch, tokens] with at least one token; got {tuple(embeds.shape[:-1])}."
             )
         batch, width, _ = embeds.shape
+        if cache is not None and not has_graph and cache.takes_fixed_step(width):
+            return FixedStep(cache.layout, *cast(FixedCache, cache).next_column(batch, attention_mask))
         seen = 0 if cache is None else cache.get_seq_length()
         mask = read_mask(attention_mask, batch, seen, width)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
+        flex = self.config._attn_implementation == "flex_attention"
         if cache is None:
-            return Step(self.config.layout, (0,) * batch, width, real, embeds.device)
-        return Step(cache.layout, cache.starts(batch, mask), width, real, embeds.device)
+            return Step(self.config.layout, (0,) * batch, width, real, embeds.device, flex)
+        return Step(cache.layout, cache.starts(batch, mask), width, real, embeds.device, flex)
 
 
 class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
@@ -206,6 +217,10 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
         self.model = StrataModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+
+    def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
+        """For `generate`, which would also send prompts and drafts through the compiled call."""
+        return compiled_for_fixed_steps(self, super().get_compiled_call(compile_config))
 
     @can_return_tuple
     def forward(

@@ -48,6 +48,7 @@ class Step:
     width: int
     real: torch.Tensor | None  # [batch, width] on the host; None without padding
     device: torch.device
+    flex: bool = False  # whether FlexAttention is asked for
 
     @cached_property
     def ends(self) -> tuple[int, ...]:
@@ -131,6 +132,30 @@ class Step:
                 "own row, and mark padding in attention_mask."
             )
         return positions, int((host * real).max()) + 1
+
+
+@dataclass(frozen=True)
+class FixedStep:
+    """One token for each row of a FixedCache. The host knows nothing of it but its shape."""
+
+    layout: HeadLayout
+    index: torch.Tensor  # [batch, 1]
+    real: torch.Tensor  # [batch, 1]
+
+    def pack(self, states: torch.Tensor) -> torch.Tensor:
+        return states
+
+    unpack = pack
+
+    def positions(self, position_ids: torch.Tensor | None, limit: int | None) -> torch.Tensor:
+        positions = self.index if position_ids is None else position_ids
+        if positions.shape not in (self.index.shape, (1, 1)):
+            raise StrataError(f"position_ids has shape {positions.shape}, but the input has {self.index.shape}.")
+        if limit is None:
+            return positions
+        positions = positions * self.real
+        torch._assert_async((positions < limit).all(), "The sequence is longer than max_position_embeddings.")
+        return positions.clamp(max=limit - 1)
 
 
 def _take_columns(states: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:

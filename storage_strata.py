@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .step_strata import Step, per_row
+from .step_strata import FixedStep, Step, per_row
 
 GROWTH_BLOCK = 256
 
@@ -35,8 +35,10 @@ class Store:
         self.states, self._seen_by_autograd = states, torch.is_grad_enabled()
 
     def _capacity(self, tokens: int) -> int:
+        if tokens <= self.reserved:
+            return self.reserved
         blocks = -(-tokens // GROWTH_BLOCK) * GROWTH_BLOCK
-        return max(self.reserved, min(blocks, self.context) if tokens <= self.context else blocks)
+        return min(blocks, self.context) if tokens <= self.context else blocks
 
     def _resize(self, slots: int, like: torch.Tensor) -> None:
         # Zeros, since a masked slot still enters the products, where a stray NaN would spread.
@@ -74,6 +76,14 @@ class Store:
                 rows, columns, index = step.real_tokens.to(state.device)
                 stored[rows, :, self._slot(index)] = state[rows, :, columns].to(stored.dtype)
         return [stored[:, :, :tokens] for stored in self.states]
+
+    def write_fixed(self, step: FixedStep, new: States) -> States:
+        """Store one token of each row in the buffers as they are, and return them whole."""
+        rows, slots = torch.arange(len(new[0]), device=new[0].device), self._slot(step.index[:, 0].to(new[0].device))
+        real = step.real[:, :, None].to(new[0].device)
+        for stored, state in zip(self.states, new, strict=True):
+            stored[rows, :, slots] = torch.where(real, state[:, :, 0].to(stored.dtype), stored[rows, :, slots])
+        return self.states
 
     def rewind(self, counts: Sequence[int], kept: Sequence[int]) -> None:
         """Go back from `counts` real tokens in each row to `kept`."""

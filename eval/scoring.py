@@ -16,6 +16,7 @@ from strata.errors_strata import StrataError
 from strata.eval.store import digest
 from strata.layers_strata import at_least_float32
 from strata.layout_strata import HeadLayout
+from strata.tuned_strata import find_kernels
 
 LOGIT_BLOCK = 256
 _PROBE = 16
@@ -137,7 +138,12 @@ class StrataScorer(Scorer):
     def _settings(self) -> dict[str, Any]:
         """Without local heads the window does not matter, so every plan has the same dense reference."""
         plan = self.layout and [self.layout.local, self.layout.window, self.layout.sinks]
-        return {name: value for name, value in super()._settings().items() if name not in _PLAN} | {"plan": plan}
+        settings = {name: value for name, value in super()._settings().items() if name not in _PLAN} | {"plan": plan}
+        # The CPU kernels keep float32 between operators, so their scores must not be paired with torch's bfloat16.
+        if self.model.dtype == torch.bfloat16 and self.model.model.uses_kernels:
+            tokens = self.model.config.max_position_embeddings
+            settings["kernels"] = find_kernels(self.model.device, torch.bfloat16, tokens) is not None
+        return settings
 
     @torch.no_grad()
     def states(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from strata.kernels.vectors import exp2, load, maximum, splat, store
 
 _PANEL = COLUMNS * LANES  # queries
 _QUERIES = 384  # of a task
-_KEYS = 64  # of a block
+_KEYS = 128  # of a block
 _NO_PEAK = -1e38  # finite, so that a query which has seen no key yet gets weights of 0 and not NaN
 
 _score, _weigh = outer_tile(ROWS, COLUMNS, adds=False), outer_tile(ROWS, COLUMNS, adds=True)

@@ -11,7 +11,7 @@ from strata.kernels.pointers import Floats, Pointer, itemsize, pointer_like, rea
 from strata.kernels.schedule import Stage
 from strata.kernels.tiles import dot_tile, stream_tile
 
-_DEPTH = 768  # columns of a tile of weights that stay in the first-level cache while the tokens pass
+_DEPTH = 1024  # columns of a tile of weights that stay in the first-level cache while the tokens pass
 _TOKEN_BYTES = 256 * 1024  # of inputs, which stay in the second-level cache while the weights pass
 _LEAST_TOKENS = 16 * COLUMNS  # fewer would wait for the weights to arrive
 _STREAMED = 2 * COLUMNS  # tokens
