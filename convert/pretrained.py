@@ -88,8 +88,8 @@ class Pretrained:
 
     @property
     def commit(self) -> str | None:
-        """None for a folder. In the Hub's cache, a snapshot's folder is named after its commit."""
-        return None if Path(self.location).is_dir() else self.config_file.parent.name
+        """None for a folder or a file. In the Hub's cache, a snapshot's folder is named after its commit."""
+        return None if Path(self.location).exists() else self.config_file.parent.name
 
     @property
     def name(self) -> str:

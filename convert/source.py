@@ -10,6 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from strata.configuration_strata import StrataConfig
 from strata.convert.equivalence import check_logits, probe_logits
 from strata.convert.families import FAMILIES, convert_config, convert_tensors
+from strata.convert.files import read_json
 from strata.convert.pretrained import Pretrained, choose_context, reading
 from strata.errors_strata import StrataError
 from strata.modeling_strata import StrataForCausalLM
@@ -38,6 +39,10 @@ class Converted:
     source_logits: torch.Tensor
 
 
+def _unsupported(model_type: object) -> StrataError:
+    return StrataError(f"model_type {model_type!r} is not supported. Supported: {', '.join(FAMILIES)}.")
+
+
 def read_source_config(config_file: Path, location: str) -> tuple[str, StrataConfig]:
     """The source's model type, and the config that it has as a Strata model."""
     with reading("config", location):
@@ -46,7 +51,7 @@ def read_source_config(config_file: Path, location: str) -> tuple[str, StrataCon
             return model_type, StrataConfig.from_pretrained(config_file)
         if model_type in FAMILIES:
             return model_type, convert_config(AutoConfig.from_pretrained(config_file, trust_remote_code=False))
-        raise StrataError(f"model_type {model_type!r} is not supported. Supported: {', '.join(FAMILIES)}.")
+        raise _unsupported(model_type)
 
 
 def open_source(location: str | Path, revision: str | None = None) -> Source:
@@ -54,6 +59,22 @@ def open_source(location: str | Path, revision: str | None = None) -> Source:
     found = Pretrained.find(location, revision)
     model_type, config = read_source_config(found.config_file, found.location)
     return Source(**vars(found), model_type=model_type, config=config, tokenizer=found.read_tokenizer())
+
+
+def open_config(found: Pretrained) -> Source:
+    """A source of which only the config is wanted. People write those by hand, so any encoding will do."""
+    content = read_json(found.config_file)
+    with reading("config", found.location):
+        if not isinstance(content, dict) or "model_type" not in content:
+            raise StrataError('a config is a JSON object with a "model_type", such as "strata" or "llama".')
+        if (model_type := content["model_type"]) == StrataConfig.model_type:
+            config = StrataConfig.from_dict(content)
+        elif model_type in FAMILIES:
+            config = convert_config(stock := AutoConfig.for_model(**content))
+            config.dtype = stock.dtype
+        else:
+            raise _unsupported(model_type)
+    return Source(**vars(found), model_type=model_type, config=config, tokenizer=None)
 
 
 def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converted:

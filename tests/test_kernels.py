@@ -294,6 +294,7 @@ def test_decoding_leaks_nothing():
             for _ in range(100):
                 model(token, cache=cache)
             gc.collect()
+            sys._clear_type_cache()  # it holds on to the names that torch looks up, up to a limit
             held.append((tracemalloc.get_traced_memory()[0], cache.nbytes))
     finally:
         tracemalloc.stop()

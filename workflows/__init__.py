@@ -4,6 +4,7 @@ from strata.workflows.conversion import convert_model
 from strata.workflows.graph_training import train_graph
 from strata.workflows.importing import preview_import
 from strata.workflows.localization import localize
+from strata.workflows.profiling import profile
 from strata.workflows.publishing import push
 from strata.workflows.verification import verify
 
@@ -16,6 +17,7 @@ __all__ = [
     "evaluate_semantic",
     "localize",
     "preview_import",
+    "profile",
     "push",
     "select",
     "train_graph",

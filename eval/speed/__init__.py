@@ -1,0 +1,1 @@
+"""The profiler: how fast a model prefills and decodes, beside its dense and its stock form."""

@@ -1,0 +1,173 @@
+"""Times every variant in every cell of a grid. The variants take turns, so that they meet the same machine."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from strata.eval.progress import track
+from strata.eval.speed import memory
+from strata.eval.speed.results import Cell, Grid, Skipped, Speed, Spread
+from strata.eval.speed.timing import Prompted, time_decode, time_prefill
+from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, streamed_bytes, weight_bytes
+
+T = TypeVar("T")
+_USABLE = 0.9  # of the free memory
+
+
+class _Place(NamedTuple):
+    prefix: int
+    batch: int
+    variant: str
+
+
+@dataclass
+class _Runs:
+    """One phase of one cell, round by round."""
+
+    speeds: list[float] = field(default_factory=list)
+    bandwidths: list[float] = field(default_factory=list)
+    peak: int = 0
+    kv_bytes: int = 0
+
+
+class Profiler:
+    """The last of `variants` is a Strata model."""
+
+    def __init__(self, variants: Sequence[Variant], grid: Grid, seed: int) -> None:
+        self.variants, self.grid, self.model = variants, grid, variants[-1].model
+        self.device, generator = self.model.device, torch.Generator().manual_seed(seed)
+        shape = (max(grid.batches), max(grid.prefixes))
+        self.ids = torch.randint(self.model.config.vocab_size, shape, generator=generator).to(self.device)
+        self.meter = memory.Bandwidth(self.device)
+        self.skipped: dict[_Place, str] = {}
+        self.runs: dict[str, dict[_Place, _Runs]] = {"prefill": defaultdict(_Runs), "decode": defaultdict(_Runs)}
+
+    def run(self, progress: bool) -> None:
+        grid = self.grid
+        # An accelerator and a compiler prepare for each new shape, so there a whole round is thrown away.
+        rehearses = self.device.type != "cpu" or self.variants[-1].is_compiled
+        for variant in () if rehearses else self.variants:
+            time_decode(variant, time_prefill(variant, self.ids[:1, :64], 2)[1], 2)
+        self.meter.measure()
+        for turn in range(-rehearses, grid.repeats):
+            if turn == 0:
+                for runs in self.runs.values():
+                    runs.clear()
+            first = turn % len(self.variants)
+            order = [*self.variants[first:], *self.variants[:first]]
+            work = [task for prefix in grid.prefixes for task in self._tasks(prefix, order)]
+            for task in track(work, "Warming up" if turn < 0 else f"Round {turn + 1} of {grid.repeats}", progress):
+                task()
+
+    def _tasks(self, prefix: int, order: Sequence[Variant]) -> list[Callable[[], None]]:
+        rows: dict[str, Prompted] = {}
+
+        def prefill_row(variant: Variant) -> None:
+            if prompted := self._prefill(variant, prefix, 1):
+                rows[variant.name] = prompted
+
+        def decode_copies(variant: Variant, batch: int) -> None:
+            if (row := rows.get(variant.name)) is not None:
+                self._decode(variant, prefix, batch, partial(row.repeated, batch))
+            else:
+                self.skipped[_Place(prefix, batch, variant.name)] = self.skipped[_Place(prefix, 1, variant.name)]
+
+        def prefill_and_decode(variant: Variant, batch: int) -> None:
+            if prompted := self._prefill(variant, prefix, batch):
+                self._decode(variant, prefix, batch, lambda: prompted, held=prompted.cache_bytes)
+
+        cells = [(variant, batch) for batch in self.grid.batches for variant in order]
+        if self.device.type != "cpu":
+            return [partial(prefill_and_decode, *cell) for cell in cells]
+        prefills = [partial(prefill_row, variant) for variant in order]
+        return [*prefills, *(partial(decode_copies, *cell) for cell in cells), rows.clear]
+
+    def _attempt(self, place: _Place, needed: int, work: Callable[[int], T]) -> T | None:
+        """`work` gets the memory in use before it. A cell that has once not fitted is not tried again."""
+        if place in self.skipped:
+            return None
+        before = memory.settled_bytes(self.device)
+        if needed > (usable := _USABLE * memory.free_bytes(self.device)):
+            self.skipped[place] = f"it needs about {needed / 2**30:.1f} GiB more, and {usable / 2**30:.1f} can be had"
+            return None
+        try:
+            return work(before)
+        except (torch.OutOfMemoryError, MemoryError):
+            self.skipped[place] = "it ran out of memory"
+            return None
+
+    def _needed(self, variant: Variant, batch: int, prefix: int, width: int) -> int:
+        """A cache, a copy of one layer of it while that grows, and the states and logits of a step of `width`."""
+        config, tokens = self.model.config, prefix + self.grid.new_tokens
+        growing = 2 * batch * variant.kv.bytes_at(tokens)[0] // config.num_hidden_layers
+        states = width * (8 * config.hidden_size + 3 * config.intermediate_size) + 4 * config.vocab_size
+        return variant.kv_bytes(batch + 1, tokens) + growing + 4 * batch * states
+
+    def _prefill(self, variant: Variant, prefix: int, batch: int) -> Prompted | None:
+        place = _Place(prefix, batch, variant.name)
+
+        def work(before: int) -> Prompted:
+            with memory.watching_peak(self.device) as peak:
+                speed, prompted = time_prefill(variant, self.ids[:batch, :prefix], self.grid.new_tokens)
+                runs = self.runs["prefill"][place]
+                runs.peak = max(runs.peak, peak() - before)
+            runs.speeds.append(speed)
+            return prompted
+
+        return self._attempt(place, self._needed(variant, batch, prefix, prefix), work)
+
+    def _decode(self, variant: Variant, prefix: int, batch: int, make: Callable[[], Prompted], held: int = 0) -> None:
+        """`held` counts the bytes of the cache if it exists already."""
+        place = _Place(prefix, batch, variant.name)
+
+        def work(before: int) -> None:
+            prompted = make()
+            memory.settled_bytes(self.device)
+            bandwidth = self.meter.measure()
+            with memory.watching_peak(self.device) as peak:
+                speed = time_decode(variant, prompted, self.grid.new_tokens)
+                runs = self.runs["decode"][place]
+                runs.peak, runs.kv_bytes = max(runs.peak, peak() - before + held), prompted.cache_bytes
+            runs.speeds.append(speed)
+            runs.bandwidths.append((bandwidth + self.meter.measure()) / 2)
+
+        self._attempt(place, self._needed(variant, batch, prefix, 1) - held, work)
+
+    def _speed(self, phase: str, place: _Place) -> Speed | None:
+        def runs_of(variant: str) -> _Runs | None:
+            own = place._replace(variant=variant)
+            return None if own in self.skipped else self.runs[phase].get(own)
+
+        if (runs := runs_of(place.variant)) is None:
+            return None
+
+        def over(baseline: str, applies: bool) -> Spread | None:
+            return Spread.of_ratios(runs.speeds, other.speeds) if applies and (other := runs_of(baseline)) else None
+
+        return Speed(
+            tokens_per_second=Spread.of(runs.speeds),
+            over_stock=over(STOCK, place.variant != STOCK),
+            kernel_gain=over(PLAIN, place.variant == DENSE),
+            plan_gain=over(DENSE, place.variant not in (STOCK, PLAIN, DENSE)),
+            peak_bytes=weight_bytes(self.model) + runs.peak,
+        )
+
+    def results(self) -> tuple[list[Cell], list[Skipped], Spread]:
+        """The cells that ran, those that did not, and the bandwidth."""
+        cells, skipped, bandwidths = [], [], []
+        for prefix, batch, variant in product(self.grid.prefixes, self.grid.batches, self.variants):
+            place = _Place(prefix, batch, variant.name)
+            if (decode := self._speed("decode", place)) is None:
+                skipped.append(Skipped(*place, self.skipped[place]))
+                continue
+            runs = self.runs["decode"][place]
+            step = streamed_bytes(self.model) + variant.kv_bytes(batch, prefix + self.grid.new_tokens // 2 + 1)
+            share = Spread.of_ratios([speed / batch * step for speed in runs.speeds], runs.bandwidths)
+            cells.append(Cell(*place, self._speed("prefill", place), decode, runs.kv_bytes, step, share))
+            bandwidths += runs.bandwidths
+        return cells, skipped, Spread.of(bandwidths or [self.meter.measure()])

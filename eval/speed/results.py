@@ -1,0 +1,85 @@
+"""profile.json."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from strata.eval.kv import KVResult
+
+PROFILE_FORMAT = "strata-profile"
+PROFILE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Grid:
+    prefixes: list[int]
+    batches: list[int]
+    new_tokens: int
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Over the rounds."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        return cls(statistics.median(values), min(values), max(values))
+
+    @classmethod
+    def of_ratios(cls, values: Sequence[float], baseline: Sequence[float]) -> "Spread":
+        """Each ratio is taken within a round, since a machine's speed drifts between rounds."""
+        return cls.of([value / base for value, base in zip(values, baseline, strict=True)])
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Of a prefill or a decode. A ratio is None where it does not apply, or its baseline was skipped."""
+
+    tokens_per_second: Spread
+    over_stock: Spread | None
+    kernel_gain: Spread | None  # the dense model over itself on plain torch
+    plan_gain: Spread | None  # a plan over the dense model, on the same kernels
+    peak_bytes: int  # weights, cache and working memory
+
+
+@dataclass(frozen=True)
+class Cell:
+    prefix: int
+    batch: int
+    variant: str
+    prefill: Speed | None  # on a CPU, only at batch 1
+    decode: Speed
+    kv_bytes: int  # after the last token, spare slots included
+    step_bytes: int  # the least that a decoding step must read: weights and cache
+    bandwidth_share: Spread  # the speed at which it read them, over the bandwidth around that run
+
+
+@dataclass(frozen=True)
+class Skipped:
+    prefix: int
+    batch: int
+    variant: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    grid: Grid
+    variants: dict[str, KVResult]
+    bandwidth: Spread  # bytes a second
+    cells: list[Cell]
+    skipped: list[Skipped]
+    notes: list[str]
+    provenance: dict[str, Any]
+
+    def cell(self, prefix: int, batch: int, variant: str) -> Cell | None:
+        return next((c for c in self.cells if (c.prefix, c.batch, c.variant) == (prefix, batch, variant)), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": PROFILE_FORMAT, "version": PROFILE_VERSION, **asdict(self)}

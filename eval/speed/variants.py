@@ -1,0 +1,79 @@
+"""The forms in which one set of weights is timed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import CompileConfig
+
+from strata.convert.plan import Plan
+from strata.eval.kv import KVResult, kv_size
+from strata.modeling_strata import StrataForCausalLM
+from strata.tuned_strata import find_kernels
+
+STOCK, PLAIN, DENSE = "stock", "dense, plain torch", "dense"
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    model: Any
+    plan: Plan | None  # None for the stock model
+    kv: KVResult
+    is_compiled: bool = False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The Strata variants share one model, so each sets it up for the length of a run."""
+        with ExitStack() as stack:
+            if self.plan is not None:
+                config = self.model.config
+                stack.callback(Plan.of(config).apply, config)
+                self.plan.apply(config)
+                stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+                config._attn_implementation = "flex_attention" if self.is_compiled else "sdpa"
+            if self.name == PLAIN:
+                stack.enter_context(self.model.using_plain_torch())
+            yield
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `generate`."""
+        return {"compile_config": CompileConfig(fullgraph=True, dynamic=False)} if self.is_compiled else {}
+
+    def kv_bytes(self, batch: int, tokens: int) -> int:
+        """Without spare slots."""
+        return batch * self.kv.bytes_at(tokens)[1]
+
+
+def make_variants(
+    model: StrataForCausalLM, stock: Any, plans: Mapping[str, Plan], context: int, compiled: bool = False
+) -> list[Variant]:
+    """Each differs from the one before in one thing: our cache, then our kernels, then a plan."""
+    config, own = model.config, Plan.of(model.config)
+    dense = Plan(config.resolve_modes(None), config.local_window, config.sink_tokens)
+
+    def size(plan: Plan) -> KVResult:
+        plan.apply(config)
+        try:
+            return kv_size(config, context, model.dtype)
+        finally:
+            own.apply(config)
+
+    variants = [] if stock is None else [Variant(STOCK, stock, None, size(dense))]
+    if compiled or find_kernels(model.device, model.dtype, 1) is not None:
+        variants.append(Variant(PLAIN, model, dense, size(dense)))
+    return variants + [
+        Variant(name, model, plan, size(plan), compiled) for name, plan in {DENSE: dense, **plans}.items()
+    ]
+
+
+def weight_bytes(model: torch.nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def streamed_bytes(model: StrataForCausalLM) -> int:
+    """The weights that a decoding step reads whole. Of the embeddings it reads only a row."""
+    return sum(map(weight_bytes, (model.model.layers, model.model.norm, model.lm_head)))
