@@ -131,7 +131,8 @@ def _fixed_attention(
     query: torch.Tensor, states: States, step: FixedStep, cache: StrataCacheLayer, local: tuple[bool, ...]
 ) -> torch.Tensor:
     """Read all slots under a mask. Heads are picked by slices, which need no index tensor from the host."""
-    groups, outputs = query.chunk(len(local), dim=1), {}
+    groups = query.chunk(len(local), dim=1)
+    outputs: dict[int, torch.Tensor] = {}
     for store, is_local in ((cache.global_store, False), (cache.local_store, True)):
         if not (heads := [head for head, own in enumerate(local) if own == is_local]):
             continue

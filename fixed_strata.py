@@ -5,6 +5,7 @@ in place, and the host reads them back only when it is asked.
 """
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -118,10 +119,9 @@ class FixedCache(StrataCache):
 
     def _pin(self, cursor: _Cursor | None) -> None:
         for store, homes in zip(self._stores(), self._homes, strict=True):
-            homes[:] = [_pinned(*pair) for pair in zip(store.states, homes or [None] * 2, strict=False)]
+            homes[:] = map(_pinned, store.states, homes or repeat(None))
             store.states = list(homes)
         history, device = self._history, next(homes[0].device for homes in self._homes if homes)
         real = torch.nn.functional.pad(history.mask(), (0, self._reserved - history.seen))
         values = (torch.tensor([history.seen]), torch.tensor(history.counts)[:, None], real)
-        pairs = zip(values, cursor or [None] * 3, strict=True)
-        self._cursor = _Cursor(*(_pinned(value.to(device), home) for value, home in pairs))
+        self._cursor = _Cursor(*map(_pinned, [value.to(device) for value in values], cursor or repeat(None)))

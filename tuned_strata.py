@@ -41,7 +41,7 @@ class _UnsuitedError(Exception):
 def _import_kernels() -> Any:
     try:
         kernels = importlib.import_module(_KERNELS)
-    except (ImportError, OSError) as error:
+    except Exception as error:  # whatever is wrong with them, the model can run without
         if getattr(error, "name", None) not in ("strata", "strata.kernels", _KERNELS):
             warnings.warn(f"Strata's CPU kernels cannot be loaded, so plain torch runs: {error}", stacklevel=2)
         return None
@@ -73,11 +73,11 @@ def _kernels_for(states: torch.Tensor) -> Any:
     return find_kernels(states.device, states.dtype, states.numel() // states.shape[-1])
 
 
-def _parts(module: Any, kind: type) -> dict[str, Any]:
+def _parts(module: Any, kind: type[nn.Module]) -> dict[str, Any]:
     """The submodules of a module that does just what its class says. This runs for every token, so it is terse."""
     if type(module) is not kind or module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         raise _UnsuitedError
-    return module._modules  # type: ignore[attr-defined]
+    return module._modules
 
 
 def _address(tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
@@ -90,7 +90,7 @@ def _address(tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     return address
 
 
-def _addresses(module: Any, kind: type, dtype: torch.dtype, *shape: int) -> tuple[int, int]:
+def _addresses(module: Any, kind: type[nn.Module], dtype: torch.dtype, *shape: int) -> tuple[int, int]:
     """Of a module's weight and bias."""
     _parts(module, kind)
     tensors = module._parameters

@@ -16,7 +16,7 @@ from strata.kernels.machine import FEATURES
 from strata.kernels.primitives import FLOATS, INT, INTEGERS, VOID, PointerType
 
 # Sums may be reordered, so that plain loops vectorize. Infinities and NaN keep their meaning.
-_OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 _LOCK = threading.Lock()
 _compiled: dict[tuple[Any, str], Any] = {}
 

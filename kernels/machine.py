@@ -3,7 +3,8 @@
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-_LISTED = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_CHOSEN = config.CPU_FEATURES  # type: ignore[attr-defined]
+_LISTED = get_host_cpu_features() if _CHOSEN is None else _CHOSEN
 FEATURES = frozenset(name[1:] for name in _LISTED.split(",") if name.startswith("+"))
 
 LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # float32 values in a vector register

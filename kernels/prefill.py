@@ -15,7 +15,7 @@ from strata.kernels.machine import COLUMNS, LANES, ROWS
 from strata.kernels.pointers import Pointer, rounded_like
 from strata.kernels.schedule import Stage
 from strata.kernels.tiles import outer_tile
-from strata.kernels.vectors import exp2, load, maximum, splat, store
+from strata.kernels.vectors import exp2, load, maximum, store
 
 _PANEL = COLUMNS * LANES  # queries
 _QUERIES = 384  # of a task

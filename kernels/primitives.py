@@ -118,7 +118,7 @@ def primitive(result: Any, *parameters: Any, operator: Any = None) -> Callable[[
 
     def register(emit: Callable[..., Any]) -> Any:
         def typer(*given: types.Type) -> Any:
-            formal = [_formal(*pair) for pair in zip(parameters, given, strict=True)]
+            formal: list[Any] = [_formal(*pair) for pair in zip(parameters, given, strict=True)]
             return None if None in formal else (formal[0] if result is PointerType else result)(*formal)
 
         def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: list[Value]) -> Value:

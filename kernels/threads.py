@@ -32,7 +32,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 @cache
 def yield_address() -> int:
     """Of the system's function that gives the core to another thread."""
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from recalling import documents
 from tiny import assert_same, chunked_logits, left_pad, oracle_logits, random_ids, tiny_model
+from transformers import CompileConfig
 
 import strata
 
@@ -30,6 +31,22 @@ def test_generation_equals_the_cpus(options):
     model, ids = tiny_model(torch.float32), random_ids(1, 10).repeat(1, 3)
     expected = model.generate(ids, max_new_tokens=20, **options)
     assert torch.equal(model.to(DEVICE).generate(ids.to(DEVICE), max_new_tokens=20, **options).cpu(), expected)
+
+
+def test_the_opt_in_paths_give_the_cpus_text():
+    model, ids = (
+        tiny_model(torch.float32, position_embedding="rotary", head_dim=64, local_window=70),
+        random_ids(2, 500),
+    )
+    expected = model.generate(ids, max_new_tokens=20)
+    model.to(DEVICE).set_attn_implementation("flex_attention")
+    actual = model.generate(ids.to(DEVICE), max_new_tokens=20, compile_config=CompileConfig(fullgraph=True))
+    assert torch.equal(actual.cpu(), expected)
+
+
+def test_every_batch_is_prefilled_in_a_profile(source):
+    result = strata.profile(source, quick=True, device=DEVICE)
+    assert [cell.prefill is not None for cell in result.cells] == [True] * 6
 
 
 def test_layers_can_be_split_between_devices(tmp_path):

@@ -13,7 +13,7 @@ def _mebibytes(size: int) -> Spread:
 # For each file: the axis's label, and what a cell shows.
 _PICTURES: dict[str, tuple[str, Callable[[Cell], Spread | None]]] = {
     "decode.png": ("Decode (tokens/s)", lambda cell: cell.decode.tokens_per_second),
-    "prefill.png": ("Prefill (tokens/s)", lambda cell: cell.prefill and cell.prefill.tokens_per_second),
+    "prefill.png": ("Prefill (tokens/s)", lambda cell: cell.prefill.tokens_per_second if cell.prefill else None),
     "bandwidth.png": ("Share of the bandwidth limit", lambda cell: cell.bandwidth_share),
     "kv.png": ("KV cache (MiB)", lambda cell: _mebibytes(cell.kv_bytes)),
     "peak_memory.png": ("Peak memory while decoding (MiB)", lambda cell: _mebibytes(cell.decode.peak_bytes)),
