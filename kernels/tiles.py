@@ -1,6 +1,7 @@
 """The inner loops of every matrix product, unrolled so that all their sums stay in registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -9,6 +10,18 @@ from numba.core import cgutils
 from strata.kernels.machine import LANES, ROWS
 from strata.kernels.primitives import FLOATS, I32, I64, INT, VOID, Memory, PointerType, Value, primitive, shuffle
 from strata.kernels.vectors import WIDE, multiply_add, splat
+
+
+@contextmanager
+def _loop(builder: ir.IRBuilder, count: Value) -> Iterator[Value]:
+    """A loop that LLVM leaves rolled. Unrolled, a tile's loads are gathered and push its sums out of the registers."""
+    module = builder.module
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        last = builder.block
+    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))  # LLVM wants it to name itself first
+    last.terminator.set_metadata("llvm.loop", hints)
 
 
 def _add_to(builder: ir.IRBuilder, variable: Value, first: Value, second: Value) -> None:
@@ -37,10 +50,10 @@ def _dot_products(
 ) -> list[list[Value]]:
     """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `LANES`."""
     sums = [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in rows] for _ in inputs]
-    with cgutils.for_range(builder, builder.udiv(depth, I64(LANES))) as loop:
+    with _loop(builder, builder.udiv(depth, I64(LANES))) as index:
         if on_vector is not None:
-            on_vector(loop.index)
-        column = builder.mul(loop.index, I64(LANES))
+            on_vector(index)
+        column = builder.mul(index, I64(LANES))
         given = [(memory + column).load(LANES) for memory in inputs]
         for row, memory in enumerate(rows):
             weights = (memory + column).load(LANES)
@@ -135,8 +148,8 @@ def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
             place: cgutils.alloca_once_value(builder, target.load(LANES) if adds else WIDE(0.0))
             for place, target in targets.items()
         }
-        with cgutils.for_range(builder, depth) as loop:
-            line, column = matrix + builder.mul(loop.index, stride), factors + builder.mul(loop.index, depth_step)
+        with _loop(builder, depth) as index:
+            line, column = matrix + builder.mul(index, stride), factors + builder.mul(index, depth_step)
             given = [(line + vector * LANES).load(LANES) for vector in range(vectors)]
             for row in range(rows):
                 factor = splat(builder, (column + builder.mul(row_step, I64(row))).load())
