@@ -10,7 +10,7 @@ import numpy as np
 
 from strata.kernels.compiling import helper
 from strata.kernels.heads import Attention, find_head, read_attention
-from strata.kernels.machine import LANES
+from strata.kernels.machine import LANES, ROWS
 from strata.kernels.pointers import Pointer
 from strata.kernels.products import add_products
 from strata.kernels.schedule import Stage, floats
@@ -19,7 +19,7 @@ from strata.kernels.vectors import exp2, largest, load, maximum, splat, store, t
 
 _CHUNK = 1024  # keys, at most
 _STRIDE = _CHUNK + 16  # between two queries' scores
-_RUNS = 4  # of values, read side by side, since the processor then fetches more at once
+_RUNS = ROWS  # of values, read side by side as the keys are, since the processor then fetches more at once
 
 _three, _two, _one = (outer_tile(rows, 4, adds=True) for rows in (3, 2, 1))
 _narrow = outer_tile(1, 1, adds=True)
