@@ -1,5 +1,6 @@
 """Head modes, and the one rule that says which keys a head sees."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,12 +28,23 @@ def is_visible(
     return causal & ((key_index > query_index - window) | (key_index < sinks))
 
 
+class Packing(NamedTuple):
+    """What attention and the cache need of the low-bit settings."""
+
+    key_bits: int
+    value_bits: int
+    exact_window: int
+    centers: str | None
+    shape: tuple[int, int, int]  # layers, KV heads, head_dim
+
+
 class HeadLayout(NamedTuple):
     """What attention and the cache need of a plan. A tuple, so that remote-code copies of the class compare equal."""
 
     local: tuple[tuple[bool, ...], ...]  # [layer][kv_head]
     window: int
     sinks: int
+    packing: Packing | None = None
 
     @property
     def has_local_heads(self) -> bool:
@@ -41,6 +53,36 @@ class HeadLayout(NamedTuple):
     @property
     def local_slots(self) -> int:
         return self.window + self.sinks
+
+    @property
+    def lag(self) -> int:
+        """How many of a row's tokens are not packed, once any is: the sinks and the exact window."""
+        return self.sinks + self.packing.exact_window if self.packing else 0
+
+    @property
+    def intact_tokens(self) -> int | None:
+        """The most tokens that a row can have before a head drops or packs one. None if no head ever does."""
+        window = self.exact_window(self.has_local_heads)
+        return window and window + self.sinks
+
+    def exact_window(self, is_local: bool) -> int | None:
+        """The latest tokens that a head reads exact, beside the sinks. None is all of them."""
+        if self.packing is None:
+            return self.window if is_local else None
+        return min(self.window, self.packing.exact_window) if is_local else self.packing.exact_window
+
+    def packed_window(self, is_local: bool) -> int | None:
+        """The tokens before those, which it reads packed. None is all of them."""
+        if self.packing is None:
+            return 0
+        return max(self.window - self.packing.exact_window, 0) if is_local else None
+
+    def packed_counts(self, counts: Sequence[int]) -> tuple[int, ...]:
+        """For rows of so many tokens, how many have left the exact window."""
+        return tuple(max(count - self.lag, 0) for count in counts)
+
+    def packs(self, is_local: bool) -> bool:
+        return self.packed_window(is_local) != 0
 
 
 def check_window(window: Any, sinks: Any) -> None:
