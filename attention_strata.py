@@ -3,6 +3,7 @@
 Queries are `[batch, heads, tokens, head_dim]`, keys and values `[batch, kv_heads, keys, head_dim]`.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import torch
@@ -10,8 +11,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from .cache_strata import StrataCacheLayer
+from .codec_strata import find_coder
 from .flex_strata import flex_prefill, suits_flex
 from .layout_strata import is_visible
+from .lossy_strata import add_states, lossy_attention
 from .step_strata import FixedStep, Step
 from .storage_strata import States
 
@@ -127,21 +130,56 @@ def _take_heads(states: torch.Tensor, heads: torch.Tensor, kv_heads: int) -> tor
     return states.unflatten(1, (kv_heads, -1)).index_select(1, heads).flatten(1, 2)
 
 
+def _by_kind(
+    query: torch.Tensor, states: States, local: tuple[bool, ...], attend: Callable[..., torch.Tensor]
+) -> torch.Tensor:
+    """`attend(query, states, is_local)` for each kind of head. Slices pick them, which need no index from the host."""
+    groups = query.chunk(len(local), dim=1)
+    outputs: dict[int, torch.Tensor] = {}
+    for is_local in (False, True):
+        if not (heads := [head for head, own in enumerate(local) if own == is_local]):
+            continue
+        own_states = [torch.stack([state[:, head] for head in heads], dim=1) for state in states]
+        output = attend(torch.cat([groups[head] for head in heads], dim=1), own_states, is_local)
+        outputs.update(zip(heads, output.chunk(len(heads), dim=1), strict=True))
+    return torch.cat([outputs[head] for head in range(len(local))], dim=1)
+
+
 def _fixed_attention(
     query: torch.Tensor, states: States, step: FixedStep, cache: StrataCacheLayer, local: tuple[bool, ...]
 ) -> torch.Tensor:
-    """Read all slots under a mask. Heads are picked by slices, which need no index tensor from the host."""
-    groups = query.chunk(len(local), dim=1)
-    outputs: dict[int, torch.Tensor] = {}
-    for store, is_local in ((cache.global_store, False), (cache.local_store, True)):
-        if not (heads := [head for head, own in enumerate(local) if own == is_local]):
-            continue
-        stored = store.write_fixed(step, [torch.stack([state[:, head] for head in heads], dim=1) for state in states])
-        # In a ring too, the filled slots are the visible tokens.
+    """Read all slots under a mask. In a ring too, the filled slots are the visible tokens."""
+
+    def attend(query: torch.Tensor, states: States, is_local: bool) -> torch.Tensor:
+        store = cache.stores(is_local)[0]
         mask = is_visible(step.index[:, :, None].to(query.device), torch.arange(store.slots, device=query.device))
-        output = fused_attention(torch.cat([groups[head] for head in heads], dim=1), stored, 0.0, mask)
-        outputs.update(zip(heads, output.chunk(len(heads), dim=1), strict=True))
-    return torch.cat([outputs[head] for head in range(len(local))], dim=1)
+        return fused_attention(query, store.write_fixed(step, states), 0.0, mask)
+
+    return _by_kind(query, states, local, attend)
+
+
+def _lossy_attention(
+    query: torch.Tensor,
+    states: States,
+    step: Step | FixedStep,
+    cache: StrataCacheLayer | None,
+    layer_idx: int,
+    dropout: float,
+) -> torch.Tensor:
+    dtype, coder = query.dtype, None
+    if (packing := step.layout.packing) is not None:
+        coder = cache.coder if cache and isinstance(step, FixedStep) else find_coder(packing, query.device, dtype)
+
+    def attend(query: torch.Tensor, states: States, is_local: bool) -> torch.Tensor:
+        parts = add_states(states, step, cache, is_local, coder)
+        query = query.to(torch.promote_types(dtype, torch.float32))
+        return lossy_attention(query, parts, step, _query_block(query), dropout)
+
+    local = step.layout.local[layer_idx]
+    if coder is None:
+        return _by_kind(query, states, local, attend).to(dtype)
+    output = _by_kind(coder.rotate(query), coder.rotate_states(layer_idx, states), local, attend)
+    return (output @ coder.rotation.T).to(dtype)
 
 
 def _store_prompt(states: States, step: Step, cache: StrataCacheLayer, local: tuple[bool, ...]) -> None:
@@ -162,11 +200,12 @@ class HeadRouter(nn.Module):
     def forward(
         self, query: torch.Tensor, states: States, step: Step | FixedStep, cache: StrataCacheLayer | None
     ) -> torch.Tensor:
-        local = step.layout.local[self.layer_idx]
+        local, dropout = step.layout.local[self.layer_idx], self.dropout if self.training else 0.0
+        if step.layout.packing is not None or step.threshold:
+            return _lossy_attention(query, states, step, cache, self.layer_idx, dropout)
         if isinstance(step, FixedStep):
             assert cache is not None
             return _fixed_attention(query, states, step, cache, local)
-        dropout = self.dropout if self.training else 0.0
         if not any(local):
             return global_attention(query, states, step, cache, dropout)
         if suits_flex(query, step, dropout):

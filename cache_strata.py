@@ -1,13 +1,16 @@
 """StrataCache: the stores of every layer, behind the cache interface of transformers."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from itertools import product
+from typing import Any, NoReturn, cast
 
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from .codec_strata import Coder, row_bytes
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
+from .layout_strata import HeadLayout
 from .memory_strata import Memories
 from .step_strata import Step
 from .storage_strata import RingStore, Store
@@ -30,18 +33,54 @@ class History:
         return torch.ones(len(self.counts), self.seen, dtype=torch.bool) if self.real is None else self.real
 
 
+def _make_stores(layout: HeadLayout, is_local: bool, context: int, reserved: int) -> list[Store]:
+    exact, packed = layout.exact_window(is_local), layout.packed_window(is_local)
+    stores = [Store(context, reserved) if exact is None else RingStore(context, exact, layout.sinks)]
+    if packed != 0:
+        context, reserved = max(context - layout.lag, 1), reserved and max(reserved - layout.lag, 1)
+        stores.append(Store(context, reserved) if packed is None else RingStore(context, packed, 0))
+    return stores
+
+
+def store_forms(
+    layout: HeadLayout, tokens: int, head_dim: int, dtype: torch.dtype
+) -> list[tuple[int, torch.dtype, list[int]]]:
+    """For the exact and any packed store: how many of `tokens` reach it, its dtype, and a key's and a value's size."""
+    forms = [(tokens, dtype, [head_dim, head_dim])]
+    if (packing := layout.packing) is not None:
+        sizes = [row_bytes(head_dim, bits) for bits in (packing.key_bits, packing.value_bits)]
+        forms.append((max(tokens - layout.lag, 0), torch.uint8, sizes))
+    return forms
+
+
 class StrataCacheLayer(CacheLayerMixin):
-    """One layer's global and local heads, stored apart. A store with no heads stays empty."""
+    """One layer's global and local heads, stored apart. A store with no heads stays empty.
+
+    In a low-bit cache, either kind keeps its exact tokens in a ring. A token that leaves it goes to a second store,
+    packed, so none is held twice.
+    """
 
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, history: History, global_store: Store, local_store: RingStore) -> None:
+    def __init__(self, history: History, layout: HeadLayout, context: int, reserved: int) -> None:
         super().__init__()
         self.history = history
-        self.global_store = global_store
-        self.local_store = local_store
+        self._stores = [_make_stores(layout, is_local, context, reserved) for is_local in (False, True)]
+        self.coder: Coder | None = None  # for fixed steps, which cannot look one up
         self.record_past = False
+
+    def stores(self, is_local: bool) -> list[Store]:
+        """The exact store of one kind of head, and then any packed one."""
+        return self._stores[is_local]
+
+    @property
+    def global_store(self) -> Store:
+        return self._stores[False][0]
+
+    @property
+    def local_store(self) -> RingStore:
+        return cast(RingStore, self._stores[True][0])
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
@@ -85,12 +124,7 @@ class StrataCache(Cache):
         self._history = History()
         self.graphs: Memories = ()
         self.layers = [
-            StrataCacheLayer(
-                self._history,
-                Store(self._context, self._reserved),
-                RingStore(self._context, self.layout.window, self.layout.sinks),
-            )
-            for _ in self.layout.local
+            StrataCacheLayer(self._history, self.layout, self._context, self._reserved) for _ in self.layout.local
         ]
 
     @property
@@ -98,11 +132,11 @@ class StrataCache(Cache):
         return self._history
 
     def _stores(self) -> list[Store]:
-        return [store for layer in self.layers for store in (layer.global_store, layer.local_store)]
+        return [store for layer in self.layers for is_local in (False, True) for store in layer.stores(is_local)]
 
     @property
     def nbytes(self) -> int:
-        """Bytes of storage that keys and values hold, spare slots included."""
+        """Bytes of storage that keys and values hold, spare slots and scales included."""
         return sum(tensor.untyped_storage().nbytes() for store in self._stores() for tensor in store.tensors())
 
     @property
@@ -117,7 +151,7 @@ class StrataCache(Cache):
 
     @property
     def record_past(self) -> bool:
-        """Whether local heads keep what they evict until the next `crop`."""
+        """Whether rings keep what they evict until the next `crop`."""
         return self.layers[0].record_past
 
     @record_past.setter
@@ -173,10 +207,9 @@ class StrataCache(Cache):
 
     def _keep(self, graphs: Memories) -> None:
         """A row that can return to before its first eviction can take back any number of tokens."""
-        layout, rollback = self.layout, self.history.rollback
+        intact, rollback = self.layout.intact_tokens, self.history.rollback
         self.graphs = tuple(
-            row
-            and row.at(count, rollback if layout.has_local_heads and count - rollback > layout.local_slots else count)
+            row and row.at(count, rollback if intact and count - rollback > intact else count)
             for row, count in zip(graphs, self.history.counts, strict=False)
         )
 
@@ -199,20 +232,21 @@ class StrataCache(Cache):
         kept = tuple(real.sum(1).tolist())
         if removed > history.rollback and self._needs_evicted(kept):
             raise StrataError(
-                f"Cannot take back {removed} tokens: local heads have overwritten the tokens before their window, "
+                f"Cannot take back {removed} tokens: heads have overwritten or packed the tokens before their window, "
                 f"and can restore {history.rollback}. Call `activate_past_recording` before the tokens that may be "
                 "taken back, or keep a `copy.deepcopy` of the cache."
             )
-        for store in self._stores():
-            store.rewind(history.counts, kept)
+        moves = [(history.counts, kept), (self.layout.packed_counts(history.counts), self.layout.packed_counts(kept))]
+        for layer, is_local in product(self.layers, (False, True)):
+            for store, move in zip(layer.stores(is_local), moves, strict=False):
+                store.rewind(*move)
         history.seen, history.counts, history.rollback = history.seen - removed, kept, 0
         history.real = None if real.all() else real.clone()
         self._keep(self.graphs)
 
     def _needs_evicted(self, kept: tuple[int, ...]) -> bool:
-        return self.layout.has_local_heads and any(
-            new < old and old > self.layout.local_slots for old, new in zip(self.history.counts, kept, strict=True)
-        )
+        intact = self.layout.intact_tokens
+        return any(intact and old > max(new, intact) for old, new in zip(self.history.counts, kept, strict=True))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         history = self.history
@@ -243,5 +277,6 @@ def check_cache(cache: Any, config: StrataConfig) -> None:
         )
     if cache.layout != config.layout:
         raise StrataError(
-            "This cache was made for other head modes, another window or other sinks. Use `model.new_cache()`."
+            "This cache was made for other head modes, another window, other sinks or other low-bit settings. "
+            "Use `model.new_cache()`."
         )

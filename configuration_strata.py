@@ -7,8 +7,9 @@ from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
+from .compression_strata import Compression, read_centers
 from .errors_strata import StrataError
-from .layout_strata import GLOBAL, HeadLayout, check_head_modes, check_window
+from .layout_strata import GLOBAL, HeadLayout, Packing, check_head_modes, check_window
 
 STRATA_FORMAT = 1
 MAX_PROGRAM_STEPS = 2
@@ -60,6 +61,11 @@ class StrataConfig(PreTrainedConfig):
         head_modes: One list per layer, one mode per KV head. Omitted means all global.
         local_window: Tokens that a local head sees, the current one included.
         sink_tokens: First real tokens of each row that a local head also keeps.
+        key_bits, value_bits: 3, 4 or 8, for a low-bit cache. With only one given, keys get 8 and values the keys'.
+        exact_window: The latest tokens that a low-bit cache keeps exact, beside the sinks. By default 128, or
+            `local_window` if that is less.
+        key_centers: A calibrated vector for each KV head, which a low-bit cache takes from its keys.
+        sparse_v_threshold: A value is skipped if its attention weight is below this share of the query's largest.
         graph_programs: For each query head of the final layer, a path of one or two roles, or None. With any
             program, the model has a graph adapter.
         graph_state_size: The width of a node's state.
@@ -77,6 +83,11 @@ class StrataConfig(PreTrainedConfig):
     head_modes: list | tuple | None = None
     local_window: int = 1024
     sink_tokens: int = 0
+    key_bits: int | None = None
+    value_bits: int | None = None
+    exact_window: int | None = None
+    key_centers: str | None = None
+    sparse_v_threshold: float | int = 0.0
     graph_programs: list | None = None
     graph_state_size: int = 256
     graph_gate_size: int = 128
@@ -145,7 +156,24 @@ class StrataConfig(PreTrainedConfig):
         """The plan as it stands now, checked: fields can be assigned at any time."""
         check_window(self.local_window, self.sink_tokens)
         local = tuple(tuple(mode != GLOBAL for mode in row) for row in self.resolve_modes(self.head_modes))
-        return HeadLayout(local, self.local_window, self.sink_tokens)
+        key_bits, value_bits, exact_window, _ = self.compression.resolved(self.local_window)
+        packing = None
+        if key_bits and value_bits and exact_window:
+            packing = Packing(key_bits, value_bits, exact_window, self.key_centers, self.centers_shape)
+        return HeadLayout(local, self.local_window, self.sink_tokens, packing)
+
+    @property
+    def compression(self) -> Compression:
+        """As it was set, with no default spelled out."""
+        return Compression(self.key_bits, self.value_bits, self.exact_window, self.sparse_v_threshold)
+
+    def compress(self, compression: Compression) -> None:
+        compression.check()
+        self.key_bits, self.value_bits, self.exact_window, self.sparse_v_threshold = compression
+
+    @property
+    def centers_shape(self) -> tuple[int, int, int]:
+        return self.num_hidden_layers, self.kv_heads, self.head_size
 
     @property
     def programs(self) -> list[tuple[str, ...]]:
@@ -183,6 +211,9 @@ class StrataConfig(PreTrainedConfig):
             self._check_rope()
         check_window(self.local_window, self.sink_tokens)
         self.head_modes = self.resolve_modes(self.head_modes)
+        self.compression.check()
+        if self.key_centers is not None:
+            read_centers(self.key_centers, self.centers_shape)
         self._check_programs()
 
     @staticmethod

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .cache_strata import History, StrataCache
+from .codec_strata import find_coder
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .memory_strata import Memories
@@ -49,8 +50,8 @@ class FixedCache(StrataCache):
         self._cursor: _Cursor | None = None
         super().reset()
         self._homes: list[States] = [[] for _ in self._stores()]
-        for layer in self.layers:
-            layer.local_store.reserved = self._reserved
+        for store in self._stores():
+            store.reserved = store.reserved or self._reserved
 
     @property
     def history(self) -> History:
@@ -121,6 +122,9 @@ class FixedCache(StrataCache):
         for store, homes in zip(self._stores(), self._homes, strict=True):
             homes[:] = map(_pinned, store.states, homes or repeat(None))
             store.states = list(homes)
+        for layer in self.layers:
+            like = (layer.global_store.states or layer.local_store.states)[0]
+            layer.coder = self.layout.packing and find_coder(self.layout.packing, like.device, like.dtype)
         history, device = self._history, next(homes[0].device for homes in self._homes if homes)
         real = torch.nn.functional.pad(history.mask(), (0, self._reserved - history.seen))
         values = (torch.tensor([history.seen]), torch.tensor(history.counts)[:, None], real)

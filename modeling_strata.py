@@ -12,6 +12,7 @@ from transformers.utils import can_return_tuple
 
 from .adapter_strata import GraphAdapter
 from .cache_strata import StrataCache, check_cache
+from .compression_strata import Compression, check_threshold
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .fixed_strata import FixedCache
@@ -19,7 +20,7 @@ from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_fi
 from .graph_strata import PredicateGraph
 from .layers_strata import RotaryPositions, Rotation, StrataDecoderLayer, make_norm
 from .memory_strata import Memories, admit
-from .step_strata import FixedStep, Step, read_mask
+from .step_strata import FixedStep, Step, Tally, read_mask
 from .tuned_strata import run_layers, run_linear
 
 
@@ -53,6 +54,36 @@ class StrataPreTrainedModel(PreTrainedModel):
             yield self.set_head_modes(head_modes)
         finally:
             self.config.head_modes = before
+
+    def set_compression(
+        self,
+        key_bits: int | None = None,
+        value_bits: int | None = None,
+        exact_window: int | None = None,
+        sparse_v_threshold: float = 0.0,
+    ) -> Self:
+        """Set these four fields of the config. With no argument, the low-bit cache and sparse V are both off."""
+        self.config.compress(Compression(key_bits, value_bits, exact_window, sparse_v_threshold))
+        return self
+
+    @contextmanager
+    def using_compression(self, *settings: Any, **named: Any) -> Iterator[Self]:
+        """`set_compression` for the length of a `with` block."""
+        before = self.config.compression
+        try:
+            yield self.set_compression(*settings, **named)
+        finally:
+            self.config.compress(before)
+
+    @contextmanager
+    def counting_sparse_v(self) -> Iterator[Tally]:
+        """Count what sparse V leaves out in a `with` block. It waits for the device, so do not compile then."""
+        decoder: Any = self.base_model
+        before, decoder.tally = decoder.tally, Tally()
+        try:
+            yield decoder.tally
+        finally:
+            decoder.tally = before
 
     @contextmanager
     def using_plain_torch(self) -> Iterator[Self]:
@@ -90,6 +121,7 @@ class StrataModel(StrataPreTrainedModel):
         self.norm = make_norm(config, config.hidden_size)
         self.gradient_checkpointing = False
         self.uses_kernels = True
+        self.tally: Tally | None = None
         self.post_init()
 
     @can_return_tuple
@@ -144,6 +176,9 @@ class StrataModel(StrataPreTrainedModel):
         layer_inputs: list[torch.Tensor] = []
         on_input = layer_inputs.append if output_hidden_states else None
         hidden_states = self._run_layers(hidden_states, step, rotation, cache, on_input)
+        if self.tally is not None and isinstance(step, Step):
+            tokens = sum(step.ends) - sum(step.starts)
+            self.tally.queries += tokens * self.config.num_attention_heads * len(self.layers)
         if memories and self.graph_adapter is not None:
             hidden_states, memories = self.graph_adapter(hidden_states, embeds, step=step, memories=memories)
         if isinstance(step, FixedStep):
@@ -196,15 +231,18 @@ class StrataModel(StrataPreTrainedModel):
                 f"The input must be [batch, tokens] with at least one token; got {tuple(embeds.shape[:-1])}."
             )
         batch, width, _ = embeds.shape
-        if cache is not None and not has_graph and cache.takes_fixed_step(width):
-            return FixedStep(cache.layout, *cast(FixedCache, cache).next_column(batch, attention_mask))
+        check_threshold(threshold := self.config.sparse_v_threshold)
+        if cache is not None and not has_graph and self.tally is None and cache.takes_fixed_step(width):
+            return FixedStep(cache.layout, *cast(FixedCache, cache).next_column(batch, attention_mask), threshold)
         seen = 0 if cache is None else cache.get_seq_length()
         mask = read_mask(attention_mask, batch, seen, width)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
         flex = self.config._attn_implementation == "flex_attention"
-        if cache is None:
-            return Step(self.config.layout, (0,) * batch, width, real, embeds.device, flex)
-        return Step(cache.layout, cache.starts(batch, mask), width, real, embeds.device, flex)
+        layout, starts = (
+            (self.config.layout, (0,) * batch) if cache is None else (cache.layout, cache.starts(batch, mask))
+        )
+        flex = flex and layout.packing is None and not threshold
+        return Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally)
 
 
 class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):

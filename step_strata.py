@@ -39,6 +39,30 @@ def read_mask(attention_mask: torch.Tensor | None, batch: int, seen: int, width:
     return attention_mask.to("cpu", torch.bool)
 
 
+@dataclass
+class Tally:
+    """What sparse V has left out."""
+
+    rows: int = 0  # of values that were visible, counted for each token and KV head
+    skipped_rows: int = 0  # those that no query of the KV head's group needed
+    queries: int = 0  # counted for each token and query head
+    dropped: float = 0.0  # attention mass, summed over the queries
+
+    def add(self, rows: int, skipped_rows: int, dropped: float) -> None:
+        self.rows, self.skipped_rows = self.rows + rows, self.skipped_rows + skipped_rows
+        self.dropped += dropped
+
+    @property
+    def skipped(self) -> float:
+        """The share of the rows."""
+        return self.skipped_rows / max(self.rows, 1)
+
+    @property
+    def dropped_mass(self) -> float:
+        """Of the mean query."""
+        return self.dropped / max(self.queries, 1)
+
+
 @dataclass(frozen=True)
 class Step:
     """One forward call of `width` columns, of which `real` marks those that are not padding."""
@@ -49,6 +73,17 @@ class Step:
     real: torch.Tensor | None  # [batch, width] on the host; None without padding
     device: torch.device
     flex: bool = False  # whether FlexAttention is asked for
+    threshold: float = 0.0  # of sparse V
+    tally: Tally | None = None
+
+    @cached_property
+    def delayed(self) -> "Step":
+        """The step that the packed stores take: the tokens that leave the exact window in this one. It may be empty."""
+        starts, ends = (self.layout.packed_counts(counts) for counts in (self.starts, self.ends))
+        lengths = [end - start for start, end in zip(starts, ends, strict=True)]
+        width = max(lengths)
+        real = None if min(lengths) == width else torch.arange(width) < torch.tensor(lengths)[:, None]
+        return Step(self.layout, starts, width, real, self.device)
 
     @cached_property
     def ends(self) -> tuple[int, ...]:
@@ -141,6 +176,12 @@ class FixedStep:
     layout: HeadLayout
     index: torch.Tensor  # [batch, 1]
     real: torch.Tensor  # [batch, 1]
+    threshold: float = 0.0
+
+    @property
+    def delayed(self) -> "FixedStep":
+        lag = self.layout.lag
+        return FixedStep(self.layout, (self.index - lag).clamp(min=0), self.real & (self.index >= lag))
 
     def pack(self, states: torch.Tensor) -> torch.Tensor:
         return states

@@ -1,4 +1,4 @@
-"""The two physical stores of a layer: a growing buffer for its global heads and a ring for its local ones."""
+"""The two kinds of physical store: a growing buffer, as for global heads, and a ring, as for local ones."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from .step_strata import FixedStep, Step, per_row
 
 GROWTH_BLOCK = 256
 
-# Keys and values, each [batch, kv_heads, slots, head_dim].
+# Keys and values, each [batch, kv_heads, slots, head_dim], or with a packed row's bytes in place of head_dim.
 States = list[torch.Tensor]
 
 
@@ -19,6 +19,7 @@ class Store:
         self.context = context
         self.reserved = reserved
         self.states: States = []
+        self.evicted: States = []  # of a ring: the tokens just before its window, oldest first, kept for rollback
         self._seen_by_autograd = False
 
     @property
@@ -26,7 +27,7 @@ class Store:
         return self.states[0].shape[2] if self.states else 0
 
     def tensors(self) -> States:
-        return self.states
+        return self.states + self.evicted
 
     def select_rows(self, rows: torch.Tensor) -> None:
         self._replace([state.index_select(0, rows.to(state.device)) for state in self.states])
@@ -40,9 +41,9 @@ class Store:
         blocks = -(-tokens // GROWTH_BLOCK) * GROWTH_BLOCK
         return min(blocks, self.context) if tokens <= self.context else blocks
 
-    def _resize(self, slots: int, like: torch.Tensor) -> None:
+    def _resize(self, slots: int, likes: States) -> None:
         # Zeros, since a masked slot still enters the products, where a stray NaN would spread.
-        resized = [like.new_zeros(*like.shape[:2], slots, like.shape[3]) for _ in range(2)]
+        resized = [like.new_zeros(*like.shape[:2], slots, like.shape[3]) for like in likes]
         kept = min(slots, self.slots)
         for new, old in zip(resized, self.states, strict=False):
             new[:, :, :kept] = old[:, :, :kept]
@@ -56,19 +57,22 @@ class Store:
     def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
         return index
 
-    def reserve(self, tokens: int, like: torch.Tensor) -> States:
-        """Contiguous buffers with room for `tokens`, that may be written in place. They differ from `like` in slots."""
+    def reserve(self, tokens: int, likes: States) -> States:
+        """Contiguous buffers like these, with room for `tokens`, that may be written in place."""
         slots = max(self.slots, self._capacity(tokens))
-        form = ((*like.shape[:2], slots, like.shape[3]), like.dtype, like.device, True)
-        fits = all((state.shape, state.dtype, state.device, state.is_contiguous()) == form for state in self.states)
+        fits = all(
+            (state.shape, state.dtype, state.device, state.is_contiguous())
+            == ((*like.shape[:2], slots, like.shape[3]), like.dtype, like.device, True)
+            for state, like in zip(self.states, likes, strict=False)
+        )
         if not (self.states and fits and self._may_overwrite()):
-            self._resize(slots, like)
+            self._resize(slots, likes)
         return self.states
 
     def write(self, step: Step, new: States) -> States:
         """Store the step's real tokens, and return views of all the filled slots."""
         tokens = max(step.ends)
-        for stored, state in zip(self.reserve(tokens, new[0]), new, strict=True):
+        for stored, state in zip(self.reserve(tokens, new), new, strict=True):
             if step.is_aligned:
                 first = self._slot(step.starts[0])
                 stored[:, :, first : first + step.width] = state
@@ -76,6 +80,11 @@ class Store:
                 rows, columns, index = step.real_tokens.to(state.device)
                 stored[rows, :, self._slot(index)] = state[rows, :, columns].to(stored.dtype)
         return [stored[:, :, :tokens] for stored in self.states]
+
+    def read_fixed(self, step: FixedStep) -> States:
+        """Copies of what `write_fixed` would overwrite."""
+        rows = torch.arange(len(step.index), device=self.states[0].device)
+        return [stored[rows, :, self._slot(step.index[:, 0].to(rows.device))][:, :, None] for stored in self.states]
 
     def write_fixed(self, step: FixedStep, new: States) -> States:
         """Store one token of each row in the buffers as they are, and return them whole."""
@@ -89,7 +98,7 @@ class Store:
         """Go back from `counts` real tokens in each row to `kept`."""
         # Spare a block that the very next token would allocate again.
         if self.slots > self._capacity(max(kept) + 1):
-            self._resize(self._capacity(max(kept)), self.states[0])
+            self._resize(self._capacity(max(kept)), self.states)
 
 
 class RingStore(Store):
@@ -103,10 +112,6 @@ class RingStore(Store):
         super().__init__(context)
         self.window = window
         self.sinks = sinks
-        self.evicted: States = []  # the tokens just before the window, oldest first; kept only for rollback
-
-    def tensors(self) -> States:
-        return self.states + self.evicted
 
     def select_rows(self, rows: torch.Tensor) -> None:
         super().select_rows(rows)
@@ -142,6 +147,10 @@ class RingStore(Store):
             index = torch.cat([sinks, recent.masked_fill(recent < self.sinks, future)], dim=1)
         self._refill(fetch, step.ends, rollback, device)
         return visible, index
+
+    def read(self, counts: Sequence[int], new: States, index: torch.Tensor) -> States:
+        """Copies of the tokens at `index`, `[batch or 1, tokens]`, in rows of `counts` tokens that `new` continues."""
+        return self._reader(counts, new)(index)
 
     def rewind(self, counts: Sequence[int], kept: Sequence[int]) -> None:
         if self.evicted and counts != kept:

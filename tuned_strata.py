@@ -7,7 +7,7 @@ in between (autograd, hooks, autocast, tracing), and for any module or tensor th
 import importlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -17,10 +17,13 @@ from torch.nn.modules import module as torch_module
 from transformers.activations import ACT2FN
 
 from .attention_strata import HeadRouter
-from .cache_strata import StrataCache
+from .cache_strata import StrataCache, store_forms
+from .codec_strata import find_coder
 from .configuration_strata import StrataConfig
 from .layers_strata import Rotation, StrataAttention, StrataDecoderLayer, StrataMLP, StrataRMSNorm
+from .lossy_strata import add_states
 from .step_strata import Step
+from .storage_strata import States
 
 KERNEL_INTERFACE = 1
 _KERNELS = "strata.kernels.interface"
@@ -149,6 +152,31 @@ def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
     )
 
 
+def _reserve(
+    cache: StrataCache | None, step: Step, hidden_states: torch.Tensor, head_dim: int
+) -> Iterator[tuple[tuple[bool, ...], list[States]]]:
+    """For each layer, its modes, and its stores in the kernels' order with room for the step."""
+    layout, batch = step.layout, len(hidden_states)
+    tiers = store_forms(layout, max(step.ends), head_dim, hidden_states.dtype)
+    likes = [
+        [
+            [hidden_states.new_empty(batch, heads, 0, size, dtype=dtype) for size in sizes]
+            for heads in range(len(layout.local[0]) + 1)
+        ]
+        for _, dtype, sizes in tiers
+    ]
+    for index, local in enumerate(layout.local):
+        states: list[States] = [[], [], [], []]
+        for is_local in (False, True):
+            if cache is None or not (heads := local.count(is_local)):
+                continue
+            for tier, store in enumerate(cache.layers[index].stores(is_local)):
+                states[2 * tier + is_local] = store.reserve(tiers[tier][0], likes[tier][heads])
+                if not cache.record_past:
+                    store.evicted = []
+        yield local, states
+
+
 def run_layers(
     layers: nn.ModuleList,
     config: StrataConfig,
@@ -164,7 +192,7 @@ def run_layers(
     """
     if (kernels := _kernels_for(hidden_states)) is None or len(layers) != len(step.layout.local):
         return None
-    shape, (batch, _, hidden), dtype = _shape(kernels, config, step), hidden_states.shape, hidden_states.dtype
+    shape, hidden, dtype = _shape(kernels, config, step), hidden_states.shape[-1], hidden_states.dtype
     if rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim:
         return None
     try:
@@ -172,30 +200,34 @@ def run_layers(
     except _UnsuitedError:
         return None
 
-    records = cache is not None and cache.record_past and step.layout.has_local_heads
-    tokens, described = max(step.ends), []
-    like = [hidden_states.new_empty(batch, heads, 0, shape.head_dim) for heads in range(shape.kv_heads + 1)]
-    for index, local in enumerate(step.layout.local):
-        stores = [] if cache is None else [cache.layers[index].global_store, cache.layers[index].local_store]
-        states = [
-            store.reserve(tokens, like[heads]) if heads else []
-            for store, heads in zip(stores, (local.count(False), local.count(True)), strict=False)
-        ]
-        described.append(kernels.Layer(weights[index], local, *(states or ([], []))))
-    writes = cache is not None
-    run = kernels.Pass(shape, hidden_states, rotation, step.starts, step.ends, writes, writes and not records)
+    packing, coder, low_bit = step.layout.packing, None, None
+    if packing is not None:
+        if packing.shape != (len(layers), shape.kv_heads, shape.head_dim):
+            return None
+        coder = find_coder(packing, hidden_states.device, dtype)
+        low_bit = kernels.LowBit(packing.exact_window, coder.rotation, [codec.levels for codec in coder.codecs])
+    described = [
+        kernels.Layer(weights[index], local, stores, coder.centers[index].data_ptr() if coder else 0)
+        for index, (local, stores) in enumerate(_reserve(cache, step, hidden_states, shape.head_dim))
+    ]
+    # A ring that records keeps what it evicts, which only torch does.
+    records = cache is not None and cache.record_past and step.layout.intact_tokens is not None
+    writes = (cache is not None and not (records and coder), cache is not None and not records)
+    sparse = kernels.Sparse(step.threshold, step.tally is not None) if step.threshold else None
+    run = kernels.Pass(shape, hidden_states, rotation, step.starts, step.ends, *writes, low_bit, sparse)
     if not records and on_input is None:
         run.run(described)
     for index, layer in enumerate(described if records or on_input else []):
         if on_input is not None:
             on_input(run.hidden.to(dtype, copy=True))
         run.run([layer])
-        if cache is not None and records and any(layer.local):  # the ring keeps what it evicts, which only torch does
-            new = [states[:, :, list(layer.local)].transpose(1, 2).to(dtype) for states in (run.keys, run.values)]
-            cache.layers[index].local_store.advance(step, new, cache.history.rollback)
-    if cache is not None and not records:
-        for layer_cache in cache.layers:
-            layer_cache.local_store.evicted = []
+        for is_local in (False, True):
+            if cache is not None and not writes[is_local] and is_local in layer.local:
+                heads = [own == is_local for own in layer.local]
+                new = [states[:, :, heads].transpose(1, 2).to(dtype) for states in (run.keys, run.values)]
+                add_states(new, step, cache.layers[index], is_local, coder)
+    if step.tally is not None and sparse is not None:
+        step.tally.add(*run.attention.tally())
     return run.hidden.to(dtype)
 
 

@@ -1,19 +1,22 @@
 """The bytes that a plan's cache takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from strata.cache_strata import StrataCache
+from strata.cache_strata import StrataCache, store_forms
+from strata.codec_strata import row_bytes
 from strata.configuration_strata import StrataConfig
 from strata.convert.findings import count_modes
 from strata.eval.placement import dtype_name
-from strata.step_strata import Step
 
 
 @dataclass(frozen=True)
 class KVResult:
-    """For one row of `context` tokens. `ratio` is needed over dense bytes; allocated bytes include spare slots."""
+    """For one row of `context` tokens. Needed bytes include a low-bit cache's scales, and allocated ones spare slots.
+
+    `ratio` is needed over dense bytes, both in `dtype`. `ratio_16bit` takes the dense cache in a 16-bit dtype.
+    """
 
     ratio: float
     global_heads: int
@@ -27,46 +30,57 @@ class KVResult:
     needed_bytes: int
     allocated_bytes: int
     graph_node_bytes: int = 0  # graph state grows by this with each node, apart from the figures above
+    ratio_16bit: float | None = None
+    key_bits: int | None = None
+    value_bits: int | None = None
+    exact_window: int | None = None
+    packed_token_bytes: int = 0  # of one head's key and value
+    keys_centered: bool = False
+    sparse_v_threshold: float = 0.0
 
     def bytes_at(self, tokens: int) -> tuple[int, int]:
         """The dense and the needed bytes for a row of another length."""
         local = self.local_heads + self.graph_heads
         slot = self.dense_bytes // ((self.global_heads + local) * self.context)
-        dense, needed = _slots(self.global_heads, local, self.local_window + self.sink_tokens, tokens)
-        return dense * slot, needed * slot
-
-
-def _slots(global_heads: int, local_heads: int, local_slots: int, tokens: int) -> tuple[int, int]:
-    return (global_heads + local_heads) * tokens, global_heads * tokens + local_heads * min(local_slots, tokens)
+        needed = 0
+        for heads, held in ((self.global_heads, tokens), (local, min(self.local_window + self.sink_tokens, tokens))):
+            exact = held if self.exact_window is None else min(self.exact_window + self.sink_tokens, held)
+            needed += heads * (exact * slot + (held - exact) * self.packed_token_bytes)
+        return (self.global_heads + local) * tokens * slot, needed
 
 
 def _allocated_bytes(config: StrataConfig, context: int, dtype: torch.dtype) -> int:
     """Fill a real cache on the meta device, where tensors have sizes and take no memory."""
-    cache, device = StrataCache(config), torch.device("meta")
-    step = Step(cache.layout, (0,), context, None, device)
-
-    def states(heads: int) -> list[torch.Tensor]:
-        return [torch.empty(1, heads, context, config.head_size, dtype=dtype, device=device)] * 2
-
-    for layer, local in zip(cache.layers, cache.layout.local, strict=True):
-        layer.global_store.write(step, states(local.count(False)))
-        layer.local_store.advance(step, states(local.count(True)), rollback=0)
+    cache = StrataCache(config)
+    tiers = store_forms(cache.layout, context, config.head_size, dtype)
+    for index, local in enumerate(cache.layout.local):
+        for is_local in set(local):
+            heads = local.count(is_local)
+            for store, (tokens, kind, sizes) in zip(cache.layers[index].stores(is_local), tiers, strict=False):
+                store.reserve(tokens, [torch.empty(1, heads, 0, size, dtype=kind, device="meta") for size in sizes])
     return cache.nbytes
 
 
 def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
-    heads, slot_bytes = count_modes(config.resolve_modes(config.head_modes)), 2 * config.head_size * dtype.itemsize
-    local_heads = heads["local_heads"] + heads["graph_heads"]
-    dense, needed = _slots(heads["global_heads"], local_heads, config.layout.local_slots, context)
-    return KVResult(
-        ratio=needed / dense,
+    heads, lossy = (
+        count_modes(config.resolve_modes(config.head_modes)),
+        config.compression.resolved(config.local_window),
+    )
+    values = sum(heads.values()) * context * 2 * config.head_size
+    dense = KVResult(
+        ratio=1.0,
         **heads,
         context=context,
         local_window=config.local_window,
         sink_tokens=config.sink_tokens,
         dtype=dtype_name(dtype),
-        dense_bytes=dense * slot_bytes,
-        needed_bytes=needed * slot_bytes,
+        dense_bytes=values * dtype.itemsize,
+        needed_bytes=values * dtype.itemsize,
         allocated_bytes=_allocated_bytes(config, context, dtype),
         graph_node_bytes=config.graph_state_size * dtype.itemsize if config.programs else 0,
+        **lossy._asdict(),
+        packed_token_bytes=sum(row_bytes(config.head_size, bits) for bits in lossy[:2] if bits),
+        keys_centered=lossy.is_packed and config.key_centers is not None,
     )
+    needed = dense.bytes_at(context)[1]
+    return replace(dense, ratio=needed / dense.dense_bytes, ratio_16bit=needed / (2 * values), needed_bytes=needed)

@@ -1,21 +1,22 @@
 """Decoder layers as lists of stages. Between the stages everything is float32, whatever the weights' dtype."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 
-from strata.kernels.decoding import decoding
-from strata.kernels.heads import Attention, writing
+from strata.kernels.attention import AttentionStages, LowBit, Sparse
+from strata.kernels.heads import Attention
 from strata.kernels.machine import FEATURES, LANES
-from strata.kernels.prefill import prefill
 from strata.kernels.products import product
 from strata.kernels.schedule import Stage, floats, run_stages
 from strata.kernels.tokenwise import activation, norm, rotation
 from strata.kernels.vectors import LOG2_E
 
 # A layer's row begins with the addresses of a weight and a bias for each of these, or 0 where it has none.
-_NORM, _QUERY, _KEY, _VALUE, _QUERY_NORM, _KEY_NORM, _OUTPUT, _MLP_NORM, _GATE, _UP, _DOWN, _CACHE = range(0, 24, 2)
+_NORM, _QUERY, _KEY, _VALUE, _QUERY_NORM, _KEY_NORM, _OUTPUT, _MLP_NORM, _GATE, _UP, _DOWN = range(0, 22, 2)
+_CENTERS, _CACHE = 22, 23
 _FEW_TOKENS = 32  # up to here, a step waits for memory more than for arithmetic
 
 
@@ -40,8 +41,9 @@ class Layer(NamedTuple):
 
     weights: Sequence[int]  # addresses, in the order of a row
     local: Sequence[bool]
-    global_states: Sequence[torch.Tensor]  # keys and values with room for the step, or nothing
-    ring_states: Sequence[torch.Tensor]
+    # Keys and values with room for the step, or nothing: global, local, packed global and packed local.
+    stores: Sequence[Sequence[torch.Tensor]]
+    centers: int = 0  # for a low-bit cache, the address of the keys': float32, [kv_heads, head_dim]
 
 
 def suits(dtype: torch.dtype, tokens: int) -> bool:
@@ -73,8 +75,8 @@ class Pass:
         angles: Cosines and sines, `[batch or 1, 1, width, head_dim / 2]`, if the model rotates.
         starts: Real tokens in each row before the step.
         ends: And after it.
-        writes_globals: Whether there is a cache.
-        writes_rings: Whether to update its rings too. If not, the caller does, from `keys` and `values`.
+        writes_globals: Whether to update the cache's global heads. A low-bit cache takes both kinds or neither.
+        writes_rings: And its local ones. What is left out is the caller's to store, from `keys` and `values`.
     """
 
     def __init__(
@@ -86,6 +88,8 @@ class Pass:
         ends: Sequence[int],
         writes_globals: bool,
         writes_rings: bool,
+        low_bit: LowBit | None = None,
+        sparse: Sparse | None = None,
     ) -> None:
         batch, width, size = hidden.shape
         self.hidden, self._dtype, tokens = _widened(hidden), hidden.dtype, batch * width
@@ -94,6 +98,7 @@ class Pass:
         keys, values = (_states(tokens, shape.kv_heads * shape.head_dim) for _ in range(2))
         gate = _states(tokens, shape.inner) if shape.is_gated else None
         self.keys, self.values = (states.view(batch, width, shape.kv_heads, -1) for states in (keys, values))
+        reach = max(starts) + width  # any larger window hides nothing, and might overflow
         job = Attention(
             query=query,
             keys=keys,
@@ -106,12 +111,15 @@ class Pass:
             kv_heads=shape.kv_heads,
             group=shape.heads // shape.kv_heads,
             head_dim=shape.head_dim,
-            window=min(shape.window, max(starts) + width),  # any larger one hides nothing, and might overflow
-            sinks=min(shape.sinks, max(starts) + width),
+            window=min(shape.window, reach),
+            sinks=min(shape.sinks, reach),
+            reach=reach,
             part=_CACHE,
             scale=LOG2_E * shape.head_dim**-0.5,
             writes_rings=writes_rings,
+            exact=reach,
         )
+        self.attention = AttentionStages(job, max(ends), writes_globals, low_bit, _CENTERS, sparse)
 
         def normalize(inputs: torch.Tensor, out: torch.Tensor, size: int, part: int) -> Stage:
             return norm(inputs, out, size, part, shape.centers, shape.eps)
@@ -124,10 +132,7 @@ class Pass:
         if angles is not None:
             cos, sin = map(_widened, angles)
             stages += [rotation(query, cos, sin), rotation(keys, cos, sin, waits=False)]
-        if width == 1 and writes_rings:
-            stages += [writing(job), *decoding(job, max(ends))]
-        else:  # a longer step overwrites tokens in the ring that its first queries see
-            stages += [prefill(job), writing(job)] if writes_globals else [prefill(job)]
+        stages += self.attention.stages
         stages += [product(attended, residual, _OUTPUT, adds=True), normalize(residual, normed, size, _MLP_NORM)]
         stages.append(product(normed, inner, _UP))
         if gate is not None:
@@ -137,8 +142,7 @@ class Pass:
     def run(self, layers: Sequence[Layer]) -> None:
         """Take `hidden` through these layers."""
         table = [
-            (*layer.weights, *_describe(layer.global_states), *_describe(layer.ring_states), *layer.local)
-            for layer in layers
+            (*layer.weights, layer.centers, *chain(*map(_describe, layer.stores)), *layer.local) for layer in layers
         ]
         is_brief = self.hidden.shape[0] * self.hidden.shape[1] <= _FEW_TOKENS
         for rows in [table] if is_brief else [[row] for row in table]:  # between two calls, Ctrl-C gets through

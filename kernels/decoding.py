@@ -1,52 +1,40 @@
 """Attention for one new token in each row, which the cache already holds.
 
-A task reads one chunk of one KV head, once for the whole group of queries: first its keys, then its values. The
-chunks let a few heads keep many threads busy, and they do not depend on the threads, so neither does the result.
+A task reads one chunk of one KV head, once for the whole group of queries: first its keys, then its values. Sparse V
+needs each query's final peak before it can leave out a value, so there the two halves are stages of their own.
 """
 
 from typing import Any
 
-import numpy as np
-
+from strata.kernels.cache_tiles import listed_tile
+from strata.kernels.chunks import (
+    CHUNK,
+    STRIDE,
+    begin_chunk,
+    find_partial,
+    find_scores,
+    join_chunks,
+    list_rows,
+    partial_size,
+    scratch_size,
+    soften,
+    span,
+)
 from strata.kernels.compiling import helper
-from strata.kernels.heads import Attention, find_head, read_attention
+from strata.kernels.heads import Attention, exact_window, find_head, read_attention
 from strata.kernels.machine import LANES, ROWS
-from strata.kernels.pointers import Pointer
+from strata.kernels.packed_decoding import attend_packed_chunk
+from strata.kernels.pointers import Pointer, integers_in
 from strata.kernels.products import add_products
 from strata.kernels.schedule import Stage, floats
 from strata.kernels.tiles import outer_tile
-from strata.kernels.vectors import exp2, largest, load, maximum, splat, store, total
 
-_CHUNK = 1024  # keys, at most
-_STRIDE = _CHUNK + 16  # between two queries' scores
 _RUNS = ROWS  # of values, read side by side as the keys are, since the processor then fetches more at once
 
 _three, _two, _one = (outer_tile(rows, 4, adds=True) for rows in (3, 2, 1))
 _narrow = outer_tile(1, 1, adds=True)
-
-
-@helper
-def _share(job: Attention, is_local: bool, row: int) -> tuple[int, int]:
-    """A head's filled slots, which are exactly its visible tokens, and how many of them make a chunk."""
-    slots = min(job.ends[row], job.sinks + job.window) if is_local else job.ends[row]
-    chunks = max(-(-slots // _CHUNK), 1)
-    return slots, max(-(-slots // (chunks * 16)), 1) * 16
-
-
-@helper
-def _soften(scores: Pointer, count: int, scale: float) -> tuple[float, float]:
-    """Turn scores into weights relative to the largest. Returns that score, scaled, and the sum of the weights."""
-    for spare in range(count, count + LANES):
-        scores[spare] = -np.inf
-    peaks, sums = splat(-np.inf), splat(0.0)
-    for first in range(0, count, LANES):
-        peaks = maximum(peaks, load(scores + first))
-    peak = largest(peaks)
-    for first in range(0, count, LANES):
-        weights = exp2((load(scores + first) - splat(peak)) * splat(scale))
-        store(scores + first, weights)
-        sums = sums + weights
-    return peak * scale, total(sums)
+_listed_three, _listed_two, _listed_one = (listed_tile(queries, 4) for queries in (3, 2, 1))
+_listed_narrow = listed_tile(1, 1)
 
 
 @helper
@@ -56,73 +44,99 @@ def _add_values(
     """Add `count` weighted values that lie `gap` slots apart."""
     wide, whole, stride = head_dim - head_dim % (4 * LANES), head_dim - head_dim % LANES, gap * head_dim
     for query in range(0, group, 3):
-        target, factors = out + query * head_dim, weights + query * _STRIDE
+        target, factors = out + query * head_dim, weights + query * STRIDE
         for channel in range(0, wide, 4 * LANES):
             if group - query >= 3:
-                _three(target + channel, head_dim, factors, _STRIDE, gap, values + channel, stride, count)
+                _three(target + channel, head_dim, factors, STRIDE, gap, values + channel, stride, count)
             elif group - query == 2:
-                _two(target + channel, head_dim, factors, _STRIDE, gap, values + channel, stride, count)
+                _two(target + channel, head_dim, factors, STRIDE, gap, values + channel, stride, count)
             else:
-                _one(target + channel, head_dim, factors, _STRIDE, gap, values + channel, stride, count)
+                _one(target + channel, head_dim, factors, STRIDE, gap, values + channel, stride, count)
     for query in range(group if wide < head_dim else 0):
-        target, factors = out + query * head_dim, weights + query * _STRIDE
+        target, factors = out + query * head_dim, weights + query * STRIDE
         for channel in range(wide, whole, LANES):
-            _narrow(target + channel, head_dim, factors, _STRIDE, gap, values + channel, stride, count)
+            _narrow(target + channel, head_dim, factors, STRIDE, gap, values + channel, stride, count)
         for key in range(count):
             for channel in range(whole, head_dim):
                 target[channel] += factors[key * gap] * values[key * stride + channel]
 
 
-def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
-    job = read_attention(arguments)
-    pair, chunk = divmod(task, job.chunks)
+@helper
+def _add_listed(
+    out: Pointer, weights: Pointer, group: int, values: Pointer, head_dim: int, listed: Any, count: int
+) -> None:
+    """Add the first `count` of the `listed` values, and read no other."""
+    wide, whole = head_dim - head_dim % (4 * LANES), head_dim - head_dim % LANES
+    for query in range(0, group, 3):
+        target, factors = out + query * head_dim, weights + query * STRIDE
+        for channel in range(0, wide, 4 * LANES):
+            if group - query >= 3:
+                _listed_three(target + channel, head_dim, factors, STRIDE, listed, count, values + channel)
+            elif group - query == 2:
+                _listed_two(target + channel, head_dim, factors, STRIDE, listed, count, values + channel)
+            else:
+                _listed_one(target + channel, head_dim, factors, STRIDE, listed, count, values + channel)
+    for query in range(group if wide < head_dim else 0):
+        target, factors = out + query * head_dim, weights + query * STRIDE
+        for channel in range(wide, whole, LANES):
+            _listed_narrow(target + channel, head_dim, factors, STRIDE, listed, count, values + channel)
+        for place in range(count):
+            for channel in range(whole, head_dim):
+                target[channel] += factors[listed[place]] * values[listed[place] * head_dim + channel]
+
+
+@helper
+def _find_chunk(job: Attention, layer: Any, task: int, stored: Pointer) -> tuple[int, int, Pointer, Pointer, int]:
+    """Its row and head as one number, its own number, its keys, its values, and how many those are."""
+    pair, chunk = divmod(task, job.exact_chunks)
     row, head = divmod(pair, job.kv_heads)
     is_local, keys, values = find_head(job, layer, row, head, stored)
-    slots, share = _share(job, is_local, row)
-    count, first, size = min(share, slots - chunk * share), chunk * share * job.head_dim, job.group * job.head_dim
-    if count <= 0:
-        return
-    # A chunk leaves its queries' weighted values, then their peaks, then their sums of weights.
-    partial = job.partials + task * (size + 2 * job.group)
+    first, count = span(min(job.ends[row], job.sinks + exact_window(job, is_local)), chunk)
+    return pair, chunk, keys + first * job.head_dim, values + first * job.head_dim, count
+
+
+def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+    job = read_attention(arguments)
+    pair, chunk, keys, values, count = _find_chunk(job, layer, task, stored)
+    scores, partial = find_scores(job, pair, chunk, scratch), find_partial(job, pair, chunk)
     for query in range(job.group):
         for key in range(count):
-            scratch[query * _STRIDE + key] = 0.0
-    add_products(scratch, _STRIDE, job.query + pair * size, job.group, keys + first, count, job.head_dim)
-    for query in range(job.group):
-        partial[size + query], partial[size + job.group + query] = _soften(scratch + query * _STRIDE, count, job.scale)
-    for channel in range(size):
-        partial[channel] = 0.0
+            scores[query * STRIDE + key] = 0.0
+    add_products(scores, STRIDE, job.query + pair * job.group * job.head_dim, job.group, keys, count, job.head_dim)
+    begin_chunk(job, pair, chunk, scores, count)
+    if not job.sums_values:
+        return
+    soften(job, pair, chunk, scores, count)
     gap, rest = divmod(count, _RUNS)
     for key in range(gap):
-        _add_values(partial, scratch + key, job.group, values + (first + key * job.head_dim), job.head_dim, _RUNS, gap)
+        _add_values(partial, scores + key, job.group, values + key * job.head_dim, job.head_dim, _RUNS, gap)
     last = count - rest
-    _add_values(partial, scratch + last, job.group, values + (first + last * job.head_dim), job.head_dim, rest, 1)
+    _add_values(partial, scores + last, job.group, values + last * job.head_dim, job.head_dim, rest, 1)
 
 
-def _join_chunks(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+def _sum_sparsely(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    row, head = divmod(task, job.kv_heads)
-    slots, share = _share(job, find_head(job, layer, row, head, stored)[0], row)
-    chunks, size = -(-slots // share), job.group * job.head_dim
-    stride = size + 2 * job.group
-    partials = job.partials + task * job.chunks * stride
-    for query in range(job.group):
-        out, peak, weights = job.out + (task * size + query * job.head_dim), np.float32(-np.inf), np.float32(0)
-        for chunk in range(chunks):
-            peak = max(peak, partials[chunk * stride + size + query])
-        for chunk in range(chunks):
-            scratch[chunk] = largest(exp2(splat(partials[chunk * stride + size + query] - peak)))
-            weights += scratch[chunk] * partials[chunk * stride + size + job.group + query]
-        for channel in range(job.head_dim):
-            out[channel] = 0.0
-        for chunk in range(chunks):
-            factor, partial = scratch[chunk] / weights, partials + (chunk * stride + query * job.head_dim)
-            for channel in range(job.head_dim):
-                out[channel] += factor * partial[channel]
+    pair, chunk, _, values, count = _find_chunk(job, layer, task, stored)
+    weights = find_scores(job, pair, chunk, scratch)
+    soften(job, pair, chunk, weights, count)
+    needed = list_rows(job, pair, chunk, weights, count, scratch)
+    _add_listed(find_partial(job, pair, chunk), weights, job.group, values, job.head_dim, integers_in(scratch), needed)
 
 
 def decoding(job: Attention, longest: int) -> list[Stage]:
-    """`longest` is the most slots that any head has filled."""
-    pairs, chunks = job.batch * job.kv_heads, max(-(-longest // _CHUNK), 1)
-    job = job._replace(partials=floats(pairs, chunks, job.group, job.head_dim + 2), chunks=chunks)
-    return [Stage(_attend_chunk, job, pairs * chunks, job.group * _STRIDE), Stage(_join_chunks, job, pairs, chunks)]
+    """`longest` is the most tokens that any row has. The last stage's tasks are those that count."""
+    pairs, exact = job.batch * job.kv_heads, min(longest, job.sinks + job.exact)
+    exact_chunks, packed_chunks = max(-(-exact // CHUNK), 1), -(-(longest - exact) // CHUNK)
+    chunks, scratch = exact_chunks + packed_chunks, scratch_size(job.group)
+    partials = floats(pairs, chunks, partial_size(job.group, job.head_dim))
+    job = job._replace(partials=partials, chunks=chunks, exact_chunks=exact_chunks)
+    halves = [(_attend_chunk, job)]
+    if job.threshold:
+        job = job._replace(scores=floats(pairs, chunks, job.group, STRIDE))
+        halves = [(_attend_chunk, job._replace(sums_values=False)), (_sum_sparsely, job._replace(scores_keys=False))]
+    stages = []
+    for kernel, half in halves:
+        if packed_chunks:  # first, as the longer tasks
+            stages.append(Stage(attend_packed_chunk, half, pairs * packed_chunks, scratch))
+        stages.append(Stage(kernel, half, pairs * exact_chunks, scratch, waits=not packed_chunks))
+    return [*stages, Stage(join_chunks, job, pairs, chunks)]

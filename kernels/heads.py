@@ -6,12 +6,14 @@ from strata.kernels.compiling import helper
 from strata.kernels.pointers import Floats, Integers, Pointer, pointer_like, reader
 from strata.kernels.schedule import Stage
 
+_PACKED, _FLAGS = 6, 12  # in a layer's row, from `part` on
+
 
 class Attention(NamedTuple):
     """One step's attention. Its states are `[batch, width, heads or kv_heads, head_dim]`.
 
-    From `part` on, a layer's row holds the keys, values and slots of its global store, the same for its ring, and
-    for each KV head whether it is local.
+    From `part` on, a layer's row holds the keys, values and slots of four stores: the exact ones of its global and of
+    its local heads, and then the packed ones. Last, it says for each KV head whether it is local.
     """
 
     query: Floats
@@ -27,33 +29,86 @@ class Attention(NamedTuple):
     head_dim: int
     window: int
     sinks: int
+    reach: int  # a window that hides nothing in this step
     part: int
     scale: float  # of the scores, for a softmax in powers of two
     writes_rings: bool
+    exact: int  # the window beyond which tokens are packed, or `reach`
+    key_bits: int = 0  # 0 without a low-bit cache
+    value_bits: int = 0
+    key_levels: Floats = 0
+    value_levels: Floats = 0
+    leaving: int = 0  # address of the tokens that this step packs: [batch, kv_heads, width], a key's and a value's row
+    threshold: float = 0.0  # of sparse V
+    counts: bool = False  # whether each task adds to its own entries of these two:
+    rows: Integers = 0  # the visible rows of values, and the skipped ones
+    dropped: Floats = 0  # attention mass
     partials: Floats = 0  # for decoding: the results of each head's chunks
+    scores: Floats = 0  # and with sparse V their scores, which wait there for the final peak
     chunks: int = 0
+    exact_chunks: int = 0  # the others are packed
+    scores_keys: bool = True  # the halves of a chunk's work that a stage does
+    sums_values: bool = True
 
 
 read_attention = reader(Attention)
 
 
 @helper
-def find_head(job: Attention, layer: Any, row: int, head: int, stored: Pointer) -> tuple[bool, Pointer, Pointer]:
-    """Whether a KV head is local, and its cached keys and values in one row of the batch."""
-    flags, peers, before = job.part + 6, 0, 0
+def _rank(job: Attention, layer: Any, row: int, head: int) -> int:
+    """Among the rows and heads of its stores."""
+    flags, peers, before = job.part + _FLAGS, 0, 0
     for other in range(job.kv_heads):
         if layer[flags + other] == layer[flags + head]:
             peers += 1
             before += other < head
-    store = job.part + 3 * layer[flags + head]
-    offset = (row * peers + before) * layer[store + 2] * job.head_dim
+    return row * peers + before
+
+
+@helper
+def find_head(job: Attention, layer: Any, row: int, head: int, stored: Pointer) -> tuple[bool, Pointer, Pointer]:
+    """Whether a KV head is local, and its exact keys and values in one row of the batch."""
+    is_local = layer[job.part + _FLAGS + head]
+    store = job.part + 3 * is_local
+    offset = _rank(job, layer, row, head) * layer[store + 2] * job.head_dim
     keys, values = pointer_like(stored, layer[store]), pointer_like(stored, layer[store + 1])
-    return layer[flags + head] != 0, keys + offset, values + offset
+    return is_local != 0, keys + offset, values + offset
+
+
+@helper
+def find_packed(job: Attention, layer: Any, row: int, head: int, key_size: int, value_size: int) -> tuple[int, int]:
+    """The addresses of its packed keys and values, whose rows have so many bytes."""
+    store = job.part + _PACKED + 3 * layer[job.part + _FLAGS + head]
+    offset = _rank(job, layer, row, head) * layer[store + 2]
+    return layer[store] + offset * key_size, layer[store + 1] + offset * value_size
+
+
+@helper
+def exact_window(job: Attention, is_local: bool) -> int:
+    return min(job.window, job.exact) if is_local else job.exact
+
+
+@helper
+def packed_window(job: Attention, is_local: bool) -> int:
+    return max((job.window if is_local else job.reach) - job.exact, 0)
+
+
+@helper
+def packed_count(job: Attention, tokens: int) -> int:
+    """Of so many tokens, those that have left the exact window. They are numbered from 0."""
+    return max(tokens - job.sinks - job.exact, 0)
 
 
 @helper
 def slot_of(job: Attention, is_local: bool, index: int) -> int:
-    return job.sinks + (index - job.sinks) % job.window if is_local and index >= job.sinks else index
+    window = exact_window(job, is_local)
+    return job.sinks + (index - job.sinks) % window if index >= job.sinks + window else index
+
+
+@helper
+def place_of(job: Attention, row: int, head: int, index: int) -> int:
+    """Of a new token's key or value in the step's states."""
+    return ((row * job.width + index - job.starts[row]) * job.kv_heads + head) * job.head_dim
 
 
 def _write(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
@@ -62,17 +117,15 @@ def _write(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poin
     is_local, keys, values = find_head(job, layer, row, head, stored)
     if is_local and not job.writes_rings:
         return
-    start, end = job.starts[row], job.ends[row]
-    for index in range(start, end):
-        if not is_local or index < job.sinks or index >= end - job.window:
-            source = ((row * job.width + index - start) * job.kv_heads + head) * job.head_dim
-            target = slot_of(job, is_local, index) * job.head_dim
+    for index in range(job.starts[row], job.ends[row]):
+        if index < job.sinks or index >= job.ends[row] - exact_window(job, is_local):
+            source, target = place_of(job, row, head, index), slot_of(job, is_local, index) * job.head_dim
             for channel in range(job.head_dim):
                 keys[target + channel] = job.keys[source + channel]
             for channel in range(job.head_dim):
                 values[target + channel] = job.values[source + channel]
 
 
-def writing(job: Attention) -> Stage:
-    """Put the step's real tokens in the cache."""
-    return Stage(_write, job, job.batch * job.kv_heads)
+def writing(job: Attention, waits: bool = True) -> Stage:
+    """Put the step's real tokens in the exact stores."""
+    return Stage(_write, job, job.batch * job.kv_heads, waits=waits)

@@ -7,8 +7,9 @@ This folder must have no `__init__.py`. With one, a Python that starts in the ch
 `kernels` package, which transformers imports.
 """
 
+from strata.kernels.attention import LowBit, Sparse
 from strata.kernels.decoder import Layer, Pass, Shape, linear, suits
 
 INTERFACE = 1
 
-__all__ = ["INTERFACE", "Layer", "Pass", "Shape", "linear", "suits"]
+__all__ = ["INTERFACE", "Layer", "LowBit", "Pass", "Shape", "Sparse", "linear", "suits"]

@@ -58,6 +58,12 @@ def integers_at(builder: ir.IRBuilder, address: Value) -> Value:
     return builder.inttoptr(address, I64.as_pointer())
 
 
+@primitive(INTEGERS, FLOATS)
+def integers_in(builder: ir.IRBuilder, memory: Memory) -> Value:
+    """Working memory, to be used for integers of two floats each."""
+    return builder.bitcast(memory.address, I64.as_pointer())
+
+
 @primitive(INT, PointerType)
 def itemsize(builder: ir.IRBuilder, memory: Memory) -> Value:
     return I64(memory.itemsize)

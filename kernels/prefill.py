@@ -1,26 +1,36 @@
 """Attention for a step of many tokens, before the cache holds them: flash attention that visits only visible keys.
 
-A task takes some panels of one KV head's queries, those of a whole group side by side. The queries lie along the
-vector lanes, so the softmax needs no sums across lanes. Each block of keys and values is gathered once, from the
-cache or from the step, and then serves every panel.
+A task takes some panels of one KV head's queries, those of a whole group side by side. Each block of keys and values
+is gathered once, from the cache or from the step, and then serves every panel. With sparse V a first pass over the
+keys finds the final peaks, so that the result is that of decoding.
 """
 
 from typing import Any
 
 import numpy as np
 
+from strata.kernels.codes import expand, row_bytes
 from strata.kernels.compiling import helper
-from strata.kernels.heads import Attention, find_head, read_attention, slot_of
-from strata.kernels.machine import COLUMNS, LANES, ROWS
+from strata.kernels.heads import (
+    Attention,
+    exact_window,
+    find_head,
+    find_packed,
+    packed_count,
+    packed_window,
+    place_of,
+    read_attention,
+    slot_of,
+)
+from strata.kernels.machine import COLUMNS, ROWS
+from strata.kernels.packing import find_leaving
+from strata.kernels.panels import DROPPED, NO_PEAK, PANEL, PEAKS, TALLIES, TOTALS, hide, raise_peaks, soften
 from strata.kernels.pointers import Pointer, rounded_like
 from strata.kernels.schedule import Stage
 from strata.kernels.tiles import outer_tile
-from strata.kernels.vectors import exp2, load, maximum, store
 
-_PANEL = COLUMNS * LANES  # queries
-_QUERIES = 384  # of a task
+_QUERIES = 384  # of a task, about
 _KEYS = 128  # of a block
-_NO_PEAK = -1e38  # finite, so that a query which has seen no key yet gets weights of 0 and not NaN
 
 _score, _weigh = outer_tile(ROWS, COLUMNS, adds=False), outer_tile(ROWS, COLUMNS, adds=True)
 
@@ -32,115 +42,151 @@ def _padded(head_dim: int) -> int:
 
 
 @helper
-def _gather(target: Pointer, source: Pointer, head_dim: int, stored: Pointer) -> None:
+def _task_tokens(group: int) -> int:
+    return max(_QUERIES // group, 1)
+
+
+@helper
+def _copy(target: Pointer, source: Pointer, head_dim: int, stored: Pointer) -> None:
     """A new token is rounded as the cache will round it, so that it reads the same now and later."""
     for channel in range(head_dim):
         target[channel] = rounded_like(stored, source[channel])
 
 
 @helper
-def _soften(scores: Pointer, count: int, sums: Pointer, channels: int) -> None:
-    """Turn a block's scores into weights, and bring the panel's running sums to the new peaks.
-
-    `sums` has a row for each channel of the weighted values, one for the weights, and one with the peaks.
-    """
-    for lane in range(0, _PANEL, LANES):
-        totals, peaks = sums + (channels * _PANEL + lane), sums + ((channels + 1) * _PANEL + lane)
-        even = odd = load(peaks)
-        for key in range(0, count, 2):
-            even = maximum(even, load(scores + (key * _PANEL + lane)))
-            odd = maximum(odd, load(scores + ((key + 1) * _PANEL + lane)))
-        peak = maximum(even, odd)
-        fade = exp2(load(peaks) - peak)
-        total = load(totals) * fade
-        for key in range(count):
-            weight = exp2(load(scores + (key * _PANEL + lane)) - peak)
-            store(scores + (key * _PANEL + lane), weight)
-            total = total + weight
-        store(peaks, peak)
-        store(totals, total)
-        for channel in range(channels):
-            store(sums + (channel * _PANEL + lane), load(sums + (channel * _PANEL + lane)) * fade)
+def _gather(job: Attention, layer: Any, pair: int, low: int, high: int, keys: Pointer, stored: Pointer) -> None:
+    """The exact tokens from `low` up to `high`. Their values go `_KEYS` rows after their keys."""
+    row, head = divmod(pair, job.kv_heads)
+    (is_local, cached_keys, cached_values), channels = find_head(job, layer, row, head, stored), _padded(job.head_dim)
+    for index in range(low, high):
+        key, value = keys + (index - low) * channels, keys + (index - low + _KEYS) * channels
+        if index < job.starts[row]:
+            slot = slot_of(job, is_local, index) * job.head_dim
+            _copy(key, cached_keys + slot, job.head_dim, keys)
+            _copy(value, cached_values + slot, job.head_dim, keys)
+        else:
+            _copy(key, job.keys + place_of(job, row, head, index), job.head_dim, stored)
+            _copy(value, job.values + place_of(job, row, head, index), job.head_dim, stored)
 
 
 @helper
-def _hide(job: Attention, scores: Pointer, index: int, query: int, start: int, is_local: bool) -> None:
-    """The visibility rule, for the key with this `index` and a panel that begins with this `query`."""
-    first = (index - start) * job.group - query
-    end = first + job.window * job.group if is_local and index >= job.sinks else _PANEL
-    for lane in range(_PANEL):
-        scores[lane] = scores[lane] if first <= lane < end else np.float32(-np.inf)
+def _gather_packed(job: Attention, layer: Any, pair: int, low: int, high: int, keys: Pointer, window: int) -> None:
+    (row, head), channels = divmod(pair, job.kv_heads), _padded(job.head_dim)
+    key_size, value_size = row_bytes(job.head_dim, job.key_bits), row_bytes(job.head_dim, job.value_bits)
+    cached_keys, cached_values = find_packed(job, layer, row, head, key_size, value_size)
+    for index in range(low, high):
+        number = index - job.sinks
+        key, value = cached_keys + number % window * key_size, cached_values + number % window * value_size
+        if number >= packed_count(job, job.starts[row]):
+            key, value = find_leaving(job, row, head, number)
+        expand(keys + (index - low) * channels, key, job.key_levels, job.key_bits, job.head_dim)
+        expand(keys + (index - low + _KEYS) * channels, value, job.value_levels, job.value_bits, job.head_dim)
 
 
 @helper
-def _place(job: Attention, row: int, head: int, query: int) -> int:
+def _place(job: Attention, pair: int, query: int) -> int:
     """Where a query lies in the step's states. A head's queries count through its group, token by token."""
-    token, member = divmod(query, job.group)
+    (row, head), (token, member) = divmod(pair, job.kv_heads), divmod(query, job.group)
     return (((row * job.width + token) * job.kv_heads + head) * job.group + member) * job.head_dim
+
+
+@helper
+def _count_needed(needed: Pointer, keys: int, tokens: int, stride: int, group: int) -> int:
+    """`needed` has the weights of a block's keys. Counts each token whose group has any, and clears them."""
+    count = 0
+    for key in range(keys):
+        for token in range(tokens):
+            joint = np.float32(0)
+            for place in range(key * stride + token * group, key * stride + (token + 1) * group):
+                joint, needed[place] = joint + needed[place], 0.0
+            count += joint != 0
+    return count
 
 
 def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    pair, block = divmod(task, -(-job.width * job.group // _QUERIES))
+    size, group, head_dim, channels = _task_tokens(job.group), job.group, job.head_dim, _padded(job.head_dim)
+    pair, block = divmod(task, -(-job.width // size))
     row, head = divmod(pair, job.kv_heads)
-    is_local, cached_keys, cached_values = find_head(job, layer, row, head, stored)
-    start, head_dim, channels = job.starts[row], job.head_dim, _padded(job.head_dim)
+    is_local, start = find_head(job, layer, row, head, stored)[0], job.starts[row]
     # The last queries see the most keys. They go first, so that the threads finish together.
-    first = ((job.width * job.group - 1) // _QUERIES - block) * _QUERIES
-    end = min(first + _QUERIES, job.width * job.group)
-
-    # Scratch holds a block's keys, values and scores, and then each panel's queries and running sums.
-    keys, values, scores = scratch, scratch + _KEYS * channels, scratch + 2 * _KEYS * channels
-    panels, rows = scores + _KEYS * _PANEL, 2 * channels + 2
-    for place in range(_KEYS * (2 * channels + _PANEL) + -(-(end - first) // _PANEL) * _PANEL * rows):
-        scratch[place] = 0.0
-    for query in range(first, end):
-        lane = panels + ((query - first) // _PANEL * _PANEL * rows + query % _PANEL)
-        source = job.query + _place(job, row, head, query)
+    token = ((job.width - 1) // size - block) * size
+    tokens = max(min(size, job.ends[row] - start - token), 0)
+    first, end, lanes = token * group, (token + tokens) * group, -(-tokens * group // PANEL) * PANEL
+    for query in range(end, min(token + size, job.width) * group):  # padding
         for channel in range(head_dim):
-            lane[channel * _PANEL] = source[channel] * job.scale
-        lane[(rows - 1) * _PANEL] = _NO_PEAK
+            job.out[_place(job, pair, query) + channel] = 0.0
 
-    oldest = max(start + first // job.group - job.window + 1, 0) if is_local else 0
-    for begin, stop in ((0, min(job.sinks, oldest)), (oldest, start + (end - 1) // job.group + 1)):
+    # Scratch holds a block's keys, values and scores, each panel's queries and running sums, and a block's weights.
+    keys, values, scores = scratch, scratch + _KEYS * channels, scratch + 2 * _KEYS * channels
+    panels, rows = scores + _KEYS * PANEL, 2 * channels + TALLIES
+    needed, read = panels + lanes * rows, 0
+    for place in range(_KEYS * (2 * channels + PANEL) + lanes * (rows + _KEYS * job.counts)):
+        scratch[place] = 0.0
+    for query in range(end - first):
+        lane, source = panels + (query // PANEL * PANEL * rows + query % PANEL), _place(job, pair, first + query)
+        for channel in range(head_dim):
+            lane[channel * PANEL] = job.query[source + channel] * job.scale
+        lane[(2 * channels + PEAKS) * PANEL] = NO_PEAK
+
+    # The sinks, the packed tokens and the exact ones. A query sees a key from `near` tokens back, up to `far`.
+    exact, packed = exact_window(job, is_local), packed_window(job, is_local)
+    for turn in range((0 if job.threshold else 3) if tokens else 6, 6):
+        is_sinks, is_packed, weighs = turn % 3 == 0, turn % 3 == 1, turn >= 3
+        near, far = (0, job.reach) if is_sinks else (exact, exact + packed) if is_packed else (0, exact)
+        begin, stop = 0 if is_sinks else max(start + token - far + 1, job.sinks), start + token + tokens - near
+        stop = min(stop, job.sinks) if is_sinks else stop if near < far else begin
         for low in range(begin, stop, _KEYS):
             high = min(low + _KEYS, stop)
-            for index in range(low, high):
-                target = (index - low) * channels
-                if index < start:
-                    slot = slot_of(job, is_local, index) * head_dim
-                    _gather(keys + target, cached_keys + slot, head_dim, scratch)
-                    _gather(values + target, cached_values + slot, head_dim, scratch)
-                else:
-                    slot = ((row * job.width + index - start) * job.kv_heads + head) * head_dim
-                    _gather(keys + target, job.keys + slot, head_dim, stored)
-                    _gather(values + target, job.values + slot, head_dim, stored)
-            for query in range(first, end, _PANEL):
-                earliest, latest = start + query // job.group, start + (query + _PANEL - 1) // job.group
-                count = min(high, latest + 1) - low
-                if count <= 0 or (is_local and low >= job.sinks and high <= earliest - job.window + 1):
+            if is_packed:
+                _gather_packed(job, layer, pair, low, high, keys, packed)
+            else:
+                _gather(job, layer, pair, low, high, keys, stored)
+            for query in range(first, end, PANEL):
+                earliest, latest = start + query // group, start + (query + PANEL - 1) // group
+                count = min(high, latest - near + 1) - low
+                if count <= 0 or high <= earliest - far + 1:
                     continue
                 queries, tiled = panels + (query - first) * rows, -(-count // ROWS) * ROWS
-                sums = queries + channels * _PANEL
+                sums = queries + channels * PANEL
                 for key in range(0, tiled, ROWS):
-                    _score(scores + key * _PANEL, _PANEL, keys + key * channels, channels, 1, queries, _PANEL, head_dim)
-                if low + count > earliest + 1 or (is_local and low <= latest - job.window):
+                    _score(scores + key * PANEL, PANEL, keys + key * channels, channels, 1, queries, PANEL, head_dim)
+                if low + count > earliest - near + 1 or low <= latest - far:
                     for key in range(count):
-                        _hide(job, scores + key * _PANEL, low + key, query, start, is_local)
-                for place in range(count * _PANEL, tiled * _PANEL):
+                        own = (low + key - start) * group - query
+                        hide(scores + key * PANEL, own + near * group, own + far * group)
+                for place in range(count * PANEL, tiled * PANEL):
                     scores[place] = -np.inf
-                _soften(scores, tiled, sums, channels)
+                if not (weighs and job.threshold):
+                    raise_peaks(scores, tiled, sums, channels)
+                if not weighs:
+                    continue
+                soften(scores, tiled, sums, channels, job.threshold)
                 for channel in range(0, head_dim, ROWS):
-                    _weigh(sums + channel * _PANEL, _PANEL, values + channel, 1, channels, scores, _PANEL, count)
+                    _weigh(sums + channel * PANEL, PANEL, values + channel, 1, channels, scores, PANEL, count)
+                for key in range(count if job.counts else 0):
+                    for place in range(PANEL):
+                        needed[key * lanes + query - first + place] = scores[key * PANEL + place]
+            if job.counts and weighs:
+                read += _count_needed(needed, high - low, tokens, lanes, group)
 
-    for query in range(first, end):
-        lane = panels + (((query - first) // _PANEL * rows + channels) * _PANEL + query % _PANEL)
-        out, factor = job.out + _place(job, row, head, query), np.float32(1) / lane[channels * _PANEL]
+    for query in range(end - first):
+        lane = panels + ((query // PANEL * rows + channels) * PANEL + query % PANEL)
+        out, factor = job.out + _place(job, pair, first + query), np.float32(1) / lane[(channels + TOTALS) * PANEL]
         for channel in range(head_dim):
-            out[channel] = lane[channel * _PANEL] * factor
+            out[channel] = lane[channel * PANEL] * factor
+        if job.counts:
+            job.dropped[task] += lane[(channels + DROPPED) * PANEL] * factor
+    if job.counts:
+        visible = 0
+        for index in range(start + token, start + token + tokens):
+            visible += min(index + 1, job.sinks + exact + packed)
+        job.rows[2 * task] += visible
+        job.rows[2 * task + 1] += visible - read
 
 
 def prefill(job: Attention) -> Stage:
-    channels = _padded(job.head_dim)
-    scratch = _KEYS * (2 * channels + _PANEL) + _QUERIES * (2 * channels + 2)
-    return Stage(_attend, job, job.batch * job.kv_heads * -(-job.width * job.group // _QUERIES), scratch)
+    channels, size = _padded(job.head_dim), _task_tokens(job.group)
+    lanes = -(-size * job.group // PANEL) * PANEL
+    scratch = _KEYS * (2 * channels + PANEL) + lanes * (2 * channels + TALLIES + _KEYS * job.counts)
+    return Stage(_attend, job, job.batch * job.kv_heads * -(-job.width // size), scratch)

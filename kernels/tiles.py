@@ -1,6 +1,6 @@
 """The inner loops of every matrix product, unrolled so that all their sums stay in registers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from strata.kernels.vectors import WIDE, multiply_add, splat
 
 
 @contextmanager
-def _loop(builder: ir.IRBuilder, count: Value) -> Iterator[Value]:
+def rolled(builder: ir.IRBuilder, count: Value) -> Iterator[Value]:
     """A loop that LLVM leaves rolled. Unrolled, a tile's loads are gathered and push its sums out of the registers."""
     module = builder.module
     with cgutils.for_range(builder, count) as loop:
@@ -24,7 +24,7 @@ def _loop(builder: ir.IRBuilder, count: Value) -> Iterator[Value]:
     last.terminator.set_metadata("llvm.loop", hints)
 
 
-def _add_to(builder: ir.IRBuilder, variable: Value, first: Value, second: Value) -> None:
+def add_to(builder: ir.IRBuilder, variable: Value, first: Value, second: Value) -> None:
     builder.store(multiply_add(builder, first, second, builder.load(variable)), variable)
 
 
@@ -41,16 +41,16 @@ def _four_totals(builder: ir.IRBuilder, vectors: list[Value]) -> Value:
     return totals
 
 
-def _dot_products(
+def dot_products(
     builder: ir.IRBuilder,
     inputs: list[Memory],
-    rows: list[Memory],
+    rows: Sequence[Any],
     depth: Value,
     on_vector: Callable[[Value], None] | None = None,
 ) -> list[list[Value]]:
     """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `LANES`."""
     sums = [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in rows] for _ in inputs]
-    with _loop(builder, builder.udiv(depth, I64(LANES))) as index:
+    with rolled(builder, builder.udiv(depth, I64(LANES))) as index:
         if on_vector is not None:
             on_vector(index)
         column = builder.mul(index, I64(LANES))
@@ -58,14 +58,17 @@ def _dot_products(
         for row, memory in enumerate(rows):
             weights = (memory + column).load(LANES)
             for variables, vector in zip(sums, given, strict=True):
-                _add_to(builder, variables[row], weights, vector)
+                add_to(builder, variables[row], weights, vector)
     return [
-        [_four_totals(builder, [builder.load(own) for own in variables[row : row + 4]]) for row in range(0, ROWS, 4)]
+        [
+            _four_totals(builder, [builder.load(own) for own in variables[row : row + 4]])
+            for row in range(0, len(rows), 4)
+        ]
         for variables in sums
     ]
 
 
-def _spaced(first: Memory, step: Value, count: int) -> list[Memory]:
+def spaced(first: Memory, step: Value, count: int) -> list[Memory]:
     return [first + first.builder.mul(step, I64(place)) for place in range(count)]
 
 
@@ -91,11 +94,9 @@ def dot_tile(tokens: int) -> Any:
         def prefetch(vector: Value) -> None:
             matrix.prefetch(builder.add(ahead, builder.mul(vector, pace)))
 
-        products = _dot_products(
-            builder, _spaced(inputs, stride, tokens), _spaced(matrix, stride, ROWS), depth, prefetch
-        )
-        for line, quartets in zip(_spaced(out, out_stride, tokens), products, strict=True):
-            for target, totals in zip(_spaced(line, I64(4), len(quartets)), quartets, strict=True):
+        products = dot_products(builder, spaced(inputs, stride, tokens), spaced(matrix, stride, ROWS), depth, prefetch)
+        for line, quartets in zip(spaced(out, out_stride, tokens), products, strict=True):
+            for target, totals in zip(spaced(line, I64(4), len(quartets)), quartets, strict=True):
                 target.store(builder.fadd(target.load(4), totals))
 
     return tile
@@ -115,10 +116,10 @@ def stream_tile(tokens: int) -> Any:
         depth: Value,
         gap: Value,
     ) -> None:
-        rows = _spaced(matrix, builder.mul(stride, gap), ROWS)
-        products = _dot_products(builder, _spaced(inputs, stride, tokens), rows, depth)
-        for line, quartets in zip(_spaced(out, out_stride, tokens), products, strict=True):
-            for row, target in enumerate(_spaced(line, gap, ROWS)):
+        rows = spaced(matrix, builder.mul(stride, gap), ROWS)
+        products = dot_products(builder, spaced(inputs, stride, tokens), rows, depth)
+        for line, quartets in zip(spaced(out, out_stride, tokens), products, strict=True):
+            for row, target in enumerate(spaced(line, gap, ROWS)):
                 target.store(builder.fadd(target.load(), builder.extract_element(quartets[row // 4], I32(row % 4))))
 
     return tile
@@ -148,13 +149,13 @@ def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
             place: cgutils.alloca_once_value(builder, target.load(LANES) if adds else WIDE(0.0))
             for place, target in targets.items()
         }
-        with _loop(builder, depth) as index:
+        with rolled(builder, depth) as index:
             line, column = matrix + builder.mul(index, stride), factors + builder.mul(index, depth_step)
             given = [(line + vector * LANES).load(LANES) for vector in range(vectors)]
             for row in range(rows):
                 factor = splat(builder, (column + builder.mul(row_step, I64(row))).load())
                 for vector in range(vectors):
-                    _add_to(builder, sums[row, vector], factor, given[vector])
+                    add_to(builder, sums[row, vector], factor, given[vector])
         for place, target in targets.items():
             target.store(builder.load(sums[place]))
 

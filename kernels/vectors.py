@@ -24,7 +24,7 @@ from strata.kernels.primitives import (
     shuffle,
 )
 
-WIDE, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+WIDE, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 LOG2_E = float(np.log2(np.e))
 
 # 2**x on [-1/2, 1/2], to float32's precision.
@@ -67,6 +67,12 @@ def splat(builder: ir.IRBuilder, value: Value) -> Value:
     return shuffle(builder, single, single, [0] * LANES)
 
 
+@primitive(VECTOR, VECTOR, VECTOR)
+def zero_below(builder: ir.IRBuilder, vector: Value, least: Value) -> Value:
+    """NaN stays."""
+    return builder.select(builder.fcmp_ordered("<", vector, least), WIDE(0.0), vector)
+
+
 def _fold(builder: ir.IRBuilder, vector: Value, join: Callable[..., Any]) -> Value:
     while (half := vector.type.count // 2) > 0:
         vector = join(*(shuffle(builder, vector, vector, list(range(first, first + half))) for first in (0, half)))
@@ -92,5 +98,5 @@ def exp2(builder: ir.IRBuilder, exponent: Value) -> Value:
     power = WIDE(float(_POWER[-1]))
     for coefficient in _POWER[-2::-1]:
         power = multiply_add(builder, power, fraction, WIDE(float(coefficient)))
-    whole = builder.bitcast(builder.shl(builder.bitcast(shifted, _WORDS), _WORDS(23)), WIDE)
+    whole = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS(23)), WIDE)
     return builder.select(builder.fcmp_ordered("<", exponent, WIDE(_SMALLEST)), WIDE(0.0), builder.fmul(power, whole))

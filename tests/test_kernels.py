@@ -80,6 +80,18 @@ def assert_follows_plain_torch(model, ids, sizes, mask):
     assert (actual - exact).norm() <= 1.5 * (plain - exact).norm()
 
 
+def assert_reads_a_cache_as_plain_torch(model, ids, mask):
+    """Both paths go on from one cache for less than its exact window, so no code that they read can differ."""
+    cache, sizes = model.new_cache(), [1, 1, 4, 1]
+    model(ids[:, :-7], attention_mask=mask[:, :-7], cache=cache)
+    with model.using_plain_torch():
+        expected = chunked_logits(model, ids, sizes, mask, copy.deepcopy(cache))
+    with counting_passes() as passes:
+        actual = chunked_logits(model, ids, sizes, mask, cache)
+    assert passes
+    assert_same(actual[mask[:, -7:].bool()], expected[mask[:, -7:].bool()], 2e-4)
+
+
 @given(
     seed=st.integers(0, 999),
     dtype=st.sampled_from(DTYPES),
@@ -315,19 +327,24 @@ with torch.no_grad(), on_threads(2):
     model = busy_model(position_embedding="rotary", head_dim=86, hidden_size=41, local_window=50)
     ids, mask = left_pad([random_ids(180), random_ids(77, seed=1)])
     assert_follows_plain_torch(model, ids, [150, 1, 1, 2, 9], mask)
+    for bits in [(3, 4), (4, 8), (8, 3)] * (sys.argv[2] == "lossy"):
+        assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
 print(machine.LANES, sum(not kernel.cache_hits for kernel in compiling._compiled.values()))
 """
 
 
-def run_elsewhere(tiles, cache, **environment):
+def run_elsewhere(tiles, cache, lossy=False, **environment):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)} | environment
-    command = [sys.executable, "-c", _ELSEWHERE, tiles]
+    command = [sys.executable, "-c", _ELSEWHERE, tiles, "lossy" if lossy else "exact"]
     return list(map(int, subprocess.check_output(command, cwd=Path(__file__).parent, env=environment).split()))
 
 
 def test_the_tiles_of_other_processors_give_the_same(tmp_path):
     assert run_elsewhere("wide", tmp_path)[0] == 16
-    assert run_elsewhere("own", tmp_path, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")[0] == 4
+    assert run_elsewhere("own", tmp_path, lossy=True, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")[0] == 4
+    if "avx512f" in machine.FEATURES:  # then no other test runs AVX2's way to look up a code
+        avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+        assert run_elsewhere("own", tmp_path, lossy=True, **avx2)[0] == 8
 
 
 def test_compiled_code_is_kept_and_a_damaged_copy_is_passed_over(tmp_path):

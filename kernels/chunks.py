@@ -1,0 +1,141 @@
+"""A decoding step's softmax, over chunks of a head's keys.
+
+The chunks let a few heads keep many threads busy, and they do not depend on the threads, so neither does the result.
+Each leaves a partial result: its queries' weighted values, their peaks, their sums of weights, the parts of those
+that sparse V dropped, and last its rows and how many of them it skipped.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from strata.kernels.cache_tiles import AHEAD
+from strata.kernels.compiling import helper
+from strata.kernels.heads import Attention, read_attention
+from strata.kernels.machine import LANES
+from strata.kernels.pointers import Pointer, integers_in
+from strata.kernels.vectors import exp2, largest, load, maximum, splat, store, total, zero_below
+
+CHUNK = 1024  # keys, at most
+STRIDE = CHUNK + 16  # between two queries' scores
+_PEAKS, _SUMS, _DROPPED, _ROWS = range(4)
+
+
+@helper
+def partial_size(group: int, head_dim: int) -> int:
+    return group * (head_dim + _ROWS) + 2
+
+
+def scratch_size(group: int) -> int:
+    """The list of rows, and then the scores."""
+    return (2 + group) * STRIDE + 2 * AHEAD
+
+
+@helper
+def find_partial(job: Attention, pair: int, chunk: int) -> Pointer:
+    return job.partials + (pair * job.chunks + chunk) * partial_size(job.group, job.head_dim)
+
+
+@helper
+def _field(job: Attention, pair: int, chunk: int, field: int) -> Pointer:
+    return find_partial(job, pair, chunk) + job.group * (job.head_dim + field)
+
+
+@helper
+def find_scores(job: Attention, pair: int, chunk: int, scratch: Pointer) -> Pointer:
+    kept = job.scores + (pair * job.chunks + chunk) * job.group * STRIDE
+    return kept if job.threshold else scratch + 2 * (STRIDE + AHEAD)
+
+
+@helper
+def span(slots: int, chunk: int) -> tuple[int, int]:
+    """A chunk's first slot, and how many it has of so many filled ones. Those are exactly the visible tokens."""
+    share = max(-(-slots // (max(-(-slots // CHUNK), 1) * 16)), 1) * 16
+    return chunk * share, max(min(share, slots - chunk * share), 0)
+
+
+@helper
+def begin_chunk(job: Attention, pair: int, chunk: int, scores: Pointer, count: int) -> None:
+    """Note the peaks of its scores, and clear the rest of its result."""
+    partial = find_partial(job, pair, chunk)
+    for place in range(partial_size(job.group, job.head_dim)):
+        partial[place] = 0.0
+    for query in range(job.group):
+        own, peaks = scores + query * STRIDE, splat(-np.inf)
+        for spare in range(count, count + LANES):
+            own[spare] = -np.inf
+        for first in range(0, count, LANES):
+            peaks = maximum(peaks, load(own + first))
+        _field(job, pair, chunk, _PEAKS)[query] = largest(peaks)
+
+
+@helper
+def _final_peak(job: Attention, pair: int, query: int) -> float:
+    peak = np.float32(-np.inf)
+    for chunk in range(job.chunks):
+        peak = max(peak, _field(job, pair, chunk, _PEAKS)[query])
+    return peak
+
+
+@helper
+def soften(job: Attention, pair: int, chunk: int, scores: Pointer, count: int) -> None:
+    """Turn scores into weights, relative to the chunk's peak. Sparse V takes the final peak, and zeroes small ones."""
+    for query in range(job.group):
+        peak = _final_peak(job, pair, query) if job.threshold else _field(job, pair, chunk, _PEAKS)[query]
+        own, sums, dropped = scores + query * STRIDE, splat(0.0), splat(0.0)
+        for first in range(0, count, LANES):
+            weights = exp2((load(own + first) - splat(peak)) * splat(job.scale))
+            kept = zero_below(weights, splat(job.threshold))
+            store(own + first, kept)
+            sums, dropped = sums + weights, dropped + (weights - kept)
+        _field(job, pair, chunk, _SUMS)[query] = total(sums)
+        _field(job, pair, chunk, _DROPPED)[query] = total(dropped)
+
+
+@helper
+def list_rows(job: Attention, pair: int, chunk: int, weights: Pointer, count: int, scratch: Pointer) -> int:
+    """Put the rows that any query of the group needs at the start of `scratch`. Returns how many they are."""
+    listed, needed = integers_in(scratch), 0
+    if not job.threshold:
+        for key in range(count + AHEAD):
+            listed[key] = min(key, count - 1)
+        return count
+    sums = scratch + 2 * (STRIDE + AHEAD)
+    for first in range(0, count, LANES):
+        joint = load(weights + first)
+        for query in range(1, job.group):
+            joint = joint + load(weights + (query * STRIDE + first))
+        store(sums + first, joint)
+    for key in range(count):
+        listed[needed] = key
+        needed += sums[key] != 0
+    for spare in range(needed, needed + AHEAD if needed else 0):
+        listed[spare] = listed[needed - 1]
+    tally = _field(job, pair, chunk, _ROWS)
+    tally[0], tally[1] = np.float32(count), np.float32(count - needed)
+    return needed
+
+
+def join_chunks(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+    job = read_attention(arguments)
+    row = task // job.kv_heads
+    counts = job.counts and job.ends[row] > job.starts[row]
+    for query in range(job.group):
+        out, peak = job.out + (task * job.group + query) * job.head_dim, _final_peak(job, task, query)
+        weights = dropped = np.float32(0)
+        for chunk in range(job.chunks):
+            below = np.float32(0) if job.threshold else _field(job, task, chunk, _PEAKS)[query] - peak
+            scratch[chunk] = largest(exp2(splat(below * job.scale)))
+            weights += scratch[chunk] * _field(job, task, chunk, _SUMS)[query]
+            dropped += _field(job, task, chunk, _DROPPED)[query]
+        for channel in range(job.head_dim):
+            out[channel] = 0.0
+        for chunk in range(job.chunks if job.ends[row] else 0):
+            factor, partial = scratch[chunk] / weights, find_partial(job, task, chunk) + query * job.head_dim
+            for channel in range(job.head_dim):
+                out[channel] += factor * partial[channel]
+        if counts:
+            job.dropped[task] += dropped / weights
+    for chunk in range(job.chunks if counts else 0):
+        for kind in range(2):
+            job.rows[2 * task + kind] += int(_field(job, task, chunk, _ROWS)[kind])

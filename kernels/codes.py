@@ -1,0 +1,177 @@
+"""Packed rows in kernels: their codes, lowest bits first, and then a bfloat16 scale. A code's top bit is its sign.
+
+Addresses of rows are plain integers. A table holds the level of each code, repeated until it fills a vector.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from strata.kernels.compiling import helper
+from strata.kernels.machine import FEATURES, LANES
+from strata.kernels.pointers import Pointer
+from strata.kernels.primitives import (
+    F32,
+    FLOAT,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    INT,
+    VECTOR,
+    VOID,
+    Memory,
+    Value,
+    bfloat16_bits,
+    call,
+    primitive,
+    shuffle,
+)
+from strata.kernels.vectors import WIDE, WORDS, splat, store
+
+WIDTHS = (3, 4, 8)
+SCALE_BYTES = 2
+_HAS_512 = LANES == 16 and "avx512f" in FEATURES
+# The largest table that is quicker to search in registers than in memory.
+_IN_REGISTERS = 128 if _HAS_512 else 16 if LANES == 8 and "avx2" in FEATURES else 0
+
+
+def table(levels: torch.Tensor) -> torch.Tensor:
+    return levels.repeat(max(LANES // len(levels), 1))
+
+
+def _read(builder: ir.IRBuilder, address: Value, kind: ir.Type) -> Value:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _has_bit(builder: ir.IRBuilder, codes: Value, bit: int) -> Value:
+    return builder.icmp_unsigned("!=", builder.and_(codes, WORDS(bit)), WORDS(0))
+
+
+def _permute(builder: ir.IRBuilder, levels: Memory, size: int, codes: Value) -> Value:
+    """Each lane's entry among the first `size`, by the low bits of its code."""
+    if size <= LANES:
+        name = "llvm.x86.avx512.permvar.sf.512" if _HAS_512 else "llvm.x86.avx2.permps"
+        return call(builder, name, WIDE, levels.load(LANES), codes)
+    if size == 2 * LANES and _HAS_512:
+        name = "llvm.x86.avx512.vpermi2var.ps.512"
+        return call(builder, name, WIDE, levels.load(LANES), codes, (levels + LANES).load(LANES))
+    low, high = (_permute(builder, levels + first, size // 2, codes) for first in (0, size // 2))
+    return builder.select(_has_bit(builder, codes, size // 2), high, low)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A packed row, which the code that emits instructions reads as it would a `Memory`. It leaves out the scale."""
+
+    builder: ir.IRBuilder
+    row: Value
+    levels: Memory
+    bits: int
+    channel: Value = I64(0)  # noqa: RUF009
+
+    def __add__(self, offset: Value) -> "Codes":
+        offset = I64(offset) if isinstance(offset, int) else offset
+        return replace(self, channel=self.builder.add(self.channel, offset))
+
+    def _word(self, lane: int) -> Value:
+        """32 bits that begin with a lane's code. They may reach into the scale, and never past it."""
+        builder = self.builder
+        bit = builder.mul(builder.add(self.channel, I64(lane)), I64(self.bits))
+        word = _read(builder, builder.add(self.row, builder.lshr(bit, I64(3))), I32)
+        return word if LANES >= 8 else builder.lshr(word, builder.trunc(builder.and_(bit, I64(7)), I32))
+
+    def _spread(self) -> Value:
+        """A code in the low bits of each lane. A byte's sign fills the bits above it, and otherwise they are junk."""
+        builder = self.builder
+        if self.bits == 8:
+            return builder.sext(_read(builder, builder.add(self.row, self.channel), ir.VectorType(I8, LANES)), WORDS)
+        singles = [builder.insert_element(WORDS(None), self._word(lane), I32(0)) for lane in range(0, LANES, 8)]
+        words = [shuffle(builder, single, single, [0] * LANES) for single in singles]
+        joined = shuffle(builder, words[0], words[-1], [lane + LANES * (lane >= 8) for lane in range(LANES)])
+        return builder.lshr(joined, WORDS([lane % 8 * self.bits for lane in range(LANES)]))
+
+    def _from_memory(self) -> Value:
+        builder, levels = self.builder, WIDE(None)
+        for lane in range(LANES):
+            if self.bits == 8:
+                code = _read(builder, builder.add(self.row, builder.add(self.channel, I64(lane))), I8)
+            else:
+                word = builder.lshr(self._word(lane - lane % 8), I32(lane % 8 * self.bits))
+                code = builder.and_(word, I32(2**self.bits - 1))
+            levels = builder.insert_element(levels, (self.levels + builder.zext(code, I64)).load(), I32(lane))
+        return levels
+
+    def load(self, lanes: int) -> Value:
+        """The levels of `LANES` codes, from a channel that is a multiple of that."""
+        assert lanes == LANES
+        builder, size = self.builder, min(2**self.bits, 128)
+        if size > _IN_REGISTERS:
+            return self._from_memory()
+        levels = _permute(builder, self.levels, size, codes := self._spread())
+        if self.bits < 8:
+            return levels
+        signs = builder.and_(codes, WORDS(-(2**31)))  # only the positive half of the table was searched
+        return builder.bitcast(builder.or_(builder.bitcast(levels, WORDS), signs), WIDE)
+
+
+@primitive(FLOAT, INT)
+def scale_at(builder: ir.IRBuilder, address: Value) -> Value:
+    return builder.bitcast(builder.shl(builder.zext(_read(builder, address, I16), I32), I32(16)), F32)
+
+
+@primitive(VOID, INT, FLOAT)
+def set_scale(builder: ir.IRBuilder, address: Value, scale: Value) -> None:
+    word = builder.trunc(bfloat16_bits(builder, scale), I16)
+    builder.store(word, builder.inttoptr(address, I16.as_pointer()), align=1)
+
+
+@primitive(INT, INT)
+def byte_at(builder: ir.IRBuilder, address: Value) -> Value:
+    return builder.zext(_read(builder, address, I8), I64)
+
+
+@primitive(VOID, INT, INT)
+def set_byte(builder: ir.IRBuilder, address: Value, value: Value) -> None:
+    builder.store(builder.trunc(value, I8), builder.inttoptr(address, I8.as_pointer()))
+
+
+def _vector_reader(bits: int) -> Any:
+    @primitive(VECTOR, INT, FLOATS, INT)
+    def read(builder: ir.IRBuilder, row: Value, levels: Memory, channel: Value) -> Value:
+        return Codes(builder, row, levels, bits, channel).load(LANES)
+
+    return read
+
+
+_three_bits, _four_bits, _eight_bits = map(_vector_reader, WIDTHS)
+
+
+@helper
+def row_bytes(head_dim: int, bits: int) -> int:
+    return -(-head_dim * bits // 8) + SCALE_BYTES
+
+
+@helper
+def value_at(row: int, levels: Pointer, bits: int, head_dim: int, channel: int) -> float:
+    """One channel of a row, with its scale."""
+    byte, shift = divmod(channel * bits, 8)
+    code = (byte_at(row + byte) | byte_at(row + byte + 1) << 8) >> shift & (1 << bits) - 1
+    return levels[code] * scale_at(row + row_bytes(head_dim, bits) - SCALE_BYTES)
+
+
+@helper
+def expand(target: Pointer, row: int, levels: Pointer, bits: int, head_dim: int) -> None:
+    scale, whole = splat(scale_at(row + row_bytes(head_dim, bits) - SCALE_BYTES)), head_dim - head_dim % LANES
+    for channel in range(0, whole, LANES):
+        if bits == 3:
+            store(target + channel, _three_bits(row, levels, channel) * scale)
+        elif bits == 4:
+            store(target + channel, _four_bits(row, levels, channel) * scale)
+        else:
+            store(target + channel, _eight_bits(row, levels, channel) * scale)
+    for channel in range(whole, head_dim):
+        target[channel] = value_at(row, levels, bits, head_dim, channel)
