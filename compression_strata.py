@@ -1,6 +1,7 @@
 """The settings of the low-bit cache and of sparse V, and the stored form of the keys' centers."""
 
 import base64
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,16 +34,17 @@ class Compression(NamedTuple):
     def is_lossy(self) -> bool:
         return self.is_packed or self.sparse_v_threshold > 0
 
-    def check(self) -> None:
+    def check(self, spell: Callable[[str], str] = str) -> None:
+        """`spell` gives a field the name that the user knows it by."""
         for name, bits in (("key_bits", self.key_bits), ("value_bits", self.value_bits)):
             if bits is not None and (type(bits) is not int or bits not in WIDTHS):
-                raise StrataError(f"{name} must be 3, 4 or 8; got {bits!r}.")
+                raise StrataError(f"{spell(name)} must be 3, 4 or 8; got {bits!r}.")
         if self.exact_window is not None and (type(self.exact_window) is not int or self.exact_window < 1):
             raise StrataError(
-                "exact_window must be a whole number of at least 1, as it includes the current token; "
+                f"{spell('exact_window')} must be a whole number of at least 1, as it includes the current token; "
                 f"got {self.exact_window!r}."
             )
-        check_threshold(self.sparse_v_threshold)
+        check_threshold(self.sparse_v_threshold, spell("sparse_v_threshold"))
 
     def resolved(self, local_window: int) -> "Compression":
         """Checked, and with the defaults spelled out. Either width switches the low-bit cache on."""

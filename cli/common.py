@@ -52,6 +52,16 @@ Streaming = Annotated[
 ]
 
 
+def compression_option(help_text: str, default: str | bool = False) -> Any:
+    return typer.Option(help=help_text, show_default=default, rich_help_panel="Compression")
+
+
+KeyBits = Annotated[int | None, compression_option("Store keys in 3, 4 or 8 bits.", "8, with --value-bits")]
+ValueBits = Annotated[int | None, compression_option("Store values in 3, 4 or 8 bits.", "as --key-bits")]
+ExactWindow = Annotated[int | None, compression_option("Latest tokens that stay exact.", "128, or a shorter --window")]
+SparseV = Annotated[float | None, compression_option("Skip values below this share of the largest weight.", "off")]
+
+
 def release_option(help_text: str, default: str | bool = False, *names: str) -> Any:
     return typer.Option(*names, help=help_text, show_default=default, rich_help_panel="The published release")
 

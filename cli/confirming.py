@@ -34,6 +34,10 @@ def _flags(
     ] = None,
     context: common.Context = None,
     margin: common.Margin = DEFAULT_MARGIN,
+    key_bits: common.KeyBits = None,
+    value_bits: common.ValueBits = None,
+    exact_window: common.ExactWindow = None,
+    sparse_v_threshold: common.SparseV = None,
     text_column: common.TextColumn = None,
     language_column: common.LanguageColumn = None,
     sample_by: common.SampleBy = None,
@@ -67,13 +71,16 @@ def _flags(
     """Only a signature: typer reads a command's flags from one."""
 
 
-def confirming_command(job: Callable[..., Report], summary: str, without: Collection[str] = ()) -> Callable[..., None]:
-    """A command that passes its flags to `job` as keywords."""
+def confirming_command(
+    job: Callable[..., Report], summary: str, without: Collection[str] = (), own: Callable[..., None] | None = None
+) -> Callable[..., None]:
+    """A command that passes its flags to `job` as keywords. The signature of `own` adds or replaces some."""
 
     def command(**flags: Any) -> None:
         common.show(job(**common.job_options(flags)), flags["out"], flags["as_json"])
 
-    flags = [flag for flag in inspect.signature(_flags).parameters.values() if flag.name not in without]
+    named = {**inspect.signature(_flags).parameters, **(inspect.signature(own).parameters if own else {})}
+    flags = [flag for name, flag in named.items() if name not in without]
     vars(command)["__signature__"], command.__annotations__ = inspect.Signature(flags), {}
     command.__doc__ = summary
     return command

@@ -33,6 +33,10 @@ def convert(
     plan: Annotated[Path | None, typer.Option(help="A plan file that gives each head's mode.")] = None,
     window: common.Window = None,
     sinks: common.Sinks = None,
+    key_bits: common.KeyBits = None,
+    value_bits: common.ValueBits = None,
+    exact_window: common.ExactWindow = None,
+    sparse_v_threshold: common.SparseV = None,
     report: Annotated[Path | None, typer.Option(help="Results of `confirm` on this model, for the card.")] = None,
     checkpoint: Annotated[
         str | None, common.release_option("q25, dense, replication-1, replication-2, or a path in it.", "q25")
@@ -54,6 +58,8 @@ def convert(
         return _show_preview(workflows.preview_import(model, **shared), as_json)
     if out is None:
         raise StrataError("--out is missing. Name the folder to write.")
+    shared |= {"key_bits": key_bits, "value_bits": value_bits, "exact_window": exact_window}
+    shared |= {"sparse_v_threshold": sparse_v_threshold}
     result = workflows.convert_model(
         model, out, report=report, compare=compare, dtype=dtype, overwrite=overwrite, **shared
     )

@@ -1,9 +1,24 @@
 """`strata eval`: one confirmation at a time."""
 
+from typing import Annotated
+
 import typer
 
 from strata import workflows
+from strata.cli import common
 from strata.cli.confirming import confirming_command
+from strata.eval.statistics import MIN_DOCUMENTS
+
+
+def _sweep_flags(
+    documents: common.Documents = MIN_DOCUMENTS,
+    tau: Annotated[
+        list[float] | None, typer.Option(help="A threshold to try beside 0. Repeat it.", show_default="1e-8 to 1e-1")
+    ] = None,
+    batch: Annotated[int, typer.Option(help="Rows to time decoding with.")] = 1,
+) -> None:
+    """Only a signature."""
+
 
 app = typer.Typer(help="Run one confirmation.", no_args_is_help=True)
 app.command("ppl")(
@@ -28,5 +43,13 @@ app.command("semantic")(
             *("reference", "reference_revision", "trust_remote_code", "release", "key_map", "max_perplexity"),
             *("retrieval_documents", "kl_documents", "margin", "skip_selection_documents"),
         ],
+    )
+)
+app.command("sparse-v")(
+    confirming_command(
+        workflows.evaluate_sparse_v,
+        "Sweep the threshold of sparse V: the rows skipped, the loss, and decoding speed.",
+        without=["sparse_v_threshold", "semantic_examples", "release", "key_map", "max_perplexity"],
+        own=_sweep_flags,
     )
 )

@@ -34,11 +34,16 @@ def localize(
     pool: constraints.Pool = DEFAULT_POOL,
     time_limit: constraints.TimeLimit = DEFAULT_TIME_LIMIT,
     audit: Annotated[Path | None, typer.Option(help="An audit of this model, in place of a new one.")] = None,
+    plan: Annotated[Path | None, typer.Option(help="Take the heads from this plan file, with no audit.")] = None,
     replications: Annotated[
         int, typer.Option(help="Do it all so many more times, with other seeds and other calibration text.")
     ] = 0,
     window: common.Window = None,
     sinks: common.Sinks = None,
+    key_bits: common.KeyBits = None,
+    value_bits: common.ValueBits = None,
+    exact_window: common.ExactWindow = None,
+    sparse_v_threshold: common.SparseV = None,
     context: common.Context = None,
     data: common.Data = None,
     documents: common.Documents = 32,
@@ -69,5 +74,5 @@ def localize(
     overwrite: common.Overwrite = False,
     as_json: common.Json = False,
 ) -> None:
-    """Make some KV heads local, confirm perplexity and recall, and write the model."""
+    """Make some KV heads local, compress the cache if asked, confirm perplexity and recall, and write the model."""
     common.show(workflows.localize(**common.job_options(locals())), out, as_json)

@@ -59,10 +59,10 @@ def probe_logits(model: PreTrainedModel) -> torch.Tensor:
 
 
 def check_logits(model: StrataForCausalLM, expected: torch.Tensor) -> Agreement:
-    """Hold the model, with every head global, against its source's `probe_logits`."""
+    """Hold the model, with every head global and no compression, against its source's `probe_logits`."""
     if not expected.isfinite().all():
         raise StrataError("The source model's own logits are not finite. Its weights are damaged.")
-    with model.using_head_modes(None):
+    with model.using_head_modes(None), model.using_compression():
         difference = float((probe_logits(model) - expected).abs().max())
     tolerance = TOLERANCE * float(expected.max() - expected.min())
     if not difference <= tolerance:

@@ -1,20 +1,23 @@
-"""plan.json: which heads are local, and how they were chosen."""
+"""plan.json: which heads are local, how they were chosen, and how the cache is compressed."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from strata.compression_strata import Compression, read_centers
 from strata.configuration_strata import StrataConfig
 from strata.convert.files import read_json
 from strata.convert.records import build_record
 from strata.convert.versions import check_format
 from strata.errors_strata import StrataError
-from strata.layout_strata import HeadModes, check_window
+from strata.layout_strata import GLOBAL, HeadModes, check_window
 
 PLAN_FORMAT = "strata-plan"
 PLAN_VERSION = 1
+_HEAD_KEYS = ("head_modes", "local_window", "sink_tokens", "selection")
+LOSSY_KEYS = (*Compression._fields, "key_centers")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Selection:
 
     method: str
     fraction: float
-    estimated_kl: float
+    estimated_kl: float | None  # None for heads that were given, not chosen
     seed: int
     audit_context: int
     weights_sha256: str
@@ -48,10 +51,25 @@ class Plan:
     local_window: int
     sink_tokens: int
     selection: Selection | None = None
+    compression: Compression = field(default_factory=Compression)
+    key_centers: str | None = None
 
     @classmethod
     def of(cls, config: StrataConfig, selection: Selection | None = None) -> "Plan":
-        return cls(config.resolve_modes(config.head_modes), config.local_window, config.sink_tokens, selection)
+        heads = config.resolve_modes(config.head_modes), config.local_window, config.sink_tokens
+        return cls(*heads, selection, config.compression, config.key_centers)
+
+    @property
+    def has_local_heads(self) -> bool:
+        return any(mode != GLOBAL for row in self.head_modes for mode in row)
+
+    @property
+    def lossy_settings(self) -> dict[str, Any]:
+        """What the compression does, by the config's names. Nothing if it is off."""
+        if not self.compression.is_lossy:
+            return {}
+        centers = self.key_centers if self.compression.is_packed else None
+        return self.compression.resolved(self.local_window)._asdict() | {"key_centers": centers}
 
     def with_window(self, window: int | None, sinks: int | None) -> "Plan":
         """This plan with another window or other sinks. None keeps what it has."""
@@ -65,18 +83,22 @@ class Plan:
         check_window(self.local_window, self.sink_tokens)
         config.head_modes = config.resolve_modes(self.head_modes)
         config.local_window, config.sink_tokens = self.local_window, self.sink_tokens
+        config.compress(self.compression)
+        config.key_centers = self.key_centers
 
     @property
     def sha256(self) -> str:
         """A hash of what the model does under this plan, whoever chose it."""
-        return hashlib.sha256(json.dumps([self.head_modes, self.local_window, self.sink_tokens]).encode()).hexdigest()
+        parts = [self.head_modes, self.local_window, self.sink_tokens, *self.lossy_settings.values()]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": PLAN_FORMAT, "version": PLAN_VERSION, **asdict(self)}
+        heads = {name: value for name, value in asdict(self).items() if name in _HEAD_KEYS}
+        return {"format": PLAN_FORMAT, "version": PLAN_VERSION, **heads, **self.lossy_settings}
 
 
 def read_plan(path: Path, config: StrataConfig) -> Plan:
-    """Read a plan for the model of `config`, whose window and sinks stand where the file gives none."""
+    """Read a plan for the model of `config`, whose own settings stand where the file gives none."""
     content = read_json(path)
     try:
         return _parse_plan({"head_modes": content} if isinstance(content, list) else content, config)
@@ -88,7 +110,7 @@ def _parse_plan(content: Any, config: StrataConfig) -> Plan:
     if not isinstance(content, dict) or content.get("head_modes") is None:
         raise StrataError('a plan needs "head_modes": one list per layer, with one mode per KV head.')
     check_format(content, PLAN_FORMAT, PLAN_VERSION, "plan")
-    known = [key.name for key in fields(Plan)]
+    known = [*_HEAD_KEYS, *LOSSY_KEYS]
     # A misspelt "local_window" would otherwise give another model without a word.
     if unknown := sorted(set(content) - {"format", "version", *known}):
         raise StrataError(f"unknown keys {unknown}. A plan has {', '.join(known)}.")
@@ -98,4 +120,8 @@ def _parse_plan(content: Any, config: StrataConfig) -> Plan:
         selection = build_record(Selection | None, content.get("selection"), "selection")
     except StrataError as error:
         raise StrataError(f'{error} Repair or remove "selection".') from error
-    return Plan(config.resolve_modes(content["head_modes"]), window, sinks, selection)
+    head_modes = config.resolve_modes(content["head_modes"])
+    *settings, centers = (content.get(name, getattr(config, name)) for name in LOSSY_KEYS)
+    (compression := Compression(*settings)).check()
+    read_centers(centers, config.centers_shape)
+    return Plan(head_modes, window, sinks, selection, compression, centers)

@@ -82,7 +82,7 @@ def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converte
     original = source.read_model(dtype)
     if isinstance(original, StrataForCausalLM):
         original.config = original.model.config = source.config
-        with original.using_head_modes(None):
+        with original.using_head_modes(None), original.using_compression():
             return Converted(original, source.tokenizer, probe_logits(original))
 
     config = source.config

@@ -1,18 +1,20 @@
 """Verifying a checkpoint folder from its hashes and headers. No model is built, and none of its code is run."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from strata.compression_strata import Compression
 from strata.configuration_strata import StrataConfig
 from strata.convert.checkpoint import code_files
 from strata.convert.families import FAMILIES, convert_tensors
 from strata.convert.files import Files, read_json
 from strata.convert.findings import Findings, Verification, count_modes, describe_counts
 from strata.convert.manifest import MANIFEST, read_manifest
-from strata.convert.plan import Plan, read_plan
+from strata.convert.plan import LOSSY_KEYS, Plan, read_plan
 from strata.convert.shapes import EMBEDDING, LM_HEAD, Shape, expected_shapes
 from strata.convert.shards import INDEX, WEIGHTS, read_header
 from strata.convert.source import read_source_config
@@ -145,7 +147,9 @@ def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None) -> 
 
 
 def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
-    stored, actual = read_plan(path, config), Plan.of(config)
+    actual, lossless = Plan.of(config), copy.copy(config)
+    lossless.compress(Compression())  # or a plan that says nothing of it would take the config's
+    stored = read_plan(path, lossless)
     differing = [
         f"layer {layer}, head {head} is {mode}, but {other} in {CONFIG}"
         for layer, rows in enumerate(zip(stored.head_modes, actual.head_modes, strict=True))
@@ -158,6 +162,10 @@ def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
     for field in ("local_window", "sink_tokens"):
         if (value := getattr(stored, field)) != getattr(actual, field):
             found.fail("plan", "plan.json", f"{field} is {value}, but {getattr(actual, field)} in {CONFIG}")
+    for field in LOSSY_KEYS:
+        value, other = (plan.lossy_settings.get(field) or None for plan in (stored, actual))
+        if value != other:
+            found.fail("plan", "plan.json", f"{field} is {value!s:.20}, but {other!s:.20} in {CONFIG}")
 
 
 def _check_plan(found: Findings, config: StrataConfig) -> None:
@@ -166,7 +174,7 @@ def _check_plan(found: Findings, config: StrataConfig) -> None:
     if path := found.fetch("plan", "plan.json"):
         with found.reading("plan", "plan.json"):
             _compare_plans(found, path, config)
-    return found.done("plan", f"plan.json against the modes, window and sinks of {CONFIG}")
+    return found.done("plan", f"plan.json against the modes, window, sinks and compression of {CONFIG}")
 
 
 def _check_modes(found: Findings, config: StrataConfig) -> None:

@@ -12,6 +12,7 @@ from strata.eval.report import Report
 from strata.eval.retrieval import RetrievalResult
 from strata.eval.semantic.controls import CONTROLS
 from strata.eval.semantic.results import SemanticResult
+from strata.eval.sparse_v import SparseVResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -62,6 +63,15 @@ def _by_control(axes: "Axes", result: SemanticResult) -> None:
     axes.set(xticks=places, xticklabels=names, ylabel="Share right, with its 95% interval", ylim=(-0.04, 1.04))
 
 
+def _by_threshold(axes: "Axes", sweep: list[SparseVResult]) -> None:
+    places, names = np.arange(len(sweep)), [f"{row.tau:g}" for row in sweep]
+    axes.plot(places, [row.skipped for row in sweep], "o-", label="Share of rows skipped")
+    axes.plot(places, [row.ratio - 1 for row in sweep], "s-", label="Rise in perplexity")
+    axes.fill_between(places, *(np.array([row.interval for row in sweep]).T - 1), color="C1", alpha=0.25, linewidth=0)
+    axes.plot(places, [np.nan if row.recall is None else 1 - row.recall for row in sweep], "^-", label="Recall lost")
+    axes.set(xticks=places, xticklabels=names, xlabel="Threshold")
+
+
 def draw_plots(report: Report, folder: Path) -> dict[str, str]:
     """Draw what the report has. Returns each file's name and title."""
     from matplotlib.figure import Figure  # not pyplot, which would choose a backend for the whole process
@@ -91,4 +101,7 @@ def draw_plots(report: Report, folder: Path) -> dict[str, str]:
     if report.semantic and report.semantic.cases:
         with plot("semantic_by_control.png", "Semantic cases under each control") as axes:
             _by_control(axes, report.semantic)
+    if report.sparse_v:
+        with plot("sparse_v_by_threshold.png", "Sparse V at each threshold") as axes:
+            _by_threshold(axes, report.sparse_v)
     return drawn

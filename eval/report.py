@@ -18,6 +18,7 @@ from strata.eval.perplexity import PerplexityResult
 from strata.eval.release import ReleaseResult
 from strata.eval.retrieval import RetrievalResult
 from strata.eval.semantic.results import Attribution, SemanticResult
+from strata.eval.sparse_v import SparseVResult
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 1
@@ -63,6 +64,7 @@ class Report:
     selection: Selection | None = None
     frontier: FrontierResult | None = None
     replication: ReplicationResult | None = None
+    sparse_v: list[SparseVResult] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}

@@ -60,7 +60,7 @@ def ordinary_tokens(tokenizer: PreTrainedTokenizerBase | None, config: PreTraine
     return ids
 
 
-def _hits(scorer: Scorer, probe: Probe, store: Store) -> np.ndarray:
+def probe_hits(scorer: Scorer, probe: Probe, store: Store) -> np.ndarray:
     key = ["predictions", tokens_sha256(probe.tokens), tokens_sha256(probe.scored), scorer.key]
     predictions = store.remember(key, lambda: scorer.predictions(probe.tokens, probe.scored))
     return predictions == probe.tokens[probe.scored].numpy()
@@ -93,7 +93,7 @@ def confirm_retrieval(
     def score(index: int) -> np.ndarray:
         probe, document = grid.probe(windows, index, vocabulary, seed, purpose), index % len(windows)
         with naming(windows[document].origin):
-            hits = [_hits(scorer, probe, runner.store) for scorer in (pair.reference, pair.candidate)]
+            hits = [probe_hits(scorer, probe, runner.store) for scorer in (pair.reference, pair.candidate)]
         return np.array([*hits, np.full(len(probe.scored), document), probe.distances.numpy()], dtype=np.int32)
 
     reference, candidate, numbers, distances = np.concatenate(runner.map(score, probes, "Confirming recall"), axis=1)

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from strata.compression_strata import Compression
 from strata.configuration_strata import StrataConfig
 from strata.convert.credit import CREDIT_KEY
 from strata.convert.hashes import weights_sha256
+from strata.convert.plan import LOSSY_KEYS, Plan
 from strata.errors_strata import StrataError
 from strata.eval.store import digest
 from strata.layers_strata import at_least_float32
@@ -23,7 +25,7 @@ _PROBE = 16
 # Where a config came from, and how the model is called. None of them changes a score.
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
 _INCIDENTAL |= {"graph_state_size", "graph_gate_size"}  # the weights' hash covers them, if there is an adapter
-_PLAN = {"head_modes", "local_window", "sink_tokens"}
+_PLAN = {"head_modes", "local_window", "sink_tokens", *LOSSY_KEYS}
 
 
 def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -49,6 +51,7 @@ class Scorer:
     """
 
     layout: HeadLayout | None = None  # set when some heads are local
+    exact_tokens = 0  # set for a low-bit cache: a row's tokens before the first is packed
 
     def __init__(self, model: PreTrainedModel, weights: str | None = None) -> None:
         self.model: Any = model
@@ -127,18 +130,24 @@ class Scorer:
 
 
 class StrataScorer(Scorer):
-    """A Strata model under the plan that it has now, or with every head global if `dense`."""
+    """A Strata model under the plan that it has now, or with every head global and no compression if `dense`."""
 
     def __init__(self, model: PreTrainedModel, weights: str | None = None, dense: bool = False) -> None:
         super().__init__(model, weights)
         self._head_modes = None if dense else model.config.head_modes
         if not dense and model.config.layout.has_local_heads:
             self.layout = model.config.layout
+        self._compression = Compression() if dense else model.config.compression
+        self._lossy = {} if dense else Plan.of(self.model.config).lossy_settings
+        if self._compression.is_packed:
+            self.exact_tokens = model.config.layout.lag
 
     def _settings(self) -> dict[str, Any]:
         """Without local heads the window does not matter, so every plan has the same dense reference."""
         plan = self.layout and [self.layout.local, self.layout.window, self.layout.sinks]
         settings = {name: value for name, value in super()._settings().items() if name not in _PLAN} | {"plan": plan}
+        if self._lossy:
+            settings["lossy"] = self._lossy | {"exact_tokens": self.exact_tokens}
         # The CPU kernels keep float32 between operators, so their scores must not be paired with torch's bfloat16.
         if self.model.dtype == torch.bfloat16 and self.model.model.uses_kernels:
             tokens = self.model.config.max_position_embeddings
@@ -147,7 +156,7 @@ class StrataScorer(Scorer):
 
     @torch.no_grad()
     def states(self, tokens: torch.Tensor) -> torch.Tensor:
-        with self.model.using_head_modes(self._head_modes):
+        with self.model.using_head_modes(self._head_modes), self.model.using_compression(*self._compression):
             return self.model.model(tokens[None].to(self.model.device), use_cache=False).last_hidden_state[0]
 
     @torch.no_grad()

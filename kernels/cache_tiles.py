@@ -72,8 +72,8 @@ def _add_listed(
             factor = splat(builder, weight if scale is None else builder.fmul(weight, scale))
             for variable, vector in zip(variables, given, strict=True):
                 add_to(builder, variable, factor, vector)
-    for line, variables in zip(targets, sums, strict=True):
-        for target, variable in zip(line, variables, strict=True):
+    for places, variables in zip(targets, sums, strict=True):
+        for target, variable in zip(places, variables, strict=True):
             target.store(builder.load(variable))
 
 

@@ -70,7 +70,7 @@ def begin_chunk(job: Attention, pair: int, chunk: int, scores: Pointer, count: i
 
 
 @helper
-def _final_peak(job: Attention, pair: int, query: int) -> float:
+def _final_peak(job: Attention, pair: int, query: int) -> np.float32:
     peak = np.float32(-np.inf)
     for chunk in range(job.chunks):
         peak = max(peak, _field(job, pair, chunk, _PEAKS)[query])

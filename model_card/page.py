@@ -1,12 +1,14 @@
 """Rendering summary.md for a confirmation."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from strata.eval.report import Report
 from strata.eval.statistics import MIN_DOCUMENTS, Perplexities
+from strata.model_card.compression_summary import sweep_table
 from strata.model_card.escaping import plain
 from strata.model_card.graph_summary import COUNT_NAMES, count_text
-from strata.model_card.summary import summarize
+from strata.model_card.summary import own_reference, summarize
 
 _COLUMNS = ["Documents", "Tokens", "Reference", "Candidate", "Ratio", "95% interval"]
 
@@ -38,12 +40,12 @@ def _provenance(report: Report) -> list[list[str]]:
 def render_page(report: Report, plots: dict[str, str]) -> str:
     """`plots` maps each picture's file name to its title."""
     facts = report.provenance
-    reference = plain(facts["reference"]["name"]) if "reference" in facts else "the same weights with every head global"
-    compared = f"Reference: {reference}. " if report.perplexity or report.retrieval else ""
+    reference = plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report)
+    compared = f"Reference: {reference}. " if report.perplexity or report.retrieval or report.sparse_v else ""
     parts = [
         f"# Confirmation of {plain(facts['source']['name'])}",
         f"{compared}Text: {plain(facts['data']['confirmation']['name'])}.",
-        _table(["", ""], summarize(report)),
+        _table(["", ""], summarize(replace(report, sparse_v=None))),
     ]
     if ppl := report.perplexity:
         bands = [[f"{band.start} to {band.end - 1}", *_cells(band)] for band in ppl.by_position]
@@ -65,6 +67,8 @@ def render_page(report: Report, plots: dict[str, str]) -> str:
         columns = {label: counts for label, counts in kinds.items() if counts}
         rows = [[words, *(count_text(c, name) for c in columns.values())] for name, words in COUNT_NAMES.items()]
         parts += ["## Semantic cases", _table(["Control", *columns], rows)]
+    if report.sparse_v:
+        parts += ["## Sparse V", _table(*sweep_table(report.sparse_v))]
     parts += ["## Plots", *(f"![{title}]({name})" for name, title in plots.items())]
     parts += ["## Provenance", _table(["", ""], _provenance(report)), "`report.json` has each document's hashes."]
     return "\n\n".join(parts) + "\n"

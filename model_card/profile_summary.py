@@ -3,8 +3,19 @@
 from collections.abc import Sequence
 
 from strata.eval.speed.results import Profile, Speed, Spread
+from strata.model_card.compression_summary import compression_rows
 
-_SPEED = ["Prefix", "Batch", "Model", "Tokens/s", "Over stock", "Kernel gain", "Plan gain", "Peak MiB"]
+_SPEED = [
+    "Prefix",
+    "Batch",
+    "Model",
+    "Tokens/s",
+    "Over stock",
+    "Kernel gain",
+    "Plan gain",
+    "Compression gain",
+    "Peak MiB",
+]
 _NAME = _SPEED.index("Model")
 
 
@@ -17,8 +28,8 @@ def _spread(spread: Spread | None, form: str) -> str:
 
 def _speed(speed: Speed) -> list[str]:
     rate = _spread(speed.tokens_per_second, ".1f" if speed.tokens_per_second.median < 100 else ".0f")
-    ratios = [_spread(ratio, ".2f") for ratio in (speed.over_stock, speed.kernel_gain, speed.plan_gain)]
-    return [rate, *ratios, f"{speed.peak_bytes / 2**20:.0f}"]
+    ratios = (speed.over_stock, speed.kernel_gain, speed.plan_gain, speed.compression_gain)
+    return [rate, *(_spread(ratio, ".2f") for ratio in ratios), f"{speed.peak_bytes / 2**20:.0f}"]
 
 
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
@@ -58,8 +69,9 @@ def profile_rows(profile: Profile) -> list[tuple[str, str]]:
         *(
             ("Plan", f"{name}: {local} of {local + kv.global_heads} heads local, window {kv.local_window}")
             for name, kv in profile.variants.items()
-            if (local := kv.local_heads + kv.graph_heads)
+            if (local := kv.local_heads + kv.graph_heads) and not (kv.key_bits or kv.sparse_v_threshold)
         ),
+        *((label, f"{name}: {text}") for name, kv in profile.variants.items() for label, text in compression_rows(kv)),
         *(("Skipped", f"{s.variant}, prefix {s.prefix}, batch {s.batch}: {s.reason}") for s in profile.skipped),
         *(("Note", note) for note in profile.notes),
     ]

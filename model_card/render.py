@@ -13,11 +13,12 @@ from strata.convert.release.layout import RELEASE_ID
 from strata.eval.kv import KVResult
 from strata.eval.report import Report
 from strata.eval.semantic.wording import role_words
+from strata.model_card.compression_summary import bits_text
 from strata.model_card.escaping import plain
 from strata.model_card.frontier_plot import FRONTIER_PLOT
 from strata.model_card.head_map import HEAD_MAP
 from strata.model_card.metadata import card_data
-from strata.model_card.summary import size, summarize
+from strata.model_card.summary import own_reference, size, summarize
 
 _TEMPLATE = Path(__file__).with_name("template.md")
 _LENGTHS = 8
@@ -46,6 +47,7 @@ def _graph_example(config: StrataConfig) -> dict[str, str] | None:
 def render_card(report: Report, config: StrataConfig, files: Collection[str]) -> ModelCard:
     """`files` are the names in the folder. Every text that a user or a source chose goes through `plain`."""
     credit, facts, kv = Credit.of(config), report.provenance, report.kv
+    has_local_heads = kv.local_heads + kv.graph_heads > 0
     return ModelCard.from_template(
         card_data(report, credit),
         template_str=_TEMPLATE.read_text(encoding="utf-8"),
@@ -55,9 +57,7 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         notices=[name for name in NOTICES if name in files],
         rows=[(label, plain(text)) for label, text in summarize(report)],
         verdict=report.verdict,
-        reference=plain(facts["reference"]["name"])
-        if "reference" in facts
-        else "the same weights with every head global",
+        reference=plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report),
         data=plain(facts.get("data", {}).get("confirmation", {}).get("name", "")),
         is_compared=bool(report.perplexity or report.retrieval),
         has_adapter=bool(config.programs),
@@ -65,7 +65,9 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         kv=kv,
         dtype=plain(kv.dtype),
         positions=config.max_position_embeddings,
-        lengths=_saved_by_length(kv, config.max_position_embeddings) if kv.local_heads + kv.graph_heads else [],
+        lengths=_saved_by_length(kv, config.max_position_embeddings) if has_local_heads or kv.key_bits else [],
+        has_local_heads=has_local_heads,
+        bits=bits_text(kv) if kv.key_bits else None,
         head_map=HEAD_MAP,
         frontier=FRONTIER_PLOT if FRONTIER_PLOT in files else None,
         has_tokenizer="tokenizer_config.json" in files,

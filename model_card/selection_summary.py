@@ -14,6 +14,8 @@ def ratio_text(ratio: float, interval: tuple[float, float] | None) -> str:
 
 
 def selection_rows(selection: Selection) -> Rows:
+    if selection.estimated_kl is None:
+        return [("Selection", selection.method)]
     estimate, recall = f"KL {selection.estimated_kl:.2e} nats a token beyond the window", selection.estimated_recall
     if recall is not None:
         short = ", too little for a verdict" if recall < MIN_RETAINED else ""

@@ -5,6 +5,7 @@ from typing import Any
 from strata.eval.report import Report
 from strata.eval.retrieval import RetrievalResult
 from strata.layout_strata import LOCAL_GRAPH
+from strata.model_card.compression_summary import compression_rows, sweep_rows
 from strata.model_card.graph_summary import adapter_rows, attribution_rows, semantic_rows
 from strata.model_card.release_summary import import_rows, release_rows
 from strata.model_card.selection_summary import frontier_rows, ratio_text, replication_rows, selection_rows
@@ -13,6 +14,11 @@ from strata.model_card.selection_summary import frontier_rows, ratio_text, repli
 def size(count: int) -> str:
     power = min((count.bit_length() - 1) // 10, 3)
     return f"{count / 1024**power:.1f} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def own_reference(report: Report) -> str:
+    is_lossy = report.kv.key_bits or report.kv.sparse_v_threshold or report.sparse_v
+    return "the same weights with every head global" + (" and no compression" if is_lossy else "")
 
 
 def _sides(report: Report, reference: float, candidate: float) -> str:
@@ -61,6 +67,7 @@ def summarize(report: Report) -> list[tuple[str, str]]:
             f"{kv.dtype})",
         ),
     ]
+    rows += compression_rows(kv)
     if kv.graph_node_bytes:
         rows.append(("Graph state", _graph_state(report)))
     if report.adapter:
@@ -100,6 +107,7 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         rows += attribution_rows(report.attribution)
     if report.replication:
         rows += replication_rows(report.replication, local + kv.global_heads)
+    rows += sweep_rows(report.sparse_v or [])
     if verdict := report.verdict:
         rows.append(("Verdict", "PASSED" if verdict.passed else f"FAILED: {' '.join(verdict.reasons)}"))
         rows += [("Try", advice) for advice in verdict.advice]

@@ -63,6 +63,7 @@ class Search:
     def _measure(self, count: int, constraints: Constraints) -> tuple[Plan, FrontierPoint]:
         plan, quiet = select_plan(self.audit, constraints, count, self.seed), replace(self.runner, progress=False)
         assert plan.selection is not None
+        assert plan.selection.estimated_kl is not None
         self.runner.say(f"Trying {count} local heads on {len(self.windows)} calibration documents.")
         pair, recall = self.pair_under(plan), None
         ppl = confirm_perplexity(pair, self.windows, quiet, kl_documents=0, seed=self.seed)

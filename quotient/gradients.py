@@ -70,10 +70,10 @@ Labels = Callable[[torch.Tensor, int], torch.Tensor]
 def layer_calls(
     model: StrataForCausalLM, tokens: torch.Tensor, head_modes: HeadModes | None = None
 ) -> tuple[list[LayerCall], torch.Tensor]:
-    """One pass, by default all global. Returns each layer's input and keywords, and the last layer's output."""
+    """One lossless pass, by default all global. Returns each layer's input and keywords, and the last's output."""
     calls: list[LayerCall] = []
     final: list[torch.Tensor] = []
-    with ExitStack() as hooks, model.using_head_modes(head_modes):
+    with ExitStack() as hooks, model.using_head_modes(head_modes), model.using_compression():
         for layer in model.model.layers:
             hooks.enter_context(
                 layer.register_forward_pre_hook(lambda _, args, kw: calls.append((args[0], kw)), with_kwargs=True)

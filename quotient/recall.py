@@ -71,7 +71,7 @@ class Replay:
         def gated(router: Any, args: tuple[Any, ...], _: torch.Tensor) -> torch.Tensor:
             return self._attend(router.layer_idx, args[0], args[1], gates[router.layer_idx])
 
-        with ExitStack() as hooks, model.using_head_modes(None):
+        with ExitStack() as hooks, model.using_head_modes(None), model.using_compression():
             for router in self.routers:
                 hooks.enter_context(router.register_forward_hook(gated))
             ids, position_ids = (row[None].to(model.device) for row in (probe.tokens[positions], positions))

@@ -54,4 +54,4 @@ def also_chosen_on(plan: Plan, windows: Sequence[Window]) -> Plan:
     """Record these documents beside the audit's, so that no confirmation takes them."""
     assert plan.selection is not None
     used = plan.selection.document_hashes + [digest for window in windows for digest in window.hashes]
-    return replace(plan, selection=replace(plan.selection, document_hashes=used))
+    return replace(plan, selection=replace(plan.selection, document_hashes=list(dict.fromkeys(used))))

@@ -33,6 +33,13 @@ def test_generation_equals_the_cpus(options):
     assert torch.equal(model.to(DEVICE).generate(ids.to(DEVICE), max_new_tokens=20, **options).cpu(), expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 4}])
+def test_a_low_bit_cache_and_sparse_v_give_the_cpus_text(options):
+    model, ids = tiny_model(key_bits=4, value_bits=3, exact_window=3, sparse_v_threshold=0.05), random_ids(1, 30)
+    expected = model.generate(ids, max_new_tokens=20, **options)
+    assert torch.equal(model.to(DEVICE).generate(ids.to(DEVICE), max_new_tokens=20, **options).cpu(), expected)
+
+
 def test_the_opt_in_paths_give_the_cpus_text():
     model, ids = (
         tiny_model(torch.float32, position_embedding="rotary", head_dim=64, local_window=70),

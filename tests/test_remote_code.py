@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from tiny import random_ids
 from transformers import AutoModelForCausalLM
@@ -35,13 +36,17 @@ torch.save(results, "results.pt")
 """
 
 
-def test_a_folder_loads_saves_and_loads_again_without_the_package(localized, tmp_path):
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_folder_loads_saves_and_loads_again_without_the_package(localized, tmp_path, compressed):
+    if compressed:
+        strata.convert_model(localized, localized := tmp_path / "compressed", key_bits=4, sparse_v_threshold=0.01)
     ids = random_ids(1, 20).repeat(1, 3)
     torch.save(ids, tmp_path / "ids.pt")
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-c", SCRIPT, localized], cwd=tmp_path, env=environment, check=True)
     model = AutoModelForCausalLM.from_pretrained(localized)
-    expected = (model(ids).logits, model.generate(ids, max_new_tokens=12))
+    with model.using_plain_torch():
+        expected = (model(ids).logits, model.generate(ids, max_new_tokens=12))
     torch.testing.assert_close(torch.load(tmp_path / "results.pt"), [expected, expected])
 
 

@@ -6,6 +6,7 @@ from strata.workflows.importing import preview_import
 from strata.workflows.localization import localize
 from strata.workflows.profiling import profile
 from strata.workflows.publishing import push
+from strata.workflows.sparse_v import evaluate_sparse_v
 from strata.workflows.verification import verify
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "evaluate_perplexity",
     "evaluate_retrieval",
     "evaluate_semantic",
+    "evaluate_sparse_v",
     "localize",
     "preview_import",
     "profile",

@@ -1,13 +1,13 @@
 """A campaign is one audit, selection and confirmation. Replications repeat it on text of their own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from strata.convert.plan import Plan
+from strata.convert.plan import Plan, Selection
 from strata.corpus import Data, Window, WindowMaker, split_corpus
 from strata.eval.campaigns import CampaignResult, FrontierResult, ReplicationResult
 from strata.eval.kv import KVResult, kv_size
@@ -18,9 +18,10 @@ from strata.eval.runner import Runner
 from strata.eval.statistics import MIN_DOCUMENTS
 from strata.layout_strata import GLOBAL
 from strata.quotient.audit import Audit
+from strata.quotient.centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.quotient.frontier import Search
 from strata.quotient.refinement import refine_plan
-from strata.quotient.selection import select_plan
+from strata.quotient.selection import also_chosen_on, select_plan
 from strata.workflows.auditing import take_audit
 from strata.workflows.options import other_part
 from strata.workflows.selection_options import LocalizeOptions
@@ -31,7 +32,7 @@ from strata.workflows.verdict import judge
 class Calibration(NamedTuple):
     """One campaign's own documents. Each part is empty where it is not needed."""
 
-    auditing: Sequence[Window]
+    auditing: Sequence[Window]  # the first few also center the keys
     further: Sequence[Window]  # for a search or a refinement
 
 
@@ -43,11 +44,11 @@ class Texts:
     counts: dict[str, tuple[int, int]]  # for each purpose, the documents found and those asked for
 
 
-def share_texts(maker: WindowMaker, options: LocalizeOptions) -> Texts:
+def share_texts(maker: WindowMaker, options: LocalizeOptions, centers_keys: bool) -> Texts:
     """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
     wanted = np.tile([options.calibration_documents, options.further_documents], options.replications + 1)
-    if options.audit is not None:
-        wanted[0] = 0
+    if options.audit is not None or not options.chooses_heads:
+        wanted[0] = min(wanted[0], CENTER_DOCUMENTS) if centers_keys else 0
     least = np.minimum(wanted, np.tile([1, MIN_DOCUMENTS], options.replications + 1))
     other = other_part(options.text, options.calibration_data, options.calibration_split, options.calibration_config)
     confirmation, pool = split_corpus(
@@ -69,7 +70,7 @@ def share_texts(maker: WindowMaker, options: LocalizeOptions) -> Texts:
 @dataclass(frozen=True, eq=False)
 class Campaign:
     seed: int
-    audit: Audit
+    audit: Audit | None  # None if the heads were given
     plan: Plan
     frontier: FrontierResult | None
     kv: KVResult
@@ -78,24 +79,45 @@ class Campaign:
     verdict: Verdict
 
 
+def _record_centers(plan: Plan, subject: Subject, windows: Sequence[Window], seed: int) -> Plan:
+    """No confirmation may take the documents that centered the keys, even if the heads came with no record."""
+    if plan.selection is None:
+        share, context = float(np.mean(np.ravel(plan.head_modes) != GLOBAL)), subject.shape.context
+        record = Selection("heads as given", share, None, seed, context, subject.weights, [], subject.backbone)
+        plan = replace(plan, selection=record)
+    return also_chosen_on(plan, windows)
+
+
 def run_campaign(
-    number: int, subject: Subject, texts: Texts, audit: Audit | None, options: LocalizeOptions, runner: Runner
+    number: int, subject: Subject, texts: Texts, given: Audit | Plan | None, options: LocalizeOptions, runner: Runner
 ) -> Campaign:
-    """Leaves the model under the campaign's plan. The confirmation's text is not scored until that plan is final."""
+    """Leaves the model under the campaign's plan. The confirmation's text is not scored until that plan is final.
+
+    The model has its compression already. The audit leaves that out, and a search and the confirmation measure it.
+    """
     seed, (auditing, further), frontier = options.seed + number, texts.calibration[number], None
-    audit = audit or take_audit(subject, texts.calibration_data, auditing, runner, options.recall_probes, seed)
-    if options.max_ratio is not None:
-        goal = options.max_ratio, len(texts.confirmation)
-        search = Search(audit, options, subject.pair_under, further, subject.vocabulary, runner, seed, *goal)
-        plan, frontier = search.run()
-    elif further:
-        plan = refine_plan(audit, options, subject.dense, further, runner, seed)
+    config, centering = subject.source.config, auditing[:CENTER_DOCUMENTS]
+    if config.compression.is_packed:
+        config.key_centers = calibrate_centers(subject.dense, centering, runner)
+    if isinstance(given, Plan):
+        audit, plan = None, given
     else:
-        plan = select_plan(audit, options, options.count(subject.shape), seed)
+        audit = given or take_audit(subject, texts.calibration_data, auditing, runner, options.recall_probes, seed)
+        if options.max_ratio is not None:
+            goal = options.max_ratio, len(texts.confirmation)
+            search = Search(audit, options, subject.pair_under, further, subject.vocabulary, runner, seed, *goal)
+            plan, frontier = search.run()
+        elif further:
+            plan = refine_plan(audit, options, subject.dense, further, runner, seed)
+        else:
+            plan = select_plan(audit, options, options.count(subject.shape), seed)
+    plan = replace(plan, compression=config.compression, key_centers=config.key_centers)
+    if config.compression.is_packed:
+        plan = _record_centers(plan, subject, centering, seed)
     pair, windows = subject.pair_under(plan), texts.confirmation
     perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
     retrieval = confirm_retrieval(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
-    kv = kv_size(subject.source.config, subject.shape.context, subject.stored_dtype)
+    kv = kv_size(config, subject.shape.context, subject.stored_dtype)
     verdict = judge(kv, perplexity, retrieval)
     assert verdict is not None
     return Campaign(seed, audit, plan, frontier, kv, perplexity, retrieval, verdict)

@@ -55,14 +55,14 @@ def evaluate_semantic(model: str | Path, **options: Any) -> Report:
     chosen = Options(**options)
     if (chosen.reference, chosen.release) != (None, None):
         raise StrataError("Semantic cases have no reference. Leave out --reference and --release.")
-    runner, device, destination = _start(model, chosen)
+    runner, device, destination = start(model, chosen)
     report = run_semantic(model, chosen, runner, device)
     if destination is not None:
         write_results(destination, report)
     return report
 
 
-def _start(model: str | Path, options: Options) -> tuple[Runner, torch.device, Destination | None]:
+def start(model: str | Path, options: Options) -> tuple[Runner, torch.device, Destination | None]:
     processes, device = Processes.join(parse_device(options.device))
     runner = Runner(open_store(options.store), processes, options.progress)
     if options.out is None or not processes.is_main:
@@ -72,7 +72,7 @@ def _start(model: str | Path, options: Options) -> tuple[Runner, torch.device, D
 
 
 def _run(model: str | Path, options: Options, perplexity: bool, retrieval: bool, semantic: bool = False) -> Report:
-    runner, device, destination = _start(model, options)
+    runner, device, destination = start(model, options)
     processes = runner.processes
     pair, windows, vocabulary, report, record, cases = prepare(model, options, processes, device, retrieval, semantic)
     seed, probed = options.seed, options.retrieval_documents

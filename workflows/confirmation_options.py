@@ -12,6 +12,7 @@ from strata.errors_strata import StrataError
 from strata.eval.perplexity import KL_DOCUMENTS
 from strata.eval.semantic.confirmation import DEFAULT_CASES
 from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
+from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.options import check_at_least, check_seed
 
 DEFAULT_DOCUMENTS = 470
@@ -68,7 +69,7 @@ class SharedOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Options(SharedOptions):
+class Options(SharedOptions, CompressionFlags):
     """The keywords of `confirm` and the `evaluate_*` functions. They are the commands' flags."""
 
     out: str | Path | None = None

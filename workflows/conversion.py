@@ -14,8 +14,9 @@ from strata.eval.kv import kv_size
 from strata.eval.placement import parse_dtype
 from strata.eval.report import Report
 from strata.eval.stored_report import read_confirmation
+from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.finishing import describe_source, gather_credit, provenance, write_folder
-from strata.workflows.importing import import_release, open_for_import
+from strata.workflows.importing import IMPORT_FIRST, import_release, open_for_import
 from strata.workflows.options import check_at_least, choose_plan, inherited_sections, set_default_window
 
 
@@ -26,6 +27,10 @@ def convert_model(
     plan: str | Path | None = None,
     window: int | None = None,
     sinks: int | None = None,
+    key_bits: int | None = None,
+    value_bits: int | None = None,
+    exact_window: int | None = None,
+    sparse_v_threshold: float | None = None,
     report: str | Path | None = None,
     checkpoint: str | None = None,
     key_map: str | Path | None = None,
@@ -39,6 +44,7 @@ def convert_model(
     Args:
         plan: A plan file. Without one, every head of a stock model stays global.
         window, sinks: Override the plan's, and the defaults.
+        key_bits, value_bits, exact_window, sparse_v_threshold: Likewise. Only `localize` calibrates the keys' centers.
         report: The report of a confirmation of these weights and this plan, for the card.
         checkpoint: Which of the release's checkpoints. By default, the Q25 export.
         key_map: A file that places the release's tensors where the built-in table does not.
@@ -53,7 +59,12 @@ def convert_model(
     stored_dtype, rows = parse_dtype(dtype), read_key_map(key_map)
     confirmation = None if report is None else read_confirmation(Path(report).expanduser())
     destination = Destination(out, overwrite, inputs=[model, plan, report, key_map])
+    flags = CompressionFlags(
+        key_bits=key_bits, value_bits=value_bits, exact_window=exact_window, sparse_v_threshold=sparse_v_threshold
+    )
     if files := find_release(model, revision):
+        if flags.compression_flags:
+            raise StrataError(IMPORT_FIRST)
         opened = open_for_import(files, checkpoint, rows, plan, window, sinks)
         return import_release(
             files,
@@ -72,7 +83,7 @@ def convert_model(
             f"--checkpoint, --key-map and --compare apply to the published release, which {model} is not."
         )
     set_default_window(source)
-    chosen = choose_plan(source, plan).with_window(window, sinks)
+    chosen = flags.compressed(choose_plan(source, plan).with_window(window, sinks))
     chosen.apply(source.config)
     notices = gather_credit(source)
 

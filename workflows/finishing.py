@@ -47,7 +47,7 @@ def _with_confirmation(report: Report, confirmation: Report) -> Report:
         if confirmation.provenance.get(f"{part}_sha256") != report.provenance[f"{part}_sha256"]:
             raise StrataError(
                 f"The --report was measured with other {part} than this folder would have, so nothing was written. "
-                "Give the same --plan, --window, --sinks and --dtype, or confirm again."
+                "Give the same --plan, --window, --sinks, compression and --dtype, or confirm again."
             )
     return replace(
         confirmation,

@@ -78,7 +78,7 @@ def train_graph(model: str | Path, out: str | Path, **options: Any) -> Report:
     dense_scores = None
     if chosen.attribution:
         runner.say("Training H0, which has the same programs and every head global.")
-        with network.using_head_modes(None):
+        with network.using_head_modes(None), network.using_compression():
             give_adapter()
             dense_scores = score_packs(network, held_out.cases.main, runner, seed, "Semantic cases of H0")
     parameters = give_adapter()

@@ -14,7 +14,7 @@ from strata.convert.files import Files, read_json
 from strata.convert.findings import count_modes
 from strata.convert.folder import Destination
 from strata.convert.hashes import NamedTensors, check_plan_weights, hash_tensors
-from strata.convert.plan import PLAN_FORMAT, Plan, read_plan
+from strata.convert.plan import LOSSY_KEYS, PLAN_FORMAT, Plan, read_plan
 from strata.convert.release import layout
 from strata.convert.release.checkpoint import Checkpoint, open_checkpoint
 from strata.convert.release.importer import ImportResult, import_weights, read_tokenizer
@@ -25,6 +25,7 @@ from strata.convert.release.weights import Weights
 from strata.convert.shapes import EMBEDDING, LM_HEAD, expected_shapes
 from strata.convert.shards import read_tensors, write_shards
 from strata.convert.tokenizer import write_sentencepiece
+from strata.errors_strata import StrataError
 from strata.eval.kv import kv_size
 from strata.eval.report import Report
 from strata.modeling_strata import StrataForCausalLM
@@ -34,6 +35,7 @@ from strata.workflows.notes import import_notes
 from strata.workflows.options import check_at_least
 
 PREVIEW_VERSION = 1
+IMPORT_FIRST = "The release is imported with no compression. Import it first, and then localize or convert that folder."
 _CREDIT = Credit(layout.RELEASE_ID, ["cc-by-4.0"], language=["multilingual"])
 
 
@@ -112,7 +114,10 @@ def _write_model(weights: Weights, tokenizer: StrataTokenizer, dtype: torch.dtyp
 def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
     """One of our own plan files also says which documents chose it."""
     path = None if plan_file is None else Path(plan_file).expanduser()
-    is_ours = path and isinstance(content := read_json(path), dict) and content.get("format") == PLAN_FORMAT
+    content = found if path and isinstance(found := read_json(path), dict) else {}
+    if any(map(content.get, LOSSY_KEYS)):
+        raise StrataError(IMPORT_FIRST)
+    is_ours = content.get("format") == PLAN_FORMAT
     return Plan.of(weights.config, read_plan(path, weights.config).selection if path and is_ours else None)
 
 

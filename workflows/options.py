@@ -12,6 +12,7 @@ from strata.errors_strata import StrataError
 from strata.eval.report import Report
 from strata.eval.store import Store, default_store
 from strata.eval.stored_report import read_report
+from strata.workflows.compression_options import CompressionFlags
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
 DEFAULT_SINKS = 4
@@ -61,13 +62,17 @@ def choose_plan(source: Source, plan_file: str | Path | None) -> Plan:
 
 
 def open_planned(
-    model: str | Path, revision: str | None, context: int | None, plan_file: str | Path | None = None
+    model: str | Path,
+    revision: str | None,
+    context: int | None,
+    plan_file: str | Path | None = None,
+    flags: CompressionFlags | None = None,
 ) -> tuple[Source, Plan]:
     """A source under `plan_file`, or else under its own plan. A Strata source keeps its window at any context."""
     source = open_source(model, revision)
     if not source.is_strata:
         set_default_window(source, context)
-    plan = choose_plan(source, plan_file)
+    plan = (flags or CompressionFlags()).compressed(choose_plan(source, plan_file))
     plan.apply(source.config)
     return source, plan
 

@@ -26,6 +26,7 @@ from strata.eval.retrieval import ordinary_tokens
 from strata.eval.runner import Processes
 from strata.eval.semantic.confirmation import CaseSet
 from strata.eval.statistics import MIN_DOCUMENTS
+from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.confirmation_options import Options
 from strata.workflows.finishing import describe_source, provenance
 from strata.workflows.notes import describe_documents, text_notes
@@ -53,12 +54,14 @@ class _Reference(NamedTuple):
     load: Callable[[torch.dtype | None], Any]
 
 
-def _open_candidate(model: str | Path, options: Options) -> tuple[Source, Plan]:
-    source, plan = open_planned(model, options.revision, options.context, options.plan)
-    if (options.reference, options.release) == (None, None) and not source.config.layout.has_local_heads:
+def _open_candidate(model: str | Path, options: Options, sweeps: bool) -> tuple[Source, Plan]:
+    source, plan = open_planned(model, options.revision, options.context, options.plan, options)
+    if sweeps:  # which brings its own thresholds
+        (plan := CompressionFlags(sparse_v_threshold=0.0).compressed(plan)).apply(source.config)
+    elif (options.reference, options.release) == (None, None) and not (plan.has_local_heads or plan.lossy_settings):
         raise StrataError(
             f"Every head of {source.location} is global, so it is its own reference and there is nothing to confirm. "
-            "Give a --plan or a --reference, or run `strata localize`."
+            "Give a --plan, a --reference or --key-bits, or run `strata localize`."
         )
     return source, plan
 
@@ -91,11 +94,17 @@ def _load_pair(
 
 
 def prepare(
-    model: str | Path, options: Options, processes: Processes, device: torch.device, retrieval: bool, semantic: bool
+    model: str | Path,
+    options: Options,
+    processes: Processes,
+    device: torch.device,
+    retrieval: bool,
+    semantic: bool = False,
+    sweeps: bool = False,
 ) -> Prepared:
     dtype, data, release = parse_dtype(options.dtype), options.text, None
     # The weights come last, since most mistakes show without them.
-    source, plan = _open_candidate(model, options)
+    source, plan = _open_candidate(model, options, sweeps)
     config, context = source.config, source.choose_context(options.context)
     if options.release is not None:
         release = ReleaseReference.open(options.release, options.reference_revision, options.key_map, source)

@@ -1,6 +1,7 @@
 """What `strata profile` times: its grid and its plans."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from strata.configuration_strata import StrataConfig
@@ -11,6 +12,7 @@ from strata.eval.speed.results import Grid
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK
 from strata.layout_strata import GLOBAL, LOCAL, check_window
 from strata.quotient.constraints import DEFAULT_FRACTION, local_head_count
+from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.options import check_at_least
 
 
@@ -56,7 +58,7 @@ def _spread_evenly(config: StrataConfig, fraction: float) -> Plan:
     count = local_head_count(fraction, heads)
     modes = [LOCAL if (head + 1) * count // heads > head * count // heads else GLOBAL for head in range(heads)]
     rows = [modes[first : first + config.kv_heads] for first in range(0, heads, config.kv_heads)]
-    return Plan(rows, config.local_window, config.sink_tokens)
+    return replace(Plan.of(config), head_modes=rows)
 
 
 def choose_plans(
@@ -65,13 +67,13 @@ def choose_plans(
     fractions: Sequence[float],
     window: int | None,
     sinks: int | None,
+    flags: CompressionFlags,
 ) -> tuple[dict[str, Plan], bool]:
     """The plans by name, and whether any was made up. With none asked for, the model's own, or else a made-up one."""
     named = [(Path(file).stem, read_plan(Path(file).expanduser(), config)) for file in files]
     if not files and not fractions:
-        named, fractions = (
-            ([("plan", Plan.of(config))], []) if config.layout.has_local_heads else ([], [DEFAULT_FRACTION])
-        )
+        has_own = config.layout.has_local_heads or config.compression.is_lossy
+        named, fractions = ([("plan", Plan.of(config))], []) if has_own else ([], [DEFAULT_FRACTION])
     for fraction in fractions:
         plan = _spread_evenly(config, fraction)
         named.append((f"Q{100 * fraction:g}", plan))
@@ -80,6 +82,7 @@ def choose_plans(
         name, number = stem, 1
         while name in (STOCK, PLAIN, DENSE, *plans):
             name = f"{stem} ({(number := number + 1)})"
-        plans[name] = plan = plan.with_window(window, sinks)
+        plan = plan.with_window(window, sinks)
         check_window(plan.local_window, plan.sink_tokens)
+        plans[name] = flags.compressed(plan)
     return plans, bool(fractions)

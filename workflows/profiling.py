@@ -25,6 +25,7 @@ from strata.eval.speed.plots import draw_profile
 from strata.eval.speed.results import Profile
 from strata.eval.speed.variants import PLAIN, STOCK, Variant, make_variants
 from strata.modeling_strata import StrataForCausalLM
+from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.options import check_seed, set_default_window
 from strata.workflows.profile_options import choose_grid, choose_plans
 
@@ -66,6 +67,8 @@ def _notes(variants: Sequence[Variant], is_random: bool, is_made_up: bool) -> It
         yield "No stock transformers model has this architecture, so there is none to compare with."
     if PLAIN not in names:
         yield "The CPU kernels do not run on this device, in this dtype or with STRATA_KERNELS=0. All is plain torch."
+    if any(variant.kv.sparse_v_threshold for variant in variants):
+        yield "The prompts are random tokens, and what sparse V skips depends on the text. See `strata eval sparse-v`."
     if last.is_compiled:
         yield "The dense model and the plans use FlexAttention and compiled steps, which is what the kernel gain shows."
     if last.model.device.type == "cpu":
@@ -98,6 +101,10 @@ def profile(
     fraction: float | Sequence[float] | None = None,
     window: int | None = None,
     sinks: int | None = None,
+    key_bits: int | None = None,
+    value_bits: int | None = None,
+    exact_window: int | None = None,
+    sparse_v_threshold: float | None = None,
     prefix: int | Sequence[int] | None = None,
     batch: int | Sequence[int] | None = None,
     new_tokens: int | None = None,
@@ -114,6 +121,7 @@ def profile(
 ) -> Profile:
     """Time prefill and decode under each plan, beside the same weights as our dense model and as a stock one.
 
+    A plan with a low-bit cache or sparse V is timed without them too.
     `model` may also be a bare config, which gets random weights. `out` receives profile.json and the plots.
     """
     check_seed(seed)
@@ -122,7 +130,10 @@ def profile(
     source, is_random = _open(model, revision, random_weights)
     set_default_window(source)
     grid = choose_grid(source.config, _several(prefix), _several(batch), new_tokens, repeats, quick)
-    plans, is_made_up = choose_plans(source.config, files, _several(fraction), window, sinks)
+    flags = CompressionFlags(
+        key_bits=key_bits, value_bits=value_bits, exact_window=exact_window, sparse_v_threshold=sparse_v_threshold
+    )
+    plans, is_made_up = choose_plans(source.config, files, _several(fraction), window, sinks, flags)
 
     if is_random:
         ours = _random_model(source, chosen_dtype or parse_dtype(source.config.dtype), seed)

@@ -9,6 +9,7 @@ from strata.errors_strata import StrataError
 from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
 from strata.quotient.audit import Audit
 from strata.quotient.constraints import Constraints
+from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.confirmation_options import RunOptions
 from strata.workflows.options import check_at_least, check_seed
 
@@ -81,7 +82,7 @@ class SelectOptions(Constraints):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LocalizeOptions(_AuditingOptions, Constraints):
+class LocalizeOptions(_AuditingOptions, Constraints, CompressionFlags):
     """The keywords of `localize`. They are the command's flags."""
 
     max_ratio: float | None = None
@@ -89,6 +90,7 @@ class LocalizeOptions(_AuditingOptions, Constraints):
     refine_documents: int | None = None
     replications: int = 0
     audit: Audit | str | Path | None = None
+    plan: str | Path | None = None
     documents: int = 32
     calibration_data: DocumentSource = None
     calibration_documents: int = AUDIT_DOCUMENTS
@@ -115,6 +117,20 @@ class LocalizeOptions(_AuditingOptions, Constraints):
         if self.max_ratio is not None and not 1 < self.max_ratio < math.inf:
             raise StrataError(f"--max-ratio must be a ratio above 1, as in 1.01 for 1%; got {self.max_ratio}.")
         check_margin(self.verdict_margin)
+        if not self.chooses_heads:
+            self._refuse_choosing()
+
+    @property
+    def chooses_heads(self) -> bool:
+        """With a plan file, or with no head to be local, there is no audit."""
+        return self.plan is None and (self.fraction != 0 or not self.compression_flags)
+
+    def _refuse_choosing(self) -> None:
+        names = ["kv_saved", "max_ratio", "refine_documents", "audit", "force_global", "force_local", "min_recall"]
+        given = [name for name in names + ["fraction"] * (self.plan is not None) if getattr(self, name) is not None]
+        if given := given + [name for name in ("replications", "graph_heads") if getattr(self, name)]:
+            cause = "--fraction 0" if self.plan is None else "--plan"
+            raise StrataError(f"{cause} settles which heads are local, so leave out --{given[0].replace('_', '-')}.")
 
     @property
     def verdict_margin(self) -> float:

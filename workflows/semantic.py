@@ -109,7 +109,7 @@ def add_semantic(
 
 def run_semantic(model: str | Path, options: Options, runner: Runner, device: torch.device) -> Report:
     dtype, data, processes = parse_dtype(options.dtype), options.text, runner.processes
-    source, plan = open_planned(model, options.revision, options.context, options.plan)
+    source, plan = open_planned(model, options.revision, options.context, options.plan, options)
     check_adapter(source.config, source.location)
     context = source.choose_context(options.context)
     maker = WindowMaker(needs_tokenizer(source), context, source.config.vocab_size)

@@ -23,6 +23,12 @@ def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: Retrieva
         reasons.append(f"Only {retrieval.retained:.3f} of recall is retained, below {retrieval.threshold}.")
     if not reasons:
         return Verdict(True, [], [])
+    if kv.key_bits:
+        wider = "--key-bits 8" if kv.key_bits < 8 else "--value-bits 8" if kv.value_bits != 8 else None
+        advice += [f"More bits: localize with {wider}."] if wider else []
+        advice += [] if kv.keys_centered else ["Centered keys: localize with the same --plan and bits."]
+    if kv.sparse_v_threshold:
+        advice.append("A lower --sparse-v-threshold: `strata eval sparse-v` measures each.")
     if not (local := kv.local_heads + kv.graph_heads):
         return Verdict(False, reasons, advice)
     if local > 1:

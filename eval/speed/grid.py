@@ -149,11 +149,13 @@ class Profiler:
         def over(baseline: str, applies: bool) -> Spread | None:
             return Spread.of_ratios(runs.speeds, other.speeds) if applies and (other := runs_of(baseline)) else None
 
+        uncompressed = next(variant.uncompressed for variant in self.variants if variant.name == place.variant)
         return Speed(
             tokens_per_second=Spread.of(runs.speeds),
             over_stock=over(STOCK, place.variant != STOCK),
             kernel_gain=over(PLAIN, place.variant == DENSE),
             plan_gain=over(DENSE, place.variant not in (STOCK, PLAIN, DENSE)),
+            compression_gain=over(uncompressed or "", uncompressed is not None),
             peak_bytes=weight_bytes(self.model) + runs.peak,
         )
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import CompileConfig
 
+from strata.compression_strata import Compression
 from strata.convert.plan import Plan
 from strata.eval.kv import KVResult, kv_size
 from strata.modeling_strata import StrataForCausalLM
@@ -23,6 +24,7 @@ class Variant:
     plan: Plan | None  # None for the stock model
     kv: KVResult
     is_compiled: bool = False
+    uncompressed: str | None = None  # the variant that differs from this one in a step of compression alone
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -51,7 +53,7 @@ class Variant:
 def make_variants(
     model: StrataForCausalLM, stock: Any, plans: Mapping[str, Plan], context: int, compiled: bool = False
 ) -> list[Variant]:
-    """Each differs from the one before in one thing: our cache, then our kernels, then a plan."""
+    """Each differs from the one before in one thing: our cache, our kernels, a plan, its bits, and sparse V."""
     config, own = model.config, Plan.of(model.config)
     dense = Plan(config.resolve_modes(None), config.local_window, config.sink_tokens)
 
@@ -65,9 +67,18 @@ def make_variants(
     variants = [] if stock is None else [Variant(STOCK, stock, None, size(dense))]
     if compiled or find_kernels(model.device, model.dtype, 1) is not None:
         variants.append(Variant(PLAIN, model, dense, size(dense)))
-    return variants + [
-        Variant(name, model, plan, size(plan), compiled) for name, plan in {DENSE: dense, **plans}.items()
-    ]
+    for name, plan in {DENSE: dense, **plans}.items():
+        lossy, before = plan.compression.resolved(plan.local_window), None
+        steps = {name: Compression()} if plan.has_local_heads or not lossy.is_lossy else {}
+        if lossy.is_packed:
+            steps[name := f"{name}, {lossy.key_bits}/{lossy.value_bits} bits"] = lossy._replace(sparse_v_threshold=0.0)
+        if lossy.sparse_v_threshold:
+            steps[f"{name}, sparse V"] = lossy
+        for label, compression in steps.items():
+            step = replace(plan, compression=compression)
+            baseline = (before or DENSE) if compression.is_lossy else None
+            variants.append(Variant(before := label, model, step, size(step), compiled, baseline))
+    return variants
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

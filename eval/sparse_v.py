@@ -1,0 +1,93 @@
+"""The sweep of sparse V's threshold. Every score comes through the lossy path, and the same passes count the skips."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from strata.corpus import Window, tokens_sha256
+from strata.eval.pair import Pair
+from strata.eval.perplexity import confirm_perplexity
+from strata.eval.retrieval import confirm_retrieval
+from strata.eval.runner import Runner
+from strata.eval.scoring import StrataScorer
+from strata.eval.speed.thresholds import DecodeSpeed
+from strata.step_strata import Tally
+
+TAUS = (0.0, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+
+
+@dataclass(frozen=True)
+class SparseVResult:
+    """The model at one threshold, against its reference. So the row of 0 shows what the plan alone loses."""
+
+    tau: float
+    ratio: float
+    interval: tuple[float, float]
+    kl: float | None
+    skipped: float  # the share of the visible rows of values that no query of their group needed
+    dropped_mass: float  # of the mean query's attention
+    recall: float | None  # retained. None if the reference itself cannot recall.
+    recall_interval: tuple[float, float] | None
+    passed: bool
+    decode: list[DecodeSpeed]
+
+
+class _CountingScorer(StrataScorer):
+    def __init__(self, model: PreTrainedModel, weights: str) -> None:
+        super().__init__(model, weights)
+        self._tallies: dict[str, Tally] = {}
+
+    def states(self, tokens: torch.Tensor) -> torch.Tensor:
+        with self.model.counting_sparse_v() as self._tallies[tokens_sha256(tokens)]:
+            return super().states(tokens)
+
+    def counts(self, window: Window) -> np.ndarray:
+        """Of the pass that scored `window`. If its scores came from the store, it runs again."""
+        if window.tokens_sha256 not in self._tallies:
+            self.states(window.tokens)
+        return np.array(astuple(self._tallies[window.tokens_sha256]))
+
+
+def _total(scorer: _CountingScorer, windows: Sequence[Window], runner: Runner) -> Tally:
+    def job(index: int) -> np.ndarray:
+        window = windows[index]
+        return runner.store.remember(["tally", window.tokens_sha256, scorer.key], lambda: scorer.counts(window))
+
+    return Tally(*np.sum(replace(runner, progress=False).map(job, len(windows), ""), axis=0).tolist())
+
+
+def measure_threshold(
+    pair: Pair,
+    tau: float,
+    windows: Sequence[Window],
+    vocabulary: np.ndarray,
+    runner: Runner,
+    *,
+    margin: float,
+    kl_documents: int,
+    retrieval_documents: int | None,
+    seed: int,
+) -> SparseVResult:
+    """All but the speed."""
+    model = pair.candidate.model
+    with model.using_compression(*model.config.compression._replace(sparse_v_threshold=tau)):
+        scorer = _CountingScorer(model, pair.candidate.weights)
+    pair = replace(pair, candidate=scorer, is_control=tau == 0)
+    ppl = confirm_perplexity(pair, windows, runner, margin=margin, kl_documents=kl_documents, seed=seed)
+    tally = _total(scorer, windows, runner)
+    recall = confirm_retrieval(pair, windows, vocabulary, runner, documents=retrieval_documents, seed=seed)
+    return SparseVResult(
+        tau=tau,
+        ratio=ppl.ratio,
+        interval=ppl.interval,
+        kl=ppl.kl,
+        skipped=tally.skipped,
+        dropped_mass=tally.dropped_mass,
+        recall=recall.retained,
+        recall_interval=recall.interval,
+        passed=ppl.passed and recall.passed is not False,
+        decode=[],
+    )
