@@ -1,0 +1,66 @@
+"""Screen settings of the low-bit cache on calibration text. Two documents give no interval, and so no verdict.
+
+python benchmarks/low_bit.py HuggingFaceTB/SmolLM2-135M wiki-calibrate.jsonl.gz plan.json none 8/4 4/4 4/4/uncentered
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import typer
+
+from strata.compression_strata import Compression
+from strata.corpus import Data, WindowMaker
+from strata.eval.kv import kv_size
+from strata.eval.losses import paired_losses
+from strata.eval.planting import SEARCHING, ProbeGrid
+from strata.eval.retrieval import probe_hits
+from strata.eval.runner import Runner
+from strata.quotient.centers import CENTER_DOCUMENTS, calibrate_centers
+from strata.workflows.options import open_planned, open_store
+from strata.workflows.subject import Subject, set_shape
+
+
+def main(model: str, data: str, plan_file: Path, settings: list[str], documents: int = 2, probes: int = 6) -> None:
+    """A setting is KEY_BITS/VALUE_BITS, optionally with /uncentered, or `none`. Prints a table row for each."""
+    source, plan = open_planned(model, None, None, plan_file)
+    shape, runner = set_shape(source, None, plan.local_window, plan.sink_tokens), Runner(open_store(True))
+    used = plan.selection.document_hashes if plan.selection else ()
+    maker, needed = (
+        WindowMaker(source.tokenizer, shape.context, source.config.vocab_size, used),
+        CENTER_DOCUMENTS + documents,
+    )
+    windows = maker.take(Data(data), needed, needed, f"the screen needs {needed}")
+    subject, screened = Subject.load(source, shape, torch.device("cpu"), torch.float32), windows[CENTER_DOCUMENTS:]
+    centers = calibrate_centers(subject.dense, windows[:CENTER_DOCUMENTS], runner)
+    grid = ProbeGrid(shape.context, shape.local_window, shape.sink_tokens)
+    planted = [grid.probe(screened, index, subject.vocabulary, 0, SEARCHING) for index in range(probes)]
+    print(f"Screened on {', '.join(window.origin for window in screened)}.\n")
+    print(
+        "| Plan | Bits | Times smaller than dense 16-bit | Perplexity ratio | KL | Recall retained |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for setting in settings:
+        bits = Compression(*map(int, setting.split("/")[:2])) if setting != "none" else Compression()
+        replace(plan, compression=bits, key_centers=None if "uncentered" in setting else centers).apply(source.config)
+        pair, kv = subject.pair_under(plan), kv_size(source.config, shape.context, torch.float32)
+        losses = [paired_losses(pair, window, runner.store, with_kl=True) for window in screened]
+        ratio, kl = (
+            np.exp(np.mean([own.candidate - own.reference for own in losses])),
+            np.mean([own.kl for own in losses]),
+        )
+        dense, kept = (
+            sum(probe_hits(own, probe, runner.store).sum() for probe in planted)
+            for own in (pair.reference, pair.candidate)
+        )
+        smaller = 1 / (kv.ratio_16bit or 1)
+        print(
+            f"| {plan_file.stem} | {setting} | {smaller:.1f} | {ratio:.4f} | {kl:.4f} | {kept / dense:.3f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    typer.run(main)
