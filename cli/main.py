@@ -25,6 +25,7 @@ def _dispatch(args: Sequence[str] | None) -> int:
     from strata.cli.eval import app as evaluations
     from strata.cli.graph import app as graphs
     from strata.cli.localize import localize
+    from strata.cli.modules import modules
     from strata.cli.profile import profile
     from strata.cli.push import push
     from strata.cli.select import select
@@ -41,6 +42,7 @@ def _dispatch(args: Sequence[str] | None) -> int:
     app.command()(push)
     app.command("confirm")(confirm)
     app.command()(profile)
+    app.command()(modules)
     app.add_typer(evaluations, name="eval")
     app.add_typer(graphs, name="graph")
     try:

@@ -4,6 +4,7 @@ from strata.workflows.conversion import convert_model
 from strata.workflows.graph_training import train_graph
 from strata.workflows.importing import preview_import
 from strata.workflows.localization import localize
+from strata.workflows.modules import find_modules
 from strata.workflows.profiling import profile
 from strata.workflows.publishing import push
 from strata.workflows.sparse_v import evaluate_sparse_v
@@ -17,6 +18,7 @@ __all__ = [
     "evaluate_retrieval",
     "evaluate_semantic",
     "evaluate_sparse_v",
+    "find_modules",
     "localize",
     "preview_import",
     "profile",

@@ -1,0 +1,147 @@
+"""Each document's Gram matrix of the atoms, around the all-global model.
+
+`l2` is `E[<z_i, z_j>]`. `fisher` is `E[a_i a_j]`, with `a` the gradient of sampled labels' log-likelihood with
+respect to an atom's gate. For heads under the audit's gate, that is the audit's own `F`.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from strata.corpus import Window, tokens_sha256
+from strata.eval.runner import Runner, naming
+from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
+from strata.eval.store import Store, digest
+from strata.layers_strata import at_least_float32
+from strata.quotient.gradients import _sample, audit_key, audit_length, estimate_fisher, frozen, layer_calls
+from strata.quotient.modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms, localized
+from strata.quotient.modules.grams import Grams, Resampler
+
+L2, FISHER = "l2", "fisher"
+_POSITIONS_AT_ONCE = 64  # of heads' outputs, each as wide as the residual stream
+
+Coefficients = dict[int, torch.Tensor]  # for each layer, [1, tokens, its writer's inputs]
+
+
+def _gram(values: torch.Tensor) -> np.ndarray:
+    """Of `[positions, atoms]`."""
+    values = at_least_float32(values)
+    return (values.T @ values / len(values)).cpu().numpy()
+
+
+@dataclass(frozen=True, eq=False)
+class Meter:
+    """Measures the model as it is at the time of the call, so also under a change of its weights."""
+
+    dense: StrataScorer
+    atoms: Atoms
+    metric: str
+    windows: Sequence[Window]
+    bootstraps: int
+    seed: int
+    # Drawn once. Rounding can tip a draw to the next token, and would then pass for an effect of a change.
+    labels: dict[tuple[str, int], torch.Tensor] = field(default_factory=dict)
+
+    def _slices(self, seen: Coefficients) -> list[torch.Tensor]:
+        """For each layer, `[positions, atoms, width]`."""
+        rows = (seen[layer][0, self.atoms.first :].to(self.dense.model.device) for layer in self.atoms.layers)
+        return [self.atoms.by_atom(at_least_float32(own.detach())) for own in rows]
+
+    def _gated(self, tokens: torch.Tensor) -> Coefficients:
+        """The part of the coefficients that closing a gate takes away."""
+        model, seen = self.dense.model, Coefficients()
+        everywhere = np.ones((model.config.num_hidden_layers, model.config.kv_heads), bool)
+
+        def beyond_window(router: Any, args: tuple[Any, ...], output: torch.Tensor) -> None:
+            local = router.forward(args[0], args[1], localized(args[2], everywhere), None)
+            seen[router.layer_idx] = (at_least_float32(output) - local).transpose(1, 2).flatten(2)
+
+        with ExitStack() as hooks:
+            if self.atoms.gate == LOCAL_GATE:
+                for layer in self.atoms.layers:
+                    hooks.enter_context(model.model.layers[layer].self_attn.router.register_forward_hook(beyond_window))
+            else:
+                hooks.enter_context(self.atoms.hooked(model, seen.__setitem__))
+            layer_calls(model, tokens)
+        return seen
+
+    @torch.no_grad()
+    def _l2(self, tokens: torch.Tensor) -> np.ndarray:
+        model, slices = self.dense.model, self._slices(self._gated(tokens))
+        weights = (self.atoms.writer(model, layer).weight for layer in self.atoms.layers)
+        directions = [self.atoms.by_atom(weight.to(slices[0])) for weight in weights]  # [hidden, atoms, width]
+        if self.atoms.kind == NEURONS:  # one direction each, so the products factor
+            columns = directions[0][..., 0]
+            return _gram(slices[0][..., 0]) * (columns.T @ columns).cpu().numpy()
+        total = torch.zeros(len(self.atoms), len(self.atoms), dtype=torch.float64)
+        for blocks in zip(*(own.split(_POSITIONS_AT_ONCE) for own in slices), strict=True):
+            outputs = [torch.einsum("taw,haw->ath", c, v).flatten(1) for c, v in zip(blocks, directions, strict=True)]
+            stacked = torch.cat(outputs)
+            total += (stacked @ stacked.T).cpu()
+        return (total / len(slices[0])).numpy()
+
+    def _label_gradient(self, tokens: torch.Tensor, final: torch.Tensor) -> torch.Tensor:
+        model, name, gradients = self.dense.model, tokens_sha256(tokens), []
+        generator = torch.Generator().manual_seed(int(digest(self.seed, name)[:15], 16))
+        for index, rows in enumerate(final[0].split(LOGIT_BLOCK)):
+            block = rows.detach().requires_grad_()
+            (log_probs,) = log_probabilities(model.lm_head, model.model.norm(block))
+            if (name, index) not in self.labels:
+                self.labels[name, index] = _sample(log_probs, generator)
+            gradients += torch.autograd.grad(log_probs.gather(1, self.labels[name, index]).sum(), block)
+        return torch.cat(gradients)[None]
+
+    def _output_fisher(self, tokens: torch.Tensor) -> np.ndarray:
+        """As in the audit, each layer runs again on the way back, so memory holds one layer's activations."""
+        model, seen, products = self.dense.model, Coefficients(), Coefficients()
+        calls, final = layer_calls(model, tokens)
+        with torch.enable_grad(), self.atoms.hooked(model, seen.__setitem__):
+            gradient = self._label_gradient(tokens, final)
+            for layer in reversed(range(self.atoms.layers[0], len(calls))):
+                hidden_states = calls[layer][0].detach().requires_grad_()
+                output = model.model.layers[layer](hidden_states, **calls[layer][1])
+                own = [seen.pop(layer)] if layer in seen else []
+                gradient, *at_own = torch.autograd.grad(output, [hidden_states, *own], gradient.to(output.device))
+                if own:
+                    products[layer] = at_least_float32(own[0].detach()) * at_own[0]
+        return _gram(torch.cat([own.sum(-1) for own in self._slices(products)], dim=1))
+
+    def gram(self, window: Window, store: Store) -> np.ndarray:
+        if self.metric == FISHER and self.atoms.gate == LOCAL_GATE:
+            heads = self.atoms.mask(range(len(self.atoms)), self.dense.model.config.num_hidden_layers).ravel()
+            return estimate_fisher(self.dense, [window], Runner(store), self.seed)[np.ix_(heads, heads)]
+        tokens = window.tokens[: audit_length(self.dense.model.config, len(window.tokens))]
+        measure = self._l2 if self.metric == L2 else self._output_fisher
+        with naming(window.origin), frozen(self.dense.model):
+            if self.atoms.kind == NEURONS:  # tens of megabytes a document, too many to keep
+                return measure(tokens)
+            key = audit_key("gram", self.dense, tokens, self.atoms, self.metric, self.seed)
+            return store.remember(key, lambda: measure(tokens))
+
+    def _resampler(self) -> Resampler:
+        return Resampler(len(self.windows), self.bootstraps, self.seed)
+
+    def measure(self, runner: Runner, description: str) -> Grams:
+        grams = self._resampler()
+        runner.map(
+            lambda index: grams.add(self.gram(self.windows[index], runner.store)), len(self.windows), description
+        )
+        return grams.finish()
+
+    def measure_with_raw(self, progress: bool, description: str) -> tuple[Grams, Grams]:
+        """Without a store, and from the same passes the raw co-activation `E[c_i c_j]`. A head's `c` is a length."""
+        grams, raw = self._resampler(), self._resampler()
+
+        def job(index: int) -> None:
+            seen = Coefficients()
+            with self.atoms.hooked(self.dense.model, lambda layer, values: seen.update({layer: values.detach()})):
+                grams.add(self.gram(self.windows[index], Store()))
+            sizes = [own.norm(dim=-1) if self.atoms.kind == HEADS else own[..., 0] for own in self._slices(seen)]
+            raw.add(_gram(torch.cat(sizes, dim=1)))
+
+        Runner(progress=progress).map(job, len(self.windows), description)
+        return grams.finish(), raw.finish()
