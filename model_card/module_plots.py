@@ -43,7 +43,7 @@ def draw_couplings(result: Modules, coupling: np.ndarray, modules: list[np.ndarr
     from matplotlib.figure import Figure
 
     inside, sizes = np.concatenate([*modules, np.empty(0, int)]), [len(module) for module in modules]
-    panels = {f"All, with {len(modules)} modules": np.concatenate([inside, np.setdiff1d(range(len(coupling)), inside)])}
+    panels = {"All, ordered by module": np.concatenate([inside, np.setdiff1d(range(len(coupling)), inside)])}
     if 0 < len(inside) < len(coupling):
         panels[f"The {len(inside):,} in modules"] = inside
     figure = Figure(figsize=(5.5 * len(panels), 5), layout="constrained")

@@ -87,10 +87,9 @@ def prepare_modules(model: str | Path, options: ModulesOptions) -> Inputs:
     check_plan_weights(options.plan, plan.selection, subject.weights, tensors_of(loaded))
 
     counts = {"find modules": (len(windows), options.documents), "ablate": (len(held_out), options.causal_documents)}
-    notes = [
-        note.replace("verdict", "result").replace("Confirm", "Run it")
-        for note in text_notes(options.text, maker, counts)
-    ]
+    notes = text_notes(options.text, maker, counts)
+    if options.data is None:  # in place of the note on a verdict, since there is none
+        notes[0] = f"These modules speak only for {options.text.name}. Give your own text with --data."
     causal_text = other_part(options.text, options.causal_data, None, None) or options.text
     facts = provenance(describe_source(source), subject.weights, plan, device) | {
         "seed": options.seed,

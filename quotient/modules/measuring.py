@@ -5,8 +5,9 @@ respect to an atom's gate. For heads under the audit's gate, that is the audit's
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,14 @@ _POSITIONS_AT_ONCE = 64  # of heads' outputs, each as wide as the residual strea
 Coefficients = dict[int, torch.Tensor]  # for each layer, [1, tokens, its writer's inputs]
 
 
+class _SeenEnoughError(Exception):
+    """Ends a pass after the last layer of atoms."""
+
+
+def _stop(*_: object) -> None:
+    raise _SeenEnoughError
+
+
 def _gram(values: torch.Tensor) -> np.ndarray:
     """Of `[positions, atoms]`."""
     values = at_least_float32(values)
@@ -35,7 +44,7 @@ def _gram(values: torch.Tensor) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Meter:
-    """Measures the model as it is at the time of the call, so also under a change of its weights."""
+    """Each `measure` takes the model as it is at the time of the call, so also under a change of its weights."""
 
     dense: StrataScorer
     atoms: Atoms
@@ -60,7 +69,8 @@ class Meter:
             local = router.forward(args[0], args[1], localized(args[2], everywhere), None)
             seen[router.layer_idx] = (at_least_float32(output) - local).transpose(1, 2).flatten(2)
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, suppress(_SeenEnoughError):
+            hooks.enter_context(model.model.layers[self.atoms.layers[-1]].register_forward_hook(_stop))
             if self.atoms.gate == LOCAL_GATE:
                 for layer in self.atoms.layers:
                     hooks.enter_context(model.model.layers[layer].self_attn.router.register_forward_hook(beyond_window))
@@ -69,14 +79,19 @@ class Meter:
             layer_calls(model, tokens)
         return seen
 
+    @cached_property
+    def _overlaps(self) -> np.ndarray:
+        """`<v_i, v_j>` of neurons."""
+        columns = at_least_float32(self.atoms.writer(self.dense.model, self.atoms.layers[0]).weight)
+        return (columns.T @ columns).cpu().numpy()
+
     @torch.no_grad()
     def _l2(self, tokens: torch.Tensor) -> np.ndarray:
-        model, slices = self.dense.model, self._slices(self._gated(tokens))
-        weights = (self.atoms.writer(model, layer).weight for layer in self.atoms.layers)
-        directions = [self.atoms.by_atom(weight.to(slices[0])) for weight in weights]  # [hidden, atoms, width]
+        slices = self._slices(self._gated(tokens))
         if self.atoms.kind == NEURONS:  # one direction each, so the products factor
-            columns = directions[0][..., 0]
-            return _gram(slices[0][..., 0]) * (columns.T @ columns).cpu().numpy()
+            return _gram(slices[0][..., 0]) * self._overlaps
+        weights = (self.atoms.writer(self.dense.model, layer).weight for layer in self.atoms.layers)
+        directions = [self.atoms.by_atom(weight.to(slices[0])) for weight in weights]  # [hidden, atoms, width]
         total = torch.zeros(len(self.atoms), len(self.atoms), dtype=torch.float64)
         for blocks in zip(*(own.split(_POSITIONS_AT_ONCE) for own in slices), strict=True):
             outputs = [torch.einsum("taw,haw->ath", c, v).flatten(1) for c, v in zip(blocks, directions, strict=True)]
@@ -126,20 +141,18 @@ class Meter:
         return Resampler(len(self.windows), self.bootstraps, self.seed)
 
     def measure(self, runner: Runner, description: str) -> Grams:
-        grams = self._resampler()
-        runner.map(
-            lambda index: grams.add(self.gram(self.windows[index], runner.store)), len(self.windows), description
-        )
+        grams, fresh = self._resampler(), replace(self)  # a copy has no overlaps of earlier weights
+        runner.map(lambda i: grams.add(fresh.gram(self.windows[i], runner.store)), len(self.windows), description)
         return grams.finish()
 
     def measure_with_raw(self, progress: bool, description: str) -> tuple[Grams, Grams]:
         """Without a store, and from the same passes the raw co-activation `E[c_i c_j]`. A head's `c` is a length."""
-        grams, raw = self._resampler(), self._resampler()
+        grams, raw, fresh = self._resampler(), self._resampler(), replace(self)
 
         def job(index: int) -> None:
             seen = Coefficients()
             with self.atoms.hooked(self.dense.model, lambda layer, values: seen.update({layer: values.detach()})):
-                grams.add(self.gram(self.windows[index], Store()))
+                grams.add(fresh.gram(self.windows[index], Store()))
             sizes = [own.norm(dim=-1) if self.atoms.kind == HEADS else own[..., 0] for own in self._slices(seen)]
             raw.add(_gram(torch.cat(sizes, dim=1)))
 
