@@ -1,6 +1,6 @@
 """GPT-2's shape and tokenizer with fresh weights, for `strata modules` to find nothing in.
 
-    python benchmarks/untrained_gpt2.py gpt2-untrained
+python benchmarks/untrained_gpt2.py gpt2-untrained
 """
 
 from pathlib import Path
