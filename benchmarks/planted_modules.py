@@ -26,22 +26,27 @@ CASES = {
     "Pure noise, 24 atoms": ((), 24, 0.0, 0),
     "Pure noise, 144 atoms": ((), 144, 0.0, 0),
 }
+VARIANTS = {
+    "Defaults": Settings(),
+    "`--significance 1`": Settings(significance=1),
+    "`--max-share 1`": Settings(max_share=1),
+}
 
 
 def main(seeds: int = 40, documents: int = 32) -> None:
-    """Print the runs that came out exactly right, with the test against noise and without it."""
-    print("| Case | Exactly right | Without the test against noise |\n|---|---|---|")
+    """Print the runs that came out exactly right: by default, with no test against noise, and with no size limit."""
+    print(f"| Right, of {seeds} | {' | '.join(VARIANTS)} |\n|---|---|---|---|")
     for name, (sizes, loose, strength, duplicates) in CASES.items():
-        right = np.zeros(2, int)
+        right = np.zeros(len(VARIANTS), int)
         for seed in range(seeds):
             values, truth = planted_atoms(sizes, loose, strength, documents, seed=seed)
             if duplicates:
                 values, truth = with_near_duplicates(values, truth, duplicates, seed=seed)
             grams = grams_of(values, seed=seed)
-            for column, settings in enumerate((Settings(), Settings(significance=1))):
+            for column, settings in enumerate(VARIANTS.values()):
                 agreement = compare_partitions(truth, find_partition(grams, settings, seed).labels)
                 right[column] += agreement.both_empty or bool(agreement.exact_recovery)
-        print(f"| {name} | {right[0]} of {seeds} | {right[1]} of {seeds} |", flush=True)
+        print(f"| {name} | {' | '.join(map(str, right))} |", flush=True)
 
 
 if __name__ == "__main__":
