@@ -83,7 +83,7 @@ def layer_calls(
     return calls, final[0]
 
 
-def _sample(log_probs: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def sample_labels(log_probs: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """One label a row, `[rows, 1]`. Faster than `multinomial`, and a seed draws the same numbers on any device."""
     cumulative = log_probs.detach().exp().cumsum(-1)
     draws = torch.rand(len(cumulative), 1, generator=generator).to(cumulative) * cumulative[:, -1:]
@@ -136,7 +136,7 @@ def flip_gradients(
 
 def gate_gradients(model: StrataForCausalLM, tokens: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """`a[h, t]` for one window, around the all-global model."""
-    return flip_gradients(model, tokens, lambda log_probs, _: _sample(log_probs, generator))
+    return flip_gradients(model, tokens, lambda log_probs, _: sample_labels(log_probs, generator))
 
 
 def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runner, seed: int = 0) -> np.ndarray:

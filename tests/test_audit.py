@@ -44,7 +44,7 @@ def true_kl(model, ids, heads):
 @pytest.mark.parametrize("positions", ["learned", "rotary"])
 def test_gate_gradients_equal_autograd_through_real_gates(monkeypatch, positions):
     model, tokens = tiny_model(position_embedding=positions), random_ids(300)
-    monkeypatch.setattr(gradients, "_sample", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
+    monkeypatch.setattr(gradients, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
     found = gradients.gate_gradients(model, tokens, torch.Generator())
     assert model.config.head_modes == MIXED
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
@@ -63,7 +63,7 @@ def test_gate_gradients_equal_autograd_through_real_gates(monkeypatch, positions
 
 def test_labels_are_drawn_from_the_models_distribution():
     probabilities = torch.tensor([0.1, 0.0, 0.6, 0.3])
-    labels = gradients._sample(probabilities.log().expand(20000, -1), torch.Generator().manual_seed(0))
+    labels = gradients.sample_labels(probabilities.log().expand(20000, -1), torch.Generator().manual_seed(0))
     assert_same(labels[:, 0].bincount() / 20000, probabilities, 0.01)
 
 

@@ -99,6 +99,13 @@ def test_an_audit_leaves_out_the_compression_and_a_search_measures_it(compressed
     assert points[0].ratio != points[1].ratio
 
 
+@pytest.mark.parametrize("options", [{"metric": "l2"}, {"atoms": "neurons"}])
+def test_modules_are_those_of_the_uncompressed_model(compressed, localized, options):
+    options = options | {"data": texts(8), "causal_documents": 0, "store": False}
+    first, second = (strata.find_modules(model, **options) for model in (compressed, localized))
+    assert first.eigenvalues == second.eigenvalues != []
+
+
 def test_a_plan_carries_the_settings_to_convert_and_confirm(command, source, compressed, fresh):
     assert command("convert", source, "--plan", compressed / "plan.json", "--out", "again")[0] == 0
     ids, models = random_ids(1, 40), map(AutoModelForCausalLM.from_pretrained, ("again", compressed))

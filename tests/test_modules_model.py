@@ -73,7 +73,7 @@ def test_l2_is_the_mean_product_of_what_the_atoms_write(kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS[:3], ids=str)
 def test_fisher_equals_autograd_through_real_gates(kind, monkeypatch):
-    monkeypatch.setattr(measuring, "_sample", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
+    monkeypatch.setattr(measuring, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
     monkeypatch.setattr(measuring, "LOGIT_BLOCK", 7)
     meter = meter_for(model := biased_model(), *kind, "fisher")
     gates = torch.ones(len(meter.atoms), 30, dtype=torch.float64, requires_grad=True)

@@ -18,7 +18,7 @@ from strata.eval.runner import Runner, naming
 from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
 from strata.eval.store import Store, digest
 from strata.layers_strata import at_least_float32
-from strata.quotient.gradients import _sample, audit_key, audit_length, estimate_fisher, frozen, layer_calls
+from strata.quotient.gradients import sample_labels, audit_key, audit_length, estimate_fisher, frozen, layer_calls
 from strata.quotient.modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms, localized
 from strata.quotient.modules.grams import Grams, Resampler
 
@@ -106,7 +106,7 @@ class Meter:
             block = rows.detach().requires_grad_()
             (log_probs,) = log_probabilities(model.lm_head, model.model.norm(block))
             if (name, index) not in self.labels:
-                self.labels[name, index] = _sample(log_probs, generator)
+                self.labels[name, index] = sample_labels(log_probs, generator)
             gradients += torch.autograd.grad(log_probs.gather(1, self.labels[name, index]).sum(), block)
         return torch.cat(gradients)[None]
 
