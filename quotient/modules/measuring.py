@@ -18,7 +18,7 @@ from strata.eval.runner import Runner, naming
 from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
 from strata.eval.store import Store, digest
 from strata.layers_strata import at_least_float32
-from strata.quotient.gradients import sample_labels, audit_key, audit_length, estimate_fisher, frozen, layer_calls
+from strata.quotient.gradients import audit_key, audit_length, estimate_fisher, frozen, layer_calls, sample_labels
 from strata.quotient.modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms, localized
 from strata.quotient.modules.grams import Grams, Resampler
 
