@@ -131,11 +131,12 @@ def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
 
     # The sinks, the packed tokens and the exact ones. A query sees a key from `near` tokens back, up to `far`.
     exact, packed = exact_window(job, is_local), packed_window(job, is_local)
+    sinks = job.sinks if is_local or job.key_bits else 0  # or they would change the rounding of a dense model
     for turn in range((0 if job.threshold else 3) if tokens else 6, 6):
         is_sinks, is_packed, weighs = turn % 3 == 0, turn % 3 == 1, turn >= 3
         near, far = (0, job.reach) if is_sinks else (exact, exact + packed) if is_packed else (0, exact)
-        begin, stop = 0 if is_sinks else max(start + token - far + 1, job.sinks), start + token + tokens - near
-        stop = min(stop, job.sinks) if is_sinks else stop if near < far else begin
+        begin, stop = 0 if is_sinks else max(start + token - far + 1, sinks), start + token + tokens - near
+        stop = min(stop, sinks) if is_sinks else stop if near < far else begin
         for low in range(begin, stop, _KEYS):
             high = min(low + _KEYS, stop)
             if is_packed:

@@ -180,6 +180,13 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch):
     assert set(counts) == {3}
 
 
+def test_a_dense_pass_is_the_same_to_the_bit_under_any_window():
+    """The store keeps one dense score for all windows and sinks."""
+    ids, changes = random_ids(1, 150), [{}, {"sink_tokens": 1}, {"local_window": 7}]
+    first, *others = (busy_model(**change).set_head_modes(None)(ids).logits for change in changes)
+    assert all(torch.equal(first, other) for other in others)
+
+
 def test_two_threads_generate_at_once():
     model, prompts, start = busy_model(), [random_ids(2, 30, seed=seed) for seed in range(2)], threading.Barrier(2)
 
