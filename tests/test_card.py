@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shutil
+from dataclasses import MISSING, fields
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata import StrataError
+from strata.eval.kv import KVResult
 from strata.eval.stored_report import read_report
 
 RELEASE = "nur-dev/strata-headquotient-q25"
@@ -134,7 +136,8 @@ def test_a_later_confirmation_gets_on_the_card_only_if_it_is_of_this_model(relea
 def test_the_published_reports_open_whole():
     paths = list(Path(__file__).parents[1].glob("docs/reports/*/report.json"))
     assert paths
+    defaults = {field.name: field.default for field in fields(KVResult) if field.default is not MISSING}
     for path in paths:
         stored = json.loads(path.read_text())
-        stored["kv"].setdefault("graph_node_bytes", 0)  # a report may lack a key that has a default
+        stored["kv"] = defaults | stored["kv"]  # a report may lack a key that has a default
         assert json.loads(json.dumps(read_report(path).to_dict())) == stored
