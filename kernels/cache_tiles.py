@@ -20,8 +20,11 @@ def _scale(builder: ir.IRBuilder, row: Value, size: Value) -> Value:
     return scale_at(builder, builder.add(row, builder.sub(size, I64(SCALE_BYTES))))
 
 
-def packed_score_tile(queries: int, bits: int) -> Any:
-    """`out[q, k] = inputs[q, :depth] . key k` for `count` rows of `size` bytes. It writes whole tiles."""
+def packed_score_tile(queries: int, bits: int, run: int) -> Any:
+    """`out[q, k] = inputs[q, :depth] . key k` for `count` rows of `size` bytes. It writes whole tiles.
+
+    `depth` is a multiple of `run` vectors.
+    """
 
     @primitive(VOID, FLOATS, INT, FLOATS, INT, INT, INT, FLOATS, INT, INT)
     def tile(
@@ -44,7 +47,7 @@ def packed_score_tile(queries: int, bits: int) -> Any:
                 key = builder.select(builder.icmp_signed("<", key, last), key, last)
                 rows.append(Codes(builder, row := builder.add(first, builder.mul(key, size)), levels, bits))
                 scales = builder.insert_element(scales, _scale(builder, row, size), I32(place))
-            products = dot_products(builder, spaced(inputs, stride, queries), rows, depth)
+            products = dot_products(builder, spaced(inputs, stride, queries), rows, depth, run=run)
             for line, (totals,) in zip(spaced(out, out_stride, queries), products, strict=True):
                 (line + start).store(builder.fmul(totals, scales))
 
@@ -66,7 +69,7 @@ def _add_listed(
     with rolled(builder, count) as index:
         number, later = (builder.load(builder.gep(listed, [builder.add(index, I64(gap))])) for gap in (0, AHEAD))
         row, scale = find(number, later)
-        given = [(row + vector * LANES).load(LANES) for vector in range(vectors)]
+        given = row.load_run(LANES, vectors)
         for variables, line in zip(sums, weights, strict=True):
             weight = (line + number).load()
             factor = splat(builder, weight if scale is None else builder.fmul(weight, scale))

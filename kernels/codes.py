@@ -1,6 +1,7 @@
 """Packed rows in kernels: their codes, lowest bits first, and then a bfloat16 scale. A code's top bit is its sign.
 
 Addresses of rows are plain integers. A table holds the level of each code, repeated until it fills a vector.
+That of 8 bits goes on with four planes: the first byte of each positive level, the second byte of each, and so on.
 """
 
 from dataclasses import dataclass, replace
@@ -37,10 +38,15 @@ SCALE_BYTES = 2
 _HAS_512 = LANES == 16 and "avx512f" in FEATURES
 # The largest table that is quicker to search in registers than in memory.
 _IN_REGISTERS = 128 if _HAS_512 else 16 if LANES == 8 and "avx2" in FEATURES else 0
+HAS_BYTE_LOOKUP = _HAS_512 and "avx512vbmi" in FEATURES
+_BYTES, _PAIRS = ir.VectorType(I8, 64), ir.VectorType(I16, 32)
 
 
 def table(levels: torch.Tensor) -> torch.Tensor:
-    return levels.repeat(max(LANES // len(levels), 1))
+    if len(levels) < 256:
+        return levels.repeat(max(LANES // len(levels), 1))
+    planes = levels[:128].view(torch.uint8).view(128, 4).T.flatten()
+    return torch.cat([levels, planes.view(torch.float32)])
 
 
 def _read(builder: ir.IRBuilder, address: Value, kind: ir.Type) -> Value:
@@ -61,6 +67,30 @@ def _permute(builder: ir.IRBuilder, levels: Memory, size: int, codes: Value) -> 
         return call(builder, name, WIDE, levels.load(LANES), codes, (levels + LANES).load(LANES))
     low, high = (_permute(builder, levels + first, size // 2, codes) for first in (0, size // 2))
     return builder.select(_has_bit(builder, codes, size // 2), high, low)
+
+
+def _interleave(builder: ir.IRBuilder, low: Value, high: Value, kind: ir.Type) -> list[Value]:
+    """Join two vectors' lanes to wider ones: from the first half of every 128 bits, and from the second."""
+    lanes = low.type.count
+    halves = (
+        [block + lane for block in range(first, lanes, lanes // 4) for lane in range(lanes // 8)]
+        for first in (0, lanes // 8)
+    )
+    picks = ([lane + other for lane in half for other in (0, lanes)] for half in halves)
+    return [builder.bitcast(shuffle(builder, low, high, pick), kind) for pick in picks]
+
+
+def _look_up_bytes(builder: ir.IRBuilder, levels: Memory, address: Value) -> list[Value]:
+    """The levels of 64 codes of 8 bits, a plane at a time. That takes half the instructions of `_permute`."""
+    words = _read(builder, address, WORDS)
+    undone = [4 * (word % 4) + word // 4 for word in range(16)]  # the order that interleaving twice takes back
+    codes, planes = builder.bitcast(shuffle(builder, words, words, undone), _BYTES), []
+    for first in range(256, 384, 32):
+        low, high = (builder.bitcast((levels + (first + half)).load(LANES), _BYTES) for half in (0, LANES))
+        planes.append(call(builder, "llvm.x86.avx512.vpermi2var.qi.512", _BYTES, low, codes, high))
+    planes[3] = builder.or_(planes[3], builder.and_(codes, _BYTES(-128)))
+    lows, highs = (_interleave(builder, *planes[first : first + 2], _PAIRS) for first in (0, 2))
+    return [vector for pair in zip(lows, highs, strict=True) for vector in _interleave(builder, *pair, WIDE)]
 
 
 @dataclass(frozen=True)
@@ -116,6 +146,11 @@ class Codes:
             return levels
         signs = builder.and_(codes, WORDS(-(2**31)))  # only the positive half of the table was searched
         return builder.bitcast(builder.or_(builder.bitcast(levels, WORDS), signs), WIDE)
+
+    def load_run(self, lanes: int, vectors: int) -> list[Value]:
+        if HAS_BYTE_LOOKUP and (self.bits, vectors) == (8, 4):
+            return _look_up_bytes(self.builder, self.levels, self.builder.add(self.row, self.channel))
+        return [(self + vector * lanes).load(lanes) for vector in range(vectors)]
 
 
 @primitive(FLOAT, INT)

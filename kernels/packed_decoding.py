@@ -4,15 +4,15 @@ from typing import Any
 
 from strata.kernels.cache_tiles import packed_listed_tile, packed_score_tile
 from strata.kernels.chunks import STRIDE, begin_chunk, find_partial, find_scores, list_rows, soften, span
-from strata.kernels.codes import WIDTHS, row_bytes, value_at
+from strata.kernels.codes import HAS_BYTE_LOOKUP, WIDTHS, row_bytes, value_at
 from strata.kernels.compiling import helper
 from strata.kernels.heads import find_head, find_packed, packed_count, packed_window, read_attention
 from strata.kernels.machine import LANES
 from strata.kernels.pointers import Pointer, integers_in
 
 
-def _key_reader(bits: int) -> Any:
-    three, two, one = (packed_score_tile(queries, bits) for queries in (3, 2, 1))
+def _key_reader(bits: int, run: int = 1) -> Any:
+    three, two, one = (packed_score_tile(queries, bits, run) for queries in (3, 2, 1))
 
     @helper
     def score(out: Pointer, queries: Pointer, group: int, rows: int, levels: Pointer, depth: int, count: int) -> None:
@@ -65,6 +65,7 @@ def _value_reader(bits: int) -> Any:
 
 
 _score_three_bits, _score_four_bits, _score_eight_bits = map(_key_reader, WIDTHS)
+_score_by_bytes = _key_reader(8, run=4) if HAS_BYTE_LOOKUP else _score_eight_bits
 _add_three_bits, _add_four_bits, _add_eight_bits = map(_value_reader, WIDTHS)
 
 
@@ -83,6 +84,8 @@ def attend_packed_chunk(arguments: int, layer: Any, task: int, scratch: Pointer,
             _score_three_bits(scores, queries, group, keys, job.key_levels, depth, count)
         elif job.key_bits == 4:
             _score_four_bits(scores, queries, group, keys, job.key_levels, depth, count)
+        elif depth % (4 * LANES) == 0:
+            _score_by_bytes(scores, queries, group, keys, job.key_levels, depth, count)
         else:
             _score_eight_bits(scores, queries, group, keys, job.key_levels, depth, count)
         begin_chunk(job, pair, chunk, scores, count)

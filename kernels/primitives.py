@@ -89,6 +89,10 @@ class Memory:
         halves = builder.load(self._as(shaped(I16, lanes)), align=2)
         return builder.bitcast(builder.shl(builder.zext(halves, words), words(16)), floats)
 
+    def load_run(self, lanes: int, vectors: int) -> list[Value]:
+        """So many vectors, one after the other."""
+        return [(self + vector * lanes).load(lanes) for vector in range(vectors)]
+
     def store(self, value: Value) -> None:
         """Only single values can be narrowed to bfloat16."""
         if self.itemsize == 2:

@@ -47,18 +47,19 @@ def dot_products(
     rows: Sequence[Any],
     depth: Value,
     on_vector: Callable[[Value], None] | None = None,
+    run: int = 1,
 ) -> list[list[Value]]:
-    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `LANES`."""
+    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `run` vectors."""
     sums = [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in rows] for _ in inputs]
-    with rolled(builder, builder.udiv(depth, I64(LANES))) as index:
+    with rolled(builder, builder.udiv(depth, I64(run * LANES))) as index:
         if on_vector is not None:
             on_vector(index)
-        column = builder.mul(index, I64(LANES))
-        given = [(memory + column).load(LANES) for memory in inputs]
+        column = builder.mul(index, I64(run * LANES))
+        given = [(memory + column).load_run(LANES, run) for memory in inputs]
         for row, memory in enumerate(rows):
-            weights = (memory + column).load(LANES)
-            for variables, vector in zip(sums, given, strict=True):
-                add_to(builder, variables[row], weights, vector)
+            for place, weights in enumerate((memory + column).load_run(LANES, run)):
+                for variables, vectors in zip(sums, given, strict=True):
+                    add_to(builder, variables[row], weights, vectors[place])
     return [
         [
             _four_totals(builder, [builder.load(own) for own in variables[row : row + 4]])
@@ -151,7 +152,7 @@ def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
         }
         with rolled(builder, depth) as index:
             line, column = matrix + builder.mul(index, stride), factors + builder.mul(index, depth_step)
-            given = [(line + vector * LANES).load(LANES) for vector in range(vectors)]
+            given = line.load_run(LANES, vectors)
             for row in range(rows):
                 factor = splat(builder, (column + builder.mul(row_step, I64(row))).load())
                 for vector in range(vectors):
