@@ -13,7 +13,8 @@ from strata.kernels.tiles import add_to, dot_products, rolled, spaced
 from strata.kernels.vectors import splat
 
 KEYS = 4  # of a tile
-AHEAD = 16  # rows; so many more must be listed past the last
+AHEAD = 32  # rows; so many more must be listed past the last
+_KEYS_AHEAD = 2048  # bytes
 
 
 def _scale(builder: ir.IRBuilder, row: Value, size: Value) -> Value:
@@ -21,7 +22,7 @@ def _scale(builder: ir.IRBuilder, row: Value, size: Value) -> Value:
 
 
 def packed_score_tile(queries: int, bits: int, run: int) -> Any:
-    """`out[q, k] = inputs[q, :depth] . key k` for `count` rows of `size` bytes. It writes whole tiles.
+    """`out[q, k] = inputs[q, :depth] . key k` for `count` rows of `size` bytes. It writes at least one whole tile.
 
     `depth` is a multiple of `run` vectors.
     """
@@ -39,14 +40,19 @@ def packed_score_tile(queries: int, bits: int, run: int) -> Any:
         depth: Value,
         count: Value,
     ) -> None:
-        last = builder.sub(count, I64(1))
+        def smaller(one: Value, other: Value) -> Value:
+            return builder.select(builder.icmp_signed("<", one, other), one, other)
+
+        # No tile reads past the last row: the last one overlaps the one before, or repeats a row if it is the only one.
+        last, final = builder.sub(count, I64(1)), builder.sub(count, smaller(count, I64(KEYS)))
+        offsets = [builder.mul(smaller(I64(place), last), size) for place in range(KEYS)]
         with rolled(builder, builder.udiv(builder.add(last, I64(KEYS)), I64(KEYS))) as index:
-            start, rows, scales = builder.mul(index, I64(KEYS)), [], ir.VectorType(F32, KEYS)(None)
-            for place in range(KEYS):
-                key = builder.add(start, I64(place))
-                key = builder.select(builder.icmp_signed("<", key, last), key, last)
-                rows.append(Codes(builder, row := builder.add(first, builder.mul(key, size)), levels, bits))
+            start, rows, scales = smaller(builder.mul(index, I64(KEYS)), final), [], ir.VectorType(F32, KEYS)(None)
+            base = builder.add(first, builder.mul(start, size))
+            for place, offset in enumerate(offsets):
+                rows.append(Codes(builder, row := builder.add(base, offset), levels, bits))
                 scales = builder.insert_element(scales, _scale(builder, row, size), I32(place))
+                rows[-1].prefetch(I64(_KEYS_AHEAD))
             products = dot_products(builder, spaced(inputs, stride, queries), rows, depth, run=run)
             for line, (totals,) in zip(spaced(out, out_stride, queries), products, strict=True):
                 (line + start).store(builder.fmul(totals, scales))
@@ -124,6 +130,7 @@ def packed_listed_tile(queries: int, vectors: int, bits: int) -> Any:
     ) -> None:
         def find(number: Value, later: Value) -> tuple[Codes, Value]:
             row = builder.add(first, builder.mul(number, size))
+            Codes(builder, builder.add(first, builder.mul(later, size)), levels, bits).prefetch(I64(0))
             return Codes(builder, row, levels, bits, channel), _scale(builder, row, size)
 
         lines = spaced(weights, weight_stride, queries)

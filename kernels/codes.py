@@ -85,9 +85,11 @@ def _look_up_bytes(builder: ir.IRBuilder, levels: Memory, address: Value) -> lis
     words = _read(builder, address, WORDS)
     undone = [4 * (word % 4) + word // 4 for word in range(16)]  # the order that interleaving twice takes back
     codes, planes = builder.bitcast(shuffle(builder, words, words, undone), _BYTES), []
+    is_high = builder.icmp_unsigned("!=", builder.and_(codes, _BYTES(64)), _BYTES(0))
     for first in range(256, 384, 32):
-        low, high = (builder.bitcast((levels + (first + half)).load(LANES), _BYTES) for half in (0, LANES))
-        planes.append(call(builder, "llvm.x86.avx512.vpermi2var.qi.512", _BYTES, low, codes, high))
+        halves = (builder.bitcast((levels + (first + half)).load(LANES), _BYTES) for half in (LANES, 0))
+        found = (call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, half, codes) for half in halves)
+        planes.append(builder.select(is_high, *found))
     planes[3] = builder.or_(planes[3], builder.and_(codes, _BYTES(-128)))
     lows, highs = (_interleave(builder, *planes[first : first + 2], _PAIRS) for first in (0, 2))
     return [vector for pair in zip(lows, highs, strict=True) for vector in _interleave(builder, *pair, WIDE)]
@@ -146,6 +148,9 @@ class Codes:
             return levels
         signs = builder.and_(codes, WORDS(-(2**31)))  # only the positive half of the table was searched
         return builder.bitcast(builder.or_(builder.bitcast(levels, WORDS), signs), WIDE)
+
+    def prefetch(self, distance: Value) -> None:
+        Memory(self.builder, self.builder.inttoptr(self.row, I8.as_pointer()), 1).prefetch(distance)
 
     def load_run(self, lanes: int, vectors: int) -> list[Value]:
         if HAS_BYTE_LOOKUP and (self.bits, vectors) == (8, 4):
