@@ -91,7 +91,7 @@ def _look_up_bytes(builder: ir.IRBuilder, levels: Memory, address: Value) -> lis
         found = (call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, half, codes) for half in halves)
         planes.append(builder.select(is_high, *found))
     planes[3] = builder.or_(planes[3], builder.and_(codes, _BYTES(-128)))
-    lows, highs = (_interleave(builder, *planes[first : first + 2], _PAIRS) for first in (0, 2))
+    lows, highs = (_interleave(builder, planes[first], planes[first + 1], _PAIRS) for first in (0, 2))
     return [vector for pair in zip(lows, highs, strict=True) for vector in _interleave(builder, *pair, WIDE)]
 
 

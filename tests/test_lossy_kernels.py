@@ -70,6 +70,23 @@ def test_a_long_cache_is_read_in_chunks_under_the_final_peak(bits, tau):
     assert_reads_a_cache_as_plain_torch(model, *left_pad([random_ids(2200), random_ids(1040), random_ids(3)]))
 
 
+@pytest.mark.parametrize("head_dim", [64, 80, 128])
+@pytest.mark.parametrize("packed", [1, 3, 4, 5, 300])
+def test_every_code_of_8_bits_is_read_as_its_level(head_dim, packed):
+    """Real vectors hardly ever reach the outer levels."""
+    model = busy_model(local_window=400, sink_tokens=0, head_dim=head_dim, **ONE_LAYER).set_compression(8, 8, 1)
+    ids, cache = random_ids(1, packed + 1), model.new_cache()
+    model(ids[:, :-1], cache=cache)
+    for is_local in (False, True):
+        for rows in cache.layers[0].stores(is_local)[1].states:
+            rows[..., :-2].random_(256, generator=torch.Generator().manual_seed(packed))
+    with model.using_plain_torch():
+        expected = model(ids[:, -1:], cache=copy.deepcopy(cache)).logits
+    with counting_passes() as passes:
+        assert_same(model(ids[:, -1:], cache=cache).logits, expected, 2e-4)
+    assert passes
+
+
 @pytest.mark.parametrize("bits", BITS)
 def test_bfloat16_does_as_well_as_torchs(bits):
     model = with_centers(busy_model(torch.bfloat16, local_window=50, head_dim=72, **ONE_LAYER))
