@@ -21,7 +21,10 @@ from strata.eval.speed.variants import DENSE, PLAIN, make_variants
 
 @torch.no_grad()
 def main(source: str, plans: list[Path], prefix: int = 8160, batch: int = 16, new_tokens: int = 32) -> None:
-    """Print each model's median call of `forward`, and its gain over the dense model's call of the same turn."""
+    """Print each model's median call of `forward`, and its gain in the same turn.
+
+    That is over the dense model, or for a step of compression over the model without it.
+    """
     model = load_converted(open_source(source), torch.float32).model
     named = {plan.stem: read_plan(plan, model.config) for plan in plans}
     variants = [v for v in make_variants(model, None, named, prefix + new_tokens) if v.name != PLAIN]
@@ -35,10 +38,12 @@ def main(source: str, plans: list[Path], prefix: int = 8160, batch: int = 16, ne
                 start = time.perf_counter()
                 model(tokens, cache=cache)
                 times[variant.name].append(time.perf_counter() - start)
-    print("| Model | Median step | Gain (quartiles) |\n|---|---|---|")
-    for name, own in times.items():
-        low, middle, high = statistics.quantiles(dense / step for dense, step in zip(times[DENSE], own, strict=True))
-        print(f"| {name} | {statistics.median(own) * 1e3:.0f} ms | {middle:.2f} ({low:.2f} to {high:.2f}) |")
+    print("| Model | Median step | Over | Gain (quartiles) |\n|---|---|---|---|")
+    for variant in variants:
+        own, base = times[variant.name], variant.uncompressed or DENSE
+        low, middle, high = statistics.quantiles(other / step for other, step in zip(times[base], own, strict=True))
+        gain = f"{middle:.2f} ({low:.2f} to {high:.2f})"
+        print(f"| {variant.name} | {statistics.median(own) * 1e3:.0f} ms | {base} | {gain} |")
 
 
 if __name__ == "__main__":
