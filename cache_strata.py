@@ -13,7 +13,7 @@ from .errors_strata import StrataError
 from .layout_strata import HeadLayout
 from .memory_strata import Memories
 from .step_strata import Step
-from .storage_strata import RingStore, Store
+from .storage_strata import Form, RingStore, Store
 
 # Tokens of a recorded prompt that can be taken back when the caller does not say how many are drafts.
 PROMPT_ROLLBACK = 32
@@ -42,15 +42,13 @@ def _make_stores(layout: HeadLayout, is_local: bool, context: int, reserved: int
     return stores
 
 
-def store_forms(
-    layout: HeadLayout, tokens: int, head_dim: int, dtype: torch.dtype
-) -> list[tuple[int, torch.dtype, list[int]]]:
-    """For the exact and any packed store: how many of `tokens` reach it, its dtype, and a key's and a value's size."""
-    forms = [(tokens, dtype, [head_dim, head_dim])]
+def store_forms(layout: HeadLayout, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
+    """For the exact and any packed store: how many of `tokens` reach it, and the forms of its keys and values."""
+    tiers = [(tokens, [exact, exact])]
     if (packing := layout.packing) is not None:
-        sizes = [row_bytes(head_dim, bits) for bits in (packing.key_bits, packing.value_bits)]
-        forms.append((max(tokens - layout.lag, 0), torch.uint8, sizes))
-    return forms
+        sizes = [row_bytes(exact.size, bits) for bits in (packing.key_bits, packing.value_bits)]
+        tiers.append((max(tokens - layout.lag, 0), [exact._replace(size=size, dtype=torch.uint8) for size in sizes]))
+    return tiers
 
 
 class StrataCacheLayer(CacheLayerMixin):

@@ -14,7 +14,7 @@ from .cache_strata import StrataCacheLayer
 from .codec_strata import Codec, Coder
 from .layout_strata import is_visible
 from .step_strata import FixedStep, Step
-from .storage_strata import RingStore, States, Store
+from .storage_strata import RingStore, States, Store, forms_of
 
 PIECE = 1024  # packed tokens that are expanded at once
 
@@ -89,7 +89,7 @@ def _packed_part(states: States, step: Step, cache: StrataCacheLayer | None, is_
             return Part(rows, query_index, _slots(rows), max(step.starts) - layout.lag, codecs=coder.codecs)
         key_index = listed
     elif cache is not None:
-        cache.stores(is_local)[1].reserve(max(late.ends), rows)  # a fixed cache is allocated by its prompt
+        cache.stores(is_local)[1].reserve(max(late.ends), forms_of(rows))  # a prompt allocates a fixed cache
     # A row that has not yet packed a token reaches its first one only some way into the step.
     offset, waits = key_index.shape[1] - late.width, [max(layout.lag - start, 0) for start in step.starts]
     low = window and offset - max(waits) - window + 1

@@ -154,13 +154,17 @@ class Step:
                 f"position_ids has shape {tuple(position_ids.shape)}, but the input has {(batch, self.width)}."
             )
         positions = self.pack(position_ids.to(self.device).expand(batch, -1))
-        real, host = self.is_real.cpu(), positions.cpu()
-        if (real[:, 0] & (host[:, 0] < torch.tensor(self.starts))).any():
+        host = positions.cpu()
+        firsts = host[:, 0].tolist()
+        if any(first < start < end for first, start, end in zip(firsts, self.starts, self.ends, strict=True)):
             raise StrataError(
-                f"The input starts at position {int(host[:, 0].min())}, but the cache already holds "
+                f"The input starts at position {min(firsts)}, but the cache already holds "
                 f"{max(self.starts)} tokens. Pass only tokens that it has not seen; `generate` takes the whole "
                 "text, which must be at least one token longer than the cache."
             )
+        if self.width == 1 and self.real is None:
+            return positions, max(firsts) + 1
+        real = self.is_real.cpu()
         if (real[:, 1:] & (host.diff(dim=1) < 1)).any():
             raise StrataError(
                 "position_ids do not rise along a row. Packed sequences are not supported: give each sequence its "

@@ -1,6 +1,7 @@
 """The two kinds of physical store: a growing buffer, as for global heads, and a ring, as for local ones."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,20 @@ GROWTH_BLOCK = 256
 
 # Keys and values, each [batch, kv_heads, slots, head_dim], or with a packed row's bytes in place of head_dim.
 States = list[torch.Tensor]
+
+
+class Form(NamedTuple):
+    """All there is to say of a buffer of keys or of values, but for its slots."""
+
+    batch: int
+    heads: int
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def forms_of(states: States) -> list[Form]:
+    return [Form(state.shape[0], state.shape[1], state.shape[3], state.dtype, state.device) for state in states]
 
 
 class Store:
@@ -41,9 +56,12 @@ class Store:
         blocks = -(-tokens // GROWTH_BLOCK) * GROWTH_BLOCK
         return min(blocks, self.context) if tokens <= self.context else blocks
 
-    def _resize(self, slots: int, likes: States) -> None:
+    def _resize(self, slots: int, forms: Sequence[Form]) -> None:
         # Zeros, since a masked slot still enters the products, where a stray NaN would spread.
-        resized = [like.new_zeros(*like.shape[:2], slots, like.shape[3]) for like in likes]
+        resized = [
+            torch.zeros(batch, heads, slots, size, dtype=dtype, device=device)
+            for batch, heads, size, dtype, device in forms
+        ]
         kept = min(slots, self.slots)
         for new, old in zip(resized, self.states, strict=False):
             new[:, :, :kept] = old[:, :, :kept]
@@ -57,22 +75,24 @@ class Store:
     def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
         return index
 
-    def reserve(self, tokens: int, likes: States) -> States:
-        """Contiguous buffers like these, with room for `tokens`, that may be written in place."""
+    def _fits(self, slots: int, forms: Sequence[Form]) -> bool:
+        for state, (batch, heads, size, dtype, device) in zip(self.states, forms, strict=True):
+            is_alike = state.shape == (batch, heads, slots, size) and state.dtype == dtype and state.device == device
+            if not (is_alike and state.is_contiguous()):
+                return False
+        return True
+
+    def reserve(self, tokens: int, forms: Sequence[Form]) -> States:
+        """Contiguous buffers of these forms, with room for `tokens`, that may be written in place."""
         slots = max(self.slots, self._capacity(tokens))
-        fits = all(
-            (state.shape, state.dtype, state.device, state.is_contiguous())
-            == ((*like.shape[:2], slots, like.shape[3]), like.dtype, like.device, True)
-            for state, like in zip(self.states, likes, strict=False)
-        )
-        if not (self.states and fits and self._may_overwrite()):
-            self._resize(slots, likes)
+        if not (self.states and self._fits(slots, forms) and self._may_overwrite()):
+            self._resize(slots, forms)
         return self.states
 
     def write(self, step: Step, new: States) -> States:
         """Store the step's real tokens, and return views of all the filled slots."""
         tokens = max(step.ends)
-        for stored, state in zip(self.reserve(tokens, new), new, strict=True):
+        for stored, state in zip(self.reserve(tokens, forms_of(new)), new, strict=True):
             if step.is_aligned:
                 first = self._slot(step.starts[0])
                 stored[:, :, first : first + step.width] = state
@@ -98,7 +118,7 @@ class Store:
         """Go back from `counts` real tokens in each row to `kept`."""
         # Spare a block that the very next token would allocate again.
         if self.slots > self._capacity(max(kept) + 1):
-            self._resize(self._capacity(max(kept)), self.states)
+            self._resize(self._capacity(max(kept)), forms_of(self.states))
 
 
 class RingStore(Store):

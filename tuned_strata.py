@@ -14,30 +14,18 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
-from transformers.activations import ACT2FN
 
-from .attention_strata import HeadRouter
+from .addresses_strata import UnsuitedError, layer_addresses, linear_addresses
 from .cache_strata import StrataCache, store_forms
 from .codec_strata import find_coder
 from .configuration_strata import StrataConfig
-from .layers_strata import Rotation, StrataAttention, StrataDecoderLayer, StrataMLP, StrataRMSNorm
+from .layers_strata import Rotation
 from .lossy_strata import add_states
 from .step_strata import Step
-from .storage_strata import States
+from .storage_strata import Form, States
 
 KERNEL_INTERFACE = 1
 _KERNELS = "strata.kernels.interface"
-
-_ACTIVATIONS = {
-    type(ACT2FN["silu"]): "silu",
-    type(ACT2FN["swish"]): "silu",
-    type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh",
-}
-_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
-
-
-class _UnsuitedError(Exception):
-    """A part of the model is not what the kernels take it for."""
 
 
 @cache
@@ -76,66 +64,6 @@ def _kernels_for(states: torch.Tensor) -> Any:
     return find_kernels(states.device, states.dtype, states.numel() // states.shape[-1])
 
 
-def _parts(module: Any, kind: type[nn.Module]) -> dict[str, Any]:
-    """The submodules of a module that does just what its class says. This runs for every token, so it is terse."""
-    if type(module) is not kind or module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-        raise _UnsuitedError
-    return module._modules
-
-
-def _address(tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
-    if type(tensor) not in _PLAIN_TENSORS or tensor.dtype != dtype or tensor.shape != shape:
-        raise _UnsuitedError
-    if not (tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()):
-        raise _UnsuitedError
-    if not (address := tensor.data_ptr()):  # sharded training frees a weight's storage, and leaves its shape
-        raise _UnsuitedError
-    return address
-
-
-def _addresses(module: Any, kind: type[nn.Module], dtype: torch.dtype, *shape: int) -> tuple[int, int]:
-    """Of a module's weight and bias."""
-    _parts(module, kind)
-    tensors = module._parameters
-    bias = tensors.get("bias") if "bias" in tensors else getattr(module, "bias", None)
-    return _address(tensors.get("weight"), dtype, shape), 0 if bias is None else _address(bias, dtype, shape[:1])
-
-
-def _layer_weights(layer: Any, shape: Any, hidden: int, dtype: torch.dtype) -> tuple[int, ...]:
-    def norm(module: Any, size: int) -> tuple[int, int]:
-        addresses = _addresses(module, nn.LayerNorm if shape.centers else StrataRMSNorm, dtype, size)
-        if module.eps != shape.eps:
-            raise _UnsuitedError
-        return addresses
-
-    def linear(module: Any, outputs: int, inputs: int) -> tuple[int, int]:
-        return _addresses(module, nn.Linear, dtype, outputs, inputs)
-
-    parts = _parts(layer, StrataDecoderLayer)
-    attention, mlp = _parts(parts["self_attn"], StrataAttention), _parts(parts["mlp"], StrataMLP)
-    router, dropout, activation = attention["router"], parts["dropout"], mlp["act_fn"]
-    for module, kind in ((router, HeadRouter), (dropout, nn.Dropout), (activation, type(activation))):
-        _parts(module, kind)
-    drops = (router.training and router.dropout) or (dropout.training and dropout.p)
-    form = (_ACTIVATIONS.get(type(activation)), attention.get("q_norm") is not None, mlp.get("gate_proj") is not None)
-    if drops or form != (shape.activation, shape.qk_norm, shape.is_gated):
-        raise _UnsuitedError
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    return (
-        *norm(parts["input_layernorm"], hidden),
-        *linear(attention["q_proj"], queries, hidden),
-        *linear(attention["k_proj"], keys, hidden),
-        *linear(attention["v_proj"], keys, hidden),
-        *(norm(attention["q_norm"], shape.head_dim) if shape.qk_norm else (0, 0)),
-        *(norm(attention.get("k_norm"), shape.head_dim) if shape.qk_norm else (0, 0)),
-        *linear(attention["o_proj"], hidden, queries),
-        *norm(parts["post_attention_layernorm"], hidden),
-        *(linear(mlp["gate_proj"], shape.inner, hidden) if shape.is_gated else (0, 0)),
-        *linear(mlp["up_proj"], shape.inner, hidden),
-        *linear(mlp["down_proj"], hidden, shape.inner),
-    )
-
-
 def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
     return kernels.Shape(
         inner=config.intermediate_size,
@@ -153,17 +81,13 @@ def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
 
 
 def _reserve(
-    cache: StrataCache | None, step: Step, hidden_states: torch.Tensor, head_dim: int
+    cache: StrataCache | None, step: Step, hidden: torch.Tensor, head_dim: int
 ) -> Iterator[tuple[tuple[bool, ...], list[States]]]:
     """For each layer, its modes, and its stores in the kernels' order with room for the step."""
-    layout, batch = step.layout, len(hidden_states)
-    tiers = store_forms(layout, max(step.ends), head_dim, hidden_states.dtype)
-    likes = [
-        [
-            [hidden_states.new_empty(batch, heads, 0, size, dtype=dtype) for size in sizes]
-            for heads in range(len(layout.local[0]) + 1)
-        ]
-        for _, dtype, sizes in tiers
+    layout, keeps_evicted = step.layout, cache is not None and cache.record_past
+    tiers = [
+        store_forms(layout, max(step.ends), Form(len(step.ends), heads, head_dim, hidden.dtype, hidden.device))
+        for heads in range(len(layout.local[0]) + 1)
     ]
     for index, local in enumerate(layout.local):
         states: list[States] = [[], [], [], []]
@@ -171,8 +95,8 @@ def _reserve(
             if cache is None or not (heads := local.count(is_local)):
                 continue
             for tier, store in enumerate(cache.layers[index].stores(is_local)):
-                states[2 * tier + is_local] = store.reserve(tiers[tier][0], likes[tier][heads])
-                if not cache.record_past:
+                states[2 * tier + is_local] = store.reserve(*tiers[heads][tier])
+                if store.evicted and not keeps_evicted:
                     store.evicted = []
         yield local, states
 
@@ -196,8 +120,8 @@ def run_layers(
     if rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim:
         return None
     try:
-        weights = [_layer_weights(layer, shape, hidden, dtype) for layer in layers]
-    except _UnsuitedError:
+        weights = layer_addresses(list(layers), shape, hidden, dtype)
+    except UnsuitedError:
         return None
 
     packing, coder, low_bit = step.layout.packing, None, None
@@ -236,7 +160,7 @@ def run_linear(module: nn.Module, states: torch.Tensor) -> torch.Tensor:
     if (kernels := _kernels_for(states)) is None or type(module) is not nn.Linear:
         return module(states)
     try:
-        addresses = _addresses(module, nn.Linear, states.dtype, module.out_features, states.shape[-1])
-    except _UnsuitedError:
+        (weight,), (bias,) = linear_addresses([module], states.dtype, module.out_features, states.shape[-1])
+    except UnsuitedError:
         return module(states)
-    return kernels.linear(states, module.out_features, *addresses)
+    return kernels.linear(states, module.out_features, weight, bias)

@@ -9,6 +9,7 @@ from strata.codec_strata import row_bytes
 from strata.configuration_strata import StrataConfig
 from strata.convert.findings import count_modes
 from strata.eval.placement import dtype_name
+from strata.storage_strata import Form
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,12 @@ class KVResult:
 def _allocated_bytes(config: StrataConfig, context: int, dtype: torch.dtype) -> int:
     """Fill a real cache on the meta device, where tensors have sizes and take no memory."""
     cache = StrataCache(config)
-    tiers = store_forms(cache.layout, context, config.head_size, dtype)
     for index, local in enumerate(cache.layout.local):
         for is_local in set(local):
-            heads = local.count(is_local)
-            for store, (tokens, kind, sizes) in zip(cache.layers[index].stores(is_local), tiers, strict=False):
-                store.reserve(tokens, [torch.empty(1, heads, 0, size, dtype=kind, device="meta") for size in sizes])
+            exact = Form(1, local.count(is_local), config.head_size, dtype, torch.device("meta"))
+            tiers = store_forms(cache.layout, context, exact)
+            for store, tier in zip(cache.layers[index].stores(is_local), tiers, strict=False):
+                store.reserve(*tier)
     return cache.nbytes
 
 

@@ -60,7 +60,8 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _states(tokens: int, size: int) -> torch.Tensor:
-    return floats(tokens * size + LANES)[: tokens * size].view(tokens, size)
+    """With spare values behind them."""
+    return floats(tokens * size + LANES).resize_(tokens, size)
 
 
 def _describe(states: Sequence[torch.Tensor]) -> tuple[int, int, int]:

@@ -5,7 +5,6 @@ import struct
 from functools import cache
 from typing import Annotated, Any, get_args, get_type_hints
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -88,7 +87,7 @@ def _packer(record: type) -> struct.Struct:
 
 def pack(record: tuple[Any, ...]) -> bytes:
     """A NamedTuple, eight bytes to a field."""
-    fields = [field.data_ptr() if isinstance(field, torch.Tensor) else field for field in record]
+    fields = [field if isinstance(field, (int, float)) else field.data_ptr() for field in record]
     return _packer(type(record)).pack(*fields)
 
 

@@ -4,7 +4,6 @@ Threads draw numbered tasks from one counter, and count the finished ones in ano
 the stages that it depends on are counted. Unlike a barrier, that works with however many threads turn up.
 """
 
-import ctypes
 from array import array
 from collections.abc import Sequence
 from itertools import chain
@@ -100,8 +99,8 @@ def _work(address: int) -> None:
         _count(job.counters + _FINISHED)
 
 
-def _address(buffer: bytes) -> int:
-    return ctypes.cast(ctypes.c_char_p(buffer), ctypes.c_void_p).value or 0
+def _address(buffer: "array[int]") -> int:
+    return buffer.buffer_info()[0]
 
 
 def floats(*shape: int) -> torch.Tensor:
@@ -111,24 +110,25 @@ def floats(*shape: int) -> torch.Tensor:
 
 def run_stages(stages: Sequence[Stage], table: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
     """Run all `stages` for the first row of `table`, then for the next, on as many threads as torch may use."""
-    records, entries, tasks, needs = [pack(stage.arguments) for stage in stages], [], 0, 0
+    records = [pack(stage.arguments) for stage in stages]
+    arguments, entries = array("q", b"".join(records)), array("q")
+    place, tasks, needs = _address(arguments), 0, 0
     for stage, record in zip(stages, records, strict=True):
         needs = tasks if stage.waits else needs
-        entry = _Entry(kernel_address(stage.kernel, dtype), _address(record), tasks, tasks + stage.tasks, needs)
-        entries.append(pack(entry))
-        tasks += stage.tasks
+        entries.extend(_Entry(kernel_address(stage.kernel, dtype), place, tasks, tasks + stage.tasks, needs))
+        place, tasks = place + len(record), tasks + stage.tasks
     threads, size = torch.get_num_threads(), -(-max(stage.scratch for stage in stages) // LINE) * LINE
-    listed, rows, counters = b"".join(entries), array("q", chain(*table)), array("q", bytes(6 * LINE))
+    rows, counters = array("q", list(chain(*table))), array("q", bytes(6 * LINE))
     job = _Job(
-        entries=_address(listed),
+        entries=_address(entries),
         layer_tasks=tasks,
-        table=rows.buffer_info()[0],
+        table=_address(rows),
         row_bytes=8 * len(table[0]),
         layers=len(table),
         scratch=floats(threads, size),
         scratch_size=size,
-        counters=counters.buffer_info()[0],
+        counters=_address(counters),
         give_way=yield_address(),
     )
-    packed = pack(job)
+    packed = array("q", pack(job))
     run_together(address_of(_work, VOID(INT)), _address(packed), threads)

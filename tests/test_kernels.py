@@ -266,6 +266,21 @@ def test_a_changed_layer_is_left_to_torch(change):
     assert_same(actual, oracle_logits(model, ids), 1e-4)
 
 
+@pytest.mark.parametrize("held_as", ["parameter", "buffer", "attribute"])
+def test_a_bias_in_one_layer_alone_is_seen(held_as):
+    model, ids = busy_model(), random_ids(1, 12)
+    before, linear = model(ids).logits, model.model.layers[1].mlp.down_proj
+    bias = torch.randn(linear.out_features)
+    del linear.bias
+    linear.bias = {"parameter": nn.Parameter, "buffer": nn.Buffer, "attribute": torch.clone}[held_as](bias)
+    with counting_passes() as passes:
+        actual = model(ids).logits
+    assert passes
+    assert not torch.allclose(actual, before, atol=1e-3)
+    with model.using_plain_torch():
+        assert_same(actual, model(ids).logits, 1e-4)
+
+
 def test_new_weights_are_seen_at_once():
     model, ids = busy_model(), random_ids(1, 12)
     model(ids)
