@@ -11,7 +11,7 @@ import torch
 from llvmlite import ir
 
 from strata.kernels.compiling import helper
-from strata.kernels.machine import FEATURES, LANES
+from strata.kernels.machine import FEATURES, IS_AMD, LANES
 from strata.kernels.pointers import Pointer
 from strata.kernels.primitives import (
     F32,
@@ -87,9 +87,12 @@ def _look_up_bytes(builder: ir.IRBuilder, levels: Memory, address: Value) -> lis
     codes, planes = builder.bitcast(shuffle(builder, words, words, undone), _BYTES), []
     is_high = builder.icmp_unsigned("!=", builder.and_(codes, _BYTES(64)), _BYTES(0))
     for first in range(256, 384, 32):
-        halves = (builder.bitcast((levels + (first + half)).load(LANES), _BYTES) for half in (LANES, 0))
-        found = (call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, half, codes) for half in halves)
-        planes.append(builder.select(is_high, *found))
+        high, low = (builder.bitcast((levels + (first + half)).load(LANES), _BYTES) for half in (LANES, 0))
+        if IS_AMD:  # there, a search of two registers is quicker than two searches
+            planes.append(call(builder, "llvm.x86.avx512.vpermi2var.qi.512", _BYTES, low, codes, high))
+        else:
+            found = (call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, half, codes) for half in (high, low))
+            planes.append(builder.select(is_high, *found))
     planes[3] = builder.or_(planes[3], builder.and_(codes, _BYTES(-128)))
     lows, highs = (_interleave(builder, planes[first], planes[first + 1], _PAIRS) for first in (0, 2))
     return [vector for pair in zip(lows, highs, strict=True) for vector in _interleave(builder, *pair, WIDE)]

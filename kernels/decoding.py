@@ -22,7 +22,7 @@ from strata.kernels.chunks import (
 )
 from strata.kernels.compiling import helper
 from strata.kernels.heads import Attention, exact_window, find_head, read_attention
-from strata.kernels.machine import LANES, ROWS
+from strata.kernels.machine import LANES, READS_IN_ORDER, ROWS
 from strata.kernels.packed_decoding import attend_packed_chunk
 from strata.kernels.pointers import Pointer, integers_in
 from strata.kernels.products import add_products
@@ -59,6 +59,20 @@ def _add_values(
         for key in range(count):
             for channel in range(whole, head_dim):
                 target[channel] += factors[key * gap] * values[key * stride + channel]
+
+
+@helper
+def _add_all(out: Pointer, weights: Pointer, group: int, values: Pointer, head_dim: int, count: int) -> None:
+    if READS_IN_ORDER and head_dim == 4 * LANES:  # any other row takes several passes, which are out of order
+        block = CHUNK if group <= 3 else _RUNS
+        for key in range(0, count, block):
+            _add_values(out, weights + key, group, values + key * head_dim, head_dim, min(block, count - key), 1)
+        return
+    gap, rest = divmod(count, _RUNS)
+    for key in range(gap):
+        _add_values(out, weights + key, group, values + key * head_dim, head_dim, _RUNS, gap)
+    last = count - rest
+    _add_values(out, weights + last, group, values + last * head_dim, head_dim, rest, 1)
 
 
 @helper
@@ -107,11 +121,7 @@ def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, store
     if not job.sums_values:
         return
     soften(job, pair, chunk, scores, count)
-    gap, rest = divmod(count, _RUNS)
-    for key in range(gap):
-        _add_values(partial, scores + key, job.group, values + key * job.head_dim, job.head_dim, _RUNS, gap)
-    last = count - rest
-    _add_values(partial, scores + last, job.group, values + last * job.head_dim, job.head_dim, rest, 1)
+    _add_all(partial, scores, job.group, values, job.head_dim, count)
 
 
 def _sum_sparsely(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:

@@ -13,3 +13,9 @@ LINE = 64  # bytes in a cache line
 # A tile keeps ROWS x COLUMNS sums in registers, and needs COLUMNS + 1 more for its operands: 28 of 32, or all 16.
 ROWS = 8 if FEATURES & {"avx512f", "neon"} else 4
 COLUMNS = 3
+
+IS_AMD = "sse4a" in FEATURES
+
+# AMD's processors with AVX-512 read memory fastest as one run, strictly in order, or with a prefetch of every line into
+# the second-level cache. Intel's, and AMD's older ones, are given a few distant runs at once.
+READS_IN_ORDER = IS_AMD and "avx512f" in FEATURES

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from strata.kernels.machine import LANES
+from strata.kernels.machine import LANES, READS_IN_ORDER
 
 Value = Any  # an LLVM value while code is emitted; in a kernel, the number, vector or pointer that it stands for
 
@@ -102,7 +102,8 @@ class Memory:
     def prefetch(self, distance: Value) -> None:
         """Ask for the line that lies `distance` bytes on. An address outside the buffer does no harm."""
         line = self.builder.gep(self.address, [distance])
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+        locality = 2 if READS_IN_ORDER else 3  # into the second-level cache, or the first
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))
 
 
 def _formal(wanted: Any, given: types.Type) -> types.Type | None:

@@ -6,19 +6,39 @@ import numpy as np
 import torch
 
 from strata.kernels.compiling import helper
-from strata.kernels.machine import COLUMNS, LANES, ROWS
+from strata.kernels.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
 from strata.kernels.pointers import Floats, Pointer, itemsize, pointer_like, reader
 from strata.kernels.schedule import Stage
-from strata.kernels.tiles import dot_tile, stream_tile
+from strata.kernels.tiles import dot_tile, ordered_tile, stream_tile
 
 _DEPTH = 1024  # columns of a tile of weights that stay in the first-level cache while the tokens pass
 _TOKEN_BYTES = 256 * 1024  # of inputs, which stay in the second-level cache while the weights pass
 _LEAST_TOKENS = 16 * COLUMNS  # fewer would wait for the weights to arrive
 _STREAMED = 2 * COLUMNS  # tokens
 _AHEAD = 4096  # bytes; the least distance at which a prefetch arrives in time
+_LINES = ROWS if READS_IN_ORDER else 1  # to prefetch at once
+# Columns. With READS_IN_ORDER, short rows are read in order for more tokens, and long ones in blocks for fewer.
+_SHORT, _LONG = 4 * LANES, 16 * LANES
 
-_one, _two, _three = (dot_tile(tokens) for tokens in range(1, COLUMNS + 1))
+_one, _two, _three = (dot_tile(tokens, _LINES) for tokens in range(1, COLUMNS + 1))
 _stream_one, _stream_two, _stream_three = (stream_tile(tokens) for tokens in range(1, COLUMNS + 1))
+_ordered_one, _ordered_two, _ordered_three, _ordered_four = map(ordered_tile, (1, 2, 3, 4))
+
+
+@helper
+def _add_ordered(
+    out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
+) -> None:
+    """For up to four tokens, on a processor that reads fastest in order."""
+    span, tiled = depth - depth % LANES, rows - rows % ROWS
+    if tokens == 4:
+        _ordered_four(out, out_stride, inputs, matrix, depth, span, tiled)
+    elif tokens == 3:
+        _ordered_three(out, out_stride, inputs, matrix, depth, span, tiled)
+    elif tokens == 2:
+        _ordered_two(out, out_stride, inputs, matrix, depth, span, tiled)
+    elif tokens == 1:
+        _ordered_one(out, out_stride, inputs, matrix, depth, span, tiled)
 
 
 @helper
@@ -27,7 +47,7 @@ def _add_streamed(
 ) -> None:
     """For so few tokens that only the memory's speed counts.
 
-    The processor's own prefetcher does best on a few distant runs, each read in order. Hints only slow it down.
+    Most processors' own prefetchers do best on a few distant runs, each read in order. Hints only slow them down.
     """
     gap, span = rows // ROWS, depth - depth % LANES
     for row in range(gap):
@@ -71,7 +91,9 @@ def add_products(
     out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
 ) -> None:
     """`out[t, r] += inputs[t] . matrix[r]`. The matrix is read once."""
-    if tokens <= _STREAMED:
+    if READS_IN_ORDER and tokens <= (4 if depth <= _SHORT else 2):
+        _add_ordered(out, out_stride, inputs, tokens, matrix, rows, depth)
+    elif tokens <= (COLUMNS if READS_IN_ORDER and depth > _LONG else _STREAMED):
         _add_streamed(out, out_stride, inputs, tokens, matrix, rows, depth)
     else:
         _add_blocked(out, out_stride, inputs, tokens, matrix, rows, depth)

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from strata.kernels.machine import LANES, ROWS
+from strata.kernels.machine import LANES, LINE, ROWS
 from strata.kernels.primitives import FLOATS, I32, I64, INT, VOID, Memory, PointerType, Value, primitive, shuffle
 from strata.kernels.vectors import WIDE, multiply_add, splat
 
@@ -48,18 +48,24 @@ def dot_products(
     depth: Value,
     on_vector: Callable[[Value], None] | None = None,
     run: int = 1,
+    in_order: bool = False,
 ) -> list[list[Value]]:
-    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `run` vectors."""
+    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `run` vectors.
+
+    With `in_order` each row has a loop of its own, since LLVM would shuffle the loads within one.
+    """
     sums = [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in rows] for _ in inputs]
-    with rolled(builder, builder.udiv(depth, I64(run * LANES))) as index:
-        if on_vector is not None:
-            on_vector(index)
-        column = builder.mul(index, I64(run * LANES))
-        given = [(memory + column).load_run(LANES, run) for memory in inputs]
-        for row, memory in enumerate(rows):
-            for place, weights in enumerate((memory + column).load_run(LANES, run)):
-                for variables, vectors in zip(sums, given, strict=True):
-                    add_to(builder, variables[row], weights, vectors[place])
+    numbered = list(enumerate(rows))
+    for together in [[pair] for pair in numbered] if in_order else [numbered]:
+        with rolled(builder, builder.udiv(depth, I64(run * LANES))) as index:
+            if on_vector is not None:
+                on_vector(index)
+            column = builder.mul(index, I64(run * LANES))
+            given = [(memory + column).load_run(LANES, run) for memory in inputs]
+            for row, memory in together:
+                for place, weights in enumerate((memory + column).load_run(LANES, run)):
+                    for variables, vectors in zip(sums, given, strict=True):
+                        add_to(builder, variables[row], weights, vectors[place])
     return [
         [
             _four_totals(builder, [builder.load(own) for own in variables[row : row + 4]])
@@ -73,11 +79,12 @@ def spaced(first: Memory, step: Value, count: int) -> list[Memory]:
     return [first + first.builder.mul(step, I64(place)) for place in range(count)]
 
 
-def dot_tile(tokens: int) -> Any:
+def dot_tile(tokens: int, lines: int) -> Any:
     """`out[t, r] += inputs[t, :depth] . matrix[r, :depth]` for `ROWS` neighbouring rows.
 
     Both operands are read as torch stores them, `stride` values to a row, so no weights are repacked. Meanwhile it
-    prefetches from `ahead` bytes past the matrix onward, `pace` bytes for each vector of the depth.
+    prefetches from `ahead` bytes past the matrix onward, `pace` bytes for each vector of the depth, of which it
+    asks for the first `lines`.
     """
 
     @primitive(VOID, FLOATS, INT, FLOATS, PointerType, INT, INT, INT, INT)
@@ -93,11 +100,36 @@ def dot_tile(tokens: int) -> Any:
         pace: Value,
     ) -> None:
         def prefetch(vector: Value) -> None:
-            matrix.prefetch(builder.add(ahead, builder.mul(vector, pace)))
+            for line in range(lines):
+                matrix.prefetch(builder.add(builder.add(ahead, builder.mul(vector, pace)), I64(line * LINE)))
 
         products = dot_products(builder, spaced(inputs, stride, tokens), spaced(matrix, stride, ROWS), depth, prefetch)
         for line, quartets in zip(spaced(out, out_stride, tokens), products, strict=True):
             for target, totals in zip(spaced(line, I64(4), len(quartets)), quartets, strict=True):
+                target.store(builder.fadd(target.load(4), totals))
+
+    return tile
+
+
+def ordered_tile(tokens: int) -> Any:
+    """The same for any multiple of four `rows`, one after the other, and without prefetching."""
+
+    @primitive(VOID, FLOATS, INT, FLOATS, PointerType, INT, INT, INT)
+    def tile(
+        builder: ir.IRBuilder,
+        out: Memory,
+        out_stride: Value,
+        inputs: Memory,
+        matrix: Memory,
+        stride: Value,
+        depth: Value,
+        rows: Value,
+    ) -> None:
+        with rolled(builder, builder.udiv(rows, I64(4))) as index:
+            first = builder.mul(index, I64(4))
+            four = spaced(matrix + builder.mul(first, stride), stride, 4)
+            products = dot_products(builder, spaced(inputs, stride, tokens), four, depth, in_order=True)
+            for target, (totals,) in zip(spaced(out + first, out_stride, tokens), products, strict=True):
                 target.store(builder.fadd(target.load(4), totals))
 
     return tile

@@ -336,12 +336,14 @@ def test_decoding_leaks_nothing():
     assert held[2][1] == held[0][1]
 
 
-# Runs in a new process. With "wide" it takes AVX-512's tile shapes, which LLVM then splits to fit this processor.
+# Runs in a new process. With "wide" it takes AVX-512's tile shapes, which LLVM then splits to fit this processor,
+# and the order of reading and the search of codes that this processor does not take.
 _ELSEWHERE = """
 import sys, torch
 from strata.kernels import machine
 if sys.argv[1] == "wide":
     machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"wide"}
+    machine.IS_AMD = machine.READS_IN_ORDER = not machine.READS_IN_ORDER
 from strata.kernels import compiling, interface
 interface.suits = lambda dtype, tokens: True
 from test_kernels import *
@@ -351,6 +353,11 @@ with torch.no_grad(), on_threads(2):
     assert_follows_plain_torch(model, ids, [150, 1, 1, 2, 9], mask)
     for bits in [(3, 4), (4, 8), (8, 3)] * (sys.argv[2] == "lossy"):
         assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
+    for group in [1, 2, 3, 4, 7] * (sys.argv[1] == "wide"):
+        model = busy_model(head_dim=64, num_attention_heads=2 * group, num_key_value_heads=2, head_modes=None)
+        assert_follows_plain_torch(model, ids[:1], [170, 1, 1, 2, 3], mask[:1])
+    if sys.argv[1] == "wide":
+        assert_reads_a_cache_as_plain_torch(model.set_compression(8, 8, 9), ids, mask)
 print(machine.LANES, sum(not kernel.cache_hits for kernel in compiling._compiled.values()))
 """
 
