@@ -3,15 +3,16 @@ import os
 
 import pytest
 import torch
-from hub import serve
 from hypothesis import HealthCheck, settings
-from recalling import documents, recalling_model
-from releases import build_published, build_release
-from sources import save_source, texts
 
 import strata
 from strata.cli.main import run
 from strata.eval.scoring import StrataScorer
+
+from helpers.hub import serve
+from helpers.recalling import documents, recalling_model
+from helpers.releases import build_published, build_release
+from helpers.sources import save_source, texts
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,0 +1,176 @@
+"""All-global is the source model, and any plan is the source model under a mask."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from strata import StrataError, StrataForCausalLM, VerificationError, convert_model
+from strata.convert import checkpoint, families
+
+from helpers.sources import CHAT_TEMPLATE, save_source, stock_model
+from helpers.tiny import assert_same, chunked_logits, masked_attention, random_ids, random_plan
+
+
+def rope(rope_type, **parameters):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **parameters}}
+
+
+SOURCES = {
+    "gpt2": ("gpt2", {}),
+    "gpt2-relu": ("gpt2", {"n_inner": 40, "activation_function": "relu", "tie_word_embeddings": False}),
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12, "num_key_value_heads": 4}),
+    "llama-linear": ("llama", rope("linear", factor=3.0)),
+    "llama-yarn": ("llama", rope("yarn", factor=4.0, original_max_position_embeddings=32)),
+    "llama3": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32),
+    ),
+    "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+    "mistral-wide-window": ("mistral", {"sliding_window": 128}),
+    "qwen2": ("qwen2", {}),
+    "qwen2-unused-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_family_equals_its_source_and_its_masked_source(name, tmp_path):
+    model_type, overrides = SOURCES[name]
+    stock, ids = stock_model(model_type, **overrides), random_ids(2, 70)
+    stock.save_pretrained(tmp_path / "source")
+    convert_model(tmp_path / "source", tmp_path / "out", window=9, sinks=2)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert type(model) is StrataForCausalLM
+    ours, theirs = model(ids, output_hidden_states=True), stock(ids, output_hidden_states=True)
+    assert_same((ours.logits, *ours.hidden_states), (theirs.logits, *theirs.hidden_states), 5e-4)
+
+    def under_the_plan(module, query, keys, values, *_, **__):
+        modes = model.config.head_modes[module.layer_idx]
+        return masked_attention(query, keys, values, modes, 9, 2).transpose(1, 2).contiguous(), None
+
+    AttentionInterface.register("under_the_plan", under_the_plan)
+    stock.set_attn_implementation("under_the_plan")
+    for seed in range(3):
+        model.set_head_modes(random_plan(3, model.config.num_key_value_heads, seed))
+        assert_same(chunked_logits(model, ids, [30, 1, 1, 17]), stock(ids).logits, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "name"),
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("mistral", {"sliding_window": 16}, "sliding_window"),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1, "layer_types": None},
+            "sliding_window",
+        ),
+        ("llama", rope("dynamic", factor=2.0), "dynamic"),
+        ("llama", rope("linear", factor=2.0, partial_rotary_factor=0.5), "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantization_config"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"model_type": "gemma"}, "'gemma' is not supported"),
+        ("llama", {"num_hidden_layers": 4}, "missing tensors, such as model.layers.3"),
+        ("llama", {"num_hidden_layers": 2}, "unexpected tensors, such as model.layers.2"),
+        ("llama", {"intermediate_size": 50}, "mismatched tensors"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, model_type, changes, name):
+    stock_model(model_type).save_pretrained(tmp_path / "source")
+    config = tmp_path / "source" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(StrataError, match=name):
+        convert_model(tmp_path / "source", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_tokenizer_chat_template_and_generation_config_come_along(tmp_path):
+    source = save_source(tmp_path / "source")
+    # A temperature without sampling: common on the Hub, and refused by `save_pretrained`.
+    settings = {"temperature": 0.6, "repetition_penalty": 1.2, "eos_token_id": [0, 7], "cache_implementation": "static"}
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    convert_model(source, tmp_path / "out")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer.chat_template == CHAT_TEMPLATE
+    assert tokenizer("kazu ж\n").input_ids == AutoTokenizer.from_pretrained(source)("kazu ж\n").input_ids
+    saved = GenerationConfig.from_pretrained(tmp_path / "out")
+    assert {key: getattr(saved, key) for key in settings} == settings | {"cache_implementation": None}
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [(None, torch.bfloat16), ("float16", torch.float16)])
+def test_sharded_half_precision_weights_keep_their_values_and_head_order(tmp_path, dtype, stored):
+    stock = stock_model().bfloat16()
+    stock.save_pretrained(tmp_path / "source", max_shard_size="20KB")
+    (tmp_path / "plan.json").write_text(json.dumps(random_plan(3, 2, 1)))
+    report = convert_model(tmp_path / "source", tmp_path / "out", plan=tmp_path / "plan.json", dtype=dtype)
+    expected = {name: tensor.to(stored) for name, tensor in stock.state_dict().items()}
+    assert_same(load_file(tmp_path / "out" / "model.safetensors"), expected, 0)
+    assert report.conversion.max_logit_difference < 1e-4
+    assert report.notes == ["The source has no tokenizer, so this folder has none."]
+
+
+def test_the_check_catches_a_wrong_mapping(tmp_path, monkeypatch):
+    stock_model("gpt2").bfloat16().save_pretrained(tmp_path / "source")
+    gpt2 = families.FAMILIES["gpt2"]
+    # The output projection is square, so nothing but the logits can show that it was not transposed.
+    untransposed = families.Rule(
+        r"transformer\.h\.(1)\.attn\.c_proj\.(weight)", (r"model.layers.\1.self_attn.o_proj.\2",)
+    )
+    monkeypatch.setitem(
+        families.FAMILIES, "gpt2", families.Family(gpt2.fields, gpt2.constants, (untransposed, *gpt2.rules))
+    )
+    with pytest.raises(VerificationError, match="logits differ"):
+        convert_model(tmp_path / "source", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_check_reads_the_written_files(source, tmp_path, monkeypatch):
+    save = StrataForCausalLM.save_pretrained
+
+    def save_badly(model, folder):
+        save(model, folder)
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        tensors["model.layers.2.self_attn.k_proj.weight"] *= 1.1
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    monkeypatch.setattr(checkpoint.StrataForCausalLM, "save_pretrained", save_badly)
+    with pytest.raises(VerificationError, match="logits differ"):
+        convert_model(source, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_stored_plan_gives_the_same_model_however_it_was_saved(source, localized, tmp_path, encoding):
+    plan = (localized / "plan.json").read_text()
+    (tmp_path / "plan.json").write_text(plan, encoding=encoding, newline="\r\n")
+    convert_model(source, tmp_path / "out", plan=tmp_path / "plan.json")
+    for name in ("plan.json", "config.json", "model.safetensors"):
+        assert (tmp_path / "out" / name).read_bytes() == (localized / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("stored", "flags", "expected"),
+    [
+        ({}, {}, (16, 4)),
+        ({"local_window": 9, "sink_tokens": 2}, {}, (9, 2)),
+        ({"local_window": 9, "sink_tokens": 2}, {"window": 5, "sinks": 0}, (5, 0)),
+    ],
+)
+def test_flags_outrank_the_plan_and_the_plan_the_defaults(source, tmp_path, stored, flags, expected):
+    (tmp_path / "plan.json").write_text(json.dumps({"head_modes": random_plan(3, 2, 1), **stored}))
+    first = convert_model(source, tmp_path / "out", plan=tmp_path / "plan.json", **flags).kv
+    again = convert_model(tmp_path / "out", tmp_path / "again").kv
+    assert (first.local_window, first.sink_tokens) == (again.local_window, again.sink_tokens) == expected
+
+
+def test_a_strata_folder_converts_again_with_its_plan(localized, tmp_path):
+    convert_model(localized, tmp_path / "out")
+    for name in ("plan.json", "config.json", "model.safetensors"):
+        assert (tmp_path / "out" / name).read_bytes() == (localized / name).read_bytes()

@@ -1,0 +1,74 @@
+"""Windows: which documents give one, and how they are shared out."""
+
+import tracemalloc
+from itertools import combinations, islice
+
+import numpy as np
+import pytest
+
+from strata import StrataError
+from strata.corpus import Data, WindowMaker, split_corpus
+
+from helpers.sources import texts, tiny_tokenizer
+
+
+def split(documents, calibration=None, confirm=10, calibrate=4):
+    maker, calibration = WindowMaker(tiny_tokenizer(), 64, 320), calibration and Data(calibration)
+    parts = split_corpus(maker, Data(documents), calibration, confirm=confirm, calibrate=calibrate, at_least=8)
+    return *([tuple(window.tokens.tolist()) for window in part] for part in parts), maker.passed_over
+
+
+def test_one_source_is_split_without_overlap_and_the_rest_is_counted():
+    good = texts(14)
+    confirmation, calibration, passed_over = split(["short", " ", good[0], good[0], good[0] + " more", *good[1:]])
+    assert (len(confirmation), len(calibration), len({*confirmation, *calibration})) == (10, 4, 14)
+    assert passed_over == {"short": 1, "empty": 1, "duplicate": 2}
+    assert list(confirmation[0]) == tiny_tokenizer()(good[0]).input_ids[:64]
+
+
+def test_calibration_passes_over_documents_that_confirm():
+    confirmation, calibration, passed_over = split(texts(10), calibration=texts(12))
+    assert (len(confirmation), len(calibration), passed_over["duplicate"]) == (10, 2, 10)
+    assert set(confirmation).isdisjoint(calibration)
+    with pytest.raises(StrataError, match="not among the confirmation's"):
+        split(texts(10), calibration=texts(10))
+
+
+def test_a_short_supply_still_leaves_enough_to_confirm():
+    confirmation, calibration, _ = split(texts(9), confirm=32, calibrate=30)
+    assert (len(confirmation), len(calibration)) == (8, 1)
+    with pytest.raises(StrataError, match=r"Found 8 usable.*1 short.*--context \(the longest short one has 4 tokens"):
+        split([*texts(8), "short"])
+
+
+def test_a_wrapped_book_is_told_how_it_was_read(tmp_path):
+    (tmp_path / "book.txt").write_text("a short line\n" * 100)
+    with pytest.raises(StrataError, match="one document for each line; --sample-by"):
+        split(tmp_path / "book.txt")
+
+
+@pytest.mark.parametrize("bad", [320, -100])
+def test_an_id_outside_the_vocabulary_names_its_file_and_row(tmp_path, bad):
+    ids = np.arange(300).reshape(3, 100)
+    ids[2, 70] = bad
+    np.savez(tmp_path / "a.npz", x=ids)
+    with pytest.raises(StrataError, match=f"a.npz, array 'x', row 2: the id {bad} at position 70 is outside"):
+        WindowMaker(None, 64, 320).take(Data(tmp_path / "a.npz"), 8, 1, "")
+
+
+def test_windows_are_not_kept_in_memory(tmp_path):
+    np.save(tmp_path / "a.npy", ids := np.random.default_rng(0).integers(320, size=(500, 8192)))
+    tracemalloc.start()
+    windows = WindowMaker(None, 8192, 320).take(Data(tmp_path / "a.npy"), 500, 1, "")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < ids.nbytes / 20
+    assert np.array_equal([window.tokens for window in windows], ids)
+
+
+def test_no_built_in_topic_quotes_another():
+    documents = list(islice(Data().documents(), 150))
+    topics = [d.content for d in documents if d.origin.startswith("pydoc") and len(d.content) > 2000]
+    assert len(topics) > 10
+    assert documents[-1].origin.endswith(".py")
+    assert not [a[:40] for a, b in combinations(topics, 2) if a in b or b in a]

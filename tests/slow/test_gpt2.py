@@ -1,0 +1,73 @@
+"""The main job on real GPT-2, at a short context. Only a trained model has recall to lose."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard, hf_hub_download
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import strata
+from strata.convert.files import Files
+from strata.convert.release.checkpoint import open_checkpoint
+from strata.convert.release.keymap import parse_key_map
+from strata.convert.release.weights import Weights
+
+from helpers.releases import EXPORT, PLAN, SETTINGS, write
+
+NAME = "openai-community/gpt2"
+OPTIONS = {"context": 256, "documents": 8, "calibration_documents": 2, "recall_probes": 2}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _downloaded():
+    try:
+        hf_hub_download(NAME, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"{NAME} cannot be downloaded: {error}")
+
+
+def test_a_quarter_of_the_heads_passes(tmp_path):
+    report = strata.localize(NAME, tmp_path / "out", **OPTIONS)
+    assert (report.kv.local_heads, report.verdict.passed, report.retrieval.passed) == (36, True, True)
+    card = ModelCard.load(tmp_path / "out" / "README.md").data
+    assert (card.base_model, card.license) == (NAME, "mit")
+
+
+def test_all_heads_local_fails_on_recall_even_when_perplexity_is_excused(tmp_path):
+    report = strata.localize(NAME, tmp_path / "out", fraction=1, margin=100, **OPTIONS)
+    assert (report.perplexity.passed, report.retrieval.passed, report.verdict.passed) == (True, False, False)
+    assert report.perplexity.interval[0] > 1.03
+    assert report.retrieval.reference > 0.5 > 10 * report.retrieval.candidate
+
+
+def test_confirm_shows_where_an_all_local_plan_loses(tmp_path):
+    (tmp_path / "plan.json").write_text(json.dumps([["LOCAL"] * 12] * 12))
+    report = strata.confirm(NAME, plan=tmp_path / "plan.json", context=256, documents=8, out=tmp_path / "out")
+    assert (report.perplexity.passed, report.retrieval.passed, len(report.verdict.reasons)) == (False, False, 2)
+    inside, *_, last = report.perplexity.by_position
+    assert inside.ratio == pytest.approx(1, abs=1e-5)
+    assert last.interval[0] > 1.03
+    assert "FAILED" in (tmp_path / "out" / "summary.md").read_text()
+
+
+def test_the_importer_reads_a_checkpoint_that_we_did_not_name(tmp_path):
+    """GPT-2's own tensors and config, with its biases and mask buffers. Only its transposed storage needs saying."""
+    write(tmp_path, EXPORT, load_file(hf_hub_download(NAME, "model.safetensors")))
+    write(tmp_path, SETTINGS, Path(hf_hub_download(NAME, "config.json")).read_bytes())
+    write(tmp_path, PLAN, {"local_heads": []})
+    places = {
+        "attn.c_attn": "q_proj+k_proj+v_proj",
+        "attn.c_proj": "o_proj",
+        "mlp.c_fc": "up_proj",
+        "mlp.c_proj": "down_proj",
+    }
+    rows = {f"h.{{layer}}.{name}": {"to": to, "transposed": True} for name, to in places.items()}
+    key_map = parse_key_map({"tensors": rows, "config": {"norm_type": "layer"}}, "map.json")
+    model = Weights(open_checkpoint(Files.find(tmp_path), EXPORT, key_map)).build_model()
+    ids = torch.randint(50257, (1, 32))
+    torch.testing.assert_close(
+        model(ids).logits, AutoModelForCausalLM.from_pretrained(NAME)(ids).logits, atol=1e-3, rtol=0
+    )
