@@ -3,20 +3,207 @@
 Queries are `[batch, heads, tokens, head_dim]`, keys and values `[batch, kv_heads, keys, head_dim]`.
 """
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from .cache_strata import StrataCacheLayer
-from .codec_strata import find_coder
-from .flex_strata import flex_prefill, suits_flex
-from .layout_strata import is_visible
-from .lossy_strata import add_states, lossy_attention
-from .step_strata import FixedStep, Step
-from .storage_strata import States
+from .cache_strata import RingStore, States, Store, StrataCacheLayer, forms_of
+from .configuration_strata import is_visible
+from .quantization_strata import Codec, Coder, find_coder
+from .step_strata import StaticStep, Step
+
+PIECE = 1024  # packed tokens that are expanded at once
+
+
+class Part(NamedTuple):
+    """Some keys and values, and what the visibility rule needs to know of them.
+
+    A step's queries from `first` up to `last` see only the sinks and the columns from `first + low` up to
+    `last + high`. None is no bound.
+    """
+
+    states: States
+    query_index: torch.Tensor  # [batch or 1, width]
+    key_index: torch.Tensor  # [batch or 1, keys]
+    high: int | None = None
+    low: int | None = None
+    window: int | None = None
+    sinks: int = 0
+    codecs: Sequence[Codec] = ()  # none for exact states
+
+    def pieces(self, first: int, last: int) -> Iterator[slice]:
+        keys = self.key_index.shape[1]
+        start = 0 if self.low is None else max(first + self.low, 0)
+        end = keys if self.high is None else min(last + self.high, keys)
+        for low, high in ((0, min(self.sinks, start)), (start, end)):
+            for column in range(low, high, PIECE):
+                yield slice(column, min(column + PIECE, high))
+
+    def read(self, which: int, piece: slice, dtype: torch.dtype) -> torch.Tensor:
+        """Keys for 0, and values for 1."""
+        rows = self.states[which][:, :, piece]
+        return self.codecs[which].decode(rows) if self.codecs else rows.to(dtype)
+
+
+def _slots(states: States) -> torch.Tensor:
+    return torch.arange(states[0].shape[2], device=states[0].device)[None]
+
+
+def _add(store: Store, step: Step, new: States, cache: StrataCacheLayer) -> tuple[States, torch.Tensor | None]:
+    """Write `new`, and return what its queries can see. The indices are None where the slots will do."""
+    if isinstance(store, RingStore) and (step.width > 1 or cache.record_past or step.is_first):
+        return store.advance(step, new, cache.history.rollback)
+    return store.write(step, new), None
+
+
+def _exact_part(states: States, step: Step, cache: StrataCacheLayer | None, is_local: bool) -> Part:
+    window, index = step.layout.exact_window(is_local), step.index.to(states[0].device)
+    visible, key_index = (states, index) if cache is None else _add(cache.stores(is_local)[0], step, states, cache)
+    if step.is_first:
+        visible, key_index = states, index
+    if key_index is None:
+        return Part(visible, index, _slots(visible), high=max(step.starts))
+    offset = key_index.shape[1] - step.width
+    return Part(visible, index, key_index, offset, window and offset - window + 1, window, step.layout.sinks)
+
+
+def _quantized_part(states: States, step: Step, cache: StrataCacheLayer | None, is_local: bool, coder: Coder) -> Part:
+    """The tokens that leave the exact window in this step are encoded. They form a step of their own, which lags."""
+    layout, device = step.layout, states[0].device
+    late, window = step.delayed, layout.quantized_window(is_local)
+    query_index = step.index.to(device) - layout.lag
+    if cache is None or step.is_first:
+        leaving = [state[:, :, layout.sinks : layout.sinks + late.width] for state in states]
+    else:
+        ring = cache.stores(is_local)[0]
+        assert isinstance(ring, RingStore)
+        leaving = ring.read(step.starts, states, late.index.to(device) + layout.sinks)
+    rows, key_index = coder.encode(leaving), late.index.to(device)
+    if cache is not None and late.width:
+        rows, listed = _add(cache.stores(is_local)[1], late, rows, cache)
+        if listed is None:
+            return Part(rows, query_index, _slots(rows), max(step.starts) - layout.lag, codecs=coder.codecs)
+        key_index = listed
+    elif cache is not None:
+        cache.stores(is_local)[1].reserve(max(late.ends), forms_of(rows))  # a prompt allocates a static cache
+    # A row that has not yet packed a token reaches its first one only some way into the step.
+    offset, waits = key_index.shape[1] - late.width, [max(layout.lag - start, 0) for start in step.starts]
+    low = window and offset - max(waits) - window + 1
+    return Part(rows, query_index, key_index, offset - min(waits), low, window, codecs=coder.codecs)
+
+
+def _static_parts(
+    states: States, step: StaticStep, cache: StrataCacheLayer, is_local: bool, coder: Coder | None
+) -> list[Part]:
+    (exact, *packed), index, parts = cache.stores(is_local), step.index.to(states[0].device), []
+    if packed and coder is not None:
+        rows = packed[0].write_static(step.delayed, coder.encode(exact.read_static(step)))
+        parts.append(Part(rows, index - step.layout.lag, _slots(rows), codecs=coder.codecs))
+    stored = exact.write_static(step, states)
+    return [*parts, Part(stored, index, _slots(stored))]
+
+
+def add_states(
+    states: States, step: Step | StaticStep, cache: StrataCacheLayer | None, is_local: bool, coder: Coder | None
+) -> list[Part]:
+    """Add the step's `states` of one kind of head to the cache. Returns all that their queries can see."""
+    if isinstance(step, StaticStep):
+        assert cache is not None
+        return _static_parts(states, step, cache, is_local, coder)
+    # First, since the step's tokens overwrite those that are leaving.
+    parts = [_quantized_part(states, step, cache, is_local, coder)] if coder and step.layout.quantizes(is_local) else []
+    return [*parts, _exact_part(states, step, cache, is_local)]
+
+
+def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep, tokens: slice) -> torch.Tensor:
+    """Sparse V. `weights` is `[batch, kv_heads, group, tokens, keys]`, relative to each query's largest."""
+    skipped = weights < step.threshold
+    if isinstance(step, Step) and step.tally is not None:
+        real = step.is_real[:, None, None, tokens].to(weights.device)
+        rows = (visible & real[..., None])[:, :, 0].expand_as(skipped[:, :, 0])
+        dropped = (weights.detach() * skipped).sum(-1) / weights.detach().sum(-1) * real
+        step.tally.add(int(rows.sum()), int((rows & skipped.all(2)).sum()), float(dropped.sum()))
+    return weights.masked_fill(skipped, 0)
+
+
+def _attend_to_parts(
+    query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, block: int, dropout: float
+) -> torch.Tensor:
+    """In the precision of `query`, which is at least float32."""
+    groups = query.unflatten(1, (parts[0].states[0].shape[1], -1)) * query.shape[-1] ** -0.5
+    outputs = []
+    for first in range(0, query.shape[2], block):
+        tokens = slice(first, min(first + block, query.shape[2]))
+        pieces = [(part, piece) for part in parts for piece in part.pieces(tokens.start, tokens.stop)]
+        queries = groups[:, :, :, tokens].flatten(2, 3)
+        scores = torch.cat([queries @ part.read(0, piece, query.dtype).mT for part, piece in pieces], dim=-1)
+        masks = [
+            is_visible(part.query_index[:, tokens, None], part.key_index[:, None, piece], part.window, part.sinks)
+            for part, piece in pieces
+        ]
+        visible = torch.cat([mask.expand(max(map(len, masks)), -1, -1) for mask in masks], dim=-1)[:, None, None]
+        scores = scores.to(query.dtype).unflatten(2, (groups.shape[2], -1)).masked_fill(~visible, -torch.inf)
+        weights = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+        total = weights.sum(-1, keepdim=True)  # with the skipped rows
+        if step.threshold:
+            weights = _thin(weights, visible, step, tokens)
+        shares = F.dropout(weights, dropout).flatten(2, 3).split([mask.shape[-1] for mask in masks], dim=-1)
+        sums = [share @ part.read(1, piece, query.dtype) for share, (part, piece) in zip(shares, pieces, strict=True)]
+        outputs.append(sum(sums[1:], sums[0]).unflatten(2, total.shape[2:4]) / total)
+    return torch.cat(outputs, dim=3).flatten(1, 2)
+
+
+BLOCK = 128
+_LEAST_HEAD_DIM = 16  # of the GPU kernel
+
+
+@cache
+def _compiled() -> Callable[..., torch.Tensor]:
+    """Uncompiled, FlexAttention forms all the scores."""
+    return torch.compile(flex_attention)
+
+
+def suits_flex(query: torch.Tensor, step: Step, dropout: float) -> bool:
+    """Whether it is asked for, can run, and has something to skip."""
+    can_run = query.dtype != torch.float64 and query.shape[-1] >= _LEAST_HEAD_DIM
+    is_inference = not (dropout or torch.is_grad_enabled())
+    return step.flex and step.is_first and step.width > step.layout.local_slots and can_run and is_inference
+
+
+def _listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each head and block of queries, how many blocks of keys are marked, and those first."""
+    order = blocks.to(torch.int8).argsort(dim=-1, descending=True, stable=True)
+    return blocks.sum(-1, dtype=torch.int32)[None], order.to(torch.int32)[None]
+
+
+def block_mask(windows: torch.Tensor, sinks: int, tokens: int) -> BlockMask:
+    """For query heads with these `windows`. It follows from the blocks' corners, so no token-sized mask is formed."""
+    first = torch.arange(0, tokens, BLOCK, device=windows.device)
+    last, window = first + BLOCK - 1, windows[:, None, None]
+    some = (first <= last[:, None]) & ((last > first[:, None] - window) | (first < sinks))
+    every = (last <= first[:, None]) & ((last < sinks) | (first.clamp(min=sinks) > last[:, None] - window))
+    every &= (last < tokens)[:, None]
+    held_sinks = torch.full_like(windows, sinks)  # a number would be compiled in, or become a symbol
+
+    def rule(row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return is_visible(query, key, windows[head], held_sinks[head])
+
+    return BlockMask.from_kv_blocks(
+        *_listed(some & ~every), *_listed(every), BLOCK_SIZE=BLOCK, mask_mod=rule, seq_lengths=(tokens, tokens)
+    )
+
+
+def flex_prefill(query: torch.Tensor, states: States, step: Step, local: tuple[bool, ...]) -> torch.Tensor:
+    """All heads of a layer at once, so that layers with different modes share one compiled kernel."""
+    group, windows = query.shape[1] // len(local), [step.layout.window if own else step.width for own in local]
+    spans = torch.tensor([window for window in windows for _ in range(group)], device=query.device)
+    mask = block_mask(spans, step.layout.sinks, step.width)
+    return _compiled()(query, *states, block_mask=mask, enable_gqa=group > 1)
 
 
 def _query_block(query: torch.Tensor) -> int:
@@ -145,35 +332,35 @@ def _by_kind(
     return torch.cat([outputs[head] for head in range(len(local))], dim=1)
 
 
-def _fixed_attention(
-    query: torch.Tensor, states: States, step: FixedStep, cache: StrataCacheLayer, local: tuple[bool, ...]
+def _static_attention(
+    query: torch.Tensor, states: States, step: StaticStep, cache: StrataCacheLayer, local: tuple[bool, ...]
 ) -> torch.Tensor:
     """Read all slots under a mask. In a ring too, the filled slots are the visible tokens."""
 
     def attend(query: torch.Tensor, states: States, is_local: bool) -> torch.Tensor:
         store = cache.stores(is_local)[0]
         mask = is_visible(step.index[:, :, None].to(query.device), torch.arange(store.slots, device=query.device))
-        return fused_attention(query, store.write_fixed(step, states), 0.0, mask)
+        return fused_attention(query, store.write_static(step, states), 0.0, mask)
 
     return _by_kind(query, states, local, attend)
 
 
-def _lossy_attention(
+def _compressed_attention(
     query: torch.Tensor,
     states: States,
-    step: Step | FixedStep,
+    step: Step | StaticStep,
     cache: StrataCacheLayer | None,
     layer_idx: int,
     dropout: float,
 ) -> torch.Tensor:
     dtype, coder = query.dtype, None
-    if (packing := step.layout.packing) is not None:
-        coder = cache.coder if cache and isinstance(step, FixedStep) else find_coder(packing, query.device, dtype)
+    if (quantization := step.layout.quantization) is not None:
+        coder = cache.coder if cache and isinstance(step, StaticStep) else find_coder(quantization, query.device, dtype)
 
     def attend(query: torch.Tensor, states: States, is_local: bool) -> torch.Tensor:
         parts = add_states(states, step, cache, is_local, coder)
         query = query.to(torch.promote_types(dtype, torch.float32))
-        return lossy_attention(query, parts, step, _query_block(query), dropout)
+        return _attend_to_parts(query, parts, step, _query_block(query), dropout)
 
     local = step.layout.local[layer_idx]
     if coder is None:
@@ -198,14 +385,14 @@ class HeadRouter(nn.Module):
         self.dropout = dropout
 
     def forward(
-        self, query: torch.Tensor, states: States, step: Step | FixedStep, cache: StrataCacheLayer | None
+        self, query: torch.Tensor, states: States, step: Step | StaticStep, cache: StrataCacheLayer | None
     ) -> torch.Tensor:
         local, dropout = step.layout.local[self.layer_idx], self.dropout if self.training else 0.0
-        if step.layout.packing is not None or step.threshold:
-            return _lossy_attention(query, states, step, cache, self.layer_idx, dropout)
-        if isinstance(step, FixedStep):
+        if step.layout.quantization is not None or step.threshold:
+            return _compressed_attention(query, states, step, cache, self.layer_idx, dropout)
+        if isinstance(step, StaticStep):
             assert cache is not None
-            return _fixed_attention(query, states, step, cache, local)
+            return _static_attention(query, states, step, cache, local)
         if not any(local):
             return global_attention(query, states, step, cache, dropout)
         if suits_flex(query, step, dropout):

@@ -1,19 +1,219 @@
 """StrataCache: the stores of every layer, behind the cache interface of transformers."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import Any, NoReturn, cast
+from itertools import product, repeat
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from .codec_strata import Coder, row_bytes
-from .configuration_strata import StrataConfig
+from .configuration_strata import HeadLayout, StrataConfig
 from .errors_strata import StrataError
-from .layout_strata import HeadLayout
-from .memory_strata import Memories
-from .step_strata import Step
-from .storage_strata import Form, RingStore, Store
+from .graph_adapter_strata import Memories
+from .quantization_strata import Coder, find_coder, row_bytes
+from .step_strata import StaticStep, Step, per_row
+
+GROWTH_BLOCK = 256
+
+# Keys and values, each [batch, kv_heads, slots, head_dim], or with a packed row's bytes in place of head_dim.
+States = list[torch.Tensor]
+
+
+class Form(NamedTuple):
+    """All there is to say of a buffer of keys or of values, but for its slots."""
+
+    batch: int
+    heads: int
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def forms_of(states: States) -> list[Form]:
+    return [Form(state.shape[0], state.shape[1], state.shape[3], state.dtype, state.device) for state in states]
+
+
+class Store:
+    """Keys and values of some heads, in buffers that grow in blocks and are written in place."""
+
+    def __init__(self, context: int, reserved: int = 0) -> None:
+        self.context = context
+        self.reserved = reserved
+        self.states: States = []
+        self.evicted: States = []  # of a ring: the tokens just before its window, oldest first, kept for rollback
+        self._seen_by_autograd = False
+
+    @property
+    def slots(self) -> int:
+        return self.states[0].shape[2] if self.states else 0
+
+    def tensors(self) -> States:
+        return self.states + self.evicted
+
+    def select_rows(self, rows: torch.Tensor) -> None:
+        self._replace([state.index_select(0, rows.to(state.device)) for state in self.states])
+
+    def _replace(self, states: States) -> None:
+        self.states, self._seen_by_autograd = states, torch.is_grad_enabled()
+
+    def _capacity(self, tokens: int) -> int:
+        if tokens <= self.reserved:
+            return self.reserved
+        blocks = -(-tokens // GROWTH_BLOCK) * GROWTH_BLOCK
+        return min(blocks, self.context) if tokens <= self.context else blocks
+
+    def _resize(self, slots: int, forms: Sequence[Form]) -> None:
+        # Zeros, since a masked slot still enters the products, where a stray NaN would spread.
+        resized = [
+            torch.zeros(batch, heads, slots, size, dtype=dtype, device=device)
+            for batch, heads, size, dtype, device in forms
+        ]
+        kept = min(slots, self.slots)
+        for new, old in zip(resized, self.states, strict=False):
+            new[:, :, :kept] = old[:, :, :kept]
+        self._replace(resized)
+
+    def _may_overwrite(self) -> bool:
+        if torch.is_grad_enabled() or self._seen_by_autograd:
+            return False
+        return torch.is_inference_mode_enabled() or not self.states[0].is_inference()
+
+    def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
+        return index
+
+    def _fits(self, slots: int, forms: Sequence[Form]) -> bool:
+        for state, (batch, heads, size, dtype, device) in zip(self.states, forms, strict=True):
+            is_alike = state.shape == (batch, heads, slots, size) and state.dtype == dtype and state.device == device
+            if not (is_alike and state.is_contiguous()):
+                return False
+        return True
+
+    def reserve(self, tokens: int, forms: Sequence[Form]) -> States:
+        """Contiguous buffers of these forms, with room for `tokens`, that may be written in place."""
+        slots = max(self.slots, self._capacity(tokens))
+        if not (self.states and self._fits(slots, forms) and self._may_overwrite()):
+            self._resize(slots, forms)
+        return self.states
+
+    def write(self, step: Step, new: States) -> States:
+        """Store the step's real tokens, and return views of all the filled slots."""
+        tokens = max(step.ends)
+        for stored, state in zip(self.reserve(tokens, forms_of(new)), new, strict=True):
+            if step.is_aligned:
+                first = self._slot(step.starts[0])
+                stored[:, :, first : first + step.width] = state
+            else:
+                rows, columns, index = step.real_tokens.to(state.device)
+                stored[rows, :, self._slot(index)] = state[rows, :, columns].to(stored.dtype)
+        return [stored[:, :, :tokens] for stored in self.states]
+
+    def read_static(self, step: StaticStep) -> States:
+        """Copies of what `write_static` would overwrite."""
+        rows = torch.arange(len(step.index), device=self.states[0].device)
+        return [stored[rows, :, self._slot(step.index[:, 0].to(rows.device))][:, :, None] for stored in self.states]
+
+    def write_static(self, step: StaticStep, new: States) -> States:
+        """Store one token of each row in the buffers as they are, and return them whole."""
+        rows, slots = torch.arange(len(new[0]), device=new[0].device), self._slot(step.index[:, 0].to(new[0].device))
+        real = step.real[:, :, None].to(new[0].device)
+        for stored, state in zip(self.states, new, strict=True):
+            stored[rows, :, slots] = torch.where(real, state[:, :, 0].to(stored.dtype), stored[rows, :, slots])
+        return self.states
+
+    def rewind(self, counts: Sequence[int], kept: Sequence[int]) -> None:
+        """Go back from `counts` real tokens in each row to `kept`."""
+        # Spare a block that the very next token would allocate again.
+        if self.slots > self._capacity(max(kept) + 1):
+            self._resize(self._capacity(max(kept)), forms_of(self.states))
+
+
+class RingStore(Store):
+    """The first `sinks` tokens of each row, then a ring of its latest `window`.
+
+    A token's slot follows from its index alone, so no positions are stored. `write` serves one token at a time,
+    which overwrites exactly the token that has just left its window. Longer steps go through `advance`.
+    """
+
+    def __init__(self, context: int, window: int, sinks: int) -> None:
+        super().__init__(context)
+        self.window = window
+        self.sinks = sinks
+
+    def select_rows(self, rows: torch.Tensor) -> None:
+        super().select_rows(rows)
+        self.evicted = [state.index_select(0, rows.to(state.device)) for state in self.evicted]
+
+    def _capacity(self, tokens: int) -> int:
+        return min(super()._capacity(tokens), self.sinks + self.window)
+
+    def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
+        laps = (index >= self.sinks) * ((index - self.sinks) // self.window)
+        return index - laps * self.window
+
+    def write(self, step: Step, new: States) -> States:
+        self.evicted = []
+        return super().write(step, new)
+
+    def advance(self, step: Step, new: States, rollback: int) -> tuple[States, torch.Tensor]:
+        """Store a step of any width, such that its last `rollback` tokens can be taken back.
+
+        Returns the keys and values that its queries can see, with their indices `[batch or 1, keys]`: the sinks,
+        the window before the step, and the step itself.
+        """
+        device = new[0].device
+        fetch = self._reader(step.starts, new)
+        visible, index = new, step.index.to(device)
+        if not step.is_first:
+            before = min(self.window - 1, max(step.starts))
+            recent = per_row(step.starts, device) + torch.arange(-before, step.width, device=device)
+            sinks = torch.arange(self.sinks, device=device).expand(len(recent), -1)
+            visible = fetch(torch.cat([sinks, recent], dim=1))
+            # A sink must count once, and a short row has nothing before 0: such columns move past every query.
+            future = max(step.starts) + step.width
+            index = torch.cat([sinks, recent.masked_fill(recent < self.sinks, future)], dim=1)
+        self._refill(fetch, step.ends, rollback, device)
+        return visible, index
+
+    def read(self, counts: Sequence[int], new: States, index: torch.Tensor) -> States:
+        """Copies of the tokens at `index`, `[batch or 1, tokens]`, in rows of `counts` tokens that `new` continues."""
+        return self._reader(counts, new)(index)
+
+    def rewind(self, counts: Sequence[int], kept: Sequence[int]) -> None:
+        if self.evicted and counts != kept:
+            self._refill(self._reader(counts, []), kept, 0, self.states[0].device)
+        self.evicted = []
+
+    def _reader(self, counts: Sequence[int], new: States) -> Callable[[torch.Tensor], States]:
+        """A function from token indices to copies of their states, wherever those are: ring, evicted or `new`.
+
+        An index that is in none of them gets some finite filler.
+        """
+        parts = [part for part in (self.states, self.evicted, new) if part]
+        source = parts[0] if len(parts) == 1 else [torch.cat(pieces, dim=2) for pieces in zip(*parts, strict=True)]
+        held = self.slots + (self.evicted[0].shape[2] if self.evicted else 0)
+        count = per_row(counts, source[0].device)
+
+        def fetch(index: torch.Tensor) -> States:
+            in_ring = (index < self.sinks) | (index >= count - self.window)
+            old = torch.where(in_ring, self._slot(index), held + index - (count - self.window))
+            columns = torch.where(index >= count, held + index - count, old).clamp(0, source[0].shape[2] - 1)
+            if len(columns) == 1:
+                return [state.index_select(2, columns[0]) for state in source]
+            return [state.take_along_dim(columns[:, None, :, None], dim=2) for state in source]
+
+        return fetch
+
+    def _refill(
+        self, fetch: Callable[[torch.Tensor], States], counts: Sequence[int], rollback: int, device: torch.device
+    ) -> None:
+        count = per_row(counts, device)
+        slot = torch.arange(self._capacity(max(counts)), device=device)
+        laps = (slot >= self.sinks) * ((count - 1 - slot) // self.window).clamp(min=0)
+        self._replace(fetch(slot + laps * self.window))
+        depth = min(rollback, max(counts) - self.window - self.sinks)
+        self.evicted = fetch(count - self.window + torch.arange(-depth, 0, device=device)) if depth > 0 else []
+
 
 # Tokens of a recorded prompt that can be taken back when the caller does not say how many are drafts.
 PROMPT_ROLLBACK = 32
@@ -34,7 +234,7 @@ class History:
 
 
 def _make_stores(layout: HeadLayout, is_local: bool, context: int, reserved: int) -> list[Store]:
-    exact, packed = layout.exact_window(is_local), layout.packed_window(is_local)
+    exact, packed = layout.exact_window(is_local), layout.quantized_window(is_local)
     stores = [Store(context, reserved) if exact is None else RingStore(context, exact, layout.sinks)]
     if packed != 0:
         context, reserved = max(context - layout.lag, 1), reserved and max(reserved - layout.lag, 1)
@@ -45,8 +245,8 @@ def _make_stores(layout: HeadLayout, is_local: bool, context: int, reserved: int
 def store_forms(layout: HeadLayout, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
     """For the exact and any packed store: how many of `tokens` reach it, and the forms of its keys and values."""
     tiers = [(tokens, [exact, exact])]
-    if (packing := layout.packing) is not None:
-        sizes = [row_bytes(exact.size, bits) for bits in (packing.key_bits, packing.value_bits)]
+    if (quantization := layout.quantization) is not None:
+        sizes = [row_bytes(exact.size, bits) for bits in (quantization.key_bits, quantization.value_bits)]
         tiers.append((max(tokens - layout.lag, 0), [exact._replace(size=size, dtype=torch.uint8) for size in sizes]))
     return tiers
 
@@ -65,7 +265,7 @@ class StrataCacheLayer(CacheLayerMixin):
         super().__init__()
         self.history = history
         self._stores = [_make_stores(layout, is_local, context, reserved) for is_local in (False, True)]
-        self.coder: Coder | None = None  # for fixed steps, which cannot look one up
+        self.coder: Coder | None = None  # for static steps, which cannot look one up
         self.record_past = False
 
     def stores(self, is_local: bool) -> list[Store]:
@@ -175,8 +375,8 @@ class StrataCache(Cache):
             )
         return history.counts
 
-    def takes_fixed_step(self, width: int) -> bool:
-        """Whether a step of this `width` is a FixedStep, which only a FixedCache takes."""
+    def takes_static_step(self, width: int) -> bool:
+        """Whether a step of this `width` is a StaticStep, which only a StaticStrataCache takes."""
         return False
 
     def begin(self, step: Step, drafts: int | None = None) -> None:
@@ -234,7 +434,10 @@ class StrataCache(Cache):
                 f"and can restore {history.rollback}. Call `activate_past_recording` before the tokens that may be "
                 "taken back, or keep a `copy.deepcopy` of the cache."
             )
-        moves = [(history.counts, kept), (self.layout.packed_counts(history.counts), self.layout.packed_counts(kept))]
+        moves = [
+            (history.counts, kept),
+            (self.layout.quantized_counts(history.counts), self.layout.quantized_counts(kept)),
+        ]
         for layer, is_local in product(self.layers, (False, True)):
             for store, move in zip(layer.stores(is_local), moves, strict=False):
                 store.rewind(*move)
@@ -278,3 +481,115 @@ def check_cache(cache: Any, config: StrataConfig) -> None:
             "This cache was made for other head modes, another window, other sinks or other low-bit settings. "
             "Use `model.new_cache()`."
         )
+
+
+class _Cursor(NamedTuple):
+    seen: torch.Tensor  # [1]
+    counts: torch.Tensor  # [batch, 1]
+    real: torch.Tensor  # [batch, max_cache_len]
+
+
+def _pinned(tensor: torch.Tensor, home: torch.Tensor | None) -> torch.Tensor:
+    """The values of `tensor`, in `home` if they fit there, and otherwise in a new home."""
+    if home is None or (home.shape, home.dtype, home.device) != (tensor.shape, tensor.dtype, tensor.device):
+        with torch.inference_mode(False):  # so that steps inside and outside that mode may write it
+            home = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        # Without a guard, another cache of the same size needs no new compilation.
+        torch._dynamo.mark_static_address(home, guard=False)
+    return home if home is tensor else home.copy_(tensor)
+
+
+class StaticStrataCache(StrataCache):
+    """A cache for at most `max_cache_len` columns, allocated whole by the prompt.
+
+    A later step of one token reads every slot under a mask. All other steps run as with any cache.
+    """
+
+    def __init__(self, config: StrataConfig, max_cache_len: int | None) -> None:
+        if max_cache_len is None:
+            raise StrataError("A static cache needs max_cache_len: the prompt's length plus the tokens to generate.")
+        super().__init__(config, max_cache_len)
+
+    def reset(self) -> None:
+        self._cursor: _Cursor | None = None
+        super().reset()
+        self._homes: list[States] = [[] for _ in self._stores()]
+        for store in self._stores():
+            store.reserved = store.reserved or self._reserved
+
+    @property
+    def history(self) -> History:
+        """Brought up to date, which waits for the device."""
+        history, cursor = self._history, self._cursor
+        if cursor is not None and not history.interrupted and (seen := int(cursor.seen)) != history.seen:
+            real = cursor.real[:, :seen].to("cpu", copy=True)
+            history.seen, history.counts, history.rollback = seen, tuple(real.sum(1).tolist()), 0
+            history.real = None if real.all() else real
+        return history
+
+    @property
+    def is_croppable(self) -> bool:
+        """If told so at all times, `generate` on CUDA would record every step, and then none would be fixed."""
+        return self.record_past
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.history.seen
+
+    def takes_static_step(self, width: int) -> bool:
+        is_plain = not (self.graphs or self.record_past or self._history.interrupted or torch.is_grad_enabled())
+        return width == 1 and self._cursor is not None and is_plain
+
+    def next_column(self, batch: int, attention_mask: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """A static step's index in each row, and whether it is real. Only the mask's last column is read."""
+        assert self._cursor is not None
+        seen, counts, _ = self._cursor
+        if batch != len(counts) or (attention_mask is not None and attention_mask.shape[:-1] != (batch,)):
+            raise StrataError(f"The cache holds {len(counts)} rows, so the input and its 2D attention_mask must too.")
+        fits = seen < self._reserved
+        torch._assert_async(fits[0], "The static cache is full. Raise max_cache_len.")
+        real = fits.expand(batch, 1) if attention_mask is None else fits & attention_mask[:, -1:].bool()
+        return counts.clamp(max=self._reserved - 1), real
+
+    def commit_static(self, step: StaticStep) -> None:
+        assert self._cursor is not None
+        seen, counts, real = self._cursor
+        real |= step.real & (torch.arange(self._reserved, device=real.device) == seen)
+        counts += step.real
+        seen += seen < self._reserved
+
+    def begin(self, step: Step, drafts: int | None = None) -> None:
+        if torch.is_grad_enabled():
+            raise StrataError("A static cache is written in place, so it cannot take gradients. Use `torch.no_grad()`.")
+        if (needed := self.history.seen + step.width) > self._reserved:
+            raise StrataError(f"The static cache holds {self._reserved} tokens, not {needed}. Raise max_cache_len.")
+        super().begin(step, drafts)
+
+    def commit(self, step: Step, graphs: Memories = ()) -> None:
+        self._on_host(super().commit, step, graphs)
+
+    def crop(self, tokens_to_remove: int | torch.Tensor) -> None:
+        self._on_host(super().crop, tokens_to_remove)
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self._on_host(super().batch_select_indices, indices)
+
+    def _on_host(self, change: Callable[..., None], *args: Any) -> None:
+        """Make a change that the host counts, then put the cursor and the buffers back where static steps find them."""
+        _, cursor, self._cursor = self.history, self._cursor, None
+        try:
+            change(*args)
+        finally:
+            if self._history.seen:
+                self._pin(cursor)
+
+    def _pin(self, cursor: _Cursor | None) -> None:
+        for store, homes in zip(self._stores(), self._homes, strict=True):
+            homes[:] = map(_pinned, store.states, homes or repeat(None))
+            store.states = list(homes)
+        for layer in self.layers:
+            like = (layer.global_store.states or layer.local_store.states)[0]
+            layer.coder = self.layout.quantization and find_coder(self.layout.quantization, like.device, like.dtype)
+        history, device = self._history, next(homes[0].device for homes in self._homes if homes)
+        real = torch.nn.functional.pad(history.mask(), (0, self._reserved - history.seen))
+        values = (torch.tensor([history.seen]), torch.tensor(history.counts)[:, None], real)
+        self._cursor = _Cursor(*map(_pinned, [value.to(device) for value in values], cursor or repeat(None)))

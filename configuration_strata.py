@@ -1,15 +1,207 @@
 """StrataConfig: the backbone's shape and the mode of every KV head."""
 
-from collections.abc import Iterable
-from typing import Any
+import base64
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
-from .compression_strata import Compression, read_centers
 from .errors_strata import StrataError
-from .layout_strata import GLOBAL, HeadLayout, Packing, check_head_modes, check_window
+
+GLOBAL = "GLOBAL"
+LOCAL = "LOCAL"
+LOCAL_GRAPH = "LOCAL_GRAPH"
+MODES = (GLOBAL, LOCAL, LOCAL_GRAPH)
+
+HeadModes = list[list[str]]
+
+
+def is_visible(
+    query_index: torch.Tensor,
+    key_index: torch.Tensor,
+    window: int | torch.Tensor | None = None,
+    sinks: int | torch.Tensor = 0,
+) -> torch.Tensor:
+    """The visibility rule, for indices that count a row's real tokens from 0. A global head has no `window`."""
+    causal = key_index <= query_index
+    if window is None:
+        return causal
+    return causal & ((key_index > query_index - window) | (key_index < sinks))
+
+
+class Quantization(NamedTuple):
+    """What attention and the cache need of the low-bit settings."""
+
+    key_bits: int
+    value_bits: int
+    exact_window: int
+    centers: str | None
+    shape: tuple[int, int, int]  # layers, KV heads, head_dim
+
+
+class HeadLayout(NamedTuple):
+    """What attention and the cache need of a plan. A tuple, so that remote-code copies of the class compare equal."""
+
+    local: tuple[tuple[bool, ...], ...]  # [layer][kv_head]
+    window: int
+    sinks: int
+    quantization: Quantization | None = None
+
+    @property
+    def has_local_heads(self) -> bool:
+        return any(map(any, self.local))
+
+    @property
+    def local_slots(self) -> int:
+        return self.window + self.sinks
+
+    @property
+    def lag(self) -> int:
+        """How many of a row's tokens are not packed, once any is: the sinks and the exact window."""
+        return self.sinks + self.quantization.exact_window if self.quantization else 0
+
+    @property
+    def intact_tokens(self) -> int | None:
+        """The most tokens that a row can have before a head drops or packs one. None if no head ever does."""
+        window = self.exact_window(self.has_local_heads)
+        return window and window + self.sinks
+
+    def exact_window(self, is_local: bool) -> int | None:
+        """The latest tokens that a head reads exact, beside the sinks. None is all of them."""
+        if self.quantization is None:
+            return self.window if is_local else None
+        return min(self.window, self.quantization.exact_window) if is_local else self.quantization.exact_window
+
+    def quantized_window(self, is_local: bool) -> int | None:
+        """The tokens before those, which it reads packed. None is all of them."""
+        if self.quantization is None:
+            return 0
+        return max(self.window - self.quantization.exact_window, 0) if is_local else None
+
+    def quantized_counts(self, counts: Sequence[int]) -> tuple[int, ...]:
+        """For rows of so many tokens, how many have left the exact window."""
+        return tuple(max(count - self.lag, 0) for count in counts)
+
+    def quantizes(self, is_local: bool) -> bool:
+        return self.quantized_window(is_local) != 0
+
+
+def check_window(window: Any, sinks: Any) -> None:
+    """Refuse a window or a number of sinks that the visibility rule cannot use."""
+    if type(window) is not int or window < 1:
+        raise StrataError(
+            f"local_window must be a whole number of at least 1, as it includes the current token; got {window!r}."
+        )
+    if type(sinks) is not int or sinks < 0:
+        raise StrataError(f"sink_tokens must be a whole number of at least 0; got {sinks!r}.")
+
+
+def check_head_modes(head_modes: Any, layers: int, kv_heads: int) -> None:
+    """Refuse anything but a `layers` by `kv_heads` matrix of modes."""
+    if not isinstance(head_modes, list | tuple) or not all(isinstance(row, list | tuple) for row in head_modes):
+        raise StrataError("head_modes must hold one list per layer, with one mode per KV head.")
+    if len(head_modes) != layers:
+        raise StrataError(
+            f"head_modes lists {len(head_modes)} layers, but this model has {layers}. "
+            "Was the plan made for another model?"
+        )
+    for layer_idx, row in enumerate(head_modes):
+        if len(row) != kv_heads:
+            raise StrataError(
+                f"head_modes: layer {layer_idx} lists {len(row)} heads, but this model has {kv_heads} KV heads. "
+                "Was the plan made for another model?"
+            )
+        for head, mode in enumerate(row):
+            if mode not in MODES:
+                raise StrataError(
+                    f"head_modes: layer {layer_idx}, head {head} has the unknown mode {mode!r}. "
+                    f"Use one of {', '.join(MODES)}."
+                )
+            if mode == LOCAL_GRAPH and layer_idx != layers - 1:
+                raise StrataError(
+                    f"head_modes: layer {layer_idx}, head {head} is {LOCAL_GRAPH}, but only the final layer "
+                    f"({layers - 1}) can read a graph. Use {LOCAL} there."
+                )
+
+
+WIDTHS = (3, 4, 8)
+DEFAULT_KEY_BITS = 8  # keys are far more fragile than values
+DEFAULT_EXACT_WINDOW = 128
+
+
+def check_threshold(threshold: Any, name: str = "sparse_v_threshold") -> None:
+    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < 1:
+        raise StrataError(f"{name} must be at least 0 and below 1, as in 1e-6; got {threshold!r}.")
+
+
+class Compression(NamedTuple):
+    """The config's fields of these names. The defaults are lossless."""
+
+    key_bits: int | None = None
+    value_bits: int | None = None
+    exact_window: int | None = None
+    sparse_v_threshold: float = 0.0
+
+    @property
+    def is_packed(self) -> bool:
+        return (self.key_bits, self.value_bits) != (None, None)
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.is_packed or self.sparse_v_threshold > 0
+
+    def check(self, spell: Callable[[str], str] = str) -> None:
+        """`spell` gives a field the name that the user knows it by."""
+        for name, bits in (("key_bits", self.key_bits), ("value_bits", self.value_bits)):
+            if bits is not None and (type(bits) is not int or bits not in WIDTHS):
+                raise StrataError(f"{spell(name)} must be 3, 4 or 8; got {bits!r}.")
+        if self.exact_window is not None and (type(self.exact_window) is not int or self.exact_window < 1):
+            raise StrataError(
+                f"{spell('exact_window')} must be a whole number of at least 1, as it includes the current token; "
+                f"got {self.exact_window!r}."
+            )
+        check_threshold(self.sparse_v_threshold, spell("sparse_v_threshold"))
+
+    def resolved(self, local_window: int) -> "Compression":
+        """Checked, and with the defaults spelled out. Either width switches the low-bit cache on."""
+        self.check()
+        if not self.is_packed:
+            return Compression(sparse_v_threshold=float(self.sparse_v_threshold))
+        return Compression(
+            self.key_bits or DEFAULT_KEY_BITS,
+            self.value_bits or self.key_bits,
+            self.exact_window or min(DEFAULT_EXACT_WINDOW, local_window),
+            float(self.sparse_v_threshold),
+        )
+
+
+def write_centers(centers: torch.Tensor) -> str:
+    """`[layers, kv_heads, head_dim]` as base64 of little-endian bfloat16. As numbers they would swamp config.json."""
+    words = centers.cpu().to(torch.bfloat16).view(torch.int16).numpy()
+    return base64.b64encode(words.astype("<i2").tobytes()).decode()
+
+
+def read_centers(text: Any, shape: tuple[int, int, int]) -> torch.Tensor:
+    """Zeros for None."""
+    if text is None:
+        return torch.zeros(shape, device="cpu")
+    remedy = "Calibrate them again with `strata localize`, or remove them."
+    try:
+        data = torch.tensor(list(base64.b64decode(text, validate=True)), dtype=torch.int32, device="cpu")
+    except (TypeError, ValueError):
+        raise StrataError(f"key_centers must be base64 text. {remedy}") from None
+    if len(data) != 2 * shape[0] * shape[1] * shape[2]:
+        raise StrataError(
+            "key_centers has {} bytes, which does not fit {} layers of {} KV heads with {} channels. Were they "
+            "calibrated for another model? {}".format(len(data), *shape, remedy)
+        )
+    if not (centers := (data[::2] << 16 | data[1::2] << 24).view(torch.float32)).isfinite().all():
+        raise StrataError(f"key_centers holds a value that is not finite. {remedy}")
+    return centers.view(shape)
+
 
 STRATA_FORMAT = 1
 MAX_PROGRAM_STEPS = 2
@@ -40,6 +232,14 @@ _SIZES = (
 def roles_of(programs: Iterable[Iterable[str]]) -> list[str]:
     """Each once, in the order of its first use."""
     return list(dict.fromkeys(role for program in programs for role in program))
+
+
+def max_context(config: PreTrainedConfig) -> int:
+    """Of a stock config too. One with YaRN often keeps its original length, and gives a factor to stretch it by."""
+    length, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "yarn" or getattr(config, "position_embedding", None) == "learned":
+        return length
+    return max(length, int((rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)))
 
 
 def _check_format(version: Any) -> None:
@@ -152,15 +352,20 @@ class StrataConfig(PreTrainedConfig):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def max_context(self) -> int:
+        """The most tokens that the model was made for."""
+        return max_context(self)
+
+    @property
     def layout(self) -> HeadLayout:
         """The plan as it stands now, checked: fields can be assigned at any time."""
         check_window(self.local_window, self.sink_tokens)
         local = tuple(tuple(mode != GLOBAL for mode in row) for row in self.resolve_modes(self.head_modes))
         key_bits, value_bits, exact_window, _ = self.compression.resolved(self.local_window)
-        packing = None
+        quantization = None
         if key_bits and value_bits and exact_window:
-            packing = Packing(key_bits, value_bits, exact_window, self.key_centers, self.centers_shape)
-        return HeadLayout(local, self.local_window, self.sink_tokens, packing)
+            quantization = Quantization(key_bits, value_bits, exact_window, self.key_centers, self.centers_shape)
+        return HeadLayout(local, self.local_window, self.sink_tokens, quantization)
 
     @property
     def compression(self) -> Compression:

@@ -9,12 +9,10 @@ from typing import Any, NoReturn
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from .cache_strata import StrataCache, check_cache
+from .cache_strata import GROWTH_BLOCK, StaticStrataCache, StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
-from .fixed_strata import FixedCache
-from .memory_strata import Memories, admit, as_rows
-from .storage_strata import GROWTH_BLOCK
+from .graph_adapter_strata import Memories, admit, as_rows
 
 # transformers 5.17 says `past_key_values` where 5.27 says `cache`, in arguments and in outputs.
 CACHE_KEY = (
@@ -51,12 +49,12 @@ def _take_graphs(model_kwargs: dict[str, Any], config: StrataConfig, batch: int,
     return tuple(row for row in admit(given, held, config, cached or (0,) * batch, lengths) for _ in range(copies))
 
 
-def compiled_for_fixed_steps(model: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """A call that gives fixed steps to `compiled`, always in the same shapes and strides, and others to `model`."""
+def compiled_for_static_steps(model: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A call that gives static steps to `compiled`, always in the same shapes and strides, and others to `model`."""
 
     def call(**inputs: Any) -> Any:
         ids, cache = inputs.get("input_ids"), inputs.get(CACHE_KEY)
-        if ids is None or cache is None or inputs.get("graph") is not None or not cache.takes_fixed_step(ids.shape[1]):
+        if ids is None or cache is None or inputs.get("graph") is not None or not cache.takes_static_step(ids.shape[1]):
             return model(**inputs)
         for name in ("input_ids", "position_ids", "attention_mask"):
             if inputs.get(name) is not None:
@@ -103,7 +101,7 @@ class StrataGenerationMixin(GenerationMixin):
         elif generation_config.compile_config is not None and not generation_config.disable_compile:
             # In whole blocks, so that prompts of like length share one compilation.
             size = max(generation_config.max_cache_len or 0, -(-(max_cache_length + 1) // GROWTH_BLOCK) * GROWTH_BLOCK)
-            cache = model_kwargs[CACHE_KEY] = FixedCache(self.config, size)
+            cache = model_kwargs[CACHE_KEY] = StaticStrataCache(self.config, size)
         else:
             cache = model_kwargs[CACHE_KEY] = StrataCache(self.config, generation_config.max_cache_len)
         cache.graphs, cache.record_past = graphs, bool(generation_config.is_assistant)
@@ -112,8 +110,8 @@ class StrataGenerationMixin(GenerationMixin):
         """Only on request, and then on any device."""
         if generation_config.compile_config is None or generation_config.disable_compile:
             return False
-        if not hasattr(model_kwargs.get(CACHE_KEY), "commit_fixed"):
-            raise StrataError("compile_config needs a fixed cache. Pass `model.new_cache(N, fixed=True)`, or no cache.")
+        if not hasattr(model_kwargs.get(CACHE_KEY), "commit_static"):
+            raise StrataError("compile_config needs a static cache. Pass `model.new_cache(N, fixed=True)`, or none.")
         return True
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:

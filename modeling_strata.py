@@ -2,26 +2,142 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from transformers import CompileConfig, PreTrainedModel
+from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import can_return_tuple
 
-from .adapter_strata import GraphAdapter
-from .cache_strata import StrataCache, check_cache
-from .compression_strata import Compression, check_threshold
-from .configuration_strata import StrataConfig
+from .attention_strata import HeadRouter
+from .cache_strata import StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
+from .configuration_strata import Compression, StrataConfig, check_threshold
 from .errors_strata import StrataError
-from .fixed_strata import FixedCache
-from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_fixed_steps
+from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_static_steps
+from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
-from .layers_strata import RotaryPositions, Rotation, StrataDecoderLayer, make_norm
-from .memory_strata import Memories, admit
-from .step_strata import FixedStep, Step, Tally, read_mask
-from .tuned_strata import run_layers, run_linear
+from .kernels_strata import LayerClasses, run_layers, run_linear
+from .step_strata import Rotation, StaticStep, Step, Tally, at_least_float32, read_mask
+
+
+_Model = TypeVar("_Model", bound="StrataPreTrainedModel")  # Python 3.10 has no `typing.Self`
+
+
+class StrataRMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        normed = F.rms_norm(at_least_float32(hidden_states), hidden_states.shape[-1:], eps=self.eps)
+        return self.weight * normed.to(hidden_states.dtype)
+
+
+def make_norm(config: StrataConfig, size: int) -> nn.Module:
+    return StrataRMSNorm(size, config.norm_eps) if config.norm_type == "rms" else nn.LayerNorm(size, config.norm_eps)
+
+
+class RotaryPositions:
+    """Rotary angles. The frequencies are no buffer: loading leaves those unset, and `.to(bfloat16)` rounds them."""
+
+    def __init__(self, config: StrataConfig) -> None:
+        rope = config.rope_parameters or {}
+        with torch.device("cpu"):  # `from_pretrained` builds the model on the meta device
+            if rope["rope_type"] == "default":
+                exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32) / config.head_size
+                self.frequencies, self.scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
+            else:
+                self.frequencies, self.scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+
+    def __call__(self, positions: torch.Tensor, dtype: torch.dtype) -> Rotation:
+        if (frequencies := self.frequencies).device != positions.device:
+            self.frequencies = frequencies = frequencies.to(positions.device)
+        angles = positions[:, None, :, None].to(torch.promote_types(dtype, torch.float32)) * frequencies
+        return (angles.cos() * self.scale).to(dtype), (angles.sin() * self.scale).to(dtype)
+
+
+def _rotate(states: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    cos, sin = rotation
+    first, second = states.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+class StrataMLP(nn.Module):
+    def __init__(self, config: StrataConfig) -> None:
+        super().__init__()
+        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self.gate_proj = nn.Linear(hidden, inner, bias) if config.gated_mlp else None
+        self.up_proj = nn.Linear(hidden, inner, bias)
+        self.down_proj = nn.Linear(inner, hidden, bias)
+        # GPT-2's "gelu_new" is the same function as torch's fused one, spelled out in several slow steps.
+        self.act_fn = ACT2FN["gelu_pytorch_tanh" if config.hidden_act == "gelu_new" else config.hidden_act]
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        up = self.up_proj(hidden_states)
+        inner = self.act_fn(up) if self.gate_proj is None else self.act_fn(self.gate_proj(hidden_states)) * up
+        return self.down_proj(inner)
+
+
+class StrataAttention(nn.Module):
+    def __init__(self, config: StrataConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.head_dim = config.head_size
+        query_size, kv_size = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, query_size, config.qkv_bias)
+        self.k_proj = nn.Linear(config.hidden_size, kv_size, config.qkv_bias)
+        self.v_proj = nn.Linear(config.hidden_size, kv_size, config.qkv_bias)
+        self.o_proj = nn.Linear(query_size, config.hidden_size, config.output_bias)
+        self.q_norm = make_norm(config, self.head_dim) if config.qk_norm else None
+        self.k_norm = make_norm(config, self.head_dim) if config.qk_norm else None
+        self.router = HeadRouter(layer_idx, config.attention_dropout)
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        step: Step | StaticStep,
+        rotation: Rotation | None,
+        layer_cache: StrataCacheLayer | None,
+    ) -> torch.Tensor:
+        query, keys, values = (
+            projection(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )  # [batch, heads or kv_heads, tokens, head_dim]
+        if self.q_norm is not None and self.k_norm is not None:
+            query, keys = self.q_norm(query), self.k_norm(keys)
+        if rotation is not None:
+            query, keys = _rotate(query, rotation), _rotate(keys, rotation)
+        output = self.router(query, [keys, values], step, layer_cache)
+        return self.o_proj(output.transpose(1, 2).flatten(2))
+
+
+class StrataDecoderLayer(GradientCheckpointingLayer):
+    def __init__(self, config: StrataConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.input_layernorm = make_norm(config, config.hidden_size)
+        self.self_attn = StrataAttention(config, layer_idx)
+        self.post_attention_layernorm = make_norm(config, config.hidden_size)
+        self.mlp = StrataMLP(config)
+        self.dropout = nn.Dropout(config.residual_dropout)
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        step: Step | StaticStep,
+        rotation: Rotation | None,
+        layer_cache: StrataCacheLayer | None,
+    ) -> torch.Tensor:
+        attended = self.self_attn(self.input_layernorm(hidden_states), step, rotation, layer_cache)
+        hidden_states = hidden_states + self.dropout(attended)
+        return hidden_states + self.dropout(self.mlp(self.post_attention_layernorm(hidden_states)))
+
+
+_CLASSES = LayerClasses(StrataDecoderLayer, StrataAttention, StrataMLP, StrataRMSNorm)
 
 
 def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
@@ -41,13 +157,13 @@ class StrataPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _supports_flex_attn = True
 
-    def set_head_modes(self, head_modes: Sequence[Sequence[str]] | None) -> Self:
+    def set_head_modes(self: _Model, head_modes: Sequence[Sequence[str]] | None) -> _Model:
         """Run the same weights under another plan. None makes every head global."""
         self.config.head_modes = self.config.resolve_modes(head_modes)
         return self
 
     @contextmanager
-    def using_head_modes(self, head_modes: Sequence[Sequence[str]] | None) -> Iterator[Self]:
+    def using_head_modes(self: _Model, head_modes: Sequence[Sequence[str]] | None) -> Iterator[_Model]:
         """`set_head_modes` for the length of a `with` block."""
         before = self.config.head_modes
         try:
@@ -56,18 +172,18 @@ class StrataPreTrainedModel(PreTrainedModel):
             self.config.head_modes = before
 
     def set_compression(
-        self,
+        self: _Model,
         key_bits: int | None = None,
         value_bits: int | None = None,
         exact_window: int | None = None,
         sparse_v_threshold: float = 0.0,
-    ) -> Self:
+    ) -> _Model:
         """Set these four fields of the config. With no argument, the low-bit cache and sparse V are both off."""
         self.config.compress(Compression(key_bits, value_bits, exact_window, sparse_v_threshold))
         return self
 
     @contextmanager
-    def using_compression(self, *settings: Any, **named: Any) -> Iterator[Self]:
+    def using_compression(self: _Model, *settings: Any, **named: Any) -> Iterator[_Model]:
         """`set_compression` for the length of a `with` block."""
         before = self.config.compression
         try:
@@ -86,7 +202,7 @@ class StrataPreTrainedModel(PreTrainedModel):
             decoder.tally = before
 
     @contextmanager
-    def using_plain_torch(self) -> Iterator[Self]:
+    def using_plain_torch(self: _Model) -> Iterator[_Model]:
         """Keep this model off the CPU kernels for the length of a `with` block."""
         decoder: Any = self.base_model
         before, decoder.uses_kernels = decoder.uses_kernels, False
@@ -97,7 +213,7 @@ class StrataPreTrainedModel(PreTrainedModel):
 
     def new_cache(self, max_cache_len: int | None = None, fixed: bool = False) -> StrataCache:
         """An empty cache for the current plan. With a `fixed` one, a decoding step can be compiled whole."""
-        return (FixedCache if fixed else StrataCache)(self.config, max_cache_len)
+        return (StaticStrataCache if fixed else StrataCache)(self.config, max_cache_len)
 
     @staticmethod
     def anchor_graph(graph: Any, text: str, tokenizer: Any, **options: Any) -> PredicateGraph:
@@ -181,8 +297,8 @@ class StrataModel(StrataPreTrainedModel):
             self.tally.queries += tokens * self.config.num_attention_heads * len(self.layers)
         if memories and self.graph_adapter is not None:
             hidden_states, memories = self.graph_adapter(hidden_states, embeds, step=step, memories=memories)
-        if isinstance(step, FixedStep):
-            cast(FixedCache, cache).commit_fixed(step)
+        if isinstance(step, StaticStep):
+            cast(StaticStrataCache, cache).commit_static(step)
         elif cache is not None:
             cache.commit(step, memories)
 
@@ -197,13 +313,13 @@ class StrataModel(StrataPreTrainedModel):
     def _run_layers(
         self,
         hidden_states: torch.Tensor,
-        step: Step | FixedStep,
+        step: Step | StaticStep,
         rotation: Rotation | None,
         cache: StrataCache | None,
         on_input: Callable[[torch.Tensor], None] | None,
     ) -> torch.Tensor:
         if self.uses_kernels and isinstance(step, Step) and not (step.flex and step.is_first):
-            output = run_layers(self.layers, self.config, hidden_states, step, rotation, cache, on_input)
+            output = run_layers(self.layers, _CLASSES, self.config, hidden_states, step, rotation, cache, on_input)
             if output is not None:
                 return output
         for layer_idx, layer in enumerate(self.layers):
@@ -225,15 +341,17 @@ class StrataModel(StrataPreTrainedModel):
 
     def _make_step(
         self, embeds: torch.Tensor, attention_mask: torch.Tensor | None, cache: StrataCache | None, has_graph: bool
-    ) -> Step | FixedStep:
+    ) -> Step | StaticStep:
         if embeds.ndim != 3 or not embeds.numel():
             raise StrataError(
                 f"The input must be [batch, tokens] with at least one token; got {tuple(embeds.shape[:-1])}."
             )
         batch, width, _ = embeds.shape
         check_threshold(threshold := self.config.sparse_v_threshold)
-        if cache is not None and not has_graph and self.tally is None and cache.takes_fixed_step(width):
-            return FixedStep(cache.layout, *cast(FixedCache, cache).next_column(batch, attention_mask), threshold)
+        if cache is not None and not has_graph and self.tally is None and cache.takes_static_step(width):
+            return StaticStep(
+                cache.layout, *cast(StaticStrataCache, cache).next_column(batch, attention_mask), threshold
+            )
         seen = 0 if cache is None else cache.get_seq_length()
         mask = read_mask(attention_mask, batch, seen, width)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
@@ -241,7 +359,7 @@ class StrataModel(StrataPreTrainedModel):
         layout, starts = (
             (self.config.layout, (0,) * batch) if cache is None else (cache.layout, cache.starts(batch, mask))
         )
-        flex = flex and layout.packing is None and not threshold
+        flex = flex and layout.quantization is None and not threshold
         return Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally)
 
 
@@ -258,7 +376,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
 
     def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
         """For `generate`, which would also send prompts and drafts through the compiled call."""
-        return compiled_for_fixed_steps(self, super().get_compiled_call(compile_config))
+        return compiled_for_static_steps(self, super().get_compiled_call(compile_config))
 
     @can_return_tuple
     def forward(

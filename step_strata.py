@@ -10,8 +10,15 @@ from functools import cached_property
 
 import torch
 
+from .configuration_strata import HeadLayout
 from .errors_strata import StrataError
-from .layout_strata import HeadLayout
+
+# Cosines and sines, each [batch or 1, 1, tokens, head_dim / 2].
+Rotation = tuple[torch.Tensor, torch.Tensor]
+
+
+def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def per_row(counts: Sequence[int], device: torch.device) -> torch.Tensor:
@@ -79,7 +86,7 @@ class Step:
     @cached_property
     def delayed(self) -> "Step":
         """The step that the packed stores take: the tokens that leave the exact window in this one. It may be empty."""
-        starts, ends = (self.layout.packed_counts(counts) for counts in (self.starts, self.ends))
+        starts, ends = (self.layout.quantized_counts(counts) for counts in (self.starts, self.ends))
         lengths = [end - start for start, end in zip(starts, ends, strict=True)]
         width = max(lengths)
         real = None if min(lengths) == width else torch.arange(width) < torch.tensor(lengths)[:, None]
@@ -174,8 +181,8 @@ class Step:
 
 
 @dataclass(frozen=True)
-class FixedStep:
-    """One token for each row of a FixedCache. The host knows nothing of it but its shape."""
+class StaticStep:
+    """One token for each row of a StaticStrataCache. The host knows nothing of it but its shape."""
 
     layout: HeadLayout
     index: torch.Tensor  # [batch, 1]
@@ -183,9 +190,9 @@ class FixedStep:
     threshold: float = 0.0
 
     @property
-    def delayed(self) -> "FixedStep":
+    def delayed(self) -> "StaticStep":
         lag = self.layout.lag
-        return FixedStep(self.layout, (self.index - lag).clamp(min=0), self.real & (self.index >= lag))
+        return StaticStep(self.layout, (self.index - lag).clamp(min=0), self.real & (self.index >= lag))
 
     def pack(self, states: torch.Tensor) -> torch.Tensor:
         return states

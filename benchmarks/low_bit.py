@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import typer
 
-from strata.compression_strata import Compression
+from strata.configuration_strata import Compression
 from strata.corpus import Data, WindowMaker
 from strata.eval.kv import kv_size
 from strata.eval.losses import paired_losses

@@ -16,6 +16,7 @@ import torch
 import typer
 
 import strata
+from strata.configuration_strata import is_visible
 from strata.convert.plan import Plan
 from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
@@ -23,7 +24,6 @@ from strata.eval.perplexity import confirm_perplexity
 from strata.eval.placement import parse_device
 from strata.eval.retrieval import confirm_retrieval
 from strata.eval.runner import Runner
-from strata.layout_strata import is_visible
 from strata.quotient.audit import Audit, lower_triangle, read_audit
 from strata.quotient.constraints import local_head_count
 from strata.quotient.problem import to_head_modes

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from strata.errors_strata import StrataError, VerificationError
-from strata.layers_strata import at_least_float32
 from strata.modeling_strata import StrataForCausalLM
+from strata.step_strata import at_least_float32
 
 PROBE_TOKENS = 96
 # Of the spread of the source's logits. Float32 rounding stays far below it, and a misplaced tensor far above.

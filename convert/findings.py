@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, HeadModes
 from strata.convert.files import Files, file_sha256
 from strata.convert.hub import HubError
 from strata.errors_strata import StrataError
-from strata.layout_strata import GLOBAL, LOCAL, LOCAL_GRAPH, HeadModes
 
 VERIFICATION_VERSION = 1
 # No loader reads these, and a repository gathers them.

@@ -6,13 +6,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from strata.compression_strata import Compression, read_centers
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import GLOBAL, Compression, HeadModes, StrataConfig, check_window, read_centers
 from strata.convert.files import read_json
 from strata.convert.records import build_record
 from strata.convert.versions import check_format
 from strata.errors_strata import StrataError
-from strata.layout_strata import GLOBAL, HeadModes, check_window
 
 PLAN_FORMAT = "strata-plan"
 PLAN_VERSION = 1

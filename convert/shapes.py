@@ -2,8 +2,8 @@
 
 import torch
 
-from strata.adapter_strata import GraphAdapter
 from strata.configuration_strata import StrataConfig
+from strata.graph_adapter_strata import GraphAdapter
 
 Shape = tuple[int, ...]
 

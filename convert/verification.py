@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from strata.compression_strata import Compression
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import Compression, StrataConfig
 from strata.convert.checkpoint import code_files
 from strata.convert.families import FAMILIES, convert_tensors
 from strata.convert.files import Files, read_json

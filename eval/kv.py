@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from strata.cache_strata import StrataCache, store_forms
-from strata.codec_strata import row_bytes
+from strata.cache_strata import Form, StrataCache, store_forms
 from strata.configuration_strata import StrataConfig
 from strata.convert.findings import count_modes
 from strata.eval.placement import dtype_name
-from strata.storage_strata import Form
+from strata.quantization_strata import row_bytes
 
 
 @dataclass(frozen=True)

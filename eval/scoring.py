@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from strata.compression_strata import Compression
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import Compression, HeadLayout, StrataConfig
 from strata.convert.credit import CREDIT_KEY
 from strata.convert.hashes import weights_sha256
 from strata.convert.plan import LOSSY_KEYS, Plan
 from strata.errors_strata import StrataError
 from strata.eval.store import digest
-from strata.layers_strata import at_least_float32
-from strata.layout_strata import HeadLayout
-from strata.tuned_strata import find_kernels
+from strata.kernels_strata import find_kernels
+from strata.step_strata import at_least_float32
 
 LOGIT_BLOCK = 256
 _PROBE = 16

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from strata.layout_strata import MODES, HeadModes
+from strata.configuration_strata import MODES, HeadModes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import StrataConfig, check_window
 from strata.convert.files import read_json
 from strata.convert.records import build_record
 from strata.convert.versions import check_format
 from strata.errors_strata import StrataError
-from strata.layout_strata import check_window
 from strata.quotient.exact import ExactAudit
 from strata.quotient.recall import RecallAudit
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from strata.compression_strata import write_centers
+from strata.configuration_strata import write_centers
 from strata.corpus import Window
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner
 from strata.eval.scoring import StrataScorer
-from strata.layers_strata import at_least_float32
+from strata.step_strata import at_least_float32
 
 CENTER_DOCUMENTS = 4  # a mean over thousands of tokens settles early
 

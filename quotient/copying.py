@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from strata.adapter_strata import GraphAdapter
-from strata.layers_strata import unit_scale
+from strata.graph_adapter_strata import GraphAdapter, unit_scale
 
 _MOST_TOKENS = 2**15
 _RIDGE = 1e-4  # of the mean variance

@@ -15,16 +15,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import HeadModes, StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
 from strata.eval.store import digest
 from strata.eval.texts import evaluating
-from strata.layers_strata import at_least_float32
-from strata.layout_strata import HeadModes
 from strata.modeling_strata import StrataForCausalLM
+from strata.step_strata import at_least_float32
 
 # The audit's cost grows with the square of its length, and a few windows' worth already shows who reads far back.
 _AUDIT_CONTEXT = 4096

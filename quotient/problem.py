@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strata.layout_strata import GLOBAL, LOCAL, HeadModes
+from strata.configuration_strata import GLOBAL, LOCAL, HeadModes
 
 ROUNDING = 1e-9  # of recall
 

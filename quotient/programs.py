@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import product
 
-from strata.configuration_strata import MAX_PROGRAM_STEPS, StrataConfig
+from strata.configuration_strata import LOCAL_GRAPH, MAX_PROGRAM_STEPS, StrataConfig
 from strata.errors_strata import StrataError
 from strata.eval.semantic.wording import DEFAULT_ROLES, Program
-from strata.layout_strata import LOCAL_GRAPH
 
 # Query heads that get a program when nothing says how many: six roles, and three programs of two steps.
 DEFAULT_PROGRAMS = 9

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 from strata.attention_strata import fused_attention
+from strata.cache_strata import States
+from strata.configuration_strata import is_visible
 from strata.corpus import Window
 from strata.eval.planting import AUDITING, Probe, ProbeGrid
 from strata.eval.retrieval import MIN_REFERENCE
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import StrataScorer
-from strata.layers_strata import at_least_float32
-from strata.layout_strata import is_visible
 from strata.quotient.gradients import audit_key, check_finite, frozen
-from strata.storage_strata import States
+from strata.step_strata import at_least_float32
 
 _STEPS = 3  # points on the path for each probe. The probes' points interleave.
 # Well below what a verdict needs, since a confirmation may find the model a little better than these probes do.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from strata.configuration_strata import LOCAL, LOCAL_GRAPH, HeadModes
 from strata.convert.plan import Plan, Selection, SolverResult
 from strata.corpus import Window
-from strata.layout_strata import LOCAL, LOCAL_GRAPH, HeadModes
 from strata.quotient.audit import Audit
 from strata.quotient.constraints import Constraints
 from strata.quotient.problem import Problem, to_head_modes

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from strata.adapter_strata import GraphAdapter
 from strata.configuration_strata import QUESTION_TOKENS
 from strata.errors_strata import StrataError
 from strata.eval.progress import track
 from strata.eval.semantic.generated import is_held_out
 from strata.eval.semantic.packing import Pack, Shape
-from strata.layers_strata import at_least_float32, unit_scale
+from strata.graph_adapter_strata import GraphAdapter, unit_scale
 from strata.quotient.copying import fit_copying
 from strata.quotient.examples import Examples, Readers, collect_examples
 from strata.quotient.gradients import frozen
+from strata.step_strata import at_least_float32
 
 TRAINING_CASES = 4000
 GATE_STEPS, JOINT_STEPS = 1500, 100

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strata.configuration_strata import GLOBAL
 from strata.convert.plan import Plan, Selection
 from strata.corpus import Data, Window, WindowMaker, split_corpus
 from strata.eval.campaigns import CampaignResult, FrontierResult, ReplicationResult
@@ -16,7 +17,6 @@ from strata.eval.report import Verdict
 from strata.eval.retrieval import RetrievalResult, confirm_retrieval
 from strata.eval.runner import Runner
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.layout_strata import GLOBAL
 from strata.quotient.audit import Audit
 from strata.quotient.centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.quotient.frontier import Search

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from strata.compression_strata import Compression
+from strata.configuration_strata import Compression
 from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from strata.configuration_strata import LOCAL
 from strata.convert.hashes import backbone_sha256, tensors_of
 from strata.convert.plan import Plan, Selection
 from strata.eval.kv import kv_size
@@ -15,7 +16,6 @@ from strata.eval.retrieval import confirm_retrieval
 from strata.eval.runner import Runner
 from strata.eval.scoring import StrataScorer
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.layout_strata import LOCAL
 from strata.quotient.gradients import audit_length, estimate_fisher
 from strata.quotient.greedy import add_heads
 from strata.quotient.problem import final_layer, joint_cost

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from strata.configuration_strata import GLOBAL
 from strata.convert.plan import Plan
 from strata.convert.source import Source
 from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, split_corpus
@@ -13,7 +14,6 @@ from strata.eval.semantic.cases import TRAINING
 from strata.eval.semantic.packing import Pack
 from strata.eval.semantic.wording import Program
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.layout_strata import GLOBAL
 from strata.quotient.programs import choose_programs
 from strata.quotient.training import training_shapes
 from strata.workflows.graph_options import GraphOptions

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import GLOBAL, StrataConfig
 from strata.convert.files import Files, read_json
 from strata.convert.release import layout, plans
 from strata.convert.release.heads import Grid
@@ -16,7 +16,6 @@ from strata.convert.source import Source
 from strata.corpus import Data
 from strata.errors_strata import StrataError
 from strata.eval.release import Record
-from strata.layout_strata import GLOBAL
 from strata.workflows.options import inherited_sections
 
 _RECORDED = re.compile("(?:.*_)?(?:dense_(?:ppl|perplexity)|(?:ppl|perplexity)_dense)")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import LOCAL_GRAPH, StrataConfig
 from strata.convert.files import Files, read_json
 from strata.convert.release import layout, names, plans
 from strata.convert.release.heads import Grid
@@ -18,7 +18,6 @@ from strata.convert.release.pickles import Pickle, Stored
 from strata.convert.release.placement import Placement, place
 from strata.convert.release.settings import Setting, make_config
 from strata.errors_strata import StrataError
-from strata.layout_strata import LOCAL_GRAPH
 
 _SHOWN = 24
 _WIRING = (

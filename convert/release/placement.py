@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, StrataConfig
 from strata.convert.release import names
 from strata.convert.release.names import Reading
 from strata.convert.release.pickles import Stored
 from strata.convert.release.settings import Candidates
 from strata.convert.shapes import Shape, expected_shapes
-from strata.layout_strata import GLOBAL, LOCAL, LOCAL_GRAPH
 
 Indices = Mapping[tuple[int | None, str], list[int]]  # (layer, group) -> the heads that its projections hold, in order
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, MODES, HeadModes, check_head_modes
 from strata.convert.release.heads import Cells, Grid, Head, layer_named, layer_of
 from strata.convert.release.trees import entries, words
 from strata.errors_strata import StrataError
-from strata.layout_strata import GLOBAL, LOCAL, LOCAL_GRAPH, MODES, HeadModes, check_head_modes
 
 _OF_HEADS = "(?:_(?:kv|flat|head|heads|ids|idx|indices|pairs|mask|set|list|records|by_layer|per_layer))*"
 # The mode that a key gives the heads it lists. None: its entries must say so themselves.

@@ -8,8 +8,8 @@ import torch
 from strata.eval.scoring import LOGIT_BLOCK, log_probabilities
 from strata.eval.semantic.controls import control_graphs
 from strata.eval.semantic.packing import Pack
+from strata.graph_adapter_strata import GraphMemory
 from strata.graph_strata import PredicateGraph
-from strata.memory_strata import GraphMemory
 
 # What is kept of each case under each control.
 RIGHT, TOP1, LOSS = range(3)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import CompileConfig
 
-from strata.compression_strata import Compression
+from strata.configuration_strata import Compression
 from strata.convert.plan import Plan
 from strata.eval.kv import KVResult, kv_size
+from strata.kernels_strata import find_kernels
 from strata.modeling_strata import StrataForCausalLM
-from strata.tuned_strata import find_kernels
 
 STOCK, PLAIN, DENSE = "stock", "dense, plain torch", "dense"
 

@@ -17,10 +17,10 @@ from strata.corpus import Window, tokens_sha256
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
 from strata.eval.store import Store, digest
-from strata.layers_strata import at_least_float32
 from strata.quotient.gradients import audit_key, audit_length, estimate_fisher, frozen, layer_calls, sample_labels
 from strata.quotient.modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms, localized
 from strata.quotient.modules.grams import Grams, Resampler
+from strata.step_strata import at_least_float32
 
 L2, FISHER = "l2", "fisher"
 _POSITIONS_AT_ONCE = 64  # of heads' outputs, each as wide as the residual stream

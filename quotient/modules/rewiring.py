@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from strata.errors_strata import VerificationError
-from strata.layers_strata import at_least_float32
 from strata.quotient.gradients import frozen, layer_calls
 from strata.quotient.modules.atoms import HEADS, Atoms
+from strata.step_strata import at_least_float32
 
 WEIGHTS, ACTIVATIONS, GRAM = "weights", "activations", "gram"
 _HOMOGENEOUS = {"relu", "leaky_relu", "linear"}  # f(s x) = s f(x) for s > 0

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import strata
 from strata import StrataError
-from strata.compression_strata import read_centers
+from strata.configuration_strata import read_centers
 from strata.eval.sparse_v import TAUS
 from strata.eval.speed import memory, thresholds
 from strata.eval.stored_report import read_report

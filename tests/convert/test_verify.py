@@ -165,8 +165,8 @@ def test_a_stock_checkpoint_is_checked_too(tmp_path, model_type):
 
 def test_changed_code_is_pointed_out_and_never_run(folder):
     (folder / "manifest.json").unlink()
-    (folder / "layers_strata.py").write_text("raise SystemExit\n")
-    assert strata.verify(folder).notes[0].endswith("read before trusting: layers_strata.py.")
+    (folder / "modeling_strata.py").write_text("raise SystemExit\n")
+    assert strata.verify(folder).notes[0].endswith("read before trusting: modeling_strata.py.")
 
 
 def test_what_is_no_checkpoint_is_bad_input(command):

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import torch
 
-from strata.codec_strata import lloyd_max_levels, rotation_matrix
-from strata.compression_strata import read_centers, write_centers
+from strata.configuration_strata import read_centers, write_centers
+from strata.quantization_strata import lloyd_max_levels, rotation_matrix
 from strata.step_strata import Tally
 
 

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from strata import tuned_strata
+from strata import kernels_strata
 from strata.eval.scoring import StrataScorer
 from strata.kernels import decoder, interface, machine, threads
 
@@ -319,7 +319,7 @@ def test_autograd_autocast_and_the_switches_keep_plain_torch(monkeypatch):
 
 def test_kernels_of_another_interface_are_not_used(monkeypatch):
     monkeypatch.setattr(interface, "INTERFACE", interface.INTERFACE + 1)
-    assert tuned_strata._import_kernels.__wrapped__() is None
+    assert kernels_strata._import_kernels.__wrapped__() is None
 
 
 def test_bfloat16_scores_of_the_two_paths_are_stored_apart(monkeypatch):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from strata.codec_strata import Codec, lloyd_max_levels, pack, rotation_matrix, row_bytes, unpack
+from strata.quantization_strata import Codec, lloyd_max_levels, pack, rotation_matrix, row_bytes, unpack
 
 from helpers.quantization import rounded
 

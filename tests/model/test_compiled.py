@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import CompileConfig
 
-from strata import StrataError, StrataForCausalLM, flex_strata
+from strata import StrataError, StrataForCausalLM, attention_strata
 
 from helpers.tiny import assert_same, chunked_logits, left_pad, oracle_logits, random_ids, random_plan, tiny_model
 
@@ -144,7 +144,7 @@ def test_a_full_cache_refuses_and_keeps_what_it_has():
     with pytest.raises(StrataError, match="holds 8 tokens, not 9"):
         model(ids[:, 7:], cache=cache)
     model(ids[:, 7:8], cache=cache)
-    with pytest.raises(RuntimeError, match="fixed cache is full"):
+    with pytest.raises(RuntimeError, match="static cache is full"):
         model(ids[:, 8:], cache=cache)
     with pytest.raises(StrataError, match="crop takes"):
         cache.crop(-9)
@@ -162,7 +162,7 @@ def test_misuse_of_a_fixed_cache_is_named():
         model(ids[:, :1], cache=prompted(model, ids))
     with pytest.raises(StrataError, match="cannot take gradients"), torch.enable_grad():
         prompted(model, ids)
-    with pytest.raises(StrataError, match="needs a fixed cache"):
+    with pytest.raises(StrataError, match="needs a static cache"):
         model.generate(ids[:, :2], cache=model.new_cache(), max_new_tokens=2, compile_config=CompileConfig())
 
 
@@ -177,7 +177,7 @@ def test_the_block_mask_is_the_one_that_torch_finds_token_by_token(tokens, windo
             for head in zip(counts[0], order[0], strict=True)
         ]
 
-    ours = flex_strata.block_mask(torch.tensor([tokens, window]), sinks, tokens)
+    ours = attention_strata.block_mask(torch.tensor([tokens, window]), sinks, tokens)
     theirs = create_block_mask(rule, None, 2, tokens, tokens, device="cpu")
     assert marked(ours.kv_num_blocks, ours.kv_indices) == marked(theirs.kv_num_blocks, theirs.kv_indices)
     assert marked(ours.full_kv_num_blocks, ours.full_kv_indices) == marked(
@@ -190,8 +190,8 @@ def test_flex_attention_equals_the_oracle_and_fills_the_cache(tmp_path, monkeypa
     model = tiny_model(position_embedding="rotary", head_dim=16, local_window=70)
     model.save_pretrained(tmp_path)
     flex = StrataForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="flex_attention")
-    masks, block_mask = [], flex_strata.block_mask
-    monkeypatch.setattr(flex_strata, "block_mask", lambda *args: masks.append(block_mask(*args)) or masks[-1])
+    masks, block_mask = [], attention_strata.block_mask
+    monkeypatch.setattr(attention_strata, "block_mask", lambda *args: masks.append(block_mask(*args)) or masks[-1])
     for prompt in (500, 390):  # another length may compile again, and must still be right
         rows = [random_ids(prompt + 10), random_ids(300, seed=1)]
         ids, mask = left_pad(rows)

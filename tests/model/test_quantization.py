@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounter
 
-from strata import StrataConfig, StrataError, StrataForCausalLM, lossy_strata
-from strata.codec_strata import Codec
-from strata.compression_strata import write_centers
+from strata import StrataConfig, StrataError, StrataForCausalLM, attention_strata
+from strata.configuration_strata import write_centers
 from strata.eval.kv import kv_size
+from strata.quantization_strata import Codec
 from strata.step_strata import Tally
 
 from helpers.quantization import lossy_logits, with_centers
@@ -73,7 +73,7 @@ def test_every_path_equals_the_oracle(sizes, padding, head_dim, position, fixed,
 @pytest.mark.parametrize("sizes", [[400], [3, 150, 1, 200]])
 def test_blocks_and_pieces_equal_the_oracle_and_the_cache_is_never_expanded_whole(sizes, monkeypatch):
     model, expanded, decode = with_centers(tiny_model(local_window=70, **LOSSY)), [], Codec.decode
-    monkeypatch.setattr(lossy_strata, "PIECE", 48)
+    monkeypatch.setattr(attention_strata, "PIECE", 48)
     monkeypatch.setattr(Codec, "decode", lambda codec, rows: expanded.append(rows.shape[2]) or decode(codec, rows))
     ids, mask = left_pad([random_ids(400), random_ids(260, seed=1)])
     for row, real, logits in zip(ids, mask.bool(), chunked_logits(model, ids, sizes, mask), strict=True):
@@ -189,7 +189,7 @@ def test_gradients_pass_through_the_exact_tokens():
 
 
 def test_the_settings_are_off_by_default_and_travel_with_a_checkpoint(tmp_path):
-    assert StrataConfig().layout.packing is None
+    assert StrataConfig().layout.quantization is None
     assert not StrataConfig().compression.is_lossy
     model, ids = with_centers(tiny_model(**LOSSY)), random_ids(1, 20)
     model.save_pretrained(tmp_path)
@@ -207,7 +207,7 @@ def test_the_settings_are_off_by_default_and_travel_with_a_checkpoint(tmp_path):
     [({"value_bits": 3}, (8, 3, 128)), ({"key_bits": 4}, (4, 4, 128)), ({"key_bits": 8, "local_window": 9}, (8, 8, 9))],
 )
 def test_what_is_left_out_has_a_default(given, expected):
-    assert StrataConfig(**given).layout.packing[:3] == expected
+    assert StrataConfig(**given).layout.quantization[:3] == expected
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from functools import cache, lru_cache
 import torch
 from torch.nn import functional as F
 
-from .compression_strata import read_centers
-from .layout_strata import Packing
+from .configuration_strata import Quantization, read_centers
 
 SCALE_BYTES = 2
 _SEED = 0
@@ -118,11 +117,13 @@ class Coder:
     leaves their softmax. So exact tokens are stored in this basis too, and no key or value is ever rotated back.
     """
 
-    def __init__(self, packing: Packing, device: torch.device, dtype: torch.dtype) -> None:
-        head_dim = packing.shape[2]
+    def __init__(self, quantization: Quantization, device: torch.device, dtype: torch.dtype) -> None:
+        head_dim = quantization.shape[2]
         self.rotation = rotation_matrix(head_dim).to(device, dtype)
-        self.centers = read_centers(packing.centers, packing.shape).to(device, dtype)
-        self.codecs = [Codec(bits, head_dim, device, dtype) for bits in (packing.key_bits, packing.value_bits)]
+        self.centers = read_centers(quantization.centers, quantization.shape).to(device, dtype)
+        self.codecs = [
+            Codec(bits, head_dim, device, dtype) for bits in (quantization.key_bits, quantization.value_bits)
+        ]
 
     def rotate(self, states: torch.Tensor) -> torch.Tensor:
         return states.to(self.rotation.dtype) @ self.rotation
@@ -137,6 +138,6 @@ class Coder:
 
 
 @lru_cache(maxsize=32)
-def find_coder(packing: Packing, device: torch.device, dtype: torch.dtype) -> Coder:
+def find_coder(quantization: Quantization, device: torch.device, dtype: torch.dtype) -> Coder:
     with torch.inference_mode(False):  # it outlives the call, and autograd may need it in a later one
-        return Coder(packing, device, torch.promote_types(dtype, torch.float32))
+        return Coder(quantization, device, torch.promote_types(dtype, torch.float32))
