@@ -1,30 +1,21 @@
 """Strata: shrink a transformers model's KV cache by making some of its heads local.
 
 Importing the package registers it with `AutoConfig`, `AutoModel`, `AutoModelForCausalLM` and `AutoTokenizer`.
+It loads neither torch nor transformers: each public name is imported on first use.
 """
 
 import importlib
-import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-try:
-    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from strata.errors_strata import StrataError, VerificationError
+from strata.registration import register_when_loaded
 
+if TYPE_CHECKING:
     from strata.cache_strata import StrataCache
     from strata.configuration_strata import StrataConfig
-    from strata.errors_strata import StrataError, VerificationError
     from strata.graph_strata import Event, Node, PredicateGraph, Scope
     from strata.modeling_strata import StrataForCausalLM, StrataModel
     from strata.tokenization_strata import StrataTokenizer
-except KeyboardInterrupt:
-    # These imports take seconds, and run before the command can set up its own handling of Ctrl-C.
-    if Path(sys.argv[0]).stem != "strata":
-        raise
-    print("Interrupted. No output was written.", file=sys.stderr)
-    raise SystemExit(130) from None
-
-if TYPE_CHECKING:
     from strata.workflows import (
         audit,
         confirm,
@@ -73,17 +64,29 @@ __all__ = [
     "verify",
 ]
 
-AutoConfig.register(StrataConfig.model_type, StrataConfig, exist_ok=True)
-AutoModel.register(StrataConfig, StrataModel, exist_ok=True)
-AutoModelForCausalLM.register(StrataConfig, StrataForCausalLM, exist_ok=True)
-# A checkpoint that names another tokenizer class keeps it.
-AutoTokenizer.register(StrataConfig, StrataTokenizer, exist_ok=True)
+_HOMES = {
+    "Event": "strata.graph_strata",
+    "Node": "strata.graph_strata",
+    "PredicateGraph": "strata.graph_strata",
+    "Scope": "strata.graph_strata",
+    "StrataCache": "strata.cache_strata",
+    "StrataConfig": "strata.configuration_strata",
+    "StrataForCausalLM": "strata.modeling_strata",
+    "StrataModel": "strata.modeling_strata",
+    "StrataTokenizer": "strata.tokenization_strata",
+}
+_MODULES = ("configuration_strata", "eval", "modeling_strata")
+
+register_when_loaded()
 
 
 def __getattr__(name: str) -> Any:
-    """Load the workflows, and the libraries that only they need, on first use."""
-    if name == "eval":
-        return importlib.import_module("strata.eval")
+    if name in _MODULES:
+        return importlib.import_module(f"strata.{name}")
     if name in __all__:
-        return getattr(importlib.import_module("strata.workflows"), name)
+        return getattr(importlib.import_module(_HOMES.get(name, "strata.workflows")), name)
     raise AttributeError(f"module 'strata' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_MODULES})

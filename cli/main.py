@@ -6,9 +6,6 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-import torch
-from transformers.utils import logging
-
 from strata.cli.terminal import printable
 from strata.errors_strata import StrataError, VerificationError
 
@@ -62,17 +59,23 @@ def run(args: Sequence[str] | None = None) -> int:
         message, status = "Interrupted. No partial output was left.", INTERRUPTED
     except (StrataError, OSError) as error:
         message, status = f"Error: {error}", FAILED if isinstance(error, VerificationError) else BAD_INPUT
-    except (MemoryError, torch.OutOfMemoryError):
-        message, status = "Error: out of memory. Lower --context, or use --dtype bfloat16.", BAD_INPUT
-    except Exception:
-        # Python's own status for a crash is 1, which a script would take for a failed verdict.
-        message, status = traceback.format_exc(), CRASHED
+    except Exception as error:
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            message, status = "Error: out of memory. Lower --context, or use --dtype bfloat16.", BAD_INPUT
+        else:  # Python's own status for a crash is 1, which a script would take for a failed verdict.
+            message, status = traceback.format_exc(), CRASHED
     print(printable(message), file=sys.stderr)
     return status
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` also cleans up
+    try:
+        import torch
+        from transformers.utils import logging
+    except KeyboardInterrupt:
+        print("Interrupted. No partial output was left.", file=sys.stderr)
+        sys.exit(INTERRUPTED)
     # What matters among its warnings is checked and reported by the commands, once.
     logging.set_verbosity_error()
     if not sys.stderr.isatty():

@@ -1,0 +1,52 @@
+"""`import strata` is light, and registers the Auto classes in whichever order things are imported."""
+
+import subprocess
+import sys
+
+import pytest
+
+import strata
+
+from helpers.tiny import tiny_model
+
+LOADS = """
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING
+
+config = AutoConfig.from_pretrained(sys.argv[1])
+loaded = config, AutoModel.from_config(config), AutoModelForCausalLM.from_pretrained(sys.argv[1])
+print(*(type(thing).__module__ for thing in loaded), TOKENIZER_MAPPING[type(config)].__module__)
+"""
+
+
+def python(script, *args):
+    return subprocess.check_output([sys.executable, "-c", f"import sys\n{script}", *args], text=True)
+
+
+def test_importing_strata_loads_no_library_and_lists_the_public_names():
+    script = """
+before = set(sys.modules)
+import strata
+from strata import StrataError, VerificationError
+print({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names, *dir(strata))
+"""
+    loaded, *names = python(script).split()
+    assert loaded == "{'strata'}"
+    assert set(strata.__all__) <= set(names)
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import strata",
+        "import transformers, strata",
+        "from transformers import AutoConfig; import strata",
+        "import strata; from transformers import LlamaForCausalLM",
+        "from strata.modeling_strata import StrataForCausalLM",
+        "from strata import StrataConfig",
+    ],
+)
+def test_the_auto_classes_are_registered_in_any_order_of_imports(imports, tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    homes = ["configuration_strata", "modeling_strata", "modeling_strata", "tokenization_strata"]
+    assert python(imports + LOADS, tmp_path).split() == [f"strata.{home}" for home in homes]
