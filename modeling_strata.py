@@ -24,7 +24,6 @@ from .graph_strata import PredicateGraph
 from .kernels_strata import LayerClasses, run_layers, run_linear
 from .step_strata import Rotation, StaticStep, Step, Tally, at_least_float32, read_mask
 
-
 _Model = TypeVar("_Model", bound="StrataPreTrainedModel")  # Python 3.10 has no `typing.Self`
 
 

@@ -16,10 +16,9 @@ import torch
 import typer
 
 from strata import StrataConfig, StrataForCausalLM
-from strata.eval.planting import ProbeGrid
+from strata.eval.recall import ProbeGrid
 from strata.eval.scoring import StrataScorer
-from strata.quotient.gradients import frozen, gate_gradients
-from strata.quotient.recall import Replay
+from strata.selection.estimate import Replay, frozen, gate_gradients
 
 WIDTH, LAYERS, VOCABULARY = 4096, 32, 32000
 SIZES = ((256, 2), (256, 8), (512, 2), (512, 8), (WIDTH, 2))

@@ -10,11 +10,10 @@ import typer
 
 from strata.convert.source import open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.placement import parse_device
-from strata.eval.runner import Runner
-from strata.eval.store import Store
-from strata.quotient.exact import Protocol, audit_exactly
-from strata.quotient.gradients import estimate_fisher
+from strata.eval.device import parse_device
+from strata.eval.runner import Runner, Store
+from strata.selection.ablate import Protocol, audit_exactly
+from strata.selection.estimate import estimate_fisher
 from strata.workflows.subject import Subject, set_shape
 
 

@@ -1,6 +1,6 @@
 """Decode speed beside llama.cpp, on the same float32 weights and the same threads.
 
-    python benchmarks/llama_cpp.py HuggingFaceTB/SmolLM2-135M docs/reports/plans/smollm2-q25.json
+    python benchmarks/llama_cpp.py HuggingFaceTB/SmolLM2-135M benchmarks/results/plans/smollm2-q25.json
 
 It needs `pip install gguf`, and llama.cpp's `llama-batched-bench` on the PATH. Its attention and cache
 settings are tried first. The two fastest then take turns with Strata, and each ratio is taken within a round.
@@ -17,8 +17,8 @@ import torch
 import typer
 
 from strata.convert.source import load_converted
-from strata.eval.speed.results import Spread
-from strata.eval.speed.timing import time_decode, time_prefill
+from strata.eval.speed.profiler import time_decode, time_prefill
+from strata.eval.speed.report import Spread
 from strata.eval.speed.variants import PLAIN, make_variants
 from strata.workflows.options import open_planned
 

@@ -12,12 +12,11 @@ import typer
 
 from strata.configuration_strata import Compression
 from strata.corpus import Data, WindowMaker
-from strata.eval.kv import kv_size
-from strata.eval.losses import paired_losses
-from strata.eval.planting import SEARCHING, ProbeGrid
-from strata.eval.retrieval import probe_hits
+from strata.eval.kv_size import kv_size
+from strata.eval.perplexity import paired_losses
+from strata.eval.recall import SEARCHING, ProbeGrid, probe_hits
 from strata.eval.runner import Runner
-from strata.quotient.centers import CENTER_DOCUMENTS, calibrate_centers
+from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.workflows.options import open_planned, open_store
 from strata.workflows.subject import Subject, set_shape
 

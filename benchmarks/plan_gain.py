@@ -1,6 +1,6 @@
 """A plan's gain in decoding, with the models taking turns at every step.
 
-    python benchmarks/plan_gain.py HuggingFaceTB/SmolLM2-135M docs/reports/plans/smollm2-q{25,50}.json
+    python benchmarks/plan_gain.py HuggingFaceTB/SmolLM2-135M benchmarks/results/plans/smollm2-q{25,50}.json
 
 `strata profile` holds one cache at a time, so its turns last seconds, and a shared machine's speed changes within
 them. This holds all the caches at once, and so needs the memory for that.
@@ -15,7 +15,7 @@ import typer
 
 from strata.convert.plan import read_plan
 from strata.convert.source import load_converted, open_source
-from strata.eval.speed.timing import time_prefill
+from strata.eval.speed.profiler import time_prefill
 from strata.eval.speed.variants import DENSE, PLAIN, make_variants
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from strata.quotient.modules.agreement import compare_partitions
-from strata.quotient.modules.consensus import Settings, find_partition
+from strata.functional_modules.cluster import Settings, compare_partitions, find_partition
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from planted import grams_of, planted_atoms, with_near_duplicates  # type: ignore[import-not-found]

@@ -20,13 +20,13 @@ from strata.configuration_strata import is_visible
 from strata.convert.plan import Plan
 from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
+from strata.eval.device import parse_device
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.placement import parse_device
-from strata.eval.retrieval import confirm_retrieval
+from strata.eval.recall import confirm_retrieval
 from strata.eval.runner import Runner
-from strata.quotient.audit import Audit, lower_triangle, read_audit
-from strata.quotient.constraints import local_head_count
-from strata.quotient.problem import to_head_modes
+from strata.selection.audit import Audit, lower_triangle, read_audit
+from strata.selection.select import local_head_count
+from strata.selection.solve import to_head_modes
 from strata.workflows.options import open_store
 from strata.workflows.subject import Subject, set_shape
 

@@ -8,8 +8,8 @@ import typer
 
 from strata import workflows
 from strata.cli import common
-from strata.quotient.audit import Audit
-from strata.quotient.exact import RELEASE_POOL, RELEASE_TRIPLES, SUFFICIENT
+from strata.selection.ablate import RELEASE_POOL, RELEASE_TRIPLES, SUFFICIENT
+from strata.selection.audit import Audit
 from strata.workflows.selection_options import AUDIT_DOCUMENTS, EXACT_DOCUMENTS, RECALL_PROBES
 
 _SHOWN = 6

@@ -8,7 +8,7 @@ from strata import workflows
 from strata.cli import common
 from strata.eval.semantic.confirmation import DEFAULT_CASES
 from strata.eval.statistics import DEFAULT_MARGIN
-from strata.quotient.training import TRAINING_CASES
+from strata.graph_training.train import TRAINING_CASES
 
 app = typer.Typer(help="Heads that read a predicate graph.", no_args_is_help=True)
 

@@ -8,7 +8,7 @@ import typer
 from strata import workflows
 from strata.cli import common, constraints
 from strata.eval.statistics import DEFAULT_MARGIN
-from strata.quotient.solver import DEFAULT_POOL, DEFAULT_TIME_LIMIT
+from strata.selection.solve import DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.workflows.selection_options import AUDIT_DOCUMENTS, RECALL_PROBES, SEARCH_DOCUMENTS
 
 

@@ -9,8 +9,8 @@ from strata import workflows
 from strata.cli import common, constraints
 from strata.convert.findings import count_modes
 from strata.model_card.selection_summary import selection_rows
-from strata.quotient.audit import read_audit
-from strata.quotient.solver import DEFAULT_POOL, DEFAULT_TIME_LIMIT
+from strata.selection.audit import read_audit
+from strata.selection.solve import DEFAULT_POOL, DEFAULT_TIME_LIMIT
 
 
 def select(

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from strata.eval.perplexity import PerplexityResult
+from strata.eval.recall import RetrievalResult
 from strata.eval.report import Report
-from strata.eval.retrieval import RetrievalResult
-from strata.eval.semantic.controls import CONTROLS
-from strata.eval.semantic.results import SemanticResult
+from strata.eval.semantic.confirmation import SemanticResult
+from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
 
 if TYPE_CHECKING:

@@ -12,16 +12,59 @@ from strata import __version__
 from strata.convert.equivalence import Agreement
 from strata.convert.plan import Selection
 from strata.convert.release.importer import ImportResult
-from strata.eval.campaigns import FrontierResult, ReplicationResult
-from strata.eval.kv import KVResult
+from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
+from strata.eval.recall import RetrievalResult
 from strata.eval.release import ReleaseResult
-from strata.eval.retrieval import RetrievalResult
-from strata.eval.semantic.results import Attribution, SemanticResult
+from strata.eval.semantic.confirmation import Attribution, SemanticResult
 from strata.eval.sparse_v import SparseVResult
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class FrontierPoint:
+    """One plan that the search measured, on calibration text."""
+
+    local_heads: int
+    kv_saved: float
+    estimated_kl: float
+    estimated_recall: float | None
+    ratio: float
+    interval: tuple[float, float]
+    forecast: float  # the confirmation's interval should end below this, nine times in ten
+    retained: float | None  # None if the ratio already rules the plan out, or the model cannot recall
+    retained_interval: tuple[float, float] | None
+    passed: bool
+
+
+@dataclass(frozen=True)
+class FrontierResult:
+    max_ratio: float
+    documents: int
+    points: list[FrontierPoint]  # in the order in which they were measured
+
+
+@dataclass(frozen=True)
+class CampaignResult:
+    """One audit, selection and confirmation."""
+
+    seed: int
+    plan_sha256: str
+    local_heads: int
+    ratio: float
+    interval: tuple[float, float]
+    retained: float | None
+    passed: bool
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class ReplicationResult:
+    campaigns: list[CampaignResult]  # the first is the folder's own
+    shared: list[list[int]]  # the local heads that each two plans have in common
+    shared_by_all: int
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,98 @@
-"""Going through documents: with a store, a progress bar, and under `torchrun` a share for each process."""
+"""Going through documents: with a store of scores, a progress bar, and under `torchrun` a share for each process.
 
+The store is on disk, so that a killed run resumes and one dense pass serves many plans.
+"""
+
+import hashlib
+import io
+import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from strata.convert.folder import why_unwritable
 from strata.errors_strata import StrataError
 from strata.eval.progress import track
-from strata.eval.store import Store
+
+# Names the folder. Raise it when a stored array's meaning changes, or when a wrong score is corrected.
+STORE_VERSION = 1
 
 T = TypeVar("T")
 
 # A process that finds its share in the store waits for the others' whole run. torchrun ends the job if one dies.
 _PATIENCE = timedelta(days=7)
+
+
+def default_store() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("STRATA_STORE") or caches / "strata")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+class Store:
+    """One file for each array, named by a hash of everything that it depends on. Processes may share the folder.
+
+    Args:
+        folder: None keeps nothing.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = None if folder is None else Path(folder).expanduser() / f"scores-v{STORE_VERSION}"
+        self.reused = 0
+        if self.folder is not None and (cause := why_unwritable(self.folder)):
+            raise self._unwritable(cause)
+
+    def _unwritable(self, cause: object) -> StrataError:
+        return StrataError(f"Cannot save scores in {self.folder}: {cause}. Choose another --store, or pass --no-store.")
+
+    def _path(self, key: Sequence[str]) -> Path | None:
+        name = digest(*key)
+        return None if self.folder is None else self.folder / name[:2] / f"{name}.npz"
+
+    def get(self, key: Sequence[str]) -> np.ndarray | None:
+        """The stored array. A damaged file fails its zip checksum, and counts as absent."""
+        if (path := self._path(key)) is None:
+            return None
+        try:
+            with zipfile.ZipFile(path) as archive:
+                values = np.load(io.BytesIO(archive.read("values.npy")), allow_pickle=False)
+        except (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error):
+            return None
+        self.reused += 1
+        return values
+
+    def put(self, key: Sequence[str], values: np.ndarray) -> np.ndarray:
+        if (path := self._path(key)) is not None:
+            partial = path.with_name(f".partial-{uuid.uuid4().hex}.npz")
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                np.savez(partial, values=values)
+                partial.replace(path)
+            except OSError as error:
+                raise self._unwritable(error.strerror or error) from error
+            finally:
+                partial.unlink(missing_ok=True)
+        return values
+
+    def remember(self, key: Sequence[str], compute: Callable[[], np.ndarray]) -> np.ndarray:
+        stored = self.get(key)
+        return self.put(key, compute()) if stored is None else stored
 
 
 @dataclass(frozen=True)

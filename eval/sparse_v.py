@@ -1,22 +1,78 @@
-"""The sweep of sparse V's threshold. Every score comes through the lossy path, and the same passes count the skips."""
+"""The sweep of sparse V's threshold: what each loses, skips and gains in speed.
 
+The passes that give the scores also count the skips. Timing needs real text, since what is skipped depends on that.
+"""
+
+import copy
+import random
+import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from strata.corpus import Window, tokens_sha256
-from strata.eval.pair import Pair
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.retrieval import confirm_retrieval
+from strata.eval.progress import track
+from strata.eval.recall import confirm_retrieval
 from strata.eval.runner import Runner
-from strata.eval.scoring import StrataScorer
-from strata.eval.speed.thresholds import DecodeSpeed
+from strata.eval.scoring import Pair, StrataScorer
 from strata.step_strata import Tally
 
+ROUNDS = 31
+
 TAUS = (0.0, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+
+
+@dataclass(frozen=True)
+class DecodeSpeed:
+    """Medians over the rounds. `gain` is over a threshold of 0 in the same round."""
+
+    prefix: int
+    batch: int
+    tokens_per_second: float
+    gain: float
+    gain_quartiles: tuple[float, float]
+
+
+def prefixes(context: int, thresholds: int) -> list[int]:
+    """A short and a long one. A round's steps must fit after them."""
+    longest = context - thresholds - 1
+    return sorted({min(max(context // 8, 1), longest), longest})
+
+
+@torch.no_grad()
+def time_thresholds(
+    model: Any, tokens: torch.Tensor, taus: Sequence[float], prefix: int, batch: int, seed: int, progress: bool
+) -> list[DecodeSpeed]:
+    """For each of `taus`, of which the first is 0. Each round starts from the prefix, and gives each one step."""
+    ids, rng, own = tokens.to(model.device)[None], random.Random(seed), model.config.compression
+    times: dict[float, list[float]] = {tau: [] for tau in taus}
+
+    def step(cache: Any, tau: float) -> float:
+        token = ids[:, cache.get_seq_length(), None].expand(batch, 1)
+        with model.using_compression(*own._replace(sparse_v_threshold=tau)):
+            start = time.perf_counter()
+            float(model(token, cache=cache).logits[0, 0, 0])  # waits for the device
+            return time.perf_counter() - start
+
+    model(ids[:, :prefix], cache=(prompted := model.new_cache(len(tokens))), logits_to_keep=1)
+    prompted.batch_repeat_interleave(batch)
+    for _ in track(range(ROUNDS), f"Decoding after {prefix} tokens", progress):
+        step(cache := copy.deepcopy(prompted), taus[-1])  # the copy has pushed the weights out of the processor
+        for tau in rng.sample(taus, len(taus)):
+            times[tau].append(step(cache, tau))
+    speeds = []
+    for tau in taus:
+        low, gain, high = statistics.quantiles(
+            plain / sparse for plain, sparse in zip(times[0], times[tau], strict=True)
+        )
+        speeds.append(DecodeSpeed(prefix, batch, batch / statistics.median(times[tau]), gain, (low, high)))
+    return speeds
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from strata.convert.pretrained import Pretrained, choose_context
 from strata.corpus import Data, encode
 from strata.errors_strata import StrataError
-from strata.eval.placement import parse_device, parse_dtype, place
+from strata.eval.device import parse_device, parse_dtype, place
 from strata.eval.runner import naming
 from strata.eval.scoring import scorer_for
 from strata.eval.statistics import perplexity

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from strata.eval.kv import KVResult
+from strata.eval.kv_size import KVResult
 from strata.eval.sparse_v import SparseVResult
 from strata.model_card.selection_summary import Rows, ratio_text
 

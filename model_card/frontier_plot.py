@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from strata.eval.recall import MIN_RETAINED
 from strata.eval.report import Report
-from strata.eval.retrieval import MIN_RETAINED
 
 FRONTIER_PLOT = "frontier.png"
 

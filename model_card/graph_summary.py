@@ -1,8 +1,8 @@
 """The graph sections of a report, in words."""
 
 from strata.eval.report import AdapterRecord
-from strata.eval.semantic.controls import CONTROLS
-from strata.eval.semantic.results import MAX_WRONG, MIN_TYPED, Attribution, Counts, Effect, SemanticResult
+from strata.eval.semantic.confirmation import MAX_WRONG, MIN_TYPED, Attribution, Counts, Effect, SemanticResult
+from strata.eval.semantic.scoring import CONTROLS
 
 COUNT_NAMES = {name: name.replace("_", " ") for name in CONTROLS} | {"top1": "typed, whole vocabulary"}
 

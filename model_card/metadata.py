@@ -4,7 +4,7 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from strata.convert.credit import Credit
 from strata.eval.report import Report
-from strata.eval.semantic.controls import CONTROLS
+from strata.eval.semantic.scoring import CONTROLS
 from strata.model_card.escaping import one_line
 from strata.model_card.graph_summary import COUNT_NAMES
 from strata.model_card.summary import semantic_text

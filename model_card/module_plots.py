@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from strata.functional_modules.report import Modules, Name
 from strata.model_card.head_map import paint_modes
 from strata.model_card.module_summary import describe_atoms
-from strata.quotient.modules.results import Modules, Name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

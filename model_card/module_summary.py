@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from strata.quotient.modules.atoms import LOCAL_GATE
-from strata.quotient.modules.causal import Effect
-from strata.quotient.modules.invariance import Invariance
-from strata.quotient.modules.results import RECALL_SHARE, Modules, Name, RecallOverlap
+from strata.functional_modules.ablate import Effect
+from strata.functional_modules.invariance import Invariance
+from strata.functional_modules.measure import LOCAL_GATE
+from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
 
 _SHOWN = 16
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from strata.eval.speed.results import Profile, Speed, Spread
+from strata.eval.speed.report import Profile, Speed, Spread
 from strata.model_card.compression_summary import compression_rows
 
 _SPEED = [

@@ -10,7 +10,7 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.credit import NOTICES, Credit
 from strata.convert.fast_tokenizer import FAST_FOLDER
 from strata.convert.release.layout import RELEASE_ID
-from strata.eval.kv import KVResult
+from strata.eval.kv_size import KVResult
 from strata.eval.report import Report
 from strata.eval.semantic.wording import role_words
 from strata.model_card.compression_summary import bits_text

@@ -3,8 +3,8 @@
 from itertools import combinations
 
 from strata.convert.plan import Selection
-from strata.eval.campaigns import FrontierResult, ReplicationResult
-from strata.eval.retrieval import MIN_RETAINED
+from strata.eval.recall import MIN_RETAINED
+from strata.eval.report import FrontierResult, ReplicationResult
 
 Rows = list[tuple[str, str]]
 

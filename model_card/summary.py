@@ -3,8 +3,8 @@
 from typing import Any
 
 from strata.configuration_strata import LOCAL_GRAPH
+from strata.eval.recall import RetrievalResult
 from strata.eval.report import Report
-from strata.eval.retrieval import RetrievalResult
 from strata.model_card.compression_summary import compression_rows, sweep_rows
 from strata.model_card.graph_summary import adapter_rows, attribution_rows, semantic_rows
 from strata.model_card.release_summary import import_rows, release_rows

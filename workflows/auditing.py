@@ -9,15 +9,13 @@ from strata.convert.folder import FileDestination
 from strata.convert.plan import Plan
 from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
-from strata.eval.placement import dtype_name, parse_device, parse_dtype
+from strata.eval.device import dtype_name, parse_device, parse_dtype
 from strata.eval.report import environment
-from strata.eval.runner import Processes, Runner
-from strata.eval.store import digest
-from strata.quotient.audit import Audit, lower_triangle, read_audit
-from strata.quotient.exact import Protocol, audit_exactly, describe_cost
-from strata.quotient.gradients import audit_length, estimate_fisher
-from strata.quotient.recall import audit_recall
-from strata.quotient.selection import select_plan
+from strata.eval.runner import Processes, Runner, digest
+from strata.selection.ablate import Protocol, audit_exactly, describe_cost
+from strata.selection.audit import Audit, lower_triangle, read_audit
+from strata.selection.estimate import audit_length, audit_recall, estimate_fisher
+from strata.selection.select import select_plan
 from strata.workflows.finishing import describe_source
 from strata.workflows.notes import describe_documents
 from strata.workflows.options import open_store

@@ -10,18 +10,16 @@ import numpy as np
 from strata.configuration_strata import GLOBAL
 from strata.convert.plan import Plan, Selection
 from strata.corpus import Data, Window, WindowMaker, split_corpus
-from strata.eval.campaigns import CampaignResult, FrontierResult, ReplicationResult
-from strata.eval.kv import KVResult, kv_size
+from strata.eval.kv_size import KVResult, kv_size
 from strata.eval.perplexity import PerplexityResult, confirm_perplexity
-from strata.eval.report import Verdict
-from strata.eval.retrieval import RetrievalResult, confirm_retrieval
+from strata.eval.recall import RetrievalResult, confirm_retrieval
+from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Verdict
 from strata.eval.runner import Runner
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.quotient.audit import Audit
-from strata.quotient.centers import CENTER_DOCUMENTS, calibrate_centers
-from strata.quotient.frontier import Search
-from strata.quotient.refinement import refine_plan
-from strata.quotient.selection import also_chosen_on, select_plan
+from strata.selection.audit import Audit
+from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
+from strata.selection.search import Search, refine_plan
+from strata.selection.select import also_chosen_on, select_plan
 from strata.workflows.auditing import take_audit
 from strata.workflows.options import other_part
 from strata.workflows.selection_options import LocalizeOptions

@@ -8,14 +8,13 @@ import torch
 
 from strata.convert.folder import Destination
 from strata.errors_strata import StrataError
+from strata.eval.device import parse_device
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.placement import parse_device
+from strata.eval.recall import confirm_retrieval
 from strata.eval.release import check_release, unigram_perplexity
 from strata.eval.report import Report
-from strata.eval.retrieval import confirm_retrieval
-from strata.eval.runner import Processes, Runner
-from strata.eval.semantic.results import SemanticResult
-from strata.eval.store import digest
+from strata.eval.runner import Processes, Runner, digest
+from strata.eval.semantic.confirmation import SemanticResult
 from strata.workflows.confirmation_options import Options
 from strata.workflows.finishing import write_results
 from strata.workflows.notes import recall_notes

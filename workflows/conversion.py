@@ -10,8 +10,8 @@ from strata.convert.release.keymap import read_key_map
 from strata.convert.release.layout import find_release
 from strata.convert.source import load_converted, open_source
 from strata.errors_strata import StrataError
-from strata.eval.kv import kv_size
-from strata.eval.placement import parse_dtype
+from strata.eval.device import parse_dtype
+from strata.eval.kv_size import kv_size
 from strata.eval.report import Report
 from strata.eval.stored_report import read_confirmation
 from strata.workflows.compression_options import CompressionFlags

@@ -8,17 +8,15 @@ import numpy as np
 from strata.configuration_strata import LOCAL
 from strata.convert.hashes import backbone_sha256, tensors_of
 from strata.convert.plan import Plan, Selection
-from strata.eval.kv import kv_size
-from strata.eval.pair import Pair
+from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
+from strata.eval.recall import confirm_retrieval
 from strata.eval.report import Report
-from strata.eval.retrieval import confirm_retrieval
 from strata.eval.runner import Runner
-from strata.eval.scoring import StrataScorer
+from strata.eval.scoring import Pair, StrataScorer
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.quotient.gradients import audit_length, estimate_fisher
-from strata.quotient.greedy import add_heads
-from strata.quotient.problem import final_layer, joint_cost
+from strata.selection.estimate import audit_length, estimate_fisher
+from strata.selection.solve import add_heads, final_layer, joint_cost
 from strata.workflows.graph_inputs import Texts
 from strata.workflows.graph_options import GraphOptions
 from strata.workflows.notes import describe_documents, recall_notes, text_notes

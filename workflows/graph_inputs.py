@@ -9,13 +9,12 @@ from strata.convert.source import Source
 from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, split_corpus
 from strata.corpus.treebank import count_roles, is_treebank
 from strata.errors_strata import StrataError
-from strata.eval.planting import ProbeGrid
-from strata.eval.semantic.cases import TRAINING
-from strata.eval.semantic.packing import Pack
+from strata.eval.recall import ProbeGrid
+from strata.eval.semantic.cases import TRAINING, Pack
 from strata.eval.semantic.wording import Program
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.quotient.programs import choose_programs
-from strata.quotient.training import training_shapes
+from strata.graph_training.programs import choose_programs
+from strata.graph_training.train import training_shapes
 from strata.workflows.graph_options import GraphOptions
 from strata.workflows.notes import text_notes
 from strata.workflows.options import other_part

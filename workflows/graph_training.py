@@ -8,17 +8,16 @@ from strata.convert.folder import Destination
 from strata.convert.hashes import weights_sha256
 from strata.convert.plan import Plan
 from strata.convert.source import load_converted
-from strata.eval.kv import kv_size
-from strata.eval.placement import dtype_name, parse_device, parse_dtype, place
+from strata.eval.device import dtype_name, parse_device, parse_dtype, place
+from strata.eval.kv_size import kv_size
 from strata.eval.progress import waiting
+from strata.eval.recall import ordinary_tokens
 from strata.eval.report import AdapterRecord, Report
-from strata.eval.retrieval import ordinary_tokens
 from strata.eval.runner import Runner
-from strata.eval.semantic.confirmation import score_packs
-from strata.eval.semantic.results import attribute
-from strata.quotient.programs import by_query_head, parse_programs
-from strata.quotient.selection import with_graph_heads
-from strata.quotient.training import GATE_STEPS, JOINT_STEPS, train_adapter
+from strata.eval.semantic.confirmation import attribute, score_packs
+from strata.graph_training.programs import by_query_head, parse_programs
+from strata.graph_training.train import GATE_STEPS, JOINT_STEPS, train_adapter
+from strata.selection.select import with_graph_heads
 from strata.workflows.finishing import describe_source, gather_credit, provenance, write_folder
 from strata.workflows.graph_heads import carry_over, confirm_again, localize_more
 from strata.workflows.graph_inputs import read_inputs

@@ -26,7 +26,7 @@ from strata.convert.shapes import EMBEDDING, LM_HEAD, expected_shapes
 from strata.convert.shards import read_tensors, write_shards
 from strata.convert.tokenizer import write_sentencepiece
 from strata.errors_strata import StrataError
-from strata.eval.kv import kv_size
+from strata.eval.kv_size import kv_size
 from strata.eval.report import Report
 from strata.modeling_strata import StrataForCausalLM
 from strata.tokenization_strata import StrataTokenizer

@@ -11,12 +11,12 @@ from strata.convert.plan import Plan
 from strata.convert.source import Source, open_source
 from strata.corpus import WindowMaker
 from strata.errors_strata import StrataError
-from strata.eval.pair import check_reads_packed
-from strata.eval.placement import dtype_name, parse_device, parse_dtype
+from strata.eval.device import dtype_name, parse_device, parse_dtype
 from strata.eval.report import Report
 from strata.eval.runner import Runner
-from strata.quotient.audit import AUDIT_FILE, Audit, Shape, read_audit
-from strata.quotient.centers import CENTER_DOCUMENTS
+from strata.eval.scoring import check_reads_packed
+from strata.selection.audit import AUDIT_FILE, Audit, Shape, read_audit
+from strata.selection.key_centers import CENTER_DOCUMENTS
 from strata.workflows.campaigns import Campaign, compare_campaigns, run_campaign, share_texts
 from strata.workflows.finishing import describe_source, gather_credit, provenance, write_folder
 from strata.workflows.notes import adapter_notes, campaign_notes, describe_documents, recall_notes, text_notes

@@ -10,16 +10,13 @@ import numpy as np
 from strata.convert.folder import Destination, write_json
 from strata.eval.progress import waiting
 from strata.eval.runner import Runner
+from strata.functional_modules.ablate import ablate_modules
+from strata.functional_modules.cluster import REST, Partition, couplings, find_partition, members, scikit_learn
+from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit
+from strata.functional_modules.measure import HEADS, NEURONS, Meter
+from strata.functional_modules.report import MODULES_FILE, Modules, cohesion, recall_overlap
 from strata.model_card.module_plots import draw_couplings, draw_module_map
-from strata.quotient.modules.atoms import HEADS, NEURONS
-from strata.quotient.modules.causal import ablate_modules
-from strata.quotient.modules.consensus import REST, Partition, find_partition, members
-from strata.quotient.modules.invariance import InvarianceAudit
-from strata.quotient.modules.measuring import Meter
-from strata.quotient.modules.results import MODULES_FILE, Modules, cohesion, recall_overlap
-from strata.quotient.modules.rewiring import ACTIVATIONS
-from strata.quotient.modules.spectral import couplings, scikit_learn
-from strata.quotient.recall import audit_recall
+from strata.selection.estimate import audit_recall
 from strata.workflows.modules_inputs import Inputs, prepare_modules
 from strata.workflows.modules_options import ModulesOptions
 from strata.workflows.options import open_store

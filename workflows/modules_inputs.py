@@ -10,11 +10,11 @@ from strata.convert.hashes import check_plan_weights, tensors_of
 from strata.convert.plan import Plan
 from strata.corpus import Window, WindowMaker
 from strata.errors_strata import StrataError
-from strata.eval.placement import dtype_name, parse_device, parse_dtype
-from strata.eval.planting import ProbeGrid
+from strata.eval.device import dtype_name, parse_device, parse_dtype
+from strata.eval.recall import ProbeGrid
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.quotient.audit import Shape
-from strata.quotient.modules.atoms import HEADS, NEURONS, Atoms
+from strata.functional_modules.measure import HEADS, NEURONS, Atoms
+from strata.selection.audit import Shape
 from strata.workflows.finishing import describe_source, provenance
 from strata.workflows.modules_options import NEURON_CONTEXT, ModulesOptions
 from strata.workflows.notes import describe_documents, text_notes

@@ -7,12 +7,10 @@ from pathlib import Path
 from strata.corpus import DocumentSource
 from strata.errors_strata import StrataError
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.quotient.modules.atoms import HEADS, LOCAL_GATE, NEURONS, OUTPUT_GATE
-from strata.quotient.modules.causal import CAUSAL_DOCUMENTS, RANDOM_SETS
-from strata.quotient.modules.consensus import Settings
-from strata.quotient.modules.invariance import MAX_EXPONENT, SPLIT_ATOMS
-from strata.quotient.modules.measuring import FISHER, L2
-from strata.quotient.modules.spectral import NORMALIZATIONS
+from strata.functional_modules.ablate import CAUSAL_DOCUMENTS, RANDOM_SETS
+from strata.functional_modules.cluster import NORMALIZATIONS, Settings
+from strata.functional_modules.invariance import MAX_EXPONENT, SPLIT_ATOMS
+from strata.functional_modules.measure import FISHER, HEADS, L2, LOCAL_GATE, NEURONS, OUTPUT_GATE
 from strata.workflows.confirmation_options import RunOptions
 from strata.workflows.options import check_at_least
 from strata.workflows.selection_options import RECALL_PROBES

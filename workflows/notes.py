@@ -9,9 +9,9 @@ from strata.convert.plan import Plan
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
 from strata.corpus import Data, Window, WindowMaker
-from strata.eval.campaigns import FrontierResult, ReplicationResult
-from strata.eval.retrieval import MIN_REFERENCE, RetrievalResult
-from strata.eval.semantic.results import MIN_TYPED, SemanticResult
+from strata.eval.recall import MIN_REFERENCE, RetrievalResult
+from strata.eval.report import FrontierResult, ReplicationResult
+from strata.eval.semantic.confirmation import MIN_TYPED, SemanticResult
 
 NO_ADAPTER = (
     "The release's graph adapter is not imported, since its inner design is not published. `strata graph train` makes "

@@ -10,7 +10,7 @@ from strata.convert.source import Source, open_source
 from strata.corpus import Data, DocumentSource
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
-from strata.eval.store import Store, default_store
+from strata.eval.runner import Store, default_store
 from strata.eval.stored_report import read_report
 from strata.workflows.compression_options import CompressionFlags
 

@@ -15,15 +15,14 @@ from strata.convert.release.layout import DENSE
 from strata.convert.source import Source, load_converted
 from strata.corpus import WindowMaker, Windows
 from strata.errors_strata import StrataError
-from strata.eval.kv import kv_size
-from strata.eval.pair import Pair
-from strata.eval.placement import dtype_name, parse_dtype, place
-from strata.eval.planting import ProbeGrid
+from strata.eval.device import dtype_name, parse_dtype, place
+from strata.eval.kv_size import kv_size
 from strata.eval.progress import waiting
+from strata.eval.recall import ProbeGrid, ordinary_tokens
 from strata.eval.release import Record
 from strata.eval.report import Report
-from strata.eval.retrieval import ordinary_tokens
 from strata.eval.runner import Processes
+from strata.eval.scoring import Pair
 from strata.eval.semantic.confirmation import CaseSet
 from strata.eval.statistics import MIN_DOCUMENTS
 from strata.workflows.compression_options import CompressionFlags

@@ -8,9 +8,9 @@ from strata.configuration_strata import GLOBAL, LOCAL, StrataConfig, check_windo
 from strata.convert.plan import Plan, read_plan
 from strata.convert.pretrained import choose_context
 from strata.errors_strata import StrataError
-from strata.eval.speed.results import Grid
+from strata.eval.speed.report import Grid
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK
-from strata.quotient.constraints import DEFAULT_FRACTION, local_head_count
+from strata.selection.select import DEFAULT_FRACTION, local_head_count
 from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.options import check_at_least
 

@@ -17,12 +17,12 @@ from strata.convert.pretrained import Pretrained
 from strata.convert.source import Source, load_converted, open_config, open_source
 from strata.convert.stock import stock_twin
 from strata.errors_strata import StrataError
-from strata.eval.placement import dtype_name, parse_device, parse_dtype, place
+from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.report import environment
 from strata.eval.speed import memory
-from strata.eval.speed.grid import Profiler
 from strata.eval.speed.plots import draw_profile
-from strata.eval.speed.results import Profile
+from strata.eval.speed.profiler import Profiler
+from strata.eval.speed.report import Profile
 from strata.eval.speed.variants import PLAIN, STOCK, Variant, make_variants
 from strata.modeling_strata import StrataForCausalLM
 from strata.workflows.compression_options import CompressionFlags

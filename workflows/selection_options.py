@@ -7,8 +7,8 @@ from pathlib import Path
 from strata.corpus import DocumentSource
 from strata.errors_strata import StrataError
 from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
-from strata.quotient.audit import Audit
-from strata.quotient.constraints import Constraints
+from strata.selection.audit import Audit
+from strata.selection.select import Constraints
 from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.confirmation_options import RunOptions
 from strata.workflows.options import check_at_least, check_seed

@@ -14,18 +14,17 @@ from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, Window, WindowMaker, Windows, read_conllu
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
-from strata.eval.kv import kv_size
-from strata.eval.placement import dtype_name, parse_dtype, place
+from strata.eval.device import dtype_name, parse_dtype, place
+from strata.eval.kv_size import kv_size
 from strata.eval.progress import waiting
+from strata.eval.recall import ordinary_tokens
 from strata.eval.report import Report
-from strata.eval.retrieval import ordinary_tokens
-from strata.eval.runner import Runner
+from strata.eval.runner import Runner, digest
 from strata.eval.semantic.cases import CaseSource
 from strata.eval.semantic.confirmation import CaseSet, check_adapter, confirm_semantic
 from strata.eval.semantic.generated import GeneratedCases
 from strata.eval.semantic.real import TreebankCases
 from strata.eval.semantic.wording import Program
-from strata.eval.store import digest
 from strata.workflows.confirmation_options import Options
 from strata.workflows.finishing import describe_source, provenance
 from strata.workflows.notes import describe_documents, semantic_notes, text_notes

@@ -8,10 +8,9 @@ from typing import Any
 from strata.configuration_strata import check_threshold
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
-from strata.eval.sparse_v import TAUS, measure_threshold
-from strata.eval.speed.thresholds import prefixes, time_thresholds
+from strata.eval.runner import digest
+from strata.eval.sparse_v import TAUS, measure_threshold, prefixes, time_thresholds
 from strata.eval.statistics import MIN_DOCUMENTS
-from strata.eval.store import digest
 from strata.kernels_strata import find_kernels
 from strata.workflows.confirmation import start
 from strata.workflows.confirmation_options import Options

@@ -8,12 +8,10 @@ import torch
 from strata.convert.hashes import backbone_sha256, tensors_of, weights_sha256
 from strata.convert.plan import Plan
 from strata.convert.source import Converted, Source, load_converted
-from strata.eval.pair import Pair
-from strata.eval.placement import place
-from strata.eval.planting import ProbeGrid
-from strata.eval.retrieval import ordinary_tokens
-from strata.eval.scoring import StrataScorer
-from strata.quotient.audit import Shape
+from strata.eval.device import place
+from strata.eval.recall import ProbeGrid, ordinary_tokens
+from strata.eval.scoring import Pair, StrataScorer
+from strata.selection.audit import Shape
 from strata.workflows.options import set_default_window
 
 

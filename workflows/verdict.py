@@ -1,11 +1,11 @@
 """The verdict on a plan, and what to try when it fails."""
 
-from strata.eval.kv import KVResult
+from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
+from strata.eval.recall import RetrievalResult
 from strata.eval.release import ReleaseResult
 from strata.eval.report import Verdict
-from strata.eval.retrieval import RetrievalResult
-from strata.eval.semantic.results import SemanticResult
+from strata.eval.semantic.confirmation import SemanticResult
 
 
 def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: RetrievalResult | None) -> Verdict | None:

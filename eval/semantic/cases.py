@@ -1,14 +1,140 @@
-"""What every source of semantic cases shares: the kinds of case, and making as many as were asked for."""
+"""What every source of semantic cases shares: packing statements, real text and questions into windows with graphs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
 
+from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
-from strata.eval.semantic.packing import MIN_STATEMENTS, Pack, Packer, Shape
-from strata.eval.semantic.wording import NEW_QUESTIONS, QUESTIONS, Program
+from strata.eval.semantic.wording import NEW_QUESTIONS, QUESTIONS, Program, question, role_words
+from strata.graph_strata import Event, Node, PredicateGraph, Scope
+
+MIN_STATEMENTS = 2  # the wrong-event control needs another one
+_BETWEEN = 6  # tokens of real text after a statement or an answer, at most
+
+
+class Ask(NamedTuple):
+    event: str
+    name: str  # what a question calls the event
+    program: Program
+
+
+class Statement(NamedTuple):
+    tokens: list[int]
+    graph: PredicateGraph  # anchored in these tokens, with ids that no other statement has
+    asks: list[Ask]
+
+
+class Case(NamedTuple):
+    program: Program
+    reader: int  # the question's last token, whose logits give the answer
+    answer: int  # the token at the anchor of the node that the program reaches
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """A window of cases. Case `i` has scope `i`, which covers its question, its answer and the text after that."""
+
+    tokens: torch.Tensor
+    graph: PredicateGraph
+    cases: list[Case]
+    origin: str
+
+    def first(self, count: int) -> "Pack":
+        return replace(self, graph=replace(self.graph, scopes=self.graph.scopes[:count]), cases=self.cases[:count])
+
+
+class Shape(NamedTuple):
+    """Statements stand after the first `lead` tokens, and at least `distance` tokens before every question."""
+
+    context: int
+    lead: int
+    distance: int
+    most_cases: int
+
+    @classmethod
+    def beyond_window(cls, config: StrataConfig, context: int, most_cases: int) -> "Shape":
+        return cls(context, config.sink_tokens, config.local_window, most_cases)
+
+
+class Packer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, roles: Sequence[str]) -> None:
+        self.tokenizer = tokenizer
+        self.words = role_words(roles)
+        self._stem = self._ids("a")
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def encode(self, fragment: str) -> list[int]:
+        """As in the middle of a text: at its start, SentencePiece would add a space."""
+        ids = self._ids("a" + fragment)
+        return ids[len(self._stem) :] if ids[: len(self._stem)] == self._stem else self._ids(fragment)
+
+    @property
+    def role_tokens(self) -> list[int]:
+        """The tokens by which a question names its program."""
+        return sorted({token for word in self.words.values() for token in self.encode(f" {word} {word}'s")})
+
+    def pack(
+        self,
+        statements: Iterable[Statement],
+        text: Sequence[int],
+        origin: str,
+        shape: Shape,
+        templates: Sequence[str],
+        rng: np.random.Generator,
+        mingled: bool = True,
+    ) -> tuple[Pack | None, int]:
+        """Take statements while they and their questions fit. `text` fills the rest of the window, and if `mingled`
+        stands between the statements too.
+
+        Returns the window, or None if it has no room for a case, and how many statements it took.
+        """
+        lead, stop = shape.lead + 1 + int(rng.integers(_BETWEEN)), self.encode(".")
+        free = shape.context - lead - shape.distance
+        taken: list[tuple[Statement, int]] = []
+        asked: list[tuple[Ask, list[int], int]] = []
+        for statement in statements:
+            gap = int(rng.integers(_BETWEEN + 1)) * mingled
+            if len(statement.tokens) + gap > free or (len(asked) >= shape.most_cases and len(taken) >= MIN_STATEMENTS):
+                break
+            free -= len(statement.tokens) + gap
+            taken.append((statement, gap))
+            # In a small window, the first statement's questions must leave room for the second.
+            spare = len(statement.tokens) * 3 // 2 if len(taken) < MIN_STATEMENTS else 0
+            for ask in statement.asks:
+                words = [self.words[role] for role in ask.program]
+                ids = self.encode("\n" + question(templates, words, ask.name, rng))
+                gap = int(rng.integers(_BETWEEN + 1))
+                if (cost := len(ids) + 1 + len(stop) + gap) <= free - spare and len(asked) < shape.most_cases:
+                    free -= cost
+                    asked.append((ask, ids, gap))
+        if len(taken) < MIN_STATEMENTS or not asked:
+            return None, len(taken)
+
+        filling = cycle(text)
+        tokens = list(islice(filling, lead))
+        nodes: list[Node] = []
+        events: list[Event] = []
+        for statement, gap in taken:
+            nodes += [Node(name, len(tokens) + token) for name, token in statement.graph.anchors.items()]
+            events += statement.graph.events
+            tokens += [*statement.tokens, *islice(filling, gap)]
+        tokens += islice(filling, shape.distance + free)
+        graph, scopes, cases = PredicateGraph(nodes, events), [], []
+        for ask, ids, gap in (asked[index] for index in rng.permutation(len(asked))):
+            (node,), start = graph.follow(ask.event, ask.program), len(tokens)
+            cases.append(Case(ask.program, start + len(ids) - 1, tokens[graph.anchors[node]]))
+            tokens += [*ids, cases[-1].answer, *stop, *islice(filling, gap)]
+            scopes.append(Scope(ask.event, start, len(tokens)))
+        return Pack(torch.tensor(tokens), replace(graph, scopes=scopes), cases, origin), len(taken)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from strata.configuration_strata import MAX_PROGRAM_STEPS, roles_of
 from strata.corpus import Window
 from strata.errors_strata import StrataError
-from strata.eval.semantic.cases import CaseSource, Kind
-from strata.eval.semantic.packing import MIN_STATEMENTS, Ask, Pack, Packer, Shape, Statement
+from strata.eval.semantic.cases import MIN_STATEMENTS, Ask, CaseSource, Kind, Pack, Packer, Shape, Statement
 from strata.eval.semantic.wording import DEFAULT_ROLES, EVENT_NOUNS, NEW_QUESTIONS, QUESTIONS, Program
 from strata.graph_strata import Event, Node, PredicateGraph
 

@@ -10,8 +10,7 @@ from strata.configuration_strata import roles_of
 from strata.corpus.treebank import Sentence, count_roles
 from strata.errors_strata import StrataError
 from strata.eval.runner import naming
-from strata.eval.semantic.cases import TRAINING, CaseSource, Kind
-from strata.eval.semantic.packing import Ask, Pack, Packer, Shape, Statement
+from strata.eval.semantic.cases import TRAINING, Ask, CaseSource, Kind, Pack, Packer, Shape, Statement
 from strata.eval.semantic.wording import Program
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from strata.eval.speed.results import Cell, Profile, Spread
+from strata.eval.speed.report import Cell, Profile, Spread
 
 
 def _mebibytes(size: int) -> Spread:

@@ -10,7 +10,7 @@ from transformers import CompileConfig
 
 from strata.configuration_strata import Compression
 from strata.convert.plan import Plan
-from strata.eval.kv import KVResult, kv_size
+from strata.eval.kv_size import KVResult, kv_size
 from strata.kernels_strata import find_kernels
 from strata.modeling_strata import StrataForCausalLM
 

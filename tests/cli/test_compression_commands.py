@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import strata
 from strata import StrataError
 from strata.configuration_strata import read_centers
+from strata.eval import sparse_v
 from strata.eval.sparse_v import TAUS
-from strata.eval.speed import memory, thresholds
+from strata.eval.speed import memory
 from strata.eval.stored_report import read_report
 
 from helpers.recalling import documents
@@ -36,7 +37,7 @@ def compressed(source, data, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _few_rounds(monkeypatch):
-    monkeypatch.setattr(thresholds, "ROUNDS", 3)
+    monkeypatch.setattr(sparse_v, "ROUNDS", 3)
     monkeypatch.setattr(memory, "BANDWIDTH_BYTES", 2**16)
 
 
@@ -223,8 +224,8 @@ def test_each_threshold_is_timed_against_zero_in_its_own_round(monkeypatch):
         now[0] += next(ticks) % 2 * (1 - model.config.sparse_v_threshold)
         return now[0]
 
-    monkeypatch.setattr(thresholds.time, "perf_counter", clock)
-    speeds = thresholds.time_thresholds(model, random_ids(20), [0.0, 0.5, 0.75], 10, 3, 0, False)
+    monkeypatch.setattr(sparse_v.time, "perf_counter", clock)
+    speeds = sparse_v.time_thresholds(model, random_ids(20), [0.0, 0.5, 0.75], 10, 3, 0, False)
     assert [(speed.tokens_per_second, speed.gain) for speed in speeds] == [(3, 1), (6, 2), (12, 4)]
 
 

@@ -10,11 +10,11 @@ import torch
 from matplotlib.figure import Figure
 
 import strata
-from strata.quotient.modules import rewiring
-from strata.quotient.modules.atoms import Atoms
-from strata.quotient.modules.consensus import REST, Partition
-from strata.quotient.modules.results import recall_overlap
-from strata.quotient.recall import RecallAudit
+from strata.functional_modules import invariance
+from strata.functional_modules.cluster import REST, Partition
+from strata.functional_modules.measure import Atoms
+from strata.functional_modules.report import recall_overlap
+from strata.selection.estimate import RecallAudit
 from strata.workflows import modules, modules_inputs
 
 from helpers.recalling import documents
@@ -201,7 +201,7 @@ def test_nothing_is_written_if_the_logits_move_or_a_picture_fails(planted, text,
         raise OSError("No space left on device")
 
     arguments = "modules", planted, "--data", text, "--atoms", "neurons", "--metric", "l2", *QUICK, "--out", "out"
-    monkeypatch.setattr(rewiring, "_scale_outputs", lambda *args: None)
+    monkeypatch.setattr(invariance, "_scale_outputs", lambda *args: None)
     monkeypatch.setattr(modules, "draw_couplings", full_disk)
     status, _, err = command(*arguments, "--invariance")
     assert (status, "Rescaling moved the logits" in err) == (1, True)

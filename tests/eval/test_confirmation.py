@@ -7,12 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata import StrataError
-from strata.eval.kv import kv_size
-from strata.eval.pair import Pair
+from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.planting import ProbeGrid
-from strata.eval.retrieval import confirm_retrieval, summarize_hits
-from strata.eval.scoring import scorer_for
+from strata.eval.recall import ProbeGrid, confirm_retrieval, summarize_hits
+from strata.eval.scoring import Pair, scorer_for
 
 from helpers.sources import stock_model
 from helpers.tiny import MIXED, oracle_logits, random_ids, tiny_model, windows

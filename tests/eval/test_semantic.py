@@ -11,15 +11,12 @@ from scipy import stats
 from strata import StrataError
 from strata.convert.tokenizer import read_sentencepiece
 from strata.corpus import Data, WindowMaker, read_conllu
-from strata.eval.retrieval import ordinary_tokens
-from strata.eval.semantic.cases import NEW_WORDING, STANDARD, TRAINING, TWO_STEP
-from strata.eval.semantic.confirmation import CaseSet, confirm_semantic
-from strata.eval.semantic.controls import CONTROLS, control_graphs
+from strata.eval.recall import ordinary_tokens
+from strata.eval.semantic.cases import NEW_WORDING, STANDARD, TRAINING, TWO_STEP, Shape
+from strata.eval.semantic.confirmation import CaseSet, Counts, attribute, confirm_semantic
 from strata.eval.semantic.generated import GeneratedCases
-from strata.eval.semantic.packing import Shape
 from strata.eval.semantic.real import TreebankCases
-from strata.eval.semantic.results import Counts, attribute
-from strata.eval.semantic.scoring import LOSS, RIGHT, fillers, judge_cases, score_pack
+from strata.eval.semantic.scoring import CONTROLS, LOSS, RIGHT, control_graphs, fillers, judge_cases, score_pack
 from strata.eval.semantic.wording import DEFAULT_ROLES, EVENT_NOUNS, NEW_QUESTIONS, QUESTIONS, role_words
 
 from helpers.graphs import case_tokenizer, graph_model, prose, treebank

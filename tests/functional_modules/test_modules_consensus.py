@@ -6,10 +6,8 @@ from scipy import stats
 from scipy.sparse.csgraph import laplacian
 
 from strata import StrataError
-from strata.quotient.modules import spectral
-from strata.quotient.modules.agreement import compare_partitions
-from strata.quotient.modules.consensus import REST, Settings, find_partition
-from strata.quotient.modules.grams import Grams, cosines
+from strata.functional_modules import cluster
+from strata.functional_modules.cluster import REST, Grams, Settings, compare_partitions, cosines, find_partition
 
 from helpers.planted import grams_of, planted_atoms, with_near_duplicates
 
@@ -24,7 +22,7 @@ def as_sets(labels):
     return {frozenset(np.flatnonzero(labels == label)) for label in set(labels) - {REST}}
 
 
-@pytest.mark.parametrize("normalization", spectral.NORMALIZATIONS)
+@pytest.mark.parametrize("normalization", cluster.NORMALIZATIONS)
 @pytest.mark.parametrize(("loose", "duplicates"), [(0, 0), (20, 0), (0, 6), (20, 6)])
 def test_planted_modules_are_recovered(normalization, loose, duplicates):
     values, truth = with_near_duplicates(*planted_atoms(SIZES, loose), duplicates)
@@ -36,16 +34,16 @@ def test_planted_modules_are_recovered(normalization, loose, duplicates):
 
 def test_the_iterative_solver_recovers_modules_among_many_atoms(monkeypatch):
     values, truth = planted_atoms((200, 150, 100, 70), documents=8, tokens=512)
-    monkeypatch.setattr(spectral.linalg, "eigh", None)
+    monkeypatch.setattr(cluster.linalg, "eigh", None)
     assert as_sets(partition(values, significance=1).labels) == as_sets(truth)
 
 
 def test_a_solver_that_does_not_converge_gives_way_to_the_dense_one(monkeypatch):
     def fail(*args, **kwargs):
-        raise spectral.ArpackError(1)
+        raise cluster.ArpackError(1)
 
-    monkeypatch.setattr(spectral, "_LANCZOS_FROM", 0)
-    monkeypatch.setattr(spectral, "eigsh", fail)
+    monkeypatch.setattr(cluster, "_LANCZOS_FROM", 0)
+    monkeypatch.setattr(cluster, "eigsh", fail)
     values, truth = planted_atoms(SIZES)
     assert as_sets(partition(values).labels) == as_sets(truth)
 
@@ -85,10 +83,10 @@ def test_bootstraps_draw_whole_documents_with_replacement():
 
 def test_couplings_and_eigenvalues_are_those_of_the_definition():
     gram = np.array([[4.0, -1, 0.5], [-1, 1, 0.2], [0.5, 0.2, 9]])
-    assert spectral.couplings(gram, "cosine")[0].tolist() == pytest.approx([0, -1 / 2, 0.5 / 6])
-    assert spectral.couplings(gram, "dice")[0].tolist() == pytest.approx([0, -2 / 5, 1 / 13])
+    assert cluster.couplings(gram, "cosine")[0].tolist() == pytest.approx([0, -1 / 2, 0.5 / 6])
+    assert cluster.couplings(gram, "dice")[0].tolist() == pytest.approx([0, -2 / 5, 1 / 13])
     grams = grams_of(planted_atoms(SIZES)[0])
-    expected = np.linalg.eigvalsh(laplacian(spectral.couplings(grams.means[0], "cosine") ** 2, normed=True))
+    expected = np.linalg.eigvalsh(laplacian(cluster.couplings(grams.means[0], "cosine") ** 2, normed=True))
     found = find_partition(grams, Settings(max_clusters=8), 0)
     assert found.eigenvalues == pytest.approx(expected[:9], abs=1e-5)
     assert found.clusters == 3

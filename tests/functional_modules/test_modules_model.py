@@ -8,15 +8,13 @@ import torch
 from torch.nn import functional as F
 
 from strata import VerificationError
-from strata.eval.runner import Runner
+from strata.eval.runner import Runner, Store
 from strata.eval.scoring import StrataScorer
-from strata.eval.store import Store
-from strata.quotient.gradients import estimate_fisher
-from strata.quotient.modules import measuring, rewiring
-from strata.quotient.modules.atoms import Atoms
-from strata.quotient.modules.causal import Ablation, ablate_modules
-from strata.quotient.modules.measuring import Meter
-from strata.quotient.problem import to_head_modes
+from strata.functional_modules import invariance, measure
+from strata.functional_modules.ablate import Ablation, ablate_modules
+from strata.functional_modules.measure import Atoms, Meter
+from strata.selection.estimate import estimate_fisher
+from strata.selection.solve import to_head_modes
 
 from helpers.tiny import MIXED, assert_same, masked_attention, tiny_model, windows
 
@@ -65,7 +63,7 @@ def gated_pass(model, atoms, gates):
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_l2_is_the_mean_product_of_what_the_atoms_write(kind, monkeypatch):
-    monkeypatch.setattr(measuring, "_POSITIONS_AT_ONCE", 7)
+    monkeypatch.setattr(measure, "_POSITIONS_AT_ONCE", 7)
     meter = meter_for(model := biased_model(), *kind)
     written = gated_pass(model, meter.atoms, torch.ones(len(meter.atoms), 30))[1][:, 8 if kind[1] == "local" else 2 :]
     expected = torch.einsum("ith,jth->ij", written, written) / written.shape[1]
@@ -74,8 +72,8 @@ def test_l2_is_the_mean_product_of_what_the_atoms_write(kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS[:3], ids=str)
 def test_fisher_equals_autograd_through_real_gates(kind, monkeypatch):
-    monkeypatch.setattr(measuring, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
-    monkeypatch.setattr(measuring, "LOGIT_BLOCK", 7)
+    monkeypatch.setattr(measure, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
+    monkeypatch.setattr(measure, "LOGIT_BLOCK", 7)
     meter = meter_for(model := biased_model(), *kind, "fisher")
     gates = torch.ones(len(meter.atoms), 30, dtype=torch.float64, requires_grad=True)
     gated_pass(model, meter.atoms, gates)[0].log_softmax(-1).max(-1).values.sum().backward()
@@ -106,11 +104,11 @@ def test_rescaling_moves_the_coefficients_but_neither_logits_nor_gram_matrices(n
     meter, weights = meter_for(model, *KINDS[3 if name == "heads" else 0], metric), copy.deepcopy(model.state_dict())
     scales, logits = 2.0 ** np.random.default_rng(0).integers(-3, 4, len(meter.atoms)), model(TOKENS[None]).logits
     grams, raw = meter.measure_with_raw(False, "")
-    with rewiring.rescaled(model, meter.atoms, scales):
+    with invariance.rescaled(model, meter.atoms, scales):
         assert_same(model(TOKENS[None]).logits, logits)
         scaled_grams, scaled_raw = meter.measure_with_raw(False, "")
         changed = {key.split(".")[-2] for key, now in model.state_dict().items() if not torch.equal(now, weights[key])}
-    assert rewiring.rescaling_target(model, meter.atoms) == target
+    assert invariance.rescaling_target(model, meter.atoms) == target
     assert changed == {"heads": {"v_proj", "o_proj"}, "gelu": {"down_proj"}}.get(name, {"up_proj", "down_proj"})
     np.testing.assert_allclose(scaled_grams.means, grams.means, rtol=1e-6)
     np.testing.assert_allclose(scaled_raw.means, raw.means * np.outer(scales, scales), rtol=1e-6)
@@ -124,7 +122,7 @@ def test_splitting_widens_the_real_layer_and_keeps_the_logits(name, metric):
     model = biased_model(**FEED_FORWARDS[name][0])
     meter, parents = meter_for(model, *KINDS[0], metric), np.array([*range(32), 3, 17])
     logits, grams = model(TOKENS[None]).logits, meter.measure(Runner(), "")
-    with rewiring.split_neurons(model, 1, parents):
+    with invariance.split_neurons(model, 1, parents):
         assert model.model.layers[1].mlp.down_proj.weight.shape == (24, 34)
         assert_same(model(TOKENS[None]).logits, logits)
         np.testing.assert_allclose(meter.measure(Runner(), "").means, grams.halved(parents).means, rtol=1e-5, atol=1e-9)
@@ -133,9 +131,9 @@ def test_splitting_widens_the_real_layer_and_keeps_the_logits(name, metric):
 
 def test_a_change_that_moves_the_logits_is_caught_and_undone(monkeypatch):
     model = biased_model(**FEED_FORWARDS["gelu"][0])
-    check, atoms = rewiring.LogitCheck(model, TOKENS), Atoms.of(model.config, *KINDS[0])
-    monkeypatch.setattr(rewiring, "_HOMOGENEOUS", {"gelu_new"})
-    with pytest.raises(VerificationError, match="moved the logits"), rewiring.rescaled(model, atoms, np.full(32, 2.0)):
+    check, atoms = invariance.LogitCheck(model, TOKENS), Atoms.of(model.config, *KINDS[0])
+    monkeypatch.setattr(invariance, "_HOMOGENEOUS", {"gelu_new"})
+    with pytest.raises(VerificationError, match="moved the logit"), invariance.rescaled(model, atoms, np.full(32, 2.0)):
         check.difference("Rescaling")
     assert check.difference("Nothing") == 0
 

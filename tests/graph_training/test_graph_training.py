@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import strata
 from strata import StrataError
 from strata.eval.stored_report import read_report
-from strata.quotient import training
-from strata.quotient.programs import choose_programs
+from strata.graph_training import train as training
+from strata.graph_training.programs import choose_programs
 
 from helpers.graphs import prose, save_case_source, treebank
 from helpers.tiny import tiny_config

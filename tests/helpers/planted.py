@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from strata.quotient.modules.consensus import REST
-from strata.quotient.modules.grams import Grams
+from strata.functional_modules.cluster import REST, Grams
 
 
 def planted_atoms(sizes, loose=0, strength=1.0, documents=16, tokens=128, seed=0):

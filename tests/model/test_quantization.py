@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounter
 
 from strata import StrataConfig, StrataError, StrataForCausalLM, attention_strata
 from strata.configuration_strata import write_centers
-from strata.eval.kv import kv_size
+from strata.eval.kv_size import kv_size
 from strata.quantization_strata import Codec
 from strata.step_strata import Tally
 

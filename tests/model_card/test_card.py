@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata import StrataError
-from strata.eval.kv import KVResult
+from strata.eval.kv_size import KVResult
 from strata.eval.stored_report import read_report
 
 RELEASE = "nur-dev/strata-headquotient-q25"
@@ -134,7 +134,7 @@ def test_a_later_confirmation_gets_on_the_card_only_if_it_is_of_this_model(relea
 
 
 def test_the_published_reports_open_whole():
-    paths = list(Path(__file__).parents[2].glob("docs/reports/*/report.json"))
+    paths = list(Path(__file__).parents[2].glob("benchmarks/results/*/report.json"))
     assert paths
     defaults = {field.name: field.default for field in fields(KVResult) if field.default is not MISSING}
     for path in paths:

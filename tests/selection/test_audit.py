@@ -8,15 +8,13 @@ import torch
 
 from strata import StrataError
 from strata.corpus import Window
-from strata.eval.planting import AUDITING, CONFIRMING, SEARCHING, ProbeGrid
-from strata.eval.runner import Runner
+from strata.eval.recall import AUDITING, CONFIRMING, SEARCHING, ProbeGrid
+from strata.eval.runner import Runner, Store
 from strata.eval.scoring import StrataScorer
-from strata.eval.store import Store
-from strata.quotient import gradients
-from strata.quotient.ablation import Ablator
-from strata.quotient.exact import Protocol, audit_exactly
-from strata.quotient.problem import joint_cost, to_head_modes
-from strata.quotient.recall import Replay, audit_recall
+from strata.selection import estimate
+from strata.selection.ablate import Ablator, Protocol, audit_exactly
+from strata.selection.estimate import Replay, audit_recall
+from strata.selection.solve import joint_cost, to_head_modes
 
 from helpers.recalling import CONTEXT, COPYING, VOCAB, documents, recalling_model
 from helpers.tiny import ALL_LOCAL, MIXED, assert_same, masked_attention, random_ids, tiny_model, windows
@@ -27,7 +25,7 @@ def dense(model):
 
 
 def fisher_of(model, documents, seed=0, store=None):
-    return gradients.estimate_fisher(dense(model), documents, Runner(Store(store)), seed)
+    return estimate.estimate_fisher(dense(model), documents, Runner(Store(store)), seed)
 
 
 @torch.no_grad()
@@ -45,8 +43,8 @@ def true_kl(model, ids, heads):
 @pytest.mark.parametrize("positions", ["learned", "rotary"])
 def test_gate_gradients_equal_autograd_through_real_gates(monkeypatch, positions):
     model, tokens = tiny_model(position_embedding=positions), random_ids(300)
-    monkeypatch.setattr(gradients, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
-    found = gradients.gate_gradients(model, tokens, torch.Generator())
+    monkeypatch.setattr(estimate, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
+    found = estimate.gate_gradients(model, tokens, torch.Generator())
     assert model.config.head_modes == MIXED
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
 
@@ -64,7 +62,7 @@ def test_gate_gradients_equal_autograd_through_real_gates(monkeypatch, positions
 
 def test_labels_are_drawn_from_the_models_distribution():
     probabilities = torch.tensor([0.1, 0.0, 0.6, 0.3])
-    labels = gradients.sample_labels(probabilities.log().expand(20000, -1), torch.Generator().manual_seed(0))
+    labels = estimate.sample_labels(probabilities.log().expand(20000, -1), torch.Generator().manual_seed(0))
     assert_same(labels[:, 0].bincount() / 20000, probabilities, 0.01)
 
 
@@ -72,8 +70,8 @@ def test_labels_are_drawn_from_the_models_distribution():
 def test_the_estimate_equals_the_true_kl_in_the_final_layer(heads):
     """There a gate moves only its own position's logits, so the terms that F omits are zero."""
     model, texts = tiny_model(head_modes=None, initializer_range=0.05, local_window=40), windows(256, 100)
-    estimate = joint_cost(fisher_of(model, texts), np.isin(np.arange(12), heads))
-    assert estimate == pytest.approx(true_kl(model, random_ids(256, 100), heads), rel=0.1)
+    predicted = joint_cost(fisher_of(model, texts), np.isin(np.arange(12), heads))
+    assert predicted == pytest.approx(true_kl(model, random_ids(256, 100), heads), rel=0.1)
 
 
 def test_a_head_that_writes_nothing_costs_nothing_and_the_seed_fixes_the_audit():
@@ -112,7 +110,7 @@ def test_the_audit_keeps_one_layers_activations_however_deep_the_model():
                 live.remove((id(self), self.tensor.numel()))
 
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
-            gradients.gate_gradients(model, random_ids(200), torch.Generator())
+            estimate.gate_gradients(model, random_ids(200), torch.Generator())
         return max(sizes)
 
     assert 0 < most_saved(8) == most_saved(2)

@@ -9,11 +9,10 @@ import torch
 
 import strata
 from strata import StrataError
-from strata.eval.runner import Runner
+from strata.eval.runner import Runner, Store
 from strata.eval.scoring import StrataScorer
-from strata.eval.store import Store
-from strata.quotient.audit import lower_triangle, read_audit
-from strata.quotient.refinement import loss_slopes, shrunk_mean
+from strata.selection.audit import lower_triangle, read_audit
+from strata.selection.search import loss_slopes, shrunk_mean
 
 from helpers.recalling import COPYING, documents
 from helpers.tiny import assert_same, masked_attention, tiny_model, windows

@@ -7,9 +7,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from strata.quotient.greedy import greedy_plan, safest
-from strata.quotient.problem import Problem, final_layer
-from strata.quotient.solver import solve
+from strata.selection.solve import Problem, final_layer, greedy_plan, safest, solve
 
 
 def plain(costs, count):

@@ -13,11 +13,10 @@ import torch
 
 import strata
 from strata import StrataError
-from strata.eval.pair import Pair
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.runner import Runner
-from strata.eval.store import Store
-from strata.quotient.ablation import Ablator
+from strata.eval.runner import Runner, Store
+from strata.eval.scoring import Pair
+from strata.selection.ablate import Ablator
 
 from helpers.tiny import ALL_LOCAL, tiny_model, windows
 

@@ -12,7 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Each imports only later ones.
-LEVELS = ["cli", "workflows", "model_card", "quotient", "eval", "convert", "corpus", "kernels"]
+LEVELS = ["cli", "workflows", "model_card", "functional_modules", "graph_training", "selection"]
+LEVELS += ["eval", "convert", "corpus", "kernels"]
 
 
 def imports(path):

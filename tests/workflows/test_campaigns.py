@@ -14,8 +14,8 @@ from strata import StrataError
 from strata.eval.scoring import StrataScorer
 from strata.eval.statistics import compare_perplexity
 from strata.eval.stored_report import read_report
-from strata.quotient.audit import read_audit
-from strata.quotient.frontier import forecast, largest_passing
+from strata.selection.audit import read_audit
+from strata.selection.search import forecast, largest_passing
 
 from helpers.recalling import COPYING, documents
 

@@ -13,8 +13,8 @@ import strata
 from strata import StrataError
 from strata.convert.source import load_converted, open_source
 from strata.convert.stock import stock_twin
-from strata.eval.speed import grid, memory, timing, variants
-from strata.eval.speed.results import Grid, Spread
+from strata.eval.speed import memory, profiler, variants
+from strata.eval.speed.report import Grid, Spread
 from strata.kernels import decoder
 from strata.workflows.profile_options import choose_grid
 
@@ -64,7 +64,7 @@ def test_ratios_are_taken_within_a_round_and_the_variants_take_turns(source, mon
         rounds_before = max(len(order) - 5, 0) // 4  # the first four calls warm up
         return rates[variant.name] * [1, 4, 2][rounds_before]
 
-    monkeypatch.setattr(grid, "time_decode", decode)
+    monkeypatch.setattr(profiler, "time_decode", decode)
     monkeypatch.setattr(memory.Bandwidth, "measure", lambda self: 1e8)
     result = strata.profile(source, fraction=0.5, **SMALL | {"batch": 3, "repeats": 3})
     dense, plan = (result.cell(40, 3, name) for name in ("dense", "Q50"))
@@ -80,13 +80,13 @@ def test_each_variant_runs_what_its_name_says(monkeypatch):
     model.generation_config.eos_token_id = list(range(97))  # every token would end the text
     plan, run = variants.Plan.of(model.config), decoder.Pass.run
     monkeypatch.setattr(decoder.Pass, "run", lambda *args: passes.append(1) or run(*args))
-    monkeypatch.setattr(timing.time, "perf_counter", count().__next__)
+    monkeypatch.setattr(profiler.time, "perf_counter", count().__next__)
     seen = []
     for variant in variants.make_variants(model, stock_twin(model, "llama"), {"plan": plan}, 34):
         passes.clear()
-        prefill, prompted = timing.time_prefill(variant, ids, 4)
+        prefill, prompted = profiler.time_prefill(variant, ids, 4)
         copies = prompted.repeated(2)
-        assert (prefill, timing.time_decode(variant, copies, 4)) == (30, 2)  # each token took one tick
+        assert (prefill, profiler.time_decode(variant, copies, 4)) == (30, 2)  # each token took one tick
         assert (prompted.cache.get_seq_length(), copies.cache.get_seq_length()) == (30, 34)
         has_plan = hasattr(copies.cache, "layout") and copies.cache.layout.has_local_heads
         seen.append((type(copies.cache).__name__, len(passes), has_plan))
@@ -149,12 +149,14 @@ def test_a_cell_that_would_not_fit_is_skipped_with_a_note(command, source, monke
 
 
 def test_running_out_of_memory_costs_only_that_cell(source, monkeypatch):
+    time_decode = profiler.time_decode
+
     def decode(variant, prompted, tokens):
         if variant.name == "stock" and len(prompted.ids) == 3:
             raise torch.OutOfMemoryError
-        return timing.time_decode(variant, prompted, tokens)
+        return time_decode(variant, prompted, tokens)
 
-    monkeypatch.setattr(grid, "time_decode", decode)
+    monkeypatch.setattr(profiler, "time_decode", decode)
     (skipped,) = strata.profile(source, **SMALL | {"repeats": 2}).skipped
     assert (skipped.batch, skipped.variant, skipped.reason) == (3, "stock", "it ran out of memory")
 

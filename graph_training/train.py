@@ -1,7 +1,11 @@
-"""Training a graph adapter, with the backbone frozen."""
+"""Training a graph adapter. The backbone is frozen, so it passes over each window once.
+
+The write and output projections start from a fit to the embeddings alone, which makes a read copy its node's token.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,13 +16,17 @@ from torch.nn import functional as F
 from strata.configuration_strata import QUESTION_TOKENS
 from strata.errors_strata import StrataError
 from strata.eval.progress import track
+from strata.eval.semantic.cases import Pack, Shape
 from strata.eval.semantic.generated import is_held_out
-from strata.eval.semantic.packing import Pack, Shape
+from strata.eval.semantic.scoring import adapter_inputs
 from strata.graph_adapter_strata import GraphAdapter, unit_scale
-from strata.quotient.copying import fit_copying
-from strata.quotient.examples import Examples, Readers, collect_examples
-from strata.quotient.gradients import frozen
+from strata.selection.estimate import frozen
 from strata.step_strata import at_least_float32
+
+_SILENT = 4  # scoped tokens that are kept for each case, of those where no answer is due
+
+_MOST_TOKENS = 2**15
+_RIDGE = 1e-4  # of the mean variance
 
 TRAINING_CASES = 4000
 GATE_STEPS, JOINT_STEPS = 1500, 100
@@ -27,6 +35,92 @@ _GATE_RATE, _JOINT_RATE = 3e-3, 1e-2  # the second is relative to the size of ea
 _DROPOUT = 0.6  # of the hidden state, on which the gate would otherwise learn the training cases by heart
 _GAINS = (0.5, 1, 2, 4, 8, 16)
 _CASES_PER_WINDOW = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Readers:
+    """Scoped tokens."""
+
+    hidden_states: torch.Tensor  # [readers, hidden]
+    recent: torch.Tensor  # [readers, QUESTION_TOKENS] ids, the reader's own first
+    lengths: torch.Tensor  # how many tokens of its scope each has behind it, itself included
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    asking: Readers
+    silent: Readers
+    programs: torch.Tensor  # [cases] the number of the program that each asks for
+    answers: torch.Tensor  # [cases]
+    reached: torch.Tensor  # [cases, programs] the node that each program reaches
+    is_reached: torch.Tensor  # [cases, programs] whether it reaches any
+    node_tokens: torch.Tensor  # [nodes]
+    node_states: torch.Tensor  # [nodes, hidden]
+
+
+def _readers(pack: Pack, hidden_states: torch.Tensor, places: torch.Tensor) -> list[torch.Tensor]:
+    tokens, starts = places.to(hidden_states.device).T
+    back = tokens[:, None] - torch.arange(QUESTION_TOKENS, device=tokens.device)
+    return [hidden_states[tokens], pack.tokens.to(tokens.device)[back.clamp(min=0)], tokens - starts + 1]
+
+
+def collect_examples(model: Any, packs: Sequence[Pack], generator: torch.Generator, progress: bool) -> Examples:
+    """Under the plan that the model has now. Hidden states are kept in float32."""
+    programs, parts, nodes = model.config.programs, [], 0
+    for pack in track(packs, "Reading training cases", progress):
+        hidden_states, graph = adapter_inputs(model, pack.tokens)[0].float(), pack.graph
+        asked = list(zip(graph.scopes, pack.cases, strict=True))
+        scoped = [(token, s.first) for s, case in asked for token in range(s.first, s.end or 0) if token != case.reader]
+        silent = torch.tensor(scoped)[torch.randperm(len(scoped), generator=generator)[: _SILENT * len(asked)]]
+        numbers, anchors = {name: nodes + i for i, name in enumerate(graph.anchors)}, list(graph.anchors.values())
+        targets = [[[numbers[node] for node in graph.follow(s.event, path)] for path in programs] for s, _ in asked]
+        nodes += len(anchors)
+        parts.append(
+            [
+                *_readers(pack, hidden_states, torch.tensor([(case.reader, scope.first) for scope, case in asked])),
+                *_readers(pack, hidden_states, silent),
+                torch.tensor([programs.index(case.program) for case in pack.cases]),
+                torch.tensor([case.answer for case in pack.cases]),
+                torch.tensor([[sum(found) for found in row] for row in targets]),
+                torch.tensor([[bool(found) for found in row] for row in targets]),
+                pack.tokens[anchors],
+                hidden_states[anchors],
+            ]
+        )
+    joined = [torch.cat(column).to(model.device) for column in zip(*parts, strict=True)]
+    return Examples(Readers(*joined[:3]), Readers(*joined[3:6]), *joined[6:])
+
+
+def _output_directions(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """For each token, the direction of the residual stream that raises its logit."""
+    directions = model.lm_head.weight[tokens].cpu().double() * model.model.norm.weight.cpu()
+    return directions - directions.mean(1, keepdim=True) if model.config.norm_type == "layer" else directions
+
+
+@torch.no_grad()
+def fit_copying(adapter: GraphAdapter, model: Any, tokens: torch.Tensor) -> None:
+    """Regress the output embeddings of `tokens` on their input embeddings, and whiten the leading directions.
+
+    Whitened, a token's state has a far larger product with its own direction than with any other's. Unwhitened, a
+    few frequent tokens would win every read.
+    """
+    tokens = tokens[:: -(-len(tokens) // _MOST_TOKENS)].to(model.device)
+    inputs = unit_scale(model.model.embed_tokens.weight[tokens].cpu().double())
+    outputs, mean = _output_directions(model, tokens), inputs.mean(0)
+    inputs, outputs = inputs - mean, outputs - outputs.mean(0)
+    covariance = inputs.T @ inputs / len(tokens)
+    ridge = _RIDGE * covariance.diag().mean() * torch.eye(len(covariance))
+    regression = torch.linalg.solve(covariance + ridge, inputs.T @ outputs / len(tokens))
+    variances, axes = torch.linalg.eigh(regression.T @ covariance @ regression)
+    rank = min(adapter.out_proj.in_features, len(axes))
+    whitening = (axes / (variances.clamp(min=0) + _RIDGE * variances.mean()).sqrt())[:, -rank:]
+    write = (regression @ whitening).T
+    size = (inputs @ write.T @ whitening.T).square().mean().sqrt()
+    for parameter in (*adapter.write_proj.parameters(), adapter.out_proj.weight):
+        parameter.zero_()
+    adapter.write_proj.weight[:rank, : len(mean)] = write
+    adapter.write_proj.bias[:rank] = -write @ mean
+    adapter.out_proj.weight[:, :rank] = whitening / size  # a whole read is then as large as the residual stream
 
 
 def training_shapes(context: int) -> list[Shape]:

@@ -1,4 +1,4 @@
-"""What a user asks of a plan, and whether any plan can give it."""
+"""From an audit to a plan: what a user asks of it, whether any plan can give that, and the one that does."""
 
 import math
 import re
@@ -7,11 +7,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from strata.configuration_strata import LOCAL, LOCAL_GRAPH, HeadModes
+from strata.convert.plan import Plan, Selection, SolverResult
+from strata.corpus import Window
 from strata.errors_strata import StrataError
-from strata.quotient.audit import Audit, Shape
-from strata.quotient.greedy import safest
-from strata.quotient.problem import ROUNDING, Problem, final_layer
-from strata.quotient.solver import DEFAULT_POOL, DEFAULT_TIME_LIMIT
+from strata.selection.audit import Audit, Shape
+from strata.selection.solve import (
+    DEFAULT_POOL,
+    DEFAULT_TIME_LIMIT,
+    ROUNDING,
+    Problem,
+    final_layer,
+    safest,
+    solve,
+    to_head_modes,
+)
 
 DEFAULT_FRACTION = 0.25
 # Above the 0.95 that a verdict needs, since this is held against an estimate.
@@ -140,3 +150,48 @@ class Constraints:
                 f"an estimated {max(best, 0):.3f}. Lower it, or the budget."
             )
         return replace(problem, allowance=1 - (self.min_recall or min(DEFAULT_MIN_RECALL, best - _LEEWAY)))
+
+
+def with_graph_heads(head_modes: HeadModes, count: int) -> HeadModes:
+    """Exactly `count` of the final layer's local heads as LOCAL_GRAPH. Those that are so already come first."""
+    *lower, final = head_modes
+    chosen = [head for wanted in (LOCAL_GRAPH, LOCAL) for head, mode in enumerate(final) if mode == wanted][:count]
+    return [*lower, [LOCAL_GRAPH if i in chosen else mode.replace(LOCAL_GRAPH, LOCAL) for i, mode in enumerate(final)]]
+
+
+def _kept(lost: float) -> float:
+    return round(max(1 - float(lost), 0.0), 6)
+
+
+def solved_plan(audit: Audit, constraints: Constraints, problem: Problem, seed: int, method: str) -> Plan:
+    shape, parts = audit.shape, audit.recall.parts
+    solved = solve(problem, constraints.pool, constraints.time_limit, seed)
+    selection = Selection(
+        method=f"{method}, mixed-integer program",
+        fraction=problem.count / shape.heads,
+        estimated_kl=problem.cost(solved.local),
+        seed=seed,
+        audit_context=audit.audit_context,
+        weights_sha256=audit.weights_sha256,
+        document_hashes=audit.document_hashes,
+        backbone_sha256=audit.backbone_sha256,
+        estimated_recall=None if parts is None else _kept(problem.parts @ solved.local),
+        min_recall=None if parts is None else _kept(problem.allowance),
+        solver=SolverResult(
+            [shape.name(head) for head in solved.pool], solved.gap, solved.timed_out, problem.cost(solved.start)
+        ),
+    )
+    head_modes = with_graph_heads(to_head_modes(solved.local, shape.layers), constraints.graph_heads)
+    return Plan(head_modes, shape.local_window, shape.sink_tokens, selection)
+
+
+def select_plan(audit: Audit, constraints: Constraints, count: int, seed: int, exact: bool = True) -> Plan:
+    """The cheapest plan found with `count` local heads. Without `exact`, the audit's ablations are passed over."""
+    return solved_plan(audit, constraints, constraints.problem(audit, count, exact), seed, audit.method(exact))
+
+
+def also_chosen_on(plan: Plan, windows: Sequence[Window]) -> Plan:
+    """Record these documents beside the audit's, so that no confirmation takes them."""
+    assert plan.selection is not None
+    used = plan.selection.document_hashes + [digest for window in windows for digest in window.hashes]
+    return replace(plan, selection=replace(plan.selection, document_hashes=list(dict.fromkeys(used))))

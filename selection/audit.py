@@ -12,8 +12,8 @@ from strata.convert.files import read_json
 from strata.convert.records import build_record
 from strata.convert.versions import check_format
 from strata.errors_strata import StrataError
-from strata.quotient.exact import ExactAudit
-from strata.quotient.recall import RecallAudit
+from strata.selection.ablate import ExactAudit
+from strata.selection.estimate import RecallAudit
 
 AUDIT_FILE = "audit.json"
 AUDIT_FORMAT = "strata-audit"

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from strata.quotient.modules.agreement import jaccard
-from strata.quotient.modules.atoms import Atoms
-from strata.quotient.modules.causal import CausalResult
-from strata.quotient.modules.consensus import REST, Partition, Settings
-from strata.quotient.modules.invariance import Invariance
-from strata.quotient.recall import RecallAudit
+from strata.functional_modules.ablate import CausalResult
+from strata.functional_modules.cluster import REST, Partition, Settings, jaccard
+from strata.functional_modules.invariance import Invariance
+from strata.functional_modules.measure import Atoms
+from strata.selection.estimate import RecallAudit
 
 MODULES_FILE = "modules.json"
 MODULES_FORMAT = "strata-modules"

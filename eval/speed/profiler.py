@@ -1,22 +1,96 @@
-"""Times every variant in every cell of a grid. The variants take turns, so that they meet the same machine."""
+"""Times every variant in every cell of a grid, through plain `generate`. They take turns, to meet the same machine."""
 
+import copy
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from transformers import GenerationConfig
+from transformers.generation import BaseStreamer
 
 from strata.eval.progress import track
 from strata.eval.speed import memory
-from strata.eval.speed.results import Cell, Grid, Skipped, Speed, Spread
-from strata.eval.speed.timing import Prompted, time_decode, time_prefill
+from strata.eval.speed.report import Cell, Grid, Skipped, Speed, Spread
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, streamed_bytes, weight_bytes
+from strata.generation_strata import CACHE_KEY
 
 T = TypeVar("T")
 _USABLE = 0.9  # of the free memory
+
+
+class _Clock(BaseStreamer):
+    """Notes when the prompt and each new token arrive. They arrive on the host, so a GPU has finished them."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Prompted:
+    """A cache, and its text with one more token."""
+
+    ids: torch.Tensor
+    cache: Any
+
+    def repeated(self, batch: int) -> "Prompted":
+        """A copy with its only row `batch` times."""
+        cache = copy.deepcopy(self.cache)
+        if batch > 1:
+            cache.batch_repeat_interleave(batch)
+        return Prompted(self.ids.repeat(batch, 1), cache)
+
+    @property
+    def cache_bytes(self) -> int:
+        if hasattr(self.cache, "nbytes"):
+            return self.cache.nbytes
+        states = [state for layer in self.cache.layers for state in (layer.keys, layer.values)]
+        return sum(state.untyped_storage().nbytes() for state in states)
+
+
+def _generate(variant: Variant, ids: torch.Tensor, cache: Any, tokens: int) -> tuple[list[float], Prompted]:
+    clock, model = _Clock(), variant.model
+    own, model.generation_config = model.generation_config, GenerationConfig()  # no end token, and no penalties
+    try:
+        with variant.active():
+            output = model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=tokens,
+                use_cache=True,
+                streamer=clock,
+                return_dict_in_generate=True,
+                **({} if cache is None else {CACHE_KEY: cache}),
+                **variant.options,
+            )
+    finally:
+        model.generation_config = own
+    assert len(clock.times) == tokens + 1
+    return clock.times, Prompted(output.sequences, output[CACHE_KEY])
+
+
+def time_prefill(variant: Variant, ids: torch.Tensor, room: int) -> tuple[float, Prompted]:
+    """Tokens a second, until the first new token. `room` counts the tokens that the cache will take later."""
+    with variant.active():
+        cache = variant.model.new_cache(ids.shape[1] + room, fixed=True) if variant.is_compiled else None
+    (start, first), prompted = _generate(variant, ids, cache, 1)
+    return ids.numel() / (first - start), prompted
+
+
+def time_decode(variant: Variant, prompted: Prompted, tokens: int) -> float:
+    """Tokens a second over all rows, from the first new token to the last, so without the set-up of `generate`."""
+    _, first, *_, last = _generate(variant, prompted.ids, prompted.cache, tokens)[0]
+    return len(prompted.ids) * (tokens - 1) / (last - first)
 
 
 class _Place(NamedTuple):

@@ -1,25 +1,58 @@
-"""The release's interaction audit: every head, every pair of a pool and some triples, by real ablation."""
+"""The exact audit, as in the release: every head, every pair of a pool and some triples, by real ablation."""
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import combinations
 
 import numpy as np
+import torch
 from scipy import stats
 
 from strata.corpus import Window
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, naming
-from strata.eval.scoring import StrataScorer
-from strata.quotient.ablation import Ablator
-from strata.quotient.gradients import audit_key, audit_length, estimate_fisher, frozen
+from strata.eval.scoring import StrataScorer, log_probabilities
+from strata.modeling_strata import StrataForCausalLM
+from strata.selection.estimate import audit_key, audit_length, estimate_fisher, frozen, layer_calls
 
 RELEASE_POOL, RELEASE_TRIPLES = 118, 128
 SUFFICIENT = 0.1  # pairs suffice if they predict nine triples in ten within this share
 _SETS_A_JOB = 8  # what a kill can lose
+
+
+class Ablator:
+    """Each set starts from the lowest layer in which it differs from the set before, so give like sets in a row."""
+
+    @torch.no_grad()
+    def __init__(self, model: StrataForCausalLM, tokens: torch.Tensor) -> None:
+        calls, final = layer_calls(model, tokens)
+        self.model, self.keywords = model, calls[0][1]
+        self.states = [hidden_states for hidden_states, _ in calls] + [final]  # each layer's input, then the output
+        self.layout = self.keywords["step"].layout
+        self.dense = list(log_probabilities(model.lm_head, self._affected()))
+
+    def _affected(self) -> torch.Tensor:
+        return self.model.model.norm(self.states[-1][0, self.layout.local_slots :])
+
+    @torch.no_grad()
+    def kl(self, heads: Collection[int]) -> float:
+        """Mean KL(dense ‖ localized) over the positions beyond the window."""
+        layers, width = self.model.model.layers, self.model.config.kv_heads
+        local = tuple(tuple(layer * width + head in heads for head in range(width)) for layer in range(len(layers)))
+        lowest = next((layer for layer, row in enumerate(local) if row != self.layout.local[layer]), len(layers))
+        self.layout = self.layout._replace(local=local)
+        keywords = self.keywords | {"step": replace(self.keywords["step"], layout=self.layout)}
+        for layer in range(lowest, len(layers)):
+            self.states[layer + 1] = layers[layer](self.states[layer], **keywords)
+        affected, total = self._affected(), 0.0
+        for dense, localized in zip(self.dense, log_probabilities(self.model.lm_head, affected), strict=True):
+            # Equal to the usual sum, but rounding cancels in it. Many heads cost less than float32's last digit.
+            change = localized.sub_(dense).clamp_(max=80)
+            total += float(change.expm1().sub_(change).mul_(dense.exp()).sum())
+        return total / len(affected)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from strata.eval.kv import KVResult
+from strata.eval.kv_size import KVResult
 
 PROFILE_FORMAT = "strata-profile"
 PROFILE_VERSION = 1

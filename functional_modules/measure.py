@@ -1,31 +1,107 @@
-"""Each document's Gram matrix of the atoms, around the all-global model.
+"""Atoms, and each document's Gram matrix of them, around the all-global model.
 
-`l2` is `E[<z_i, z_j>]`. `fisher` is `E[a_i a_j]`, with `a` the gradient of sampled labels' log-likelihood with
-respect to an atom's gate. For heads under the audit's gate, that is the audit's own `F`.
+An atom is a unit that writes `z = c v` to the residual stream, with a gate that takes it away. `l2` is
+`E[<z_i, z_j>]`. `fisher` is `E[a_i a_j]`, with `a` the gradient of sampled labels' log-likelihood with respect to an
+atom's gate. For heads under the audit's gate, that is the audit's own `F`.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
+from strata.configuration_strata import StrataConfig
 from strata.corpus import Window, tokens_sha256
-from strata.eval.runner import Runner, naming
+from strata.errors_strata import StrataError
+from strata.eval.runner import Runner, Store, digest, naming
 from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
-from strata.eval.store import Store, digest
-from strata.quotient.gradients import audit_key, audit_length, estimate_fisher, frozen, layer_calls, sample_labels
-from strata.quotient.modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms, localized
-from strata.quotient.modules.grams import Grams, Resampler
-from strata.step_strata import at_least_float32
+from strata.functional_modules.cluster import Grams, Resampler
+from strata.selection.estimate import audit_key, audit_length, estimate_fisher, frozen, layer_calls, sample_labels
+from strata.step_strata import Step, at_least_float32
+
+HEADS, NEURONS = "heads", "neurons"
+# The audit's gate makes a head local, so the atom is what it reads beyond the window. The other takes all of it.
+LOCAL_GATE, OUTPUT_GATE = "local", "output"
 
 L2, FISHER = "l2", "fisher"
 _POSITIONS_AT_ONCE = 64  # of heads' outputs, each as wide as the residual stream
 
 Coefficients = dict[int, torch.Tensor]  # for each layer, [1, tokens, its writer's inputs]
+
+
+@dataclass(frozen=True)
+class Atoms:
+    """KV heads or feed-forward neurons, numbered layer by layer.
+
+    An atom's coefficients `c` are its slice of what enters a layer's writer, `o_proj` or `down_proj`, and its
+    directions `v` are that writer's columns.
+    """
+
+    kind: str
+    gate: str
+    layers: range
+    per_layer: int
+    first: int  # the position from which gates act
+
+    @classmethod
+    def of(cls, config: StrataConfig, kind: str, gate: str, layer: int | None) -> "Atoms":
+        """With no `layer`, the heads of all layers or the neurons of the middle one."""
+        depth = config.num_hidden_layers
+        if layer is None and kind == NEURONS:
+            layer = depth // 2
+        if layer is not None and not 0 <= layer < depth:
+            raise StrataError(f"--layer {layer} is out of range: this model has {depth} layers (0-{depth - 1}).")
+        layers = range(depth) if layer is None else range(layer, layer + 1)
+        # The first tokens' activations can be a hundred times the others', and would be all that a mean sees.
+        first = config.layout.local_slots if gate == LOCAL_GATE else max(config.sink_tokens, 1)
+        return cls(kind, gate, layers, config.kv_heads if kind == HEADS else config.intermediate_size, first)
+
+    def __len__(self) -> int:
+        return len(self.layers) * self.per_layer
+
+    def place(self, atom: int) -> tuple[int, int]:
+        """Its layer, and its index there."""
+        return self.layers[atom // self.per_layer], int(atom % self.per_layer)
+
+    def names(self, atoms: Sequence[int] | np.ndarray) -> list[str | int]:
+        """A head is `LAYER.HEAD`, and a neuron its index."""
+        return ["{}.{}".format(*self.place(atom)) if self.kind == HEADS else int(atom) for atom in atoms]
+
+    def writer(self, model: Any, layer: int) -> nn.Linear:
+        block = model.model.layers[layer]
+        return block.self_attn.o_proj if self.kind == HEADS else block.mlp.down_proj
+
+    def by_atom(self, columns: torch.Tensor) -> torch.Tensor:
+        """`[..., a writer's inputs]` as `[..., atoms of the layer, width]`."""
+        return columns.unflatten(-1, (self.per_layer, -1)) if self.kind == HEADS else columns[..., None]
+
+    @contextmanager
+    def hooked(self, model: Any, hook: Callable[[int, torch.Tensor], torch.Tensor | None]) -> Iterator[None]:
+        """Call `hook(layer, coefficients)` before each writer. What it returns takes their place."""
+
+        def call(layer: int, _: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
+            return hook(layer, args[0])
+
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(self.writer(model, layer).register_forward_pre_hook(partial(call, layer)))
+            yield
+
+    def mask(self, chosen: Sequence[int] | np.ndarray, depth: int) -> np.ndarray:
+        """`[all layers, atoms of a layer]`, true for the chosen atoms."""
+        mask = np.zeros((depth, self.per_layer), bool)
+        mask[self.layers] = np.isin(np.arange(len(self)), chosen).reshape(-1, self.per_layer)
+        return mask
+
+
+def localized(step: Step, heads: np.ndarray) -> Step:
+    """The step with these heads local: `[layers, kv_heads]`."""
+    return replace(step, layout=step.layout._replace(local=tuple(map(tuple, heads.tolist()))))
 
 
 class _SeenEnoughError(Exception):

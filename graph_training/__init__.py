@@ -1,0 +1,1 @@
+"""Graph heads: which programs they get, and the training of their adapter."""
