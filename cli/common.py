@@ -12,7 +12,7 @@ from torch import distributed
 from strata.cli.terminal import printable
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
-from strata.model_card import summarize
+from strata.model_card.summary import summarize
 
 Model = Annotated[str, typer.Argument(help="A model folder or a Hub id.", show_default=False)]
 Out = Annotated[Path, typer.Option(help="The folder to write.", show_default=False)]

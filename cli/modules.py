@@ -8,7 +8,7 @@ import typer
 from strata import workflows
 from strata.cli import common
 from strata.functional_modules.invariance import MAX_EXPONENT, SPLIT_ATOMS
-from strata.model_card.module_summary import module_rows
+from strata.model_card.summary import module_rows
 from strata.workflows.modules_options import NEURON_CONTEXT
 from strata.workflows.modules_options import ModulesOptions as Default
 

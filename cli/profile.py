@@ -8,7 +8,7 @@ import typer
 from strata import workflows
 from strata.cli import common
 from strata.cli.terminal import printable
-from strata.model_card.profile_summary import profile_rows, profile_tables
+from strata.model_card.summary import profile_rows, profile_tables
 
 
 def _grid(help_text: str, default: str | bool = False, *names: str) -> Any:

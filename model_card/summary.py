@@ -1,14 +1,254 @@
-"""A report in words."""
+"""Results in words, as labelled rows of plain text that the card, the summary page and the terminal share."""
 
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 from typing import Any
 
 from strata.configuration_strata import LOCAL_GRAPH
-from strata.eval.recall import RetrievalResult
-from strata.eval.report import Report
-from strata.model_card.compression_summary import compression_rows, sweep_rows
-from strata.model_card.graph_summary import adapter_rows, attribution_rows, semantic_rows
-from strata.model_card.release_summary import import_rows, release_rows
-from strata.model_card.selection_summary import frontier_rows, ratio_text, replication_rows, selection_rows
+from strata.convert.fast_tokenizer import FAST_FOLDER, FastForm
+from strata.convert.plan import Selection
+from strata.convert.release.comparison import Comparison
+from strata.convert.release.importer import ImportResult
+from strata.eval.kv_size import KVResult
+from strata.eval.perplexity import PerplexityResult
+from strata.eval.recall import MIN_RETAINED, RetrievalResult
+from strata.eval.release import ReleaseResult
+from strata.eval.report import AdapterRecord, FrontierResult, ReplicationResult, Report
+from strata.eval.semantic.confirmation import MAX_WRONG, MIN_TYPED, Attribution, Counts, Effect, SemanticResult
+from strata.eval.semantic.scoring import CONTROLS
+from strata.eval.sparse_v import SparseVResult
+from strata.eval.speed.report import Profile, Speed, Spread
+from strata.functional_modules.ablate import Effect as AblationEffect
+from strata.functional_modules.invariance import Invariance
+from strata.functional_modules.measure import LOCAL_GATE
+from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
+
+Rows = list[tuple[str, str]]
+
+# A selection, a search and replications
+
+
+def ratio_text(ratio: float, interval: tuple[float, float] | None) -> str:
+    return f"ratio {ratio:.5f}" + (f", 95% interval {interval[0]:.5f} to {interval[1]:.5f}" if interval else "")
+
+
+def selection_rows(selection: Selection) -> Rows:
+    if selection.estimated_kl is None:
+        return [("Selection", selection.method)]
+    estimate, recall = f"KL {selection.estimated_kl:.2e} nats a token beyond the window", selection.estimated_recall
+    if recall is not None:
+        short = ", too little for a verdict" if recall < MIN_RETAINED else ""
+        estimate += f"; recall {recall:.3f} retained (limit {selection.min_recall or 0:.3g}){short}"
+    rows = [("Selection", selection.method), ("Estimate", estimate)]
+    if (solver := selection.solver) and solver.pool:
+        gap = "no bound on the gap" if solver.gap is None else f"optimality gap {solver.gap:.2%}"
+        stopped = ". The time limit stopped it, so another run may differ" if solver.timed_out else ""
+        rows.append(("Solver", f"{len(solver.pool)} undecided heads, {gap}; greedy KL {solver.greedy_kl:.2e}{stopped}"))
+    return rows
+
+
+def frontier_rows(frontier: FrontierResult) -> Rows:
+    tried = [
+        f"{point.local_heads} at {point.ratio:.4f}"
+        + ("" if point.retained is None else f" with recall {point.retained:.3f}")
+        + ("" if point.passed else " (ruled out)")
+        for point in sorted(frontier.points, key=lambda point: point.local_heads)
+    ]
+    goal = f"for a ratio below {frontier.max_ratio}, on {frontier.documents} calibration documents"
+    return [("Search", f"{goal}; local heads tried: {', '.join(tried)}")]
+
+
+def replication_rows(result: ReplicationResult, heads: int) -> Rows:
+    campaigns, rows = result.campaigns, []
+    for campaign in campaigns[1:]:
+        recall = "" if campaign.retained is None else f"; recall {campaign.retained:.3f}"
+        figures = f"{campaign.local_heads} local heads, {ratio_text(campaign.ratio, campaign.interval)}{recall}"
+        rows.append(("Replication", f"seed {campaign.seed}: {'PASSED' if campaign.passed else 'FAILED'}; {figures}"))
+    shared = [
+        f"seeds {one.seed} and {other.seed} share {result.shared[i][j]} "
+        f"({one.local_heads * other.local_heads / heads:.0f} by chance)"
+        for (i, one), (j, other) in combinations(enumerate(campaigns), 2)
+    ]
+    return [*rows, ("Overlap", f"{result.shared_by_all} heads are local in every plan; {', '.join(shared)}")]
+
+
+# A low-bit cache, sparse V and its sweep
+
+
+def bits_text(kv: KVResult) -> str:
+    return (
+        f"{kv.key_bits}-bit keys and {kv.value_bits}-bit values, but for the last {kv.exact_window} tokens"
+        f"{' and the sinks' if kv.sink_tokens else ''}"
+    )
+
+
+def compression_rows(kv: KVResult) -> Rows:
+    rows = []
+    if kv.key_bits and kv.ratio_16bit:
+        centers = "keys centered" if kv.keys_centered else "keys not centered, which `strata localize` does"
+        share = f"{kv.ratio_16bit:.1%} of a dense 16-bit cache"
+        rows.append(("Low-bit", f"{bits_text(kv)}; {centers}; {share}, scales included"))
+    if kv.sparse_v_threshold:
+        rows.append(("Sparse V", f"skips a value below {kv.sparse_v_threshold:g} of a query's largest weight"))
+    return rows
+
+
+def _cells(row: SparseVResult) -> dict[str, str]:
+    cells = {
+        "Rows skipped": f"{row.skipped:.2%}",
+        "Mass dropped": f"{row.dropped_mass:.1e}",
+        "Perplexity": ratio_text(row.ratio, row.interval),
+        "KL": "none" if row.kl is None else f"{row.kl:.1e}",
+        "Recall": "no verdict" if row.recall is None else f"{row.recall:.3f}",
+    }
+    for speed in row.decode:
+        text = "{:.1f} tokens/s, gain {:.2f} (quartiles {:.2f} to {:.2f})"
+        label = f"Decode after {speed.prefix} tokens at batch {speed.batch}"
+        cells[label] = text.format(speed.tokens_per_second, speed.gain, *speed.gain_quartiles)
+    return cells | {"Checks": "pass" if row.passed else "FAIL"}
+
+
+def sweep_table(sweep: Sequence[SparseVResult]) -> tuple[list[str], list[list[str]]]:
+    """A header, and rows."""
+    return ["Threshold", *_cells(sweep[0])], [[f"{row.tau:g}", *_cells(row).values()] for row in sweep]
+
+
+def sweep_rows(sweep: Sequence[SparseVResult]) -> Rows:
+    return [(f"tau {row.tau:g}", "; ".join(f"{name}: {text}" for name, text in _cells(row).items())) for row in sweep]
+
+
+# Graph heads
+
+COUNT_NAMES = {name: name.replace("_", " ") for name in CONTROLS} | {"top1": "typed, whole vocabulary"}
+
+
+def count_text(counts: Counts, name: str) -> str:
+    low, high = counts.intervals[name]
+    return f"{getattr(counts, name)}/{counts.cases} ({low:.2%} to {high:.2%})"
+
+
+def _brief(counts: Counts) -> str:
+    others = ", ".join(
+        f"{words} {getattr(counts, name)}" for name, words in COUNT_NAMES.items() if name in CONTROLS[1:]
+    )
+    return f"typed {count_text(counts, 'typed')}; {others}; whole vocabulary {counts.top1}"
+
+
+def adapter_rows(record: AdapterRecord) -> Rows:
+    programs = ", ".join("/".join(program) for program in record.programs)
+    coverage = "" if record.coverage is None else f", of whose edges the programs cover {record.coverage:.1%}"
+    return [
+        ("Programs", programs),
+        (
+            "Adapter",
+            f"{record.parameters:,} parameters, trained on {record.cases:,} cases from {record.data}{coverage}",
+        ),
+    ]
+
+
+def semantic_rows(result: SemanticResult, data: str) -> Rows:
+    if result.not_run is not None:
+        return [("Semantic", f"not run: {result.not_run}")]
+    kind = "generated events" if result.coverage is None else f"real graphs, {result.coverage:.1%} of whose edges fit"
+    rows = [
+        (
+            "Semantic",
+            f"{result.cases:,} cases on {data} ({kind}), asked {result.distance} or more tokens after the filler; "
+            "right answers, with 95% intervals:",
+        ),
+        ("Typed", f"{count_text(result, 'typed')}, needs {MIN_TYPED:.0%}"),
+        ("Untyped", f"{count_text(result, 'untyped')}; a guess among the event's roles gets {result.chance:.1%}"),
+        ("Wrong role", f"{count_text(result, 'wrong_role')}, at most {MAX_WRONG:.0%}"),
+        ("Wrong event", f"{count_text(result, 'wrong_event')}, at most {MAX_WRONG:.0%}"),
+        ("Graph off", count_text(result, "graph_off")),
+        ("Top 1", f"{count_text(result, 'top1')} typed, over the whole vocabulary"),
+    ]
+    sides = (("Two steps", result.two_step), ("New wording", result.new_wording))
+    return rows + [(label, _brief(counts)) for label, counts in sides if counts]
+
+
+def attribution_rows(result: Attribution) -> Rows:
+    def text(effect: Effect, what: str) -> str:
+        low, high = effect.interval
+        return (
+            f"the graph gains {effect.candidate:.4f} {what} here and {effect.dense:.4f} on H0; difference "
+            f"{effect.difference:+.4f}, 95% interval {low:+.4f} to {high:+.4f}"
+        )
+
+    return [
+        ("Dense H0", _brief(result.dense)),
+        ("Attribution", f"{text(result.accuracy, 'in accuracy')}; {text(result.loss, 'nats an answer')}"),
+    ]
+
+
+# The release: its import, and its frozen figures
+
+
+_SHOWN_TENSORS = 4
+
+
+def _some(items: list[str]) -> str:
+    more = f", and {len(items) - _SHOWN_TENSORS} more in report.json" if len(items) > _SHOWN_TENSORS else ""
+    return ", ".join(items[:_SHOWN_TENSORS]) + more
+
+
+def _comparison(result: Comparison) -> Rows:
+    rows = [("Dense", f"{result.equal} of {result.tensors} tensors equal the dense checkpoint's")]
+    differences = sorted(result.differences, key=lambda row: -(row.relative or float("inf")))
+    if differences:
+        sizes = ["has no counterpart" if row.largest is None else f"by up to {row.largest:.3g}" for row in differences]
+        rows.append(
+            ("Differing", _some([f"{row.tensor} {size}" for row, size in zip(differences, sizes, strict=True)]))
+        )
+    if result.reordered:
+        rows.append(("Reordered", f"heads put back in the dense order: {_some(result.reordered)}"))
+    return rows
+
+
+def _fast(form: FastForm) -> str:
+    if not form.offered:
+        return f"no fast form, since it gave other ids on {form.disagreements} of {form.texts:,} test texts"
+    but = f", but not on {' or '.join(form.differs_on)}" if form.differs_on else ""
+    return f"the fast form in {FAST_FOLDER}/ gave the same ids on {form.texts:,} test texts{but}"
+
+
+def import_rows(result: ImportResult) -> Rows:
+    vouched = f"its hash is the one in {result.hash_list}" if result.hash_list else "no listed hash was found for it"
+    rows = [("Imported", f"{result.tensors} tensors of {result.checkpoint}; {vouched}")]
+    for reason in dict.fromkeys(row.to for row in result.left_out):
+        rows.append(("Left out", f"{_some([row.name for row in result.left_out if row.to == reason])} ({reason})"))
+    if result.comparison:
+        rows += _comparison(result.comparison)
+    if result.fast_tokenizer:
+        rows.append(("Tokenizer", f"exactly sentencepiece's ids; {_fast(result.fast_tokenizer)}"))
+    return rows + [("Assumed", assumption) for assumption in result.assumptions]
+
+
+def release_rows(result: ReleaseResult, ours: PerplexityResult) -> Rows:
+    frozen = result.frozen
+    interval = "{:.6f} to {:.6f}".format
+    status = {
+        None: "not compared, since they are for all 470 whole windows under the Q25 plan",
+        True: "our ratio lies in their interval",
+        False: "our ratio lies OUTSIDE their interval",
+    }[result.matches_frozen]
+    recorded = f"; the release records {result.recorded_perplexity:.3f}" if result.recorded_perplexity else ""
+    return [
+        ("Ours", f"ratio {ours.ratio:.6f}, {interval(*ours.interval)}, second half {ours.second_half_ratio:.6f}"),
+        (
+            "Frozen",
+            f"ratio {frozen.ratio:.6f}, {interval(*frozen.interval)}, second half {frozen.second_half_ratio:.6f}",
+        ),
+        ("Agreement", f"the frozen figures are the release's authors'; {status}"),
+        (
+            "Absolute",
+            f"dense perplexity {ours.reference:.3f}, which must be below {result.ceiling:.3f} "
+            f"({result.ceiling_from}){recorded}",
+        ),
+    ]
+
+
+# A whole report
 
 
 def size(count: int) -> str:
@@ -52,7 +292,7 @@ def _graph_state(report: Report) -> str:
     )
 
 
-def summarize(report: Report) -> list[tuple[str, str]]:
+def summarize(report: Report) -> Rows:
     """Labels and plain text, one pair for each thing that the report says."""
     kv, local = report.kv, report.kv.local_heads + report.kv.graph_heads
     graph = f" ({kv.graph_heads} of them {LOCAL_GRAPH})" if kv.graph_heads else ""
@@ -112,3 +352,145 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         rows.append(("Verdict", "PASSED" if verdict.passed else f"FAILED: {' '.join(verdict.reasons)}"))
         rows += [("Try", advice) for advice in verdict.advice]
     return rows + [("Note", note) for note in report.notes]
+
+
+# A profile
+
+_SPEED = [
+    "Prefix",
+    "Batch",
+    "Model",
+    "Tokens/s",
+    "Over stock",
+    "Kernel gain",
+    "Plan gain",
+    "Compression gain",
+    "Peak MiB",
+]
+_NAME = _SPEED.index("Model")
+
+
+def _spread(spread: Spread | None, form: str) -> str:
+    if spread is None:
+        return ""
+    median, low, high = (format(value, form) for value in (spread.median, spread.low, spread.high))
+    return median if low == high else f"{median} ({low}-{high})"
+
+
+def _speed(speed: Speed) -> list[str]:
+    rate = _spread(speed.tokens_per_second, ".1f" if speed.tokens_per_second.median < 100 else ".0f")
+    ratios = (speed.over_stock, speed.kernel_gain, speed.plan_gain, speed.compression_gain)
+    return [rate, *(_spread(ratio, ".2f") for ratio in ratios), f"{speed.peak_bytes / 2**20:.0f}"]
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    """Without the columns that are empty, and nothing at all without rows."""
+    columns = []
+    for number, (name, *cells) in enumerate(zip(header, *rows, strict=True)):
+        if any(cells := list(map(str, cells))):
+            width = max(map(len, [name, *cells]))
+            columns.append([(str.ljust if number == _NAME else str.rjust)(text, width) for text in [name, *cells]])
+    return [title, *("  ".join(line).rstrip() for line in zip(*columns, strict=True)), ""] if rows else []
+
+
+def profile_tables(profile: Profile) -> list[str]:
+    prefill = [[c.prefix, c.batch, c.variant, *_speed(c.prefill)] for c in profile.cells if c.prefill]
+    decode = [
+        [
+            c.prefix,
+            c.batch,
+            c.variant,
+            *_speed(c.decode),
+            f"{c.kv_bytes / 2**20:.1f}",
+            _spread(c.bandwidth_share, ".0%"),
+        ]
+        for c in profile.cells
+    ]
+    return _table("Prefill", _SPEED, prefill) + _table("Decode", [*_SPEED, "KV MiB", "Of the limit"], decode)
+
+
+def profile_rows(profile: Profile) -> Rows:
+    grid, provenance, hardware = profile.grid, profile.provenance, profile.provenance["hardware"]
+    machine = f"{hardware['processor']}, {hardware['threads']} threads" if hardware["device"] == "cpu" else None
+    bandwidth = Spread(*(value / 1e9 for value in vars(profile.bandwidth).values()))
+    return [
+        ("Model", f"{provenance['model']} in {provenance['dtype']}, on {machine or hardware['device']}"),
+        ("Figures", f"The median and range of {grid.repeats} rounds, with {grid.new_tokens} new tokens"),
+        ("Bandwidth", f"{_spread(bandwidth, '.1f')} GB/s"),
+        *(
+            ("Plan", f"{name}: {local} of {local + kv.global_heads} heads local, window {kv.local_window}")
+            for name, kv in profile.variants.items()
+            if (local := kv.local_heads + kv.graph_heads) and not (kv.key_bits or kv.sparse_v_threshold)
+        ),
+        *((label, f"{name}: {text}") for name, kv in profile.variants.items() for label, text in compression_rows(kv)),
+        *(("Skipped", f"{s.variant}, prefix {s.prefix}, batch {s.batch}: {s.reason}") for s in profile.skipped),
+        *(("Note", note) for note in profile.notes),
+    ]
+
+
+# Functional modules
+
+_SHOWN_NAMES = 16
+
+
+def _listed(names: list[Name]) -> str:
+    more = f" and {len(names) - _SHOWN_NAMES:,} more" if len(names) > _SHOWN_NAMES else ""
+    return ", ".join(map(str, names[:_SHOWN_NAMES])) + more
+
+
+def describe_atoms(result: Modules) -> str:
+    place = "" if result.layer is None else f" of layer {result.layer}"
+    part = ", beyond the window" if result.gate == LOCAL_GATE else ""
+    return f"{result.atom_count:,} {result.atoms}{place} under {result.metric}{part}"
+
+
+def _effect(effect: AblationEffect) -> str:
+    low, high = effect.excess_interval
+    finding = "more than" if low > 0 else "less than" if high < 0 else "not distinguishable from"
+    own, random = ("{:+.2g} to {:+.2g}".format(*ends) for ends in (effect.interval, effect.random_interval))
+    return (
+        f"Ablated, the loss moves by {effect.loss:+.2g} ({own}): {finding} random sets' {effect.random_loss:+.2g} "
+        f"({random})."
+    )
+
+
+def _recall_overlap(recall: RecallOverlap) -> str:
+    heads = f"{RECALL_SHARE:.0%} of it rests on {_listed(recall.heads)}."
+    if recall.best_module is None:
+        return f"{heads} None of them is in a module."
+    inside = f"{recall.modules.count(recall.best_module)} of these {len(recall.heads)}"
+    return f"{heads} Module {recall.best_module} holds {inside}, with a Jaccard index of {recall.jaccard:.2f}."
+
+
+def _invariance(row: Invariance) -> str:
+    if row.both_empty:
+        parts = ["no module before or after, so no ARI"]
+    else:
+        parts = [f"ARI {row.adjusted_rand:.2f}", "recovered exactly" if row.exact_recovery else "not recovered exactly"]
+        parts.append(f"coverage {row.coverage_before:.1%} to {row.coverage:.1%}")
+    if row.split_pairs_together is not None:
+        parts.append(f"{row.split_pairs_together:.0%} of split pairs together")
+    if row.max_logit_difference is not None:
+        parts.append(f"logits within {row.max_logit_difference:.1g}")
+    return f"{row.transformation}: {', '.join(parts)}"
+
+
+def module_rows(result: Modules) -> Iterator[tuple[str, str]]:
+    yield "Atoms", f"{describe_atoms(result)}; {len(result.dead)} dead, {sum(map(len, result.merged))} merged"
+    source = result.provenance["data"]["modules"]["name"]
+    yield "Text", f"{result.documents} documents of {source}, {result.context} tokens each"
+    yield (
+        "Modules",
+        f"{len(result.modules)} from {result.clusters} clusters, with {result.coverage:.1%} of the atoms. The rest has "
+        f"{result.rest:,}, of which the test against noise put {len(result.noise):,} there.",
+    )
+    for number, (module, cohesion) in enumerate(zip(result.modules, result.cohesion, strict=True)):
+        coupling = f"Coupling {cohesion.within:.2g} within and {cohesion.outside:.2g} outside."
+        effect = f" {_effect(result.causal.effects[number])}" if result.causal else ""
+        yield f"Module {number}", f"{_listed(module)}. {coupling}{effect}"
+    if causal := result.causal:
+        yield "Ablation", f"in nats a token, from {causal.reference_loss:.3f}, on {causal.documents} other documents"
+    if result.recall:
+        yield "Recall", _recall_overlap(result.recall)
+    yield from (("Invariance", _invariance(row)) for row in result.invariance or [])
+    yield from (("Note", note) for note in result.notes)

@@ -18,9 +18,9 @@ from strata.convert.plan import Plan
 from strata.convert.source import Converted, Source
 from strata.convert.verification import verify_checkpoint
 from strata.errors_strata import StrataError, VerificationError
-from strata.eval.plots import draw_plots
 from strata.eval.report import Report, environment
-from strata.model_card import draw_frontier, draw_head_map, render_card, render_page
+from strata.model_card.card import render_card, render_page
+from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
 
 
 def describe_source(source: Source) -> dict[str, Any]:

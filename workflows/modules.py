@@ -15,7 +15,7 @@ from strata.functional_modules.cluster import REST, Partition, couplings, find_p
 from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit
 from strata.functional_modules.measure import HEADS, NEURONS, Meter
 from strata.functional_modules.report import MODULES_FILE, Modules, cohesion, recall_overlap
-from strata.model_card.module_plots import draw_couplings, draw_module_map
+from strata.model_card.plots import draw_couplings, draw_module_map
 from strata.selection.estimate import audit_recall
 from strata.workflows.modules_inputs import Inputs, prepare_modules
 from strata.workflows.modules_options import ModulesOptions

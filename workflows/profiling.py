@@ -20,10 +20,10 @@ from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.report import environment
 from strata.eval.speed import memory
-from strata.eval.speed.plots import draw_profile
 from strata.eval.speed.profiler import Profiler
 from strata.eval.speed.report import Profile
 from strata.eval.speed.variants import PLAIN, STOCK, Variant, make_variants
+from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
 from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.options import check_seed, set_default_window

@@ -1,0 +1,322 @@
+"""Every picture: of a plan, a search, a confirmation, a profile and functional modules.
+
+matplotlib is imported on first use, and never pyplot, which would choose a backend for the whole process.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from strata.configuration_strata import MODES, HeadModes
+from strata.eval.perplexity import PerplexityResult
+from strata.eval.recall import MIN_RETAINED, RetrievalResult
+from strata.eval.report import Report
+from strata.eval.semantic.confirmation import SemanticResult
+from strata.eval.semantic.scoring import CONTROLS
+from strata.eval.sparse_v import SparseVResult
+from strata.eval.speed.report import Cell, Profile, Spread
+from strata.functional_modules.report import Modules, Name
+from strata.model_card.summary import describe_atoms
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.image import AxesImage
+    from matplotlib.patches import Patch
+
+# A plan
+
+HEAD_MAP = "head_map.png"
+_COLOURS = ("#d9d9d9", "#0072b2", "#e69f00")  # apart also in grey, and for colour-blind readers
+
+
+def paint_modes(axes: "Axes", modes: HeadModes) -> list["Patch"]:
+    """One cell for each head, at (layer, head). Returns the legend's entries."""
+    from matplotlib.colors import ListedColormap
+    from matplotlib.patches import Patch
+    from matplotlib.ticker import MaxNLocator
+
+    codes = np.array([[MODES.index(mode) for mode in row] for row in modes]).T  # [heads, layers]
+    heads, layers = codes.shape
+    edges = np.arange(layers + 1) - 0.5, np.arange(heads + 1) - 0.5
+    axes.pcolormesh(*edges, codes, cmap=ListedColormap(_COLOURS), vmin=0, vmax=len(MODES) - 1, edgecolors="white")
+    axes.set(xlabel="Layer", ylabel="KV head", frame_on=False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    counts = np.bincount(codes.ravel(), minlength=len(MODES))
+    shown = zip(MODES, _COLOURS, counts, strict=True)
+    return [Patch(color=colour, label=f"{mode}: {count}") for mode, colour, count in shown if count]
+
+
+def draw_head_map(modes: HeadModes, folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    layers, heads = np.shape(modes)
+    figure = Figure(figsize=(7, 1.3 + min(max(6 * heads / layers, 0.8), 4)), layout="constrained")
+    handles = paint_modes(figure.subplots(), modes)
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(MODES), frameon=False)
+    figure.savefig(folder / HEAD_MAP, dpi=110)
+
+
+# A search: quality against KV saved
+
+FRONTIER_PLOT = "frontier.png"
+
+
+def draw_frontier(report: Report, folder: Path) -> None:
+    """Draws nothing if the report has no search."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    if not (frontier := report.frontier) or not (ppl := report.perplexity):
+        return
+    figure = Figure(figsize=(7, 6), layout="constrained")
+    upper, lower = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    recall = (report.retrieval.retained, report.retrieval.interval) if report.retrieval else (None, None)
+    points = [
+        (p.passed, (p.kv_saved, (p.ratio, p.interval), (p.retained, p.retained_interval))) for p in frontier.points
+    ]
+    series = {
+        ("Kept by the search", "o", "#0072b2"): [point for passed, point in points if passed],
+        ("Ruled out", "x", "grey"): [point for passed, point in points if not passed],
+        ("Confirmed on other text", "D", "#e69f00"): [(1 - report.kv.ratio, (ppl.ratio, ppl.interval), recall)],
+    }
+    for panel, (axes, limit) in enumerate(((upper, frontier.max_ratio), (lower, MIN_RETAINED))):
+        axes.axhline(limit, color="black", linestyle=":", label="Limit")
+        axes.ticklabel_format(axis="y", useOffset=False)
+        for (label, marker, colour), members in series.items():
+            sides = [(saved, *figures[panel]) for saved, *figures in members]
+            if rows := [(saved, value, *interval) for saved, value, interval in sides if interval]:
+                saved, values, *ends = np.array(rows).T
+                axes.errorbar(saved, values, np.abs(ends - values), fmt=marker, color=colour, capsize=3, label=label)
+    upper.set(title="Quality against KV saved, with 95% intervals", ylabel="Perplexity ratio")
+    lower.set(xlabel=f"KV saved at {report.kv.context} tokens", ylabel="Recall retained")
+    lower.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(*upper.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(folder / FRONTIER_PLOT, dpi=110)
+
+
+# A confirmation
+
+_RATIO = "Perplexity, candidate over reference"
+
+
+def _by_position(axes: "Axes", result: PerplexityResult, window: int | None) -> None:
+    bands = result.by_position
+    edges = [edge for band in bands for edge in (band.start, band.end)]
+    rows = [(band.ratio, *(band.interval or (band.ratio, band.ratio))) for band in bands]
+    ratio, low, high = np.repeat(rows, 2, axis=0).T
+    axes.plot(edges, ratio, linewidth=2, label="Ratio")
+    axes.fill_between(edges, low, high, alpha=0.25, linewidth=0, label="95% interval")
+    axes.axhline(1, color="grey", linewidth=0.8)
+    if window is not None:
+        axes.axvline(window, color="grey", linestyle=":", label="Local window")
+    axes.set(xlabel="Position in the document (tokens)", ylabel=_RATIO)
+
+
+def _by_document(axes: "Axes", result: PerplexityResult) -> None:
+    axes.plot(np.arange(1, result.documents + 1), sorted(result.by_document), ".", label="One document")
+    axes.axhline(result.ratio, color="C1", label="All documents")
+    axes.axhspan(*result.interval, color="C1", alpha=0.25, linewidth=0, label="Its 95% interval")
+    axes.axhline(1, color="grey", linewidth=0.8)
+    axes.set(xlabel="Documents, sorted by their ratio", ylabel=_RATIO)
+
+
+def _by_distance(axes: "Axes", result: RetrievalResult) -> None:
+    distances = [row.distance for row in result.by_distance]
+    reference = np.array([row.reference for row in result.by_distance])
+    axes.plot(distances, reference, "o-", color="black", fillstyle="none", markersize=9, label="Reference")
+    axes.plot(distances, [row.candidate for row in result.by_distance], ".-", label="Candidate")
+    axes.plot(distances, result.threshold * reference, ":", color="grey", label=f"{result.threshold} of the reference")
+    axes.set(
+        xlabel="Distance to the first copy (tokens)", ylabel="Top-1 accuracy", xticks=distances, ylim=(-0.04, 1.04)
+    )
+
+
+def _by_control(axes: "Axes", result: SemanticResult) -> None:
+    names, places = [name.replace("_", " ") for name in CONTROLS], np.arange(len(CONTROLS))
+    kinds = {"Cases": result, "Two steps": result.two_step, "New wording": result.new_wording}
+    for number, (label, counts) in enumerate(kinds.items()):
+        if counts:
+            shares = np.array([getattr(counts, name) / counts.cases for name in CONTROLS])
+            errors = np.abs(np.array([counts.intervals[name] for name in CONTROLS]).T - shares)
+            axes.errorbar(places + 0.15 * (number - 1), shares, errors, fmt="os^"[number], capsize=3, label=label)
+    axes.set(xticks=places, xticklabels=names, ylabel="Share right, with its 95% interval", ylim=(-0.04, 1.04))
+
+
+def _by_threshold(axes: "Axes", sweep: list[SparseVResult]) -> None:
+    places, names = np.arange(len(sweep)), [f"{row.tau:g}" for row in sweep]
+    axes.plot(places, [row.skipped for row in sweep], "o-", label="Share of rows skipped")
+    axes.plot(places, [row.ratio - 1 for row in sweep], "s-", label="Rise in perplexity")
+    axes.fill_between(places, *(np.array([row.interval for row in sweep]).T - 1), color="C1", alpha=0.25, linewidth=0)
+    axes.plot(places, [np.nan if row.recall is None else 1 - row.recall for row in sweep], "^-", label="Recall lost")
+    axes.set(xticks=places, xticklabels=names, xlabel="Threshold")
+
+
+def draw_plots(report: Report, folder: Path) -> dict[str, str]:
+    """Draw what the report has. Returns each file's name and title."""
+    from matplotlib.figure import Figure
+
+    drawn = {}
+
+    @contextmanager
+    def plot(name: str, title: str) -> Iterator["Axes"]:
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        yield axes
+        axes.set_title(title)
+        axes.ticklabel_format(axis="y", useOffset=False)
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        figure.savefig(folder / name, dpi=110)
+        drawn[name] = title
+
+    if report.perplexity:
+        has_window = report.kv.local_heads + report.kv.graph_heads > 0
+        with plot("ratio_by_position.png", "Perplexity ratio by position") as axes:
+            _by_position(axes, report.perplexity, report.kv.local_window if has_window else None)
+        with plot("ratio_by_document.png", "Perplexity ratio of each document") as axes:
+            _by_document(axes, report.perplexity)
+    if report.retrieval:
+        with plot("recall_by_distance.png", "Recall by distance") as axes:
+            _by_distance(axes, report.retrieval)
+    if report.semantic and report.semantic.cases:
+        with plot("semantic_by_control.png", "Semantic cases under each control") as axes:
+            _by_control(axes, report.semantic)
+    if report.sparse_v:
+        with plot("sparse_v_by_threshold.png", "Sparse V at each threshold") as axes:
+            _by_threshold(axes, report.sparse_v)
+    return drawn
+
+
+# A profile
+
+
+def _mebibytes(size: int) -> Spread:
+    return Spread.of([size / 2**20])
+
+
+# For each file: the axis's label, and what a cell shows.
+_PICTURES: dict[str, tuple[str, Callable[[Cell], Spread | None]]] = {
+    "decode.png": ("Decode (tokens/s)", lambda cell: cell.decode.tokens_per_second),
+    "prefill.png": ("Prefill (tokens/s)", lambda cell: cell.prefill.tokens_per_second if cell.prefill else None),
+    "bandwidth.png": ("Share of the bandwidth limit", lambda cell: cell.bandwidth_share),
+    "kv.png": ("KV cache (MiB)", lambda cell: _mebibytes(cell.kv_bytes)),
+    "peak_memory.png": ("Peak memory while decoding (MiB)", lambda cell: _mebibytes(cell.decode.peak_bytes)),
+}
+
+
+def draw_profile(profile: Profile, folder: Path) -> None:
+    """A panel for each batch, with a bar for each prefix and variant. Whiskers span the rounds."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    prefixes, names = profile.grid.prefixes, list(profile.variants)
+    width = 0.8 / len(names)
+    for file, (label, read) in _PICTURES.items():
+        shown = [(cell, spread) for cell in profile.cells if (spread := read(cell))]
+        if not (batches := sorted({cell.batch for cell, _ in shown})):
+            continue
+        figure = Figure(figsize=(max(3 * len(batches), 7), 4), layout="constrained")
+        panels = dict(zip(batches, figure.subplots(1, len(batches), sharey=True, squeeze=False)[0], strict=True))
+        for cell, spread in shown:
+            number = names.index(cell.variant)
+            place = prefixes.index(cell.prefix) + (number - (len(names) - 1) / 2) * width
+            errors = [[spread.median - spread.low], [spread.high - spread.median]]
+            panels[cell.batch].bar(place, spread.median, width, yerr=errors, color=f"C{number}")
+        for batch, axes in panels.items():
+            axes.set(
+                title=f"Batch {batch}", xlabel="Prefix (tokens)", xticks=range(len(prefixes)), xticklabels=prefixes
+            )
+        panels[batches[0]].set_ylabel(label)
+        patches = [Patch(color=f"C{number}") for number in range(len(names))]
+        legend = figure.legend(patches, names, loc="outside lower center", ncols=min(len(names), 5), frameon=False)
+        for text in legend.get_texts():  # plans are named after the user's files
+            text.set_parse_math(False)
+        figure.savefig(folder / file, dpi=110)
+
+
+# Functional modules
+
+COUPLING_PLOT = "coupling.png"
+MODULE_MAP = "module_map.png"
+_NAMED = 48  # atoms that an axis has room to name
+_NUMBERED = 40  # a module gets its number beside the matrix if it spans this fraction of it, or more
+
+
+def _matrix(axes: "Axes", coupling: np.ndarray, order: np.ndarray, sizes: list[int]) -> "AxesImage":
+    """Each panel has its own scale, and the few largest couplings do not set it."""
+    from matplotlib.patches import Rectangle
+
+    shown = coupling[np.ix_(order, order)]
+    limit = float(np.quantile(np.abs(shown), 0.995)) or 1.0
+    image = axes.imshow(shown, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    ticks = {}
+    for number, (start, size) in enumerate(zip(np.cumsum([0, *sizes]) - 0.5, sizes, strict=False)):
+        axes.add_patch(Rectangle((start, start), size, size, fill=False, linewidth=0.8))
+        if size * _NUMBERED >= len(order):
+            ticks[start + size / 2] = str(number)
+    if len(order) > sum(sizes):
+        ticks[(len(order) + sum(sizes) - 1) / 2] = "rest"
+    axes.set_xticks(list(ticks), list(ticks.values()), fontsize=8)
+    axes.set(xlabel="Module", yticks=[])
+    return image
+
+
+def draw_couplings(result: Modules, coupling: np.ndarray, modules: list[np.ndarray], folder: Path) -> None:
+    """The whole matrix in the modules' order, and beside it their members alone, who may be few among thousands."""
+    from matplotlib.figure import Figure
+
+    inside, sizes = np.concatenate([*modules, np.empty(0, int)]), [len(module) for module in modules]
+    panels = {"All, ordered by module": np.concatenate([inside, np.setdiff1d(range(len(coupling)), inside)])}
+    if 0 < len(inside) < len(coupling):
+        panels[f"The {len(inside):,} in modules"] = inside
+    figure = Figure(figsize=(5.5 * len(panels), 5), layout="constrained")
+    figure.suptitle(describe_atoms(result), fontsize=11)
+    for axes, (title, order) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        image = _matrix(axes, coupling, order, sizes)
+        axes.set_title(title, fontsize=10)
+        if len(order) == len(inside) <= _NAMED:
+            axes.set_yticks(range(len(order)), [str(name) for module in result.modules for name in module], fontsize=6)
+        figure.colorbar(image, label=f"Coupling ({result.settings.normalization})", shrink=0.8, extend="both")
+    figure.savefig(folder / COUPLING_PLOT, dpi=90)
+
+
+def _cell(name: Name) -> tuple[int, int]:
+    layer, head = str(name).split(".")
+    return int(layer), int(head)
+
+
+def draw_module_map(result: Modules, folder: Path) -> None:
+    """The modules on the head map, beside the plan's modes. Draws nothing for neurons."""
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Rectangle
+
+    if result.head_modes is None:
+        return
+    layers, heads = np.shape(result.head_modes)
+    figure = Figure(
+        figsize=(max(11, 0.5 * layers), 1.6 + max(min(5 * heads / layers, 5), 0.22 * heads)), layout="constrained"
+    )
+    left, right = figure.subplots(1, 2, sharey=True)
+    paint_modes(left, [["GLOBAL"] * heads] * layers)  # the empty grid
+    handles: list[object] = [*paint_modes(right, result.head_modes)]
+    left.set_title("Modules by number; grey is the rest")
+    right.set(title="The plan's modes", ylabel="")
+    colours = [colour for index, colour in enumerate(colormaps["Set3"](range(12))) if index != 8]  # all but its grey
+    for number, module in enumerate(result.modules):
+        for layer, head in map(_cell, module):
+            colour = colours[number % len(colours)]
+            left.add_patch(Rectangle((layer - 0.5, head - 0.5), 1, 1, facecolor=colour, edgecolor="white"))
+            left.text(layer, head, str(number), ha="center", va="center", fontsize=8)
+    if result.recall:
+        for axes in (left, right):
+            for layer, head in map(_cell, result.recall.heads):
+                axes.add_patch(Rectangle((layer - 0.44, head - 0.44), 0.88, 0.88, fill=False, linewidth=1.5))
+        marker = Line2D([], [], color="black", marker="s", fillstyle="none", linestyle="", label="Recall depends on it")
+        handles.append(marker)
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    figure.savefig(folder / MODULE_MAP, dpi=90)
