@@ -11,8 +11,7 @@ import torch
 import typer
 
 from strata import StrataForCausalLM
-from strata.convert.pretrained import Pretrained
-from strata.convert.source import open_config
+from strata.convert.source import Pretrained, open_config
 from strata.eval.speed.memory import settled_bytes
 
 

@@ -8,7 +8,7 @@ import typer
 from strata import workflows
 from strata.cli import common
 from strata.cli.terminal import printable
-from strata.convert.findings import describe_counts
+from strata.convert.verify import describe_counts
 from strata.errors_strata import StrataError
 from strata.workflows.importing import Preview
 

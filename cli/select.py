@@ -7,7 +7,7 @@ import typer
 
 from strata import workflows
 from strata.cli import common, constraints
-from strata.convert.findings import count_modes
+from strata.convert.verify import count_modes
 from strata.model_card.summary import selection_rows
 from strata.selection.audit import read_audit
 from strata.selection.solve import DEFAULT_POOL, DEFAULT_TIME_LIMIT

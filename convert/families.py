@@ -1,4 +1,4 @@
-"""The model families that convert, each as a row of data."""
+"""What is particular to Strata's own decoder: the families that convert to it and back, and its tensors."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from huggingface_hub.errors import StrictDataclassError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
+from strata.graph_adapter_strata import GraphAdapter
+from strata.modeling_strata import StrataForCausalLM
 
 
 @dataclass(frozen=True)
@@ -130,3 +133,88 @@ def convert_tensors(model_type: str, tensors: Mapping[str, torch.Tensor]) -> Ite
             continue
         for target, part in zip(rule.targets, tensor.t().chunk(len(rule.targets)), strict=True):
             yield match.expand(target), part.clone(memory_format=torch.contiguous_format)
+
+
+# What a family may fix, whatever it is told.
+_ARCHITECTURE = (
+    *("position_embedding", "norm_type", "gated_mlp", "qk_norm", "qkv_bias", "output_bias", "mlp_bias"),
+    *("kv_heads", "head_size"),
+)
+
+
+def _stock_config(config: StrataConfig, model_type: str) -> PreTrainedConfig | None:
+    settings = {theirs: getattr(config, ours) for ours, theirs in FAMILIES[model_type].fields.items()}
+    try:
+        stock = AutoConfig.for_model(model_type, **settings, sliding_window=None)
+        back = convert_config(stock)
+    except (ValueError, StrictDataclassError):  # the family cannot have these sizes
+        return None
+    return stock if all(getattr(back, name) == getattr(config, name) for name in _ARCHITECTURE) else None
+
+
+def _stock_tensors(
+    model_type: str, names: list[str], tensors: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """`convert_tensors` in reverse."""
+    for name in names:
+        rule, match = next((rule, m) for rule in FAMILIES[model_type].rules if (m := re.fullmatch(rule.pattern, name)))
+        parts = [tensors[match.expand(target)] for target in rule.targets]
+        yield name, torch.cat(parts).t().contiguous() if rule.transposed else parts[0]
+
+
+def as_stock(model: StrataForCausalLM, preferred: str) -> Any:
+    """A stock model with these weights, of the `preferred` family if that fits. None if no family fits."""
+    for model_type in sorted(FAMILIES, key=lambda name: name != preferred):
+        if (config := _stock_config(model.config, model_type)) is not None:
+            break
+    else:
+        return None
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with torch.device("meta"):
+        names = list(kind(config).state_dict())
+    tensors = dict(_stock_tensors(model_type, names, model.state_dict()))
+    return kind.from_pretrained(None, config=config, state_dict=tensors, dtype=model.dtype).to(model.device)
+
+
+Shape = tuple[int, ...]
+
+EMBEDDING = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
+ADAPTER = "model.graph_adapter"
+
+
+def expected_shapes(config: StrataConfig) -> dict[str, Shape]:
+    """What a checkpoint stores, in the model's order. A tied head is not stored."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+    shapes: dict[str, Shape] = {}
+
+    def add(name: str, shape: Shape, bias: bool = False) -> None:
+        shapes[f"{name}.weight"] = shape
+        if bias:
+            shapes[f"{name}.bias"] = shape[:1]
+
+    def add_norm(name: str, size: int) -> None:
+        add(name, (size,), config.norm_type == "layer")
+
+    add("model.embed_tokens", (config.vocab_size, hidden))
+    if config.position_embedding == "learned":
+        add("model.embed_positions", (config.max_position_embeddings, hidden))
+    for layer in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
+        add_norm(f"{layer}.input_layernorm", hidden)
+        for name, rows in (("q", queries), ("k", keys), ("v", keys)):
+            add(f"{layer}.self_attn.{name}_proj", (rows, hidden), config.qkv_bias)
+        add(f"{layer}.self_attn.o_proj", (hidden, queries), config.output_bias)
+        for name in "qk" if config.qk_norm else "":
+            add_norm(f"{layer}.self_attn.{name}_norm", config.head_size)
+        add_norm(f"{layer}.post_attention_layernorm", hidden)
+        for name in ("gate", "up") if config.gated_mlp else ("up",):
+            add(f"{layer}.mlp.{name}_proj", (inner, hidden), config.mlp_bias)
+        add(f"{layer}.mlp.down_proj", (hidden, inner), config.mlp_bias)
+    if config.programs:
+        with torch.device("meta"):
+            shapes |= {f"{ADAPTER}.{name}": tuple(p.shape) for name, p in GraphAdapter(config).named_parameters()}
+    add_norm("model.norm", hidden)
+    if not config.tie_word_embeddings:
+        add("lm_head", (config.vocab_size, hidden))
+    return shapes

@@ -1,19 +1,212 @@
-"""Opening a source model, from a folder or the Hub, as a Strata model."""
+"""Opening a model, from a folder or the Hub, as itself or as a Strata model that is checked by its logits."""
 
 import copy
+import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, StrictDataclassError
+from safetensors import SafetensorError
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.equivalence import check_logits, probe_logits
-from strata.convert.families import FAMILIES, convert_config, convert_tensors
-from strata.convert.files import read_json
-from strata.convert.pretrained import Pretrained, choose_context, reading
-from strata.errors_strata import StrataError
+from strata.convert.families import FAMILIES, as_stock, convert_config, convert_tensors
+from strata.convert.files import expand, is_folder, read_json
+from strata.convert.hub import using_hub
+from strata.errors_strata import StrataError, VerificationError
 from strata.modeling_strata import StrataForCausalLM
+from strata.step_strata import at_least_float32
+
+MAX_DEFAULT_CONTEXT = 8192
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+
+
+@contextmanager
+def reading(part: str, location: str) -> Iterator[None]:
+    """Turn the many ways in which transformers refuses a folder into one message."""
+    try:
+        with using_hub(location):
+            yield
+    except StrataError as error:
+        raise type(error)(f"{location}: {error}") from error
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        RuntimeError,
+        ImportError,
+        EOFError,
+        SafetensorError,
+        StrictDataclassError,
+        pickle.UnpicklingError,
+    ) as error:
+        raise StrataError(f"Cannot read the {part} of {location}: {' '.join(str(error).split())}") from error
+
+
+def _find_config(location: str, revision: str | None) -> Path:
+    missing = StrataError(
+        f"{location} has no config.json. Give a folder written by `save_pretrained`. The published release needs "
+        "`strata convert` first."
+    )
+    if is_folder(location):
+        if not Path(location, "config.json").is_file():
+            raise missing
+        return Path(location, "config.json")
+    try:
+        with using_hub(location, revision):
+            return Path(hf_hub_download(location, "config.json", revision=revision))
+    except EntryNotFoundError as error:
+        raise missing from error
+
+
+def choose_context(config: Any, context: int | None, name: str) -> int:
+    """`context`, if the model has that many positions. By default all that it has, up to MAX_DEFAULT_CONTEXT."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 0  # recurrent models have none
+    if context is not None and 0 < limit < context:
+        raise StrataError(
+            f"--context {context} is past the {limit} positions of {name} (max_position_embeddings). "
+            f"Use at most {limit}."
+        )
+    return context or (min(limit, MAX_DEFAULT_CONTEXT) if limit > 0 else MAX_DEFAULT_CONTEXT)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model that has been found. Its parts are read on demand."""
+
+    location: str
+    revision: str | None
+    config_file: Path
+    trust_remote_code: bool = False
+
+    @classmethod
+    def find(cls, location: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> "Pretrained":
+        location = expand(location)
+        return cls(location, revision, _find_config(location, revision), trust_remote_code)
+
+    @property
+    def commit(self) -> str | None:
+        """None for a folder or a file. In the Hub's cache, a snapshot's folder is named after its commit."""
+        return None if Path(self.location).exists() else self.config_file.parent.name
+
+    @property
+    def name(self) -> str:
+        """A name for reports. They get published, so it leaves out the user's folders."""
+        return self.location if self.commit else Path(self.location).resolve().name
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def find_file(self, name: str) -> Path | None:
+        with using_hub(self.location, self.revision):
+            path = cached_file(self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        return Path(path) if path else None
+
+    def read_config(self) -> Any:
+        with reading("config", self.location):
+            return AutoConfig.from_pretrained(self.location, **self._options)
+
+    def read_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        with reading("tokenizer", self.location):
+            # Without these files AutoTokenizer builds an empty tokenizer, with no error.
+            if not any(self.find_file(name) for name in _TOKENIZER_FILES):
+                return None
+            return AutoTokenizer.from_pretrained(self.location, **self._options)
+
+    def read_model(self, dtype: torch.dtype | None, allow_unused: bool = False) -> Any:
+        """The model on the CPU, in `dtype` or as stored. No weight is left to random initialisation."""
+        with reading("weights", self.location):
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.location,
+                dtype=dtype or "auto",
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are listed, and refused by name below
+                **self._options,
+            )
+            model, info = loaded
+            for kind in ("missing", "mismatched") if allow_unused else ("missing", "unexpected", "mismatched"):
+                if names := sorted(key if isinstance(key, str) else key[0] for key in info[f"{kind}_keys"]):
+                    raise StrataError(
+                        f"the weights do not fit the config; {len(names)} {kind} tensors, such as "
+                        f"{', '.join(names[:3])}."
+                    )
+        return model
+
+
+PROBE_TOKENS = 96
+# Of the spread of the source's logits. Float32 rounding stays far below it, and a misplaced tensor far above.
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Agreement:
+    tokens: int
+    max_logit_difference: float
+    tolerance: float
+
+
+@contextmanager
+def _in_float32(model: nn.Module) -> Iterator[None]:
+    """Widen one module at a time: half precision would drown an error, and a wide copy doubles the memory."""
+    narrow: dict[nn.Parameter, torch.Tensor] = {}
+
+    def widen(module: nn.Module, *_: Any) -> None:
+        for parameter in module.parameters(recurse=False):
+            narrow[parameter], parameter.data = parameter.data, at_least_float32(parameter.data)
+
+    def restore(*_: Any) -> None:
+        while narrow:
+            parameter, data = narrow.popitem()
+            parameter.data = data
+
+    with ExitStack() as stack:
+        stack.callback(restore)
+        for module in model.modules():
+            if list(module.parameters(recurse=False)):
+                stack.enter_context(module.register_forward_pre_hook(widen))
+                stack.enter_context(module.register_forward_hook(restore))
+        yield
+
+
+@torch.no_grad()
+def probe_logits(model: PreTrainedModel) -> torch.Tensor:
+    """Logits on a fixed run of random tokens: `[tokens, vocab]`."""
+    shape = (1, min(PROBE_TOKENS, model.config.max_position_embeddings))
+    ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    with _in_float32(model):
+        logits = model(input_ids=ids.to(model.device), use_cache=False).logits[0]
+    return logits.cpu()
+
+
+def check_logits(model: StrataForCausalLM, expected: torch.Tensor) -> Agreement:
+    """Hold the model, with every head global and no compression, against its source's `probe_logits`."""
+    if not expected.isfinite().all():
+        raise StrataError("The source model's own logits are not finite. Its weights are damaged.")
+    with model.using_head_modes(None), model.using_compression():
+        difference = float((probe_logits(model) - expected).abs().max())
+    tolerance = TOLERANCE * float(expected.max() - expected.min())
+    if not difference <= tolerance:
+        raise VerificationError(
+            f"The converted model's logits differ from the source's by {difference:.3g}, where rounding explains "
+            f"{tolerance:.3g}. The source uses a feature that Strata does not reproduce; nothing was written."
+        )
+    return Agreement(len(expected), difference, tolerance)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,3 +293,10 @@ def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converte
     converted = Converted(model, source.tokenizer, probe_logits(original))
     check_logits(model, converted.source_logits)
     return converted
+
+
+def stock_twin(model: StrataForCausalLM, preferred: str) -> Any:
+    """A stock model that is checked to compute what `model` does with every head global. None if no family fits."""
+    if (twin := as_stock(model, preferred)) is not None:
+        check_logits(model, probe_logits(twin))
+    return twin

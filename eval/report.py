@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from strata import __version__
-from strata.convert.equivalence import Agreement
 from strata.convert.plan import Selection
 from strata.convert.release.importer import ImportResult
+from strata.convert.source import Agreement
 from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import RetrievalResult

@@ -11,9 +11,9 @@ import torch
 from transformers import PreTrainedModel
 
 from strata.configuration_strata import Compression, HeadLayout, StrataConfig
-from strata.convert.credit import CREDIT_KEY
 from strata.convert.hashes import weights_sha256
 from strata.convert.plan import LOSSY_KEYS, Plan
+from strata.convert.save import CREDIT_KEY
 from strata.corpus import Window
 from strata.errors_strata import StrataError
 from strata.eval.runner import digest

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from strata.convert.pretrained import Pretrained, choose_context
+from strata.convert.source import Pretrained, choose_context
 from strata.corpus import Data, encode
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_device, parse_dtype, place

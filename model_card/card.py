@@ -8,9 +8,9 @@ from pathlib import Path
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.credit import NOTICES, Credit
-from strata.convert.fast_tokenizer import FAST_FOLDER
 from strata.convert.release.layout import RELEASE_ID
+from strata.convert.save import NOTICES, Credit
+from strata.convert.tokenizer import FAST_FOLDER
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report
 from strata.eval.semantic.scoring import CONTROLS

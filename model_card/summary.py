@@ -5,10 +5,9 @@ from itertools import combinations
 from typing import Any
 
 from strata.configuration_strata import LOCAL_GRAPH
-from strata.convert.fast_tokenizer import FAST_FOLDER, FastForm
 from strata.convert.plan import Selection
-from strata.convert.release.comparison import Comparison
-from strata.convert.release.importer import ImportResult
+from strata.convert.release.importer import Comparison, ImportResult
+from strata.convert.tokenizer import FAST_FOLDER, FastForm
 from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import MIN_RETAINED, RetrievalResult

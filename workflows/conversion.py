@@ -6,8 +6,8 @@ import torch
 
 from strata.convert.folder import Destination
 from strata.convert.hashes import check_plan_weights, tensors_of, weights_sha256
-from strata.convert.release.keymap import read_key_map
 from strata.convert.release.layout import find_release
+from strata.convert.release.names import read_key_map
 from strata.convert.source import load_converted, open_source
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_dtype

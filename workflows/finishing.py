@@ -9,14 +9,12 @@ from typing import Any
 import torch
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.checkpoint import code_files, write_checkpoint
-from strata.convert.credit import Credit, read_credit, read_notices
 from strata.convert.files import Files
 from strata.convert.folder import Destination, write_json
-from strata.convert.manifest import write_manifest
 from strata.convert.plan import Plan
+from strata.convert.save import Credit, code_files, read_credit, read_notices, write_checkpoint, write_manifest
 from strata.convert.source import Converted, Source
-from strata.convert.verification import verify_checkpoint
+from strata.convert.verify import verify_checkpoint
 from strata.errors_strata import StrataError, VerificationError
 from strata.eval.report import Report, environment
 from strata.model_card.card import render_card, render_page

@@ -8,23 +8,19 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from strata.convert.credit import Credit, read_notices
-from strata.convert.fast_tokenizer import write_fast
+from strata.convert.families import EMBEDDING, LM_HEAD, expected_shapes
 from strata.convert.files import Files, read_json
-from strata.convert.findings import count_modes
 from strata.convert.folder import Destination
 from strata.convert.hashes import NamedTensors, check_plan_weights, hash_tensors
 from strata.convert.plan import LOSSY_KEYS, PLAN_FORMAT, Plan, read_plan
 from strata.convert.release import layout
-from strata.convert.release.checkpoint import Checkpoint, open_checkpoint
+from strata.convert.release.checkpoint import Checkpoint, Weights, open_checkpoint
 from strata.convert.release.importer import ImportResult, import_weights, read_tokenizer
-from strata.convert.release.keymap import KeyMap, read_key_map
-from strata.convert.release.placement import Row
-from strata.convert.release.settings import Setting
-from strata.convert.release.weights import Weights
-from strata.convert.shapes import EMBEDDING, LM_HEAD, expected_shapes
-from strata.convert.shards import read_tensors, write_shards
-from strata.convert.tokenizer import write_sentencepiece
+from strata.convert.release.names import KeyMap, read_key_map
+from strata.convert.release.placement import Row, Setting
+from strata.convert.save import Credit, read_notices, read_tensors, write_shards
+from strata.convert.tokenizer import write_fast, write_sentencepiece
+from strata.convert.verify import count_modes
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import kv_size
 from strata.eval.report import Report

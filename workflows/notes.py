@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.findings import count_modes
 from strata.convert.plan import Plan
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
+from strata.convert.verify import count_modes
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.recall import MIN_REFERENCE, RetrievalResult
 from strata.eval.report import FrontierResult, ReplicationResult

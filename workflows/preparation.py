@@ -10,9 +10,8 @@ import torch
 
 from strata.convert.hashes import check_plan_weights, tensors_of, weights_sha256
 from strata.convert.plan import Plan
-from strata.convert.pretrained import Pretrained
 from strata.convert.release.layout import DENSE
-from strata.convert.source import Source, load_converted
+from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import WindowMaker, Windows
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_dtype, place

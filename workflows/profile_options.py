@@ -6,7 +6,7 @@ from pathlib import Path
 
 from strata.configuration_strata import GLOBAL, LOCAL, StrataConfig, check_window
 from strata.convert.plan import Plan, read_plan
-from strata.convert.pretrained import choose_context
+from strata.convert.source import choose_context
 from strata.errors_strata import StrataError
 from strata.eval.speed.report import Grid
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK

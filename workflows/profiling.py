@@ -13,9 +13,7 @@ import torch
 
 from strata.convert.files import expand
 from strata.convert.folder import Destination, write_json
-from strata.convert.pretrained import Pretrained
-from strata.convert.source import Source, load_converted, open_config, open_source
-from strata.convert.stock import stock_twin
+from strata.convert.source import Pretrained, Source, load_converted, open_config, open_source, stock_twin
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.report import environment

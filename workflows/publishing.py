@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from strata.convert.files import Files
-from strata.convert.findings import Verification
-from strata.convert.manifest import write_manifest
+from strata.convert.push import Upload, check_target, upload
 from strata.convert.release.layout import is_release
-from strata.convert.upload import Upload, check_target, upload
-from strata.convert.verification import verify_checkpoint
+from strata.convert.save import write_manifest
+from strata.convert.verify import Verification, verify_checkpoint
 from strata.errors_strata import StrataError, VerificationError
 
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from strata.convert.pretrained import Pretrained, choose_context
-from strata.convert.source import Source
+from strata.convert.source import Pretrained, Source, choose_context
 from strata.errors_strata import StrataError
 
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from strata.configuration_strata import GLOBAL, StrataConfig
 from strata.convert.files import Files, read_json
 from strata.convert.release import layout, plans
-from strata.convert.release.heads import Grid
+from strata.convert.release.checkpoint import Weights
 from strata.convert.release.importer import open_dense
-from strata.convert.release.keymap import KeyMap, parse_key_map, read_key_map
-from strata.convert.release.trees import entries, words
-from strata.convert.release.weights import Weights
+from strata.convert.release.names import KeyMap, parse_key_map, read_key_map
+from strata.convert.release.plans import Grid, entries, words
 from strata.convert.source import Source
 from strata.corpus import Data
 from strata.errors_strata import StrataError

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from strata.convert.files import Files
-from strata.convert.findings import Verification
 from strata.convert.release import layout
-from strata.convert.release.keymap import read_key_map
-from strata.convert.release.verification import verify_release
-from strata.convert.verification import CONFIG, verify_checkpoint
+from strata.convert.release.names import read_key_map
+from strata.convert.release.verify import verify_release
+from strata.convert.verify import CONFIG, Verification, verify_checkpoint
 from strata.errors_strata import StrataError
 
 

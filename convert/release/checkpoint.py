@@ -1,23 +1,105 @@
-"""One checkpoint of the release, with a place for each of its tensors."""
+"""One checkpoint of the release: its pickle, read without running any of it, and its weights under our names."""
 
+import argparse
+import pickle
+import re
+import warnings
+import zipfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import reduce
+from itertools import groupby
+from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from strata.configuration_strata import LOCAL_GRAPH, StrataConfig
+from strata.convert.families import EMBEDDING, LM_HEAD, expected_shapes
 from strata.convert.files import Files, read_json
 from strata.convert.release import layout, names, plans
-from strata.convert.release.heads import Grid
-from strata.convert.release.keymap import KeyMap
-from strata.convert.release.names import Reading
-from strata.convert.release.pickles import Pickle, Stored
-from strata.convert.release.placement import Placement, place
-from strata.convert.release.settings import Setting, make_config
+from strata.convert.release.names import KeyMap, Reading
+from strata.convert.release.placement import Piece, Placement, Setting, Stored, head_width, make_config, place
+from strata.convert.release.plans import Grid
 from strata.errors_strata import StrataError
+from strata.modeling_strata import StrataForCausalLM
+
+# What training scripts store beside their weights, and what building does nothing but hold values.
+_INERT: list[Any] = [
+    argparse.Namespace,
+    TorchVersion,
+    *((PurePosixPath, f"{module}.{PosixPath.__name__}") for module in ("pathlib", "pathlib._local")),
+]
+_MAX_DEPTH = 16
+_MAX_ENTRIES = 2_000_000
+
+
+def _load(path: Path) -> Any:
+    if not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            if file.read(40).startswith(b"version https://git-lfs"):
+                raise StrataError(f"{path} is a Git LFS pointer, not the checkpoint. Run `git lfs pull`.")
+        raise StrataError(f"{path} is not a whole `torch.save` archive, so it was not opened. Download it again.")
+    try:
+        with torch.serialization.safe_globals(_INERT), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        cause = f"would run {named[1]}" if named else "takes more than tensors and plain values"
+        raise StrataError(
+            f"{path} is refused: loading it {cause}. None of it was run. If you trust the file, save its state_dict "
+            "alone with the code that made it."
+        ) from error
+    except Exception as error:  # a damaged archive fails in many ways
+        raise StrataError(f"{path} cannot be read as a checkpoint: {str(error).partition('. ')[0]}.") from error
+
+
+def _leaves(content: Any, path: Path) -> Iterator[tuple[str, Any]]:
+    """Tensors and plain values by their dotted paths. A list stays whole unless it holds tensors."""
+    visits = 0
+
+    def walk(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        nonlocal visits
+        if len(keys) > _MAX_DEPTH or (visits := visits + 1) > _MAX_ENTRIES:
+            raise StrataError(f"{path} is nested too deeply for a checkpoint, or contains itself.")
+        value = vars(value) if isinstance(value, argparse.Namespace) else value
+        if not isinstance(value, Mapping | list | tuple):
+            yield ".".join(keys), value
+            return
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        below = [leaf for key, item in items for leaf in walk(item, (*keys, str(key)))]
+        yield from below if any(torch.is_tensor(item) for _, item in below) else [(".".join(keys), value)]
+
+    return walk(content, ())
+
+
+class Pickle:
+    """What a file holds: `tensors` by name, and the plain `values` beside them.
+
+    Each `open` maps the file anew. Its pages leave the process's memory when the result is dropped.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tensors: dict[str, Stored] = {}
+        self.values: dict[str, Any] = {}
+        for name, value in _leaves(_load(path), path):
+            if not torch.is_tensor(value):
+                self.values[name] = value
+            elif name in self.tensors:
+                raise StrataError(f"{path} has two tensors at {name}.")
+            elif value.layout != torch.strided or value.is_meta:
+                raise StrataError(f"{path}: {name} {list(value.shape)} is sparse, or has no values.")
+            else:
+                self.tensors[name] = Stored(name, tuple(value.shape), value.dtype)
+        if not self.tensors:
+            raise StrataError(f"{path} holds no tensors.")
+
+    def open(self) -> dict[str, torch.Tensor]:
+        return {name: value.detach() for name, value in _leaves(_load(self.path), self.path) if name in self.tensors}
+
 
 _SHOWN = 24
 _WIRING = (
@@ -156,3 +238,73 @@ def open_checkpoint(
     of_plan = [statement.assumption for statement in said if statement.assumption]
     placement.assumptions[:] = [_WIRING, *assumptions, *of_plan, *placement.assumptions]
     return Checkpoint(name, pickle, placement, config, settings, [statement.origin for statement in said])
+
+
+class Weights:
+    """Reads a layer at a time, so that only what the caller keeps stays in memory."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.config = checkpoint, checkpoint.require_placed()
+        self.pieces = checkpoint.placement.pieces
+        if LM_HEAD in self.pieces and torch.equal(*(tensor for _, tensor in self.read([EMBEDDING, LM_HEAD]))):
+            self.config.tie_word_embeddings = True
+
+    @property
+    def names(self) -> list[str]:
+        return list(expected_shapes(self.config))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The narrowest that holds every stored tensor exactly."""
+        return reduce(torch.promote_types, {piece.stored.dtype for found in self.pieces.values() for piece in found})
+
+    def _part(self, piece: Piece, stored: torch.Tensor) -> torch.Tensor:
+        """The piece's rows. In attention: `[heads, rows of a head, ...]`, with o_proj's columns as rows."""
+        reading = piece.reading
+        tensor = stored[0] if stored.ndim == (3 if reading.kind == "weight" else 2) else stored
+        tensor = tensor.t() if reading.transposed else tensor
+        index = reading.roles.index(piece.role)
+        if piece.heads is None:
+            return tensor.chunk(len(reading.roles))[index]
+        tensor = tensor.t() if piece.role == "o_proj" else tensor
+        count, widths = len(piece.heads), [head_width(self.config, role) for role in reading.roles]
+        if reading.interleaved:
+            return tensor.unflatten(0, (count, sum(widths))).split(widths, dim=1)[index]
+        return tensor.split([count * width for width in widths])[index].unflatten(0, (count, widths[index]))
+
+    def _assemble(self, name: str, stored: dict[str, torch.Tensor]) -> torch.Tensor:
+        pieces = self.pieces[name if name in self.pieces else EMBEDDING]  # a tied head is the embedding
+        parts = [self._part(piece, stored[piece.stored.name]) for piece in pieces]
+        if pieces[0].heads is None:
+            return parts[0].flatten() if "norm" in pieces[0].role else parts[0]
+        order = [head for piece in pieces for head in piece.heads or ()]
+        is_in_order = len(parts) == 1 and order == sorted(order)
+        rows = (parts[0] if is_in_order else torch.cat(parts)[torch.tensor(order).argsort()]).flatten(0, 1)
+        return rows.t() if pieces[0].role == "o_proj" else rows
+
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """In their stored dtype. They may be views of the file."""
+        for _, group in groupby(names, lambda name: name.split(".")[:3]):
+            stored = self.checkpoint.pickle.open()
+            for name in group:
+                yield name, self._assemble(name, stored)
+
+    def read_as(self, names: Iterable[str], dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+        """Contiguous, and known to be finite."""
+        for name, stored in self.read(names):
+            tensor = stored.to(dtype).contiguous()
+            if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+                cause = (
+                    "is damaged" if not stored.isfinite().all() else f"is too large for {dtype}. Use another --dtype"
+                )
+                source = self.pieces[name][0].stored
+                raise StrataError(f"{self.checkpoint.name}: {source} has values that are not finite, so it {cause}.")
+            yield name, tensor
+
+    def build_model(self, dtype: torch.dtype | None = None) -> StrataForCausalLM:
+        with torch.device("meta"):
+            model = StrataForCausalLM(self.config)
+        state = dict(self.read_as(self.names, dtype or self.dtype))
+        model.load_state_dict({LM_HEAD: state[EMBEDDING]} | state, assign=True)
+        model.tie_weights()
+        return model.eval()

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from strata import StrataError, StrataForCausalLM, VerificationError, convert_model
-from strata.convert import checkpoint, families
+from strata.convert import families
 
 from helpers.sources import CHAT_TEMPLATE, save_source, stock_model
 from helpers.tiny import assert_same, chunked_logits, masked_attention, random_ids, random_plan
@@ -140,7 +140,7 @@ def test_the_check_reads_the_written_files(source, tmp_path, monkeypatch):
         tensors["model.layers.2.self_attn.k_proj.weight"] *= 1.1
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
-    monkeypatch.setattr(checkpoint.StrataForCausalLM, "save_pretrained", save_badly)
+    monkeypatch.setattr(StrataForCausalLM, "save_pretrained", save_badly)
     with pytest.raises(VerificationError, match="logits differ"):
         convert_model(source, tmp_path / "out")
     assert not list(tmp_path.iterdir())

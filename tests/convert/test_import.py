@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata import StrataError
-from strata.convert import shards
+from strata.convert import save
 from strata.convert.files import Files
 from strata.convert.hashes import weights_sha256
 from strata.convert.release.checkpoint import open_checkpoint
 from strata.convert.release.importer import import_weights
-from strata.convert.release.keymap import parse_key_map
+from strata.convert.release.names import parse_key_map
 
 from helpers.plain_decoder import export_split
 from helpers.releases import (
@@ -87,7 +87,7 @@ def test_the_plan_shows_in_the_reference_logits():
 
 
 def test_a_large_checkpoint_is_written_in_shards(releases, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(save, "SHARD_BYTES", 40_000)
     strata.convert_model(releases["split"], tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
     assert_right(AutoModelForCausalLM.from_pretrained(tmp_path / "out"))

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata import StrataError
-from strata.convert.release.heads import Grid
-from strata.convert.release.plans import agree, statements
+from strata.convert.release.plans import Grid, agree, statements
 
 from helpers.releases import MODES, G, L, P, heads
 

@@ -13,8 +13,8 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import strata
 from strata import StrataConfig, StrataForCausalLM, StrataModel
-from strata.convert import findings
-from strata.convert.shapes import expected_shapes
+from strata.convert import verify
+from strata.convert.families import expected_shapes
 
 from helpers.releases import BUNDLE, DENSE, EXPORT, PLAN, TOKENIZER, G, L, P, contents, list_hashes, write
 from helpers.sources import stock_model
@@ -131,8 +131,8 @@ def test_a_manifest_path_that_leaves_the_folder_is_refused_unread(folder, tmp_pa
     edit(
         folder / "manifest.json", lambda manifest: manifest["sha256"].update({name: hashlib.sha256(b"key").hexdigest()})
     )
-    hashed, file_sha256 = [], findings.file_sha256
-    monkeypatch.setattr(findings, "file_sha256", lambda path: hashed.append(path.resolve()) or file_sha256(path))
+    hashed, file_sha256 = [], verify.file_sha256
+    monkeypatch.setattr(verify, "file_sha256", lambda path: hashed.append(path.resolve()) or file_sha256(path))
     assert "leads out of the folder" in failures(folder)["hashes", name]
     assert hashed
     assert secret not in hashed

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from strata import Event, PredicateGraph, Scope, StrataConfig, StrataError, StrataForCausalLM
-from strata.convert.shapes import expected_shapes
+from strata.convert.families import expected_shapes
 
 from helpers.graphs import PROGRAMS, graph_model, oracle_graph_logits, random_graph, simple_graph
 from helpers.tiny import MIXED, assert_same, left_pad, random_ids, tiny_config, tiny_model

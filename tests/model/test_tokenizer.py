@@ -11,8 +11,7 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
 from strata import Node, PredicateGraph, StrataConfig, StrataError, StrataTokenizer
-from strata.convert.fast_tokenizer import FAST_FOLDER, write_fast
-from strata.convert.tokenizer import read_sentencepiece, write_sentencepiece
+from strata.convert.tokenizer import FAST_FOLDER, read_sentencepiece, write_fast, write_sentencepiece
 
 from helpers.releases import train_sentencepiece
 

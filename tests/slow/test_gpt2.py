@@ -11,9 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata.convert.files import Files
-from strata.convert.release.checkpoint import open_checkpoint
-from strata.convert.release.keymap import parse_key_map
-from strata.convert.release.weights import Weights
+from strata.convert.release.checkpoint import Weights, open_checkpoint
+from strata.convert.release.names import parse_key_map
 
 from helpers.releases import EXPORT, PLAN, SETTINGS, write
 

@@ -12,7 +12,7 @@ import torch
 import strata
 from strata import StrataConfig, StrataError
 from strata.convert.files import Files
-from strata.convert.release.keymap import KeyMap
+from strata.convert.release.names import KeyMap
 from strata.eval.release import Record, check_release
 from strata.workflows.release_reference import ReleaseReference
 

@@ -11,8 +11,7 @@ import torch
 
 import strata
 from strata import StrataError
-from strata.convert.source import load_converted, open_source
-from strata.convert.stock import stock_twin
+from strata.convert.source import load_converted, open_source, stock_twin
 from strata.eval.speed import memory, profiler, variants
 from strata.eval.speed.report import Grid, Spread
 from strata.kernels import decoder

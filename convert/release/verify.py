@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from strata.convert.files import Files, read_json
-from strata.convert.findings import Findings, Verification, count_modes, describe_counts
 from strata.convert.release import layout, plans
 from strata.convert.release.checkpoint import Checkpoint, open_checkpoint
-from strata.convert.release.hashes import hash_lists, read_hashes
-from strata.convert.release.heads import Grid
-from strata.convert.release.keymap import KeyMap
+from strata.convert.release.layout import hash_lists, read_hashes
+from strata.convert.release.names import KeyMap
+from strata.convert.release.plans import Grid
 from strata.convert.tokenizer import read_sentencepiece
+from strata.convert.verify import Findings, Verification, count_modes, describe_counts
 from strata.corpus.tokenfile import read_token_ids
 
 _LOCALIZED = layout.LOCAL_HEADS + layout.GRAPH_HEADS

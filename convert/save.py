@@ -1,0 +1,200 @@
+"""Saving a checkpoint: its weights and tokenizer, the credit that goes with them, and the manifest."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from huggingface_hub import RepoCard, split_state_dict_into_shards_factory
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from transformers import AutoTokenizer, GenerationConfig
+
+from strata.configuration_strata import StrataConfig
+from strata.convert.families import Shape
+from strata.convert.files import Files, file_sha256, read_json
+from strata.convert.folder import write_json
+from strata.convert.source import Agreement, Converted, check_logits
+from strata.convert.tokenizer import write_fast
+from strata.convert.versions import check_format
+from strata.corpus.documents import HUB_ID
+from strata.corpus.textfile import open_text
+from strata.errors_strata import StrataError, VerificationError
+from strata.modeling_strata import StrataForCausalLM
+from strata.tokenization_strata import StrataTokenizer
+
+_TOKENIZER_PROBE = "  Strata's 1024 heads:\tStraße, язык, 中文, عربي 🙂\n\n  x = f(3.14)  "
+
+
+def code_files() -> list[Path]:
+    """The modules that travel with a checkpoint."""
+    return sorted(Path(__file__).parents[1].glob("*_strata.py"))
+
+
+def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
+    """Save config, weights, code, generation config and tokenizer, then hold the saved files against the source."""
+    model, tokenizer = converted.model, converted.tokenizer
+    # transformers loads some generation configs that it refuses to save, such as a temperature without sampling.
+    generation_config, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = generation_config
+    generation_config.to_json_file(folder / "generation_config.json")
+    if tokenizer is not None:
+        if tokenizer.pad_token is None:  # batching tools, such as evaluate's perplexity, fail without one
+            tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.save_pretrained(folder)
+        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if saved(_TOKENIZER_PROBE)["input_ids"] != tokenizer(_TOKENIZER_PROBE)["input_ids"]:
+            raise VerificationError("The saved tokenizer gives other ids than the source's; nothing was written.")
+        if isinstance(tokenizer, StrataTokenizer):
+            write_fast(tokenizer, folder)
+    return check_logits(StrataForCausalLM.from_pretrained(folder), converted.source_logits)
+
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 500_000_000  # what a conversion holds in memory at once
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+
+
+def write_shards(
+    shapes: Mapping[str, Shape], dtype: torch.dtype, read: Callable[[list[str]], Tensors], folder: Path
+) -> dict[str, str]:
+    """Save what `read` gives for each shard's names. Returns each tensor's file."""
+    split = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=lambda shape: math.prod(shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        # Copies, since safetensors refuses views of one storage. Each frees the pages that it was read from.
+        save_file({name: tensor.clone() for name, tensor in read(names)}, folder / file, metadata={"format": "pt"})
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+    return split.tensor_to_filename
+
+
+def read_tensors(folder: Path, files: Mapping[str, str], names: Iterable[str]) -> Iterator[torch.Tensor]:
+    """One at a time, each from a mapping of its own."""
+    for name in names:
+        with safe_open(folder / files[name], "pt") as file:
+            yield file.get_tensor(name)
+
+
+def read_header(path: Path) -> dict[str, tuple[Shape, str]]:
+    """Each tensor's shape and type. safetensors also checks that the file is as long as its header says."""
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except SafetensorError as error:
+        raise StrataError(f"is not a whole safetensors file ({error}).") from error
+
+
+NOTICES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
+_LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")  # what the Hub accepts
+
+CREDIT_KEY = "strata_credit"
+
+FindFile = Callable[[str], Path | None]
+
+
+def _metadata(path: Path | None) -> dict[str, Any]:
+    """A card that cannot be read states nothing. The new card then says that the licence is not known."""
+    if path is None:
+        return {}
+    try:
+        with open_text(path) as file:
+            text = "\n".join(line.rstrip() for line in file)
+        return RepoCard(text).data.to_dict() if text.lstrip().startswith("---") else {}
+    except (StrataError, yaml.YAMLError, ValueError, TypeError):
+        return {}
+
+
+def _strings(value: Any, pattern: re.Pattern[str] | str, lower: bool = False) -> list[str]:
+    items = [item.strip() for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
+    return [item for item in (map(str.lower, items) if lower else items) if re.fullmatch(pattern, item)]
+
+
+@dataclass(frozen=True)
+class Credit:
+    """Named as in a card's metadata. It is kept in the config, so that it outlasts `save_pretrained`."""
+
+    base_model: str | None = None
+    license: list[str] = field(default_factory=list)
+    license_name: str | None = None
+    license_link: str | None = None
+    language: list[str] = field(default_factory=list)
+
+    @classmethod
+    def parse(cls, stated: Any) -> "Credit":
+        """Only values of the forms that the Hub accepts are kept."""
+
+        def first(key: str, pattern: re.Pattern[str] | str, lower: bool = False) -> str | None:
+            return next(iter(_strings(stated.get(key), pattern, lower)), None)
+
+        stated = stated if isinstance(stated, dict) else {}
+        return cls(
+            base_model=first("base_model", HUB_ID),
+            license=_strings(stated.get("license"), _LICENCE_ID, lower=True),
+            license_name=first("license_name", _LICENCE_ID, lower=True),
+            license_link=first("license_link", rf"https?://\S+|{'|'.join(NOTICES)}"),
+            language=_strings(stated.get("language"), "[a-z]{2,3}|multilingual|code", lower=True),
+        )
+
+    @classmethod
+    def of(cls, config: StrataConfig) -> "Credit":
+        return cls.parse(getattr(config, CREDIT_KEY, None))
+
+    def stated(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value}
+
+    def apply(self, config: StrataConfig) -> None:
+        setattr(config, CREDIT_KEY, self.stated())
+
+
+def read_credit(find_file: FindFile, hub_id: str | None, inherited: Credit | None) -> Credit:
+    """`inherited` is that of a Strata source. Its weights are its base model's, so that one keeps the credit."""
+    card = Credit.parse(_metadata(find_file("README.md"))).stated()
+    if inherited is None:
+        return Credit.parse(card | {"base_model": hub_id})
+    return Credit.parse({"base_model": hub_id} | card | inherited.stated())
+
+
+def read_notices(find_file: FindFile) -> dict[str, bytes]:
+    """The licence files, which most licences ask to be passed on with the weights."""
+    return {name: path.read_bytes() for name in NOTICES if (path := find_file(name))}
+
+
+MANIFEST = "manifest.json"
+MANIFEST_FORMAT = "strata-manifest"
+MANIFEST_VERSION = 1
+
+
+def write_manifest(folder: Path) -> None:
+    """An earlier manifest stays whole until the new one is."""
+    names = [name for name in Files(str(folder), folder=folder).names if name != MANIFEST]
+    hashes = {name: file_sha256(folder / name) for name in names}
+    partial = folder / f".{MANIFEST}.partial"
+    try:
+        write_json(partial, {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, "sha256": hashes})
+        partial.replace(folder / MANIFEST)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_manifest(path: Path) -> dict[str, str]:
+    """Each file's hash. The names are as stored: nothing says yet that they stay inside the folder."""
+    content = read_json(path)
+    check_format(content if isinstance(content, dict) else {}, MANIFEST_FORMAT, MANIFEST_VERSION, "manifest")
+    hashes = content.get("sha256") if isinstance(content, dict) else None
+    if not isinstance(hashes, dict) or not all(isinstance(digest, str) for digest in hashes.values()):
+        raise StrataError('a manifest needs "sha256": a map from file names to their hashes.')
+    return hashes
