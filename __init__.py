@@ -16,23 +16,17 @@ if TYPE_CHECKING:
     from strata.graph_strata import Event, Node, PredicateGraph, Scope
     from strata.modeling_strata import StrataForCausalLM, StrataModel
     from strata.tokenization_strata import StrataTokenizer
-    from strata.workflows import (
-        audit,
-        confirm,
-        convert_model,
-        evaluate_perplexity,
-        evaluate_retrieval,
-        evaluate_semantic,
-        evaluate_sparse_v,
-        find_modules,
-        localize,
-        preview_import,
-        profile,
-        push,
-        select,
-        train_graph,
-        verify,
-    )
+    from strata.workflows.audit import audit
+    from strata.workflows.confirm import confirm, evaluate_perplexity, evaluate_retrieval, evaluate_semantic
+    from strata.workflows.convert import convert_model, preview_import
+    from strata.workflows.eval_sparse_v import evaluate_sparse_v
+    from strata.workflows.graph_train import train_graph
+    from strata.workflows.localize import localize
+    from strata.workflows.modules import find_modules
+    from strata.workflows.profile import profile
+    from strata.workflows.push import push
+    from strata.workflows.select import select
+    from strata.workflows.verify import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -74,6 +68,21 @@ _HOMES = {
     "StrataForCausalLM": "strata.modeling_strata",
     "StrataModel": "strata.modeling_strata",
     "StrataTokenizer": "strata.tokenization_strata",
+    "audit": "strata.workflows.audit",
+    "confirm": "strata.workflows.confirm",
+    "convert_model": "strata.workflows.convert",
+    "evaluate_perplexity": "strata.workflows.confirm",
+    "evaluate_retrieval": "strata.workflows.confirm",
+    "evaluate_semantic": "strata.workflows.confirm",
+    "evaluate_sparse_v": "strata.workflows.eval_sparse_v",
+    "find_modules": "strata.workflows.modules",
+    "localize": "strata.workflows.localize",
+    "preview_import": "strata.workflows.convert",
+    "profile": "strata.workflows.profile",
+    "push": "strata.workflows.push",
+    "select": "strata.workflows.select",
+    "train_graph": "strata.workflows.graph_train",
+    "verify": "strata.workflows.verify",
 }
 _MODULES = ("configuration_strata", "eval", "modeling_strata")
 
@@ -83,8 +92,8 @@ register_when_loaded()
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"strata.{name}")
-    if name in __all__:
-        return getattr(importlib.import_module(_HOMES.get(name, "strata.workflows")), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'strata' has no attribute {name!r}")
 
 

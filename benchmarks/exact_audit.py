@@ -14,7 +14,7 @@ from strata.eval.device import parse_device
 from strata.eval.runner import Runner, Store
 from strata.selection.ablate import Protocol, audit_exactly
 from strata.selection.estimate import estimate_fisher
-from strata.workflows.subject import Subject, set_shape
+from strata.workflows.loading import Subject, set_shape
 
 
 def main(

@@ -20,7 +20,7 @@ from strata.convert.source import load_converted
 from strata.eval.speed.profiler import time_decode, time_prefill
 from strata.eval.speed.report import Spread
 from strata.eval.speed.variants import PLAIN, make_variants
-from strata.workflows.options import open_planned
+from strata.workflows.loading import open_planned
 
 # Flash attention, and the types of the cached keys and values. Quantized values need flash attention.
 Setting = tuple[str, str, str]

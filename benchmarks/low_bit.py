@@ -17,8 +17,7 @@ from strata.eval.perplexity import paired_losses
 from strata.eval.recall import SEARCHING, ProbeGrid, probe_hits
 from strata.eval.runner import Runner
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
-from strata.workflows.options import open_planned, open_store
-from strata.workflows.subject import Subject, set_shape
+from strata.workflows.loading import Subject, open_planned, open_store, set_shape
 
 
 def main(model: str, data: str, plan_file: Path, settings: list[str], documents: int = 2, probes: int = 6) -> None:

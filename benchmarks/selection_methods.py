@@ -27,8 +27,7 @@ from strata.eval.runner import Runner
 from strata.selection.audit import Audit, lower_triangle, read_audit
 from strata.selection.select import local_head_count
 from strata.selection.solve import to_head_modes
-from strata.workflows.options import open_store
-from strata.workflows.subject import Subject, set_shape
+from strata.workflows.loading import Subject, open_store, set_shape
 
 FRACTIONS = (0.25, 0.5, 0.75)
 

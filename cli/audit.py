@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common
 from strata.selection.ablate import RELEASE_POOL, RELEASE_TRIPLES, SUFFICIENT
 from strata.selection.audit import Audit
@@ -91,6 +91,6 @@ def audit(
     as_json: common.Json = False,
 ) -> None:
     """Measure what each head and each pair would cost if local, and write an audit for `strata select`."""
-    result = workflows.audit(**common.job_options(locals()))
+    result = strata.audit(**common.job_options(locals()))
     if common.is_main():
         common.emit(result.to_dict(), [*_rows(result), ("Written to", str(out))], as_json)

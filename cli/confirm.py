@@ -1,6 +1,6 @@
 """`strata confirm`."""
 
-from strata import workflows
+import strata
 from strata.cli.confirming import confirming_command
 
-confirm = confirming_command(workflows.confirm, "Confirm perplexity, recall and any graph adapter, in one report.")
+confirm = confirming_command(strata.confirm, "Confirm perplexity, recall and any graph adapter, in one report.")

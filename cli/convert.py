@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common
 from strata.cli.terminal import printable
 from strata.convert.verify import describe_counts
 from strata.errors_strata import StrataError
-from strata.workflows.importing import Preview
+from strata.workflows.convert import Preview
 
 
 def _show_preview(preview: Preview, as_json: bool) -> None:
@@ -55,12 +55,12 @@ def convert(
     shared: dict[str, Any] = {"plan": plan, "window": window, "sinks": sinks, "revision": revision}
     shared |= {"checkpoint": checkpoint, "key_map": key_map}
     if dry_run:
-        return _show_preview(workflows.preview_import(model, **shared), as_json)
+        return _show_preview(strata.preview_import(model, **shared), as_json)
     if out is None:
         raise StrataError("--out is missing. Name the folder to write.")
     shared |= {"key_bits": key_bits, "value_bits": value_bits, "exact_window": exact_window}
     shared |= {"sparse_v_threshold": sparse_v_threshold}
-    result = workflows.convert_model(
+    result = strata.convert_model(
         model, out, report=report, compare=compare, dtype=dtype, overwrite=overwrite, **shared
     )
     return common.show(result, out, as_json)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common
 from strata.cli.confirming import confirming_command
 from strata.eval.statistics import MIN_DOCUMENTS
@@ -23,21 +23,21 @@ def _sweep_flags(
 app = typer.Typer(help="Run one confirmation.", no_args_is_help=True)
 app.command("ppl")(
     confirming_command(
-        workflows.evaluate_perplexity,
+        strata.evaluate_perplexity,
         "Compare perplexity with the reference's.",
         without=["retrieval_documents", "semantic_examples"],
     )
 )
 app.command("retrieval")(
     confirming_command(
-        workflows.evaluate_retrieval,
+        strata.evaluate_retrieval,
         "Compare recall from beyond the window with the reference's.",
         without=["retrieval_documents", "kl_documents", "margin", "max_perplexity", "semantic_examples"],
     )
 )
 app.command("semantic")(
     confirming_command(
-        workflows.evaluate_semantic,
+        strata.evaluate_semantic,
         "Ask for the roles of events beyond the window, under five controls. --data may be a CoNLL-U file.",
         without=[
             *("reference", "reference_revision", "trust_remote_code", "release", "key_map", "max_perplexity"),
@@ -47,7 +47,7 @@ app.command("semantic")(
 )
 app.command("sparse-v")(
     confirming_command(
-        workflows.evaluate_sparse_v,
+        strata.evaluate_sparse_v,
         "Sweep the threshold of sparse V: the rows skipped, the loss, and decoding speed.",
         without=["sparse_v_threshold", "semantic_examples", "release", "key_map", "max_perplexity"],
         own=_sweep_flags,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common
 from strata.eval.semantic.confirmation import DEFAULT_CASES
 from strata.eval.statistics import DEFAULT_MARGIN
@@ -56,4 +56,4 @@ def train(
     as_json: common.Json = False,
 ) -> None:
     """Give final-layer heads typed programs, train their adapter, confirm it, and write the model."""
-    common.show(workflows.train_graph(**common.job_options(locals())), out, as_json)
+    common.show(strata.train_graph(**common.job_options(locals())), out, as_json)

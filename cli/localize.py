@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common, constraints
 from strata.eval.statistics import DEFAULT_MARGIN
 from strata.selection.solve import DEFAULT_POOL, DEFAULT_TIME_LIMIT
@@ -75,4 +75,4 @@ def localize(
     as_json: common.Json = False,
 ) -> None:
     """Make some KV heads local, compress the cache if asked, confirm perplexity and recall, and write the model."""
-    common.show(workflows.localize(**common.job_options(locals())), out, as_json)
+    common.show(strata.localize(**common.job_options(locals())), out, as_json)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common
 from strata.functional_modules.invariance import MAX_EXPONENT, SPLIT_ATOMS
 from strata.model_card.summary import module_rows
@@ -83,6 +83,6 @@ def modules(
     as_json: common.Json = False,
 ) -> None:
     """Find the heads or neurons that work together, and test whether those groups are real."""
-    result = workflows.find_modules(**common.job_options(locals()))
+    result = strata.find_modules(**common.job_options(locals()))
     written = [] if out is None else [("Written to", str(out))]
     common.emit(result.to_dict(), [*module_rows(result), *written], as_json)

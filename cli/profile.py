@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common
 from strata.cli.terminal import printable
 from strata.model_card.summary import profile_rows, profile_tables
@@ -50,7 +50,7 @@ def profile(
     as_json: common.Json = False,
 ) -> None:
     """Time prefill and decode under a plan, beside the dense and the stock model."""
-    result = workflows.profile(**common.job_options(locals()), progress=True)
+    result = strata.profile(**common.job_options(locals()), progress=True)
     for line in () if as_json else profile_tables(result):
         typer.echo(printable(line))
     common.emit(result.to_dict(), profile_rows(result) + ([] if out is None else [("Written to", str(out))]), as_json)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common
 
 
@@ -19,7 +19,7 @@ def push(
     as_json: common.Json = False,
 ) -> None:
     """Verify a folder, and upload it to the Hub in one commit."""
-    result = workflows.push(folder, repo, private=private, revision=revision, message=message, rehash=rehash)
+    result = strata.push(folder, repo, private=private, revision=revision, message=message, rehash=rehash)
     visibility = "private" if result.private else "public"
     rows = [("Pushed", f"{len(result.files)} files to {result.repo} ({visibility}), branch {result.revision}")]
     rows += [

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common, constraints
 from strata.convert.verify import count_modes
 from strata.model_card.summary import selection_rows
@@ -31,7 +31,7 @@ def select(
 ) -> None:
     """Choose the local heads from an audit, and write a plan. It needs no model."""
     options = common.job_options(locals())
-    shape, plan = read_audit(audit).shape, workflows.select(**options)
+    shape, plan = read_audit(audit).shape, strata.select(**options)
     assert plan.selection is not None
     local = shape.heads - count_modes(plan.head_modes)["global_heads"]
     rows = [

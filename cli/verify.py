@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from strata import workflows
+import strata
 from strata.cli import common
 
 _OUTCOMES = {True: "ok", False: "FAILED", None: "not checked"}
@@ -19,7 +19,7 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Check hashes, tensors, the plan and the mode counts, without building the model."""
-    result = workflows.verify(model, revision=revision, key_map=key_map)
+    result = strata.verify(model, revision=revision, key_map=key_map)
     rows = [(check.name.capitalize(), f"{_OUTCOMES[check.passed]}: {check.detail}") for check in result.checks]
     rows += [("Failure", f"{failure.file}: {failure.problem}") for failure in result.failures]
     rows += [("Note", note) for note in result.notes]

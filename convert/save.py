@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from strata.configuration_strata import StrataConfig
 from strata.convert.families import Shape
 from strata.convert.files import Files, file_sha256, read_json
-from strata.convert.folder import write_json
+from strata.convert.output import write_json
 from strata.convert.source import Agreement, Converted, check_logits
 from strata.convert.tokenizer import write_fast
 from strata.convert.versions import check_format

@@ -23,7 +23,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from strata.convert.folder import why_unwritable
+from strata.convert.output import why_unwritable
 from strata.errors_strata import StrataError
 from strata.eval.progress import track
 

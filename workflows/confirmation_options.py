@@ -13,7 +13,7 @@ from strata.eval.perplexity import KL_DOCUMENTS
 from strata.eval.semantic.confirmation import DEFAULT_CASES
 from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
 from strata.workflows.compression_options import CompressionFlags
-from strata.workflows.options import check_at_least, check_seed
+from strata.workflows.loading import check_at_least, check_seed
 
 DEFAULT_DOCUMENTS = 470
 

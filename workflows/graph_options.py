@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from strata.corpus import DocumentSource
 from strata.graph_training.train import TRAINING_CASES
 from strata.workflows.confirmation_options import SharedOptions
-from strata.workflows.options import check_at_least
+from strata.workflows.loading import check_at_least
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

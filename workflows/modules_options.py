@@ -12,7 +12,7 @@ from strata.functional_modules.cluster import NORMALIZATIONS, Settings
 from strata.functional_modules.invariance import MAX_EXPONENT, SPLIT_ATOMS
 from strata.functional_modules.measure import FISHER, HEADS, L2, LOCAL_GATE, NEURONS, OUTPUT_GATE
 from strata.workflows.confirmation_options import RunOptions
-from strata.workflows.options import check_at_least
+from strata.workflows.loading import check_at_least
 from strata.workflows.selection_options import RECALL_PROBES
 
 MODULE_DOCUMENTS = 32

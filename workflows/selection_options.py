@@ -11,7 +11,7 @@ from strata.selection.audit import Audit
 from strata.selection.select import Constraints
 from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.confirmation_options import RunOptions
-from strata.workflows.options import check_at_least, check_seed
+from strata.workflows.loading import check_at_least, check_seed
 
 AUDIT_DOCUMENTS = 8
 EXACT_DOCUMENTS = 2

@@ -26,10 +26,15 @@ from strata.eval.semantic.generated import GeneratedCases
 from strata.eval.semantic.real import TreebankCases
 from strata.eval.semantic.wording import Program
 from strata.workflows.confirmation_options import Options
-from strata.workflows.finishing import describe_source, provenance
-from strata.workflows.notes import describe_documents, semantic_notes, text_notes
-from strata.workflows.options import open_planned, training_hashes
-from strata.workflows.verdict import judge_semantic
+from strata.workflows.loading import open_planned, training_hashes
+from strata.workflows.reporting import (
+    describe_documents,
+    describe_source,
+    judge_semantic,
+    provenance,
+    semantic_notes,
+    text_notes,
+)
 
 # What cases are made of: documents for generated events, or the sentences of a treebank.
 Material = Windows | list[Sentence]

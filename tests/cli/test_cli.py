@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import strata
-from strata.workflows import finishing
+from strata.workflows import reporting
 
 from helpers.sources import save_source, stock_model, texts
 from helpers.tiny import assert_same
@@ -182,7 +182,7 @@ def test_a_stop_while_writing_keeps_the_old_folder(command, source, monkeypatch,
         assert (folder / "model.safetensors").exists()
         raise error
 
-    monkeypatch.setattr(finishing, "write_manifest", stop)
+    monkeypatch.setattr(reporting, "write_manifest", stop)
     Path("out").mkdir()
     Path("out/mine.txt").write_text("mine")
     result, out, err = command("convert", source, "--out", "out", "--overwrite")

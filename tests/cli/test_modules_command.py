@@ -15,7 +15,7 @@ from strata.functional_modules.cluster import REST, Partition
 from strata.functional_modules.measure import Atoms
 from strata.functional_modules.report import recall_overlap
 from strata.selection.estimate import RecallAudit
-from strata.workflows import modules, modules_inputs
+from strata.workflows import modules
 
 from helpers.recalling import documents
 from helpers.sources import save_source, stock_model, texts
@@ -179,7 +179,7 @@ def test_a_seed_fixes_the_result_and_other_text_can_serve_the_causal_check(plant
     ],
 )
 def test_bad_input_is_named_before_any_weight_is_read(flags, message, source, data, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(modules_inputs.Subject, "load", None)
+    monkeypatch.setattr(modules.Subject, "load", None)
     status, out, err = command("modules", source, "--data", data, "--out", "out", "--json", *flags.split())
     assert (status, out, list(tmp_path.iterdir())) == (2, "", [])
     assert message in err
@@ -188,7 +188,7 @@ def test_bad_input_is_named_before_any_weight_is_read(flags, message, source, da
 def test_a_short_corpus_too_little_memory_and_a_missing_library_are_named(source, monkeypatch):
     with pytest.raises(strata.StrataError, match=r"Found 7 usable documents .* resampling needs 8"):
         strata.find_modules(source, data=texts(7), causal_documents=0)
-    monkeypatch.setattr(modules_inputs.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    monkeypatch.setattr(modules.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
     with pytest.raises(strata.StrataError, match="Gram matrices of 48 atoms need"):
         strata.find_modules(source, atoms="neurons")
     monkeypatch.setitem(sys.modules, "sklearn.cluster", None)

@@ -223,7 +223,7 @@ def test_the_same_weights_in_another_dtype_are_not_other_weights(source, localiz
 
 
 def test_localize_takes_an_audit_and_passes_over_its_documents(recalling, tmp_path, monkeypatch):
-    monkeypatch.delattr("strata.workflows.campaigns.take_audit")
+    monkeypatch.delattr("strata.workflows.localize.take_audit")
     options = {"audit": recalling / "audit.json", "data": documents(11), "fraction": 0.5}
     report = strata.localize(recalling / "model", tmp_path / "out", **options)
     assert (report.perplexity.documents, report.provenance["data"]["passed_over"]["selection"]) == (8, 3)

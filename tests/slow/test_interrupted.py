@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import strata
-from strata.convert.folder import Destination
+from strata.convert.output import Destination
 
 from helpers.releases import contents
 
@@ -17,9 +17,9 @@ from helpers.releases import contents
 STALLED = """
 import sys, time
 from strata.cli.main import main
-from strata.workflows import finishing
+from strata.workflows import reporting
 
-finishing.write_manifest = lambda folder: (print("staged", flush=True), time.sleep(600))
+reporting.write_manifest = lambda folder: (print("staged", flush=True), time.sleep(600))
 main()
 """
 

@@ -14,7 +14,7 @@ from strata import StrataConfig, StrataError
 from strata.convert.files import Files
 from strata.convert.release.names import KeyMap
 from strata.eval.release import Record, check_release
-from strata.workflows.release_reference import ReleaseReference
+from strata.workflows.references import ReleaseReference
 
 from helpers.plain_decoder import fused_logits
 from helpers.releases import BUNDLE, DENSE, EXPORT, MODES, WEIGHTS, WINDOW, G, write

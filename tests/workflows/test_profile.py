@@ -15,7 +15,7 @@ from strata.convert.source import load_converted, open_source, stock_twin
 from strata.eval.speed import memory, profiler, variants
 from strata.eval.speed.report import Grid, Spread
 from strata.kernels import decoder
-from strata.workflows.profile_options import choose_grid
+from strata.workflows.profile import choose_grid
 
 from helpers.sources import stock_model
 from helpers.tiny import assert_same, random_ids, tiny_config, tiny_model

@@ -1,4 +1,4 @@
-"""Getting a confirmation ready: the two models, the documents, and a report with no check in it yet."""
+"""`strata confirm`, and the `strata eval` commands that run one of its checks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,29 +9,38 @@ import numpy as np
 import torch
 
 from strata.convert.hashes import check_plan_weights, tensors_of, weights_sha256
+from strata.convert.output import Destination
 from strata.convert.plan import Plan
 from strata.convert.release.layout import DENSE
 from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import WindowMaker, Windows
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, parse_dtype, place
+from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.kv_size import kv_size
+from strata.eval.perplexity import confirm_perplexity
 from strata.eval.progress import waiting
-from strata.eval.recall import ProbeGrid, ordinary_tokens
-from strata.eval.release import Record
+from strata.eval.recall import ProbeGrid, confirm_retrieval, ordinary_tokens
+from strata.eval.release import Record, check_release, unigram_perplexity
 from strata.eval.report import Report
-from strata.eval.runner import Processes
+from strata.eval.runner import Processes, Runner, digest
 from strata.eval.scoring import Pair
-from strata.eval.semantic.confirmation import CaseSet
+from strata.eval.semantic.confirmation import CaseSet, SemanticResult
 from strata.eval.statistics import MIN_DOCUMENTS
 from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.confirmation_options import Options
-from strata.workflows.finishing import describe_source, provenance
-from strata.workflows.notes import describe_documents, text_notes
-from strata.workflows.options import open_planned
-from strata.workflows.reference import check_reference
-from strata.workflows.release_reference import ReleaseReference
-from strata.workflows.semantic import cases_for_adapter
+from strata.workflows.loading import open_planned, open_store
+from strata.workflows.references import ReleaseReference, check_reference
+from strata.workflows.reporting import (
+    describe_documents,
+    describe_source,
+    judge,
+    judge_import,
+    provenance,
+    recall_notes,
+    text_notes,
+    write_results,
+)
+from strata.workflows.semantic import add_semantic, cases_for_adapter, run_semantic
 
 
 class Prepared(NamedTuple):
@@ -147,3 +156,82 @@ def prepare(
     report = Report(kv=kv_size(config, context, loaded_dtype), provenance=facts, notes=notes)
     cases = held_out.cases if held_out else None
     return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases)
+
+
+def confirm(model: str | Path, **options: Any) -> Report:
+    """Run every confirmation that applies to `model`, a folder or a Hub id. The keywords are the fields of `Options`.
+
+    A failed verdict is no error: `report.verdict.passed` is False. Under `torchrun`, every process must make the
+    same call. Each gets the report, and the first one writes `out`.
+
+    Raises:
+        StrataError: On bad input, or a loss that is not finite. `out` is not written then.
+    """
+    chosen = Options(**options)
+    # The release promises nothing about recall, so there a loss of it would not mean a wrong import.
+    retrieval = chosen.release is None or chosen.retrieval_documents is not None
+    return _run(model, chosen, perplexity=True, retrieval=retrieval, semantic=True)
+
+
+def evaluate_perplexity(model: str | Path, **options: Any) -> Report:
+    """As `confirm`, with the perplexity check alone."""
+    return _run(model, Options(**options), perplexity=True, retrieval=False)
+
+
+def evaluate_retrieval(model: str | Path, **options: Any) -> Report:
+    """As `confirm`, with the recall check alone. `report.verdict` is None if the reference itself cannot recall."""
+    return _run(model, Options(**options), perplexity=False, retrieval=True)
+
+
+def evaluate_semantic(model: str | Path, **options: Any) -> Report:
+    """As `confirm`, with the semantic cases alone. `data` may also be a CoNLL-U file, and no reference is needed."""
+    chosen = Options(**options)
+    if (chosen.reference, chosen.release) != (None, None):
+        raise StrataError("Semantic cases have no reference. Leave out --reference and --release.")
+    runner, device, destination = start(model, chosen)
+    report = run_semantic(model, chosen, runner, device)
+    if destination is not None:
+        write_results(destination, report)
+    return report
+
+
+def start(model: str | Path, options: Options) -> tuple[Runner, torch.device, Destination | None]:
+    processes, device = Processes.join(parse_device(options.device))
+    runner = Runner(open_store(options.store), processes, options.progress)
+    if options.out is None or not processes.is_main:
+        return runner, device, None
+    inputs = [model, options.reference, options.plan, options.data, options.release, options.key_map]
+    return runner, device, Destination(options.out, options.overwrite, [*inputs, runner.store.folder])
+
+
+def _run(model: str | Path, options: Options, perplexity: bool, retrieval: bool, semantic: bool = False) -> Report:
+    runner, device, destination = start(model, options)
+    processes = runner.processes
+    pair, windows, vocabulary, report, record, cases = prepare(model, options, processes, device, retrieval, semantic)
+    seed, probed = options.seed, options.retrieval_documents
+    processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
+    processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
+    processes.check_same("options", (perplexity, retrieval, seed, probed, options.kl_documents, options.cases))
+    pair.check_can_fail(windows)
+    runner.say_how_to_resume()
+
+    ppl = recall = None
+    if perplexity:
+        ppl = confirm_perplexity(
+            pair, windows, runner, margin=options.margin, kl_documents=options.kl_documents, seed=seed
+        )
+    if retrieval:
+        recall = confirm_retrieval(pair, windows, vocabulary, runner, documents=probed, seed=seed)
+    verdict, notes = judge(report.kv, ppl, recall), report.notes + recall_notes(recall)
+    if record and ppl and verdict:
+        checked = check_release(ppl, unigram_perplexity(windows), record, options.max_perplexity)
+        report, verdict = replace(report, release=checked), judge_import(verdict, ppl, checked)
+    report = replace(report, perplexity=ppl, retrieval=recall, verdict=verdict, notes=notes)
+    if cases is not None:
+        report, _ = add_semantic(report, pair.candidate.model, cases, runner, seed)
+    elif semantic and (options.release, options.semantic_examples) != (None, None):
+        skipped = SemanticResult(requested=options.cases, not_run="the model has no graph adapter")
+        report = replace(report, semantic=skipped)
+    if destination is not None:
+        write_results(destination, report)
+    return report

@@ -1,4 +1,4 @@
-"""The job behind `strata eval sparse-v`."""
+"""`strata eval sparse-v`: sweep the threshold of sparse V."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +12,10 @@ from strata.eval.runner import digest
 from strata.eval.sparse_v import TAUS, measure_threshold, prefixes, time_thresholds
 from strata.eval.statistics import MIN_DOCUMENTS
 from strata.kernels_strata import find_kernels
-from strata.workflows.confirmation import start
+from strata.workflows.confirm import prepare, start
 from strata.workflows.confirmation_options import Options
-from strata.workflows.finishing import write_results
-from strata.workflows.options import check_at_least
-from strata.workflows.preparation import prepare
+from strata.workflows.loading import check_at_least
+from strata.workflows.reporting import write_results
 
 _PLAIN_TORCH = (
     "The CPU kernels do not run here. Plain torch drops the same weights but reads every row, so gains no time."

@@ -1,4 +1,4 @@
-"""The job behind `strata verify`."""
+"""`strata verify`: check a checkpoint's files."""
 
 from pathlib import Path
 

@@ -1,17 +1,25 @@
-"""The defaults that jobs share, and the checks of their options."""
+"""What jobs open before the work: the model under its plan, a second text, the store."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
+from strata.convert.hashes import backbone_sha256, tensors_of, weights_sha256
 from strata.convert.plan import Plan, read_plan
-from strata.convert.source import Source, open_source
+from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.corpus import Data, DocumentSource
 from strata.errors_strata import StrataError
+from strata.eval.device import place
+from strata.eval.recall import ProbeGrid, ordinary_tokens
 from strata.eval.report import Report
 from strata.eval.runner import Store, default_store
+from strata.eval.scoring import Pair, StrataScorer
 from strata.eval.stored_report import read_report
+from strata.selection.audit import Shape
 from strata.workflows.compression_options import CompressionFlags
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
@@ -93,3 +101,44 @@ def training_hashes(source: Source) -> list[str] | None:
     """Of the documents or sentences that trained the source's adapter. None if its folder does not say."""
     report = stored_report(source)
     return report.adapter.document_hashes if report and report.adapter else None
+
+
+def set_shape(source: Source, context: int | None = None, window: int | None = None, sinks: int | None = None) -> Shape:
+    """Put this window and these sinks in the source's config. None stands for the default."""
+    set_default_window(source, context)
+    Plan.of(source.config).with_window(window, sinks).apply(source.config)
+    shape = Shape.of(source.config, source.choose_context(context))
+    ProbeGrid(shape.context, shape.local_window, shape.sink_tokens)  # refuses now what a recall probe would later
+    return shape
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    source: Source
+    shape: Shape
+    converted: Converted  # on its device, in the dtype that it is measured in
+    stored_dtype: torch.dtype
+    weights: str
+    backbone: list[str]
+    vocabulary: np.ndarray  # the ids for recall probes
+
+    @classmethod
+    def load(cls, source: Source, shape: Shape, device: torch.device, dtype: torch.dtype | None) -> "Subject":
+        vocabulary, converted = ordinary_tokens(source.tokenizer, source.config), load_converted(source, dtype)
+        model = converted.model
+        subject = cls(
+            source, shape, converted, model.dtype, weights_sha256(model), backbone_sha256(tensors_of(model)), vocabulary
+        )
+        place(model, device, dtype)
+        return subject
+
+    @property
+    def dense(self) -> StrataScorer:
+        return StrataScorer(self.converted.model, self.weights, dense=True)
+
+    def pair_under(self, plan: Plan) -> Pair:
+        """Give the model this plan, and hold it against its dense self."""
+        used = plan.selection.document_hashes if plan.selection else ()
+        return Pair.of(
+            self.converted.model.set_head_modes(plan.head_modes), weights=self.weights, selection_hashes=used
+        )

@@ -1,26 +1,22 @@
-"""The jobs behind `strata audit` and `strata select`."""
+"""`strata audit`: measure what each KV head is needed for."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from strata.convert.folder import FileDestination
-from strata.convert.plan import Plan
+from strata.convert.output import FileDestination
 from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.device import dtype_name, parse_device, parse_dtype
 from strata.eval.report import environment
 from strata.eval.runner import Processes, Runner, digest
 from strata.selection.ablate import Protocol, audit_exactly, describe_cost
-from strata.selection.audit import Audit, lower_triangle, read_audit
+from strata.selection.audit import Audit, lower_triangle
 from strata.selection.estimate import audit_length, audit_recall, estimate_fisher
-from strata.selection.select import select_plan
-from strata.workflows.finishing import describe_source
-from strata.workflows.notes import describe_documents
-from strata.workflows.options import open_store
-from strata.workflows.selection_options import EXACT_DOCUMENTS, AuditOptions, SelectOptions
-from strata.workflows.subject import Subject, set_shape
+from strata.workflows.loading import Subject, open_store, set_shape
+from strata.workflows.reporting import describe_documents, describe_source
+from strata.workflows.selection_options import EXACT_DOCUMENTS, AuditOptions
 
 
 def take_audit(
@@ -85,19 +81,3 @@ def audit(model: str | Path, out: str | Path | None = None, **options: Any) -> A
     if destination is not None:
         destination.write(result.to_dict(), indent=None)
     return result
-
-
-def select(audit: Audit | str | Path, out: str | Path | None = None, **options: Any) -> Plan:
-    """Choose the local heads from an audit, without the model. The keywords are the fields of `SelectOptions`.
-
-    Raises:
-        StrataError: On bad input, an impossible budget or conflicting constraints. `out` is not written then.
-    """
-    chosen = SelectOptions(**options)
-    destination = None if out is None else FileDestination(out, chosen.overwrite, [audit])
-    found = audit if isinstance(audit, Audit) else read_audit(audit)
-    seed = found.seed if chosen.seed is None else chosen.seed
-    plan = select_plan(found, chosen, chosen.count(found.shape), seed, chosen.exact)
-    if destination is not None:
-        destination.write(plan.to_dict())
-    return plan

@@ -1,4 +1,4 @@
-"""The job behind `strata push`."""
+"""`strata push`: verify a folder, and upload it."""
 
 from pathlib import Path
 

@@ -1,0 +1,279 @@
+"""`strata localize`: convert, audit, select, confirm, write.
+
+A campaign is one audit, selection and confirmation. Replications repeat it on text of their own.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strata.configuration_strata import GLOBAL
+from strata.convert.hashes import check_plan_weights, tensors_of
+from strata.convert.output import Destination
+from strata.convert.plan import Plan, Selection
+from strata.convert.source import Source, open_source
+from strata.corpus import Data, Window, WindowMaker, split_corpus
+from strata.errors_strata import StrataError
+from strata.eval.device import dtype_name, parse_device, parse_dtype
+from strata.eval.kv_size import KVResult, kv_size
+from strata.eval.perplexity import PerplexityResult, confirm_perplexity
+from strata.eval.recall import RetrievalResult, confirm_retrieval
+from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report, Verdict
+from strata.eval.runner import Runner
+from strata.eval.scoring import check_reads_packed
+from strata.eval.statistics import MIN_DOCUMENTS
+from strata.selection.audit import AUDIT_FILE, Audit, Shape, read_audit
+from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
+from strata.selection.search import Search, refine_plan
+from strata.selection.select import also_chosen_on, select_plan
+from strata.workflows.audit import take_audit
+from strata.workflows.loading import Subject, choose_plan, inherited_sections, open_store, other_part, set_shape
+from strata.workflows.reporting import (
+    adapter_notes,
+    campaign_notes,
+    describe_documents,
+    describe_source,
+    gather_credit,
+    judge,
+    provenance,
+    recall_notes,
+    text_notes,
+    write_folder,
+)
+from strata.workflows.selection_options import LocalizeOptions
+
+
+class Calibration(NamedTuple):
+    """One campaign's own documents. Each part is empty where it is not needed."""
+
+    auditing: Sequence[Window]  # the first few also center the keys
+    further: Sequence[Window]  # for a search or a refinement
+
+
+@dataclass(frozen=True, eq=False)
+class Texts:
+    confirmation: Sequence[Window]
+    calibration: list[Calibration]  # one for each campaign
+    calibration_data: Data
+    counts: dict[str, tuple[int, int]]  # for each purpose, the documents found and those asked for
+
+
+def share_texts(maker: WindowMaker, options: LocalizeOptions, centers_keys: bool) -> Texts:
+    """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
+    wanted = np.tile([options.calibration_documents, options.further_documents], options.replications + 1)
+    if options.audit is not None or not options.chooses_heads:
+        wanted[0] = min(wanted[0], CENTER_DOCUMENTS) if centers_keys else 0
+    least = np.minimum(wanted, np.tile([1, MIN_DOCUMENTS], options.replications + 1))
+    other = other_part(options.text, options.calibration_data, options.calibration_split, options.calibration_config)
+    confirmation, pool = split_corpus(
+        maker,
+        options.text,
+        other,
+        confirm=options.documents,
+        calibrate=int(wanted.sum()),
+        at_least=MIN_DOCUMENTS,
+        calibrate_at_least=int(least.sum()),
+    )
+    spare = np.cumsum([0, *(wanted - least)])
+    sizes = least + np.diff(spare * (len(pool) - least.sum()) // max(spare[-1], 1))
+    parts = [pool[start:end] for start, end in pairwise(accumulate(sizes.tolist(), initial=0))]
+    counts = {"confirm": (len(confirmation), options.documents), "calibrate": (len(pool), int(wanted.sum()))}
+    return Texts(confirmation, list(map(Calibration, parts[::2], parts[1::2])), other or options.text, counts)
+
+
+@dataclass(frozen=True, eq=False)
+class Campaign:
+    seed: int
+    audit: Audit | None  # None if the heads were given
+    plan: Plan
+    frontier: FrontierResult | None
+    kv: KVResult
+    perplexity: PerplexityResult
+    retrieval: RetrievalResult
+    verdict: Verdict
+
+
+def _record_centers(plan: Plan, subject: Subject, windows: Sequence[Window], seed: int) -> Plan:
+    """No confirmation may take the documents that centered the keys, even if the heads came with no record."""
+    if plan.selection is None:
+        share, context = float(np.mean(np.ravel(plan.head_modes) != GLOBAL)), subject.shape.context
+        record = Selection("heads as given", share, None, seed, context, subject.weights, [], subject.backbone)
+        plan = replace(plan, selection=record)
+    return also_chosen_on(plan, windows)
+
+
+def run_campaign(
+    number: int, subject: Subject, texts: Texts, given: Audit | Plan | None, options: LocalizeOptions, runner: Runner
+) -> Campaign:
+    """Leaves the model under the campaign's plan. The confirmation's text is not scored until that plan is final.
+
+    The model has its compression already. The audit leaves that out, and a search and the confirmation measure it.
+    """
+    seed, (auditing, further), frontier = options.seed + number, texts.calibration[number], None
+    config, centering = subject.source.config, auditing[:CENTER_DOCUMENTS]
+    if config.compression.is_packed:
+        config.key_centers = calibrate_centers(subject.dense, centering, runner)
+    if isinstance(given, Plan):
+        audit, plan = None, given
+    else:
+        audit = given or take_audit(subject, texts.calibration_data, auditing, runner, options.recall_probes, seed)
+        if options.max_ratio is not None:
+            goal = options.max_ratio, len(texts.confirmation)
+            search = Search(audit, options, subject.pair_under, further, subject.vocabulary, runner, seed, *goal)
+            plan, frontier = search.run()
+        elif further:
+            plan = refine_plan(audit, options, subject.dense, further, runner, seed)
+        else:
+            plan = select_plan(audit, options, options.count(subject.shape), seed)
+    plan = replace(plan, compression=config.compression, key_centers=config.key_centers)
+    if config.compression.is_packed:
+        plan = _record_centers(plan, subject, centering, seed)
+    pair, windows = subject.pair_under(plan), texts.confirmation
+    perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
+    retrieval = confirm_retrieval(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
+    kv = kv_size(config, subject.shape.context, subject.stored_dtype)
+    verdict = judge(kv, perplexity, retrieval)
+    assert verdict is not None
+    return Campaign(seed, audit, plan, frontier, kv, perplexity, retrieval, verdict)
+
+
+def compare_campaigns(campaigns: Sequence[Campaign]) -> ReplicationResult:
+    local = np.array([np.ravel(campaign.plan.head_modes) != GLOBAL for campaign in campaigns], dtype=int)
+    rows = [
+        CampaignResult(
+            seed=campaign.seed,
+            plan_sha256=campaign.plan.sha256,
+            local_heads=int(heads.sum()),
+            ratio=campaign.perplexity.ratio,
+            interval=campaign.perplexity.interval,
+            retained=campaign.retrieval.retained,
+            passed=campaign.verdict.passed,
+            reasons=campaign.verdict.reasons,
+        )
+        for campaign, heads in zip(campaigns, local, strict=True)
+    ]
+    return ReplicationResult(rows, (local @ local.T).tolist(), int(local.all(0).sum()))
+
+
+def _open(model: str | Path, audit: Audit | None, options: LocalizeOptions) -> tuple[Source, Shape]:
+    """An audit holds for one context, window and number of sinks, so it brings them along."""
+    source, given = open_source(model, options.revision), (options.context, options.window, options.sinks)
+    if audit is None:
+        return source, set_shape(source, *given)
+    audited = audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens
+    for flag, asked, own in zip(("--context", "--window", "--sinks"), given, audited, strict=True):
+        if asked not in (None, own):
+            raise StrataError(f"The audit was made with {flag} {own}, not {asked}. Leave out {flag}, or --audit.")
+    config, shape = source.config, audit.shape
+    if (config.num_hidden_layers, config.kv_heads) != (shape.layers, shape.kv_heads):
+        raise StrataError(
+            f"The audit was made for another model: it has {shape.layers} layers of {shape.kv_heads} KV heads, and "
+            f"{source.location} has {config.num_hidden_layers} of {config.kv_heads}."
+        )
+    return source, set_shape(source, *audited)
+
+
+def _give_heads(source: Source, options: LocalizeOptions) -> tuple[Plan, Shape]:
+    """The plan file's, or none."""
+    config = source.config
+    if options.plan is None:
+        plan = replace(Plan.of(config), head_modes=config.resolve_modes(None))
+    else:
+        plan = choose_plan(source, options.plan).with_window(options.window, options.sinks)
+    plan.apply(config)
+    return plan, set_shape(source, options.context, plan.local_window, plan.sink_tokens)
+
+
+def _records(campaigns: list[Campaign]) -> dict[str, bytes]:
+    """Each audit can serve another budget, and each replication's plan can be applied."""
+    files = {}
+    for number, campaign in enumerate(campaigns):
+        folder = f"replications/seed-{campaign.seed}/" if number else ""
+        if campaign.audit is not None:
+            files[folder + AUDIT_FILE] = json.dumps(campaign.audit.to_dict())
+        if number:
+            files[f"{folder}plan.json"] = json.dumps(campaign.plan.to_dict(), indent=2)
+    return {name: f"{text}\n".encode() for name, text in files.items()}
+
+
+def localize(model: str | Path, out: str | Path, **options: Any) -> Report:
+    """Make some KV heads of `model` local and compress its cache as asked, confirm that, and write it to `out`.
+
+    The keywords are the fields of `LocalizeOptions`; `data` and `calibration_data` may also be datasets or lists.
+    A failed verdict is no error: the folder is written, and `report.verdict.passed` is False.
+
+    Raises:
+        StrataError: On bad input. Nothing is written then.
+    """
+    chosen = LocalizeOptions(**options)
+    device, dtype = parse_device(chosen.device), parse_dtype(chosen.dtype)
+    runner = Runner(open_store(chosen.store), progress=chosen.progress)
+    inputs = [model, chosen.data, chosen.calibration_data, chosen.audit, chosen.plan, runner.store.folder]
+    destination = Destination(out, chosen.overwrite, inputs)
+
+    # Everything that can be refused without the weights comes before them.
+    audit = chosen.audit if chosen.audit is None or isinstance(chosen.audit, Audit) else read_audit(chosen.audit)
+    source, shape = _open(model, audit, chosen)
+    config, given = source.config, None
+    if chosen.chooses_heads:
+        (chosen.count if chosen.max_ratio is None else chosen.counts)(shape)
+    else:
+        given, shape = _give_heads(source, chosen)
+    chosen.compressed(Plan.of(config)).apply(config)
+    if given and not (given.has_local_heads or config.compression.is_lossy):
+        raise StrataError("No head is local and nothing is compressed, so there is nothing to confirm.")
+    check_reads_packed(config.layout.lag, shape.context)
+    record = given.selection if given else audit
+    maker = WindowMaker(source.tokenizer, shape.context, config.vocab_size, record.document_hashes if record else ())
+    texts = share_texts(maker, chosen, centers_keys=config.compression.is_packed)
+    notices, earlier = gather_credit(source), inherited_sections(source)
+    subject = Subject.load(source, shape, device, dtype)
+    if audit and set(audit.backbone_sha256).isdisjoint(subject.backbone):
+        raise StrataError(
+            f"The audit was made for other weights ({audit.weights_sha256[:12]}; this model's are "
+            f"{subject.weights[:12]}). Leave out --audit, or run `strata audit` on this model."
+        )
+    check_plan_weights(
+        chosen.plan, given.selection if given else None, subject.weights, tensors_of(subject.converted.model)
+    )
+
+    campaigns = [own := run_campaign(0, subject, texts, audit or given, chosen, runner)]
+    for number in range(1, chosen.replications + 1):
+        runner.say(f"Replication {number} of {chosen.replications}.")
+        campaigns.append(run_campaign(number, subject, texts, None, chosen, runner))
+    replication = compare_campaigns(campaigns) if chosen.replications else None
+    own.plan.apply(config)
+    network = subject.converted.model
+
+    read = {
+        "confirmation": describe_documents(chosen.text, texts.confirmation),
+        "calibration": own.audit.provenance.get("data", {}) if own.audit else {},
+        "passed_over": dict(maker.passed_over),
+    }
+    if config.compression.is_packed:
+        read["centers"] = describe_documents(texts.calibration_data, texts.calibration[0].auditing[:CENTER_DOCUMENTS])
+    if further := texts.calibration[0].further:
+        read["search" if own.frontier else "refinement"] = describe_documents(texts.calibration_data, further)
+    report = Report(
+        kv=own.kv,
+        provenance=provenance(describe_source(source), subject.weights, own.plan, device)
+        | {"seed": chosen.seed, "dtype": dtype_name(network.dtype), "data": read},
+        perplexity=own.perplexity,
+        retrieval=own.retrieval,
+        verdict=own.verdict,
+        selection=own.plan.selection,
+        frontier=own.frontier,
+        replication=replication,
+        notes=text_notes(chosen.text, maker, texts.counts)
+        + recall_notes(own.retrieval)
+        + campaign_notes(own.frontier, replication)
+        + adapter_notes(config),
+        **earlier,
+    )
+    network.to("cpu", subject.stored_dtype)
+    return write_folder(destination, subject.converted, own.plan, report, notices | _records(campaigns))

@@ -1,0 +1,266 @@
+"""What a job reports: where its figures come from, how far they reach, the verdict, and the folder that holds them."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from strata.configuration_strata import StrataConfig
+from strata.convert.files import Files
+from strata.convert.output import Destination, write_json
+from strata.convert.plan import Plan
+from strata.convert.release import layout
+from strata.convert.release.importer import ImportResult
+from strata.convert.save import Credit, code_files, read_credit, read_notices, write_checkpoint, write_manifest
+from strata.convert.source import Converted, Source
+from strata.convert.verify import count_modes, verify_checkpoint
+from strata.corpus import Data, Window, WindowMaker
+from strata.errors_strata import StrataError, VerificationError
+from strata.eval.kv_size import KVResult
+from strata.eval.perplexity import PerplexityResult
+from strata.eval.recall import MIN_REFERENCE, RetrievalResult
+from strata.eval.release import ReleaseResult
+from strata.eval.report import FrontierResult, ReplicationResult, Report, Verdict, environment
+from strata.eval.semantic.confirmation import MIN_TYPED, SemanticResult
+from strata.model_card.card import render_card, render_page
+from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
+
+NO_ADAPTER = (
+    "The release's graph adapter is not imported, since its inner design is not published. `strata graph train` makes "
+    "one."
+)
+_REASONS = {"selection": "used to select the plan"}
+
+
+def describe_documents(data: Data, windows: Sequence[Window]) -> dict[str, Any]:
+    return {
+        "name": data.name,
+        "hub_id": data.hub_id,
+        "documents": len(windows),
+        "text_sha256": [window.text_sha256 for window in windows],
+        "tokens_sha256": [window.tokens_sha256 for window in windows],
+    }
+
+
+def text_notes(data: Data, maker: WindowMaker, counts: dict[str, tuple[int, int]]) -> list[str]:
+    """`counts` has, for each purpose, the documents found and those asked for."""
+    notes = []
+    if data.source is None:
+        notes.append(f"The verdict speaks only for {data.name}. Confirm on your own text with --data.")
+    notes += [
+        f"The text gave {found} of the {asked} documents asked for to {purpose}."
+        for purpose, (found, asked) in counts.items()
+        if found < asked
+    ]
+    if skipped := [f"{count} {_REASONS.get(reason, reason)}" for reason, count in maker.passed_over.items() if count]:
+        notes.append(f"Documents passed over: {', '.join(skipped)}.")
+    return notes
+
+
+def recall_notes(retrieval: RetrievalResult | None) -> list[str]:
+    if retrieval is None or retrieval.passed is not None:
+        return []
+    return [
+        f"The reference itself recalls less than {MIN_REFERENCE} of the repeated tokens, so recall gets no verdict."
+    ]
+
+
+def campaign_notes(frontier: FrontierResult | None, replication: ReplicationResult | None) -> list[str]:
+    notes = []
+    if frontier and not any(point.passed for point in frontier.points):
+        notes.append(f"No plan kept {frontier.max_ratio} and recall in the search, so this is the smallest one.")
+    if replication and (failed := sum(not campaign.passed for campaign in replication.campaigns[1:])):
+        notes.append(
+            f"{failed} of {len(replication.campaigns) - 1} replications failed. The verdict speaks for this folder's "
+            "plan alone."
+        )
+    return notes
+
+
+def adapter_notes(config: StrataConfig) -> list[str]:
+    """For a job that has changed the plan, and run no semantic case."""
+    if config.programs:
+        return ["The graph adapter was trained under another plan. `strata eval semantic` checks it under this one."]
+    return []
+
+
+def semantic_notes(result: SemanticResult, config: StrataConfig) -> list[str]:
+    notes = []
+    if result.cases < result.requested:
+        notes.append(f"The graphs gave {result.cases} of the {result.requested} semantic cases asked for.")
+    if result.passed and result.intervals["typed"][0] < MIN_TYPED:
+        notes.append(f"The typed share passes, but on {result.cases} cases its interval reaches below {MIN_TYPED}.")
+    if not result.passed and not config.tie_word_embeddings:
+        notes.append(
+            "This model's input and output embeddings are not tied. A read can name a token only as far as a linear "
+            "map links the two, and more training does not mend that."
+        )
+    return notes
+
+
+def import_notes(result: ImportResult, plan: Plan, unused_rows: list[str]) -> list[str]:
+    notes, counts = [NO_ADAPTER], tuple(count_modes(plan.head_modes).values())
+    if result.checkpoint == layout.EXPORT and counts != layout.COUNTS:
+        notes.append(
+            "The plan has {} GLOBAL, {} LOCAL and {} LOCAL_GRAPH heads, where the release's description has {}, {} and "
+            "{}.".format(*counts, *layout.COUNTS)
+        )
+    if result.comparison is None and result.checkpoint != layout.DENSE:
+        notes.append("The export was not compared with the dense checkpoint. --compare does that.")
+    if unused_rows:
+        notes.append(f"These rows of the key map fit no tensor: {', '.join(unused_rows)}.")
+    return [*notes, "Names and shapes cannot show that an import is right. `strata confirm --release` checks it."]
+
+
+def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: RetrievalResult | None) -> Verdict | None:
+    """Pass when no check fails. None when no check gave a verdict."""
+    if perplexity is None and (retrieval is None or retrieval.passed is None):
+        return None
+    reasons, advice = [], []
+    if perplexity is not None and not perplexity.passed:
+        reasons.append(
+            f"The perplexity interval ends at {perplexity.interval[1]:.5f}, not below the margin {perplexity.margin}."
+        )
+        if perplexity.ratio < perplexity.margin:
+            advice.append(f"A narrower interval: --documents {4 * perplexity.documents}.")
+    if retrieval is not None and retrieval.passed is False:
+        reasons.append(f"Only {retrieval.retained:.3f} of recall is retained, below {retrieval.threshold}.")
+    if not reasons:
+        return Verdict(True, [], [])
+    if kv.key_bits:
+        wider = "--key-bits 8" if kv.key_bits < 8 else "--value-bits 8" if kv.value_bits != 8 else None
+        advice += [f"More bits: localize with {wider}."] if wider else []
+        advice += [] if kv.keys_centered else ["Centered keys: localize with the same --plan and bits."]
+    if kv.sparse_v_threshold:
+        advice.append("A lower --sparse-v-threshold: `strata eval sparse-v` measures each.")
+    if not (local := kv.local_heads + kv.graph_heads):
+        return Verdict(False, reasons, advice)
+    if local > 1:
+        advice.append(f"Fewer local heads: localize with --fraction {local // 2 / (local + kv.global_heads):.3g}.")
+    if retrieval is not None and retrieval.passed is False and kv.global_heads:
+        advice.append("Guarding recall more: localize with --min-recall 0.99, and more --recall-probes.")
+    if perplexity is not None and not perplexity.passed and local > kv.global_heads > 0:
+        advice.append("A better choice of so many heads: localize with --refine-documents 64.")
+    if 4 * kv.local_window <= kv.context:
+        advice.append(f"A longer window: localize with --window {2 * kv.local_window}.")
+    if not kv.sink_tokens:
+        advice.append("Keeping the first tokens: localize with --sinks 4.")
+    advice.append("More calibration text, of the kind you confirm on: localize with --calibration-documents.")
+    return Verdict(False, reasons, advice)
+
+
+def judge_import(verdict: Verdict, perplexity: PerplexityResult, release: ReleaseResult) -> Verdict:
+    """The release's plan is known to be good, so here a failure points at the import."""
+    reasons = list(verdict.reasons)
+    if perplexity.reference >= release.ceiling:
+        reasons.append(
+            f"The dense checkpoint's perplexity is {perplexity.reference:.4g}, not below {release.ceiling:.4g}, so "
+            "its tensors or settings are probably misread, and the export's in the same way."
+        )
+    elif not release.plausible:
+        reasons.append("The dense checkpoint is clearly worse than the export, so it is probably misread.")
+    if release.matches_frozen is False:
+        reasons.append(f"The ratio {perplexity.ratio:.6f} lies outside the frozen interval.")
+    if release.passed and perplexity.ratio < perplexity.margin:
+        return verdict
+    advice = "Check each place and assumption that `strata convert --dry-run` prints, and correct it with --key-map."
+    return Verdict(False, reasons, [advice])
+
+
+def judge_semantic(verdict: Verdict | None, semantic: SemanticResult) -> Verdict:
+    """`verdict`, if other checks gave one, together with that of the semantic cases."""
+    verdict = verdict or Verdict(True, [], [])
+    if semantic.passed:
+        return verdict
+    advice = "An adapter for this plan and this kind of text: `strata graph train`, with more --training-examples."
+    return Verdict(False, verdict.reasons + semantic.failures, [*verdict.advice, advice])
+
+
+def describe_source(source: Source) -> dict[str, Any]:
+    return {"name": source.name, "commit": source.commit, "model_type": source.model_type}
+
+
+def provenance(
+    source: dict[str, Any], weights_sha256: str, plan: Plan, device: torch.device, processes: int = 1
+) -> dict[str, Any]:
+    hashes = {"weights_sha256": weights_sha256, "plan_sha256": plan.sha256}
+    return {"source": source, **hashes, **environment(device, processes)}
+
+
+def gather_credit(source: Source) -> dict[str, bytes]:
+    """Put the source's credit in its config, and return its licence files. Before the work, as it may need the Hub."""
+    hub_id = source.location if source.commit else None
+    read_credit(source.find_file, hub_id, Credit.of(source.config) if source.is_strata else None).apply(source.config)
+    return read_notices(source.find_file)
+
+
+def _with_confirmation(report: Report, confirmation: Report) -> Report:
+    """A card shows only what was measured on these very weights, under this very plan."""
+    for part in ("weights", "plan"):
+        if confirmation.provenance.get(f"{part}_sha256") != report.provenance[f"{part}_sha256"]:
+            raise StrataError(
+                f"The --report was measured with other {part} than this folder would have, so nothing was written. "
+                "Give the same --plan, --window, --sinks, compression and --dtype, or confirm again."
+            )
+    return replace(
+        confirmation,
+        provenance=confirmation.provenance | {"source": report.provenance["source"]},
+        conversion=report.conversion,
+        imported=report.imported,
+        adapter=report.adapter or confirmation.adapter,
+        notes=list(dict.fromkeys(report.notes + confirmation.notes)),
+    )
+
+
+def finish(
+    folder: Path,
+    config: StrataConfig,
+    plan: Plan,
+    report: Report,
+    extras: Mapping[str, bytes],
+    confirmation: Report | None = None,
+) -> Report:
+    """Add to a written checkpoint all else that a finished folder holds, and the files `extras`.
+
+    Returns the report as stored.
+    """
+    if confirmation is not None:
+        report = _with_confirmation(report, confirmation)
+    for path in code_files():
+        shutil.copyfile(path, folder / path.name)
+    for name, content in extras.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    write_json(folder / "plan.json", plan.to_dict())
+    write_json(folder / "report.json", report.to_dict())
+    draw_head_map(plan.head_modes, folder)
+    draw_frontier(report, folder)
+    render_card(report, config, sorted(path.name for path in folder.iterdir())).save(folder / "README.md")
+    if failures := verify_checkpoint(Files.find(folder), hashes=False).failures:
+        raise VerificationError(f"Nothing was written, since {failures[0].file} {failures[0].problem}.")
+    write_manifest(folder)
+    return report
+
+
+def write_folder(
+    destination: Destination,
+    converted: Converted,
+    plan: Plan,
+    report: Report,
+    extras: Mapping[str, bytes],
+    confirmation: Report | None = None,
+) -> Report:
+    """Write everything or nothing. Returns the report as stored, with the check of the written weights."""
+    with destination.staged() as folder:
+        report = replace(report, conversion=write_checkpoint(converted, folder))
+        return finish(folder, converted.model.config, plan, report, extras, confirmation)
+
+
+def write_results(destination: Destination, report: Report) -> None:
+    """Write a confirmation's report, plots and summary, or nothing."""
+    with destination.staged() as folder:
+        write_json(folder / "report.json", report.to_dict())
+        (folder / "summary.md").write_text(render_page(report, draw_plots(report, folder)), encoding="utf-8")
