@@ -8,7 +8,8 @@ import typer
 
 import strata
 from strata.cli import common
-from strata.selection.ablate import RELEASE_POOL, RELEASE_TRIPLES, SUFFICIENT
+from strata.defaults import RELEASE_POOL, RELEASE_TRIPLES
+from strata.selection.ablate import SUFFICIENT
 from strata.selection.audit import Audit
 from strata.workflows.selection_options import AUDIT_DOCUMENTS, EXACT_DOCUMENTS, RECALL_PROBES
 

@@ -8,10 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from strata.cli import common
-from strata.eval.perplexity import KL_DOCUMENTS
+from strata.defaults import DEFAULT_CASES, DEFAULT_MARGIN, KL_DOCUMENTS
 from strata.eval.report import Report
-from strata.eval.semantic.confirmation import DEFAULT_CASES
-from strata.eval.statistics import DEFAULT_MARGIN
 from strata.workflows.confirmation_options import DEFAULT_DOCUMENTS
 
 

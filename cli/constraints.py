@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strata.selection.select import DEFAULT_FRACTION, DEFAULT_MIN_RECALL
+from strata.defaults import DEFAULT_FRACTION, DEFAULT_MIN_RECALL
 
 
 def option(help_text: str, default: str | bool = True) -> Any:

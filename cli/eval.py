@@ -7,7 +7,7 @@ import typer
 import strata
 from strata.cli import common
 from strata.cli.confirming import confirming_command
-from strata.eval.statistics import MIN_DOCUMENTS
+from strata.defaults import MIN_DOCUMENTS
 
 
 def _sweep_flags(

@@ -6,9 +6,7 @@ import typer
 
 import strata
 from strata.cli import common
-from strata.eval.semantic.confirmation import DEFAULT_CASES
-from strata.eval.statistics import DEFAULT_MARGIN
-from strata.graph_training.train import TRAINING_CASES
+from strata.defaults import DEFAULT_CASES, DEFAULT_MARGIN, TRAINING_CASES
 
 app = typer.Typer(help="Heads that read a predicate graph.", no_args_is_help=True)
 

@@ -7,8 +7,7 @@ import typer
 
 import strata
 from strata.cli import common, constraints
-from strata.eval.statistics import DEFAULT_MARGIN
-from strata.selection.solve import DEFAULT_POOL, DEFAULT_TIME_LIMIT
+from strata.defaults import DEFAULT_MARGIN, DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.workflows.selection_options import AUDIT_DOCUMENTS, RECALL_PROBES, SEARCH_DOCUMENTS
 
 

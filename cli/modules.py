@@ -7,7 +7,7 @@ import typer
 
 import strata
 from strata.cli import common
-from strata.functional_modules.invariance import MAX_EXPONENT, SPLIT_ATOMS
+from strata.defaults import MAX_EXPONENT, SPLIT_ATOMS
 from strata.model_card.summary import module_rows
 from strata.workflows.modules_options import NEURON_CONTEXT
 from strata.workflows.modules_options import ModulesOptions as Default

@@ -8,9 +8,9 @@ import typer
 import strata
 from strata.cli import common, constraints
 from strata.convert.verify import count_modes
+from strata.defaults import DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.model_card.summary import selection_rows
 from strata.selection.audit import read_audit
-from strata.selection.solve import DEFAULT_POOL, DEFAULT_TIME_LIMIT
 
 
 def select(

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from strata.corpus import Window
+from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS
 from strata.eval.runner import Runner, Store, naming
 from strata.eval.scoring import LOGIT_BLOCK, Pair, Scorer, label_losses, log_probabilities
-from strata.eval.statistics import DEFAULT_MARGIN, Perplexities, compare_perplexity
+from strata.eval.statistics import Perplexities, compare_perplexity
 
 BANDS = 8
-KL_DOCUMENTS = 8
 UNLABELLED = "unlabelled"
 
 

@@ -11,10 +11,11 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from strata.corpus import Window, tokens_sha256
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, Store, naming
 from strata.eval.scoring import Pair, Scorer
-from strata.eval.statistics import MIN_DOCUMENTS, ratio_of_sums
+from strata.eval.statistics import ratio_of_sums
 
 DISTANCES = 5
 _SHORTEST_RUN, _LONGEST_RUN = 4, 32

@@ -15,9 +15,9 @@ from strata.convert.hashes import weights_sha256
 from strata.convert.plan import LOSSY_KEYS, Plan
 from strata.convert.save import CREDIT_KEY
 from strata.corpus import Window
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.runner import digest
-from strata.eval.statistics import MIN_DOCUMENTS
 from strata.kernels_strata import find_kernels
 from strata.step_strata import at_least_float32
 

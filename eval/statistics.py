@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 
-MIN_DOCUMENTS = 8
 RESAMPLES = 10_000
 CONFIDENCE = 0.95
-DEFAULT_MARGIN = 1.03
 _EXPAND_BELOW = 30
 _DRAWS_AT_ONCE = 2**20
 

@@ -9,14 +9,12 @@ import numpy as np
 import torch
 
 from strata.corpus import Window
+from strata.defaults import RANDOM_SETS
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, label_losses, log_probabilities
 from strata.eval.statistics import ratio_of_sums
 from strata.functional_modules.measure import LOCAL_GATE, Atoms, localized
 from strata.selection.estimate import LayerCall, audit_key, frozen, layer_calls
-
-CAUSAL_DOCUMENTS = 16
-RANDOM_SETS = 2
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from scipy import linalg, sparse, stats
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import ArpackError, eigsh
 
+from strata import defaults
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.statistics import MIN_DOCUMENTS
 
 NORMALIZATIONS = ("cosine", "dice")
 _LANCZOS_FROM = 512  # atoms. Below this a dense solver is as fast.
@@ -159,16 +160,16 @@ def cluster(affinity: np.ndarray, count: int, starts: int, rng: np.random.Genera
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    normalization: str | None = "cosine"
-    collinear: float | None = 0.9999  # atoms with at least this absolute cosine are one. None merges nothing.
-    min_clusters: int = 2
-    max_clusters: int = 32
-    starts: int = 5
-    bootstraps: int = 12
-    together: float = 0.8  # the share of bootstraps that links two atoms
-    min_size: int = 2
-    max_share: float = 0.5  # of the atoms that were clustered
-    significance: float = 0.05  # the chance that noise alone gives any module. 1 leaves the test out.
+    normalization: str | None = defaults.NORMALIZATION
+    collinear: float | None = defaults.COLLINEAR  # atoms with at least this absolute cosine are one. None merges none.
+    min_clusters: int = defaults.MIN_CLUSTERS
+    max_clusters: int = defaults.MAX_CLUSTERS
+    starts: int = defaults.STARTS
+    bootstraps: int = defaults.BOOTSTRAPS
+    together: float = defaults.TOGETHER  # the share of bootstraps that links two atoms
+    min_size: int = defaults.MIN_SIZE
+    max_share: float = defaults.MAX_SHARE  # of the atoms that were clustered
+    significance: float = defaults.SIGNIFICANCE  # the chance that noise alone gives any module. 1 leaves the test out.
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from strata.defaults import MAX_EXPONENT, SPLIT_ATOMS
 from strata.errors_strata import VerificationError
 from strata.eval.progress import waiting
 from strata.eval.runner import Runner
@@ -25,8 +26,6 @@ WEIGHTS, ACTIVATIONS, GRAM = "weights", "activations", "gram"
 _HOMOGENEOUS = {"relu", "leaky_relu", "linear"}  # f(s x) = s f(x) for s > 0
 _CHECKED_TOKENS = 128
 
-SPLIT_ATOMS = 32
-MAX_EXPONENT = 3
 # Joined with the seed. The bootstraps' streams have two numbers, so these have three.
 _SCALES, _SPLITS = (0, 1), (0, 2)
 

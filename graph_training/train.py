@@ -28,7 +28,6 @@ _SILENT = 4  # scoped tokens that are kept for each case, of those where no answ
 _MOST_TOKENS = 2**15
 _RIDGE = 1e-4  # of the mean variance
 
-TRAINING_CASES = 4000
 GATE_STEPS, JOINT_STEPS = 1500, 100
 _BATCH = 64
 _GATE_RATE, _JOINT_RATE = 3e-3, 1e-2  # the second is relative to the size of each weight

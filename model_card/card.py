@@ -11,11 +11,12 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.release.layout import RELEASE_ID
 from strata.convert.save import NOTICES, Credit
 from strata.convert.tokenizer import FAST_FOLDER
+from strata.defaults import MIN_DOCUMENTS
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.semantic.wording import role_words
-from strata.eval.statistics import MIN_DOCUMENTS, Perplexities
+from strata.eval.statistics import Perplexities
 from strata.model_card.escaping import one_line, plain
 from strata.model_card.plots import FRONTIER_PLOT, HEAD_MAP
 from strata.model_card.summary import (

@@ -12,13 +12,13 @@ import torch
 from scipy import stats
 
 from strata.corpus import Window
+from strata.defaults import RELEASE_POOL, RELEASE_TRIPLES
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import StrataScorer, log_probabilities
 from strata.modeling_strata import StrataForCausalLM
 from strata.selection.estimate import audit_key, audit_length, estimate_fisher, frozen, layer_calls
 
-RELEASE_POOL, RELEASE_TRIPLES = 118, 128
 SUFFICIENT = 0.1  # pairs suffice if they predict nine triples in ten within this share
 _SETS_A_JOB = 8  # what a kill can lose
 

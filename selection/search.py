@@ -15,12 +15,13 @@ from scipy import stats
 
 from strata.convert.plan import Plan
 from strata.corpus import Window
+from strata.defaults import MIN_DOCUMENTS
 from strata.eval.perplexity import PerplexityResult, confirm_perplexity
 from strata.eval.recall import MIN_RETAINED, SEARCHING, confirm_retrieval
 from strata.eval.report import FrontierPoint, FrontierResult
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import Pair, StrataScorer
-from strata.eval.statistics import CONFIDENCE, MIN_DOCUMENTS
+from strata.eval.statistics import CONFIDENCE
 from strata.selection.audit import Audit
 from strata.selection.estimate import audit_key, check_finite, flip_gradients
 from strata.selection.select import Constraints, also_chosen_on, select_plan, solved_plan

@@ -10,22 +10,11 @@ import numpy as np
 from strata.configuration_strata import LOCAL, LOCAL_GRAPH, HeadModes
 from strata.convert.plan import Plan, Selection, SolverResult
 from strata.corpus import Window
+from strata.defaults import DEFAULT_FRACTION, DEFAULT_MIN_RECALL, DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.errors_strata import StrataError
 from strata.selection.audit import Audit, Shape
-from strata.selection.solve import (
-    DEFAULT_POOL,
-    DEFAULT_TIME_LIMIT,
-    ROUNDING,
-    Problem,
-    final_layer,
-    safest,
-    solve,
-    to_head_modes,
-)
+from strata.selection.solve import ROUNDING, Problem, final_layer, safest, solve, to_head_modes
 
-DEFAULT_FRACTION = 0.25
-# Above the 0.95 that a verdict needs, since this is held against an estimate.
-DEFAULT_MIN_RECALL = 0.97
 # The default stays this far below the best there is, which localizes the costliest heads for their tiny parts.
 _LEEWAY = 0.02
 

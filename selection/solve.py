@@ -16,14 +16,12 @@ import numpy as np
 from scipy import optimize, sparse
 
 from strata.configuration_strata import GLOBAL, LOCAL, HeadModes
+from strata.defaults import DEFAULT_POOL, DEFAULT_TIME_LIMIT
 
 ROUNDING = 1e-9  # of recall
 
 _PRICES = (1e-9, 1e4)  # of recall, as multiples of the cost of the plan that keeps most of it
 _HALVINGS = 12
-
-DEFAULT_POOL = 32
-DEFAULT_TIME_LIMIT = 60.0
 
 
 def to_head_modes(local: np.ndarray, layers: int) -> HeadModes:

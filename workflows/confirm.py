@@ -14,6 +14,7 @@ from strata.convert.plan import Plan
 from strata.convert.release.layout import DENSE
 from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import WindowMaker, Windows
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.kv_size import kv_size
@@ -25,7 +26,6 @@ from strata.eval.report import Report
 from strata.eval.runner import Processes, Runner, digest
 from strata.eval.scoring import Pair
 from strata.eval.semantic.confirmation import CaseSet, SemanticResult
-from strata.eval.statistics import MIN_DOCUMENTS
 from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.confirmation_options import Options
 from strata.workflows.loading import open_planned, open_store

@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 
 from strata.corpus import Data, DocumentSource
+from strata.defaults import DEFAULT_CASES, DEFAULT_MARGIN, KL_DOCUMENTS, MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.perplexity import KL_DOCUMENTS
-from strata.eval.semantic.confirmation import DEFAULT_CASES
-from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
+from strata.eval.statistics import check_margin
 from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.loading import check_at_least, check_seed
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from strata.configuration_strata import check_threshold
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
 from strata.eval.runner import digest
 from strata.eval.sparse_v import TAUS, measure_threshold, prefixes, time_thresholds
-from strata.eval.statistics import MIN_DOCUMENTS
 from strata.kernels_strata import find_kernels
 from strata.workflows.confirm import prepare, start
 from strata.workflows.confirmation_options import Options

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strata.corpus import DocumentSource
-from strata.graph_training.train import TRAINING_CASES
+from strata.defaults import TRAINING_CASES
 from strata.workflows.confirmation_options import SharedOptions
 from strata.workflows.loading import check_at_least
 

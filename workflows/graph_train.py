@@ -16,6 +16,7 @@ from strata.convert.plan import Plan, Selection
 from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, split_corpus
 from strata.corpus.treebank import count_roles, is_treebank
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.kv_size import kv_size
@@ -28,7 +29,6 @@ from strata.eval.scoring import Pair, StrataScorer
 from strata.eval.semantic.cases import TRAINING, Pack
 from strata.eval.semantic.confirmation import attribute, score_packs
 from strata.eval.semantic.wording import Program
-from strata.eval.statistics import MIN_DOCUMENTS
 from strata.graph_training.programs import by_query_head, choose_programs, parse_programs
 from strata.graph_training.train import GATE_STEPS, JOINT_STEPS, train_adapter, training_shapes
 from strata.selection.estimate import audit_length, estimate_fisher

@@ -18,6 +18,7 @@ from strata.convert.output import Destination
 from strata.convert.plan import Plan, Selection
 from strata.convert.source import Source, open_source
 from strata.corpus import Data, Window, WindowMaker, split_corpus
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype
 from strata.eval.kv_size import KVResult, kv_size
@@ -26,7 +27,6 @@ from strata.eval.recall import RetrievalResult, confirm_retrieval
 from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report, Verdict
 from strata.eval.runner import Runner
 from strata.eval.scoring import check_reads_packed
-from strata.eval.statistics import MIN_DOCUMENTS
 from strata.selection.audit import AUDIT_FILE, Audit, Shape, read_audit
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.search import Search, refine_plan

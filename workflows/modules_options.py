@@ -5,11 +5,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from strata.corpus import DocumentSource
+from strata.defaults import CAUSAL_DOCUMENTS, MAX_EXPONENT, MIN_DOCUMENTS, RANDOM_SETS, SPLIT_ATOMS
 from strata.errors_strata import StrataError
-from strata.eval.statistics import MIN_DOCUMENTS
-from strata.functional_modules.ablate import CAUSAL_DOCUMENTS, RANDOM_SETS
 from strata.functional_modules.cluster import NORMALIZATIONS, Settings
-from strata.functional_modules.invariance import MAX_EXPONENT, SPLIT_ATOMS
 from strata.functional_modules.measure import FISHER, HEADS, L2, LOCAL_GATE, NEURONS, OUTPUT_GATE
 from strata.workflows.confirmation_options import RunOptions
 from strata.workflows.loading import check_at_least

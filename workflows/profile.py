@@ -25,6 +25,7 @@ from strata.convert.source import (
     open_source,
     stock_twin,
 )
+from strata.defaults import DEFAULT_FRACTION
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.report import environment
@@ -34,7 +35,7 @@ from strata.eval.speed.report import Grid, Profile
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, make_variants
 from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
-from strata.selection.select import DEFAULT_FRACTION, local_head_count
+from strata.selection.select import local_head_count
 from strata.workflows.compression_options import CompressionFlags
 from strata.workflows.loading import check_at_least, check_seed, set_default_window
 

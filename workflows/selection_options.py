@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strata.corpus import DocumentSource
+from strata.defaults import DEFAULT_MARGIN, MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin
+from strata.eval.statistics import check_margin
 from strata.selection.audit import Audit
 from strata.selection.select import Constraints
 from strata.workflows.compression_options import CompressionFlags

@@ -22,7 +22,6 @@ MIN_TYPED = 0.99
 MAX_WRONG = 0.01
 _TYPED, _OFF = CONTROLS.index("typed"), CONTROLS.index("graph_off")
 
-DEFAULT_CASES = 2000
 CASES_PER_WINDOW = 250
 _SIDE_SHARE = 4  # the rows beside the verdict's get a quarter as many cases
 _STREAM = 14

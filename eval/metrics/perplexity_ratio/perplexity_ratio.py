@@ -6,8 +6,9 @@ from typing import Any
 import datasets
 import evaluate
 
+from strata.defaults import DEFAULT_MARGIN, MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.statistics import DEFAULT_MARGIN, MIN_DOCUMENTS, check_margin, compare_perplexity
+from strata.eval.statistics import check_margin, compare_perplexity
 
 _INPUTS = """
 Args:

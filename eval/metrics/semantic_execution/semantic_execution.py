@@ -6,7 +6,8 @@ from typing import Any
 import datasets
 import evaluate
 
-from strata.eval.semantic.confirmation import DEFAULT_CASES, confirm_on_texts
+from strata.defaults import DEFAULT_CASES
+from strata.eval.semantic.confirmation import confirm_on_texts
 from strata.eval.texts import choose_model
 
 _INPUTS = """

@@ -1,0 +1,33 @@
+"""The defaults that both an option and the library below it need. They stand apart so that help loads no torch."""
+
+# Confirming
+MIN_DOCUMENTS = 8  # for an interval, and so for a verdict
+DEFAULT_MARGIN = 1.03
+KL_DOCUMENTS = 8
+DEFAULT_CASES = 2000
+
+# Choosing heads
+DEFAULT_FRACTION = 0.25
+# Above the 0.95 that a verdict needs, since this is held against an estimate.
+DEFAULT_MIN_RECALL = 0.97
+DEFAULT_POOL = 32
+DEFAULT_TIME_LIMIT = 60.0
+RELEASE_POOL, RELEASE_TRIPLES = 118, 128
+
+# Training a graph adapter
+TRAINING_CASES = 4000
+
+# Functional modules
+NORMALIZATION = "cosine"
+COLLINEAR = 0.9999
+MIN_CLUSTERS, MAX_CLUSTERS = 2, 32
+STARTS = 5
+BOOTSTRAPS = 12
+TOGETHER = 0.8
+MIN_SIZE = 2
+MAX_SHARE = 0.5
+SIGNIFICANCE = 0.05
+SPLIT_ATOMS = 32
+MAX_EXPONENT = 3
+CAUSAL_DOCUMENTS = 16
+RANDOM_SETS = 2
