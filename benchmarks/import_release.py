@@ -36,9 +36,9 @@ def generate(release: Path, dtype: str) -> None:
     import sentencepiece
     import torch
 
-    from strata.convert.files import Files, file_sha256
+    from strata.convert.formats import Files, file_sha256
     from strata.convert.release import layout
-    from strata.corpus.builtin import builtin_texts
+    from strata.corpus.documents import builtin_texts
 
     def normal(*shape: int) -> torch.Tensor:
         return (0.02 * torch.randn(*shape)).to(getattr(torch, dtype))

@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from strata.configuration_strata import GLOBAL, Compression, HeadModes, StrataConfig, check_window, read_centers
-from strata.convert.files import read_json
-from strata.convert.records import build_record
-from strata.convert.versions import check_format
+from strata.convert.formats import MAX_PLAN_SIZE, build_record, check_format, read_json
 from strata.errors_strata import StrataError
 
 PLAN_FORMAT = "strata-plan"
@@ -97,7 +95,7 @@ class Plan:
 
 def read_plan(path: Path, config: StrataConfig) -> Plan:
     """Read a plan for the model of `config`, whose own settings stand where the file gives none."""
-    content = read_json(path)
+    content = read_json(path, MAX_PLAN_SIZE, "a plan")
     try:
         return _parse_plan({"head_modes": content} if isinstance(content, list) else content, config)
     except StrataError as error:

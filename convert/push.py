@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, co
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from strata.convert.files import Files
+from strata.convert.formats import Files
 from strata.convert.hub import LOG_IN, using_hub
 from strata.errors_strata import StrataError
 

@@ -16,13 +16,12 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from strata.configuration_strata import StrataConfig
 from strata.convert.families import Shape
-from strata.convert.files import Files, file_sha256, read_json
+from strata.convert.formats import Files, check_format, file_sha256, read_json
 from strata.convert.output import write_json
 from strata.convert.source import Agreement, Converted, check_logits
 from strata.convert.tokenizer import write_fast
-from strata.convert.versions import check_format
 from strata.corpus.documents import HUB_ID
-from strata.corpus.textfile import open_text
+from strata.corpus.readers import open_text
 from strata.errors_strata import StrataError, VerificationError
 from strata.modeling_strata import StrataForCausalLM
 from strata.tokenization_strata import StrataTokenizer

@@ -25,7 +25,7 @@ from transformers.utils import cached_file
 
 from strata.configuration_strata import StrataConfig
 from strata.convert.families import FAMILIES, as_stock, convert_config, convert_tensors
-from strata.convert.files import expand, is_folder, read_json
+from strata.convert.formats import expand, is_folder, read_json
 from strata.convert.hub import using_hub
 from strata.errors_strata import StrataError, VerificationError
 from strata.modeling_strata import StrataForCausalLM

@@ -12,7 +12,7 @@ import torch
 
 from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, Compression, HeadModes, StrataConfig
 from strata.convert.families import EMBEDDING, FAMILIES, LM_HEAD, Shape, convert_tensors, expected_shapes
-from strata.convert.files import Files, file_sha256, read_json
+from strata.convert.formats import Files, file_sha256, read_json
 from strata.convert.hub import HubError
 from strata.convert.plan import LOSSY_KEYS, Plan, read_plan
 from strata.convert.save import INDEX, MANIFEST, WEIGHTS, code_files, read_header, read_manifest

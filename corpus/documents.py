@@ -1,19 +1,20 @@
-"""Where documents come from, and which reader each source gets."""
+"""From a source to documents: which files are read, and which column of a record is the text."""
 
 import os
 import re
+import reprlib
+import sysconfig
+import tokenize
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from strata.corpus import arrow
-from strata.corpus.builtin import builtin_texts
-from strata.corpus.csvfile import read_csv
-from strata.corpus.jsonfile import read_json
-from strata.corpus.records import Document, Records, column_records, to_documents
-from strata.corpus.textfile import read_plain
-from strata.corpus.tokenfile import read_token_ids
+import numpy as np
+
+from strata.corpus import readers
+from strata.corpus.readers import Note, Records, explained, is_conversation, matching, normal
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
 
@@ -22,9 +23,24 @@ DocumentSource = str | os.PathLike[str] | Iterable[Any] | None
 
 _JSON, _CSV, _IDS, _PLAIN = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".npz", ".npy"), (".txt", ".md")
 _FORMATS = (*_JSON, *_CSV, ".parquet", *_IDS, *_PLAIN)
-_SUPPORTED = f"Give a {', '.join(_FORMATS)} file (also gzipped), a folder of such files, or a dataset."
+_SUPPORTED = f"Give a {', '.join(_FORMATS)} file (also compressed), a folder of such files, or a dataset."
 _SAMPLE_BY = ("line", "paragraph", "document")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+_SAMPLE_RECORDS, _SAMPLE_SIZE = 100, 500_000  # what the text's column is judged on: whichever is reached first
+_SPELLED_IDS = re.compile(r"\s*+((tensor\()?\[[-\d\s,.]*+\]\)?|\d++([\s,;]++\d++){3,}+)\s*+")  # as CSV holds a list
+_IDENTIFIER = re.compile(r"(?=\D*\d)[\w.:/#+-]{1,100}|https?://\S+", re.ASCII)  # also a count or a date
+
+# Not the standard library, the topics over again, or tables that are nearly the same from file to file.
+_SKIPPED_FOLDERS = {"site-packages", "dist-packages", "pydoc_data", "encodings", "test", "tests", "idle_test"}
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    origin: str  # where a message can point the user to
+    content: str | np.ndarray  # text, or token ids
+    language: str | None = None
+    masked: bool = False  # an attention mask has said which ids are real
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +61,9 @@ class Data:
         return Path(self.source).expanduser() if isinstance(self.source, str | os.PathLike) else None
 
     @property
-    def _is_hub_id(self) -> bool:
-        path = Path(self.source) if isinstance(self.source, str) and HUB_ID.fullmatch(self.source) else None
-        return path is not None and not path.exists() and _format(path) not in _FORMATS and not is_treebank(path)
-
-    @property
     def hub_id(self) -> str | None:
-        return str(self.source) if self._is_hub_id else None
+        path = Path(self.source) if isinstance(self.source, str) and HUB_ID.fullmatch(self.source) else None
+        return None if not path or path.exists() or _format(path) in _FORMATS or is_treebank(path) else str(self.source)
 
     @property
     def name(self) -> str:
@@ -59,9 +71,9 @@ class Data:
         if self.source is None:
             return "Python's built-in documentation and sources"
         if self._path is not None:
-            name = str(self.source) if self._is_hub_id else Path(os.path.abspath(self._path)).name
+            name = self.hub_id or Path(os.path.abspath(self._path)).name
         else:
-            name = "a dataset given in Python" if arrow.is_dataset(self.source) else "texts given in Python"
+            name = "a dataset given in Python" if _is_dataset(self.source) else "texts given in Python"
         details = ", ".join(part for part in (self.config, self.split, self.revision) if part)
         return f"{name} ({details})" if details else name
 
@@ -72,40 +84,52 @@ class Data:
             return ""
         return f" {self.name} was read as one document for each {self.sample_by or 'line'}; --sample-by changes that."
 
-    def documents(self) -> Iterator[Document]:
-        """Documents in their stored order, read as they are asked for."""
+    def documents(self, note: Note = readers.warn) -> Iterator[Document]:
+        """Documents in their stored order, read as they are asked for. `note` is told what was guessed or left out."""
         if self.sample_by not in (None, *_SAMPLE_BY):
             raise StrataError(f"--sample-by must be one of {', '.join(_SAMPLE_BY)}; got {self.sample_by!r}.")
-        if self._is_hub_id:
-            return self._from(arrow.read_hub(str(self.source), self.config, self.split, self.revision, self.streaming))
-        if self.config is not None or self.revision is not None:
+        path = self._path
+        if self.hub_id:
+            records = readers.read_hub(self.hub_id, self.config, self.split, self.revision, self.streaming)
+        elif self.config is not None or self.revision is not None:
             raise StrataError(f"A dataset's config and revision apply to a Hub id, which {self.name} is not.")
-        if self._path is not None and arrow.is_saved_dataset(self._path):
-            return self._from(arrow.read_saved(self._path, self.split))
-        if arrow.is_dataset(self.source):
-            return self._from(arrow.dataset_records(self.source, "the dataset", self.split))
-        if self.split is not None:
+        elif path is not None and _is_saved_dataset(path):
+            records = readers.read_saved(path, self.split)
+        elif _is_dataset(self.source):
+            records = readers.dataset_records(self.source, "the dataset", self.split)
+        elif self.split is not None:
             raise StrataError(f"A split applies to a dataset, which {self.name} is not. Give the split's own file.")
-        if self.source is None:
-            return self._from(builtin_texts())
-        if isinstance(self.source, str | os.PathLike):
-            path = Path(self.source).expanduser()
+        elif path is not None:
             sample_by = self.sample_by or ("document" if path.is_dir() else "line")
-            return (document for file in _files(path) for document in self._read_file(file, sample_by))
-        return self._from(_given_records(self.source))
+            return (document for file in _files(path, note) for document in self._read_file(file, sample_by, note))
+        elif self.source is None:
+            return (Document(*named) for named in builtin_texts())
+        else:
+            records = _given_records(self.source)
+        return _to_documents(records, self.text_column, self.language_column, note)
 
-    def _from(self, records: Records) -> Iterator[Document]:
-        return to_documents(records, self.text_column, self.language_column)
-
-    def _read_file(self, path: Path, sample_by: str) -> Iterator[Document]:
-        kind = _format(path)
+    def _read_file(self, path: Path, sample_by: str, note: Note) -> Iterator[Document]:
+        column, language, kind = self.text_column, self.language_column, _format(path)
         if kind in _IDS:
-            return read_token_ids(path, self.text_column, self.language_column)
-        if kind in _JSON:
-            return self._from(read_json(path, self.text_column))
-        if kind in _CSV:
-            return self._from(read_csv(path, self.text_column))
-        return self._from(read_plain(path, sample_by) if kind in _PLAIN else arrow.read_parquet(path))
+            records, column = readers.read_arrays(path, column), "input_ids"
+        elif kind in _PLAIN:
+            records = ((origin, {"text": text}) for origin, text in readers.read_plain(path, sample_by, note))
+            column, language = column and "text", None
+        elif kind == ".parquet":
+            records = readers.read_parquet(path)
+        else:
+            records = (readers.read_json_records if kind in _JSON else readers.read_csv)(path, column, note)
+        return _to_documents(records, column, language, note)
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    names = [["dataset_dict.json"], ["dataset_info.json", "state.json"]]
+    return any(all((folder / name).is_file() for name in group) for group in names)
+
+
+def _is_dataset(source: object) -> bool:
+    """Without importing `datasets`, which a list of strings does not need."""
+    return any(kind.__module__.startswith("datasets.") and "Dataset" in kind.__name__ for kind in type(source).__mro__)
 
 
 def _given_records(source: Any) -> Records:
@@ -113,15 +137,23 @@ def _given_records(source: Any) -> Records:
     if hasattr(source, "columns"):
         source = source.astype(object).where(source.notna(), None).to_dict("list")
     if isinstance(source, Mapping):
-        return column_records(source, "the table")
+        return readers.column_records(source, "the table")
     return ((f"document {number}", record) for number, record in enumerate(source, 1))
 
 
 def _format(path: Path) -> str:
-    return Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
+    return Path(readers.COMPRESSED.sub("", path.name.lower())).suffix
 
 
-def _files(path: Path) -> list[Path]:
+def _entries(folder: Path) -> Iterator[Path]:
+    """Everything below the folder, in name order. A hidden or linked folder stands for what it holds."""
+    with explained(f"{folder} cannot be read"):
+        for path in sorted(folder.iterdir()):
+            is_entered = path.is_dir() and not path.is_symlink() and not path.name.startswith(".")
+            yield from _entries(path) if is_entered else [path]
+
+
+def _files(path: Path, note: Note) -> list[Path]:
     if not path.exists():
         raise StrataError(f"{path} does not exist. {_SUPPORTED}")
     if is_treebank(path):
@@ -130,15 +162,161 @@ def _files(path: Path) -> list[Path]:
         if _format(path) not in _FORMATS:
             raise StrataError(f"{path} is not in a format that can be read. {_SUPPORTED}")
         return [path]
-    files = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file()
-        and _format(file) in _FORMATS
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
+    entries, files, skipped = list(_entries(path)), [], dict[str, list[str]]()
+    tables = {file.parent for file in entries if _format(file) in set(_FORMATS) - set(_PLAIN) and file.name[0] != "."}
+    for file in entries:
+        is_card = file.name.lower().split(".")[0] in ("readme", "license", "licence", "dataset_infos")
+        reasons = {
+            "hidden": file.name.startswith("."),
+            "links that are not followed": not file.is_file(),
+            "in no format that can be read": _format(file) not in _FORMATS,
+            "taken to describe the tables": is_card and bool(tables) and file.parent in {path, *tables},
+        }
+        if reason := next((reason for reason, holds in reasons.items() if holds), None):
+            skipped.setdefault(reason, []).append(file.relative_to(path).as_posix())
+        else:
+            files.append(file)
+    for reason, names in skipped.items():
+        note(f"Left out of the folder, as {reason}: {', '.join(map(repr, names[:5]))} ({len(names)} in all).")
     if not files:
         raise StrataError(f"{path} holds no documents. {_SUPPORTED}")
-    if any(_format(file) not in _PLAIN for file in files):  # these describe the tables beside them
-        return [file for file in files if file.stem.lower() not in ("readme", "license", "dataset_infos")]
     return files
+
+
+def _sample(records: Records) -> list[tuple[str, Any]]:
+    sample, size = [], 0
+    for origin, record in records:
+        sample.append((origin, record))
+        values = record.values() if isinstance(record, Mapping) else [record]
+        size += sum(len(value) for value in values if isinstance(value, str | list | np.ndarray))
+        if len(sample) == _SAMPLE_RECORDS or (size >= _SAMPLE_SIZE and len(sample) > 1):
+            break
+    return sample
+
+
+def _prose(value: Any) -> int:
+    """How many characters of words a value holds: as a string, or in a list of strings or of turns."""
+    if isinstance(value, str):
+        return len(value) * (any(map(str.isalpha, value)) and not _IDENTIFIER.fullmatch(value.strip()))
+    items = value if isinstance(value, list) else []
+    parts = chain.from_iterable(item.values() if isinstance(item, Mapping) else [item] for item in items)
+    return sum(_prose(part) for part in parts if isinstance(part, str))
+
+
+def _is_label(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, str) and bool(_IDENTIFIER.fullmatch(value.strip())))
+
+
+def _find_text(columns: dict[str, list[Any]]) -> list[str]:
+    """The columns with a known name, or else all that hold words and are not known to be something else."""
+    # Under a name like "tokens" or "article", there may be a count or an identifier.
+    names = [name for name, values in columns.items() if normal(name) == "text" or not all(map(_is_label, values))]
+    if found := matching(names, None, readers.TEXT_NAMES):
+        return found
+    sizes = {name: sum(map(_prose, columns[name])) for name in names if normal(name) not in readers.METADATA}
+    strings = [name for name, size in sizes.items() if size and isinstance(columns[name][0], str)]
+    most = max((sizes[name] for name in strings), default=0)  # a list of tags is no rival to a text
+    return [name for name in sizes if name in strings or sizes[name] > most or is_conversation(columns[name][0])]
+
+
+def _one(found: list[str], names: Iterable[str], origin: str, asked: str | None, role: str) -> str:
+    if len(found) == 1:
+        return found[0]
+    if found:
+        cause = f"has several columns that could hold the {role}, {found}"
+    else:
+        cause = f"has no column {f'for the {role}' if asked is None else repr(asked)}, only {list(names)}"
+    raise StrataError(f"{origin} {cause}. Name one with --{role}-column.")
+
+
+def _choose_column(sample: list[tuple[str, Any]], asked: str | None, note: Note) -> tuple[str | None, bool]:
+    """The text's column, and whether its strings spell out token ids."""
+    if not (rows := [(origin, record) for origin, record in sample if isinstance(record, Mapping)]):
+        return asked, False
+    columns: dict[str, list[Any]] = {}  # the values that are not blank
+    for _, record in rows:
+        for name, value in record.items():
+            is_blank = value is None or (isinstance(value, str) and not value.strip())
+            columns.setdefault(name, []).extend([] if is_blank else [value])
+    found = _find_text(columns) if asked is None else matching(columns, asked)
+    name = _one(found, columns, rows[0][0], asked, "text")
+    if asked is None and not matching([name], None, readers.TEXT_NAMES):
+        note(f"The column {name!r} is taken for the text, as the only one with words. --text-column names another.")
+    values = columns[name]
+    is_spelled = bool(values) and all(isinstance(value, str) and _SPELLED_IDS.fullmatch(value) for value in values)
+    if normal(name) != "text":
+        return name, is_spelled or (normal(name) in readers.ID_NAMES and not any(map(_prose, values)))
+    if is_spelled and asked is None:
+        raise StrataError(
+            f"{rows[0][0]}: the text is all numbers. If they are token ids, save them in a column `input_ids` or as "
+            ".npy. To score them as text, give --text-column text."
+        )
+    return name, False
+
+
+def _numbers(value: Any, origin: str) -> Any:
+    """The list of whole numbers that a string spells out."""
+    if not isinstance(value, str):
+        return value
+    with explained(f"{origin}: {value!r:.40} is not a whole list of whole numbers"):
+        return [int(number) for number in re.findall(r"[^\s,;()\[\]]+", value.replace("tensor", ""))]
+
+
+def _content(value: Any, origin: str) -> str | np.ndarray:
+    if value is None:
+        return ""
+    readers.check_size(len(value) if isinstance(value, str | list) else 0, origin)
+    if isinstance(value, str):
+        if half := re.search("[\ud800-\udfff]", value):
+            raise StrataError(f"{origin}: character {half.start()} is half of a surrogate pair. Repair it.")
+        return value
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return np.array(value)
+    if hasattr(value, "__array__") and (ids := np.asarray(value)).ndim == 1 and ids.dtype.kind in "iu":
+        return ids
+    if is_conversation(value):
+        raise StrataError(f"{origin} holds a conversation. Save it as `text`, with `tokenizer.apply_chat_template`.")
+    raise StrataError(f"{origin}: the text must be a string or a list of token ids, not {reprlib.repr(value):.60}.")
+
+
+def _to_documents(records: Records, asked: str | None, language_column: str | None, note: Note) -> Iterator[Document]:
+    """The documents of one table."""
+    column, is_spelled = _choose_column(sample := _sample(records), asked, note)
+    for origin, record in chain(sample, records):
+        if not isinstance(record, Mapping):
+            yield Document(origin, _content(record, origin))
+            continue
+        value = record[_one(matching(record, column, readers.TEXT_NAMES), record, origin, column, "text")]
+        content, mask, language = _content(_numbers(value, origin) if is_spelled else value, origin), None, None
+        found = matching(record, None, readers.MASK_NAMES)
+        if found and record[found[0]] is not None and not isinstance(content, str):
+            with explained(f"{origin}: its {found[0]} is not one number for each of its {len(content)} ids"):
+                mask = np.asarray(_numbers(record[found[0]], origin)).astype(float).reshape(content.shape)
+        if (found := matching(record, language_column, readers.LANGUAGE_NAMES)) or language_column is not None:
+            language = record[_one(found, record, origin, language_column, "language")]
+        label = "" if language is None else language.decode() if isinstance(language, bytes) else str(language)
+        yield Document(origin, content if mask is None else content[mask != 0], label.strip() or None, mask is not None)
+
+
+def builtin_texts() -> Iterator[tuple[str, str]]:
+    """Names and texts of the documentation topics, then of the standard library's sources."""
+    from pydoc_data.topics import topics
+
+    seen: set[str] = set()
+    # Some topics quote others whole, which would put the same text in calibration and confirmation.
+    for name, text in sorted(topics.items(), key=lambda topic: (len(topic[1]), topic[0])):
+        paragraphs = {paragraph for paragraph in text.split("\n\n") if len(paragraph) >= 200}
+        if seen.isdisjoint(paragraphs):
+            seen |= paragraphs
+            yield f"pydoc topic {name}", text
+    yield from _sources(Path(sysconfig.get_paths()["stdlib"]))
+
+
+def _sources(folder: Path) -> Iterator[tuple[str, str]]:
+    for path in sorted(folder.glob("*.py")):
+        if not path.name.startswith("_sysconfigdata"):
+            with tokenize.open(path) as file:
+                yield f"{folder.name}/{path.name}", file.read()
+    for path in sorted(folder.iterdir()):
+        if path.name not in _SKIPPED_FOLDERS and (path / "__init__.py").is_file():
+            yield from _sources(path)

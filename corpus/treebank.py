@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_comment_line, parse_id_value, parse_int_value
 
-from strata.corpus.textfile import open_text, read_lines
+from strata.corpus.readers import COMPRESSED, read_text
 from strata.errors_strata import StrataError
 from strata.graph_strata import Event, Node, PredicateGraph
 
@@ -21,6 +21,7 @@ _SUBJECTS = {"nsubj", "csubj", "cop"}
 RELATIONS = _SUBJECTS | {"obj", "iobj", "obl", "ccomp", "xcomp", "advcl", "advmod", "aux", "expl", "vocative"}
 _STANDARD = len(DEFAULT_FIELDS)
 _NO_ROLE = ("_", "", "V", "C-V")
+MAX_TREEBANK_SIZE = 250_000_000  # in characters, or about four million words
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,18 @@ class _Block(NamedTuple):
 
 
 def is_treebank(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike) and bool(re.search(r"\.conllu(\.gz(ip)?)?$", str(source).lower()))
+    return isinstance(source, str | os.PathLike) and COMPRESSED.sub("", str(source).lower()).endswith(".conllu")
 
 
-def _parse_line(line: str, origin: str) -> _Line:
+def _parse_line(line: str, origin: str, is_flagged: bool) -> _Line:
     # Editors turn tabs into spaces. Only where a line has no tab do spaces divide it, as a word may hold one.
     cells = [cell.strip() for cell in line.split("\t")] if "\t" in line else line.split()
     while len(cells) > _STANDARD and not cells[-1]:
         cells.pop()
     if len(cells) < _STANDARD:
         raise StrataError(f"{origin} has {len(cells)} columns, where CoNLL-U has {_STANDARD}, divided by tabs.")
+    if is_flagged:  # these files have no DEPS and no MISC, and write A0 and AM-TMP for ARG0 and ARGM-TMP
+        cells = [*cells[:8], "_", "_", cells[9], *(re.sub(r"\bA(?=\d|M-|A$)", "ARG", role) for role in cells[10:])]
     named, (roleset, *roles) = dict(zip(DEFAULT_FIELDS, cells, strict=False)), cells[_STANDARD:] or ["_"]
     try:
         number, head = parse_id_value(named["id"]), parse_int_value(named["head"])
@@ -73,27 +76,24 @@ def _parse_line(line: str, origin: str) -> _Line:
         raise StrataError(f"{origin} is not CoNLL-U: {error}") from error
     if number is None or not named["form"]:
         raise StrataError(f"{origin} has no id or no word.")
-    is_predicate = roleset not in ("_", "")
-    return _Line(
-        origin, number, named["form"], named["upos"], head, named["deprel"], named["misc"], is_predicate, roles
-    )
+    form, upos, deprel, misc = (named[field] for field in ("form", "upos", "deprel", "misc"))
+    return _Line(origin, number, form, upos, head, deprel, misc, roleset not in ("_", ""), roles)
 
 
 def _blocks(path: Path) -> Iterator[_Block]:
-    text, lines = None, list[_Line]()
-    with open_text(path) as file:
-        for number, line in read_lines(file, path):
-            line = line.lstrip("\ufeff ").rstrip("\n")  # files that were joined keep their byte order marks
-            if line.startswith("#") or not line.strip():
-                if lines:
-                    yield _Block(text, lines)
-                    text, lines = None, []
-                if line.strip():
-                    text = dict(parse_comment_line(line)).get("text", text)
-            else:
-                lines.append(_parse_line(line, f"{path}, line {number}"))
-    if lines:
-        yield _Block(text, lines)
+    content, text, lines = read_text(path, MAX_TREEBANK_SIZE, "a treebank") + "\n", None, list[_Line]()
+    # Universal Propositions, in every language but English, flags a predicate with Y in column 9.
+    is_flagged = bool(re.search(r"^ *\d+(?:(?:\t[^\t\n]*){7}\t|(?: +\S+){7} +)Y\s", content, re.MULTILINE))
+    for number, match in enumerate(re.finditer("^.*", content, re.MULTILINE), 1):
+        line = match[0].lstrip("\ufeff ")  # files that were joined keep their byte order marks
+        if line.startswith("#") or not line.strip():
+            if lines:
+                yield _Block(text, lines)
+                text, lines = None, []
+            if line.strip():
+                text = dict(parse_comment_line(line)).get("text", text)
+        else:
+            lines.append(_parse_line(line, f"{path}, line {number}", is_flagged))
 
 
 def _place(block: _Block, words: list[_Line]) -> tuple[str, list[tuple[int, int]]]:
@@ -173,10 +173,10 @@ def _sentence(block: _Block, number: int, has_roles: bool) -> Sentence:
 
 
 def read_conllu(path: str | os.PathLike[str]) -> list[Sentence]:
-    """Every sentence of a CoNLL-U file, also gzipped, with its graph. No two sentences share an id.
+    """Every sentence of a CoNLL-U file, also compressed, with its graph. No two sentences share an id.
 
-    If any word has a PropBank roleset in column 11, the roles are PropBank's throughout. An event that has a role
-    twice keeps the first.
+    If any word has a PropBank roleset, the roles are PropBank's throughout. An event that has a role twice
+    keeps the first.
     """
     blocks = list(_blocks(Path(path).expanduser()))
     if not blocks:

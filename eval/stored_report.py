@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from strata.convert.files import read_json
-from strata.convert.records import build_record
-from strata.convert.versions import check_format
+from strata.convert.formats import build_record, check_format, read_json
 from strata.errors_strata import StrataError
 from strata.eval.report import REPORT_FORMAT, REPORT_VERSION, Report
 

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from strata.configuration_strata import StrataConfig, check_window
-from strata.convert.files import read_json
-from strata.convert.records import build_record
-from strata.convert.versions import check_format
+from strata.convert.formats import MAX_AUDIT_SIZE, build_record, check_format, read_json
 from strata.errors_strata import StrataError
 from strata.selection.ablate import ExactAudit
 from strata.selection.estimate import RecallAudit
@@ -109,7 +107,7 @@ def read_audit(path: str | Path) -> Audit:
     """`path` is the file, or a folder of `strata localize`."""
     path = Path(path).expanduser()
     path = path / AUDIT_FILE if path.is_dir() else path
-    content = read_json(path)
+    content = read_json(path, MAX_AUDIT_SIZE, "an audit")
     try:
         if not isinstance(content, dict) or "format" not in content:
             raise StrataError("this is no audit. `strata audit` writes one.")

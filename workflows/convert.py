@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from strata.convert.families import EMBEDDING, LM_HEAD, expected_shapes
-from strata.convert.files import Files, read_json
+from strata.convert.formats import Files, read_json
 from strata.convert.hashes import NamedTensors, check_plan_weights, hash_tensors, tensors_of, weights_sha256
 from strata.convert.output import Destination
 from strata.convert.plan import LOSSY_KEYS, PLAN_FORMAT, Plan, read_plan

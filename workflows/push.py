@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from strata.convert.files import Files
+from strata.convert.formats import Files
 from strata.convert.push import Upload, check_target, upload
 from strata.convert.release.layout import is_release
 from strata.convert.save import write_manifest

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.files import Files
+from strata.convert.formats import Files
 from strata.convert.output import Destination, write_json
 from strata.convert.plan import Plan
 from strata.convert.release import layout
@@ -47,7 +47,7 @@ def describe_documents(data: Data, windows: Sequence[Window]) -> dict[str, Any]:
 
 def text_notes(data: Data, maker: WindowMaker, counts: dict[str, tuple[int, int]]) -> list[str]:
     """`counts` has, for each purpose, the documents found and those asked for."""
-    notes = []
+    notes = list(maker.notes)
     if data.source is None:
         notes.append(f"The verdict speaks only for {data.name}. Confirm on your own text with --data.")
     notes += [

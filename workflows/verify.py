@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from strata.convert.files import Files
+from strata.convert.formats import Files
 from strata.convert.release import layout
 from strata.convert.release.names import read_key_map
 from strata.convert.release.verify import verify_release

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from strata.convert.files import Files, expand, is_folder, read_json
+from strata.convert.formats import Files, expand, is_folder, read_json
 from strata.convert.release.plans import field, words
-from strata.corpus.textfile import open_text
+from strata.corpus.readers import open_text
 from strata.errors_strata import StrataError
 
 RELEASE_ID = "nur-dev/strata-headquotient-q25"

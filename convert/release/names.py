@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from strata.convert.files import read_json
-from strata.convert.versions import check_format
+from strata.convert.formats import check_format, read_json
 from strata.errors_strata import StrataError
 
 TOP_ROLES = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strata.convert.files import Files, read_json
+from strata.convert.formats import Files, read_json
 from strata.convert.release import layout, plans
 from strata.convert.release.checkpoint import Checkpoint, open_checkpoint
 from strata.convert.release.layout import hash_lists, read_hashes
@@ -13,7 +13,7 @@ from strata.convert.release.names import KeyMap
 from strata.convert.release.plans import Grid
 from strata.convert.tokenizer import read_sentencepiece
 from strata.convert.verify import Findings, Verification, count_modes, describe_counts
-from strata.corpus.tokenfile import read_token_ids
+from strata.corpus import Data
 
 _LOCALIZED = layout.LOCAL_HEADS + layout.GRAPH_HEADS
 
@@ -90,7 +90,7 @@ def _check_bundle(found: Findings, vocab_size: int | None) -> None:
 
 
 def _rows(path: Path) -> Iterator[np.ndarray]:
-    return (np.asarray(document.content) for document in read_token_ids(path, None, None))
+    return (np.asarray(document.content) for document in Data(path).documents())
 
 
 def _check_tokenizer(found: Findings, vocab_size: int | None) -> None:

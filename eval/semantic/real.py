@@ -28,6 +28,9 @@ class TreebankCases(CaseSource):
                 f"No role of {name} has a program. Its commonest: {commonest}. The programs know {', '.join(roles)}."
             )
         self.packer = Packer(tokenizer, roles)
+        # A window begins as a document does: with the BOS, if the tokenizer adds one.
+        marked = tokenizer("a")["input_ids"]
+        self._start = marked[: marked.index(tokenizer("a", add_special_tokens=False)["input_ids"][0])]
         self._statements = [self._state(sentence, roles) for sentence in sentences]
 
     def _state(self, sentence: Sentence, roles: list[str]) -> Statement:
@@ -59,7 +62,7 @@ class TreebankCases(CaseSource):
                 shape = next(turns)
                 # From the far end, so that the gap does not repeat the sentences that are asked about.
                 rest = chain(reversed(asking[done:]), order) if done < len(asking) // 2 else chain(asking[:done], order)
-                text = list(islice(chain.from_iterable(statement.tokens for statement in rest), shape.context))
+                text = list(islice(chain(self._start, chain.from_iterable(one.tokens for one in rest)), shape.context))
                 pack, taken = self.packer.pack(asking[done:], text, self._name, shape, kind.templates, rng, False)
                 done += max(taken, 1)
                 yield pack

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import strata
 from strata import StrataError
 from strata.convert import save
-from strata.convert.files import Files
+from strata.convert.formats import Files
 from strata.convert.hashes import weights_sha256
 from strata.convert.release.checkpoint import open_checkpoint
 from strata.convert.release.importer import import_weights

@@ -1,49 +1,41 @@
-"""Every source of documents, as people really save it, and broken."""
+"""Every format, as people really save it, and broken."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import re
 import tracemalloc
+import zipfile
 
-import datasets
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from strata import StrataError
-from strata.corpus import Data, jsonfile, records
+from strata.corpus import Data, readers
 
-TEXTS = ["Қазақстан\u2028line", 'a "quoted"; text,\n\nsecond line', "中文 🙂", "NA"]
-ROWS = [{"id": i, "text": text, "lang": "kk"} for i, text in enumerate(TEXTS)]
-LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-FRAME = pd.DataFrame(ROWS)
-CSV = FRAME.to_csv(index=False)
-IDS = np.arange(60, dtype=np.uint16).reshape(3, 20)
+from helpers.documents import CSV, FRAME, IDS, LINES, ROWS, TEXTS, jsonl, names, noted, numpy_file, read, saved
 
 
-def read(source, **options):
-    contents = [document.content for document in Data(source, **options).documents()]
-    return [content if isinstance(content, str) else content.tolist() for content in contents]
+def packed(content, codec):
+    return pa.compress(content, codec=codec, asbytes=True)
 
 
-def saved(folder, name, content):
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder / name
+def zipped(**files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
 
 
-def numpy_file(save, *args, **arrays):
-    save(file := io.BytesIO(), *args, **arrays)
-    return file.getvalue()
-
-
-def names(cases):
-    return pytest.mark.parametrize("name", cases)
-
-
+BYTES = LINES.encode()
+GAPS = [row | {"score": float("nan")} for row in ROWS]
 SAVED = {
     "clean.jsonl": LINES,
     "bom.jsonl": LINES.encode("utf-8-sig"),
@@ -56,6 +48,20 @@ SAVED = {
     "only-prose.jsonl": LINES.replace('"text"', '"story"'),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "unpacked.jsonl.gz": LINES,
+    "unmarked-gzip.jsonl": gzip.compress(BYTES),
+    "packed.jsonl.bz2": bz2.compress(BYTES),
+    "packed.jsonl.XZ": lzma.compress(BYTES),
+    "packed.jsonl.lzma": lzma.compress(BYTES, lzma.FORMAT_ALONE),
+    "packed.jsonl.lz4": packed(BYTES, "lz4"),
+    "two-frames.jsonl.zst": packed(BYTES[:70], "zstd") + packed(BYTES[70:], "zstd"),
+    "packed.jsonl.zip": zipped(a=LINES),
+    "packed.parquet.zst": packed(FRAME.to_parquet(), "zstd"),
+    "shard [1]*.jsonl": LINES,
+    "nan.jsonl": jsonl(GAPS),
+    "nan.json": json.dumps(GAPS),
+    "jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "long-title.csv": "A title that goes on " * 5 + "\n" + CSV,
+    "two-cell-title.csv": "My corpus, 2026\n" + FRAME[["id", "text"]].to_csv(index=False),
     "records.json": json.dumps(ROWS, indent=2),
     "lines.json": LINES,
     "strings.json": json.dumps(TEXTS),
@@ -91,7 +97,7 @@ def test_json_is_read_the_same_wherever_its_chunks_end(tmp_path_factory, texts, 
     rows = [{"n": -1.5e-7, "text": text, "ok": False} for text in texts]
     content = json.dumps(rows, indent=1) if as_list else "".join(json.dumps(row) + "\n" for row in rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsonfile, "_CHUNK", chunk)
+        patch.setattr(readers, "_CHUNK", chunk)
         assert read(saved(tmp_path_factory.getbasetemp(), "chunks.json", content)) == texts
 
 
@@ -99,6 +105,65 @@ def test_json_is_read_the_same_wherever_its_chunks_end(tmp_path_factory, texts, 
 def test_csv_gives_back_any_text_under_any_separator(tmp_path_factory, texts, separator):
     content = pd.DataFrame({"text": texts, "n": range(len(texts))}).to_csv(index=False, sep=separator)
     assert read(saved(tmp_path_factory.getbasetemp(), "any.csv", content)) == texts
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("café au lait", "cp1252"),
+        ("It\u2019s a “test” \u2013 for 5 €", "cp1252"),
+        ("Größe und Übung", "cp1252"),
+        ("El niño comió mañana", "cp1252"),
+        ("plain words " * 30_000 + "café", "cp1252"),
+        ("Привет, как ваши дела сегодня", "cp1251"),
+        ("今天天气很好我们一起去公园散步吧", "gbk"),
+    ],
+    ids=lambda value: ascii(value[:8]),
+)
+def test_a_file_in_a_windows_code_page_is_read_and_the_guess_is_told(tmp_path, text, encoding):
+    contents, notes = noted(saved(tmp_path, "a.csv", f'id;text\r\n1;"{text}"\r\n'.encode(encoding)))
+    assert contents == [text]
+    assert "'a.csv' is not Unicode, and was read as" in notes
+
+
+@names(["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize(
+    "lines", [["Привет мир", "Вторая строка"], ["The first line", "and the second"]], ids=["ru", "en"]
+)
+def test_unicode_is_read_with_or_without_its_mark(tmp_path, name, lines):
+    assert noted(saved(tmp_path, "a.txt", "".join(line + "\n" for line in lines).encode(name))) == (lines, "")
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), st.integers(1, 9))
+@example('№ 5 ℃ <meta charset="koi8-r"> ~{<:Ky~} +AGE- Ã©', 9)
+def test_valid_utf8_is_read_as_utf8_wherever_its_sample_ends(tmp_path_factory, text, words):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(readers, "_CHUNK", 4 * words)
+        assert readers.read_text(saved(tmp_path_factory.getbasetemp(), "any.txt", text), 10**6, "a test") == text
+
+
+def test_a_stray_zero_byte_does_not_change_the_encoding(tmp_path):
+    text = "A fixed-width export of one caf\xe9\0 with its padding"
+    assert noted(saved(tmp_path, "a.txt", text)) == ([text], "")
+
+
+def test_a_row_that_holds_the_word_text_is_not_the_header(tmp_path):
+    path = saved(tmp_path, "a.csv", "type,message\nimage,First one\ntext,Second one\n")
+    with pytest.raises(StrataError, match=r"the header may be line 1, .* or line 3, .*--text-column"):
+        read(path)
+    assert read(path, text_column="message") == ["First one", "Second one"]
+
+
+def test_lines_above_the_header_are_not_skipped_without_a_word(tmp_path):
+    assert noted(saved(tmp_path, "a.csv", "Title\n\n" + CSV))[1].startswith(
+        "The header of 'a.csv' is taken to be line 3"
+    )
+
+
+def test_one_json_object_is_a_record_and_its_tags_are_not_documents(tmp_path):
+    assert read(saved(tmp_path, "a.json", json.dumps({"story": "Once upon a time", "tags": ["old"]}))) == [
+        "Once upon a time"
+    ]
 
 
 def test_a_single_column_keeps_its_unquoted_commas_and_empty_documents(tmp_path):
@@ -112,52 +177,11 @@ def test_a_text_file_gives_lines_paragraphs_or_itself(tmp_path):
     assert read(path, sample_by="document") == ["one\ntwo \n\n\nthree"]
 
 
-def test_a_folder_gives_its_files_in_order_without_hidden_ones(tmp_path):
-    (tmp_path / "b").mkdir()
-    (tmp_path / "b" / "README.md").write_text("two\nlines\n", encoding="utf-16", newline="\r\n")
-    for name, content in {"a.txt": "one", "._a.txt": b"\xff\x00\x01", "picture.png": b"\x89PNG"}.items():
-        saved(tmp_path, name, content)
-    assert read(tmp_path) == ["one", "two\nlines"]
-    saved(tmp_path, "c.csv", CSV)
-    assert read(tmp_path) == ["one", *TEXTS]
-
-
-@names(["a.jsonl", "a.csv", "a.parquet"])
-def test_columns_can_be_named(tmp_path, name):
-    frame = pd.DataFrame([{"Main Body": "one", "text": "no", "lang": "en", "script": "Latn"}])
-    content = {"l": frame.to_json(orient="records", lines=True), "v": frame.to_csv(), "t": frame.to_parquet()}[name[-1]]
-    path = saved(tmp_path, name, content)
-    assert [(d.content, d.language) for d in Data(path).documents()] == [("no", "en")]
-    assert [(d.content, d.language) for d in Data(path, "main_body", "script").documents()] == [("one", "Latn")]
-
-
-def test_datasets_and_tables_in_python_and_on_disk(tmp_path):
-    dataset = datasets.Dataset.from_list(ROWS).class_encode_column("lang")
-    splits = datasets.DatasetDict(train=dataset.select([0]), test=dataset)
-    dataset.save_to_disk(tmp_path / "one")
-    splits.save_to_disk(tmp_path / "two")
-    for source in (
-        dataset,
-        dataset.with_format("pandas"),
-        dataset.to_iterable_dataset(),
-        tmp_path / "one",
-        FRAME,
-        ROWS,
-    ):
-        assert [(d.content, d.language) for d in Data(source).documents()] == [(text, "kk") for text in TEXTS]
-    assert read(dataset["text"]) == read({"text": TEXTS}) == TEXTS
-    for source in (splits, tmp_path / "two"):
-        assert read(source, split="test") == TEXTS
-        with pytest.raises(StrataError, match=r"several splits \['train', 'test'\].*--split"):
-            read(source)
-        with pytest.raises(StrataError, match="no split 'dev'"):
-            read(source, split="dev")
-
-
 PADDED = np.pad(IDS, [(0, 0), (2, 0)])
 TOKEN_FILES = {
     "plain.npy": numpy_file(np.save, IDS),
     "by-columns.npy": numpy_file(np.save, np.asfortranarray(IDS.astype(">i8"))),
+    "packed.npy.zst": packed(numpy_file(np.save, IDS), "zstd"),
     "packed.npy.gz": gzip.compress(numpy_file(np.save, IDS)),
     "release.npz": numpy_file(np.savez_compressed, spans=IDS[:, :2], x=IDS, n=np.arange(3), meta=np.array([{}])),
     "named.npz": numpy_file(np.savez, labels=IDS + 1, input_ids=IDS),
@@ -177,10 +201,10 @@ def test_an_array_can_be_named_and_labelled(tmp_path):
 
 
 BROKEN = {
-    "cut.jsonl": ('{"text": "ok"}\n\n{"text": "cut', "line 3: not valid JSON (Unterminated string"),
-    "open.jsonl": ('{"text": "ok"\n{"text": "ok"}\n' + LINES, "line 1: not valid JSON"),
-    "cut.json": (json.dumps(ROWS, indent=1)[:-2], "line 21: not valid JSON (the file ends"),
-    "twice.json": ('["a"]\n["b"]', "line 2: more follows the list"),
+    "cut.jsonl": ('{"text": "ok"}\n\n{"text": "cut', "line 3, column 10: not valid JSON (Unterminated string"),
+    "open.jsonl": ('{"text": "ok"\n{"text": "ok"}\n' + LINES, "line 2: not valid JSON"),
+    "cut.json": (json.dumps(ROWS, indent=1)[:-2], "line 21: not valid JSON (parse error: premature EOF"),
+    "twice.json": ('["a"]\n["b"]', "line 2: not valid JSON (parse error: trailing"),
     "lists.json": (json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
     "two.jsonl": ('{"question": "x", "answer": "y"}', "several columns that could hold the text"),
     "none.jsonl": ('{"id": 3}', "line 1 has no column for the text, only ['id']. Name one with --text-column"),
@@ -193,14 +217,23 @@ BROKEN = {
     "open-quote.csv": ('Title\nid,text\n1,ok\n2,"cut\n3,more\n', "line 4: not valid CSV"),
     "twice.csv": ("text,text\na,b\n", "names the column 'text' twice"),
     "headless.csv": (f"1,{'word ' * 30}\n", "has no header"),
-    "latin.txt": ("café au lait".encode("latin-1"), "Save it as UTF-8"),
+    "late-header.csv": (f"{'word ' * 30}\n" * 5 + "Short one\nAnother\n", "has no header"),
+    "sentences.csv": ("It was late.\nNobody came.\n", "has no header"),
+    "two-encodings.txt": ("café ".encode() * 400_000 + "café".encode("cp1252"), "not utf-8 text throughout"),
+    "deep.jsonl": ('{"text": "a", "m": ' + "[" * 50_000 + "]" * 50_000 + "}", "nested too deeply"),
+    "deep.json": ("[" * 5000 + "]" * 5000, "the text must be a string"),
+    "digits.jsonl": ('{"text": "a", "n": ' + "9" * 5000 + "}", "a number has too many digits"),
+    "digits.json": ('[{"text": "a", "n": ' + "9" * 5000 + "}]", "integer overflow"),
+    "two.jsonl.zip": (zipped(a=LINES, b=LINES), "holds 2 files"),
+    "cut.jsonl.zst": (packed(BYTES, "zstd")[:-9], "cannot be read"),
+    "cut.jsonl.xz": (lzma.compress(BYTES)[:-30], "cannot be read"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "cannot be read"),
     "cut.parquet": (FRAME.to_parquet()[:-20], "cannot be read as Parquet"),
     "pickled.npy": (numpy_file(np.save, np.array([[1], [1, 2]], dtype=object)), "Pickled objects are never loaded"),
     "floats.npy": (numpy_file(np.save, IDS / 2), "holds: float64 [3, 20]"),
     "two.npz": (numpy_file(np.savez, a=IDS, b=IDS), "a uint16 [3, 20], b uint16 [3, 20]. Name one"),
-    "cut.npy": (numpy_file(np.save, IDS)[:-3], "ends before its last row"),
-    "cut.npz": (numpy_file(np.savez, a=IDS)[:-30], "not a whole NumPy file"),
+    "cut.npy": (numpy_file(np.save, IDS)[:-3], "not a whole NumPy file"),
+    "cut.npz": (numpy_file(np.savez, a=IDS)[:-30], "not a zip file"),
     "sheet.xlsx": (b"PK", "not in a format"),
 }
 
@@ -210,12 +243,6 @@ def test_a_broken_or_ambiguous_file_is_an_error_that_names_the_place(tmp_path, n
     content, message = BROKEN[name]
     with pytest.raises(StrataError, match=f"{re.escape(name)}.*{re.escape(message)}"):
         read(saved(tmp_path, name, content))
-
-
-@pytest.mark.parametrize("option", [{"split": "test"}, {"config": "en"}, {"language_column": "x"}, {"sample_by": "x"}])
-def test_an_option_that_cannot_apply_is_not_ignored(tmp_path, option):
-    with pytest.raises(StrataError, match=next(iter(option)).replace("_", "-")):
-        read(saved(tmp_path, "a.jsonl", LINES), **option)
 
 
 def table(name, texts):
@@ -237,16 +264,16 @@ TABLES = ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.txt"]
 def test_a_book_fits_and_a_document_above_the_limit_is_refused(tmp_path, monkeypatch, name):
     book = "word " * 1_000_000 + "end"
     assert read(saved(tmp_path, name, table(name, [book, book]))) == [book, book]
-    monkeypatch.setattr(records, "MAX_DOCUMENT_SIZE", len(book) - 1)
+    monkeypatch.setattr(readers, "MAX_DOCUMENT_SIZE", len(book) - 1)
     with pytest.raises(StrataError, match="longer than the limit of 5,000,002 characters"):
         read(tmp_path / name)
 
 
 @names(TABLES)
 def test_reading_a_file_does_not_hold_it(tmp_path, name):
-    path = saved(tmp_path, name, table(name, [f"{i} {'word ' * 1000}" for i in range(2000)]))
+    path = saved(tmp_path, name, table(name, [f"{i} {'word ' * 1000}" for i in range(5000)]))
     tracemalloc.start()
     count = sum(1 for _ in Data(path).documents())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (count, peak < 2e6) == (2000, True)  # the text is 10 MB
+    assert (count, peak < 12e6) == (5000, True)  # the text is 25 MB

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from strata import StrataError
-from strata.corpus import Data, read_conllu
+from strata.corpus import Data, read_conllu, treebank
 from strata.corpus.treebank import count_roles
 
 from helpers.sources import tiny_tokenizer
@@ -49,6 +49,32 @@ def test_propbank_columns_give_roles_and_nested_events(tmp_path):
     assert (first.text, first.repeated, first.origin[-6:]) == (TEXT, 1, "line 2")
     assert first.graph.follow("s1.e2", ["ARG1", "ARG0"]) == {"s1.w3": 1}
     assert first.graph.events_by_id.keys().isdisjoint(second.graph.events_by_id)
+
+
+@pytest.mark.parametrize("separator", ["\t", "  "])
+def test_universal_propositions_in_german_flag_their_predicates_in_column_9(tmp_path, separator):
+    rows = [
+        "1 Anna Anna PROPN NE _ 2 nsubj _ _ A0 A0",
+        "2 will wollen VERB VMFIN _ 0 root Y want.01 _ _",
+        "3-4 im _ _ _ _ _ _ _ _",
+        "3 in in ADP APPR _ 5 case _ _ _ _",
+        "4 dem der DET ART _ 5 det _ _ _ _",
+        "5 Süden Süden NOUN NN _ 6 nmod _ _ _ AM-LOC",
+        "6 wohnen wohnen VERB VVINF _ 2 xcomp Y live.01 A1 _",
+    ]
+    content = "# sent_id s1/de\n" + conllu(["1 Danke Dank NOUN NN _ 0 root _ _"], text=None) + conllu(rows, text=None)
+    first, second = read(tmp_path, content.replace("\t", separator))
+    assert (first.graph.events, second.text) == ((), "Anna will im Süden wohnen")
+    assert spelled(second) == {
+        "will": {"ARG0": "Anna", "ARG1": "wohnen"},
+        "wohnen": {"ARG0": "Anna", "ARGM-LOC": "Süden"},
+    }
+
+
+def test_a_treebank_above_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(treebank, "MAX_TREEBANK_SIZE", 10_000)
+    with pytest.raises(StrataError, match="longer than the limit of 10,000 characters for a treebank"):
+        read(tmp_path, gzip.compress(conllu().encode() * 100), "graphs.conllu.gz")
 
 
 def test_plain_dependencies_give_their_relations(tmp_path):
@@ -103,7 +129,6 @@ def test_a_file_as_people_save_it_gives_the_same_graphs(tmp_path, save):
         (conllu(text=None).rstrip() + "\n" + conllu(text=None), "line 9 has the id 1, where 8 is due"),
         (conllu(columns=10).replace("4\tadvmod", "9\tadvmod"), "line 7 has the head 9, but its sentence has 7 words"),
         ("# only a comment\n", "holds no sentence"),
-        ("é".encode("latin-1") * 9, "not Unicode text"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):

@@ -1,5 +1,6 @@
 """Semantic cases, their controls and their counts, apart from any training."""
 
+import copy
 import re
 from itertools import chain
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from tokenizers.processors import TemplateProcessing
 
 from strata import StrataError
 from strata.convert.tokenizer import read_sentencepiece
@@ -142,6 +144,18 @@ def test_real_cases_ask_each_edge_once_after_its_sentence_has_left_the_window(tm
     assert sum(len(pack.cases) for pack in source.make(TRAINING, SHAPES, 500, seed=0)) == 500
     with pytest.raises(StrataError, match=r"No role of a has a program\. Its commonest: ARG0, ARG1, ARGM-TMP"):
         TreebankCases(TOKENIZER, [("nsubj",)], read_conllu(tmp_path / "a.conllu"), "a")
+
+
+def test_a_window_of_real_cases_begins_with_the_tokenizers_bos(tmp_path):
+    (tmp_path / "a.conllu").write_text(treebank(30))
+    marking, bos = copy.deepcopy(TOKENIZER), TOKENIZER.eos_token_id
+    marking.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+    for tokenizer, places in ((TOKENIZER, []), (marking, [0])):
+        packs = TreebankCases(tokenizer, PROGRAMS, read_conllu(tmp_path / "a.conllu"), "a").make(
+            STANDARD, SHAPES, 20, 0
+        )
+        assert {tuple((pack.tokens == bos).nonzero()[:, 0].tolist()) for pack in packs} == {tuple(places)}
+        assert {len(pack.tokens) for pack in packs} == {SHAPES[0].context}
 
 
 def test_a_vocabulary_with_too_few_fillers_is_refused():

@@ -1,20 +1,63 @@
-"""The files of a folder or of a Hub repository, which are downloaded only when asked for."""
+"""Reading what is stored: versioned JSON records, and the files of a folder or of a Hub repository."""
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
 
 from strata.convert.hub import using_hub
-from strata.corpus.textfile import open_text, parse_json
+from strata.corpus.readers import parse_json, read_text
 from strata.errors_strata import StrataError
 
+# In characters, after decompression. An audit holds a number for each pair of heads: this is room for about 11,000.
+MAX_PLAN_SIZE, MAX_AUDIT_SIZE, MAX_JSON_SIZE = 50_000_000, 1_000_000_000, 200_000_000
+
 _CLUTTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def read_json(path: Path, limit: int = MAX_JSON_SIZE, noun: str = "a JSON file") -> Any:
+    return parse_json(read_text(path, limit, noun), path)
+
+
+def check_format(content: Mapping[str, Any], name: str, newest: int, noun: str) -> None:
+    """Refuse another format, or a newer version. A file that a person wrote may leave both out."""
+    if content.get("format", name) != name:
+        raise StrataError(f"its format is {content['format']!r}, not {name!r}.")
+    version = content.get("version", newest)
+    if type(version) is not int or version < 1:
+        raise StrataError(f'"version" must be a whole number such as {newest}; got {version!r}.')
+    if version > newest:
+        raise StrataError(
+            f"the {noun} has version {version}, but this code reads up to {newest}. Upgrade strata-headquotient."
+        )
+
+
+@cache
+def _validator(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    # A dataclass takes these settings only from what holds it.
+    return TypeAdapter(tuple[kind], config={"allow_inf_nan": False})
+
+
+def build_record(kind: Any, value: Any, place: str) -> Any:
+    """Stored JSON as the type `kind`, checked against its hints. Keys that a later release added are skipped."""
+    from pydantic import ValidationError
+
+    try:
+        return _validator(kind).validate_python((value,))[0]
+    except ValidationError as error:
+        first = error.errors()[0]
+        path = [place, *(key for key in first["loc"] if isinstance(key, str))]
+        if first["type"] == "missing" and isinstance(first["loc"][-1], str):
+            raise StrataError(f"{'.'.join(path[:-1])} lacks a key ({path[-1]!r}).") from None
+        raise StrataError(f"{'.'.join(path)} cannot be {reprlib.repr(first['input'])}.") from None
 
 
 def is_incidental(name: str) -> bool:
@@ -33,11 +76,6 @@ def stays_inside(name: str) -> bool:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def read_json(path: Path) -> Any:
-    with open_text(path) as file:
-        return parse_json(file.read(), path)
 
 
 def expand(location: str | Path) -> str:
@@ -65,7 +103,7 @@ def _walk(folder: Path) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Files:
-    """Names are relative, with forward slashes."""
+    """Names are relative, with forward slashes. A file on the Hub is downloaded only when asked for."""
 
     location: str
     revision: str | None = None

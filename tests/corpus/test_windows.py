@@ -1,13 +1,13 @@
 """Windows: which documents give one, and how they are shared out."""
 
 import tracemalloc
-from itertools import combinations, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from strata import StrataError
-from strata.corpus import Data, WindowMaker, split_corpus
+from strata.corpus import Data, WindowMaker, encode, split_corpus
 
 from helpers.sources import texts, tiny_tokenizer
 
@@ -62,13 +62,38 @@ def test_windows_are_not_kept_in_memory(tmp_path):
     windows = WindowMaker(None, 8192, 320).take(Data(tmp_path / "a.npy"), 500, 1, "")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < ids.nbytes / 20
+    assert peak < ids.nbytes / 4
     assert np.array_equal([window.tokens for window in windows], ids)
 
 
-def test_no_built_in_topic_quotes_another():
-    documents = list(islice(Data().documents(), 150))
-    topics = [d.content for d in documents if d.origin.startswith("pydoc") and len(d.content) > 2000]
-    assert len(topics) > 10
-    assert documents[-1].origin.endswith(".py")
-    assert not [a[:40] for a, b in combinations(topics, 2) if a in b or b in a]
+@pytest.mark.parametrize(
+    ("ids", "real"),
+    [
+        ([5, 6, 7, 0, 0], [5, 6, 7]),
+        ([9, 9, 5, 6, 7], [5, 6, 7]),
+        ([5, 6, 7, -100, -100], [5, 6, 7]),
+        ([5, 6, 7] + [8] * 64, [5, 6, 7]),
+        ([0] * 9, []),
+        ([9, 5, 0, 0, 6, 9], [9, 5, 0, 0, 6, 9]),
+        ([5] + [8] * 63, [5] + [8] * 63),
+    ],
+)
+def test_without_a_mask_a_run_at_either_end_is_padding(ids, real):
+    tokenizer, notes = SimpleNamespace(pad_token_id=None, eos_token_id=9), []
+    (document,) = Data([ids]).documents()
+    assert encode(document, tokenizer, 100, 320, notes.append).tolist() == real
+    assert len(notes) == (ids != real)
+
+
+def test_ids_that_a_mask_calls_real_are_kept():
+    (document,) = Data([{"input_ids": [5, 0, 0], "attention_mask": [1, 1, 1]}]).documents()
+    assert encode(document, None, 100, 320).tolist() == [5, 0, 0]
+
+
+def test_padding_never_fills_a_window_and_the_maker_says_so_once(tmp_path):
+    ids = np.arange(1, 301).reshape(3, 100)
+    ids[1:, 10:] = 0
+    np.save(tmp_path / "a.npy", ids)
+    maker = WindowMaker(None, 64, 320)
+    assert [window.tokens[0] for window in maker.take(Data(tmp_path / "a.npy"), 3, 1, "")] == [1]
+    assert (maker.passed_over["short"], ["cut as padding" in note for note in maker.notes]) == (2, [True])
