@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from strata.kernels.cache_tiles import AHEAD
-from strata.kernels.compiling import helper
+from strata.kernels.compiling import helper, kernel
 from strata.kernels.heads import Attention, read_attention
 from strata.kernels.machine import LANES
 from strata.kernels.pointers import Pointer, integers_in
@@ -116,6 +116,7 @@ def list_rows(job: Attention, pair: int, chunk: int, weights: Pointer, count: in
     return needed
 
 
+@kernel
 def join_chunks(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     row = task // job.kv_heads

@@ -10,6 +10,7 @@ from typing import Any
 
 import numba
 import torch
+from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
 from strata.kernels.machine import FEATURES
@@ -24,6 +25,13 @@ _compiled: dict[tuple[Any, str], Any] = {}
 # `layer` a row of the layer table, and `scratch` the thread's own memory. `stored` points nowhere: its type is the
 # dtype of the weights and the cache.
 Kernel = Callable[[int, Any, int, Any, Any], None]
+KERNELS: list[Kernel] = []
+
+
+def kernel(function: Kernel) -> Kernel:
+    """Lists `function` among those that are compiled before the first step."""
+    KERNELS.append(function)
+    return function
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -38,13 +46,31 @@ def _digest() -> str:
     return hashlib.sha256(sources + " ".join([numba.__version__, *sorted(FEATURES)]).encode()).hexdigest()[:12]
 
 
+def _checksum(files: list[Path]) -> bytes:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest().encode()
+
+
+def _compile_cached(function: Any, signature: Any) -> Any:
+    """Numba runs whatever its files hold, so damaged code would crash the process. Here they get a checksum."""
+    folder, name = Path(FunctionCache(function).cache_path), function.__qualname__
+    record, pattern = folder / f"{name}.sha256", f"*.{name}-*.nb[ic]"
+    files = sorted(folder.glob(pattern))
+    if not record.exists() or record.read_bytes() != _checksum(files):
+        for path in files:
+            path.unlink(missing_ok=True)
+    compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    if not compiled.cache_hits:
+        record.write_bytes(_checksum(sorted(folder.glob(pattern))))
+    return compiled
+
+
 def _compile(function: Any, signature: Any, variant: str) -> Any:
     # A cache file for each variant, so that processes which compile different ones never write the same index.
     named = FunctionType(function.__code__, function.__globals__)
     named.__qualname__ = f"{function.__name__}_{variant}_{_digest()}"
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(named)
-    except Exception:  # no folder can be written, or a cache file is damaged. An error in the code comes again.
+        return _compile_cached(named, signature)
+    except Exception:  # no folder can be written, or the disk is full. An error in the code comes again.
         return numba.cfunc(signature, **_OPTIONS)(named)
 
 
@@ -57,6 +83,6 @@ def address_of(function: Any, signature: Any, variant: str = "any") -> int:
 
 
 @cache
-def kernel_address(kernel: Kernel, dtype: torch.dtype) -> int:
+def kernel_address(function: Kernel, dtype: torch.dtype) -> int:
     name = str(dtype).removeprefix("torch.")
-    return address_of(kernel, VOID(INT, INTEGERS, INT, FLOATS, PointerType(name)), name)
+    return address_of(function, VOID(INT, INTEGERS, INT, FLOATS, PointerType(name)), name)

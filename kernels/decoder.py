@@ -10,7 +10,7 @@ from strata.kernels.attention import AttentionStages, LowBit, Sparse
 from strata.kernels.heads import Attention
 from strata.kernels.machine import FEATURES, LANES
 from strata.kernels.products import product
-from strata.kernels.schedule import Stage, floats, run_stages
+from strata.kernels.schedule import Stage, floats, is_ready, run_stages
 from strata.kernels.tokenwise import activation, norm, rotation
 from strata.kernels.vectors import LOG2_E
 
@@ -47,11 +47,14 @@ class Layer(NamedTuple):
 
 
 def suits(dtype: torch.dtype, tokens: int) -> bool:
-    """Whether to use the kernels. They leave long steps to torch where it has matrix units that they do not use."""
+    """Whether to use the kernels. The first call that says so has compiled them.
+
+    They leave long steps to torch where it has matrix units that they do not use.
+    """
     if dtype not in (torch.float32, torch.bfloat16):
         return False
     has_units = dtype == torch.bfloat16 and bool(FEATURES & {"avx512bf16", "amx-bf16"})
-    return tokens <= _FEW_TOKENS or ("avx2" in FEATURES and not has_units)
+    return (tokens <= _FEW_TOKENS or ("avx2" in FEATURES and not has_units)) and is_ready(dtype)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

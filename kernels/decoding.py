@@ -20,7 +20,7 @@ from strata.kernels.chunks import (
     soften,
     span,
 )
-from strata.kernels.compiling import helper
+from strata.kernels.compiling import helper, kernel
 from strata.kernels.heads import Attention, exact_window, find_head, read_attention
 from strata.kernels.machine import LANES, READS_IN_ORDER, ROWS
 from strata.kernels.packed_decoding import attend_packed_chunk
@@ -109,6 +109,7 @@ def _find_chunk(job: Attention, layer: Any, task: int, stored: Pointer) -> tuple
     return pair, chunk, keys + first * job.head_dim, values + first * job.head_dim, count
 
 
+@kernel
 def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     pair, chunk, keys, values, count = _find_chunk(job, layer, task, stored)
@@ -124,6 +125,7 @@ def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, store
     _add_all(partial, scores, job.group, values, job.head_dim, count)
 
 
+@kernel
 def _sum_sparsely(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     pair, chunk, _, values, count = _find_chunk(job, layer, task, stored)
@@ -145,8 +147,8 @@ def decoding(job: Attention, longest: int) -> list[Stage]:
         job = job._replace(scores=floats(pairs, chunks, job.group, STRIDE))
         halves = [(_attend_chunk, job._replace(sums_values=False)), (_sum_sparsely, job._replace(scores_keys=False))]
     stages = []
-    for kernel, half in halves:
+    for function, half in halves:
         if packed_chunks:  # first, as the longer tasks
             stages.append(Stage(attend_packed_chunk, half, pairs * packed_chunks, scratch))
-        stages.append(Stage(kernel, half, pairs * exact_chunks, scratch, waits=not packed_chunks))
+        stages.append(Stage(function, half, pairs * exact_chunks, scratch, waits=not packed_chunks))
     return [*stages, Stage(join_chunks, job, pairs, chunks)]

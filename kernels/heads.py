@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from strata.kernels.compiling import helper
+from strata.kernels.compiling import helper, kernel
 from strata.kernels.pointers import Floats, Integers, Pointer, pointer_like, reader
 from strata.kernels.schedule import Stage
 
@@ -111,6 +111,7 @@ def place_of(job: Attention, row: int, head: int, index: int) -> int:
     return ((row * job.width + index - job.starts[row]) * job.kv_heads + head) * job.head_dim
 
 
+@kernel
 def _write(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     row, head = divmod(task, job.kv_heads)

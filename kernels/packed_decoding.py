@@ -5,7 +5,7 @@ from typing import Any
 from strata.kernels.cache_tiles import packed_listed_tile, packed_score_tile
 from strata.kernels.chunks import STRIDE, begin_chunk, find_partial, find_scores, list_rows, soften, span
 from strata.kernels.codes import HAS_BYTE_LOOKUP, WIDTHS, row_bytes, value_at
-from strata.kernels.compiling import helper
+from strata.kernels.compiling import helper, kernel
 from strata.kernels.heads import find_head, find_packed, packed_count, packed_window, read_attention
 from strata.kernels.machine import LANES
 from strata.kernels.pointers import Pointer, integers_in
@@ -69,6 +69,7 @@ _score_by_bytes = _key_reader(8, run=4) if HAS_BYTE_LOOKUP else _score_eight_bit
 _add_three_bits, _add_four_bits, _add_eight_bits = map(_value_reader, WIDTHS)
 
 
+@kernel
 def attend_packed_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     pair, number = divmod(task, job.chunks - job.exact_chunks)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from strata.kernels.codes import SCALE_BYTES, byte_at, row_bytes, set_byte, set_scale
-from strata.kernels.compiling import helper
+from strata.kernels.compiling import helper, kernel
 from strata.kernels.heads import (
     Attention,
     find_head,
@@ -38,6 +38,7 @@ class _Turn(NamedTuple):
 _read_turn = reader(_Turn)
 
 
+@kernel
 def _turn(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_turn(arguments)
     count, states = min(_VECTORS, job.vectors - task * _VECTORS), job.states + task * _VECTORS * job.head_dim
@@ -92,6 +93,7 @@ def find_leaving(job: Attention, row: int, head: int, number: int) -> tuple[int,
     return job.leaving + place * (key_size + value_size), job.leaving + place * (key_size + value_size) + key_size
 
 
+@kernel
 def _pack(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     pair, block = divmod(task, -(-job.width // _VECTORS))
@@ -120,6 +122,7 @@ def packing(job: Attention) -> Stage:
     return Stage(_pack, job, job.batch * job.kv_heads * -(-job.width // _VECTORS), 2 * job.head_dim)
 
 
+@kernel
 def _write_packed(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     row, head = divmod(task, job.kv_heads)

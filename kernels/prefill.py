@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from strata.kernels.codes import expand, row_bytes
-from strata.kernels.compiling import helper
+from strata.kernels.compiling import helper, kernel
 from strata.kernels.heads import (
     Attention,
     exact_window,
@@ -103,6 +103,7 @@ def _count_needed(needed: Pointer, keys: int, tokens: int, stride: int, group: i
     return count
 
 
+@kernel
 def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     size, group, head_dim, channels = _task_tokens(job.group), job.group, job.head_dim, _padded(job.head_dim)

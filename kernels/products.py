@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.kernels.compiling import helper
+from strata.kernels.compiling import helper, kernel
 from strata.kernels.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
 from strata.kernels.pointers import Floats, Pointer, itemsize, pointer_like, reader
 from strata.kernels.schedule import Stage
@@ -122,6 +122,7 @@ class _Product(NamedTuple):
 _read = reader(_Product)
 
 
+@kernel
 def _multiply(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read(arguments)
     token_task, row_task = divmod(task, -(-job.rows // job.row_block))

@@ -4,15 +4,18 @@ Threads draw numbered tasks from one counter, and count the finished ones in ano
 the stages that it depends on are counted. Unlike a barrier, that works with however many threads turn up.
 """
 
+import warnings
 from array import array
 from collections.abc import Sequence
+from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numba
 import torch
 from llvmlite import ir
 
-from strata.kernels.compiling import Kernel, address_of, kernel_address
+from strata.kernels.compiling import KERNELS, Kernel, address_of, kernel_address
 from strata.kernels.machine import LINE
 from strata.kernels.pointers import Floats, integers_at, pack, reader
 from strata.kernels.primitives import ADDRESS, FLOATS, I64, INT, VOID, Memory, Value, primitive
@@ -106,6 +109,27 @@ def _address(buffer: "array[int]") -> int:
 def floats(*shape: int) -> torch.Tensor:
     """Unset working memory, whatever torch's default dtype and device are."""
     return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+@cache
+def is_ready(dtype: torch.dtype) -> bool:
+    """Compiles all that any step could need, since one that has begun to write the cache cannot go back to torch."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return False
+    try:
+        for function in KERNELS:
+            kernel_address(function, dtype)
+        address_of(_work, VOID(INT))
+        yield_address()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"Strata's CPU kernels cannot be compiled for {dtype}, so plain torch runs. Set STRATA_KERNELS=0 to skip "
+            f"the attempt. {cause}",
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def run_stages(stages: Sequence[Stage], table: Sequence[Sequence[int]], dtype: torch.dtype) -> None:

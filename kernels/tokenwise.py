@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from strata.kernels.compiling import kernel
 from strata.kernels.machine import LANES
 from strata.kernels.pointers import Floats, Pointer, pointer_like, reader
 from strata.kernels.schedule import Stage
@@ -51,6 +52,7 @@ class _Activation(NamedTuple):
 _read_norm, _read_rotation, _read_activation = reader(_Norm), reader(_Rotation), reader(_Activation)
 
 
+@kernel
 def _normalize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_norm(arguments)
     weight, bias = pointer_like(stored, layer[job.part]), pointer_like(stored, layer[job.part + 1])
@@ -77,6 +79,7 @@ def norm(inputs: torch.Tensor, out: torch.Tensor, size: int, part: int, centers:
     return Stage(_normalize, _Norm(inputs, out, rows, size, block, part, centers, eps), -(-rows // block))
 
 
+@kernel
 def _rotate(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_rotation(arguments)
     for token in range(task * job.block, min((task + 1) * job.block, job.tokens)):
@@ -97,6 +100,7 @@ def rotation(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, waits: 
     return Stage(_rotate, job, -(-tokens // block), waits=waits)
 
 
+@kernel
 def _activate(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_activation(arguments)
     linear, cubic, one = splat(job.linear), splat(job.cubic), splat(1.0)
