@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from strata.kernels.attention import AttentionStages, LowBit, Sparse
-from strata.kernels.heads import Attention
+from strata.kernels.decode_attention import decode_stages
+from strata.kernels.dequantize import row_bytes, table
+from strata.kernels.intrinsics import LOG2_E
+from strata.kernels.kv_cache import Attention, write_stage
+from strata.kernels.linear import linear_stage
 from strata.kernels.machine import FEATURES, LANES
-from strata.kernels.products import product
+from strata.kernels.prefill_attention import prefill_stage
+from strata.kernels.quantize import basis_stage, quantize_stage, write_quantized_stage
 from strata.kernels.schedule import Stage, floats, is_ready, run_stages
-from strata.kernels.tokenwise import activation, norm, rotation
-from strata.kernels.vectors import LOG2_E
+from strata.kernels.tokenwise import activation_stage, norm_stage, rotary_stage
 
 # A layer's row begins with the addresses of a weight and a bias for each of these, or 0 where it has none.
 _NORM, _QUERY, _KEY, _VALUE, _QUERY_NORM, _KEY_NORM, _OUTPUT, _MLP_NORM, _GATE, _UP, _DOWN = range(0, 22, 2)
@@ -41,9 +44,22 @@ class Layer(NamedTuple):
 
     weights: Sequence[int]  # addresses, in the order of a row
     local: Sequence[bool]
-    # Keys and values with room for the step, or nothing: global, local, packed global and packed local.
+    # Keys and values with room for the step, or nothing: global, local, quantized global and quantized local.
     stores: Sequence[Sequence[torch.Tensor]]
-    centers: int = 0  # for a low-bit cache, the address of the keys': float32, [kv_heads, head_dim]
+    centers: int = 0  # for a quantized cache, the address of the keys': float32, [kv_heads, head_dim]
+
+
+class LowBit(NamedTuple):
+    """A quantized cache. Its tensors are float32."""
+
+    exact_window: int
+    rotation: torch.Tensor  # that rows are multiplied by
+    levels: Sequence[torch.Tensor]  # of the keys and of the values, by code
+
+
+class Sparse(NamedTuple):
+    threshold: float
+    counts: bool
 
 
 def suits(dtype: torch.dtype, tokens: int) -> bool:
@@ -71,6 +87,54 @@ def _describe(states: Sequence[torch.Tensor]) -> tuple[int, int, int]:
     return (states[0].data_ptr(), states[1].data_ptr(), states[0].shape[2]) if states else (0, 0, 0)
 
 
+class AttentionStages:
+    """From the queries, keys and values of `job` to its `out`. The first three are left in the cache's basis.
+
+    Args:
+        longest: The most tokens that any row has after the step.
+        writes: Whether to update the cache.
+    """
+
+    def __init__(
+        self, job: Attention, longest: int, writes: bool, low_bit: LowBit | None, sparse: Sparse | None
+    ) -> None:
+        decodes, before, after = job.width == 1 and job.writes_rings, [], []
+        if sparse is not None:
+            tasks = job.batch * job.kv_heads if decodes else prefill_stage(job).tasks
+            self._rows = torch.zeros(tasks, 2, dtype=torch.int64, device="cpu")
+            self._dropped = torch.zeros(tasks, dtype=torch.float32, device="cpu")
+            threshold = max(sparse.threshold, torch.finfo(torch.float32).tiny)  # the kernels take 0 for "off"
+            job = job._replace(threshold=threshold, counts=sparse.counts, rows=self._rows, dropped=self._dropped)
+        if low_bit is not None:
+            job, forward = self._with_codes(job, low_bit), low_bit.rotation.T.contiguous()
+            before = [basis_stage(job.query, forward), basis_stage(job.keys, forward, _CENTERS, waits=False)]
+            before += [basis_stage(job.values, forward, waits=False), quantize_stage(job)]
+            after = [basis_stage(job.out, low_bit.rotation.contiguous())]
+        storing = [write_stage(job)] if low_bit is None else [write_quantized_stage(job), write_stage(job, waits=False)]
+        if decodes:
+            self.stages = [*before, *storing, *decode_stages(job, longest), *after]
+        else:  # a longer step overwrites tokens in a ring that its first queries see
+            self.stages = [*before, prefill_stage(job), *(storing if writes else ()), *after]
+
+    def _with_codes(self, job: Attention, low_bit: LowBit) -> Attention:
+        key_bits, value_bits = (len(levels).bit_length() - 1 for levels in low_bit.levels)
+        size = row_bytes(job.head_dim, key_bits) + row_bytes(job.head_dim, value_bits)
+        self._leaving = torch.empty(job.batch, job.kv_heads, job.width, size, dtype=torch.uint8, device="cpu")
+        return job._replace(
+            exact=min(low_bit.exact_window, job.reach),
+            key_bits=key_bits,
+            value_bits=value_bits,
+            key_levels=table(low_bit.levels[0]),
+            value_levels=table(low_bit.levels[1]),
+            leaving=self._leaving.data_ptr(),
+        )
+
+    def tally(self) -> tuple[int, int, float]:
+        """Over the layers so far: the visible rows of values, the skipped ones, and the attention mass dropped."""
+        rows, skipped = self._rows.sum(0).tolist()
+        return rows, skipped, float(self._dropped.double().sum())
+
+
 class Pass:
     """One step on its way through the layers.
 
@@ -79,7 +143,7 @@ class Pass:
         angles: Cosines and sines, `[batch or 1, 1, width, head_dim / 2]`, if the model rotates.
         starts: Real tokens in each row before the step.
         ends: And after it.
-        writes_globals: Whether to update the cache's global heads. A low-bit cache takes both kinds or neither.
+        writes_globals: Whether to update the cache's global heads. A quantized cache takes both kinds or neither.
         writes_rings: And its local ones. What is left out is the caller's to store, from `keys` and `values`.
     """
 
@@ -123,25 +187,29 @@ class Pass:
             writes_rings=writes_rings,
             exact=reach,
         )
-        self.attention = AttentionStages(job, max(ends), writes_globals, low_bit, _CENTERS, sparse)
+        self.attention = AttentionStages(job, max(ends), writes_globals, low_bit, sparse)
 
         def normalize(inputs: torch.Tensor, out: torch.Tensor, size: int, part: int) -> Stage:
-            return norm(inputs, out, size, part, shape.centers, shape.eps)
+            return norm_stage(inputs, out, size, part, shape.centers, shape.eps)
 
-        stages = [normalize(residual, normed, size, _NORM), product(normed, query, _QUERY)]
-        stages += [product(normed, keys, _KEY, waits=False), product(normed, values, _VALUE, waits=False)]
+        stages = [normalize(residual, normed, size, _NORM), linear_stage(normed, query, _QUERY)]
+        stages += [linear_stage(normed, keys, _KEY, waits=False), linear_stage(normed, values, _VALUE, waits=False)]
         if shape.qk_norm:
             stages.append(normalize(query, query, shape.head_dim, _QUERY_NORM))
             stages.append(normalize(keys, keys, shape.head_dim, _KEY_NORM))
         if angles is not None:
             cos, sin = map(_widened, angles)
-            stages += [rotation(query, cos, sin), rotation(keys, cos, sin, waits=False)]
+            stages += [rotary_stage(query, cos, sin), rotary_stage(keys, cos, sin, waits=False)]
         stages += self.attention.stages
-        stages += [product(attended, residual, _OUTPUT, adds=True), normalize(residual, normed, size, _MLP_NORM)]
-        stages.append(product(normed, inner, _UP))
+        stages += [linear_stage(attended, residual, _OUTPUT, adds=True), normalize(residual, normed, size, _MLP_NORM)]
+        stages.append(linear_stage(normed, inner, _UP))
         if gate is not None:
-            stages.append(product(normed, gate, _GATE, waits=False))
-        self._stages = [*stages, activation(inner, gate, shape.activation), product(inner, residual, _DOWN, adds=True)]
+            stages.append(linear_stage(normed, gate, _GATE, waits=False))
+        self._stages = [
+            *stages,
+            activation_stage(inner, gate, shape.activation),
+            linear_stage(inner, residual, _DOWN, adds=True),
+        ]
 
     def run(self, layers: Sequence[Layer]) -> None:
         """Take `hidden` through these layers."""
@@ -157,5 +225,5 @@ def linear(inputs: torch.Tensor, outputs: int, weight: int, bias: int) -> torch.
     """A linear layer with this many `outputs`, whose tensors have the dtype of `inputs` and lie at these addresses."""
     rows = _widened(inputs).flatten(0, -2)
     out = floats(len(rows), outputs)
-    run_stages([product(rows, out, 0)], [(weight, bias)], inputs.dtype)
+    run_stages([linear_stage(rows, out, 0)], [(weight, bias)], inputs.dtype)
     return out.view(*inputs.shape[:-1], outputs).to(inputs.dtype)

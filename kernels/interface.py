@@ -1,14 +1,13 @@
 """Decoder layers for the CPU, compiled by Numba. They know tensors and addresses, and nothing of the model's classes.
 
-A checkpoint carries its own copy of `tuned_strata.py`, which may be older or newer than this package. It calls these
-names only if `INTERFACE` is the number that it was written for, so raise that number whenever their meaning changes.
+A checkpoint carries its own copy of the code that calls these names, which may be older or newer than this package.
+It calls them only if `INTERFACE` is the number that it was written for, so raise that whenever their meaning changes.
 
 This folder must have no `__init__.py`. With one, a Python that starts in the checkout would take it for Hugging Face's
 `kernels` package, which transformers imports.
 """
 
-from strata.kernels.attention import LowBit, Sparse
-from strata.kernels.decoder import Layer, Pass, Shape, linear, suits
+from strata.kernels.decoder import Layer, LowBit, Pass, Shape, Sparse, linear, suits
 
 INTERFACE = 1
 

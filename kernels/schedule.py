@@ -2,11 +2,18 @@
 
 Threads draw numbered tasks from one counter, and count the finished ones in another. A task starts once all tasks of
 the stages that it depends on are counted. Unlike a barrier, that works with however many threads turn up.
+
+The threads are by preference torch's own. After each operator they spin for a while, and a second pool would fight
+them for the cores.
 """
 
+import ctypes
+import os
+import sys
 import warnings
 from array import array
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,13 +23,25 @@ import torch
 from llvmlite import ir
 
 from strata.kernels.compiling import KERNELS, Kernel, address_of, kernel_address
+from strata.kernels.intrinsics import (
+    ADDRESS,
+    FLOATS,
+    I64,
+    INT,
+    VOID,
+    Floats,
+    Memory,
+    Value,
+    integers_at,
+    pack,
+    primitive,
+    reader,
+)
 from strata.kernels.machine import LINE
-from strata.kernels.pointers import Floats, integers_at, pack, reader
-from strata.kernels.primitives import ADDRESS, FLOATS, I64, INT, VOID, Memory, Value, primitive
-from strata.kernels.threads import run_together, yield_address
 
 _SPINS = 20_000  # looks at the counter before a waiting thread starts to offer its core to others
 _DRAWN, _FINISHED, _THREADS = 0, 2 * LINE, 4 * LINE  # the counters' offsets, apart so that they share no line
+_Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Stage(NamedTuple):
@@ -102,6 +121,40 @@ def _work(address: int) -> None:
         _count(job.counters + _FINISHED)
 
 
+@cache
+def _openmp() -> Any:
+    """The entry point of the OpenMP runtime that torch has loaded, or None."""
+    if (parallel := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)) is not None:
+        parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process: a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="strata")
+
+
+@cache
+def _yield_address() -> int:
+    """Of the system's function that gives the core to another thread."""
+    function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def run_together(function: int, argument: int, threads: int) -> None:
+    """Call the C function at `function` on at most `threads` threads, and return when all have."""
+    if threads > 1 and (parallel := _openmp()) is not None:
+        parallel(function, argument, threads, 0)
+        return
+    work = _Work(function)
+    others = [_pool(os.getpid()).submit(work, argument) for _ in range(threads - 1)]
+    try:
+        work(argument)
+    finally:  # also after Ctrl-C, since the caller is about to free what they work on
+        wait(others)
+
+
 def _address(buffer: "array[int]") -> int:
     return buffer.buffer_info()[0]
 
@@ -120,7 +173,7 @@ def is_ready(dtype: torch.dtype) -> bool:
         for function in KERNELS:
             kernel_address(function, dtype)
         address_of(_work, VOID(INT))
-        yield_address()
+        _yield_address()
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         warnings.warn(
@@ -152,7 +205,7 @@ def run_stages(stages: Sequence[Stage], table: Sequence[Sequence[int]], dtype: t
         scratch=floats(threads, size),
         scratch_size=size,
         counters=_address(counters),
-        give_way=yield_address(),
+        give_way=_yield_address(),
     )
     packed = array("q", pack(job))
     run_together(address_of(_work, VOID(INT)), _address(packed), threads)

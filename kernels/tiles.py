@@ -7,9 +7,25 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from strata.kernels.intrinsics import (
+    FLOATS,
+    I32,
+    I64,
+    INT,
+    INTEGERS,
+    VOID,
+    WIDE,
+    Memory,
+    PointerType,
+    Value,
+    multiply_add,
+    primitive,
+    shuffle,
+    splat,
+)
 from strata.kernels.machine import LANES, LINE, ROWS
-from strata.kernels.primitives import FLOATS, I32, I64, INT, VOID, Memory, PointerType, Value, primitive, shuffle
-from strata.kernels.vectors import WIDE, multiply_add, splat
+
+AHEAD = 32  # rows; so many more must be listed past the last
 
 
 @contextmanager
@@ -191,5 +207,59 @@ def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
                     add_to(builder, sums[row, vector], factor, given[vector])
         for place, target in targets.items():
             target.store(builder.load(sums[place]))
+
+    return tile
+
+
+def add_listed(
+    builder: ir.IRBuilder,
+    outs: list[Memory],
+    weights: list[Memory],
+    vectors: int,
+    listed: Value,
+    count: Value,
+    find: Callable[[Value, Value], tuple[Any, Value | None]],
+) -> None:
+    """`find` turns a row's number, and that of one further down the list, into the row and any scale.
+
+    The row is a `Memory`, or reads like one.
+    """
+    targets = [[out + vector * LANES for vector in range(vectors)] for out in outs]
+    sums = [[cgutils.alloca_once_value(builder, target.load(LANES)) for target in line] for line in targets]
+    with rolled(builder, count) as index:
+        number, later = (builder.load(builder.gep(listed, [builder.add(index, I64(gap))])) for gap in (0, AHEAD))
+        row, scale = find(number, later)
+        given = row.load_run(LANES, vectors)
+        for variables, line in zip(sums, weights, strict=True):
+            weight = (line + number).load()
+            factor = splat(builder, weight if scale is None else builder.fmul(weight, scale))
+            for variable, vector in zip(variables, given, strict=True):
+                add_to(builder, variable, factor, vector)
+    for places, variables in zip(targets, sums, strict=True):
+        for target, variable in zip(places, variables, strict=True):
+            target.store(builder.load(variable))
+
+
+def listed_tile(queries: int, vectors: int) -> Any:
+    """`out[q, :] += sum(weights[q, k] * values[k, :] for k in listed[:count])`. A row of either has `stride` values."""
+
+    @primitive(VOID, FLOATS, INT, FLOATS, INT, INTEGERS, INT, PointerType)
+    def tile(
+        builder: ir.IRBuilder,
+        out: Memory,
+        stride: Value,
+        weights: Memory,
+        weight_stride: Value,
+        listed: Value,
+        count: Value,
+        values: Memory,
+    ) -> None:
+        def find(number: Value, later: Value) -> tuple[Memory, None]:
+            for line in range(0, vectors * LANES * values.itemsize, LINE):  # the processor cannot guess the gaps
+                (values + builder.mul(later, stride)).prefetch(I64(line))
+            return values + builder.mul(number, stride), None
+
+        lines = spaced(weights, weight_stride, queries)
+        add_listed(builder, spaced(out, stride, queries), lines, vectors, listed, count, find)
 
     return tile

@@ -1,4 +1,4 @@
-"""What a layer does to each token by itself: norms, the rotation and the activation."""
+"""What a layer does to each token by itself: norms, the rotary embedding and the activation."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from strata.kernels.compiling import kernel
+from strata.kernels.intrinsics import LOG2_E, Floats, Pointer, exp2, load, pointer_like, reader, splat, store
 from strata.kernels.machine import LANES
-from strata.kernels.pointers import Floats, Pointer, pointer_like, reader
 from strata.kernels.schedule import Stage
-from strata.kernels.vectors import LOG2_E, exp2, load, splat, store
 
 _TASK = 8192  # values
 
@@ -25,11 +24,11 @@ class _Norm(NamedTuple):
     size: int
     block: int
     part: int
-    centers: bool
+    subtracts_mean: bool
     eps: float
 
 
-class _Rotation(NamedTuple):
+class _Rotary(NamedTuple):
     states: Floats
     cos: Floats
     sin: Floats
@@ -49,7 +48,7 @@ class _Activation(NamedTuple):
     cubic: float
 
 
-_read_norm, _read_rotation, _read_activation = reader(_Norm), reader(_Rotation), reader(_Activation)
+_read_norm, _read_rotary, _read_activation = reader(_Norm), reader(_Rotary), reader(_Activation)
 
 
 @kernel
@@ -59,7 +58,7 @@ def _normalize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: 
     for row in range(task * job.block, min((task + 1) * job.block, job.rows)):
         given, out = job.inputs + row * job.size, job.out + row * job.size
         mean = squares = np.float32(0)
-        if job.centers:
+        if job.subtracts_mean:
             for column in range(job.size):
                 mean += given[column]
             mean /= np.float32(job.size)
@@ -73,15 +72,17 @@ def _normalize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: 
                 out[column] += bias[column]
 
 
-def norm(inputs: torch.Tensor, out: torch.Tensor, size: int, part: int, centers: bool, eps: float) -> Stage:
-    """Normalize each run of `size` values, by a layer norm if it `centers` and otherwise by the root mean square."""
+def norm_stage(
+    inputs: torch.Tensor, out: torch.Tensor, size: int, part: int, subtracts_mean: bool, eps: float
+) -> Stage:
+    """Normalize each run of `size` values, by a layer norm if it `subtracts_mean`, or by the root mean square."""
     rows, block = inputs.numel() // size, -(-_TASK // size)
-    return Stage(_normalize, _Norm(inputs, out, rows, size, block, part, centers, eps), -(-rows // block))
+    return Stage(_normalize, _Norm(inputs, out, rows, size, block, part, subtracts_mean, eps), -(-rows // block))
 
 
 @kernel
 def _rotate(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
-    job = _read_rotation(arguments)
+    job = _read_rotary(arguments)
     for token in range(task * job.block, min((task + 1) * job.block, job.tokens)):
         cos, sin = job.cos + token % job.angles * job.half, job.sin + token % job.angles * job.half
         for head in range(token * job.heads, (token + 1) * job.heads):
@@ -92,11 +93,11 @@ def _rotate(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
                 high[pair] = second * cos[pair] + first * sin[pair]
 
 
-def rotation(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, waits: bool = True) -> Stage:
+def rotary_stage(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, waits: bool = True) -> Stage:
     """Rotate the heads of `states`, `[tokens, heads * head_dim]`, in place."""
     (tokens, size), half = states.shape, cos.shape[-1]
     block = -(-_TASK // size)
-    job = _Rotation(states, cos, sin, tokens, cos.numel() // half, size // (2 * half), half, block)
+    job = _Rotary(states, cos, sin, tokens, cos.numel() // half, size // (2 * half), half, block)
     return Stage(_rotate, job, -(-tokens // block), waits=waits)
 
 
@@ -110,7 +111,7 @@ def _activate(arguments: int, layer: Any, task: int, scratch: Pointer, stored: P
         store(job.inner + first, value * load(job.inner + first) if job.is_gated else value)
 
 
-def activation(inner: torch.Tensor, gate: torch.Tensor | None, name: str) -> Stage:
+def activation_stage(inner: torch.Tensor, gate: torch.Tensor | None, name: str) -> Stage:
     """`inner *= f(gate)`, or `inner = f(inner)`. Both need `LANES` spare values behind them."""
     linear, cubic = (-LOG2_E * factor for factor in ACTIVATIONS[name])
     job = _Activation(inner, inner if gate is None else gate, gate is not None, inner.numel(), linear, cubic)

@@ -19,7 +19,7 @@ from torch import nn
 
 from strata import kernels_strata
 from strata.eval.scoring import StrataScorer
-from strata.kernels import decoder, interface, machine, threads
+from strata.kernels import decoder, interface, machine, schedule
 
 from helpers.tiny import (
     ALL_LOCAL,
@@ -179,13 +179,13 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch):
     model, ids = busy_model(), random_ids(2, 150)
     with on_threads(1):
         expected = chunked_logits(model, ids, [140, 1])
-    counts, run_together = [], threads.run_together
+    counts, run_together = [], schedule.run_together
     monkeypatch.setattr(
         "strata.kernels.schedule.run_together", lambda *args: counts.append(args[2]) or run_together(*args)
     )
     with on_threads(3):
         assert_same(chunked_logits(model, ids, [140, 1]), expected, 1e-5)
-        monkeypatch.setattr(threads, "_openmp", lambda: None)  # a torch that was built without OpenMP
+        monkeypatch.setattr(schedule, "_openmp", lambda: None)  # a torch that was built without OpenMP
         assert_same(chunked_logits(model, ids, [140, 1]), expected, 1e-5)
     assert set(counts) == {3}
 

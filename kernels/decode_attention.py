@@ -6,28 +6,27 @@ needs each query's final peak before it can leave out a value, so there the two 
 
 from typing import Any
 
-from strata.kernels.cache_tiles import listed_tile
-from strata.kernels.chunks import (
+from strata.kernels.compiling import helper, kernel
+from strata.kernels.decode_quantized import attend_quantized_chunk
+from strata.kernels.decode_softmax import (
     CHUNK,
     STRIDE,
     begin_chunk,
+    exponentiate,
     find_partial,
     find_scores,
     join_chunks,
     list_rows,
     partial_size,
     scratch_size,
-    soften,
     span,
 )
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.heads import Attention, exact_window, find_head, read_attention
+from strata.kernels.intrinsics import Pointer, integers_in
+from strata.kernels.kv_cache import Attention, exact_window, find_head, read_attention
+from strata.kernels.linear import add_products
 from strata.kernels.machine import LANES, READS_IN_ORDER, ROWS
-from strata.kernels.packed_decoding import attend_packed_chunk
-from strata.kernels.pointers import Pointer, integers_in
-from strata.kernels.products import add_products
 from strata.kernels.schedule import Stage, floats
-from strata.kernels.tiles import outer_tile
+from strata.kernels.tiles import listed_tile, outer_tile
 
 _RUNS = ROWS  # of values, read side by side as the keys are, since the processor then fetches more at once
 
@@ -121,34 +120,37 @@ def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, store
     begin_chunk(job, pair, chunk, scores, count)
     if not job.sums_values:
         return
-    soften(job, pair, chunk, scores, count)
+    exponentiate(job, pair, chunk, scores, count)
     _add_all(partial, scores, job.group, values, job.head_dim, count)
 
 
 @kernel
-def _sum_sparsely(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+def _sum_sparse_values(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     pair, chunk, _, values, count = _find_chunk(job, layer, task, stored)
     weights = find_scores(job, pair, chunk, scratch)
-    soften(job, pair, chunk, weights, count)
+    exponentiate(job, pair, chunk, weights, count)
     needed = list_rows(job, pair, chunk, weights, count, scratch)
     _add_listed(find_partial(job, pair, chunk), weights, job.group, values, job.head_dim, integers_in(scratch), needed)
 
 
-def decoding(job: Attention, longest: int) -> list[Stage]:
+def decode_stages(job: Attention, longest: int) -> list[Stage]:
     """`longest` is the most tokens that any row has. The last stage's tasks are those that count."""
     pairs, exact = job.batch * job.kv_heads, min(longest, job.sinks + job.exact)
-    exact_chunks, packed_chunks = max(-(-exact // CHUNK), 1), -(-(longest - exact) // CHUNK)
-    chunks, scratch = exact_chunks + packed_chunks, scratch_size(job.group)
+    exact_chunks, quantized_chunks = max(-(-exact // CHUNK), 1), -(-(longest - exact) // CHUNK)
+    chunks, scratch = exact_chunks + quantized_chunks, scratch_size(job.group)
     partials = floats(pairs, chunks, partial_size(job.group, job.head_dim))
     job = job._replace(partials=partials, chunks=chunks, exact_chunks=exact_chunks)
     halves = [(_attend_chunk, job)]
     if job.threshold:
         job = job._replace(scores=floats(pairs, chunks, job.group, STRIDE))
-        halves = [(_attend_chunk, job._replace(sums_values=False)), (_sum_sparsely, job._replace(scores_keys=False))]
+        halves = [
+            (_attend_chunk, job._replace(sums_values=False)),
+            (_sum_sparse_values, job._replace(scores_keys=False)),
+        ]
     stages = []
     for function, half in halves:
-        if packed_chunks:  # first, as the longer tasks
-            stages.append(Stage(attend_packed_chunk, half, pairs * packed_chunks, scratch))
-        stages.append(Stage(function, half, pairs * exact_chunks, scratch, waits=not packed_chunks))
+        if quantized_chunks:  # first, as the longer tasks
+            stages.append(Stage(attend_quantized_chunk, half, pairs * quantized_chunks, scratch))
+        stages.append(Stage(function, half, pairs * exact_chunks, scratch, waits=not quantized_chunks))
     return [*stages, Stage(join_chunks, job, pairs, chunks)]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from strata.kernels.compiling import helper, kernel
+from strata.kernels.intrinsics import Floats, Pointer, itemsize, pointer_like, reader
 from strata.kernels.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
-from strata.kernels.pointers import Floats, Pointer, itemsize, pointer_like, reader
 from strata.kernels.schedule import Stage
 from strata.kernels.tiles import dot_tile, ordered_tile, stream_tile
 
@@ -107,7 +107,7 @@ def add_products(
             out[token * out_stride + row] += rest
 
 
-class _Product(NamedTuple):
+class _Linear(NamedTuple):
     inputs: Floats
     out: Floats
     tokens: int
@@ -119,12 +119,12 @@ class _Product(NamedTuple):
     row_block: int
 
 
-_read = reader(_Product)
+_read_linear = reader(_Linear)
 
 
 @kernel
-def _multiply(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
-    job = _read(arguments)
+def _linear(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+    job = _read_linear(arguments)
     token_task, row_task = divmod(task, -(-job.rows // job.row_block))
     token, row = token_task * job.token_block, row_task * job.row_block
     tokens, rows = min(job.token_block, job.tokens - token), min(job.row_block, job.rows - row)
@@ -141,12 +141,12 @@ def _multiply(arguments: int, layer: Any, task: int, scratch: Pointer, stored: P
     add_products(out, job.rows, job.inputs + token * job.depth, tokens, matrix, rows, job.depth)
 
 
-def product(inputs: torch.Tensor, out: torch.Tensor, part: int, adds: bool = False, waits: bool = True) -> Stage:
+def linear_stage(inputs: torch.Tensor, out: torch.Tensor, part: int, adds: bool = False, waits: bool = True) -> Stage:
     """Put `inputs` through the linear layer whose weight and bias stand at `part` of the layer's row."""
     (tokens, depth), rows, threads = inputs.shape, out.shape[1], torch.get_num_threads()
     token_blocks = -(-tokens // max(_TOKEN_BYTES // (4 * depth), _LEAST_TOKENS))
     token_block = -(-tokens // (token_blocks * COLUMNS)) * COLUMNS
     # With few tokens, each thread streams one long run of the weights.
     row_block = rows if token_blocks >= 16 * threads else -(-rows // (threads * 16)) * 16
-    job = _Product(inputs, out, tokens, depth, rows, part, adds, token_block, row_block)
-    return Stage(_multiply, job, -(-tokens // token_block) * -(-rows // row_block), waits=waits)
+    job = _Linear(inputs, out, tokens, depth, rows, part, adds, token_block, row_block)
+    return Stage(_linear, job, -(-tokens // token_block) * -(-rows // row_block), waits=waits)

@@ -1,19 +1,19 @@
-"""What the attention kernels share: their arguments, and where a head's cached tokens lie. Also the cache's writer."""
+"""The KV cache as the attention kernels see it: their shared arguments, where a head's tokens lie, and the writer."""
 
 from typing import Any, NamedTuple
 
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.pointers import Floats, Integers, Pointer, pointer_like, reader
+from strata.kernels.intrinsics import Floats, Integers, Pointer, pointer_like, reader
 from strata.kernels.schedule import Stage
 
-_PACKED, _FLAGS = 6, 12  # in a layer's row, from `part` on
+_QUANTIZED, _FLAGS = 6, 12  # in a layer's row, from `part` on
 
 
 class Attention(NamedTuple):
     """One step's attention. Its states are `[batch, width, heads or kv_heads, head_dim]`.
 
     From `part` on, a layer's row holds the keys, values and slots of four stores: the exact ones of its global and of
-    its local heads, and then the packed ones. Last, it says for each KV head whether it is local.
+    its local heads, and then the quantized ones. Last, it says for each KV head whether it is local.
     """
 
     query: Floats
@@ -33,12 +33,14 @@ class Attention(NamedTuple):
     part: int
     scale: float  # of the scores, for a softmax in powers of two
     writes_rings: bool
-    exact: int  # the window beyond which tokens are packed, or `reach`
-    key_bits: int = 0  # 0 without a low-bit cache
+    exact: int  # the window beyond which tokens are quantized, or `reach`
+    key_bits: int = 0  # 0 without a quantized cache
     value_bits: int = 0
     key_levels: Floats = 0
     value_levels: Floats = 0
-    leaving: int = 0  # address of the tokens that this step packs: [batch, kv_heads, width], a key's and a value's row
+    leaving: int = (
+        0  # address of the tokens that this step quantizes: [batch, kv_heads, width], a key's and a value's row
+    )
     threshold: float = 0.0  # of sparse V
     counts: bool = False  # whether each task adds to its own entries of these two:
     rows: Integers = 0  # the visible rows of values, and the skipped ones
@@ -46,7 +48,7 @@ class Attention(NamedTuple):
     partials: Floats = 0  # for decoding: the results of each head's chunks
     scores: Floats = 0  # and with sparse V their scores, which wait there for the final peak
     chunks: int = 0
-    exact_chunks: int = 0  # the others are packed
+    exact_chunks: int = 0  # the others are quantized
     scores_keys: bool = True  # the halves of a chunk's work that a stage does
     sums_values: bool = True
 
@@ -76,9 +78,9 @@ def find_head(job: Attention, layer: Any, row: int, head: int, stored: Pointer) 
 
 
 @helper
-def find_packed(job: Attention, layer: Any, row: int, head: int, key_size: int, value_size: int) -> tuple[int, int]:
-    """The addresses of its packed keys and values, whose rows have so many bytes."""
-    store = job.part + _PACKED + 3 * layer[job.part + _FLAGS + head]
+def find_quantized(job: Attention, layer: Any, row: int, head: int, key_size: int, value_size: int) -> tuple[int, int]:
+    """The addresses of its quantized keys and values, whose rows have so many bytes."""
+    store = job.part + _QUANTIZED + 3 * layer[job.part + _FLAGS + head]
     offset = _rank(job, layer, row, head) * layer[store + 2]
     return layer[store] + offset * key_size, layer[store + 1] + offset * value_size
 
@@ -89,12 +91,12 @@ def exact_window(job: Attention, is_local: bool) -> int:
 
 
 @helper
-def packed_window(job: Attention, is_local: bool) -> int:
+def quantized_window(job: Attention, is_local: bool) -> int:
     return max((job.window if is_local else job.reach) - job.exact, 0)
 
 
 @helper
-def packed_count(job: Attention, tokens: int) -> int:
+def quantized_count(job: Attention, tokens: int) -> int:
     """Of so many tokens, those that have left the exact window. They are numbered from 0."""
     return max(tokens - job.sinks - job.exact, 0)
 
@@ -127,6 +129,6 @@ def _write(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poin
                 values[target + channel] = job.values[source + channel]
 
 
-def writing(job: Attention, waits: bool = True) -> Stage:
+def write_stage(job: Attention, waits: bool = True) -> Stage:
     """Put the step's real tokens in the exact stores."""
     return Stage(_write, job, job.batch * job.kv_heads, waits=waits)

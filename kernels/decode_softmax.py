@@ -9,12 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from strata.kernels.cache_tiles import AHEAD
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.heads import Attention, read_attention
+from strata.kernels.intrinsics import (
+    Pointer,
+    exp2,
+    integers_in,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+    zero_below,
+)
+from strata.kernels.kv_cache import Attention, read_attention
 from strata.kernels.machine import LANES
-from strata.kernels.pointers import Pointer, integers_in
-from strata.kernels.vectors import exp2, largest, load, maximum, splat, store, total, zero_below
+from strata.kernels.tiles import AHEAD
 
 CHUNK = 1024  # keys, at most
 STRIDE = CHUNK + 16  # between two queries' scores
@@ -78,7 +88,7 @@ def _final_peak(job: Attention, pair: int, query: int) -> np.float32:
 
 
 @helper
-def soften(job: Attention, pair: int, chunk: int, scores: Pointer, count: int) -> None:
+def exponentiate(job: Attention, pair: int, chunk: int, scores: Pointer, count: int) -> None:
     """Turn scores into weights, relative to the chunk's peak. Sparse V takes the final peak, and zeroes small ones."""
     for query in range(job.group):
         peak = _final_peak(job, pair, query) if job.threshold else _field(job, pair, chunk, _PEAKS)[query]

@@ -6,9 +6,8 @@ A panel's sums have a row for each channel of the weighted values, and then the 
 import numpy as np
 
 from strata.kernels.compiling import helper
+from strata.kernels.intrinsics import Pointer, exp2, load, maximum, splat, store, zero_below
 from strata.kernels.machine import COLUMNS, LANES
-from strata.kernels.pointers import Pointer
-from strata.kernels.vectors import exp2, load, maximum, splat, store, zero_below
 
 PANEL = COLUMNS * LANES  # queries
 TOTALS, PEAKS, DROPPED, TALLIES = range(4)
@@ -16,7 +15,7 @@ NO_PEAK = -1e38  # finite, so that a query which has seen no key yet gets weight
 
 
 @helper
-def hide(scores: Pointer, first: int, end: int) -> None:
+def mask_key(scores: Pointer, first: int, end: int) -> None:
     """The visibility rule for one key, which the lanes from `first` up to `end` see."""
     for lane in range(PANEL):
         scores[lane] = scores[lane] if first <= lane < end else np.float32(-np.inf)
@@ -39,7 +38,7 @@ def raise_peaks(scores: Pointer, count: int, sums: Pointer, channels: int) -> No
 
 
 @helper
-def soften(scores: Pointer, count: int, sums: Pointer, channels: int, threshold: float) -> None:
+def exponentiate(scores: Pointer, count: int, sums: Pointer, channels: int, threshold: float) -> None:
     """Turn a block's scores into weights. Sparse V then zeroes the small ones, which the totals keep."""
     for lane in range(0, PANEL, LANES):
         own = sums + (channels * PANEL + lane)

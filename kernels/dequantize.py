@@ -1,5 +1,6 @@
-"""Packed rows in kernels: their codes, lowest bits first, and then a bfloat16 scale. A code's top bit is its sign.
+"""Reading quantized rows: from codes to their levels, in registers.
 
+A row has its codes, lowest bits first, and then a bfloat16 scale. A code's top bit is its sign.
 Addresses of rows are plain integers. A table holds the level of each code, repeated until it fills a vector.
 That of 8 bits goes on with four planes: the first byte of each positive level, the second byte of each, and so on.
 """
@@ -11,9 +12,7 @@ import torch
 from llvmlite import ir
 
 from strata.kernels.compiling import helper
-from strata.kernels.machine import FEATURES, IS_AMD, LANES
-from strata.kernels.pointers import Pointer
-from strata.kernels.primitives import (
+from strata.kernels.intrinsics import (
     F32,
     FLOAT,
     FLOATS,
@@ -23,15 +22,18 @@ from strata.kernels.primitives import (
     I64,
     INT,
     VECTOR,
-    VOID,
+    WIDE,
+    WORDS,
     Memory,
+    Pointer,
     Value,
-    bfloat16_bits,
     call,
     primitive,
     shuffle,
+    splat,
+    store,
 )
-from strata.kernels.vectors import WIDE, WORDS, splat, store
+from strata.kernels.machine import FEATURES, IS_AMD, LANES
 
 WIDTHS = (3, 4, 8)
 SCALE_BYTES = 2
@@ -100,7 +102,7 @@ def _look_up_bytes(builder: ir.IRBuilder, levels: Memory, address: Value) -> lis
 
 @dataclass(frozen=True)
 class Codes:
-    """A packed row, which the code that emits instructions reads as it would a `Memory`. It leaves out the scale."""
+    """A quantized row, which the code that emits instructions reads as it would a `Memory`. It leaves out the scale."""
 
     builder: ir.IRBuilder
     row: Value
@@ -166,20 +168,9 @@ def scale_at(builder: ir.IRBuilder, address: Value) -> Value:
     return builder.bitcast(builder.shl(builder.zext(_read(builder, address, I16), I32), I32(16)), F32)
 
 
-@primitive(VOID, INT, FLOAT)
-def set_scale(builder: ir.IRBuilder, address: Value, scale: Value) -> None:
-    word = builder.trunc(bfloat16_bits(builder, scale), I16)
-    builder.store(word, builder.inttoptr(address, I16.as_pointer()), align=1)
-
-
 @primitive(INT, INT)
 def byte_at(builder: ir.IRBuilder, address: Value) -> Value:
     return builder.zext(_read(builder, address, I8), I64)
-
-
-@primitive(VOID, INT, INT)
-def set_byte(builder: ir.IRBuilder, address: Value, value: Value) -> None:
-    builder.store(builder.trunc(value, I8), builder.inttoptr(address, I8.as_pointer()))
 
 
 def _vector_reader(bits: int) -> Any:
@@ -207,7 +198,7 @@ def value_at(row: int, levels: Pointer, bits: int, head_dim: int, channel: int) 
 
 
 @helper
-def expand(target: Pointer, row: int, levels: Pointer, bits: int, head_dim: int) -> None:
+def dequantize_row(target: Pointer, row: int, levels: Pointer, bits: int, head_dim: int) -> None:
     scale, whole = splat(scale_at(row + row_bytes(head_dim, bits) - SCALE_BYTES)), head_dim - head_dim % LANES
     for channel in range(0, whole, LANES):
         if bits == 3:

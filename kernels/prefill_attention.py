@@ -9,23 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from strata.kernels.codes import expand, row_bytes
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.heads import (
+from strata.kernels.dequantize import dequantize_row, row_bytes
+from strata.kernels.intrinsics import Pointer, rounded_like
+from strata.kernels.kv_cache import (
     Attention,
     exact_window,
     find_head,
-    find_packed,
-    packed_count,
-    packed_window,
+    find_quantized,
     place_of,
+    quantized_count,
+    quantized_window,
     read_attention,
     slot_of,
 )
 from strata.kernels.machine import COLUMNS, ROWS
-from strata.kernels.packing import find_leaving
-from strata.kernels.panels import DROPPED, NO_PEAK, PANEL, PEAKS, TALLIES, TOTALS, hide, raise_peaks, soften
-from strata.kernels.pointers import Pointer, rounded_like
+from strata.kernels.prefill_softmax import (
+    DROPPED,
+    NO_PEAK,
+    PANEL,
+    PEAKS,
+    TALLIES,
+    TOTALS,
+    exponentiate,
+    mask_key,
+    raise_peaks,
+)
+from strata.kernels.quantize import find_leaving
 from strata.kernels.schedule import Stage
 from strata.kernels.tiles import outer_tile
 
@@ -70,17 +80,17 @@ def _gather(job: Attention, layer: Any, pair: int, low: int, high: int, keys: Po
 
 
 @helper
-def _gather_packed(job: Attention, layer: Any, pair: int, low: int, high: int, keys: Pointer, window: int) -> None:
+def _gather_quantized(job: Attention, layer: Any, pair: int, low: int, high: int, keys: Pointer, window: int) -> None:
     (row, head), channels = divmod(pair, job.kv_heads), _padded(job.head_dim)
     key_size, value_size = row_bytes(job.head_dim, job.key_bits), row_bytes(job.head_dim, job.value_bits)
-    cached_keys, cached_values = find_packed(job, layer, row, head, key_size, value_size)
+    cached_keys, cached_values = find_quantized(job, layer, row, head, key_size, value_size)
     for index in range(low, high):
         number = index - job.sinks
         key, value = cached_keys + number % window * key_size, cached_values + number % window * value_size
-        if number >= packed_count(job, job.starts[row]):
+        if number >= quantized_count(job, job.starts[row]):
             key, value = find_leaving(job, row, head, number)
-        expand(keys + (index - low) * channels, key, job.key_levels, job.key_bits, job.head_dim)
-        expand(keys + (index - low + _KEYS) * channels, value, job.value_levels, job.value_bits, job.head_dim)
+        dequantize_row(keys + (index - low) * channels, key, job.key_levels, job.key_bits, job.head_dim)
+        dequantize_row(keys + (index - low + _KEYS) * channels, value, job.value_levels, job.value_bits, job.head_dim)
 
 
 @helper
@@ -104,7 +114,7 @@ def _count_needed(needed: Pointer, keys: int, tokens: int, stride: int, group: i
 
 
 @kernel
-def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     size, group, head_dim, channels = _task_tokens(job.group), job.group, job.head_dim, _padded(job.head_dim)
     pair, block = divmod(task, -(-job.width // size))
@@ -130,18 +140,18 @@ def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
             lane[channel * PANEL] = job.query[source + channel] * job.scale
         lane[(2 * channels + PEAKS) * PANEL] = NO_PEAK
 
-    # The sinks, the packed tokens and the exact ones. A query sees a key from `near` tokens back, up to `far`.
-    exact, packed = exact_window(job, is_local), packed_window(job, is_local)
+    # The sinks, the quantized tokens and the exact ones. A query sees a key from `near` tokens back, up to `far`.
+    exact, quantized = exact_window(job, is_local), quantized_window(job, is_local)
     sinks = job.sinks if is_local or job.key_bits else 0  # or they would change the rounding of a dense model
     for turn in range((0 if job.threshold else 3) if tokens else 6, 6):
-        is_sinks, is_packed, weighs = turn % 3 == 0, turn % 3 == 1, turn >= 3
-        near, far = (0, job.reach) if is_sinks else (exact, exact + packed) if is_packed else (0, exact)
+        is_sinks, is_quantized, weighs = turn % 3 == 0, turn % 3 == 1, turn >= 3
+        near, far = (0, job.reach) if is_sinks else (exact, exact + quantized) if is_quantized else (0, exact)
         begin, stop = 0 if is_sinks else max(start + token - far + 1, sinks), start + token + tokens - near
         stop = min(stop, sinks) if is_sinks else stop if near < far else begin
         for low in range(begin, stop, _KEYS):
             high = min(low + _KEYS, stop)
-            if is_packed:
-                _gather_packed(job, layer, pair, low, high, keys, packed)
+            if is_quantized:
+                _gather_quantized(job, layer, pair, low, high, keys, quantized)
             else:
                 _gather(job, layer, pair, low, high, keys, stored)
             for query in range(first, end, PANEL):
@@ -156,14 +166,14 @@ def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
                 if low + count > earliest - near + 1 or low <= latest - far:
                     for key in range(count):
                         own = (low + key - start) * group - query
-                        hide(scores + key * PANEL, own + near * group, own + far * group)
+                        mask_key(scores + key * PANEL, own + near * group, own + far * group)
                 for place in range(count * PANEL, tiled * PANEL):
                     scores[place] = -np.inf
                 if not (weighs and job.threshold):
                     raise_peaks(scores, tiled, sums, channels)
                 if not weighs:
                     continue
-                soften(scores, tiled, sums, channels, job.threshold)
+                exponentiate(scores, tiled, sums, channels, job.threshold)
                 for channel in range(0, head_dim, ROWS):
                     _weigh(sums + channel * PANEL, PANEL, values + channel, 1, channels, scores, PANEL, count)
                 for key in range(count if job.counts else 0):
@@ -182,13 +192,13 @@ def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
     if job.counts:
         visible = 0
         for index in range(start + token, start + token + tokens):
-            visible += min(index + 1, job.sinks + exact + packed)
+            visible += min(index + 1, job.sinks + exact + quantized)
         job.rows[2 * task] += visible
         job.rows[2 * task + 1] += visible - read
 
 
-def prefill(job: Attention) -> Stage:
+def prefill_stage(job: Attention) -> Stage:
     channels, size = _padded(job.head_dim), _task_tokens(job.group)
     lanes = -(-size * job.group // PANEL) * PANEL
     scratch = _KEYS * (2 * channels + PANEL) + lanes * (2 * channels + TALLIES + _KEYS * job.counts)
-    return Stage(_attend, job, job.batch * job.kv_heads * -(-job.width // size), scratch)
+    return Stage(_attend_panels, job, job.batch * job.kv_heads * -(-job.width // size), scratch)
