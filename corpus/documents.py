@@ -203,6 +203,10 @@ def _prose(value: Any) -> int:
     return sum(_prose(part) for part in parts if isinstance(part, str))
 
 
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def _is_label(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and bool(_IDENTIFIER.fullmatch(value.strip())))
 
@@ -210,7 +214,8 @@ def _is_label(value: Any) -> bool:
 def _find_text(columns: dict[str, list[Any]]) -> list[str]:
     """The columns with a known name, or else all that hold words and are not known to be something else."""
     # Under a name like "tokens" or "article", there may be a count or an identifier.
-    names = [name for name, values in columns.items() if normal(name) == "text" or not all(map(_is_label, values))]
+    labels = {name for name, values in columns.items() if 2 * sum(map(_is_label, values)) >= len(values)}
+    names = [name for name in columns if normal(name) == "text" or name not in labels]
     if found := matching(names, None, readers.TEXT_NAMES):
         return found
     sizes = {name: sum(map(_prose, columns[name])) for name in names if normal(name) not in readers.METADATA}
@@ -236,8 +241,7 @@ def _choose_column(sample: list[tuple[str, Any]], asked: str | None, note: Note)
     columns: dict[str, list[Any]] = {}  # the values that are not blank
     for _, record in rows:
         for name, value in record.items():
-            is_blank = value is None or (isinstance(value, str) and not value.strip())
-            columns.setdefault(name, []).extend([] if is_blank else [value])
+            columns.setdefault(name, []).extend([] if _is_blank(value) else [value])
     found = _find_text(columns) if asked is None else matching(columns, asked)
     name = _one(found, columns, rows[0][0], asked, "text")
     if asked is None and not matching([name], None, readers.TEXT_NAMES):
@@ -289,7 +293,7 @@ def _to_documents(records: Records, asked: str | None, language_column: str | No
         value = record[_one(matching(record, column, readers.TEXT_NAMES), record, origin, column, "text")]
         content, mask, language = _content(_numbers(value, origin) if is_spelled else value, origin), None, None
         found = matching(record, None, readers.MASK_NAMES)
-        if found and record[found[0]] is not None and not isinstance(content, str):
+        if found and not _is_blank(record[found[0]]) and not isinstance(content, str):
             with explained(f"{origin}: its {found[0]} is not one number for each of its {len(content)} ids"):
                 mask = np.asarray(_numbers(record[found[0]], origin)).astype(float).reshape(content.shape)
         if (found := matching(record, language_column, readers.LANGUAGE_NAMES)) or language_column is not None:

@@ -312,7 +312,7 @@ def read_csv(path: Path, text_column: str | None, note: Note) -> Records:
                 raise StrataError(f"{origin}: not valid CSV ({error}). Check the quotes of this row.") from error
             filled = _trimmed(row)
             is_blank = not filled and not (row == [""] and len(names) == 1)  # a lone "" is an empty document
-            if is_blank or [cell.strip() for cell in filled] == names:  # joined files repeat the header
+            if is_blank or [cell.strip() for cell in filled] in (names, ["```"]):  # of joined or pasted files
                 continue
             if not len(filled) <= len(names) <= len(row):
                 raise StrataError(

@@ -60,6 +60,8 @@ SAVED = {
     "nan.jsonl": jsonl(GAPS),
     "nan.json": json.dumps(GAPS),
     "jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "pasted.csv": f"```csv\n{CSV}```\n",
+    "dirty-numbers.csv": FRAME.assign(id=[1.5, "n/a", 2, 3]).to_csv(index=False, header=["score", "story", "lang"]),
     "long-title.csv": "A title that goes on " * 5 + "\n" + CSV,
     "two-cell-title.csv": "My corpus, 2026\n" + FRAME[["id", "text"]].to_csv(index=False),
     "records.json": json.dumps(ROWS, indent=2),
