@@ -4,14 +4,17 @@ import os
 import platform
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from strata import __version__
+from strata.convert.formats import build_record, check_format, read_json
 from strata.convert.plan import Selection
 from strata.convert.release.importer import ImportResult
 from strata.convert.source import Agreement
+from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import RetrievalResult
@@ -127,3 +130,29 @@ def environment(device: torch.device, processes: int = 1) -> dict[str, Any]:
             "processes": processes,
         },
     }
+
+
+def read_report(path: Path) -> Report:
+    """`path` is the file, or the folder that holds it."""
+    path = path / "report.json" if path.is_dir() else path
+    content = read_json(path, noun="a report")
+    try:
+        check_format(content if isinstance(content, dict) else {}, REPORT_FORMAT, REPORT_VERSION, "report")
+        return build_record(Report, content, "report")
+    except StrataError as error:
+        raise StrataError(f"{path}: {error}") from error
+
+
+def read_confirmation(path: Path) -> Report:
+    """A report with a verdict, and with the names that a card gives beside it."""
+    report = read_report(path)
+    try:
+        names = [
+            report.provenance["data"]["confirmation"]["name"],
+            report.provenance.get("reference", {"name": ""})["name"],
+        ]
+    except (KeyError, TypeError):
+        names = [None]
+    if report.verdict is None or not all(isinstance(name, str) for name in names):
+        raise StrataError(f"{path} holds no confirmation. Give the --out folder of `strata confirm`.")
+    return report

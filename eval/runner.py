@@ -11,8 +11,8 @@ import sys
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -22,10 +22,11 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
+from rich.console import Console
+from tqdm import tqdm
 
 from strata.convert.output import why_unwritable
 from strata.errors_strata import StrataError
-from strata.eval.progress import track
 
 # Names the folder. Raise it when a stored array's meaning changes, or when a wrong score is corrected.
 STORE_VERSION = 1
@@ -127,6 +128,19 @@ class Processes:
         values = self.gather([value])
         if others := [index for index, other in enumerate(values) if other != values[0]]:
             raise StrataError(f"Process {others[0]} has other {what} than process 0. Give every machine the same.")
+
+
+def track(items: Sequence[T], description: str, show: bool) -> Iterable[T]:
+    """Iterate with a bar and a time estimate, if `show`. In a log file the bar is drawn once a minute."""
+    # The estimate follows the last few items, since a resumed run passes its stored ones in no time.
+    seconds = 0.1 if sys.stderr.isatty() else 60
+    return tqdm(items, description, disable=not show, mininterval=seconds, maxinterval=60, miniters=1, smoothing=0.5)
+
+
+def waiting(description: str, show: bool) -> AbstractContextManager[object]:
+    """A spinner on a terminal, for work of unknown length."""
+    console = Console(stderr=True)
+    return console.status(description) if show and console.is_terminal else nullcontext()
 
 
 @dataclass(frozen=True)

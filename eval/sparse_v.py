@@ -17,9 +17,8 @@ from transformers import PreTrainedModel
 
 from strata.corpus import Window, tokens_sha256
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.progress import track
 from strata.eval.recall import confirm_retrieval
-from strata.eval.runner import Runner
+from strata.eval.runner import Runner, track
 from strata.eval.scoring import Pair, StrataScorer
 from strata.step_strata import Tally
 

@@ -15,8 +15,7 @@ from torch import nn
 
 from strata.defaults import MAX_EXPONENT, SPLIT_ATOMS
 from strata.errors_strata import VerificationError
-from strata.eval.progress import waiting
-from strata.eval.runner import Runner
+from strata.eval.runner import Runner, waiting
 from strata.functional_modules.cluster import Agreement, Grams, Partition, Settings, compare_partitions, find_partition
 from strata.functional_modules.measure import HEADS, NEURONS, Atoms, Meter
 from strata.selection.estimate import frozen, layer_calls

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from strata.configuration_strata import QUESTION_TOKENS
 from strata.errors_strata import StrataError
-from strata.eval.progress import track
+from strata.eval.runner import track
 from strata.eval.semantic.cases import Pack, Shape
 from strata.eval.semantic.generated import is_held_out
 from strata.eval.semantic.scoring import adapter_inputs

@@ -19,11 +19,10 @@ from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.progress import waiting
 from strata.eval.recall import ProbeGrid, confirm_retrieval, ordinary_tokens
 from strata.eval.release import Record, check_release, unigram_perplexity
 from strata.eval.report import Report
-from strata.eval.runner import Processes, Runner, digest
+from strata.eval.runner import Processes, Runner, digest, waiting
 from strata.eval.scoring import Pair
 from strata.eval.semantic.confirmation import CaseSet, SemanticResult
 from strata.workflows.compression_options import CompressionFlags

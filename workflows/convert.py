@@ -26,8 +26,7 @@ from strata.convert.verify import count_modes
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_dtype
 from strata.eval.kv_size import kv_size
-from strata.eval.report import Report
-from strata.eval.stored_report import read_confirmation
+from strata.eval.report import Report, read_confirmation
 from strata.modeling_strata import StrataForCausalLM
 from strata.tokenization_strata import StrataTokenizer
 from strata.workflows.compression_options import CompressionFlags

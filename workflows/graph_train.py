@@ -21,10 +21,9 @@ from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.progress import waiting
 from strata.eval.recall import ProbeGrid, confirm_retrieval, ordinary_tokens
 from strata.eval.report import AdapterRecord, Report
-from strata.eval.runner import Runner
+from strata.eval.runner import Runner, waiting
 from strata.eval.scoring import Pair, StrataScorer
 from strata.eval.semantic.cases import TRAINING, Pack
 from strata.eval.semantic.confirmation import attribute, score_packs

@@ -15,10 +15,9 @@ from strata.corpus import Data, DocumentSource
 from strata.errors_strata import StrataError
 from strata.eval.device import place
 from strata.eval.recall import ProbeGrid, ordinary_tokens
-from strata.eval.report import Report
+from strata.eval.report import Report, read_report
 from strata.eval.runner import Store, default_store
 from strata.eval.scoring import Pair, StrataScorer
-from strata.eval.stored_report import read_report
 from strata.selection.audit import Shape
 from strata.workflows.compression_options import CompressionFlags
 

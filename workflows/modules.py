@@ -15,9 +15,8 @@ from strata.corpus import Window, WindowMaker
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_device, parse_dtype
-from strata.eval.progress import waiting
 from strata.eval.recall import ProbeGrid
-from strata.eval.runner import Runner
+from strata.eval.runner import Runner, waiting
 from strata.functional_modules.ablate import ablate_modules
 from strata.functional_modules.cluster import REST, Partition, couplings, find_partition, members, scikit_learn
 from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit

@@ -16,10 +16,9 @@ from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, parse_dtype, place
 from strata.eval.kv_size import kv_size
-from strata.eval.progress import waiting
 from strata.eval.recall import ordinary_tokens
 from strata.eval.report import Report
-from strata.eval.runner import Runner, digest
+from strata.eval.runner import Runner, digest, waiting
 from strata.eval.semantic.cases import CaseSource
 from strata.eval.semantic.confirmation import CaseSet, check_adapter, confirm_semantic
 from strata.eval.semantic.generated import GeneratedCases

@@ -13,7 +13,7 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation import BaseStreamer
 
-from strata.eval.progress import track
+from strata.eval.runner import track
 from strata.eval.speed import memory
 from strata.eval.speed.report import Cell, Grid, Skipped, Speed, Spread
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, streamed_bytes, weight_bytes

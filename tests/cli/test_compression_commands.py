@@ -14,9 +14,9 @@ import strata
 from strata import StrataError
 from strata.configuration_strata import read_centers
 from strata.eval import sparse_v
+from strata.eval.report import read_report
 from strata.eval.sparse_v import TAUS
 from strata.eval.speed import memory
-from strata.eval.stored_report import read_report
 
 from helpers.recalling import documents
 from helpers.sources import texts

@@ -10,7 +10,7 @@ from strata import StrataConfig, StrataError
 from strata.convert import formats
 from strata.convert.formats import build_record, read_json
 from strata.convert.plan import read_plan
-from strata.eval.stored_report import read_report
+from strata.eval.report import read_report
 from strata.selection import audit
 
 

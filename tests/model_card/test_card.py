@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import strata
 from strata import StrataError
 from strata.eval.kv_size import KVResult
-from strata.eval.stored_report import read_report
+from strata.eval.report import read_report
 
 RELEASE = "nur-dev/strata-headquotient-q25"
 

@@ -11,9 +11,9 @@ import torch
 
 import strata
 from strata import StrataError
+from strata.eval.report import read_report
 from strata.eval.scoring import StrataScorer
 from strata.eval.statistics import compare_perplexity
-from strata.eval.stored_report import read_report
 from strata.selection.audit import read_audit
 from strata.selection.search import forecast, largest_passing
 
