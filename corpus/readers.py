@@ -182,7 +182,7 @@ def column_records(columns: Mapping[str, Any], name: str) -> Records:
     table = {
         column: values if isinstance(values, Mapping) else dict(enumerate(values))
         for column, values in columns.items()
-        if isinstance(values, Mapping | list) or getattr(values, "ndim", 0)
+        if isinstance(values, Mapping | list) or getattr(values, "ndim", 0) > 0
     }
     labels = dict.fromkeys(label for values in table.values() for label in values)
     for number, label in enumerate(labels, 1):

@@ -82,7 +82,7 @@ def _parse_line(line: str, origin: str, is_flagged: bool) -> _Line:
 
 def _blocks(path: Path) -> Iterator[_Block]:
     content, text, lines = read_text(path, MAX_TREEBANK_SIZE, "a treebank") + "\n", None, list[_Line]()
-    # Universal Propositions, in every language but English, flags a predicate with Y in column 9.
+    # Universal Propositions has a second layout, as for German, which flags a predicate with Y in column 9.
     is_flagged = bool(re.search(r"^ *\d+(?:(?:\t[^\t\n]*){7}\t|(?: +\S+){7} +)Y\s", content, re.MULTILINE))
     for number, match in enumerate(re.finditer("^.*", content, re.MULTILINE), 1):
         line = match[0].lstrip("\ufeff ")  # files that were joined keep their byte order marks

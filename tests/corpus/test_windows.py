@@ -1,15 +1,17 @@
 """Windows: which documents give one, and how they are shared out."""
 
+import json
 import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from strata import StrataError
+from strata import StrataError, evaluate_perplexity
 from strata.corpus import Data, WindowMaker, encode, split_corpus
 
-from helpers.sources import texts, tiny_tokenizer
+from helpers.documents import jsonl
+from helpers.sources import save_source, texts, tiny_tokenizer
 
 
 def split(documents, calibration=None, confirm=10, calibrate=4):
@@ -97,3 +99,13 @@ def test_padding_never_fills_a_window_and_the_maker_says_so_once(tmp_path):
     maker = WindowMaker(None, 64, 320)
     assert [window.tokens[0] for window in maker.take(Data(tmp_path / "a.npy"), 3, 1, "")] == [1]
     assert (maker.passed_over["short"], ["cut as padding" in note for note in maker.notes]) == (2, [True])
+
+
+def test_a_report_names_the_files_that_were_left_out(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.jsonl").write_text(jsonl({"text": text} for text in texts(8)))
+    (data / "b.xlsx").touch()
+    options = {"context": 64, "documents": 8, "store": False, "plan": tmp_path / "plan.json"}
+    options["plan"].write_text(json.dumps({"head_modes": [["LOCAL", "GLOBAL"]] * 3, "local_window": 8}))
+    report = evaluate_perplexity(save_source(tmp_path / "model"), data=data, **options)
+    assert "Left out of the folder, as in no format that can be read: 'b.xlsx' (1 in all)." in report.notes
