@@ -1,1 +1,1 @@
-"""The `strata` command: one thin file for each subcommand."""
+"""The `strata` command. Nothing here loads torch before a command has work to do."""

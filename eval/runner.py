@@ -27,6 +27,7 @@ from tqdm import tqdm
 
 from strata.convert.output import why_unwritable
 from strata.errors_strata import StrataError
+from strata.terminal import printable
 
 # Names the folder. Raise it when a stored array's meaning changes, or when a wrong score is corrected.
 STORE_VERSION = 1
@@ -151,7 +152,7 @@ class Runner:
 
     def say(self, message: str) -> None:
         if self.progress and self.processes.is_main:
-            print(message, file=sys.stderr)
+            print(printable(message), file=sys.stderr)
 
     def say_how_to_resume(self) -> None:
         if self.store.folder is not None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,18 +15,18 @@ from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import WindowMaker, Windows
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, parse_device, parse_dtype, place
+from strata.eval.device import dtype_name, place
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
 from strata.eval.recall import ProbeGrid, confirm_retrieval, ordinary_tokens
 from strata.eval.release import Record, check_release, unigram_perplexity
 from strata.eval.report import Report
-from strata.eval.runner import Processes, Runner, digest, waiting
+from strata.eval.runner import digest, waiting
 from strata.eval.scoring import Pair
 from strata.eval.semantic.confirmation import CaseSet, SemanticResult
-from strata.workflows.compression_options import CompressionFlags
-from strata.workflows.confirmation_options import Options
-from strata.workflows.loading import open_planned, open_store
+from strata.workflows.loading import Job, compressed, open_planned, text_of
+from strata.workflows.option_types import takes
+from strata.workflows.options import CompressionOptions, ConfirmOptions
 from strata.workflows.references import ReleaseReference, check_reference
 from strata.workflows.reporting import (
     describe_documents,
@@ -60,10 +59,10 @@ class _Reference(NamedTuple):
     load: Callable[[torch.dtype | None], Any]
 
 
-def _open_candidate(model: str | Path, options: Options, sweeps: bool) -> tuple[Source, Plan]:
-    source, plan = open_planned(model, options.revision, options.context, options.plan, options)
+def _open_candidate(options: ConfirmOptions, sweeps: bool) -> tuple[Source, Plan]:
+    source, plan = open_planned(options.model, options.revision, options.context, options.plan, options)
     if sweeps:  # which brings its own thresholds
-        (plan := CompressionFlags(sparse_v_threshold=0.0).compressed(plan)).apply(source.config)
+        (plan := compressed(plan, CompressionOptions(sparse_v_threshold=0.0))).apply(source.config)
     elif (options.reference, options.release) == (None, None) and not (plan.has_local_heads or plan.lossy_settings):
         raise StrataError(
             f"Every head of {source.location} is global, so it is its own reference and there is nothing to confirm. "
@@ -73,7 +72,7 @@ def _open_candidate(model: str | Path, options: Options, sweeps: bool) -> tuple[
 
 
 def _open_reference(
-    options: Options, release: ReleaseReference | None, source: Source, context: int
+    options: ConfirmOptions, release: ReleaseReference | None, source: Source, context: int
 ) -> _Reference | None:
     if release is not None:
         dense, files = release.open_dense(source.config, context), release.files
@@ -100,17 +99,12 @@ def _load_pair(
 
 
 def prepare(
-    model: str | Path,
-    options: Options,
-    processes: Processes,
-    device: torch.device,
-    retrieval: bool,
-    semantic: bool = False,
-    sweeps: bool = False,
+    options: ConfirmOptions, job: Job, retrieval: bool, semantic: bool = False, sweeps: bool = False
 ) -> Prepared:
-    dtype, data, release = parse_dtype(options.dtype), options.text, None
+    """The two models, the documents, and a report with no check in it yet."""
+    processes, device, data, release = job.runner.processes, job.device, text_of(options), None
     # The weights come last, since most mistakes show without them.
-    source, plan = _open_candidate(model, options, sweeps)
+    source, plan = _open_candidate(options, sweeps)
     config, context = source.config, source.choose_context(options.context)
     if options.release is not None:
         release = ReleaseReference.open(options.release, options.reference_revision, options.key_map, source)
@@ -130,7 +124,7 @@ def prepare(
     held_out = None
     if semantic and config.programs:
         held_out = cases_for_adapter(source, data, windows, context, options)
-    pair, loaded_dtype = _load_pair(source, reference, used, device, dtype)
+    pair, loaded_dtype = _load_pair(source, reference, used, device, job.dtype)
     check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
 
     facts: dict[str, Any] = provenance(
@@ -157,8 +151,9 @@ def prepare(
     return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases)
 
 
-def confirm(model: str | Path, **options: Any) -> Report:
-    """Run every confirmation that applies to `model`, a folder or a Hub id. The keywords are the fields of `Options`.
+@takes(ConfirmOptions)
+def confirm(options: ConfirmOptions) -> Report:
+    """Run every confirmation that applies to `model`, a folder or a Hub id.
 
     A failed verdict is no error: `report.verdict.passed` is False. Under `torchrun`, every process must make the
     same call. Each gets the report, and the first one writes `out`.
@@ -166,47 +161,41 @@ def confirm(model: str | Path, **options: Any) -> Report:
     Raises:
         StrataError: On bad input, or a loss that is not finite. `out` is not written then.
     """
-    chosen = Options(**options)
     # The release promises nothing about recall, so there a loss of it would not mean a wrong import.
-    retrieval = chosen.release is None or chosen.retrieval_documents is not None
-    return _run(model, chosen, perplexity=True, retrieval=retrieval, semantic=True)
+    retrieval = options.release is None or options.retrieval_documents is not None
+    return _run(options, perplexity=True, retrieval=retrieval, semantic=True)
 
 
-def evaluate_perplexity(model: str | Path, **options: Any) -> Report:
+@takes(ConfirmOptions)
+def evaluate_perplexity(options: ConfirmOptions) -> Report:
     """As `confirm`, with the perplexity check alone."""
-    return _run(model, Options(**options), perplexity=True, retrieval=False)
+    return _run(options, perplexity=True, retrieval=False)
 
 
-def evaluate_retrieval(model: str | Path, **options: Any) -> Report:
+@takes(ConfirmOptions)
+def evaluate_retrieval(options: ConfirmOptions) -> Report:
     """As `confirm`, with the recall check alone. `report.verdict` is None if the reference itself cannot recall."""
-    return _run(model, Options(**options), perplexity=False, retrieval=True)
+    return _run(options, perplexity=False, retrieval=True)
 
 
-def evaluate_semantic(model: str | Path, **options: Any) -> Report:
+@takes(ConfirmOptions)
+def evaluate_semantic(options: ConfirmOptions) -> Report:
     """As `confirm`, with the semantic cases alone. `data` may also be a CoNLL-U file, and no reference is needed."""
-    chosen = Options(**options)
-    if (chosen.reference, chosen.release) != (None, None):
+    if (options.reference, options.release) != (None, None):
         raise StrataError("Semantic cases have no reference. Leave out --reference and --release.")
-    runner, device, destination = start(model, chosen)
-    report = run_semantic(model, chosen, runner, device)
+    job = Job.start(options, distributed=True)
+    destination = job.claim_if_asked(Destination, options.out)
+    report = run_semantic(options, job)
     if destination is not None:
         write_results(destination, report)
     return report
 
 
-def start(model: str | Path, options: Options) -> tuple[Runner, torch.device, Destination | None]:
-    processes, device = Processes.join(parse_device(options.device))
-    runner = Runner(open_store(options.store), processes, options.progress)
-    if options.out is None or not processes.is_main:
-        return runner, device, None
-    inputs = [model, options.reference, options.plan, options.data, options.release, options.key_map]
-    return runner, device, Destination(options.out, options.overwrite, [*inputs, runner.store.folder])
-
-
-def _run(model: str | Path, options: Options, perplexity: bool, retrieval: bool, semantic: bool = False) -> Report:
-    runner, device, destination = start(model, options)
-    processes = runner.processes
-    pair, windows, vocabulary, report, record, cases = prepare(model, options, processes, device, retrieval, semantic)
+def _run(options: ConfirmOptions, perplexity: bool, retrieval: bool, semantic: bool = False) -> Report:
+    job = Job.start(options, distributed=True)
+    destination = job.claim_if_asked(Destination, options.out)
+    runner, processes = job.runner, job.runner.processes
+    pair, windows, vocabulary, report, record, cases = prepare(options, job, retrieval, semantic)
     seed, probed = options.seed, options.retrieval_documents
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
@@ -217,7 +206,7 @@ def _run(model: str | Path, options: Options, perplexity: bool, retrieval: bool,
     ppl = recall = None
     if perplexity:
         ppl = confirm_perplexity(
-            pair, windows, runner, margin=options.margin, kl_documents=options.kl_documents, seed=seed
+            pair, windows, runner, margin=options.verdict_margin, kl_documents=options.kl_documents, seed=seed
         )
     if retrieval:
         recall = confirm_retrieval(pair, windows, vocabulary, runner, documents=probed, seed=seed)

@@ -29,8 +29,9 @@ from strata.eval.kv_size import kv_size
 from strata.eval.report import Report, read_confirmation
 from strata.modeling_strata import StrataForCausalLM
 from strata.tokenization_strata import StrataTokenizer
-from strata.workflows.compression_options import CompressionFlags
-from strata.workflows.loading import check_at_least, choose_plan, inherited_sections, set_default_window
+from strata.workflows.loading import choose_plan, compressed, inherited_sections, set_default_window
+from strata.workflows.option_types import takes
+from strata.workflows.options import ConvertOptions, ImportOptions, PreviewOptions
 from strata.workflows.reporting import describe_source, finish, gather_credit, import_notes, provenance, write_folder
 
 PREVIEW_VERSION = 1
@@ -55,33 +56,22 @@ class Preview:
         return {"format": "strata-preview", "version": PREVIEW_VERSION, **asdict(self)}
 
 
-def open_for_import(
-    files: Files, name: str | None, key_map: KeyMap, plan: str | Path | None, window: int | None, sinks: int | None
-) -> Checkpoint:
-    check_at_least("--window", window, 1)
-    check_at_least("--sinks", sinks, 0)
-    given = {field: value for field, value in (("local_window", window), ("sink_tokens", sinks)) if value is not None}
-    plan_file = None if plan is None else Path(plan).expanduser()
-    return open_checkpoint(files, layout.choose_checkpoint(files, name), key_map, plan_file, given)
+def _open_for_import(files: Files, key_map: KeyMap, options: ImportOptions) -> Checkpoint:
+    asked = {"local_window": options.window, "sink_tokens": options.sinks}
+    given = {field: value for field, value in asked.items() if value is not None}
+    plan_file = None if options.plan is None else Path(options.plan).expanduser()
+    return open_checkpoint(files, layout.choose_checkpoint(files, options.checkpoint), key_map, plan_file, given)
 
 
-def preview_import(
-    release: str | Path,
-    *,
-    checkpoint: str | None = None,
-    key_map: str | Path | None = None,
-    plan: str | Path | None = None,
-    window: int | None = None,
-    sinks: int | None = None,
-    revision: str | None = None,
-) -> Preview:
+@takes(PreviewOptions)
+def preview_import(options: PreviewOptions) -> Preview:
     """What `convert_model` would do with the release, by names and shapes. Nothing is written.
 
     Raises:
         StrataError: If the checkpoint or its plan cannot be read at all.
     """
-    rows = read_key_map(key_map)
-    opened = open_for_import(layout.open_release(release, revision), checkpoint, rows, plan, window, sinks)
+    rows = read_key_map(options.key_map)
+    opened = _open_for_import(layout.open_release(options.release, options.revision), rows, options)
     config, placement = opened.config, opened.placement
     return Preview(
         checkpoint=opened.name,
@@ -120,20 +110,15 @@ def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
     return Plan.of(weights.config, read_plan(path, weights.config).selection if path and is_ours else None)
 
 
-def import_release(
-    files: Files,
-    destination: Destination,
-    opened: Checkpoint,
-    key_map: KeyMap,
-    *,
-    plan_file: str | Path | None,
-    compare: bool | None,
-    dtype: torch.dtype | None,
-    confirmation: Report | None,
+def _import_release(
+    files: Files, key_map: KeyMap, options: ConvertOptions, destination: Destination, confirmation: Report | None
 ) -> Report:
+    if options.compression:
+        raise StrataError(IMPORT_FIRST)
+    dtype, plan_file, opened = parse_dtype(options.dtype), options.plan, _open_for_import(files, key_map, options)
     config = opened.require_placed()
     tokenizer = read_tokenizer(files, config.max_position_embeddings, config.vocab_size)
-    weights, result = import_weights(files, opened, key_map, compare)
+    weights, result = import_weights(files, opened, key_map, options.compare)
     plan, dtype = _plan(weights, plan_file), dtype or weights.dtype
     notices = read_notices(lambda name: files.fetch(name) if files.has(name) and not files.leaves(name) else None)
     _CREDIT.apply(config)
@@ -152,70 +137,28 @@ def import_release(
         return finish(folder, config, plan, report, notices, confirmation)
 
 
-def convert_model(
-    model: str | Path,
-    out: str | Path,
-    *,
-    plan: str | Path | None = None,
-    window: int | None = None,
-    sinks: int | None = None,
-    key_bits: int | None = None,
-    value_bits: int | None = None,
-    exact_window: int | None = None,
-    sparse_v_threshold: float | None = None,
-    report: str | Path | None = None,
-    checkpoint: str | None = None,
-    key_map: str | Path | None = None,
-    compare: bool | None = None,
-    dtype: str | torch.dtype | None = None,
-    revision: str | None = None,
-    overwrite: bool = False,
-) -> Report:
+@takes(ConvertOptions)
+def convert_model(options: ConvertOptions) -> Report:
     """Write `model` as a Strata folder. It is a transformers model or the published release, as a folder or a Hub id.
 
-    Args:
-        plan: A plan file. Without one, every head of a stock model stays global.
-        window, sinks: Override the plan's, and the defaults.
-        key_bits, value_bits, exact_window, sparse_v_threshold: Likewise. Only `localize` calibrates the keys' centers.
-        report: The report of a confirmation of these weights and this plan, for the card.
-        checkpoint: Which of the release's checkpoints. By default, the Q25 export.
-        key_map: A file that places the release's tensors where the built-in table does not.
-        compare: Whether to compare the release's export with its dense checkpoint. By default, if that is at hand.
-        dtype: The dtype to store. By default, the source's.
+    Only `localize` calibrates the centers of low-bit keys.
 
     Raises:
         StrataError: On bad input, or as VerificationError if a check fails. Nothing is written then.
     """
-    check_at_least("--window", window, 1)
-    check_at_least("--sinks", sinks, 0)
-    stored_dtype, rows = parse_dtype(dtype), read_key_map(key_map)
-    confirmation = None if report is None else read_confirmation(Path(report).expanduser())
-    destination = Destination(out, overwrite, inputs=[model, plan, report, key_map])
-    flags = CompressionFlags(
-        key_bits=key_bits, value_bits=value_bits, exact_window=exact_window, sparse_v_threshold=sparse_v_threshold
-    )
-    if files := find_release(model, revision):
-        if flags.compression_flags:
-            raise StrataError(IMPORT_FIRST)
-        opened = open_for_import(files, checkpoint, rows, plan, window, sinks)
-        return import_release(
-            files,
-            destination,
-            opened,
-            rows,
-            plan_file=plan,
-            compare=compare,
-            dtype=stored_dtype,
-            confirmation=confirmation,
-        )
+    model, plan, stored_dtype = options.model, options.plan, parse_dtype(options.dtype)
+    destination, rows = Destination(options.out, options.overwrite, options.inputs), read_key_map(options.key_map)
+    confirmation = None if options.report is None else read_confirmation(Path(options.report).expanduser())
+    if files := find_release(model, options.revision):
+        return _import_release(files, rows, options, destination, confirmation)
 
-    source = open_source(model, revision)
-    if (checkpoint, key_map, compare) != (None, None, None):
+    source = open_source(model, options.revision)
+    if (options.checkpoint, options.key_map, options.compare) != (None, None, None):
         raise StrataError(
             f"--checkpoint, --key-map and --compare apply to the published release, which {model} is not."
         )
     set_default_window(source)
-    chosen = flags.compressed(choose_plan(source, plan).with_window(window, sinks))
+    chosen = compressed(choose_plan(source, plan).with_window(options.window, options.sinks), options)
     chosen.apply(source.config)
     notices = gather_credit(source)
 

@@ -4,7 +4,6 @@ Graph heads must be local. If more are needed, the plan changes and is confirmed
 """
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, spl
 from strata.corpus.treebank import count_roles, is_treebank
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, parse_device, parse_dtype, place
+from strata.eval.device import dtype_name, place
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
 from strata.eval.recall import ProbeGrid, confirm_retrieval, ordinary_tokens
@@ -33,8 +32,9 @@ from strata.graph_training.train import GATE_STEPS, JOINT_STEPS, train_adapter, 
 from strata.selection.estimate import audit_length, estimate_fisher
 from strata.selection.select import with_graph_heads
 from strata.selection.solve import add_heads, final_layer, joint_cost
-from strata.workflows.graph_options import GraphOptions
-from strata.workflows.loading import open_planned, open_store, other_part, stored_report
+from strata.workflows.loading import Job, open_planned, other_part, stored_report, text_of
+from strata.workflows.option_types import takes
+from strata.workflows.options import GraphOptions
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
@@ -85,7 +85,7 @@ class Inputs(NamedTuple):
 
 def _sources(options: GraphOptions) -> tuple[Data, Data | None]:
     """To train and to confirm on. None shares out the first."""
-    training = options.text
+    training = text_of(options)
     confirming = other_part(training, options.confirmation_data, options.confirmation_split, None)
     return training, confirming and replace(confirming, language_column=options.language_column)
 
@@ -191,7 +191,7 @@ def confirm_again(
 ) -> Report:
     """Before the adapter is added: no score without a graph depends on it, and stored dense ones then serve."""
     pair, windows, data = Pair.of(network, weights=weights), texts.confirmation, texts.confirmation_data
-    perplexity = confirm_perplexity(pair, windows, runner, margin=options.margin, seed=options.seed)
+    perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=options.seed)
     retrieval = confirm_retrieval(pair, windows, vocabulary, runner, documents=MIN_DOCUMENTS, seed=options.seed)
     read = {"confirmation": describe_documents(data, windows), "passed_over": dict(texts.maker.passed_over)}
     notes = [
@@ -229,29 +229,27 @@ def carry_over(report: Report, earlier: Report | None, weights: str, plan: Plan)
     )
 
 
-def train_graph(model: str | Path, out: str | Path, **options: Any) -> Report:
+@takes(GraphOptions)
+def train_graph(options: GraphOptions) -> Report:
     """Give `model` graph heads and a trained adapter, confirm them on other text, and write the result to `out`.
 
-    The keywords are the fields of `GraphOptions`. An adapter that `model` has is replaced. A failed verdict is no
-    error: the folder is written, and `report.verdict.passed` is False.
+    An adapter that `model` has is replaced. A failed verdict is no error: the folder is written, and
+    `report.verdict.passed` is False.
 
     Raises:
         StrataError: On bad input. Nothing is written then.
     """
-    chosen = GraphOptions(**options)
-    given = None if chosen.programs is None else parse_programs(chosen.programs)
-    device, dtype, seed = parse_device(chosen.device), parse_dtype(chosen.dtype), chosen.seed
-    runner = Runner(open_store(chosen.store), progress=chosen.progress)
-    destination = Destination(
-        out, chosen.overwrite, [model, chosen.data, chosen.confirmation_data, runner.store.folder]
-    )
+    given = None if options.programs is None else parse_programs(options.programs)
+    job = Job.start(options)
+    destination = job.claim(Destination, options.out)
+    runner, device, dtype, seed = job.runner, job.device, job.dtype, options.seed
 
     # Everything that can be refused comes before the weights.
-    source, source_plan = open_planned(model, chosen.revision, chosen.context)
-    config, context = source.config, source.choose_context(chosen.context)
+    source, source_plan = open_planned(options.model, options.revision, options.context)
+    config, context = source.config, source.choose_context(options.context)
     vocabulary = ordinary_tokens(needs_tokenizer(source), config)
-    with waiting("Making cases", chosen.progress):
-        inputs = read_inputs(source, source_plan, context, given, chosen)
+    with waiting("Making cases", options.progress):
+        inputs = read_inputs(source, source_plan, context, given, options)
     texts, held_out, missing = inputs.texts, inputs.held_out, inputs.missing
     notices, earlier = gather_credit(source), stored_report(source)
 
@@ -265,7 +263,7 @@ def train_graph(model: str | Path, out: str | Path, **options: Any) -> Report:
     report, selection = Report(kv=kv_size(config, context, stored_dtype), provenance={}), source_plan.selection
     if missing and texts is not None:
         selection = localize_more(network, missing, selection, texts, backbone, runner, seed)
-        report = confirm_again(report, network, missing, texts, vocabulary, backbone, runner, chosen)
+        report = confirm_again(report, network, missing, texts, vocabulary, backbone, runner, options)
     else:
         report = carry_over(report, earlier, source_weights, source_plan)
     network.set_head_modes(with_graph_heads(config.resolve_modes(config.head_modes), inputs.heads))
@@ -273,12 +271,12 @@ def train_graph(model: str | Path, out: str | Path, **options: Any) -> Report:
 
     def give_adapter() -> int:
         """Train one, and round it as it will be stored: the cases must confirm what users load. Returns its size."""
-        adapter = train_adapter(network, inputs.packs, vocabulary, inputs.role_tokens, seed, chosen.progress)
+        adapter = train_adapter(network, inputs.packs, vocabulary, inputs.role_tokens, seed, options.progress)
         network.model.graph_adapter = adapter.to(stored_dtype).to(network.dtype)
         return sum(parameter.numel() for parameter in adapter.parameters())
 
     dense_scores = None
-    if chosen.attribution:
+    if options.attribution:
         runner.say("Training H0, which has the same programs and every head global.")
         with network.using_head_modes(None), network.using_compression():
             give_adapter()

@@ -1,43 +1,65 @@
-"""What jobs open before the work: the model under its plan, a second text, the store."""
+"""What a job opens before the work: the device, the store, its output, its texts, and the model under its plan."""
 
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from strata.convert.hashes import backbone_sha256, tensors_of, weights_sha256
+from strata.convert.output import Destination, FileDestination
 from strata.convert.plan import Plan, read_plan
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.corpus import Data, DocumentSource
 from strata.errors_strata import StrataError
-from strata.eval.device import place
+from strata.eval.device import parse_device, parse_dtype, place
 from strata.eval.recall import ProbeGrid, ordinary_tokens
 from strata.eval.report import Report, read_report
-from strata.eval.runner import Store, default_store
+from strata.eval.runner import Processes, Runner, Store, default_store
 from strata.eval.scoring import Pair, StrataScorer
 from strata.selection.audit import Shape
-from strata.workflows.compression_options import CompressionFlags
+from strata.workflows.options import CompressionOptions, TextOptions
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
 DEFAULT_SINKS = 4
 
-
-def check_at_least(flag: str, value: int | None, least: int) -> None:
-    if value is not None and (type(value) is not int or value < least):
-        raise StrataError(f"{flag} must be a whole number of at least {least}; got {value!r}.")
-
-
-def check_seed(seed: int) -> None:
-    if type(seed) is not int or not 0 <= seed < 2**63:
-        raise StrataError(f"--seed must be a whole number from 0 to 2**63 - 1; got {seed!r}.")
+Output = TypeVar("Output", Destination, FileDestination)
 
 
 def open_store(store: str | os.PathLike[str] | bool) -> Store:
     """True stands for the default folder, and False keeps nothing."""
     return Store((default_store() if store else None) if isinstance(store, bool) else store)
+
+
+class Job(NamedTuple):
+    """Where a job runs."""
+
+    options: TextOptions
+    runner: Runner
+    device: torch.device
+    dtype: torch.dtype | None  # None is the source's
+
+    @classmethod
+    def start(cls, options: TextOptions, distributed: bool = False) -> "Job":
+        """With `distributed`, it shares its documents with the other processes of a `torchrun`."""
+        dtype, device = parse_dtype(options.dtype), parse_device(options.device)
+        processes, device = Processes.join(device) if distributed else (Processes(), device)
+        return cls(options, Runner(open_store(options.store), processes, options.progress), device, dtype)
+
+    def claim(self, kind: type[Output], out: str | Path) -> Output:
+        """Refuses now an output that could not be written at the end."""
+        return kind(out, self.options.overwrite, self.options.inputs, self.runner.store.folder)
+
+    def claim_if_asked(self, kind: type[Output], out: str | Path | None) -> Output | None:
+        """Of several processes, only the first one writes."""
+        return self.claim(kind, out) if out is not None and self.runner.processes.is_main else None
+
+
+def text_of(options: TextOptions) -> Data:
+    reading = options.text_column, options.language_column, options.sample_by
+    return Data(options.data, *reading, options.split, options.data_config, options.data_revision, options.streaming)
 
 
 def other_part(data: Data, source: DocumentSource, split: str | None, config: str | None) -> Data | None:
@@ -68,18 +90,27 @@ def choose_plan(source: Source, plan_file: str | Path | None) -> Plan:
     return Plan.of(source.config)
 
 
+def compressed(plan: Plan, options: CompressionOptions) -> Plan:
+    """`plan` with the settings that `options` gives."""
+    if not (given := options.compression):
+        return plan
+    if not (chosen := plan.compression._replace(**given)).is_packed and options.exact_window is not None:
+        raise StrataError("--exact-window applies only to a low-bit cache. Pass --key-bits or --value-bits.")
+    return replace(plan, compression=chosen.resolved(plan.local_window))
+
+
 def open_planned(
     model: str | Path,
     revision: str | None,
     context: int | None,
     plan_file: str | Path | None = None,
-    flags: CompressionFlags | None = None,
+    compression: CompressionOptions | None = None,
 ) -> tuple[Source, Plan]:
     """A source under `plan_file`, or else under its own plan. A Strata source keeps its window at any context."""
     source = open_source(model, revision)
     if not source.is_strata:
         set_default_window(source, context)
-    plan = (flags or CompressionFlags()).compressed(choose_plan(source, plan_file))
+    plan = compressed(choose_plan(source, plan_file), compression or CompressionOptions())
     plan.apply(source.config)
     return source, plan
 

@@ -7,8 +7,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from strata.convert.source import Source, open_source
 from strata.corpus import Data, Window, WindowMaker, split_corpus
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, parse_device, parse_dtype
+from strata.eval.device import dtype_name
 from strata.eval.kv_size import KVResult, kv_size
 from strata.eval.perplexity import PerplexityResult, confirm_perplexity
 from strata.eval.recall import RetrievalResult, confirm_retrieval
@@ -32,7 +31,18 @@ from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.search import Search, refine_plan
 from strata.selection.select import also_chosen_on, select_plan
 from strata.workflows.audit import take_audit
-from strata.workflows.loading import Subject, choose_plan, inherited_sections, open_store, other_part, set_shape
+from strata.workflows.loading import (
+    Job,
+    Subject,
+    choose_plan,
+    compressed,
+    inherited_sections,
+    other_part,
+    set_shape,
+    text_of,
+)
+from strata.workflows.option_types import takes
+from strata.workflows.options import LocalizeOptions
 from strata.workflows.reporting import (
     adapter_notes,
     campaign_notes,
@@ -45,7 +55,7 @@ from strata.workflows.reporting import (
     text_notes,
     write_folder,
 )
-from strata.workflows.selection_options import LocalizeOptions
+from strata.workflows.select import constraints_of
 
 
 class Calibration(NamedTuple):
@@ -69,10 +79,12 @@ def share_texts(maker: WindowMaker, options: LocalizeOptions, centers_keys: bool
     if options.audit is not None or not options.chooses_heads:
         wanted[0] = min(wanted[0], CENTER_DOCUMENTS) if centers_keys else 0
     least = np.minimum(wanted, np.tile([1, MIN_DOCUMENTS], options.replications + 1))
-    other = other_part(options.text, options.calibration_data, options.calibration_split, options.calibration_config)
+    other = other_part(
+        text_of(options), options.calibration_data, options.calibration_split, options.calibration_config
+    )
     confirmation, pool = split_corpus(
         maker,
-        options.text,
+        text_of(options),
         other,
         confirm=options.documents,
         calibrate=int(wanted.sum()),
@@ -83,7 +95,7 @@ def share_texts(maker: WindowMaker, options: LocalizeOptions, centers_keys: bool
     sizes = least + np.diff(spare * (len(pool) - least.sum()) // max(spare[-1], 1))
     parts = [pool[start:end] for start, end in pairwise(accumulate(sizes.tolist(), initial=0))]
     counts = {"confirm": (len(confirmation), options.documents), "calibrate": (len(pool), int(wanted.sum()))}
-    return Texts(confirmation, list(map(Calibration, parts[::2], parts[1::2])), other or options.text, counts)
+    return Texts(confirmation, list(map(Calibration, parts[::2], parts[1::2])), other or text_of(options), counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,14 +134,15 @@ def run_campaign(
         audit, plan = None, given
     else:
         audit = given or take_audit(subject, texts.calibration_data, auditing, runner, options.recall_probes, seed)
+        asked = constraints_of(options)
         if options.max_ratio is not None:
             goal = options.max_ratio, len(texts.confirmation)
-            search = Search(audit, options, subject.pair_under, further, subject.vocabulary, runner, seed, *goal)
+            search = Search(audit, asked, subject.pair_under, further, subject.vocabulary, runner, seed, *goal)
             plan, frontier = search.run()
         elif further:
-            plan = refine_plan(audit, options, subject.dense, further, runner, seed)
+            plan = refine_plan(audit, asked, subject.dense, further, runner, seed)
         else:
-            plan = select_plan(audit, options, options.count(subject.shape), seed)
+            plan = select_plan(audit, asked, asked.count(subject.shape), seed)
     plan = replace(plan, compression=config.compression, key_centers=config.key_centers)
     if config.compression.is_packed:
         plan = _record_centers(plan, subject, centering, seed)
@@ -160,9 +173,9 @@ def compare_campaigns(campaigns: Sequence[Campaign]) -> ReplicationResult:
     return ReplicationResult(rows, (local @ local.T).tolist(), int(local.all(0).sum()))
 
 
-def _open(model: str | Path, audit: Audit | None, options: LocalizeOptions) -> tuple[Source, Shape]:
+def _open(audit: Audit | None, options: LocalizeOptions) -> tuple[Source, Shape]:
     """An audit holds for one context, window and number of sinks, so it brings them along."""
-    source, given = open_source(model, options.revision), (options.context, options.window, options.sinks)
+    source, given = open_source(options.model, options.revision), (options.context, options.window, options.sinks)
     if audit is None:
         return source, set_shape(source, *given)
     audited = audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens
@@ -201,57 +214,56 @@ def _records(campaigns: list[Campaign]) -> dict[str, bytes]:
     return {name: f"{text}\n".encode() for name, text in files.items()}
 
 
-def localize(model: str | Path, out: str | Path, **options: Any) -> Report:
+@takes(LocalizeOptions)
+def localize(options: LocalizeOptions) -> Report:
     """Make some KV heads of `model` local and compress its cache as asked, confirm that, and write it to `out`.
 
-    The keywords are the fields of `LocalizeOptions`; `data` and `calibration_data` may also be datasets or lists.
+    `data` and `calibration_data` may also be datasets or lists.
     A failed verdict is no error: the folder is written, and `report.verdict.passed` is False.
 
     Raises:
         StrataError: On bad input. Nothing is written then.
     """
-    chosen = LocalizeOptions(**options)
-    device, dtype = parse_device(chosen.device), parse_dtype(chosen.dtype)
-    runner = Runner(open_store(chosen.store), progress=chosen.progress)
-    inputs = [model, chosen.data, chosen.calibration_data, chosen.audit, chosen.plan, runner.store.folder]
-    destination = Destination(out, chosen.overwrite, inputs)
+    job = Job.start(options)
+    destination, runner = job.claim(Destination, options.out), job.runner
 
     # Everything that can be refused without the weights comes before them.
-    audit = chosen.audit if chosen.audit is None or isinstance(chosen.audit, Audit) else read_audit(chosen.audit)
-    source, shape = _open(model, audit, chosen)
+    audit = options.audit if options.audit is None or isinstance(options.audit, Audit) else read_audit(options.audit)
+    source, shape = _open(audit, options)
     config, given = source.config, None
-    if chosen.chooses_heads:
-        (chosen.count if chosen.max_ratio is None else chosen.counts)(shape)
+    if options.chooses_heads:
+        asked = constraints_of(options)
+        (asked.count if options.max_ratio is None else asked.counts)(shape)
     else:
-        given, shape = _give_heads(source, chosen)
-    chosen.compressed(Plan.of(config)).apply(config)
+        given, shape = _give_heads(source, options)
+    compressed(Plan.of(config), options).apply(config)
     if given and not (given.has_local_heads or config.compression.is_lossy):
         raise StrataError("No head is local and nothing is compressed, so there is nothing to confirm.")
     check_reads_packed(config.layout.lag, shape.context)
     record = given.selection if given else audit
     maker = WindowMaker(source.tokenizer, shape.context, config.vocab_size, record.document_hashes if record else ())
-    texts = share_texts(maker, chosen, centers_keys=config.compression.is_packed)
+    texts = share_texts(maker, options, centers_keys=config.compression.is_packed)
     notices, earlier = gather_credit(source), inherited_sections(source)
-    subject = Subject.load(source, shape, device, dtype)
+    subject = Subject.load(source, shape, job.device, job.dtype)
     if audit and set(audit.backbone_sha256).isdisjoint(subject.backbone):
         raise StrataError(
             f"The audit was made for other weights ({audit.weights_sha256[:12]}; this model's are "
             f"{subject.weights[:12]}). Leave out --audit, or run `strata audit` on this model."
         )
     check_plan_weights(
-        chosen.plan, given.selection if given else None, subject.weights, tensors_of(subject.converted.model)
+        options.plan, given.selection if given else None, subject.weights, tensors_of(subject.converted.model)
     )
 
-    campaigns = [own := run_campaign(0, subject, texts, audit or given, chosen, runner)]
-    for number in range(1, chosen.replications + 1):
-        runner.say(f"Replication {number} of {chosen.replications}.")
-        campaigns.append(run_campaign(number, subject, texts, None, chosen, runner))
-    replication = compare_campaigns(campaigns) if chosen.replications else None
+    campaigns = [own := run_campaign(0, subject, texts, audit or given, options, runner)]
+    for number in range(1, options.replications + 1):
+        runner.say(f"Replication {number} of {options.replications}.")
+        campaigns.append(run_campaign(number, subject, texts, None, options, runner))
+    replication = compare_campaigns(campaigns) if options.replications else None
     own.plan.apply(config)
     network = subject.converted.model
 
     read = {
-        "confirmation": describe_documents(chosen.text, texts.confirmation),
+        "confirmation": describe_documents(text_of(options), texts.confirmation),
         "calibration": own.audit.provenance.get("data", {}) if own.audit else {},
         "passed_over": dict(maker.passed_over),
     }
@@ -261,15 +273,15 @@ def localize(model: str | Path, out: str | Path, **options: Any) -> Report:
         read["search" if own.frontier else "refinement"] = describe_documents(texts.calibration_data, further)
     report = Report(
         kv=own.kv,
-        provenance=provenance(describe_source(source), subject.weights, own.plan, device)
-        | {"seed": chosen.seed, "dtype": dtype_name(network.dtype), "data": read},
+        provenance=provenance(describe_source(source), subject.weights, own.plan, job.device)
+        | {"seed": options.seed, "dtype": dtype_name(network.dtype), "data": read},
         perplexity=own.perplexity,
         retrieval=own.retrieval,
         verdict=own.verdict,
         selection=own.plan.selection,
         frontier=own.frontier,
         replication=replication,
-        notes=text_notes(chosen.text, maker, texts.counts)
+        notes=text_notes(text_of(options), maker, texts.counts)
         + recall_notes(own.retrieval)
         + campaign_notes(own.frontier, replication)
         + adapter_notes(config),

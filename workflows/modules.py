@@ -1,8 +1,7 @@
 """`strata modules`: find the heads or neurons that work together."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +13,28 @@ from strata.convert.plan import Plan
 from strata.corpus import Window, WindowMaker
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, parse_device, parse_dtype
+from strata.eval.device import dtype_name
 from strata.eval.recall import ProbeGrid
-from strata.eval.runner import Runner, waiting
+from strata.eval.runner import waiting
 from strata.functional_modules.ablate import ablate_modules
-from strata.functional_modules.cluster import REST, Partition, couplings, find_partition, members, scikit_learn
+from strata.functional_modules.cluster import (
+    REST,
+    Partition,
+    Settings,
+    couplings,
+    find_partition,
+    members,
+    scikit_learn,
+)
 from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit
 from strata.functional_modules.measure import HEADS, NEURONS, Atoms, Meter
 from strata.functional_modules.report import MODULES_FILE, Modules, cohesion, recall_overlap
 from strata.model_card.plots import draw_couplings, draw_module_map
 from strata.selection.audit import Shape
 from strata.selection.estimate import audit_recall
-from strata.workflows.loading import Subject, open_planned, open_store, other_part
-from strata.workflows.modules_options import NEURON_CONTEXT, ModulesOptions
+from strata.workflows.loading import Job, Subject, open_planned, other_part, text_of
+from strata.workflows.option_types import takes
+from strata.workflows.options import NEURON_CONTEXT, ModulesOptions
 from strata.workflows.reporting import describe_documents, describe_source, provenance, text_notes
 
 _RESAMPLING = f"resampling needs {MIN_DOCUMENTS}"
@@ -45,6 +53,10 @@ class Inputs(NamedTuple):
     provenance: dict[str, Any]
 
 
+def _settings(options: ModulesOptions) -> Settings:
+    return Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
+
+
 def _check_memory(atoms: int, options: ModulesOptions) -> None:
     """The invariance audit holds three sets of Gram matrices at a time."""
     matrices = (options.bootstraps + 3) * (3 if options.invariance else 1) + _SCRATCH_MATRICES
@@ -57,21 +69,21 @@ def _check_memory(atoms: int, options: ModulesOptions) -> None:
 
 def _take_texts(maker: WindowMaker, options: ModulesOptions) -> tuple[Sequence[Window], Sequence[Window]]:
     """The first documents find the modules, as they do an audit. A short supply is shared in proportion."""
-    finding, causal = options.documents, options.causal_documents
-    if other := other_part(options.text, options.causal_data, None, None):
-        windows = maker.take(options.text, finding, MIN_DOCUMENTS, _RESAMPLING)
+    text, finding, causal = text_of(options), options.documents, options.causal_documents
+    if other := other_part(text, options.causal_data, None, None):
+        windows = maker.take(text, finding, MIN_DOCUMENTS, _RESAMPLING)
         return windows, maker.take(other, causal, MIN_DOCUMENTS, _CAUSAL)
     if not causal:
-        return maker.take(options.text, finding, MIN_DOCUMENTS, _RESAMPLING), []
-    pool = maker.take(options.text, finding + causal, 2 * MIN_DOCUMENTS, f"{_RESAMPLING} and {_CAUSAL}")
+        return maker.take(text, finding, MIN_DOCUMENTS, _RESAMPLING), []
+    pool = maker.take(text, finding + causal, 2 * MIN_DOCUMENTS, f"{_RESAMPLING} and {_CAUSAL}")
     share = min(max(len(pool) * finding // (finding + causal), MIN_DOCUMENTS), len(pool) - MIN_DOCUMENTS)
     return pool[:share], pool[share:]
 
 
-def prepare_modules(model: str | Path, options: ModulesOptions) -> Inputs:
+def _prepare(options: ModulesOptions, job: Job) -> Inputs:
     """The weights come last, since most mistakes show without them."""
-    dtype, device = parse_dtype(options.dtype), parse_device(options.device)
-    source, plan = open_planned(model, options.revision, options.context, options.plan)
+    dtype, device, text = job.dtype, job.device, text_of(options)
+    source, plan = open_planned(options.model, options.revision, options.context, options.plan)
     plan, config = plan.with_window(options.window, options.sinks), source.config
     plan.apply(config)
     context = source.choose_context(options.context)
@@ -95,17 +107,17 @@ def prepare_modules(model: str | Path, options: ModulesOptions) -> Inputs:
     check_plan_weights(options.plan, plan.selection, subject.weights, tensors_of(loaded))
 
     counts = {"find modules": (len(windows), options.documents), "ablate": (len(held_out), options.causal_documents)}
-    notes = text_notes(options.text, maker, counts)
+    notes = text_notes(text, maker, counts)
     if options.data is None:  # in place of the note on a verdict, since there is none
-        notes[0] = f"These modules speak only for {options.text.name}. Give your own text with --data."
-    causal_text = other_part(options.text, options.causal_data, None, None) or options.text
+        notes[0] = f"These modules speak only for {text.name}. Give your own text with --data."
+    causal_text = other_part(text, options.causal_data, None, None) or text
     facts = provenance(describe_source(source), subject.weights, plan, device) | {
         "seed": options.seed,
         "dtype": dtype_name(loaded.dtype),
         "local_window": config.local_window,
         "sink_tokens": config.sink_tokens,
         "data": {
-            "modules": describe_documents(options.text, windows),
+            "modules": describe_documents(text, windows),
             "causal": describe_documents(causal_text, held_out),
         },
     }
@@ -119,7 +131,7 @@ def _describe(inputs: Inputs, options: ModulesOptions, found: Partition, couplin
         layer=atoms.layers[0] if atoms.kind == NEURONS else options.layer,
         gate=atoms.gate,
         metric=options.metric,
-        settings=options.settings,
+        settings=_settings(options),
         atom_count=len(atoms),
         documents=len(inputs.windows),
         context=inputs.subject.shape.context,
@@ -151,8 +163,9 @@ def _notes(result: Modules, inputs: Inputs) -> Iterator[str]:
         yield "No weight scales this activation's output, so only the inverse factors were put in the weights."
 
 
-def find_modules(model: str | Path, out: str | Path | None = None, **options: Any) -> Modules:
-    """Find the heads or neurons of `model` that work together. The keywords are the fields of `ModulesOptions`.
+@takes(ModulesOptions)
+def find_modules(options: ModulesOptions) -> Modules:
+    """Find the heads or neurons of `model` that work together.
 
     `out` receives modules.json and the pictures.
 
@@ -160,22 +173,20 @@ def find_modules(model: str | Path, out: str | Path | None = None, **options: An
         StrataError: On bad input, or if scikit-learn is missing. `out` is not written then.
         VerificationError: If a transformation of the invariance audit moves the logits.
     """
-    chosen = ModulesOptions(**options)
     scikit_learn()
-    read = [model, chosen.data, chosen.causal_data, chosen.plan]
-    destination = None if out is None else Destination(out, chosen.overwrite, read)
-    runner, seed = Runner(open_store(chosen.store), progress=chosen.progress), chosen.seed
-    inputs = prepare_modules(model, chosen)
+    job = Job.start(options)
+    destination = job.claim_if_asked(Destination, options.out)
+    inputs, runner, settings, seed = _prepare(options, job), job.runner, _settings(options), options.seed
     dense, atoms = inputs.subject.dense, inputs.atoms
 
-    meter = Meter(dense, atoms, chosen.metric, inputs.windows, chosen.bootstraps, seed)
+    meter = Meter(dense, atoms, options.metric, inputs.windows, options.bootstraps, seed)
     grams = meter.measure(runner, f"Measuring {atoms.kind}")
-    with waiting("Clustering", chosen.progress):
-        found = find_partition(grams, chosen.settings, seed)
-    coupling = couplings(grams.means[0], chosen.normalization)
-    result = _describe(inputs, chosen, found, coupling)
-    if chosen.invariance:
-        rows = InvarianceAudit(meter, chosen.settings, found, chosen.progress).run(grams, *chosen.changes)
+    with waiting("Clustering", options.progress):
+        found = find_partition(grams, settings, seed)
+    coupling = couplings(grams.means[0], options.normalization)
+    result = _describe(inputs, options, found, coupling)
+    if options.invariance:
+        rows = InvarianceAudit(meter, settings, found, options.progress).run(grams, *options.changes)
         result = replace(result, invariance=rows)
     if inputs.recall_probes:
         recall = audit_recall(dense, inputs.windows, inputs.subject.vocabulary, runner, inputs.recall_probes, seed)
@@ -183,7 +194,7 @@ def find_modules(model: str | Path, out: str | Path | None = None, **options: An
     if inputs.held_out and found.modules:
         sets = found.modules, found.alive
         result = replace(
-            result, causal=ablate_modules(dense, atoms, *sets, inputs.held_out, runner, chosen.random_sets, seed)
+            result, causal=ablate_modules(dense, atoms, *sets, inputs.held_out, runner, options.random_sets, seed)
         )
     result = replace(result, notes=list(_notes(result, inputs)))
 

@@ -1,9 +1,8 @@
 """`strata profile`: choose the grid and the plans, and time them."""
 
-import os
 import platform
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib import metadata
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from strata.configuration_strata import GLOBAL, LOCAL, StrataConfig, check_window
+from strata.configuration_strata import GLOBAL, LOCAL, StrataConfig
 from strata.convert.formats import expand
 from strata.convert.output import Destination, write_json
 from strata.convert.plan import Plan, read_plan
@@ -36,43 +35,41 @@ from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, make_varian
 from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
 from strata.selection.select import local_head_count
-from strata.workflows.compression_options import CompressionFlags
-from strata.workflows.loading import check_at_least, check_seed, set_default_window
+from strata.terminal import printable
+from strata.workflows.loading import compressed, set_default_window
+from strata.workflows.option_types import check_product, several, takes
+from strata.workflows.options import ProfileOptions
+
+_MAX_PROMPT_TOKENS = 2**26  # of one batch
+_MAX_TIMINGS = 100_000
+_MAX_DECODING_STEPS = 100_000_000
 
 
-def _counts(flag: str, given: Iterable[int] | None, default: list[int]) -> list[int]:
-    given = list(given or ())
-    for value in given:
-        check_at_least(flag, value, 1)
-    return sorted(set(given or default))
-
-
-def choose_grid(
-    config: StrataConfig,
-    prefixes: Sequence[int] | None,
-    batches: Sequence[int] | None,
-    new_tokens: int | None,
-    repeats: int | None,
-    quick: bool,
-) -> Grid:
+def choose_grid(config: StrataConfig, options: ProfileOptions) -> Grid:
     """The default is the release's grid, scaled down for a model with fewer than 8192 positions."""
-    check_at_least("--new-tokens", new_tokens, 2)
-    check_at_least("--repeats", repeats, 1)
-    context, limit = choose_context(config, None, "the model"), config.max_position_embeddings
-    new_tokens = new_tokens or (8 if quick else 32)
+    context, limit = choose_context(config, None, "the model"), config.max_context
+    quick = options.quick
+    new_tokens = options.new_tokens or (8 if quick else 32)
     lengths = [context // 4] if quick else [context // 4, context // 2, context]
     default = [max(min(length, context - new_tokens), 1) for length in lengths]
     grid = Grid(
-        prefixes=_counts("--prefix", prefixes, default),
-        batches=_counts("--batch", batches, [1, 4] if quick else [1, 4, 8, 16]),
+        prefixes=sorted(set(several(options.prefix) or default)),
+        batches=sorted(set(several(options.batch) or ([1, 4] if quick else [1, 4, 8, 16]))),
         new_tokens=new_tokens,
-        repeats=repeats or (2 if quick else 3),
+        repeats=options.repeats or (2 if quick else 3),
     )
     if grid.prefixes[-1] + new_tokens > limit:
         raise StrataError(
-            f"A prefix of {grid.prefixes[-1]} and {new_tokens} new tokens are past the model's {limit} positions "
-            "(max_position_embeddings). Lower --prefix or --new-tokens."
+            f"A prefix of {grid.prefixes[-1]} and {new_tokens} new tokens are past the model's {limit} positions. "
+            "Lower --prefix or --new-tokens."
         )
+    check_product(
+        "The largest --batch times the largest --prefix", _MAX_PROMPT_TOKENS, grid.batches[-1], grid.prefixes[-1]
+    )
+    plans = max(len(several(options.plan)) + len(several(options.fraction)), 1)
+    timings = plans * len(grid.prefixes) * len(grid.batches) * grid.repeats
+    check_product("The plans times the cells of --prefix and --batch times --repeats", _MAX_TIMINGS, timings)
+    check_product("The grid's timings times --new-tokens", _MAX_DECODING_STEPS, timings, new_tokens)
     return grid
 
 
@@ -85,16 +82,11 @@ def _spread_evenly(config: StrataConfig, fraction: float) -> Plan:
     return replace(Plan.of(config), head_modes=rows)
 
 
-def choose_plans(
-    config: StrataConfig,
-    files: Sequence[str | Path],
-    fractions: Sequence[float],
-    window: int | None,
-    sinks: int | None,
-    flags: CompressionFlags,
-) -> tuple[dict[str, Plan], bool]:
+def choose_plans(config: StrataConfig, options: ProfileOptions) -> tuple[dict[str, Plan], bool]:
     """The plans by name, and whether any was made up. With none asked for, the model's own, or else a made-up one."""
-    named = [(Path(file).stem, read_plan(Path(file).expanduser(), config)) for file in files]
+    files, fractions = several(options.plan), several(options.fraction)
+    # A name goes into the plots, and matplotlib quotes in a warning any character that it cannot draw.
+    named = [(printable(Path(file).stem), read_plan(Path(file).expanduser(), config)) for file in files]
     if not files and not fractions:
         has_own = config.layout.has_local_heads or config.compression.is_lossy
         named, fractions = ([("plan", Plan.of(config))], []) if has_own else ([], [DEFAULT_FRACTION])
@@ -106,9 +98,7 @@ def choose_plans(
         name, number = stem, 1
         while name in (STOCK, PLAIN, DENSE, *plans):
             name = f"{stem} ({(number := number + 1)})"
-        plan = plan.with_window(window, sinks)
-        check_window(plan.local_window, plan.sink_tokens)
-        plans[name] = flags.compressed(plan)
+        plans[name] = compressed(plan.with_window(options.window, options.sinks), options)
     return plans, bool(fractions)
 
 
@@ -171,63 +161,35 @@ def _provenance(source: Source, model: StrataForCausalLM, **settings: Any) -> di
     return {"model": source.name, "commit": source.commit, "dtype": dtype_name(model.dtype), **settings, **provenance}
 
 
-def _several(value: Any) -> list[Any]:
-    return [] if value is None else [value] if isinstance(value, str | os.PathLike | int | float) else list(value)
-
-
-def profile(
-    model: str | Path,
-    out: str | Path | None = None,
-    *,
-    plan: str | Path | Sequence[str | Path] | None = None,
-    fraction: float | Sequence[float] | None = None,
-    window: int | None = None,
-    sinks: int | None = None,
-    key_bits: int | None = None,
-    value_bits: int | None = None,
-    exact_window: int | None = None,
-    sparse_v_threshold: float | None = None,
-    prefix: int | Sequence[int] | None = None,
-    batch: int | Sequence[int] | None = None,
-    new_tokens: int | None = None,
-    repeats: int | None = None,
-    quick: bool = False,
-    random_weights: bool = False,
-    compile: bool = False,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
-    seed: int = 0,
-    revision: str | None = None,
-    overwrite: bool = False,
-    progress: bool = False,
-) -> Profile:
+@takes(ProfileOptions)
+def profile(options: ProfileOptions) -> Profile:
     """Time prefill and decode under each plan, beside the same weights as our dense model and as a stock one.
 
     A plan with a low-bit cache or sparse V is timed without them too.
     `model` may also be a bare config, which gets random weights. `out` receives profile.json and the plots.
     """
-    check_seed(seed)
-    chosen_device, chosen_dtype, files = parse_device(device), parse_dtype(dtype), _several(plan)
-    destination = None if out is None else Destination(out, overwrite, [model, *files])
-    source, is_random = _open(model, revision, random_weights)
-    set_default_window(source)
-    grid = choose_grid(source.config, _several(prefix), _several(batch), new_tokens, repeats, quick)
-    flags = CompressionFlags(
-        key_bits=key_bits, value_bits=value_bits, exact_window=exact_window, sparse_v_threshold=sparse_v_threshold
+    device, dtype, seed, compile = (
+        parse_device(options.device),
+        parse_dtype(options.dtype),
+        options.seed,
+        options.compile,
     )
-    plans, is_made_up = choose_plans(source.config, files, _several(fraction), window, sinks, flags)
+    destination = None if options.out is None else Destination(options.out, options.overwrite, options.inputs)
+    source, is_random = _open(options.model, options.revision, options.random_weights)
+    set_default_window(source)
+    grid, (plans, is_made_up) = choose_grid(source.config, options), choose_plans(source.config, options)
 
     if is_random:
-        ours = _random_model(source, chosen_dtype or parse_dtype(source.config.dtype), seed)
+        ours = _random_model(source, dtype or parse_dtype(source.config.dtype), seed)
     else:
-        ours = load_converted(source, chosen_dtype).model
-    place(ours, chosen_device, chosen_dtype)
+        ours = load_converted(source, dtype).model
+    place(ours, device, dtype)
     stock = stock_twin(ours, source.model_type)
     variants = make_variants(ours, stock, plans, grid.prefixes[-1] + grid.new_tokens, compile)
     profiler, shapes = Profiler(variants, grid, seed), len(variants) * len(grid.prefixes) * len(grid.batches)
     limits = {"recompile_limit": 8 + shapes, "accumulated_recompile_limit": 256 + shapes}
     with torch._dynamo.config.patch(limits) if compile else nullcontext():
-        profiler.run(progress)
+        profiler.run(options.progress)
     cells, skipped, bandwidth = profiler.results()
     if not cells:
         raise StrataError(f"No cell fits in memory. Of the first, {skipped[0].reason}. Lower --prefix or --batch.")

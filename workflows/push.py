@@ -8,6 +8,8 @@ from strata.convert.release.layout import is_release
 from strata.convert.save import write_manifest
 from strata.convert.verify import Verification, verify_checkpoint
 from strata.errors_strata import StrataError, VerificationError
+from strata.workflows.option_types import takes
+from strata.workflows.options import PushOptions
 
 
 def _require(result: Verification, files: Files) -> None:
@@ -23,35 +25,23 @@ def _require(result: Verification, files: Files) -> None:
         )
 
 
-def push(
-    folder: str | Path,
-    repo: str,
-    *,
-    private: bool = False,
-    revision: str | None = None,
-    message: str | None = None,
-    rehash: bool = False,
-) -> Upload:
+@takes(PushOptions)
+def push(options: PushOptions) -> Upload:
     """Verify `folder`, and upload all of it but hidden files to `repo` in one commit.
-
-    Args:
-        private: Create the repository as private. One that exists and is public is refused.
-        revision: The branch, which is created if it does not exist.
-        rehash: Accept the files as they are now: write manifest.json anew, if everything else verifies.
 
     Raises:
         StrataError: On bad input or a refusal by the Hub, or as VerificationError if the folder does not verify.
     """
-    path = Path(folder).expanduser()
+    folder, path = options.folder, Path(options.folder).expanduser()
     if not path.is_dir():
         raise StrataError(f"{folder} is not a folder. The arguments are the folder, and then the Hub id.")
     files = Files.find(path)
     if is_release(files):
         raise StrataError(f"{folder} has the release's layout, which transformers cannot load. Run `strata convert`.")
-    check_target(repo, revision)
-    if rehash:
+    check_target(options.repo, options.revision)
+    if options.rehash:
         _require(verify_checkpoint(files, hashes=False), files)
         write_manifest(path)
         files = Files.find(path)
     _require(verify_checkpoint(files), files)
-    return upload(files, repo, private, revision, message)
+    return upload(files, options.repo, options.private, options.revision, options.message)

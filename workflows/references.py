@@ -81,10 +81,10 @@ class ReleaseReference:
 
     def open_dense(self, config: StrataConfig, context: int) -> Weights:
         dense = open_dense(self.files, self.key_map)
-        if dense.config.vocab_size != config.vocab_size or dense.config.max_position_embeddings < context:
+        if dense.config.vocab_size != config.vocab_size or dense.config.max_context < context:
             raise StrataError(
                 f"The model has {config.vocab_size} embeddings and is scored on {context} tokens, but {layout.DENSE} "
-                f"has {dense.config.vocab_size} and {dense.config.max_position_embeddings} positions. Was the model "
+                f"has {dense.config.vocab_size} and {dense.config.max_context} positions. Was the model "
                 "imported from this release?"
             )
         return dense

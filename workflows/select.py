@@ -1,26 +1,34 @@
 """`strata select`: choose the local heads from an audit."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import fields
 
 from strata.convert.output import FileDestination
 from strata.convert.plan import Plan
 from strata.selection.audit import Audit, read_audit
-from strata.selection.select import select_plan
-from strata.workflows.selection_options import SelectOptions
+from strata.selection.select import Constraints, select_plan
+from strata.workflows.option_types import takes
+from strata.workflows.options import BudgetOptions, SelectOptions
 
 
-def select(audit: Audit | str | Path, out: str | Path | None = None, **options: Any) -> Plan:
-    """Choose the local heads from an audit, without the model. The keywords are the fields of `SelectOptions`.
+def constraints_of(options: BudgetOptions) -> Constraints:
+    return Constraints(**{field.name: getattr(options, field.name) for field in fields(Constraints)})
+
+
+def read_and_select(options: SelectOptions) -> tuple[Audit, Plan]:
+    destination = None if options.out is None else FileDestination(options.out, options.overwrite, options.inputs)
+    audit = options.audit if isinstance(options.audit, Audit) else read_audit(options.audit)
+    asked, seed = constraints_of(options), audit.seed if options.seed is None else options.seed
+    plan = select_plan(audit, asked, asked.count(audit.shape), seed, options.exact)
+    if destination is not None:
+        destination.write(plan.to_dict())
+    return audit, plan
+
+
+@takes(SelectOptions)
+def select(options: SelectOptions) -> Plan:
+    """Choose the local heads from an audit, without the model.
 
     Raises:
         StrataError: On bad input, an impossible budget or conflicting constraints. `out` is not written then.
     """
-    chosen = SelectOptions(**options)
-    destination = None if out is None else FileDestination(out, chosen.overwrite, [audit])
-    found = audit if isinstance(audit, Audit) else read_audit(audit)
-    seed = found.seed if chosen.seed is None else chosen.seed
-    plan = select_plan(found, chosen, chosen.count(found.shape), seed, chosen.exact)
-    if destination is not None:
-        destination.write(plan.to_dict())
-    return plan
+    return read_and_select(options)[1]

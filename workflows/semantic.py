@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from strata.convert.hashes import weights_sha256
@@ -14,7 +12,7 @@ from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, Window, WindowMaker, Windows, read_conllu
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, parse_dtype, place
+from strata.eval.device import dtype_name, place
 from strata.eval.kv_size import kv_size
 from strata.eval.recall import ordinary_tokens
 from strata.eval.report import Report
@@ -24,8 +22,8 @@ from strata.eval.semantic.confirmation import CaseSet, check_adapter, confirm_se
 from strata.eval.semantic.generated import GeneratedCases
 from strata.eval.semantic.real import TreebankCases
 from strata.eval.semantic.wording import Program
-from strata.workflows.confirmation_options import Options
-from strata.workflows.loading import open_planned, training_hashes
+from strata.workflows.loading import Job, open_planned, text_of, training_hashes
+from strata.workflows.options import ConfirmOptions
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
@@ -93,7 +91,7 @@ def held_out_cases(
     return HeldOut(CaseSet.make(cases, source.config, context, count, seed), description, notes)
 
 
-def cases_for_adapter(source: Source, data: Data, material: Material, context: int, options: Options) -> HeldOut:
+def cases_for_adapter(source: Source, data: Data, material: Material, context: int, options: ConfirmOptions) -> HeldOut:
     """`held_out_cases` for the adapter that the source has."""
     programs, trained_on = source.config.programs, training_hashes(source)
     return held_out_cases(source, programs, data, material, trained_on, context, options.cases, options.seed)
@@ -110,9 +108,10 @@ def add_semantic(
     return replace(report, semantic=result, verdict=verdict, notes=notes), scores
 
 
-def run_semantic(model: str | Path, options: Options, runner: Runner, device: torch.device) -> Report:
-    dtype, data, processes = parse_dtype(options.dtype), options.text, runner.processes
-    source, plan = open_planned(model, options.revision, options.context, options.plan, options)
+def run_semantic(options: ConfirmOptions, job: Job) -> Report:
+    runner, processes, device, dtype = job.runner, job.runner.processes, job.device, job.dtype
+    data = text_of(options)
+    source, plan = open_planned(options.model, options.revision, options.context, options.plan, options)
     check_adapter(source.config, source.location)
     context = source.choose_context(options.context)
     maker = WindowMaker(needs_tokenizer(source), context, source.config.vocab_size)

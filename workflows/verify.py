@@ -1,16 +1,17 @@
 """`strata verify`: check a checkpoint's files."""
 
-from pathlib import Path
-
 from strata.convert.formats import Files
 from strata.convert.release import layout
 from strata.convert.release.names import read_key_map
 from strata.convert.release.verify import verify_release
 from strata.convert.verify import CONFIG, Verification, verify_checkpoint
 from strata.errors_strata import StrataError
+from strata.workflows.option_types import takes
+from strata.workflows.options import VerifyOptions
 
 
-def verify(model: str | Path, *, revision: str | None = None, key_map: str | Path | None = None) -> Verification:
+@takes(VerifyOptions)
+def verify(options: VerifyOptions) -> Verification:
     """Check a checkpoint or the published release, as a folder or a Hub id, without building a model.
 
     A failed check is no error: `passed` is False, and `failures` names every file.
@@ -18,9 +19,9 @@ def verify(model: str | Path, *, revision: str | None = None, key_map: str | Pat
     Raises:
         StrataError: If `model` cannot be reached, or is no checkpoint at all.
     """
-    files = Files.find(model, revision, landmarks=(CONFIG, *layout.LANDMARKS))
+    files = Files.find(options.model, options.revision, landmarks=(CONFIG, *layout.LANDMARKS))
     if layout.is_release(files):
-        return verify_release(files, read_key_map(key_map))
-    if key_map is not None:
-        raise StrataError(f"--key-map applies to the published release, which {model} is not.")
+        return verify_release(files, read_key_map(options.key_map))
+    if options.key_map is not None:
+        raise StrataError(f"--key-map applies to the published release, which {options.model} is not.")
     return verify_checkpoint(files)

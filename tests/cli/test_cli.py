@@ -95,7 +95,7 @@ def test_half_precision_weights_are_measured_wide_and_stored_unchanged(data, tmp
         ("--documents 7", "at least 8"),
         ("--margin 0.03", "--margin must be"),
         ("--max-ratio 1.01 --fraction 0.5", "--fraction and --max-ratio each set the budget"),
-        ("--max-ratio 0.01", "--max-ratio must be a ratio above 1"),
+        ("--max-ratio 0.01", "--max-ratio must be above 1"),
         ("--max-ratio 1.01 --margin 1.02", "leave out --margin"),
         ("--search-documents 8", "only with --max-ratio"),
         ("--replications -1", "--replications must be"),

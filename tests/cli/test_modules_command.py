@@ -158,7 +158,7 @@ def test_a_seed_fixes_the_result_and_other_text_can_serve_the_causal_check(plant
     [
         ("--layer 3", "--layer 3 is out of range: this model has 3 layers (0-2)"),
         ("--atoms neurons --layer -1", "--layer must be a whole number of at least 0"),
-        ("--documents 7", "too few to resample"),
+        ("--documents 7", "--documents must be a whole number of at least 8"),
         ("", "Found 14 usable documents"),
         ("--causal-documents 3", "must be 0, or at least 8"),
         ("--causal-documents 0 --causal-data other.txt", "contradict"),
@@ -169,7 +169,7 @@ def test_a_seed_fixes_the_result_and_other_text_can_serve_the_causal_check(plant
         ("--atoms neurons --gate local", "only with --atoms heads"),
         ("--together 80", "--together must be above 0 and at most 1"),
         ("--significance nan", "--significance must be above 0"),
-        ("--min-clusters 5 --max-clusters 4", "--max-clusters must be a whole number of at least 5"),
+        ("--min-clusters 5 --max-clusters 4", "--max-clusters 4 is below --min-clusters 5"),
         ("--bootstraps 1", "--bootstraps must be a whole number of at least 2"),
         ("--split-atoms 4", "only with --invariance"),
         ("--invariance --max-exponent 99", "at most 16"),

@@ -42,7 +42,7 @@ def test_checkpoint_code_needs_only_torch_and_transformers():
 
 
 def test_the_heavy_libraries_load_only_when_used():
-    script = "import sys, strata.cli.confirm, strata.cli.modules; print(HEAVY & set(sys.modules))"
+    script = "import sys, strata.workflows.confirm, strata.workflows.modules; print(HEAVY & set(sys.modules))"
     script = script.replace("HEAVY", str({"datasets", "evaluate", "matplotlib", "numba", "sklearn.cluster"}))
     # From the checkout, where a folder of ours could also hide a library of the same name.
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout == "set()\n"

@@ -114,7 +114,7 @@ def test_a_recorded_dense_perplexity_counts_only_if_it_is_the_only_one(release, 
     [
         ({"data": "mine.jsonl"}, "leave out --data and --reference"),
         ({"release": None, "max_perplexity": 30}, "apply only with --release"),
-        ({"max_perplexity": float("nan")}, "finite number above 1"),
+        ({"max_perplexity": float("nan")}, "above 1 and finite"),
         ({"semantic_examples": 0}, "--semantic-examples must be"),
         ({"documents": 4}, "at least 8"),
     ],

@@ -15,6 +15,7 @@ from strata.convert.source import load_converted, open_source, stock_twin
 from strata.eval.speed import memory, profiler, variants
 from strata.eval.speed.report import Grid, Spread
 from strata.kernels import decoder
+from strata.workflows.options import ProfileOptions
 from strata.workflows.profile import choose_grid
 
 from helpers.sources import stock_model
@@ -34,9 +35,9 @@ def _quick_memory(monkeypatch):
 
 def test_the_default_grid_is_the_releases_and_shrinks_with_the_model():
     release, gpt2 = strata.StrataConfig(), strata.StrataConfig(max_position_embeddings=1024)
-    assert choose_grid(release, None, None, None, None, False) == Grid([2048, 4096, 8160], [1, 4, 8, 16], 32, 3)
-    assert choose_grid(release, None, None, None, None, True) == Grid([2048], [1, 4], 8, 2)
-    assert choose_grid(gpt2, None, [8, 2, 8], None, None, False) == Grid([256, 512, 992], [2, 8], 32, 3)
+    assert choose_grid(release, ProfileOptions("m")) == Grid([2048, 4096, 8160], [1, 4, 8, 16], 32, 3)
+    assert choose_grid(release, ProfileOptions("m", quick=True)) == Grid([2048], [1, 4], 8, 2)
+    assert choose_grid(gpt2, ProfileOptions("m", batch=[8, 2, 8])) == Grid([256, 512, 992], [2, 8], 32, 3)
 
 
 def test_a_finished_folder_is_profiled_under_its_own_plan(command, localized, tmp_path):
@@ -189,8 +190,8 @@ def test_the_peak_sees_memory_that_is_gone_again(sampled, monkeypatch):
         (["--batch", 0], "--batch must be a whole number of at least 1"),
         (["--new-tokens", 1], "--new-tokens must be a whole number of at least 2"),
         (["--repeats", 0], "--repeats must be"),
-        (["--fraction", 25], "--fraction must lie between 0 and 1"),
-        (["--window", 0], "local_window must be"),
+        (["--fraction", 25], "--fraction must be between 0 and 1"),
+        (["--window", 0], "--window must be"),
         (["--plan", "absent.json"], "absent.json"),
         (["--out", "."], "would delete"),
     ],

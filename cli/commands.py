@@ -1,0 +1,147 @@
+"""The commands. Each names its options, calls one workflow, and says how to print the result."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import strata
+from strata.cli import printing
+from strata.cli.flags import REQUIRED, flags_of
+from strata.cli.printing import Output
+from strata.errors_strata import StrataError
+from strata.workflows import options
+from strata.workflows.option_types import Declared, Group, Option, Options
+
+Keywords = dict[str, Any]
+Run = Callable[[Keywords], Output]
+
+
+class Entry(NamedTuple):
+    options: type[Options]
+    flags: list[Declared]
+    run: Run
+
+
+COMMANDS: dict[str, Entry] = {}
+GROUPS = {"eval": "Run one confirmation.", "graph": "Heads that read a predicate graph."}
+
+
+def command(
+    name: str, takes: type[Options], without: Collection[str] = (), more: Sequence[Declared] = ()
+) -> Callable[[Run], Run]:
+    """The function's docstring is the command's help. `without` names options that it has no use for."""
+
+    def add(run: Run) -> Run:
+        COMMANDS[name] = Entry(takes, flags_of(takes, without, more), run)
+        return run
+
+    return add
+
+
+def _out(takes: type[Options], default: Any) -> Declared:
+    """For a command that needs `--out` where its function does not, or the other way round."""
+    return next(own for own in takes.declared() if own.name == "out")._replace(default=default)
+
+
+@command("localize", options.LocalizeOptions)
+def localize(keywords: Keywords) -> Output:
+    """Make some KV heads local, compress the cache if asked, confirm perplexity and recall, and write the model."""
+    return printing.of_report(strata.localize(**keywords))
+
+
+@command("audit", options.AuditOptions, without=["language_column"], more=[_out(options.AuditOptions, REQUIRED)])
+def audit(keywords: Keywords) -> Output:
+    """Measure what each head and each pair would cost if local, and write an audit for `strata select`."""
+    return printing.of_audit(strata.audit(**keywords))
+
+
+@command("select", options.SelectOptions, more=[_out(options.SelectOptions, REQUIRED)])
+def select(keywords: Keywords) -> Output:
+    """Choose the local heads from an audit, and write a plan. It needs no model."""
+    from strata.workflows.select import read_and_select
+
+    return printing.of_plan(*read_and_select(options.SelectOptions(**keywords)))
+
+
+_DRY_RUN = Declared("dry_run", bool, False, Option("Print where every tensor would go.", group=Group.RELEASE))
+
+
+@command("convert", options.ConvertOptions, more=[_out(options.ConvertOptions, None), _DRY_RUN])
+def convert(keywords: Keywords) -> Output:
+    """Write a transformers model, or the published release, as a Strata folder."""
+    if keywords.pop(_DRY_RUN.name, False):
+        shared = {own.name: keywords[own.name] for own in options.ImportOptions.declared() if own.name in keywords}
+        return printing.of_preview(strata.preview_import(keywords["model"], **shared))
+    if "out" not in keywords:
+        raise StrataError("--out is missing. Name the folder to write.")
+    return printing.of_report(strata.convert_model(**keywords))
+
+
+@command("verify", options.VerifyOptions)
+def verify(keywords: Keywords) -> Output:
+    """Check hashes, tensors, the plan and the mode counts, without building the model."""
+    return printing.of_verification(strata.verify(**keywords))
+
+
+@command("push", options.PushOptions)
+def push(keywords: Keywords) -> Output:
+    """Verify a folder, and upload it to the Hub in one commit."""
+    return printing.of_upload(strata.push(**keywords))
+
+
+@command("confirm", options.ConfirmOptions)
+def confirm(keywords: Keywords) -> Output:
+    """Confirm perplexity, recall and any graph adapter, in one report."""
+    return printing.of_report(strata.confirm(**keywords))
+
+
+@command("profile", options.ProfileOptions)
+def profile(keywords: Keywords) -> Output:
+    """Time prefill and decode under a plan, beside the dense and the stock model."""
+    return printing.of_profile(strata.profile(**keywords))
+
+
+@command("modules", options.ModulesOptions, without=["language_column"])
+def modules(keywords: Keywords) -> Output:
+    """Find the heads or neurons that work together, and test whether those groups are real."""
+    return printing.of_modules(strata.find_modules(**keywords))
+
+
+_OF_PERPLEXITY = ("kl_documents", "margin", "max_perplexity")
+_OF_RELEASE = ("release", "key_map", "max_perplexity")
+_OF_REFERENCE = ("reference", "reference_revision", "trust_remote_code")
+
+
+@command("eval ppl", options.ConfirmOptions, without=["retrieval_documents", "semantic_examples"])
+def eval_ppl(keywords: Keywords) -> Output:
+    """Compare perplexity with the reference's."""
+    return printing.of_report(strata.evaluate_perplexity(**keywords))
+
+
+@command(
+    "eval retrieval", options.ConfirmOptions, without=[*_OF_PERPLEXITY, "retrieval_documents", "semantic_examples"]
+)
+def eval_retrieval(keywords: Keywords) -> Output:
+    """Compare recall from beyond the window with the reference's."""
+    return printing.of_report(strata.evaluate_retrieval(**keywords))
+
+
+@command(
+    "eval semantic",
+    options.ConfirmOptions,
+    without=[*_OF_PERPLEXITY, *_OF_RELEASE, *_OF_REFERENCE, "retrieval_documents", "skip_selection_documents"],
+)
+def eval_semantic(keywords: Keywords) -> Output:
+    """Ask for the roles of events beyond the window, under five controls. --data may be a CoNLL-U file."""
+    return printing.of_report(strata.evaluate_semantic(**keywords))
+
+
+@command("eval sparse-v", options.SweepOptions, without=[*_OF_RELEASE, "sparse_v_threshold", "semantic_examples"])
+def eval_sparse_v(keywords: Keywords) -> Output:
+    """Sweep the threshold of sparse V: the rows skipped, the loss, and decoding speed."""
+    return printing.of_report(strata.evaluate_sparse_v(**keywords))
+
+
+@command("graph train", options.GraphOptions)
+def graph_train(keywords: Keywords) -> Output:
+    """Give final-layer heads typed programs, train their adapter, confirm it, and write the model."""
+    return printing.of_report(strata.train_graph(**keywords))

@@ -1,0 +1,83 @@
+"""From a class of options to a command with flags and help."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from strata.errors_strata import StrataError
+from strata.workflows.option_types import Count, Declared, Group, Number, Option, Options, flag_of
+
+REQUIRED = inspect.Parameter.empty
+JSON = Declared("json", bool, False, Option("Print the result as one JSON object."))
+_NO_STORE = Declared("no_store", bool, False, Option("Neither save scores nor reuse them.", group=Group.RUNNING))
+_FIRST, _LAST = ("out", "fraction", "plan", "data", "documents"), ("overwrite", "json")
+
+
+class _PlainHelp:
+    """typer would show `--help` as taking a `<bool>`."""
+
+    def get_help_option(self, ctx: Any) -> Any:
+        option = super().get_help_option(ctx)  # type: ignore[misc]
+        option.metavar = ""
+        return option
+
+
+class Command(_PlainHelp, TyperCommand):
+    pass
+
+
+class Commands(_PlainHelp, TyperGroup):
+    pass
+
+
+def _parameter(own: Declared) -> inspect.Parameter:
+    option, flag, info = own.option, flag_of(own.name), Any
+    kind: Any = bool if own.is_switch else option.range.kind if option.range else str
+    value = "N" if kind is int else "X" if isinstance(option.range, Count | Number) else option.reads or option.value
+    if own.is_positional and own.name != "out":
+        info = typer.Argument(help=own.help, metavar=value, show_default=False)
+    else:
+        info = typer.Option(
+            f"{flag}/--no-{flag[2:]}" if own.is_switch and own.default is not False else flag,
+            help=own.help,
+            metavar="" if own.is_switch else value,
+            show_default=False,
+            rich_help_panel=None if option.group is Group.COMMON else option.group.value,
+        )
+    # None stands for a flag that was not given, and the options then take their own default.
+    annotation = Annotated[(list[kind] if option.repeats else kind) | None, info]  # type: ignore[valid-type]
+    default = REQUIRED if own.default is REQUIRED else None
+    return inspect.Parameter(own.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _place(own: Declared) -> tuple[int, int]:
+    """Arguments, and then each group. The first has the commonest flags on top."""
+    if own.is_positional and own.name != "out":
+        return -1, 0
+    within = _FIRST.index(own.name) - len(_FIRST) if own.name in _FIRST else own.name in _LAST
+    return list(Group).index(own.option.group), within
+
+
+def flags_of(options: type[Options], without: Collection[str] = (), more: Sequence[Declared] = ()) -> list[Declared]:
+    """A command's arguments and flags, in the order of its help. Those in `more` replace any of their names."""
+    flags = {own.name: own for own in options.declared() if own.option.flag and own.name not in without}
+    flags |= {own.name: own for own in [*more, *[_NO_STORE] * ("store" in flags), JSON]}
+    return sorted(flags.values(), key=_place)
+
+
+def with_flags(flags: Sequence[Declared], act: Callable[[dict[str, Any]], None]) -> Callable[..., None]:
+    """A function in whose signature typer finds `flags`. It passes those that were given to `act`, as keywords."""
+
+    def command(**parsed: Any) -> None:
+        given = {name: value for name, value in parsed.items() if value not in (None, [])}
+        if given.pop(_NO_STORE.name, False):
+            if "store" in given:
+                raise StrataError("--store and --no-store contradict each other. Pass one of them.")
+            given["store"] = False
+        act(given)
+
+    vars(command)["__signature__"], command.__annotations__ = inspect.Signature(list(map(_parameter, flags))), {}
+    return command

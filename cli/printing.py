@@ -1,0 +1,150 @@
+"""Each kind of result as the terminal shows it. What needs torch is imported once there is a result."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import typer
+
+from strata.terminal import printable
+
+if TYPE_CHECKING:
+    from strata.convert.plan import Plan
+    from strata.convert.push import Upload
+    from strata.convert.verify import Verification
+    from strata.eval.report import Report
+    from strata.eval.speed.report import Profile
+    from strata.functional_modules.report import Modules
+    from strata.selection.audit import Audit
+    from strata.workflows.convert import Preview
+
+_SHOWN_HEADS = 6
+_OUTCOMES = {True: "ok", False: "FAILED", None: "not checked"}
+_FITS = {
+    "singles": "the estimate on single heads",
+    "pairs": "the estimate on pairs",
+    "interactions": "the estimate on what a pair adds to its two heads",
+    "triples": "the estimate on triples",
+    "triples_from_singles": "exact single heads on triples",
+    "triples_from_pairs": "exact pairs on triples",
+}
+
+
+class Output(NamedTuple):
+    result: Any  # --json prints its `to_dict()`
+    rows: Sequence[tuple[str, str]]  # labels and text
+    table: Sequence[str] = ()  # lines above those
+    passed: bool = True
+    refusal: str | None = None  # bad input, although there was something to show
+    wrote: bool = True  # to --out, if that was given
+
+
+def show(output: Output, out: object, as_json: bool) -> None:
+    if as_json:
+        return typer.echo(json.dumps(output.result.to_dict(), indent=2))
+    for line in output.table:
+        typer.echo(printable(line))
+    for label, text in [*output.rows, *([("Written to", str(out))] if out is not None and output.wrote else [])]:
+        lines = textwrap.wrap(text, 88, break_on_hyphens=False, break_long_words=False)
+        typer.echo(printable(f"{label:<12}" + f"\n{'':<12}".join(lines)))
+    return None
+
+
+def of_report(report: Report) -> Output:
+    from strata.model_card.summary import summarize
+
+    return Output(report, summarize(report), passed=report.verdict is None or report.verdict.passed)
+
+
+def of_audit(audit: Audit) -> Output:
+    import numpy as np
+
+    from strata.selection.ablate import SUFFICIENT
+
+    shape, recall, exact = audit.shape, audit.recall, audit.exact
+
+    def largest(values: np.ndarray, form: str) -> str:
+        return ", ".join(f"{shape.name(head)} ({values[head]:{form}})" for head in np.argsort(-values)[:_SHOWN_HEADS])
+
+    parts = (
+        "there is none to lose" if recall.parts is None else f"largest parts {largest(np.array(recall.parts), '.0%')}"
+    )
+    rows = [
+        ("Heads", f"{shape.heads}, window {shape.local_window}, {shape.sink_tokens} sinks, context {shape.context}"),
+        ("Text", f"{audit.documents} documents of {audit.provenance['data']['name']}"),
+        ("Costliest", f"{largest(np.diag(audit.costs()) / 2, '.1e')}, in nats of KL a token"),
+        ("Recall", f"dense accuracy {recall.reference:.3f} on {recall.tokens:,} tokens; {parts}"),
+    ]
+    if exact is None:
+        return Output(audit, rows)
+    counts = f"{len(exact.singles)} single heads, {len(exact.pairs):,} pairs and {len(exact.triples):,} triples"
+    rows.append(("Ablated", f"{counts}, with a pool of {len(exact.pool)} heads, on {exact.documents} documents"))
+    for name, fit in exact.fits.items():
+        ranks = "" if fit.correlation is None else f"rank correlation {fit.correlation:.3f}, "
+        rows.append(("Fit", f"{_FITS[name]}: {ranks}median error {fit.median_error:.1%}"))
+    if exact.pairs_suffice is not None:
+        within = f"nine triples in ten within {exact.fits['triples_from_pairs'].error_90:.1%} (needs {SUFFICIENT:.0%})"
+        rows.append(("Pairs", f"{'suffice' if exact.pairs_suffice else 'do NOT suffice'}: they predict {within}"))
+    return Output(audit, rows)
+
+
+def of_plan(audit: Audit, plan: Plan) -> Output:
+    from strata.convert.verify import count_modes
+    from strata.model_card.summary import selection_rows
+
+    assert plan.selection is not None
+    shape = audit.shape
+    local = shape.heads - count_modes(plan.head_modes)["global_heads"]
+    rows = [
+        ("Heads", f"{local} of {shape.heads} local, window {plan.local_window}, {plan.sink_tokens} sinks"),
+        ("KV saved", f"{shape.kv_saved(local):.1%} at {shape.context} tokens"),
+        *selection_rows(plan.selection),
+        *([("Undecided", " ".join(solver.pool))] if (solver := plan.selection.solver) and solver.pool else []),
+        ("Note", "These are estimates. `strata confirm MODEL --plan` measures the plan."),
+    ]
+    return Output(plan, rows)
+
+
+def of_preview(preview: Preview) -> Output:
+    from strata.convert.verify import describe_counts
+
+    table = [f"{row.status:<12}{row.name} {row.shape}{f' -> {row.to}' if row.to else ''}" for row in preview.tensors]
+    rows = [("Setting", f"{name} = {setting.value} ({setting.origin})") for name, setting in preview.settings.items()]
+    if preview.heads:
+        rows.append(("Heads", "; ".join([describe_counts(preview.heads), *preview.plan_from])))
+    rows += [("Assumed", assumption) for assumption in preview.assumptions]
+    rows += [("Unused", f"the key map's row {row!r} fits no tensor") for row in preview.unused_rows]
+    rows += [("Problem", problem) for problem in preview.problems]
+    refusal = f"{preview.checkpoint} cannot be imported as it is. --key-map places tensors by hand."
+    return Output(preview, rows, table, refusal=refusal if preview.problems else None, wrote=False)
+
+
+def of_verification(result: Verification) -> Output:
+    rows = [(check.name.capitalize(), f"{_OUTCOMES[check.passed]}: {check.detail}") for check in result.checks]
+    rows += [("Failure", f"{failure.file}: {failure.problem}") for failure in result.failures]
+    rows += [("Note", note) for note in result.notes]
+    return Output(result, [*rows, ("Verdict", "PASSED" if result.passed else "FAILED")], passed=result.passed)
+
+
+def of_upload(upload: Upload) -> Output:
+    visibility = "private" if upload.private else "public"
+    rows = [("Pushed", f"{len(upload.files)} files to {upload.repo} ({visibility}), branch {upload.revision}")]
+    rows += [
+        (label, ", ".join(names)) for label, names in (("Removed", upload.removed), ("Kept", upload.kept)) if names
+    ]
+    return Output(upload, [*rows, ("Commit", upload.url)])
+
+
+def of_profile(profile: Profile) -> Output:
+    from strata.model_card.summary import profile_rows, profile_tables
+
+    return Output(profile, profile_rows(profile), list(profile_tables(profile)))
+
+
+def of_modules(modules: Modules) -> Output:
+    from strata.model_card.summary import module_rows
+
+    return Output(modules, list(module_rows(modules)))
