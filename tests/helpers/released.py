@@ -5,6 +5,9 @@ The script that wrote those files and the tests that read them make the same cal
 
 import dataclasses
 import json
+import os
+import subprocess
+import sys
 import tarfile
 import typing
 from pathlib import Path
@@ -96,3 +99,39 @@ def assert_repeats(name, store):
     result = JOBS[name](store)
     assert_holds(as_json(result), read_json(f"results/{name}.json"))
     assert not set(read_json(NAMES)["keys"].get(name, "").split()) - declared_keys(type(result))
+
+
+# All are loaded first: the kernels import the package, whose classes then take precedence.
+_OWN_CODE = """
+import sys, torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+models = {name: AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in sys.argv[2:]}
+assert "strata" not in sys.modules
+
+from helpers.released import logits_of, read_json
+from strata.kernels import interface
+stored, run, runs = load_file("results/logits.safetensors"), interface.Pass.run, []
+interface.Pass.run = lambda *args: runs.append(run(*args))
+exec(sys.argv[1])
+for name, model in models.items():
+    assert type(model).__module__.startswith("transformers_modules."), type(model)
+    runs.clear()
+    logits = logits_of(model, stored[f"{name}.ids"], read_json("graph.json") if name == "graph" else None)
+    tolerance = 5e-3 if name == "quantized" else 1e-4  # rounding can flip a code
+    torch.testing.assert_close(logits, stored[f"{name}.logits"], rtol=0, atol=tolerance)
+    print(len(runs))
+"""
+
+
+def run_own_code(unpacked, modules, names, prelude="", **environment):
+    """Checks the logits of these checkpoints under `trust_remote_code`, in a new process that first runs `prelude`.
+
+    Returns how many steps each took on the kernels, and what the process wrote to stderr.
+    """
+    paths = os.pathsep.join([str(FOLDER.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment |= {"HF_MODULES_CACHE": str(modules), "HF_HUB_OFFLINE": "1", "STRATA_KERNELS": "1", "PYTHONPATH": paths}
+    command = [sys.executable, "-c", _OWN_CODE, prelude, *names]
+    result = subprocess.run(command, cwd=unpacked, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return list(map(int, result.stdout.split())), result.stderr

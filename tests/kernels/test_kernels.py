@@ -2,14 +2,10 @@
 
 import copy
 import gc
-import os
-import subprocess
 import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,8 +15,17 @@ from torch import nn
 
 from strata import kernels_strata
 from strata.eval.scoring import StrataScorer
-from strata.kernels import decoder, interface, machine, schedule
+from strata.kernels import interface, schedule
 
+from helpers.kernels import (
+    DTYPES,
+    assert_follows_plain_torch,
+    assert_random_layers_follow_plain_torch,
+    busy_model,
+    counting_passes,
+    on_any_processor,  # noqa: F401
+    on_threads,
+)
 from helpers.tiny import (
     ALL_LOCAL,
     assert_same,
@@ -28,117 +33,11 @@ from helpers.tiny import (
     left_pad,
     oracle_logits,
     random_ids,
-    random_plan,
-    tiny_model,
 )
 
-FORMS = [
-    {"position_embedding": "rotary"},
-    {"position_embedding": "rotary", "qk_norm": True, "qkv_bias": True},
-    {"norm_type": "layer", "gated_mlp": False, "hidden_act": "gelu_new", "output_bias": True, "mlp_bias": True},
-    {"norm_type": "layer", "qk_norm": True},
-]
-DTYPES = [torch.float32, torch.bfloat16]
 
-
-@pytest.fixture(autouse=True)
-def _on_any_processor(monkeypatch):
-    """Some processors leave long steps to torch, and their kernels must be tested all the same."""
-    monkeypatch.delenv("STRATA_KERNELS", raising=False)
-    monkeypatch.setattr(interface, "suits", lambda dtype, tokens: True)
-    with torch.no_grad():
-        yield
-
-
-@contextmanager
-def counting_passes():
-    passes, run = [], decoder.Pass.run
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoder.Pass, "run", lambda *args: passes.append(1) or run(*args))
-        yield passes
-
-
-@contextmanager
-def on_threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def busy_model(dtype=torch.float32, **settings):
-    """Fresh biases are 0 and norm weights 1, which would hide a kernel that ignores them."""
-    model = tiny_model(torch.float32, **settings)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.add_(0.3 * torch.randn_like(parameter))
-    return model.to(dtype)
-
-
-def assert_follows_plain_torch(model, ids, sizes, mask):
-    """Against float64 on the same weights. In bfloat16, the kernels must do about as well as torch does."""
-    with counting_passes() as passes:
-        actual = chunked_logits(model, ids, sizes, mask)[mask.bool()].double()
-    assert passes
-    exact = chunked_logits(copy.deepcopy(model).double(), ids, sizes, mask)[mask.bool()]
-    if model.dtype == torch.float32:
-        return assert_same(actual, exact, 2e-4)
-    with model.using_plain_torch():
-        plain = chunked_logits(model, ids, sizes, mask)[mask.bool()].double()
-    assert (actual - exact).norm() <= 1.5 * (plain - exact).norm()
-
-
-def assert_reads_a_cache_as_plain_torch(model, ids, mask):
-    """Both paths go on from one cache for less than its exact window, so no code that they read can differ."""
-    cache, sizes = model.new_cache(), [1, 1, 4, 1]
-    model(ids[:, :-7], attention_mask=mask[:, :-7], cache=cache)
-    with model.using_plain_torch():
-        expected = chunked_logits(model, ids, sizes, mask, copy.deepcopy(cache))
-    with counting_passes() as passes:
-        actual = chunked_logits(model, ids, sizes, mask, cache)
-    assert passes
-    assert_same(actual[mask[:, -7:].bool()], expected[mask[:, -7:].bool()], 2e-4)
-
-
-@given(
-    seed=st.integers(0, 999),
-    dtype=st.sampled_from(DTYPES),
-    form=st.sampled_from(FORMS),
-    head_dim=st.sampled_from([2, 5, 8, 13, 24, 37, 64, 80]),
-    heads=st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 3, 4, 7])),
-    widths=st.tuples(st.integers(7, 50), st.integers(1, 70)),
-    window=st.sampled_from([1, 2, 7, 33, 140, 2**62]),
-    sinks=st.sampled_from([0, 1, 4, 130]),
-    sizes=st.lists(st.sampled_from([1, 1, 2, 5, 47, 150]), min_size=1, max_size=4).map(lambda sizes: [*sizes, 31]),
-    batch=st.sampled_from([1, 2, 7]),
-    padding=st.sampled_from([0, 0.3]),
-    thread_count=st.integers(1, 3),
-)
-def test_layers_equal_plain_torch(
-    seed, dtype, form, head_dim, heads, widths, window, sinks, sizes, batch, padding, thread_count
-):
-    kv_heads, group = heads
-    model = busy_model(
-        dtype,
-        seed=seed,
-        num_hidden_layers=2,
-        num_key_value_heads=kv_heads,
-        num_attention_heads=kv_heads * group,
-        head_dim=head_dim + head_dim % 2 * ("position_embedding" in form),
-        hidden_size=widths[0],
-        intermediate_size=widths[1],
-        head_modes=random_plan(2, kv_heads, seed),
-        local_window=window,
-        sink_tokens=sinks,
-        initializer_range=0.1,
-        **form,
-    )
-    ids = random_ids(batch, 200, seed=seed)
-    mask = (torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) >= padding).long()
-    with on_threads(thread_count):
-        assert_follows_plain_torch(model, ids, sizes, mask)
+def test_layers_equal_plain_torch():
+    assert_random_layers_follow_plain_torch(examples=15)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -344,51 +243,3 @@ def test_decoding_leaks_nothing():
         tracemalloc.stop()
     assert held[2][0] - held[1][0] < 100 * 32  # bytes: less than one small object a step
     assert held[2][1] == held[0][1]
-
-
-# Runs in a new process. With "wide" it takes AVX-512's tile shapes, which LLVM then splits to fit this processor,
-# and the order of reading and the search of codes that this processor does not take.
-_ELSEWHERE = """
-import sys, torch
-from strata.kernels import machine
-if sys.argv[1] == "wide":
-    machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"wide"}
-    machine.IS_AMD = machine.READS_IN_ORDER = not machine.READS_IN_ORDER
-from strata.kernels import compiling, interface
-interface.suits = lambda dtype, tokens: True
-from test_kernels import *
-with torch.no_grad(), on_threads(2):
-    model = busy_model(position_embedding="rotary", head_dim=86, hidden_size=41, local_window=50)
-    ids, mask = left_pad([random_ids(180), random_ids(77, seed=1)])
-    assert_follows_plain_torch(model, ids, [150, 1, 1, 2, 9], mask)
-    for bits in [(3, 4), (4, 8), (8, 3)] * (sys.argv[2] == "lossy"):
-        assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
-    for group in [1, 2, 3, 4, 7] * (sys.argv[1] == "wide"):
-        model = busy_model(head_dim=64, num_attention_heads=2 * group, num_key_value_heads=2, head_modes=None)
-        assert_follows_plain_torch(model, ids[:1], [170, 1, 1, 2, 3], mask[:1])
-    if sys.argv[1] == "wide":
-        assert_reads_a_cache_as_plain_torch(model.set_compression(8, 8, 9), ids, mask)
-print(machine.LANES, sum(not kernel.cache_hits for kernel in compiling._compiled.values()))
-"""
-
-
-def run_elsewhere(tiles, cache, lossy=False, **environment):
-    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache), "PYTHONPATH": paths} | environment
-    command = [sys.executable, "-c", _ELSEWHERE, tiles, "lossy" if lossy else "exact"]
-    return list(map(int, subprocess.check_output(command, cwd=Path(__file__).parent, env=environment).split()))
-
-
-def test_the_tiles_of_other_processors_give_the_same(tmp_path):
-    assert run_elsewhere("wide", tmp_path)[0] == 16
-    assert run_elsewhere("own", tmp_path, lossy=True, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")[0] == 4
-    if "avx512f" in machine.FEATURES:  # then no other test runs AVX2's way to look up a code
-        avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-        assert run_elsewhere("own", tmp_path, lossy=True, **avx2)[0] == 8
-
-
-def test_compiled_code_is_kept_and_a_damaged_copy_is_passed_over(tmp_path):
-    lanes, compiled = run_elsewhere("own", tmp_path)
-    assert (lanes, compiled > 0) == (machine.LANES, True)
-    next(tmp_path.rglob("*_rotate*.nbc")).write_bytes(b"cut short")
-    assert run_elsewhere("own", tmp_path) == [lanes, 1]

@@ -1,68 +1,28 @@
-"""The CPU kernels with a low-bit cache and sparse V, against plain torch."""
+"""The CPU kernels with a quantized cache and sparse V, against plain torch."""
 
 import copy
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from test_kernels import (
+
+from helpers.kernels import (
+    BITS,
     DTYPES,
-    _on_any_processor,  # noqa: F401
     assert_follows_plain_torch,
+    assert_random_compression_follows_plain_torch,
     assert_reads_a_cache_as_plain_torch,
     busy_model,
     counting_passes,
-    on_threads,
+    on_any_processor,  # noqa: F401
 )
-
 from helpers.quantization import with_centers
-from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids, random_plan
+from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
 
-BITS = [(3, 3), (4, 3), (3, 8), (4, 4), (8, 4)]
 ONE_LAYER = {"num_hidden_layers": 1, "head_modes": [["LOCAL", "GLOBAL", "LOCAL"]], "position_embedding": "rotary"}
 
 
-@given(
-    seed=st.integers(0, 999),
-    bits=st.sampled_from([*BITS, (None, None)]),
-    exact=st.sampled_from([1, 4, 40, 2**62]),
-    tau=st.sampled_from([0, 0, 1e-300, 0.2, 0.6]),
-    head_dim=st.sampled_from([3, 8, 13, 37, 64, 80]),
-    heads=st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 3, 4, 7])),
-    window=st.sampled_from([2, 7, 45, 150, 2**62]),
-    sinks=st.sampled_from([0, 1, 4, 130]),
-    sizes=st.lists(st.sampled_from([1, 1, 2, 5, 47, 150]), min_size=1, max_size=4).map(lambda sizes: [*sizes, 31]),
-    padding=st.sampled_from([0, 0.3]),
-    thread_count=st.integers(1, 3),
-)
-def test_layers_and_counts_equal_plain_torch(
-    seed, bits, exact, tau, head_dim, heads, window, sinks, sizes, padding, thread_count
-):
-    """Rounding can flip a code or a skip. So most logits must be equal, and all far nearer than the loss itself."""
-    model = busy_model(
-        seed=seed,
-        num_hidden_layers=2,
-        num_key_value_heads=heads[0],
-        num_attention_heads=heads[0] * heads[1],
-        head_dim=head_dim,
-        head_modes=random_plan(2, heads[0], seed),
-        local_window=window,
-        sink_tokens=sinks,
-    )
-    ids = random_ids(2, 200, seed=seed)
-    mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) >= padding
-    lossless = model(ids, attention_mask=mask).logits[mask]
-    with_centers(model.set_compression(*bits, exact, tau))
-    with on_threads(thread_count), counting_passes() as passes, model.counting_sparse_v() as tally:
-        actual = chunked_logits(model, ids, sizes, mask.long())[mask]
-    with model.using_plain_torch(), model.counting_sparse_v() as expected_tally:
-        expected = model(ids, attention_mask=mask).logits[mask]
-    assert passes
-    assert (actual - expected).abs().median() < 1e-4
-    assert (actual - expected).norm() < 0.1 * (lossless - expected).norm() + 1e-3
-    assert (tally.rows, tally.queries) == (expected_tally.rows, expected_tally.queries)
-    assert vars(tally) == pytest.approx(vars(expected_tally), rel=5e-3, abs=1e-6)
+def test_layers_and_counts_equal_plain_torch():
+    assert_random_compression_follows_plain_torch(examples=12)
 
 
 @pytest.mark.parametrize(("bits", "tau"), [*zip(BITS, [0, 0.3, 0, 0.3, 0], strict=True), ((None, None), 0.3)])

@@ -3,10 +3,7 @@
 These tests use public names alone, and a change of the code must never need a change of them.
 """
 
-import os
 import shutil
-import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,6 +24,7 @@ from helpers.released import (
     assert_repeats,
     logits_of,
     read_json,
+    run_own_code,
     unpack,
 )
 
@@ -119,30 +117,6 @@ def test_stored_scores_serve_with_no_pass_over_the_text(name):
     assert set(Path("store").rglob("*")) == before
 
 
-# All are loaded first: the kernels import the package, whose classes then take precedence.
-REMOTE = """
-import sys, torch
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
-models = {name: AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in sys.argv[1:]}
-assert "strata" not in sys.modules
-
-from helpers.released import logits_of, read_json
-from strata.kernels import interface
-stored, run, runs = load_file("results/logits.safetensors"), interface.Pass.run, []
-interface.Pass.run = lambda *args: runs.append(run(*args))
-for name, model in models.items():
-    assert type(model).__module__.startswith("transformers_modules."), type(model)
-    runs.clear()
-    logits = logits_of(model, stored[f"{name}.ids"], read_json("graph.json") if name == "graph" else None)
-    assert len(runs) >= 5, f"{name} took {len(runs)} steps on the kernels"  # a processor may leave the prompt to torch
-    tolerance = 5e-3 if name == "quantized" else 1e-4  # rounding can flip a code
-    torch.testing.assert_close(logits, stored[f"{name}.logits"], rtol=0, atol=tolerance)
-"""
-
-
-def test_a_checkpoints_own_code_runs_on_the_kernels(tmp_path, monkeypatch):
-    monkeypatch.delenv("STRATA_KERNELS")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
-    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    subprocess.run([sys.executable, "-c", REMOTE, *CHECKPOINTS], env=environment, check=True)
+def test_a_checkpoints_own_code_runs_on_the_kernels(unpacked, tmp_path):
+    steps, _ = run_own_code(unpacked, tmp_path, CHECKPOINTS)
+    assert min(steps) >= 5  # of 6: a processor may leave the prompt to torch

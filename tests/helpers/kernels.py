@@ -1,0 +1,193 @@
+"""Models for the CPU kernels, and the comparisons with plain torch that the fast and the slow tests share."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from strata.kernels import decoder, interface
+
+from helpers.quantization import with_centers
+from helpers.tiny import (
+    assert_same,
+    chunked_logits,
+    random_ids,
+    random_plan,
+    tiny_model,
+)
+
+FORMS = [
+    {"position_embedding": "rotary"},
+    {"position_embedding": "rotary", "qk_norm": True, "qkv_bias": True},
+    {"norm_type": "layer", "gated_mlp": False, "hidden_act": "gelu_new", "output_bias": True, "mlp_bias": True},
+    {"norm_type": "layer", "qk_norm": True},
+]
+BITS = [(3, 3), (4, 3), (3, 8), (4, 4), (8, 4)]
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)  # in each file that imports it
+def on_any_processor(monkeypatch):
+    """Some processors leave long steps to torch, and their kernels must be tested all the same."""
+    monkeypatch.delenv("STRATA_KERNELS", raising=False)
+    monkeypatch.setattr(interface, "suits", lambda dtype, tokens: True)
+    with torch.no_grad():
+        yield
+
+
+@contextmanager
+def counting_passes():
+    passes, run = [], decoder.Pass.run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoder.Pass, "run", lambda *args: passes.append(1) or run(*args))
+        yield passes
+
+
+@contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@torch.no_grad()
+def busy_model(dtype=torch.float32, **overrides):
+    """Fresh biases are 0 and norm weights 1, which would hide a kernel that ignores them."""
+    model = tiny_model(torch.float32, **overrides)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    return model.to(dtype)
+
+
+def assert_follows_plain_torch(model, ids, sizes, mask):
+    """Against float64 on the same weights. In bfloat16, the kernels must do about as well as torch does."""
+    with counting_passes() as passes:
+        actual = chunked_logits(model, ids, sizes, mask)[mask.bool()].double()
+    assert passes
+    exact = chunked_logits(copy.deepcopy(model).double(), ids, sizes, mask)[mask.bool()]
+    if model.dtype == torch.float32:
+        return assert_same(actual, exact, 2e-4)
+    with model.using_plain_torch():
+        plain = chunked_logits(model, ids, sizes, mask)[mask.bool()].double()
+    assert (actual - exact).norm() <= 1.5 * (plain - exact).norm()
+
+
+def assert_reads_a_cache_as_plain_torch(model, ids, mask):
+    """Both paths go on from one cache for less than its exact window, so no code that they read can differ."""
+    cache, sizes = model.new_cache(), [1, 1, 4, 1]
+    model(ids[:, :-7], attention_mask=mask[:, :-7], cache=cache)
+    with model.using_plain_torch():
+        expected = chunked_logits(model, ids, sizes, mask, copy.deepcopy(cache))
+    with counting_passes() as passes:
+        actual = chunked_logits(model, ids, sizes, mask, cache)
+    assert passes
+    assert_same(actual[mask[:, -7:].bool()], expected[mask[:, -7:].bool()], 2e-4)
+
+
+def _check_layers(seed, dtype, form, head_dim, heads, widths, window, sinks, sizes, batch, padding, thread_count):
+    kv_heads, group = heads
+    model = busy_model(
+        dtype,
+        seed=seed,
+        num_hidden_layers=2,
+        num_key_value_heads=kv_heads,
+        num_attention_heads=kv_heads * group,
+        head_dim=head_dim + head_dim % 2 * ("position_embedding" in form),
+        hidden_size=widths[0],
+        intermediate_size=widths[1],
+        head_modes=random_plan(2, kv_heads, seed),
+        local_window=window,
+        sink_tokens=sinks,
+        initializer_range=0.1,
+        **form,
+    )
+    ids = random_ids(batch, 200, seed=seed)
+    mask = (torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) >= padding).long()
+    with on_threads(thread_count):
+        assert_follows_plain_torch(model, ids, sizes, mask)
+
+
+def assert_random_layers_follow_plain_torch(examples):
+    cases = given(
+        seed=st.integers(0, 999),
+        dtype=st.sampled_from(DTYPES),
+        form=st.sampled_from(FORMS),
+        head_dim=st.sampled_from([2, 5, 8, 13, 24, 37, 64, 80]),
+        heads=st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 3, 4, 7])),
+        widths=st.tuples(st.integers(7, 50), st.integers(1, 70)),
+        window=st.sampled_from([1, 2, 7, 33, 140, 2**62]),
+        sinks=st.sampled_from([0, 1, 4, 130]),
+        sizes=st.lists(st.sampled_from([1, 1, 2, 5, 47, 150]), min_size=1, max_size=4).map(lambda sizes: [*sizes, 31]),
+        batch=st.sampled_from([1, 2, 7]),
+        padding=st.sampled_from([0, 0.3]),
+        thread_count=st.integers(1, 3),
+    )
+    settings(max_examples=examples)(cases(_check_layers))()
+
+
+def _check_compression(seed, bits, exact, tau, head_dim, heads, window, sinks, sizes, padding, thread_count):
+    """Rounding can flip a code or a skip. So most logits must be equal, and all far nearer than the loss itself."""
+    model = busy_model(
+        seed=seed,
+        num_hidden_layers=2,
+        num_key_value_heads=heads[0],
+        num_attention_heads=heads[0] * heads[1],
+        head_dim=head_dim,
+        head_modes=random_plan(2, heads[0], seed),
+        local_window=window,
+        sink_tokens=sinks,
+    )
+    ids = random_ids(2, 200, seed=seed)
+    mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) >= padding
+    uncompressed = model(ids, attention_mask=mask).logits[mask]
+    with_centers(model.set_compression(*bits, exact, tau))
+    with on_threads(thread_count), counting_passes() as passes, model.counting_sparse_v() as tally:
+        actual = chunked_logits(model, ids, sizes, mask.long())[mask]
+    with model.using_plain_torch(), model.counting_sparse_v() as expected_tally:
+        expected = model(ids, attention_mask=mask).logits[mask]
+    assert passes
+    assert (actual - expected).abs().median() < 1e-4
+    assert (actual - expected).norm() < 0.1 * (uncompressed - expected).norm() + 1e-3
+    assert (tally.rows, tally.queries) == (expected_tally.rows, expected_tally.queries)
+    assert vars(tally) == pytest.approx(vars(expected_tally), rel=5e-3, abs=1e-6)
+
+
+def assert_random_compression_follows_plain_torch(examples):
+    cases = given(
+        seed=st.integers(0, 999),
+        bits=st.sampled_from([*BITS, (None, None)]),
+        exact=st.sampled_from([1, 4, 40, 2**62]),
+        tau=st.sampled_from([0, 0, 1e-300, 0.2, 0.6]),
+        head_dim=st.sampled_from([3, 8, 13, 37, 64, 80]),
+        heads=st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 3, 4, 7])),
+        window=st.sampled_from([2, 7, 45, 150, 2**62]),
+        sinks=st.sampled_from([0, 1, 4, 130]),
+        sizes=st.lists(st.sampled_from([1, 1, 2, 5, 47, 150]), min_size=1, max_size=4).map(lambda sizes: [*sizes, 31]),
+        padding=st.sampled_from([0, 0.3]),
+        thread_count=st.integers(1, 3),
+    )
+    settings(max_examples=examples)(cases(_check_compression))()
+
+
+# What can befall a kernel's files in Numba's cache: the suffix of the file, and the change.
+DAMAGES = {
+    "zeroed block": (".nbc", lambda content: content[:1024] + bytes(4096) + content[5120:]),
+    "emptied code": (".nbc", lambda content: b""),
+    "truncated code": (".nbc", lambda content: content[: len(content) // 2]),
+    "emptied index": (".nbi", lambda content: b""),
+    "truncated index": (".nbi", lambda content: content[:-40]),
+    "emptied checksum": (".sha256", lambda content: b""),
+}
+
+
+def damage(cache, kernel, name):
+    suffix, change = DAMAGES[name]
+    (path,) = cache.rglob(f"*{kernel}_float32_*{suffix}")
+    path.write_bytes(change(path.read_bytes()))

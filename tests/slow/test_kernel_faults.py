@@ -1,0 +1,64 @@
+"""A released checkpoint's own code gives its logits, whatever has become of the compiler and its cache."""
+
+import shutil
+
+import pytest
+
+from helpers.kernels import DAMAGES, damage
+from helpers.released import run_own_code, unpack
+
+KERNELS = ["_linear", "_normalize", "_rotate", "_activate", "_quantize", "_change_basis"]  # one for each damage
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, modules = unpack(tmp_path_factory.mktemp("released")), tmp_path_factory.mktemp("modules")
+    return lambda *prelude, **environment: run_own_code(folder, modules, ["quantized"], *prelude, **environment)
+
+
+@pytest.fixture(scope="module")
+def compiled(run, tmp_path_factory):
+    run(NUMBA_CACHE_DIR=str(folder := tmp_path_factory.mktemp("compiled")))
+    return folder
+
+
+@pytest.fixture
+def cache(compiled, tmp_path):
+    return shutil.copytree(compiled, tmp_path / "cache")
+
+
+def compilations(run, cache, prelude=""):
+    """How many kernels a process on the kernels had to compile."""
+    count = """
+from strata.kernels import compiling
+interface.suits(torch.float32, 1)
+print(sum(not kernel.cache_hits for kernel in compiling._compiled.values()))
+"""
+    (compiled, steps), _ = run(prelude + count, NUMBA_CACHE_DIR=str(cache))
+    assert steps >= 5
+    return compiled
+
+
+def test_damaged_files_alone_are_compiled_again_and_only_once(run, cache):
+    for kernel, name in zip(KERNELS, DAMAGES, strict=True):
+        damage(cache, kernel, name)
+    assert [compilations(run, cache), compilations(run, cache)] == [len(DAMAGES), 0]
+
+
+def test_a_full_disk_does_not_stop_the_kernels_or_spoil_their_cache(run, cache):
+    damage(cache, "_linear", "zeroed block")
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2048, 2048))"  # the index fits, the code not
+    assert [compilations(run, cache, full), compilations(run, cache), compilations(run, cache)] == [1, 1, 0]
+
+
+def test_a_failed_compilation_of_a_late_kernel_leaves_the_step_to_torch(run, cache):
+    damage(cache, "_quantize", "emptied code")
+    steps, err = run("from strata.kernels import quantize; del quantize._quantize_row", NUMBA_CACHE_DIR=str(cache))
+    assert steps == [0]
+    assert err.count("cannot be compiled") == 1
+
+
+def test_numba_can_be_switched_off(run, tmp_path):
+    steps, err = run(NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DISABLE_JIT="1")
+    assert steps == [0]
+    assert "Strata" not in err

@@ -1,0 +1,70 @@
+"""The CPU kernels on many more shapes and bit widths, and as they are compiled for other processors."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from strata.kernels import machine
+
+from helpers.kernels import (
+    assert_random_compression_follows_plain_torch,
+    assert_random_layers_follow_plain_torch,
+    on_any_processor,  # noqa: F401
+)
+
+
+def test_layers_of_many_shapes_equal_plain_torch():
+    assert_random_layers_follow_plain_torch(examples=100)
+
+
+def test_layers_and_counts_equal_plain_torch_under_many_kinds_of_compression():
+    assert_random_compression_follows_plain_torch(examples=100)
+
+
+# Runs in a new process. With "wide" it takes AVX-512's tile shapes, which LLVM then splits to fit this processor,
+# and the order of reading and the search of codes that this processor does not take.
+_ELSEWHERE = """
+import sys, torch
+from strata.kernels import machine
+if sys.argv[1] == "wide":
+    machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"wide"}
+    machine.IS_AMD = machine.READS_IN_ORDER = not machine.READS_IN_ORDER
+from strata.kernels import interface
+interface.suits = lambda dtype, tokens: True
+from helpers.kernels import *
+with torch.no_grad(), on_threads(2):
+    model = busy_model(position_embedding="rotary", head_dim=86, hidden_size=41, local_window=50)
+    ids, mask = left_pad([random_ids(180), random_ids(77, seed=1)])
+    assert_follows_plain_torch(model, ids, [150, 1, 1, 2, 9], mask)
+    for bits in [(3, 4), (4, 8), (8, 3)] * (sys.argv[2] == "quantized"):
+        assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
+    for group in [1, 2, 3, 4, 7] * (sys.argv[1] == "wide"):
+        model = busy_model(head_dim=64, num_attention_heads=2 * group, num_key_value_heads=2, head_modes=None)
+        assert_follows_plain_torch(model, ids[:1], [170, 1, 1, 2, 3], mask[:1])
+    if sys.argv[1] == "wide":
+        assert_reads_a_cache_as_plain_torch(model.set_compression(8, 8, 9), ids, mask)
+print(machine.LANES)
+"""
+
+
+def lanes_elsewhere(tiles, steps, cache, **environment):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)} | environment
+    command = [sys.executable, "-c", _ELSEWHERE, tiles, steps]
+    return int(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment))
+
+
+def test_the_widest_tiles_and_the_other_order_of_reading_give_the_same(tmp_path):
+    assert lanes_elsewhere("wide", "exact", tmp_path) == 16
+
+
+def test_the_narrowest_tiles_give_the_same(tmp_path):
+    assert lanes_elsewhere("own", "quantized", tmp_path, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == 4
+
+
+@pytest.mark.skipif("avx512f" not in machine.FEATURES, reason="the other tests run this processor's own tiles")
+def test_the_tiles_and_the_lookup_of_avx2_give_the_same(tmp_path):
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    assert lanes_elsewhere("own", "quantized", tmp_path, **avx2) == 8
