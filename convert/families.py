@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import StrataConfig, max_context
 from strata.errors_strata import StrataError
 from strata.graph_adapter_strata import GraphAdapter
 from strata.modeling_strata import StrataForCausalLM
@@ -30,6 +30,7 @@ class Family:
     constants: Mapping[str, Any]
     rules: tuple[Rule, ...] = (Rule(r"(.*)", (r"\1",)),)
     unsupported: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)  # feature -> does a config use it?
+    settled: tuple[str, ...] = ()  # the config's other fields: `unsupported` reads them, or they change no result
 
 
 def _same(*names: str) -> dict[str, str]:
@@ -37,10 +38,10 @@ def _same(*names: str) -> dict[str, str]:
 
 
 def _slides(config: Any) -> bool:
-    """A window as long as the context hides nothing."""
+    """A window as long as the context hides nothing. The stock cache obeys one in any family's config."""
     layers = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = config.sliding_window
-    return window is not None and window < config.max_position_embeddings and "sliding_attention" in layers
+    window = getattr(config, "sliding_window", None)
+    return window is not None and window < max_context(config) and "sliding_attention" in layers
 
 
 _COMMON = _same(
@@ -51,6 +52,8 @@ _COMMON = _same(
     "max_position_embeddings",
     "tie_word_embeddings",
     "initializer_range",
+    "use_cache",
+    "output_hidden_states",
     "pad_token_id",
     "bos_token_id",
     "eos_token_id",
@@ -60,14 +63,27 @@ _COMMON_UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
     "auto_map (its own model code)": lambda c: "AutoModelForCausalLM" in (getattr(c, "auto_map", None) or {}),
     "is_causal=False": lambda c: getattr(c, "is_causal", True) is False,
     "per_layer_config (layers of different shapes)": lambda c: bool(getattr(c, "is_heterogeneous", False)),
+    "sliding_window (its heads are already local, with a window of their own)": _slides,
+    "attention_chunk_size": lambda c: getattr(c, "attention_chunk_size", None) is not None,
+    "output_attentions=True": lambda c: bool(c.output_attentions),
 }
+# They describe the file, serve other heads than the language model's, or are read by none of these families.
+_COMMON_SETTLED = (
+    *("transformers_version", "architectures", "dtype"),
+    *("id2label", "label2id", "problem_type", "chunk_size_feed_forward"),
+)
 _ROTARY = _COMMON | {"norm_eps": "rms_norm_eps"}
 _ROTARY |= _same(
     "intermediate_size", "num_key_value_heads", "head_dim", "hidden_act", "rope_parameters", "attention_dropout"
 )
 _ATTENTION_BIAS = {"qkv_bias": "attention_bias", "output_bias": "attention_bias"}
-_SLIDING = {"sliding_window (its heads are already local, with a window of their own)": _slides}
+_WINDOW = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 _LAYER = r"transformer\.h\.(\d+)\."
+# What older versions of transformers, and other trainers, saved beside the weights. A model derives each by itself.
+STALE_BUFFERS = re.compile(
+    r"(?:.*\.)?(?:attn\.(?:masked_)?bias|rotary_emb\.(?:(?:original_)?inv_freq|(?:cos|sin)_cached)|position_ids"
+    r"|causal_mask)"
+)
 
 FAMILIES = {
     "gpt2": Family(
@@ -100,23 +116,50 @@ FAMILIES = {
             "scale_attn_by_inverse_layer_idx": lambda c: c.scale_attn_by_inverse_layer_idx,
             "scale_attn_weights=False": lambda c: not c.scale_attn_weights,
         },
+        settled=(
+            *("add_cross_attention", "scale_attn_by_inverse_layer_idx", "scale_attn_weights"),
+            "reorder_and_upcast_attn",  # a matter of rounding in eager attention
+            *(f"summary_{name}" for name in ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")),
+        ),
     ),
-    "llama": Family(_ROTARY | _ATTENTION_BIAS | _same("mlp_bias"), {"position_embedding": "rotary"}),
-    "mistral": Family(_ROTARY, {"position_embedding": "rotary"}, unsupported=_SLIDING),
-    "qwen2": Family(_ROTARY, {"position_embedding": "rotary", "qkv_bias": True}, unsupported=_SLIDING),
-    "qwen3": Family(_ROTARY | _ATTENTION_BIAS, {"position_embedding": "rotary", "qk_norm": True}, unsupported=_SLIDING),
+    "llama": Family(
+        _ROTARY | _ATTENTION_BIAS | _same("mlp_bias"), {"position_embedding": "rotary"}, settled=("pretraining_tp",)
+    ),
+    "mistral": Family(_ROTARY, {"position_embedding": "rotary"}, settled=_WINDOW),
+    "qwen2": Family(_ROTARY, {"position_embedding": "rotary", "qkv_bias": True}, settled=_WINDOW),
+    "qwen3": Family(_ROTARY | _ATTENTION_BIAS, {"position_embedding": "rotary", "qk_norm": True}, settled=_WINDOW),
 }
+
+
+def family_of(model_type: object) -> str | None:
+    """transformers takes a Mistral config that lists `layer_types` for a Ministral one. Their layers are the same."""
+    name = "mistral" if model_type == "ministral" else str(model_type)
+    return name if name in FAMILIES else None
+
+
+def _unknown_settings(source: PreTrainedConfig, family: Family) -> list[str]:
+    """The fields that are set and that `family` does not account for, such as one that a later transformers added."""
+    known = {source.attribute_map.get(name, name) for name in family.fields.values()}
+    known |= {*family.settled, *_COMMON_SETTLED}
+    return [
+        f"{entry.name}={value!r}"
+        for entry in fields(source)
+        if entry.name not in known and (value := getattr(source, entry.name)) not in (None, entry.default)
+    ]
 
 
 def convert_config(source: PreTrainedConfig) -> StrataConfig:
     """The all-global StrataConfig that computes what `source` does, or an error naming what it cannot."""
-    family = FAMILIES[source.model_type]
-    if used := [name for name, uses in {**_COMMON_UNSUPPORTED, **family.unsupported}.items() if uses(source)]:
+    family = FAMILIES[family_of(source.model_type) or source.model_type]
+    used = [name for name, uses in {**_COMMON_UNSUPPORTED, **family.unsupported}.items() if uses(source)]
+    if used := used + _unknown_settings(source, family):
         raise StrataError(f"Strata cannot reproduce {' and '.join(used)}. Use a checkpoint without it.")
     settings: dict[str, Any] = {"intermediate_size": 4 * source.hidden_size}  # what GPT-2 means by no `n_inner`
     for ours, theirs in family.fields.items():
         if (value := getattr(source, theirs, None)) is not None:
             settings[ours] = value
+    if prefix := getattr(source, "prefix", None):  # `pipeline` puts it before every prompt
+        settings["prefix"] = prefix
     return StrataConfig(**settings, **family.constants)
 
 

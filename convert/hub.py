@@ -1,17 +1,34 @@
 """What goes wrong on the Hub, in words that name the cause and the way out."""
 
+import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from textwrap import shorten
 
-from huggingface_hub import constants, errors, get_token
+from huggingface_hub import constants, errors, get_cached_repo_tree, get_token, hf_hub_download, try_to_load_from_cache
 
 from strata.errors_strata import StrataError
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
+_MARKUP = re.compile(r"<(?:!doctype|\?xml|html|head|body)|</\w+>", re.IGNORECASE)
+_QUOTED_CHARACTERS = 300
 
 
 class HubError(StrataError):
     """The Hub refused, or could not be reached. That says nothing about a checkpoint."""
+
+
+class NotCachedError(HubError):
+    """HF_HUB_OFFLINE is set, and the cache has neither a file nor a record that the repository lacks it."""
+
+    @classmethod
+    def of(cls, repo: str, name: str) -> "NotCachedError":
+        return cls(
+            f"HF_HUB_OFFLINE is set, and the cache cannot tell whether {repo} has {name}. Run the command once "
+            f"without it, or `hf download {repo}`."
+        )
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -21,9 +38,15 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _quote(message: str | None) -> str:
+    """The Hub's own words. A gateway's error page is none."""
+    if not message or _MARKUP.search(message):
+        return ""
+    return f" The Hub said: {shorten(message, _QUOTED_CHARACTERS)}"
+
+
 def _refusal(error: errors.HfHubHTTPError, repo: str, revision: str | None) -> str | None:
-    status = error.response.status_code
-    said = f" The Hub said: {' '.join(error.server_message.split())}" if error.server_message else ""
+    status, said = error.response.status_code, _quote(error.server_message)
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo} has no branch, tag or commit {revision or constants.DEFAULT_REVISION!r}. Check --revision."
     if isinstance(error, errors.GatedRepoError):
@@ -73,7 +96,25 @@ def using_hub(repo: str, revision: str | None = None) -> Iterator[None]:
         yield
     except StrataError:
         raise
+    except json.JSONDecodeError as error:  # the client parses some answers before it looks at their status
+        raise HubError(
+            f"The Hub's answer for {repo} is not JSON, so it or a proxy on the way is out of service. Try again later."
+        ) from error
     except Exception as error:
         if (message := explain(error, repo, revision)) is None:
             raise
         raise HubError(message) from error
+
+
+def find_on_hub(repo: str, commit: str, name: str) -> Path | None:
+    """A file of one commit, from the cache if it is there. None only if the commit is known not to have it."""
+    if (cached := try_to_load_from_cache(repo, name, revision=commit)) is not None:
+        return Path(cached) if isinstance(cached, str) else None  # the cache also records what a commit lacks
+    with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` stores the commit's list of files
+        if all(file.path != name for file in get_cached_repo_tree(repo, revision=commit)):
+            return None
+    if constants.HF_HUB_OFFLINE:
+        raise NotCachedError.of(repo, name)
+    with using_hub(repo, commit), suppress(errors.RemoteEntryNotFoundError):
+        return Path(hf_hub_download(repo, name, revision=commit))
+    return None

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.families import Shape
 from strata.convert.formats import Files, check_format, file_sha256, read_json
 from strata.convert.output import write_json
-from strata.convert.source import Agreement, Converted, check_logits
+from strata.convert.source import Agreement, Converted, Source, check_logits
 from strata.convert.tokenizer import write_fast
 from strata.corpus.documents import HUB_ID
 from strata.corpus.readers import open_text
@@ -102,8 +103,6 @@ _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")  # what the Hub accepts
 
 CREDIT_KEY = "strata_credit"
 
-FindFile = Callable[[str], Path | None]
-
 
 def _metadata(path: Path | None) -> dict[str, Any]:
     """A card that cannot be read states nothing. The new card then says that the licence is not known."""
@@ -131,6 +130,7 @@ class Credit:
     license_name: str | None = None
     license_link: str | None = None
     language: list[str] = field(default_factory=list)
+    incomplete: bool = False  # it was read offline, from a cache that may lack the source's card or licence files
 
     @classmethod
     def parse(cls, stated: Any) -> "Credit":
@@ -146,6 +146,7 @@ class Credit:
             license_name=first("license_name", _LICENCE_ID, lower=True),
             license_link=first("license_link", rf"https?://\S+|{'|'.join(NOTICES)}"),
             language=_strings(stated.get("language"), "[a-z]{2,3}|multilingual|code", lower=True),
+            incomplete=stated.get("incomplete") is True,
         )
 
     @classmethod
@@ -159,17 +160,24 @@ class Credit:
         setattr(config, CREDIT_KEY, self.stated())
 
 
-def read_credit(find_file: FindFile, hub_id: str | None, inherited: Credit | None) -> Credit:
-    """`inherited` is that of a Strata source. Its weights are its base model's, so that one keeps the credit."""
-    card = Credit.parse(_metadata(find_file("README.md"))).stated()
-    if inherited is None:
-        return Credit.parse(card | {"base_model": hub_id})
-    return Credit.parse({"base_model": hub_id} | card | inherited.stated())
+def gather_credit(source: Source) -> dict[str, bytes]:
+    """Put the source's credit in its config, and return the licence files that must travel with its weights.
 
-
-def read_notices(find_file: FindFile) -> dict[str, bytes]:
-    """The licence files, which most licences ask to be passed on with the weights."""
-    return {name: path.read_bytes() for name in NOTICES if (path := find_file(name))}
+    It may need the Hub, so call it before the work.
+    """
+    found, unknown = source.find_files(["README.md", *NOTICES])
+    if unknown:
+        warnings.warn(
+            f"HF_HUB_OFFLINE is set, and the cache cannot tell whether {source.location} has {', '.join(unknown)}. "
+            "The new card says that its licence may be incomplete. To avoid that, run the command without it.",
+            stacklevel=2,
+        )
+    card = Credit.parse(_metadata(found.pop("README.md", None))).stated() | {"incomplete": bool(unknown)}
+    base = {"base_model": source.location if source.commit else None}
+    # A Strata source has passed its base model's weights on, so that one keeps the credit.
+    stated = base | card | Credit.of(source.config).stated() if source.is_strata else card | base
+    Credit.parse(stated).apply(source.config)
+    return {name: path.read_bytes() for name, path in found.items()}
 
 
 MANIFEST = "manifest.json"

@@ -2,7 +2,8 @@
 
 import copy
 import pickle
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,47 +22,50 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import cached_file
 
-from strata.configuration_strata import StrataConfig
-from strata.convert.families import FAMILIES, as_stock, convert_config, convert_tensors
+from strata.configuration_strata import StrataConfig, max_context
+from strata.convert.families import FAMILIES, STALE_BUFFERS, as_stock, convert_config, convert_tensors, family_of
 from strata.convert.formats import expand, is_folder, read_json
-from strata.convert.hub import using_hub
+from strata.convert.hub import HubError, NotCachedError, explain, find_on_hub, using_hub
+from strata.convert.tokenizer import read_tekken
 from strata.errors_strata import StrataError, VerificationError
 from strata.modeling_strata import StrataForCausalLM
 from strata.step_strata import at_least_float32
 
 MAX_DEFAULT_CONTEXT = 8192
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+# transformers goes on without these when the Hub fails to deliver them.
+_TOKENIZER_EXTRAS = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+_GENERATION_CONFIG = "generation_config.json"
+_UNREADABLE = (
+    *(OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, EOFError),
+    *(SafetensorError, StrictDataclassError, pickle.UnpicklingError),
+)
+ADAPTER_CONFIG = "adapter_config.json"  # PEFT's
+MERGE_FIRST = "Merge a PEFT adapter first: `model.merge_and_unload().save_pretrained(NEW_FOLDER)`."
 
 
 @contextmanager
 def reading(part: str, location: str) -> Iterator[None]:
     """Turn the many ways in which transformers refuses a folder into one message."""
     try:
-        with using_hub(location):
-            yield
+        yield
+    except HubError:
+        raise
     except StrataError as error:
         raise type(error)(f"{location}: {error}") from error
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        RuntimeError,
-        ImportError,
-        EOFError,
-        SafetensorError,
-        StrictDataclassError,
-        pickle.UnpicklingError,
-    ) as error:
+    except Exception as error:
+        if message := explain(error, location):
+            raise HubError(message) from error
+        if not isinstance(error, _UNREADABLE):
+            raise
         raise StrataError(f"Cannot read the {part} of {location}: {' '.join(str(error).split())}") from error
 
 
 def _find_config(location: str, revision: str | None) -> Path:
     missing = StrataError(
         f"{location} has no config.json. Give a folder written by `save_pretrained`. The published release needs "
-        "`strata convert` first."
+        f"`strata convert` first. {MERGE_FIRST}"
     )
     if is_folder(location):
         if not Path(location, "config.json").is_file():
@@ -76,11 +80,12 @@ def _find_config(location: str, revision: str | None) -> Path:
 
 def choose_context(config: Any, context: int | None, name: str) -> int:
     """`context`, if the model has that many positions. By default all that it has, up to MAX_DEFAULT_CONTEXT."""
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 0  # recurrent models have none
+    config = config.get_text_config()
+    limit = max_context(config) if getattr(config, "max_position_embeddings", None) else 0  # recurrent models have none
     if context is not None and 0 < limit < context:
+        origin = "max_position_embeddings" if limit == config.max_position_embeddings else "with YaRN's factor"
         raise StrataError(
-            f"--context {context} is past the {limit} positions of {name} (max_position_embeddings). "
-            f"Use at most {limit}."
+            f"--context {context} is past the {limit} positions of {name} ({origin}). Use at most {limit}."
         )
     return context or (min(limit, MAX_DEFAULT_CONTEXT) if limit > 0 else MAX_DEFAULT_CONTEXT)
 
@@ -114,23 +119,53 @@ class Pretrained:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def find_file(self, name: str) -> Path | None:
-        with using_hub(self.location, self.revision):
-            path = cached_file(self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
-        return Path(path) if path else None
+        """None only for a file that the model is known not to have. If the Hub cannot say, that is a HubError."""
+        if self.commit is not None:
+            return find_on_hub(self.location, self.commit, name)
+        return path if (path := Path(self.location, name)).is_file() else None
+
+    def find_files(self, names: Sequence[str]) -> tuple[dict[str, Path], list[str]]:
+        """For files that a job can do without: those that there are, and those that are unknown while offline."""
+        found, unknown = {}, []
+        for name in names:
+            try:
+                if path := self.find_file(name):
+                    found[name] = path
+            except NotCachedError:
+                unknown.append(name)
+        return found, unknown
+
+    def _fetch_extras(self, names: Sequence[str]) -> None:
+        if unknown := self.find_files(names)[1]:
+            warnings.warn(
+                f"HF_HUB_OFFLINE is set, so if {self.location} has {' or '.join(unknown)}, that is not used.",
+                stacklevel=2,
+            )
 
     def read_config(self) -> Any:
         with reading("config", self.location):
             return AutoConfig.from_pretrained(self.location, **self._options)
 
     def read_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """Always one that `save_pretrained` writes in transformers' own form, whatever else is installed."""
+        found, unknown = self.find_files(_TOKENIZER_FILES)
+        if not found:  # AutoTokenizer would build an empty tokenizer, with no error
+            if unknown:
+                raise NotCachedError.of(self.location, unknown[0])
+            return None
+        self._fetch_extras(_TOKENIZER_EXTRAS)
         with reading("tokenizer", self.location):
-            # Without these files AutoTokenizer builds an empty tokenizer, with no error.
-            if not any(self.find_file(name) for name in _TOKENIZER_FILES):
-                return None
-            return AutoTokenizer.from_pretrained(self.location, **self._options)
+            if "tekken.json" not in found:
+                return AutoTokenizer.from_pretrained(self.location, **self._options, mistral_format=False)
+            if "tokenizer.json" not in found:
+                return read_tekken(found["tekken.json"])
+            # Mistral's older tokenizer.json files split text by another pattern than the tekken.json beside them.
+            options = {"mistral_format": False, "fix_mistral_regex": True}
+            return AutoTokenizer.from_pretrained(self.location, **self._options, **options)
 
     def read_model(self, dtype: torch.dtype | None, allow_unused: bool = False) -> Any:
         """The model on the CPU, in `dtype` or as stored. No weight is left to random initialisation."""
+        self._fetch_extras([_GENERATION_CONFIG])
         with reading("weights", self.location):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.location,
@@ -141,7 +176,8 @@ class Pretrained:
             )
             model, info = loaded
             for kind in ("missing", "mismatched") if allow_unused else ("missing", "unexpected", "mismatched"):
-                if names := sorted(key if isinstance(key, str) else key[0] for key in info[f"{kind}_keys"]):
+                keys = (key if isinstance(key, str) else key[0] for key in info[f"{kind}_keys"])
+                if names := sorted(key for key in keys if not STALE_BUFFERS.fullmatch(key)):
                     raise StrataError(
                         f"the weights do not fit the config; {len(names)} {kind} tensors, such as "
                         f"{', '.join(names[:3])}."
@@ -242,8 +278,8 @@ def read_source_config(config_file: Path, location: str) -> tuple[str, StrataCon
         model_type = PreTrainedConfig.get_config_dict(config_file)[0].get("model_type")
         if model_type == StrataConfig.model_type:
             return model_type, StrataConfig.from_pretrained(config_file)
-        if model_type in FAMILIES:
-            return model_type, convert_config(AutoConfig.from_pretrained(config_file, trust_remote_code=False))
+        if family := family_of(model_type):
+            return family, convert_config(AutoConfig.from_pretrained(config_file, trust_remote_code=False))
         raise _unsupported(model_type)
 
 
@@ -262,9 +298,9 @@ def open_config(found: Pretrained) -> Source:
             raise StrataError('a config is a JSON object with a "model_type", such as "strata" or "llama".')
         if (model_type := content["model_type"]) == StrataConfig.model_type:
             config = StrataConfig.from_dict(content)
-        elif model_type in FAMILIES:
+        elif family := family_of(model_type):
             config = convert_config(stock := AutoConfig.for_model(**content))
-            config.dtype = stock.dtype
+            model_type, config.dtype = family, stock.dtype
         else:
             raise _unsupported(model_type)
     return Source(**vars(found), model_type=model_type, config=config, tokenizer=None)
@@ -272,6 +308,8 @@ def open_config(found: Pretrained) -> Source:
 
 def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converted:
     """Load the weights on the CPU, in `dtype` or as stored, and check the result against the source's logits."""
+    if source.find_files([ADAPTER_CONFIG])[0]:  # transformers would load it on top of the weights
+        raise StrataError(f"{source.location} holds {ADAPTER_CONFIG} beside its weights. {MERGE_FIRST}")
     original = source.read_model(dtype)
     if isinstance(original, StrataForCausalLM):
         original.config = original.model.config = source.config
@@ -287,7 +325,12 @@ def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converte
     model.tie_weights()
     model.eval()
     model.generation_config = copy.deepcopy(original.generation_config)
-    model.generation_config.cache_implementation = None  # no stock cache can hold two kinds of head
+    if stock_cache := model.generation_config.cache_implementation:
+        warnings.warn(
+            f"cache_implementation={stock_cache!r} is left out of the generation config: Strata has its own cache.",
+            stacklevel=2,
+        )
+        model.generation_config.cache_implementation = None
     # Otherwise transformers may rebuild the settings from our config, which does not hold them.
     model.generation_config._from_model_config = False
     converted = Converted(model, source.tokenizer, probe_logits(original))

@@ -1,4 +1,4 @@
-"""A SentencePiece model as a tokenizer that `AutoTokenizer` loads, and as a `tokenizers` form if that agrees."""
+"""Tekken and SentencePiece files as tokenizers that `AutoTokenizer` loads, and the latter's `tokenizers` form."""
 
 import random
 from dataclasses import dataclass
@@ -26,6 +26,15 @@ SAMPLES = (
     "no\u00a0break\u3000wide\u200bzero \u2581 \ufb01 \uff21 \u00bd",
     "<s> and </s>, <unk> <pad> <0x41> as text</s>",
 )
+
+
+def read_tekken(path: Path) -> PreTrainedTokenizerFast:
+    """Mistral's own format as a `tokenizers` form, which needs no mistral-common to be loaded again."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    tokenizer = convert_tekken_tokenizer(str(path))
+    tokenizer.add_bos_token = True  # as mistral-common does, and the conversion does not
+    return tokenizer
 
 
 def read_sentencepiece(path: Path, context: int) -> StrataTokenizer:

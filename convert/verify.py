@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, Compression, HeadModes, StrataConfig
-from strata.convert.families import EMBEDDING, FAMILIES, LM_HEAD, Shape, convert_tensors, expected_shapes
+from strata.convert.families import EMBEDDING, FAMILIES, LM_HEAD, STALE_BUFFERS, Shape, convert_tensors, expected_shapes
 from strata.convert.formats import Files, file_sha256, read_json
 from strata.convert.hub import HubError
 from strata.convert.plan import LOSSY_KEYS, Plan, read_plan
@@ -136,8 +136,6 @@ class Findings:
 CONFIG = "config.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _SIBLING = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
-# Buffers that older versions of transformers saved, and that today's pass over.
-_STOCK_BUFFERS = re.compile(r".*\.(?:attn\.(?:masked_)?bias|rotary_emb\.inv_freq)")
 
 
 def _read_object(found: Findings, check: str, name: str) -> dict[str, Any] | None:
@@ -214,7 +212,7 @@ def _stored_tensors(found: Findings) -> tuple[dict[str, tuple[str, Shape]], dict
                     found.fail("tensors", shard, f"holds {name}, and so does {tensors[name][0]}")
                 elif index is not None and index.get(name) != shard:
                     found.fail("tensors", INDEX, f"does not say that {name} is in {shard}")
-                if dtype not in _FLOATS and not _STOCK_BUFFERS.fullmatch(name):
+                if dtype not in _FLOATS and not STALE_BUFFERS.fullmatch(name):
                     found.fail("tensors", shard, f"holds {name} as {dtype}, which is no floating-point type")
                 tensors[name] = shard, shape
             unread.remove(shard)
@@ -227,7 +225,7 @@ def _as_ours(model_type: str, name: str, shape: Shape) -> list[tuple[str, Shape]
     whole = name if name.startswith((prefix, "lm_head.")) else prefix + name  # a base model saves none
     if model_type not in FAMILIES:
         return [(whole, shape)]
-    if _STOCK_BUFFERS.fullmatch(whole):
+    if STALE_BUFFERS.fullmatch(whole):
         return []
     try:
         parts = convert_tensors(model_type, {whole: torch.empty(shape, device="meta")})

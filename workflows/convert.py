@@ -19,7 +19,7 @@ from strata.convert.release.importer import ImportResult, import_weights, read_t
 from strata.convert.release.layout import find_release
 from strata.convert.release.names import KeyMap, read_key_map
 from strata.convert.release.placement import Row, Setting
-from strata.convert.save import Credit, read_notices, read_tensors, write_shards
+from strata.convert.save import NOTICES, Credit, gather_credit, read_tensors, write_shards
 from strata.convert.source import load_converted, open_source
 from strata.convert.tokenizer import write_fast, write_sentencepiece
 from strata.convert.verify import count_modes
@@ -32,7 +32,7 @@ from strata.tokenization_strata import StrataTokenizer
 from strata.workflows.loading import choose_plan, compressed, inherited_sections, set_default_window
 from strata.workflows.option_types import takes
 from strata.workflows.options import ConvertOptions, ImportOptions, PreviewOptions
-from strata.workflows.reporting import describe_source, finish, gather_credit, import_notes, provenance, write_folder
+from strata.workflows.reporting import describe_source, finish, import_notes, provenance, write_folder
 
 PREVIEW_VERSION = 1
 IMPORT_FIRST = "The release is imported with no compression. Import it first, and then localize or convert that folder."
@@ -120,7 +120,7 @@ def _import_release(
     tokenizer = read_tokenizer(files, config.max_position_embeddings, config.vocab_size)
     weights, result = import_weights(files, opened, key_map, options.compare)
     plan, dtype = _plan(weights, plan_file), dtype or weights.dtype
-    notices = read_notices(lambda name: files.fetch(name) if files.has(name) and not files.leaves(name) else None)
+    notices = {name: files.fetch(name).read_bytes() for name in NOTICES if files.has(name) and not files.leaves(name)}
     _CREDIT.apply(config)
     with destination.staged() as folder:
         written = _write_model(weights, tokenizer, dtype, folder)

@@ -12,6 +12,7 @@ from strata.configuration_strata import GLOBAL, LOCAL
 from strata.convert.hashes import backbone_sha256, tensors_of, weights_sha256
 from strata.convert.output import Destination
 from strata.convert.plan import Plan, Selection
+from strata.convert.save import gather_credit
 from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, split_corpus
 from strata.corpus.treebank import count_roles, is_treebank
@@ -38,7 +39,6 @@ from strata.workflows.options import GraphOptions
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
-    gather_credit,
     judge,
     judge_import,
     provenance,

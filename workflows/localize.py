@@ -15,6 +15,7 @@ from strata.configuration_strata import GLOBAL
 from strata.convert.hashes import check_plan_weights, tensors_of
 from strata.convert.output import Destination
 from strata.convert.plan import Plan, Selection
+from strata.convert.save import gather_credit
 from strata.convert.source import Source, open_source
 from strata.corpus import Data, Window, WindowMaker, split_corpus
 from strata.defaults import MIN_DOCUMENTS
@@ -48,7 +49,6 @@ from strata.workflows.reporting import (
     campaign_notes,
     describe_documents,
     describe_source,
-    gather_credit,
     judge,
     provenance,
     recall_notes,

@@ -14,7 +14,7 @@ from strata.convert.output import Destination, write_json
 from strata.convert.plan import Plan
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
-from strata.convert.save import Credit, code_files, read_credit, read_notices, write_checkpoint, write_manifest
+from strata.convert.save import code_files, write_checkpoint, write_manifest
 from strata.convert.source import Converted, Source
 from strata.convert.verify import count_modes, verify_checkpoint
 from strata.corpus import Data, Window, WindowMaker
@@ -188,13 +188,6 @@ def provenance(
 ) -> dict[str, Any]:
     hashes = {"weights_sha256": weights_sha256, "plan_sha256": plan.sha256}
     return {"source": source, **hashes, **environment(device, processes)}
-
-
-def gather_credit(source: Source) -> dict[str, bytes]:
-    """Put the source's credit in its config, and return its licence files. Before the work, as it may need the Hub."""
-    hub_id = source.location if source.commit else None
-    read_credit(source.find_file, hub_id, Credit.of(source.config) if source.is_strata else None).apply(source.config)
-    return read_notices(source.find_file)
 
 
 def _with_confirmation(report: Report, confirmation: Report) -> Report:

@@ -201,6 +201,8 @@ def import_weights(
     assumptions, settings = list(placement.assumptions), dict(checkpoint.settings)
     if comparison is None and checkpoint.name != layout.DENSE:
         assumptions.append("Where the checkpoint does not say otherwise, its heads are stored in rising order.")
+    if files.commit and files.folder:
+        assumptions.append("The release has no file that the cache lacks: HF_HUB_OFFLINE is set.")
     settings["tie_word_embeddings"] = replace(settings["tie_word_embeddings"], value=weights.config.tie_word_embeddings)
     return weights, ImportResult(
         checkpoint=checkpoint.name,
