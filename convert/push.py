@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from strata.card_strata import CARD, without_claims
 from strata.convert.formats import Files
 from strata.convert.hub import LOG_IN, using_hub
 from strata.errors_strata import StrataError
@@ -15,8 +17,9 @@ from strata.errors_strata import StrataError
 PUSH_VERSION = 1
 # What an earlier checkpoint in the repository may have left, and a loader would mix up with this one.
 _CHECKPOINT_FILE = re.compile(
-    r"model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?|\w+_strata\.py|head_map\.png|merges\.txt"
-    r"|(?:manifest|plan|report|generation_config|vocab|added_tokens|special_tokens_map)\.json"
+    r"model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?|\w+_strata\.py|(?:head_map|frontier)\.png|merges\.txt"
+    r"|(?:manifest|plan|report|generation_config|vocab|added_tokens|special_tokens_map|adapter_config)\.json"
+    r"|adapter_model\.safetensors"
     r"|(?:fast_tokenizer/)?(?:tokenizer(?:_config)?\.json|tokenizer\.model|chat_template\.jinja)"
 )
 
@@ -67,6 +70,13 @@ def _open_branch(api: HfApi, repo: str, branch: str, private: bool) -> Any:
     return api.model_info(repo, revision=branch)
 
 
+def _withdrawn_card(api: HfApi, repo: str, commit: str) -> list[CommitOperationAdd]:
+    """A folder without a card must not inherit an earlier model's verdict with the repository's."""
+    path = Path(api.hf_hub_download(repo, CARD, revision=commit))
+    card = without_claims(path.read_text(encoding="utf-8", errors="replace"))
+    return [] if card is None else [CommitOperationAdd(CARD, card.encode())]
+
+
 def upload(files: Files, repo: str, private: bool, revision: str | None, message: str | None) -> Upload:
     """The Hub shows the commit whole or not at all."""
     api, branch = HfApi(), revision or constants.DEFAULT_REVISION
@@ -80,6 +90,9 @@ def upload(files: Files, repo: str, private: bool, revision: str | None, message
         others = [name for name in sorted(file.rfilename for file in before.siblings or ()) if name not in files.names]
         removed = [name for name in others if _CHECKPOINT_FILE.fullmatch(name)]
         operations: list[Any] = [CommitOperationAdd(name, files.fetch(name)) for name in files.names]
+        if CARD in others:
+            operations += _withdrawn_card(api, before.id, before.sha)
+        written = sorted(operation.path_in_repo for operation in operations)
         try:
             commit = api.create_commit(
                 before.id,
@@ -89,8 +102,8 @@ def upload(files: Files, repo: str, private: bool, revision: str | None, message
                 parent_commit=before.sha,
             )
         except ValueError as error:
-            if "README.md" not in str(error):
+            if not str(error).startswith(f"Invalid metadata in {CARD}"):
                 raise
             raise StrataError(f"The Hub refuses the card. {' '.join(str(error).split())}") from error
-    kept = [name for name in others if name not in removed and not name.startswith(".")]
-    return Upload(before.id, branch, commit.oid, commit.commit_url, bool(before.private), files.names, removed, kept)
+    kept = [name for name in others if name not in removed + written and not name.startswith(".")]
+    return Upload(before.id, branch, commit.oid, commit.commit_url, bool(before.private), written, removed, kept)

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, GenerationConfig
 
+from strata.card_strata import MANIFEST
 from strata.configuration_strata import StrataConfig
 from strata.convert.families import Shape
 from strata.convert.formats import Files, check_format, file_sha256, read_json
@@ -65,7 +66,7 @@ Tensors = Iterable[tuple[str, torch.Tensor]]
 
 def write_shards(
     shapes: Mapping[str, Shape], dtype: torch.dtype, read: Callable[[list[str]], Tensors], folder: Path
-) -> dict[str, str]:
+) -> dict[str, Path]:
     """Save what `read` gives for each shard's names. Returns each tensor's file."""
     split = split_state_dict_into_shards_factory(
         dict(shapes),
@@ -78,13 +79,13 @@ def write_shards(
         save_file({name: tensor.clone() for name, tensor in read(names)}, folder / file, metadata={"format": "pt"})
     if split.is_sharded:
         write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
-    return split.tensor_to_filename
+    return {name: folder / file for name, file in split.tensor_to_filename.items()}
 
 
-def read_tensors(folder: Path, files: Mapping[str, str], names: Iterable[str]) -> Iterator[torch.Tensor]:
+def read_tensors(files: Mapping[str, Path], names: Iterable[str]) -> Iterator[torch.Tensor]:
     """One at a time, each from a mapping of its own."""
     for name in names:
-        with safe_open(folder / files[name], "pt") as file:
+        with safe_open(files[name], "pt") as file:
             yield file.get_tensor(name)
 
 
@@ -180,7 +181,6 @@ def gather_credit(source: Source) -> dict[str, bytes]:
     return {name: path.read_bytes() for name, path in found.items()}
 
 
-MANIFEST = "manifest.json"
 MANIFEST_FORMAT = "strata-manifest"
 MANIFEST_VERSION = 1
 

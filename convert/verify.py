@@ -1,4 +1,4 @@
-"""Verifying a checkpoint folder from its hashes and headers. No model is built, and none of its code is run."""
+"""Verifying a checkpoint folder from its hashes and tensors. No model is built, and none of its code is run."""
 
 import copy
 import re
@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
+from strata.card_strata import MANIFEST, REPORT
 from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, Compression, HeadModes, StrataConfig
 from strata.convert.families import EMBEDDING, FAMILIES, LM_HEAD, STALE_BUFFERS, Shape, convert_tensors, expected_shapes
 from strata.convert.formats import Files, file_sha256, read_json
+from strata.convert.hashes import hash_tensors
 from strata.convert.hub import HubError
 from strata.convert.plan import LOSSY_KEYS, Plan, read_plan
-from strata.convert.save import INDEX, MANIFEST, WEIGHTS, code_files, read_header, read_manifest
-from strata.convert.source import read_source_config
+from strata.convert.save import INDEX, WEIGHTS, code_files, read_header, read_manifest, read_tensors
+from strata.convert.source import ADAPTER_CONFIG, MERGE_FIRST, read_source_config
 from strata.errors_strata import StrataError
 
 VERIFICATION_VERSION = 1
@@ -234,10 +236,12 @@ def _as_ours(model_type: str, name: str, shape: Shape) -> list[tuple[str, Shape]
         return [(whole, shape)]
 
 
-def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None) -> None:
+def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None) -> dict[str, str] | None:
+    """Returns each tensor's file, if all are in order."""
     tensors, index, unread = _stored_tensors(found)
     if source is None:
-        return found.done("tensors", f"{len(tensors)} in whole files; without a config their shapes are not known")
+        found.done("tensors", f"{len(tensors)} in whole files; without a config their shapes are not known")
+        return None
     model_type, config = source
     expected = expected_shapes(config)
     allowed = expected | {LM_HEAD: expected[EMBEDDING]}
@@ -254,7 +258,8 @@ def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None) -> 
         shard = WEIGHTS if index is None else index.get(name) or index.get(name.removeprefix("model."), INDEX)
         if shard not in unread:  # that file has failed already, and once is enough
             found.fail("tensors", shard, f"lacks {name} {list(shape)}")
-    return found.done("tensors", f"{len(tensors)}, by the safetensors headers")
+    found.done("tensors", f"{len(tensors)}, by the safetensors headers")
+    return {name: shard for name, (shard, _) in tensors.items()} if found.checks[-1].passed else None
 
 
 def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
@@ -288,27 +293,56 @@ def _check_plan(found: Findings, config: StrataConfig) -> None:
     return found.done("plan", f"plan.json against the modes, window, sinks and compression of {CONFIG}")
 
 
-def _check_modes(found: Findings, config: StrataConfig) -> None:
+def _section(report: dict[str, Any], key: str) -> dict[str, Any]:
+    return part if isinstance(part := report.get(key), dict) else {}
+
+
+def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] | None) -> None:
     """The report, and so the card, must speak of the plan that the model runs."""
     plan = Plan.of(config)
     found.heads = counts = count_modes(plan.head_modes)
-    if found.files.has("report.json") and (report := _read_object(found, "modes", "report.json")) is not None:
-        kv, facts = (part if isinstance(part := report.get(key), dict) else {} for key in ("kv", "provenance"))
-        if (told := {key: kv.get(key) for key in counts}) != counts:
-            found.fail("modes", "report.json", f"counts {describe_counts(told)}, which {CONFIG} does not have")
-        elif facts.get("plan_sha256") != plan.sha256:
-            found.fail("modes", "report.json", f"was made for another plan than that of {CONFIG}")
+    if report is not None:
+        if (told := {key: _section(report, "kv").get(key) for key in counts}) != counts:
+            found.fail("modes", REPORT, f"counts {describe_counts(told)}, which {CONFIG} does not have")
+        elif _section(report, "provenance").get("plan_sha256") != plan.sha256:
+            found.fail("modes", REPORT, f"was made for another plan than that of {CONFIG}")
     found.done("modes", describe_counts(counts))
+
+
+def _check_weights(found: Findings, shards: dict[str, str] | None, report: dict[str, Any] | None) -> None:
+    """They must also speak of these weights. A manifest cannot show that, since it can be written anew."""
+    if report is None or shards is None:
+        return found.skip("weights", f"there is no {REPORT} to hold them against" if shards else "they do not all read")
+    paths = {name: found.files.fetch(shard) for name, shard in shards.items()}
+    names = sorted({*paths, LM_HEAD})
+    stored = (name if name in paths else EMBEDDING for name in names)  # a tied head is hashed, but not stored
+    measured = _section(report, "provenance").get("weights_sha256")
+    if EMBEDDING not in paths or hash_tensors(zip(names, read_tensors(paths, stored), strict=True)) != measured:
+        found.fail(
+            "weights",
+            REPORT,
+            "was made for other weights, so they have changed, and the card's figures do not hold. If that was meant, "
+            "`strata convert` writes a folder with a new card",
+        )
+    if found.files.has(ADAPTER_CONFIG):
+        found.fail(
+            "weights",
+            ADAPTER_CONFIG,
+            f"changes the model when it is loaded, so the card's figures do not hold. {MERGE_FIRST.rstrip('.')}",
+        )
+    return found.done("weights", f"against the hash in {REPORT}")
 
 
 def verify_checkpoint(files: Files, hashes: bool = True) -> Verification:
     if not any(map(files.has, (CONFIG, MANIFEST, WEIGHTS, INDEX))):
-        raise StrataError(f"{files.location} is no checkpoint: it has no {CONFIG}, no {MANIFEST} and no safetensors.")
+        lacks = f"it has no {CONFIG}, no {MANIFEST} and no {WEIGHTS}."
+        advice = f" {MERGE_FIRST}" if files.has(ADAPTER_CONFIG) else ""
+        raise StrataError(f"{files.location} is no checkpoint: {lacks}{advice}")
     found = Findings(files)
     if hashes:
         _check_manifest(found)
     source = _read_config(found)
-    _check_tensors(found, source)
+    shards = _check_tensors(found, source)
     if source is not None and source[0] != StrataConfig.model_type:
         found.skip("plan", f"a stock {source[0]} model has none; `strata localize` makes one")
         return found.result("stock")
@@ -317,5 +351,7 @@ def verify_checkpoint(files: Files, hashes: bool = True) -> Verification:
     else:
         _check_code(found)
         _check_plan(found, source[1])
-        _check_modes(found, source[1])
+        report = _read_object(found, "modes", REPORT) if files.has(REPORT) else None
+        _check_modes(found, source[1], report)
+        _check_weights(found, shards, report)
     return found.result("strata")

@@ -97,7 +97,7 @@ def _write_model(weights: Weights, tokenizer: StrataTokenizer, dtype: torch.dtyp
     stored = write_shards(expected_shapes(config), dtype, partial(weights.read_as, dtype=dtype), folder)
     names = sorted({*stored, LM_HEAD})
     places = [name if name in stored else EMBEDDING for name in names]
-    return lambda: zip(names, read_tensors(folder, stored, places), strict=True)
+    return lambda: zip(names, read_tensors(stored, places), strict=True)
 
 
 def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
