@@ -16,6 +16,7 @@ from transformers.utils import can_return_tuple
 
 from .attention_strata import HeadRouter
 from .cache_strata import StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
+from .card_strata import CardMixin
 from .configuration_strata import Compression, StrataConfig, check_threshold
 from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_static_steps
@@ -147,7 +148,7 @@ def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
         raise StrataError("token_type_ids other than 0 are not supported: the model has no segment embeddings.")
 
 
-class StrataPreTrainedModel(PreTrainedModel):
+class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     config: StrataConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
