@@ -9,7 +9,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard, hf_hub_download
+from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils.sha import sha_fileobj
 from torch import distributed
@@ -20,7 +20,7 @@ MEASUREMENTS = (MANIFEST, REPORT, "head_map.png", "frontier.png")
 SUPERSEDED = ".superseded"  # hidden, so that `strata verify` and `strata push` skip it
 
 _CLAIMS = re.compile(r"(?<=, as a Strata model\n).*?`report\.json` has the full figures.*?(?=^## Use$)", re.S | re.M)
-_CAVEAT = re.compile(r"^- The verdict speaks for .*\n", re.M)
+_FIGURES = re.compile(r"^model-index:\n(?:[- ].*(?<!---)\n)*|^- The verdict speaks for .*\n", re.M)
 _WITHDRAWN = """
 **No confirmation was run on this model.** Its weights or its config were changed, as by fine-tuning, after Strata
 wrote this card, so the figures were taken out. `config.json` has each head's mode, and `strata confirm` measures it.
@@ -28,17 +28,11 @@ wrote this card, so the figures were taken out. `config.json` has each head's mo
 """
 
 
-def without_claims(card: str) -> str | None:
+def without_claims(path: Path) -> str | None:
     """The card without its verdict and figures. Its use, limits and credit stay. None if it has no such claims."""
-    if not _CLAIMS.search(card := card.replace("\r\n", "\n")):
-        return None
-    parsed = ModelCard(_CAVEAT.sub("", _CLAIMS.sub(_WITHDRAWN, card, count=1)), ignore_metadata_errors=True)
-    parsed.data.eval_results = parsed.data.model_name = None
-    return str(parsed)
-
-
-def _read_card(folder: Path) -> str:
-    return (folder / CARD).read_text(encoding="utf-8", errors="replace") if (folder / CARD).is_file() else ""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    card, found = _CLAIMS.subn(_WITHDRAWN, text, count=1)
+    return _FIGURES.sub("", card) if found else None
 
 
 def _is_as_listed(folder: Path, manifest: Path) -> bool:
@@ -59,7 +53,7 @@ def _is_as_listed(folder: Path, manifest: Path) -> bool:
 
 def withdraw_claims(folder: Path) -> None:
     """If a finished folder's model has changed, move what was measured, and the card as it was, to SUPERSEDED."""
-    card, report = without_claims(_read_card(folder)), folder / REPORT
+    card, report = without_claims(folder / CARD), folder / REPORT
     is_finished = card is not None or (report.is_file() and b'"strata-report"' in report.read_bytes())
     if not is_finished or _is_as_listed(folder, folder / MANIFEST):
         return
@@ -87,7 +81,7 @@ class CardMixin:
     ) -> Any:
         """Both ways of pushing end here, with the repository's own card copied into `working_dir`."""
         folder, is_same = Path(working_dir), False
-        if (card := without_claims(_read_card(folder))) is not None:
+        if (card := without_claims(folder / CARD)) is not None:
             with suppress(RemoteEntryNotFoundError):
                 is_same = _is_as_listed(folder, Path(hf_hub_download(repo_id, MANIFEST, token=kwargs.get("token"))))
             if not is_same:

@@ -72,8 +72,7 @@ def _open_branch(api: HfApi, repo: str, branch: str, private: bool) -> Any:
 
 def _withdrawn_card(api: HfApi, repo: str, commit: str) -> list[CommitOperationAdd]:
     """A folder without a card must not inherit an earlier model's verdict with the repository's."""
-    path = Path(api.hf_hub_download(repo, CARD, revision=commit))
-    card = without_claims(path.read_text(encoding="utf-8", errors="replace"))
+    card = without_claims(Path(api.hf_hub_download(repo, CARD, revision=commit)))
     return [] if card is None else [CommitOperationAdd(CARD, card.encode())]
 
 

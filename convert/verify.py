@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from strata.card_strata import MANIFEST, REPORT
+from strata.card_strata import CARD, MANIFEST, REPORT, without_claims
 from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, Compression, HeadModes, StrataConfig
 from strata.convert.families import EMBEDDING, FAMILIES, LM_HEAD, STALE_BUFFERS, Shape, convert_tensors, expected_shapes
 from strata.convert.formats import Files, file_sha256, read_json
@@ -311,9 +311,14 @@ def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] |
 
 def _check_weights(found: Findings, shards: dict[str, str] | None, report: dict[str, Any] | None) -> None:
     """They must also speak of these weights. A manifest cannot show that, since it can be written anew."""
+    files = found.files
+    if not files.has(REPORT) and files.has(CARD) and not files.leaves(CARD) and without_claims(files.fetch(CARD)):
+        found.fail("weights", CARD, f"gives the figures of a {REPORT} that is missing, so they may be another model's")
+        return found.done("weights", f"{CARD} needs {REPORT}")
     if report is None or shards is None:
         return found.skip("weights", f"there is no {REPORT} to hold them against" if shards else "they do not all read")
-    paths = {name: found.files.fetch(shard) for name, shard in shards.items()}
+    fetched = {shard: files.fetch(shard) for shard in set(shards.values())}
+    paths = {name: fetched[shard] for name, shard in shards.items()}
     names = sorted({*paths, LM_HEAD})
     stored = (name if name in paths else EMBEDDING for name in names)  # a tied head is hashed, but not stored
     measured = _section(report, "provenance").get("weights_sha256")
@@ -324,7 +329,7 @@ def _check_weights(found: Findings, shards: dict[str, str] | None, report: dict[
             "was made for other weights, so they have changed, and the card's figures do not hold. If that was meant, "
             "`strata convert` writes a folder with a new card",
         )
-    if found.files.has(ADAPTER_CONFIG):
+    if files.has(ADAPTER_CONFIG):
         found.fail(
             "weights",
             ADAPTER_CONFIG,

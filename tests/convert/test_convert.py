@@ -1,14 +1,27 @@
 """All-global is the source model, and any plan is the source model under a mask."""
 
+import base64
 import json
+from dataclasses import dataclass
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Split
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    LlamaConfig,
+)
 
-from strata import StrataError, StrataForCausalLM, VerificationError, convert_model
+from strata import StrataError, StrataForCausalLM, VerificationError, convert_model, verify
 from strata.convert import families
+from strata.convert.source import choose_context, load_converted, open_source
+from strata.convert.tokenizer import read_tekken
 
 from helpers.sources import CHAT_TEMPLATE, save_source, stock_model
 from helpers.tiny import assert_same, chunked_logits, masked_attention, random_ids, random_plan
@@ -16,6 +29,11 @@ from helpers.tiny import assert_same, chunked_logits, masked_attention, random_i
 
 def rope(rope_type, **parameters):
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **parameters}}
+
+
+def edit_config(folder, changes):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
 
 
 SOURCES = {
@@ -31,6 +49,7 @@ SOURCES = {
     ),
     "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
     "mistral-wide-window": ("mistral", {"sliding_window": 128}),
+    "ministral": ("ministral", {"sliding_window": None, "head_dim": 8}),
     "qwen2": ("qwen2", {}),
     "qwen2-unused-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}),
     "qwen3": ("qwen3", {"head_dim": 16}),
@@ -71,6 +90,13 @@ def test_a_family_equals_its_source_and_its_masked_source(name, tmp_path):
             {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1, "layer_types": None},
             "sliding_window",
         ),
+        ("mistral", {"sliding_window": 16, "layer_types": ["sliding_attention"] * 3}, "sliding_window"),
+        ("mistral", {"sliding_window": 128, **rope("yarn", factor=2.0)}, "sliding_window"),
+        ("llama", {"sliding_window": 16}, "sliding_window"),
+        ("llama", {"attention_chunk_size": 16}, "attention_chunk_size"),
+        ("llama", {"output_attentions": True}, "output_attentions"),
+        ("llama", {"return_dict": False}, "return_dict=False"),
+        ("llama", {"is_encoder_decoder": True}, "is_encoder_decoder"),
         ("llama", rope("dynamic", factor=2.0), "dynamic"),
         ("llama", rope("linear", factor=2.0, partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantization_config"),
@@ -84,11 +110,104 @@ def test_a_family_equals_its_source_and_its_masked_source(name, tmp_path):
 )
 def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, model_type, changes, name):
     stock_model(model_type).save_pretrained(tmp_path / "source")
-    config = tmp_path / "source" / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    edit_config(tmp_path / "source", changes)
     with pytest.raises(StrataError, match=name):
         convert_model(tmp_path / "source", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_a_config_field_that_a_later_transformers_adds_is_refused_once_it_is_set():
+    @dataclass(kw_only=True)
+    class Later(LlamaConfig):
+        logit_cap: float = 0.0
+
+    assert families.convert_config(Later()).hidden_size == LlamaConfig().hidden_size
+    with pytest.raises(StrataError, match=r"cannot reproduce logit_cap=30\.0"):
+        families.convert_config(Later(logit_cap=30.0))
+
+
+@pytest.mark.parametrize("model_type", families.FAMILIES)
+def test_settings_that_the_logits_do_not_show_carry_over(tmp_path, model_type):
+    settings = {"pad_token_id": 5, "use_cache": False, "output_hidden_states": True, "prefix": "Q: "}
+    dropout = {"attn_pdrop" if model_type == "gpt2" else "attention_dropout": 0.25}
+    stock = stock_model(model_type, **settings, **dropout)
+    stock.save_pretrained(tmp_path)
+    model = load_converted(open_source(tmp_path)).model
+    assert {name: getattr(model.config, name) for name in settings} == settings
+    assert model.config.attention_dropout == 0.25
+    assert model.get_input_embeddings().padding_idx == stock.get_input_embeddings().padding_idx
+
+
+def test_a_mistral_config_with_layer_types_converts(tmp_path):
+    stock_model("mistral").save_pretrained(tmp_path / "source")
+    edit_config(tmp_path / "source", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]})
+    assert AutoConfig.from_pretrained(tmp_path / "source").model_type == "ministral"
+    assert convert_model(tmp_path / "source", tmp_path / "out").provenance["source"]["model_type"] == "mistral"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "names"),
+    [
+        ("gpt2", ["transformer.h.0.attn.masked_bias", "transformer.h.0.attn.bias", "h.1.attn.masked_bias"]),
+        ("llama", [f"model.layers.0.self_attn.rotary_emb.{name}" for name in ("inv_freq", "cos_cached", "sin_cached")]),
+        ("qwen2", ["model.causal_mask", "model.position_ids", "model.rotary_emb.inv_freq"]),
+    ],
+)
+def test_stale_buffers_are_skipped_and_other_tensors_are_not(tmp_path, model_type, names):
+    (stock := stock_model(model_type)).save_pretrained(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    tensors |= {name: torch.tensor(-10000) for name in names}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    ids = random_ids(1, 9)
+    assert_same(load_converted(open_source(tmp_path)).model(ids).logits, stock(ids).logits, 5e-4)
+    assert verify(tmp_path).failures == []
+    save_file(tensors | {"v_head.weight": torch.ones(2)}, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(StrataError, match=r"1 unexpected tensors, such as v_head\.weight"):
+        load_converted(open_source(tmp_path))
+
+
+def test_the_context_follows_yarns_factor(tmp_path):
+    (stock := stock_model(**rope("yarn", factor=4.0))).save_pretrained(tmp_path / "source")
+    assert convert_model(tmp_path / "source", tmp_path / "out").kv.context == 512
+    assert "reads at most 512 tokens" in (tmp_path / "out" / "README.md").read_text()
+    model, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), random_ids(1, 300)
+    assert_same(model(ids).logits, stock(ids).logits, 5e-4)
+    for config in (stock.config, model.config):
+        assert choose_context(config, 512, "it") == 512
+        with pytest.raises(StrataError, match=r"past the 512 positions of it \(with YaRN's factor\)"):
+            choose_context(config, 513, "it")
+
+
+def write_tekken(folder):
+    tokens = [bytes([byte]) for byte in range(256)] + [b"ka", b"zu", b"kazu", b" kazu", b"uM"]
+    pattern = r" ?\p{Lu}?\p{Ll}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+|\p{L}"
+    sizes = {"num_vocab_tokens": 261, "default_vocab_size": 291, "default_num_special_tokens": 30}
+    vocab = [{"rank": i, "token_bytes": base64.b64encode(t).decode(), "token_str": None} for i, t in enumerate(tokens)]
+    (folder / "tekken.json").write_text(
+        json.dumps({"config": {"pattern": pattern, "version": "v3", **sizes}, "vocab": vocab})
+    )
+
+
+@pytest.mark.parametrize("with_tokenizer_json", [False, True])
+def test_a_tekken_tokenizer_keeps_the_ids_that_mistral_common_gives(tmp_path, with_tokenizer_json):
+    stock_model("mistral").save_pretrained(source := tmp_path / "source")
+    write_tekken(source)
+    if with_tokenizer_json:  # as in Mistral's older repositories, where it splits by the wrong pattern
+        other = read_tekken(source / "tekken.json")
+        other.backend_tokenizer.pre_tokenizer[0] = Split(Regex(r" ?\p{L}+|\p{N}|\s+|."), "isolated")
+        other.save_pretrained(source)
+        edit_config(source, {"transformers_version": "4.43.0"})
+    theirs = AutoTokenizer.from_pretrained(source)
+    assert type(theirs).__name__ == "MistralCommonBackend"
+    convert_model(source, tmp_path / "out")
+    ours, text, chat = (
+        AutoTokenizer.from_pretrained(tmp_path / "out"),
+        "kazu muMi kazu 12 ж\n",
+        [{"role": "user", "content": "kazu"}],
+    )
+    assert ours.is_fast
+    assert ours(text).input_ids == theirs(text).input_ids
+    assert ours.apply_chat_template(chat)["input_ids"] == theirs.apply_chat_template(chat)["input_ids"]
 
 
 def test_tokenizer_chat_template_and_generation_config_come_along(tmp_path):
@@ -96,7 +215,8 @@ def test_tokenizer_chat_template_and_generation_config_come_along(tmp_path):
     # A temperature without sampling: common on the Hub, and refused by `save_pretrained`.
     settings = {"temperature": 0.6, "repetition_penalty": 1.2, "eos_token_id": [0, 7], "cache_implementation": "static"}
     (source / "generation_config.json").write_text(json.dumps(settings))
-    convert_model(source, tmp_path / "out")
+    with pytest.warns(UserWarning, match="cache_implementation='static' is left out"):
+        convert_model(source, tmp_path / "out")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
     assert tokenizer.chat_template == CHAT_TEMPLATE
     assert tokenizer("kazu ж\n").input_ids == AutoTokenizer.from_pretrained(source)("kazu ж\n").input_ids

@@ -17,6 +17,7 @@ from huggingface_hub import ModelCard
 
 COMMIT = "c0ffee" * 6 + "0000"  # every repository's first
 WRITER, READER = "hf_writer", "hf_reader"
+ERROR_PAGE = b"<!DOCTYPE html>\n<html><body>" + b"<p>A gateway's apology</p>" * 100 + b"</body></html>"
 # One process runs every command, since each start takes seconds.
 _CLIENT = """
 import contextlib, io, json, os, sys, time
@@ -79,6 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if self.server.drop and re.search(self.server.drop, f"{self.command} {self.url.path}"):
             return None  # hangs up
+        if self.server.outage and re.search(self.server.outage[0], f"{self.command} {self.url.path}"):
+            return self.send(ERROR_PAGE, self.server.outage[1])
         if self.token not in ("", WRITER, READER):
             return self.send({}, 401, X_Error_Message="Invalid credentials in Authorization header")
         if self.command == "PUT":
@@ -177,11 +180,15 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """`drop` is a pattern of the requests, as "METHOD path", on which it hangs up."""
+    """`drop` is a pattern of the requests, as "METHOD path", on which it hangs up.
+
+    `outage` is such a pattern and a status, with which a gateway sends its error page.
+    """
 
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.blobs, self.downloads, self.drop = {}, {}, [], None
+        self.outage = None
         self.home, self.endpoint = home, f"http://127.0.0.1:{self.server_port}"
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": self.endpoint,
@@ -201,6 +208,18 @@ class Hub(ThreadingHTTPServer):
         """A command's status, its JSON and its stderr, from a process that knows only this Hub."""
         status, out, err = self._ask([*map(str, args), "--json"], token)
         return status, json.loads(out or "null"), err
+
+    @contextmanager
+    def offline(self):
+        """The client has HF_HUB_OFFLINE set, and any request would fail."""
+        switch = "from huggingface_hub import constants; constants.HF_HUB_OFFLINE = {}"
+        self.python(switch.format(True))
+        self.drop = "."
+        try:
+            yield
+        finally:
+            self.drop = None
+            self.python(switch.format(False))
 
     def python(self, code):
         """What `code` prints in that process."""

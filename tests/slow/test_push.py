@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 
 import strata
 
@@ -31,10 +32,6 @@ PUSH_TO_HUB = """
 from transformers import AutoModelForCausalLM, AutoTokenizer
 AutoModelForCausalLM.from_pretrained(FOLDER).push_to_hub("team/sharded", max_shard_size="40KB")
 AutoTokenizer.from_pretrained(FOLDER).push_to_hub("team/sharded")
-"""
-OFFLINE = """
-from huggingface_hub import constants
-constants.HF_HUB_OFFLINE = %s
 """
 
 
@@ -97,9 +94,7 @@ def test_offline_the_commands_work_from_the_cache(hub, releases, folder, tmp_pat
     hub.repos["authors/cached"], hub.repos["team/cached"] = Repo(contents(releases["split"])), Repo(contents(folder))
     commands = [("verify", "team/cached"), ("convert", "authors/cached", "--out", tmp_path / "out", "--overwrite")]
     assert [hub.run(*command)[0] for command in commands] == [0, 0]
-    hub.drop = "."
-    hub.python(OFFLINE % True)
-    try:
+    with hub.offline():
         assert [hub.run(*command)[0] for command in commands] == [0, 0]
         assert (
             f"cached copy of authors/cached has no file {BUNDLE}"
@@ -107,8 +102,6 @@ def test_offline_the_commands_work_from_the_cache(hub, releases, folder, tmp_pat
         )
         assert "nor whole in the cache" in hub.run("verify", "team/never-seen")[2]
         assert "HF_HUB_OFFLINE is set, so nothing can be pushed" in hub.run("push", folder, "team/cached")[2]
-    finally:
-        hub.python(OFFLINE % False)
 
 
 def test_private_and_a_branch(hub, folder):
@@ -221,3 +214,104 @@ def test_a_stock_models_licence_comes_from_its_card_on_the_hub(hub, source, tmp_
     credit = json.loads((tmp_path / "out" / "config.json").read_text())["strata_credit"]
     assert credit == {"base_model": "maker/tiny", "license": ["mit"]}
     assert (tmp_path / "out" / "LICENSE").read_text() == "MIT"
+
+
+@pytest.mark.parametrize(
+    ("command", "request_", "status"),
+    [
+        *(("push", step, 503) for step in ("create", "GET /api/models", "validate-yaml", "preupload", "batch", "PUT")),
+        ("push", "commit", 502),
+        ("verify", "/api/", 200),  # as from a hotel's network
+        ("verify", "GET .*safetensors", 503),
+        ("convert", "safetensors", 503),
+    ],
+)
+def test_a_gateways_error_page_is_never_printed(
+    hub, imported, source, tmp_path, monkeypatch, command, request_, status
+):
+    hub.blobs.clear()
+    hub.repos[repo := f"team/{tmp_path.name}"] = Repo(contents(source))
+    monkeypatch.setattr(hub, "outage", (request_, status))
+    args = {"push": [imported, repo], "verify": [repo], "convert": [repo, "--out", tmp_path / "out"]}[command]
+    code, _, err = hub.run(command, *args)
+    assert (code, len(hub.repos[repo].commits)) == (2, 1), err
+    assert "Try again later" in err.splitlines()[-1]
+    assert "apology" not in err
+
+
+@pytest.mark.parametrize(
+    "name", ["README.md", "LICENSE", "plan.json", "report.json", "chat_template.jinja", "generation_config.json"]
+)
+def test_a_file_that_the_hub_fails_to_deliver_is_not_taken_for_absent(hub, localized, tmp_path, monkeypatch, name):
+    hub.repos[repo := f"team/{tmp_path.name}"] = Repo(contents(localized) | {"LICENSE": b"MIT"})
+    monkeypatch.setattr(hub, "outage", (f"/{name}", 429))
+    status, _, err = hub.run("convert", repo, "--out", tmp_path / "out")
+    assert (status, (tmp_path / "out").exists()) == (2, False)
+    assert "(HTTP 429). Try again later" in err.splitlines()[-1]
+
+
+LICENSED = {"README.md": b"---\nlicense: mit\n---\n", "LICENSE": b"MIT"}
+DOWNLOAD = "from huggingface_hub import snapshot_download; snapshot_download({!r})"
+LOAD = "import transformers as t; t.AutoModelForCausalLM.from_pretrained({0!r}); t.AutoTokenizer.from_pretrained({0!r})"
+
+
+@pytest.mark.parametrize("cached_by", ["download", "convert"])
+def test_a_wholly_cached_model_converts_offline_with_its_licence(hub, source, tmp_path, cached_by):
+    hub.repos[repo := f"maker/{cached_by}"] = Repo(contents(source) | LICENSED)
+    hub.python(DOWNLOAD.format(repo)) if cached_by == "download" else hub.run("convert", repo, "--out", tmp_path / "x")
+    with hub.offline():
+        status, _, err = hub.run("convert", repo, "--out", out := tmp_path / "out")
+    assert (status, "HF_HUB_OFFLINE" in err) == (0, False), err
+    assert (ModelCard.load(out / "README.md").data.license, (out / "LICENSE").read_text()) == ("mit", "MIT")
+    assert "converted offline" not in (out / "README.md").read_text()
+
+
+def test_offline_an_unknown_licence_is_said_and_an_unknown_plan_refused(hub, source, localized, tmp_path):
+    hub.repos |= {"maker/loaded": Repo(contents(source) | LICENSED), "team/loaded": Repo(contents(localized))}
+    for repo in ("maker/loaded", "team/loaded"):
+        hub.python(LOAD.format(repo))
+    with hub.offline():
+        status, _, err = hub.run("convert", "maker/loaded", "--out", tmp_path / "out")
+        assert (status, "cannot tell whether maker/loaded has README.md, LICENSE" in err) == (0, True), err
+        status, _, err = hub.run("convert", "team/loaded", "--out", tmp_path / "other")
+        assert (status, "cannot tell whether team/loaded has plan.json" in err) == (2, True), err
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert ("converted offline" in card, "names none" in card) == (True, False)
+
+
+FINE_TUNE = """
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained({folder!r})
+model.lm_head.weight.data *= {factor}
+model.{call}
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "push_to_hub({repo!r})",
+        "save_pretrained({out!r}, push_to_hub=True, repo_id={repo!r})",
+        "save_pretrained({out!r})",
+    ],
+)
+def test_fine_tuned_weights_do_not_inherit_a_repositorys_verdict(hub, localized, tmp_path, call):
+    hub.repos[repo := f"team/{tmp_path.name}"] = Repo(contents(localized))
+    hub.python(FINE_TUNE.format(folder=str(localized), factor=2, call=call.format(repo=repo, out=str(tmp_path))))
+    if by_strata := "push_to_hub" not in call:
+        assert hub.run("push", tmp_path, repo)[0] == 0
+    card = ModelCard(pushed(hub, repo)["README.md"].decode())
+    assert (card.data.eval_results, "passed" in card.text, "No confirmation was run" in card.text) == (
+        None,
+        False,
+        True,
+    )
+    failures = [failure["problem"] for failure in hub.run("verify", repo)[1]["failures"]]
+    assert not failures if by_strata else any("they have changed" in problem for problem in failures)
+
+
+def test_pushing_the_same_model_again_keeps_its_card(hub, localized):
+    hub.repos["team/same"] = Repo(contents(localized))
+    hub.python(FINE_TUNE.format(folder=str(localized), factor=1, call="push_to_hub('team/same')"))
+    assert len(hub.repos["team/same"].commits) == 2
+    assert "This plan passed" in pushed(hub, "team/same")["README.md"].decode()
