@@ -137,6 +137,11 @@ def family_of(model_type: object) -> str | None:
     return name if name in FAMILIES else None
 
 
+def spelled_out(model_type: str, config: StrataConfig) -> dict[str, Any]:
+    """Settings to load a source with. transformers' Ministral fails on a null that its Mistral accepts."""
+    return {"sliding_window": config.max_context, "head_dim": config.head_size} if model_type == "mistral" else {}
+
+
 def _unknown_settings(source: PreTrainedConfig, family: Family) -> list[str]:
     """The fields that are set and that `family` does not account for, such as one that a later transformers added."""
     known = {source.attribute_map.get(name, name) for name in family.fields.values()}

@@ -24,10 +24,18 @@ from transformers import (
 )
 
 from strata.configuration_strata import StrataConfig, max_context
-from strata.convert.families import FAMILIES, STALE_BUFFERS, as_stock, convert_config, convert_tensors, family_of
+from strata.convert.families import (
+    FAMILIES,
+    STALE_BUFFERS,
+    as_stock,
+    convert_config,
+    convert_tensors,
+    family_of,
+    spelled_out,
+)
 from strata.convert.formats import expand, is_folder, read_json
 from strata.convert.hub import HubError, NotCachedError, explain, find_on_hub, using_hub
-from strata.convert.tokenizer import read_tekken
+from strata.convert.tokenizer import read_tekken, split_as_tekken
 from strata.errors_strata import StrataError, VerificationError
 from strata.modeling_strata import StrataForCausalLM
 from strata.step_strata import at_least_float32
@@ -155,15 +163,14 @@ class Pretrained:
             return None
         self._fetch_extras(_TOKENIZER_EXTRAS)
         with reading("tokenizer", self.location):
-            if "tekken.json" not in found:
-                return AutoTokenizer.from_pretrained(self.location, **self._options, mistral_format=False)
-            if "tokenizer.json" not in found:
-                return read_tekken(found["tekken.json"])
-            # Mistral's older tokenizer.json files split text by another pattern than the tekken.json beside them.
-            options = {"mistral_format": False, "fix_mistral_regex": True}
-            return AutoTokenizer.from_pretrained(self.location, **self._options, **options)
+            if (tekken := found.get("tekken.json")) and "tokenizer.json" not in found:
+                return read_tekken(tekken)
+            tokenizer = AutoTokenizer.from_pretrained(self.location, **self._options, mistral_format=False)
+            if tekken:
+                split_as_tekken(tokenizer, tekken)
+        return tokenizer
 
-    def read_model(self, dtype: torch.dtype | None, allow_unused: bool = False) -> Any:
+    def read_model(self, dtype: torch.dtype | None, allow_unused: bool = False, **settings: Any) -> Any:
         """The model on the CPU, in `dtype` or as stored. No weight is left to random initialisation."""
         self._fetch_extras([_GENERATION_CONFIG])
         with reading("weights", self.location):
@@ -173,6 +180,7 @@ class Pretrained:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are listed, and refused by name below
                 **self._options,
+                **settings,
             )
             model, info = loaded
             for kind in ("missing", "mismatched") if allow_unused else ("missing", "unexpected", "mismatched"):
@@ -310,7 +318,7 @@ def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converte
     """Load the weights on the CPU, in `dtype` or as stored, and check the result against the source's logits."""
     if source.find_files([ADAPTER_CONFIG])[0]:  # transformers would load it on top of the weights
         raise StrataError(f"{source.location} holds {ADAPTER_CONFIG} beside its weights. {MERGE_FIRST}")
-    original = source.read_model(dtype)
+    original = source.read_model(dtype, **spelled_out(source.model_type, source.config))
     if isinstance(original, StrataForCausalLM):
         original.config = original.model.config = source.config
         with original.using_head_modes(None), original.using_compression():

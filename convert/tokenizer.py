@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from strata.convert.formats import read_json
 from strata.errors_strata import StrataError, VerificationError
 from strata.tokenization_strata import StrataTokenizer
 
@@ -35,6 +36,13 @@ def read_tekken(path: Path) -> PreTrainedTokenizerFast:
     tokenizer = convert_tekken_tokenizer(str(path))
     tokenizer.add_bos_token = True  # as mistral-common does, and the conversion does not
     return tokenizer
+
+
+def split_as_tekken(tokenizer: Any, path: Path) -> None:
+    """Mistral's older tokenizer.json files split text by another pattern than the one that the model was trained on."""
+    words = pre_tokenizers.Split(Regex(read_json(path)["config"]["pattern"]), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
 
 
 def read_sentencepiece(path: Path, context: int) -> StrataTokenizer:

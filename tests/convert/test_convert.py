@@ -49,7 +49,7 @@ SOURCES = {
     ),
     "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
     "mistral-wide-window": ("mistral", {"sliding_window": 128}),
-    "ministral": ("ministral", {"sliding_window": None, "head_dim": 8}),
+    "ministral": ("ministral", {"sliding_window": 128, "head_dim": 8}),
     "qwen2": ("qwen2", {}),
     "qwen2-unused-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}),
     "qwen3": ("qwen3", {"head_dim": 16}),
@@ -138,9 +138,13 @@ def test_settings_that_the_logits_do_not_show_carry_over(tmp_path, model_type):
     assert model.get_input_embeddings().padding_idx == stock.get_input_embeddings().padding_idx
 
 
-def test_a_mistral_config_with_layer_types_converts(tmp_path):
+@pytest.mark.parametrize(
+    ("window", "middle"), [(128, "sliding_attention"), (8, "full_attention"), (None, "full_attention")]
+)
+def test_a_mistral_config_with_layer_types_converts(tmp_path, window, middle):
     stock_model("mistral").save_pretrained(tmp_path / "source")
-    edit_config(tmp_path / "source", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]})
+    layers = ["full_attention", middle, "full_attention"]
+    edit_config(tmp_path / "source", {"layer_types": layers, "sliding_window": window, "head_dim": None})
     assert AutoConfig.from_pretrained(tmp_path / "source").model_type == "ministral"
     assert convert_model(tmp_path / "source", tmp_path / "out").provenance["source"]["model_type"] == "mistral"
 
@@ -196,15 +200,11 @@ def test_a_tekken_tokenizer_keeps_the_ids_that_mistral_common_gives(tmp_path, wi
         other = read_tekken(source / "tekken.json")
         other.backend_tokenizer.pre_tokenizer[0] = Split(Regex(r" ?\p{L}+|\p{N}|\s+|."), "isolated")
         other.save_pretrained(source)
-        edit_config(source, {"transformers_version": "4.43.0"})
     theirs = AutoTokenizer.from_pretrained(source)
     assert type(theirs).__name__ == "MistralCommonBackend"
     convert_model(source, tmp_path / "out")
-    ours, text, chat = (
-        AutoTokenizer.from_pretrained(tmp_path / "out"),
-        "kazu muMi kazu 12 ж\n",
-        [{"role": "user", "content": "kazu"}],
-    )
+    ours = AutoTokenizer.from_pretrained(tmp_path / "out")
+    text, chat = "kazu muMi kazu 12 ж\n", [{"role": "user", "content": "kazu"}]
     assert ours.is_fast
     assert ours(text).input_ids == theirs(text).input_ids
     assert ours.apply_chat_template(chat)["input_ids"] == theirs.apply_chat_template(chat)["input_ids"]
