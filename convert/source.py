@@ -44,7 +44,9 @@ MAX_DEFAULT_CONTEXT = 8192
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 # transformers goes on without these when the Hub fails to deliver them.
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
-_GENERATION_CONFIG = "generation_config.json"
+_WEIGHT_FILES = tuple(
+    f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")
+)
 _UNREADABLE = (
     *(OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, EOFError),
     *(SafetensorError, StrictDataclassError, pickle.UnpicklingError),
@@ -172,7 +174,10 @@ class Pretrained:
 
     def read_model(self, dtype: torch.dtype | None, allow_unused: bool = False, **settings: Any) -> Any:
         """The model on the CPU, in `dtype` or as stored. No weight is left to random initialisation."""
-        self._fetch_extras([_GENERATION_CONFIG])
+        self._fetch_extras(["generation_config.json"])
+        for name in _WEIGHT_FILES:  # transformers takes one that the Hub fails to deliver for absent
+            if self.find_files([name])[0]:
+                break
         with reading("weights", self.location):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.location,

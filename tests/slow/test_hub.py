@@ -85,3 +85,11 @@ def test_what_cannot_be_confirmed_on_gets_a_message(ask, options, message):
     status, report, err, _ = ask(f"eval ppl team/q50 --data {options}")
     assert (status, report) == (2, None)
     assert message in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("request_", ["/api/datasets/", "GET .*parquet"])
+def test_a_gateways_error_page_is_not_printed_for_a_dataset(ask, hub, tmp_path, monkeypatch, request_):
+    hub.repos[repo := f"team/{tmp_path.name}"] = Repo({"test.parquet": parquet(TEST)})
+    monkeypatch.setattr(hub, "outage", (request_, 503))
+    status, _, err, _ = ask(f"eval ppl team/q50 --data {repo} --streaming")
+    assert (status, "503" in err, "apology" in err) == (2, True, False), err
