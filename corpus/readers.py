@@ -58,6 +58,11 @@ def check_size(size: int, origin: str) -> None:
         raise StrataError(f"{origin} is longer than the limit of {MAX_DOCUMENT_SIZE:,} characters for one document.")
 
 
+def without_page(message: str) -> str:
+    """An error's text up to the web page in it, which a gateway sent in place of an answer."""
+    return re.split(r"<(?:!doctype|\?xml|html|head|body|h1|div|p)\b", message, maxsplit=1, flags=re.IGNORECASE)[0]
+
+
 @contextmanager
 def explained(prefix: str) -> Iterator[None]:
     """Each codec, parser and HTTP client has errors of its own for bad input."""
@@ -67,7 +72,7 @@ def explained(prefix: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.__cause__ if type(error).__name__.startswith("DatasetGeneration") and error.__cause__ else error
-        detail = " ".join(str(getattr(cause, "strerror", None) or cause).split()).rstrip(".")
+        detail = " ".join(without_page(str(getattr(cause, "strerror", None) or cause)).split()).rstrip(".")
         raise StrataError(f"{prefix}: {detail or type(cause).__name__}.") from error
 
 
