@@ -1,7 +1,6 @@
 """What goes wrong on the Hub, in words that name the cause and the way out."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,10 +8,10 @@ from textwrap import shorten
 
 from huggingface_hub import constants, errors, get_cached_repo_tree, get_token, hf_hub_download, try_to_load_from_cache
 
+from strata.corpus.readers import without_page
 from strata.errors_strata import StrataError
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
-_MARKUP = re.compile(r"<(?:!doctype|\?xml|html|head|body)|</\w+>", re.IGNORECASE)
 _QUOTED_CHARACTERS = 300
 
 
@@ -38,15 +37,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _quote(message: str | None) -> str:
-    """The Hub's own words. A gateway's error page is none."""
-    if not message or _MARKUP.search(message):
-        return ""
-    return f" The Hub said: {shorten(message, _QUOTED_CHARACTERS)}"
-
-
 def _refusal(error: errors.HfHubHTTPError, repo: str, revision: str | None) -> str | None:
-    status, said = error.response.status_code, _quote(error.server_message)
+    status, words = error.response.status_code, shorten(without_page(error.server_message or ""), _QUOTED_CHARACTERS)
+    said = f" The Hub said: {words}" if words else ""
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo} has no branch, tag or commit {revision or constants.DEFAULT_REVISION!r}. Check --revision."
     if isinstance(error, errors.GatedRepoError):

@@ -236,12 +236,38 @@ def _as_ours(model_type: str, name: str, shape: Shape) -> list[tuple[str, Shape]
         return [(whole, shape)]
 
 
-def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None) -> dict[str, str] | None:
-    """Returns each tensor's file, if all are in order."""
+def _section(report: dict[str, Any], key: str) -> dict[str, Any]:
+    return part if isinstance(part := report.get(key), dict) else {}
+
+
+def _check_measured(found: Findings, shards: dict[str, str], report: dict[str, Any] | None) -> None:
+    """The report, and so the card, must speak of these weights. A manifest cannot show that: it can be written anew."""
+    files = found.files
+    if report is None:
+        if not files.has(REPORT) and files.has(CARD) and not files.leaves(CARD) and without_claims(files.fetch(CARD)):
+            found.fail("tensors", CARD, f"gives the figures of a {REPORT} that is missing, so they may be of others")
+        return
+    fetched = {shard: files.fetch(shard) for shard in set(shards.values())}
+    paths = {name: fetched[shard] for name, shard in shards.items()}
+    names = sorted({*paths, LM_HEAD})
+    stored = (name if name in paths else EMBEDDING for name in names)  # a tied head is hashed, but not stored
+    measured = _section(report, "provenance").get("weights_sha256")
+    if EMBEDDING not in paths or hash_tensors(zip(names, read_tensors(paths, stored), strict=True)) != measured:
+        found.fail(
+            "tensors",
+            REPORT,
+            "was made for other weights, so they have changed, and the card's figures do not hold. If that was meant, "
+            "`strata convert` writes a folder with a new card",
+        )
+    if files.has(ADAPTER_CONFIG):
+        problem = f"changes the model as it loads, so the card's figures do not hold. {MERGE_FIRST.rstrip('.')}"
+        found.fail("tensors", ADAPTER_CONFIG, problem)
+
+
+def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None, report: dict[str, Any] | None) -> None:
     tensors, index, unread = _stored_tensors(found)
     if source is None:
-        found.done("tensors", f"{len(tensors)} in whole files; without a config their shapes are not known")
-        return None
+        return found.done("tensors", f"{len(tensors)} in whole files; without a config their shapes are not known")
     model_type, config = source
     expected = expected_shapes(config)
     allowed = expected | {LM_HEAD: expected[EMBEDDING]}
@@ -258,8 +284,9 @@ def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None) -> 
         shard = WEIGHTS if index is None else index.get(name) or index.get(name.removeprefix("model."), INDEX)
         if shard not in unread:  # that file has failed already, and once is enough
             found.fail("tensors", shard, f"lacks {name} {list(shape)}")
-    found.done("tensors", f"{len(tensors)}, by the safetensors headers")
-    return {name: shard for name, (shard, _) in tensors.items()} if found.checks[-1].passed else None
+    if model_type == StrataConfig.model_type and all(failure.check != "tensors" for failure in found.failures):
+        _check_measured(found, {name: shard for name, (shard, _) in tensors.items()}, report)
+    return found.done("tensors", f"{len(tensors)}, by the safetensors headers")
 
 
 def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
@@ -293,10 +320,6 @@ def _check_plan(found: Findings, config: StrataConfig) -> None:
     return found.done("plan", f"plan.json against the modes, window, sinks and compression of {CONFIG}")
 
 
-def _section(report: dict[str, Any], key: str) -> dict[str, Any]:
-    return part if isinstance(part := report.get(key), dict) else {}
-
-
 def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] | None) -> None:
     """The report, and so the card, must speak of the plan that the model runs."""
     plan = Plan.of(config)
@@ -309,35 +332,6 @@ def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] |
     found.done("modes", describe_counts(counts))
 
 
-def _check_weights(found: Findings, shards: dict[str, str] | None, report: dict[str, Any] | None) -> None:
-    """They must also speak of these weights. A manifest cannot show that, since it can be written anew."""
-    files = found.files
-    if not files.has(REPORT) and files.has(CARD) and not files.leaves(CARD) and without_claims(files.fetch(CARD)):
-        found.fail("weights", CARD, f"gives the figures of a {REPORT} that is missing, so they may be another model's")
-        return found.done("weights", f"{CARD} needs {REPORT}")
-    if report is None or shards is None:
-        return found.skip("weights", f"there is no {REPORT} to hold them against" if shards else "they do not all read")
-    fetched = {shard: files.fetch(shard) for shard in set(shards.values())}
-    paths = {name: fetched[shard] for name, shard in shards.items()}
-    names = sorted({*paths, LM_HEAD})
-    stored = (name if name in paths else EMBEDDING for name in names)  # a tied head is hashed, but not stored
-    measured = _section(report, "provenance").get("weights_sha256")
-    if EMBEDDING not in paths or hash_tensors(zip(names, read_tensors(paths, stored), strict=True)) != measured:
-        found.fail(
-            "weights",
-            REPORT,
-            "was made for other weights, so they have changed, and the card's figures do not hold. If that was meant, "
-            "`strata convert` writes a folder with a new card",
-        )
-    if files.has(ADAPTER_CONFIG):
-        found.fail(
-            "weights",
-            ADAPTER_CONFIG,
-            f"changes the model when it is loaded, so the card's figures do not hold. {MERGE_FIRST.rstrip('.')}",
-        )
-    return found.done("weights", f"against the hash in {REPORT}")
-
-
 def verify_checkpoint(files: Files, hashes: bool = True) -> Verification:
     if not any(map(files.has, (CONFIG, MANIFEST, WEIGHTS, INDEX))):
         lacks = f"it has no {CONFIG}, no {MANIFEST} and no {WEIGHTS}."
@@ -347,8 +341,10 @@ def verify_checkpoint(files: Files, hashes: bool = True) -> Verification:
     if hashes:
         _check_manifest(found)
     source = _read_config(found)
-    shards = _check_tensors(found, source)
-    if source is not None and source[0] != StrataConfig.model_type:
+    is_strata = source is not None and source[0] == StrataConfig.model_type
+    report = _read_object(found, "modes", REPORT) if is_strata and files.has(REPORT) else None
+    _check_tensors(found, source, report)
+    if source is not None and not is_strata:
         found.skip("plan", f"a stock {source[0]} model has none; `strata localize` makes one")
         return found.result("stock")
     if source is None:
@@ -356,7 +352,5 @@ def verify_checkpoint(files: Files, hashes: bool = True) -> Verification:
     else:
         _check_code(found)
         _check_plan(found, source[1])
-        report = _read_object(found, "modes", REPORT) if files.has(REPORT) else None
         _check_modes(found, source[1], report)
-        _check_weights(found, shards, report)
     return found.result("strata")

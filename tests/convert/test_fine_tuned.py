@@ -84,15 +84,15 @@ def test_weights_that_another_tool_changed_are_called_changed_and_cannot_be_reha
         strata.push(folder, "team/changed", rehash=True)
     assert contents(folder) == before
     (folder / "manifest.json").unlink()
-    assert set(failures(folder)) == {("weights", "report.json")}
+    assert set(failures(folder)) == {("tensors", "report.json")}
     (folder / "report.json").unlink()
-    assert set(failures(folder)) == {("weights", "README.md")}
+    assert set(failures(folder)) == {("tensors", "README.md")}
 
 
 def test_an_adapter_that_is_not_merged_is_named(folder, localized, tmp_path):
     model = with_lora(localized)
     model.save_pretrained(folder)
-    assert "merge_and_unload" in failures(folder)["weights", "adapter_config.json"]
+    assert "merge_and_unload" in failures(folder)["tensors", "adapter_config.json"]
     model.save_pretrained(alone := tmp_path / "adapter")
     for path in (folder, alone):
         with pytest.raises(StrataError, match="merge_and_unload"):

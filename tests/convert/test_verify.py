@@ -61,7 +61,7 @@ def test_a_finished_folder_passes_without_a_model_being_built(folder, command, m
     result = json.loads(out)
     assert (status, result["passed"], result["notes"]) == (0, True, ["No hash is listed for NOTES.md."])
     assert result["heads"] == {"global_heads": 3, "local_heads": 3, "graph_heads": 0}
-    assert {check["name"] for check in result["checks"] if check["passed"]} >= {"hashes", "tensors", "modes", "weights"}
+    assert {check["name"] for check in result["checks"] if check["passed"]} >= {"hashes", "tensors", "plan", "modes"}
 
 
 def test_every_failure_is_listed_by_its_file(folder, command):
@@ -76,7 +76,7 @@ def test_every_failure_is_listed_by_its_file(folder, command):
         ("code", "cache_strata.py"),
         ("plan", "plan.json"),
         ("modes", "report.json"),
-        ("weights", "report.json"),
+        ("tensors", "report.json"),
     }
     status, out, _ = command("verify", folder)
     assert status == 1

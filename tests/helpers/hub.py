@@ -65,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
     def send(self, content, status=200, **headers):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
         headers |= {"ETag": f'"{hashlib.sha1(body).hexdigest()}"', "X-Repo-Commit": self.commit}
-        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+        if status == 200 and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             body, status = body[int(span[1]) : int(span[2] or len(body)) + 1], 206
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
