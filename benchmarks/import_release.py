@@ -36,7 +36,8 @@ def generate(release: Path, dtype: str) -> None:
     import sentencepiece
     import torch
 
-    from strata.convert.formats import Files, file_sha256
+    from strata.convert.formats import file_sha256
+    from strata.convert.hub import Files
     from strata.convert.release import layout
     from strata.corpus.documents import builtin_texts
 

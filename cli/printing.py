@@ -92,7 +92,7 @@ def of_audit(audit: Audit) -> Output:
 
 
 def of_plan(audit: Audit, plan: Plan) -> Output:
-    from strata.convert.verify import count_modes
+    from strata.convert.plan import count_modes
     from strata.model_card.summary import selection_rows
 
     assert plan.selection is not None
@@ -109,7 +109,7 @@ def of_plan(audit: Audit, plan: Plan) -> Output:
 
 
 def of_preview(preview: Preview) -> Output:
-    from strata.convert.verify import describe_counts
+    from strata.convert.plan import describe_counts
 
     table = [f"{row.status:<12}{row.name} {row.shape}{f' -> {row.to}' if row.to else ''}" for row in preview.tensors]
     rows = [("Setting", f"{name} = {setting.value} ({setting.origin})") for name, setting in preview.settings.items()]

@@ -1,24 +1,27 @@
-"""Reading what is stored: versioned JSON records, and the files of a folder or of a Hub repository."""
+"""The stored formats: versioned JSON records, the manifest of hashes, and safetensors shards."""
 
 import hashlib
-import os
+import math
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
-from strata.convert.hub import using_hub
+from strata.card_strata import MANIFEST
+from strata.convert.families import Shape
+from strata.convert.hub import Files
+from strata.convert.output import write_json
 from strata.corpus.readers import parse_json, read_text
 from strata.errors_strata import StrataError
 
 # In characters, after decompression. An audit holds a number for each pair of heads: this is room for about 11,000.
 MAX_PLAN_SIZE, MAX_AUDIT_SIZE, MAX_JSON_SIZE = 50_000_000, 1_000_000_000, 200_000_000
-
-_CLUTTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 def read_json(path: Path, limit: int = MAX_JSON_SIZE, noun: str = "a JSON file") -> Any:
@@ -60,115 +63,73 @@ def build_record(kind: Any, value: Any, place: str) -> Any:
         raise StrataError(f"{'.'.join(path)} cannot be {reprlib.repr(first['input'])}.") from None
 
 
-def is_incidental(name: str) -> bool:
-    """Hidden files, and what systems and tools leave in a folder. They are no part of a checkpoint."""
-    return any(
-        part.startswith(".") or part in _CLUTTER or part.endswith(":Zone.Identifier") for part in name.split("/")
-    )
-
-
-def stays_inside(name: str) -> bool:
-    """Whether a path that a file gave us names something below its folder, on every system."""
-    windows = PureWindowsPath(name)
-    return bool(windows.parts) and not windows.anchor and ".." not in windows.parts and "\0" not in name
-
-
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def expand(location: str | Path) -> str:
-    return str(Path(location).expanduser()) if str(location).startswith("~") else str(location)
+MANIFEST_FORMAT = "strata-manifest"
+MANIFEST_VERSION = 1
 
 
-def is_folder(location: str) -> bool:
-    """True for a folder, and False for what can only be a Hub id."""
-    path = Path(location)
-    if path.is_dir():
-        return True
-    if path.exists():
-        raise StrataError(f"{location} is a file. Give the model's folder, or a Hub id.")
-    if path.is_absolute() or location.startswith(".") or location.count("/") > 1:
-        raise StrataError(f"The model folder {location} does not exist.")
-    return False
+def write_manifest(folder: Path) -> None:
+    """An earlier manifest stays whole until the new one is."""
+    names = [name for name in Files(str(folder), folder=folder).names if name != MANIFEST]
+    hashes = {name: file_sha256(folder / name) for name in names}
+    partial = folder / f".{MANIFEST}.partial"
+    try:
+        write_json(partial, {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, "sha256": hashes})
+        partial.replace(folder / MANIFEST)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def _walk(folder: Path) -> Iterator[str]:
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not is_incidental(name)]
-        links = [name for name in folders if Path(parent, name).is_symlink()]  # listed, and not followed
-        yield from (Path(parent, name).relative_to(folder).as_posix() for name in files + links)
+def read_manifest(path: Path) -> dict[str, str]:
+    """Each file's hash. The names are as stored: nothing says yet that they stay inside the folder."""
+    content = read_json(path)
+    check_format(content if isinstance(content, dict) else {}, MANIFEST_FORMAT, MANIFEST_VERSION, "manifest")
+    hashes = content.get("sha256") if isinstance(content, dict) else None
+    if not isinstance(hashes, dict) or not all(isinstance(digest, str) for digest in hashes.values()):
+        raise StrataError('a manifest needs "sha256": a map from file names to their hashes.')
+    return hashes
 
 
-@dataclass(frozen=True)
-class Files:
-    """Names are relative, with forward slashes. A file on the Hub is downloaded only when asked for."""
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 500_000_000  # what a conversion holds in memory at once
 
-    location: str
-    revision: str | None = None
-    commit: str | None = None  # None for a folder
-    folder: Path | None = None  # None while the files are on the Hub; offline, the cache's copy
-    remote_names: frozenset[str] = frozenset()
+Tensors = Iterable[tuple[str, torch.Tensor]]
 
-    @classmethod
-    def find(cls, location: str | Path, revision: str | None = None, landmarks: Sequence[str] = ()) -> "Files":
-        """Offline, any cached file of `landmarks` leads to the cache's copy of a repository."""
-        location = expand(location)
-        if is_folder(location):
-            return cls(location, folder=Path(location))
-        with using_hub(location, revision):
-            for name in landmarks if constants.HF_HUB_OFFLINE else ():
-                if isinstance(cached := try_to_load_from_cache(location, name, revision=revision), str):
-                    snapshot = Path(cached).parents[name.count("/")]
-                    return cls(location, revision, snapshot.name, snapshot)
-            info = HfApi().model_info(location, revision=revision)
-        return cls(location, revision, info.sha, None, frozenset(file.rfilename for file in info.siblings or ()))
 
-    @property
-    def name(self) -> str:
-        """A name for reports. They get published, so it leaves out the user's folders."""
-        return self.location if self.commit else Path(self.location).resolve().name
+def write_shards(
+    shapes: Mapping[str, Shape], dtype: torch.dtype, read: Callable[[list[str]], Tensors], folder: Path
+) -> dict[str, Path]:
+    """Save what `read` gives for each shard's names. Returns each tensor's file."""
+    split = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=lambda shape: math.prod(shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        # Copies, since safetensors refuses views of one storage. Each frees the pages that it was read from.
+        save_file({name: tensor.clone() for name, tensor in read(names)}, folder / file, metadata={"format": "pt"})
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+    return {name: folder / file for name, file in split.tensor_to_filename.items()}
 
-    @cached_property
-    def names(self) -> list[str]:
-        """Every file but the incidental ones."""
-        found = self.remote_names if self.folder is None else _walk(self.folder)
-        return sorted(name for name in found if not is_incidental(name))
 
-    def has(self, name: str) -> bool:
-        if not stays_inside(name):
-            return False
-        return name in self.remote_names if self.folder is None else os.path.isfile(self.folder / name)
+def read_tensors(files: Mapping[str, Path], names: Iterable[str]) -> Iterator[torch.Tensor]:
+    """One at a time, each from a mapping of its own."""
+    for name in names:
+        with safe_open(files[name], "pt") as file:
+            yield file.get_tensor(name)
 
-    def is_at_hand(self, name: str) -> bool:
-        """Whether the file can be read without a download."""
-        if self.folder is not None:
-            return self.has(name)
-        return self.has(name) and isinstance(try_to_load_from_cache(self.location, name, revision=self.commit), str)
 
-    def leaves(self, name: str) -> bool:
-        """Whether the path, or a link on it, leads out of the folder. The Hub cache's own links do not count."""
-        if not stays_inside(name):
-            return True
-        if self.folder is None:
-            return False
-        path, root = self.folder / name, Path(os.path.realpath(self.folder))
-        if root.parent.name == "snapshots" and path.is_symlink():
-            first_step = Path(os.path.realpath((path.parent / path.readlink()).parent))
-            if first_step == root.parents[1] / "blobs":
-                return False
-        return not Path(os.path.realpath(path)).is_relative_to(root)
-
-    def fetch(self, name: str) -> Path:
-        if not self.has(name):
-            where = f"The cached copy of {self.location}" if self.commit and self.folder else self.location
-            raise StrataError(f"{where} has no file {name}.")
-        if self.folder is not None:
-            return self.folder / name
-        with using_hub(self.location, self.revision):
-            # By the branch's name, so that the cache can answer for that name offline.
-            path = Path(hf_hub_download(self.location, name, revision=self.revision))
-            if path.parents[len(PurePosixPath(name).parts) - 1].name != self.commit:  # it has moved on meanwhile
-                path = Path(hf_hub_download(self.location, name, revision=self.commit))
-        return path
+def read_header(path: Path) -> dict[str, tuple[Shape, str]]:
+    """Each tensor's shape and type. safetensors also checks that the file is as long as its header says."""
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except SafetensorError as error:
+        raise StrataError(f"is not a whole safetensors file ({error}).") from error

@@ -1,19 +1,31 @@
-"""plan.json: which heads are local, how they were chosen, and how the cache is compressed."""
+"""plan.json: which heads are local, how they were chosen and for which weights, and how the cache is compressed."""
 
 import hashlib
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from strata.configuration_strata import GLOBAL, Compression, HeadModes, StrataConfig, check_window, read_centers
+import torch
+
+from strata.configuration_strata import (
+    GLOBAL,
+    LOCAL,
+    LOCAL_GRAPH,
+    Compression,
+    HeadModes,
+    StrataConfig,
+    check_window,
+    read_centers,
+)
 from strata.convert.formats import MAX_PLAN_SIZE, build_record, check_format, read_json
 from strata.errors_strata import StrataError
 
 PLAN_FORMAT = "strata-plan"
 PLAN_VERSION = 1
 _HEAD_KEYS = ("head_modes", "local_window", "sink_tokens", "selection")
-LOSSY_KEYS = (*Compression._fields, "key_centers")
+COMPRESSION_KEYS = (*Compression._fields, "key_centers")
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class Plan:
         return any(mode != GLOBAL for row in self.head_modes for mode in row)
 
     @property
-    def lossy_settings(self) -> dict[str, Any]:
+    def compression_settings(self) -> dict[str, Any]:
         """What the compression does, by the config's names. Nothing if it is off."""
         if not self.compression.is_lossy:
             return {}
@@ -85,12 +97,12 @@ class Plan:
     @property
     def sha256(self) -> str:
         """A hash of what the model does under this plan, whoever chose it."""
-        parts = [self.head_modes, self.local_window, self.sink_tokens, *self.lossy_settings.values()]
+        parts = [self.head_modes, self.local_window, self.sink_tokens, *self.compression_settings.values()]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def to_dict(self) -> dict[str, Any]:
         heads = {name: value for name, value in asdict(self).items() if name in _HEAD_KEYS}
-        return {"format": PLAN_FORMAT, "version": PLAN_VERSION, **heads, **self.lossy_settings}
+        return {"format": PLAN_FORMAT, "version": PLAN_VERSION, **heads, **self.compression_settings}
 
 
 def read_plan(path: Path, config: StrataConfig) -> Plan:
@@ -106,7 +118,7 @@ def _parse_plan(content: Any, config: StrataConfig) -> Plan:
     if not isinstance(content, dict) or content.get("head_modes") is None:
         raise StrataError('a plan needs "head_modes": one list per layer, with one mode per KV head.')
     check_format(content, PLAN_FORMAT, PLAN_VERSION, "plan")
-    known = [*_HEAD_KEYS, *LOSSY_KEYS]
+    known = [*_HEAD_KEYS, *COMPRESSION_KEYS]
     # A misspelt "local_window" would otherwise give another model without a word.
     if unknown := sorted(set(content) - {"format", "version", *known}):
         raise StrataError(f"unknown keys {unknown}. A plan has {', '.join(known)}.")
@@ -117,7 +129,63 @@ def _parse_plan(content: Any, config: StrataConfig) -> Plan:
     except StrataError as error:
         raise StrataError(f'{error} Repair or remove "selection".') from error
     head_modes = config.resolve_modes(content["head_modes"])
-    *settings, centers = (content.get(name, getattr(config, name)) for name in LOSSY_KEYS)
+    *settings, centers = (content.get(name, getattr(config, name)) for name in COMPRESSION_KEYS)
     (compression := Compression(*settings)).check()
     read_centers(centers, config.centers_shape)
     return Plan(head_modes, window, sinks, selection, compression, centers)
+
+
+def count_modes(modes: HeadModes) -> dict[str, int]:
+    flat = [mode for row in modes for mode in row]
+    return {
+        "global_heads": flat.count(GLOBAL),
+        "local_heads": flat.count(LOCAL),
+        "graph_heads": flat.count(LOCAL_GRAPH),
+    }
+
+
+def describe_counts(counts: dict[str, Any]) -> str:
+    return "{global_heads} {}, {local_heads} {}, {graph_heads} {}".format(GLOBAL, LOCAL, LOCAL_GRAPH, **counts)
+
+
+# Gives every tensor with its name, in the order of the names, each time that it is called.
+NamedTensors = Callable[[], Iterable[tuple[str, torch.Tensor]]]
+
+
+def hash_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in tensors:
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def tensors_of(model: torch.nn.Module) -> NamedTensors:
+    return lambda: sorted(model.state_dict().items())
+
+
+def weights_sha256(model: torch.nn.Module, dtype: torch.dtype | None = None) -> str:
+    """A hash of every tensor's name, type, shape and bytes. It depends on neither the plan nor the sharding.
+
+    With `dtype`, it is the hash that the model has once it is stored in that.
+    """
+    return hash_tensors((name, tensor.to(dtype=dtype)) for name, tensor in tensors_of(model)())
+
+
+def backbone_sha256(tensors: NamedTensors) -> list[str]:
+    """Of the weights without a graph adapter, rounded to each half precision. A copy in another dtype shares one."""
+    return [
+        hash_tensors((name, tensor.to(dtype)) for name, tensor in tensors() if ".graph_adapter." not in name)
+        for dtype in (torch.bfloat16, torch.float16)
+    ]
+
+
+def check_plan_weights(plan_file: object, selection: Selection | None, weights: str, tensors: NamedTensors) -> None:
+    """Refuse a plan file that was chosen for other weights. A folder's own plan is not checked: its config rules."""
+    if plan_file is None or selection is None or selection.weights_sha256 == weights:
+        return
+    if set(selection.backbone_sha256).isdisjoint(backbone_sha256(tensors)):
+        raise StrataError(
+            f"{plan_file} was made for other weights ({selection.weights_sha256[:12]}; this model's are "
+            f'{weights[:12]}). Select a plan for this model, or remove "selection" from the file to use it anyway.'
+        )

@@ -10,8 +10,7 @@ from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, R
 from huggingface_hub.utils import validate_repo_id
 
 from strata.card_strata import CARD, without_claims
-from strata.convert.formats import Files
-from strata.convert.hub import LOG_IN, using_hub
+from strata.convert.hub import LOG_IN, Files, using_hub
 from strata.errors_strata import StrataError
 
 PUSH_VERSION = 1

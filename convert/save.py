@@ -1,25 +1,16 @@
-"""Saving a checkpoint: its weights and tokenizer, the credit that goes with them, and the manifest."""
+"""Saving a converted model, checked by reading it back, and the credit and licence that go with its weights."""
 
-import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
-from huggingface_hub import RepoCard, split_state_dict_into_shards_factory
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from huggingface_hub import RepoCard
 from transformers import AutoTokenizer, GenerationConfig
 
-from strata.card_strata import MANIFEST
 from strata.configuration_strata import StrataConfig
-from strata.convert.families import Shape
-from strata.convert.formats import Files, check_format, file_sha256, read_json
-from strata.convert.output import write_json
 from strata.convert.source import Agreement, Converted, Source, check_logits
 from strata.convert.tokenizer import write_fast
 from strata.corpus.documents import HUB_ID
@@ -56,47 +47,6 @@ def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
         if isinstance(tokenizer, StrataTokenizer):
             write_fast(tokenizer, folder)
     return check_logits(StrataForCausalLM.from_pretrained(folder), converted.source_logits)
-
-
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-SHARD_BYTES = 500_000_000  # what a conversion holds in memory at once
-
-Tensors = Iterable[tuple[str, torch.Tensor]]
-
-
-def write_shards(
-    shapes: Mapping[str, Shape], dtype: torch.dtype, read: Callable[[list[str]], Tensors], folder: Path
-) -> dict[str, Path]:
-    """Save what `read` gives for each shard's names. Returns each tensor's file."""
-    split = split_state_dict_into_shards_factory(
-        dict(shapes),
-        get_storage_size=lambda shape: math.prod(shape) * dtype.itemsize,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=SHARD_BYTES,
-    )
-    for file, names in split.filename_to_tensors.items():
-        # Copies, since safetensors refuses views of one storage. Each frees the pages that it was read from.
-        save_file({name: tensor.clone() for name, tensor in read(names)}, folder / file, metadata={"format": "pt"})
-    if split.is_sharded:
-        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
-    return {name: folder / file for name, file in split.tensor_to_filename.items()}
-
-
-def read_tensors(files: Mapping[str, Path], names: Iterable[str]) -> Iterator[torch.Tensor]:
-    """One at a time, each from a mapping of its own."""
-    for name in names:
-        with safe_open(files[name], "pt") as file:
-            yield file.get_tensor(name)
-
-
-def read_header(path: Path) -> dict[str, tuple[Shape, str]]:
-    """Each tensor's shape and type. safetensors also checks that the file is as long as its header says."""
-    try:
-        with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
-    except SafetensorError as error:
-        raise StrataError(f"is not a whole safetensors file ({error}).") from error
 
 
 NOTICES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
@@ -179,29 +129,3 @@ def gather_credit(source: Source) -> dict[str, bytes]:
     stated = base | card | Credit.of(source.config).stated() if source.is_strata else card | base
     Credit.parse(stated).apply(source.config)
     return {name: path.read_bytes() for name, path in found.items()}
-
-
-MANIFEST_FORMAT = "strata-manifest"
-MANIFEST_VERSION = 1
-
-
-def write_manifest(folder: Path) -> None:
-    """An earlier manifest stays whole until the new one is."""
-    names = [name for name in Files(str(folder), folder=folder).names if name != MANIFEST]
-    hashes = {name: file_sha256(folder / name) for name in names}
-    partial = folder / f".{MANIFEST}.partial"
-    try:
-        write_json(partial, {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, "sha256": hashes})
-        partial.replace(folder / MANIFEST)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def read_manifest(path: Path) -> dict[str, str]:
-    """Each file's hash. The names are as stored: nothing says yet that they stay inside the folder."""
-    content = read_json(path)
-    check_format(content if isinstance(content, dict) else {}, MANIFEST_FORMAT, MANIFEST_VERSION, "manifest")
-    hashes = content.get("sha256") if isinstance(content, dict) else None
-    if not isinstance(hashes, dict) or not all(isinstance(digest, str) for digest in hashes.values()):
-        raise StrataError('a manifest needs "sha256": a map from file names to their hashes.')
-    return hashes

@@ -33,8 +33,8 @@ from strata.convert.families import (
     family_of,
     spelled_out,
 )
-from strata.convert.formats import expand, is_folder, read_json
-from strata.convert.hub import HubError, NotCachedError, explain, find_on_hub, using_hub
+from strata.convert.formats import read_json
+from strata.convert.hub import HubError, NotCachedError, expand, explain, find_on_hub, is_folder, using_hub
 from strata.convert.tokenizer import read_tekken, split_as_tekken
 from strata.errors_strata import StrataError, VerificationError
 from strata.modeling_strata import StrataForCausalLM

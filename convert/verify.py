@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from strata.card_strata import CARD, MANIFEST, REPORT, without_claims
-from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, Compression, HeadModes, StrataConfig
+from strata.configuration_strata import Compression, StrataConfig
 from strata.convert.families import EMBEDDING, FAMILIES, LM_HEAD, STALE_BUFFERS, Shape, convert_tensors, expected_shapes
-from strata.convert.formats import Files, file_sha256, read_json
-from strata.convert.hashes import hash_tensors
-from strata.convert.hub import HubError
-from strata.convert.plan import LOSSY_KEYS, Plan, read_plan
-from strata.convert.save import INDEX, WEIGHTS, code_files, read_header, read_manifest, read_tensors
+from strata.convert.formats import INDEX, WEIGHTS, file_sha256, read_header, read_json, read_manifest, read_tensors
+from strata.convert.hub import Files, HubError
+from strata.convert.plan import COMPRESSION_KEYS, Plan, count_modes, describe_counts, hash_tensors, read_plan
+from strata.convert.save import code_files
 from strata.convert.source import ADAPTER_CONFIG, MERGE_FIRST, read_source_config
 from strata.errors_strata import StrataError
 
@@ -58,19 +57,6 @@ class Verification:
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": "strata-verification", "version": VERIFICATION_VERSION, "passed": self.passed, **asdict(self)}
-
-
-def count_modes(modes: HeadModes) -> dict[str, int]:
-    flat = [mode for row in modes for mode in row]
-    return {
-        "global_heads": flat.count(GLOBAL),
-        "local_heads": flat.count(LOCAL),
-        "graph_heads": flat.count(LOCAL_GRAPH),
-    }
-
-
-def describe_counts(counts: dict[str, Any]) -> str:
-    return "{global_heads} {}, {local_heads} {}, {graph_heads} {}".format(GLOBAL, LOCAL, LOCAL_GRAPH, **counts)
 
 
 @dataclass
@@ -290,9 +276,9 @@ def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None, rep
 
 
 def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
-    actual, lossless = Plan.of(config), copy.copy(config)
-    lossless.compress(Compression())  # or a plan that says nothing of it would take the config's
-    stored = read_plan(path, lossless)
+    actual, uncompressed = Plan.of(config), copy.copy(config)
+    uncompressed.compress(Compression())  # or a plan that says nothing of it would take the config's
+    stored = read_plan(path, uncompressed)
     differing = [
         f"layer {layer}, head {head} is {mode}, but {other} in {CONFIG}"
         for layer, rows in enumerate(zip(stored.head_modes, actual.head_modes, strict=True))
@@ -305,8 +291,8 @@ def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
     for key in ("local_window", "sink_tokens"):
         if (value := getattr(stored, key)) != getattr(actual, key):
             found.fail("plan", "plan.json", f"{key} is {value}, but {getattr(actual, key)} in {CONFIG}")
-    for key in LOSSY_KEYS:
-        value, other = (plan.lossy_settings.get(key) or None for plan in (stored, actual))
+    for key in COMPRESSION_KEYS:
+        value, other = (plan.compression_settings.get(key) or None for plan in (stored, actual))
         if value != other:
             found.fail("plan", "plan.json", f"{key} is {value!s:.20}, but {other!s:.20} in {CONFIG}")
 

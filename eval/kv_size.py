@@ -6,7 +6,7 @@ import torch
 
 from strata.cache_strata import Form, StrataCache, store_forms
 from strata.configuration_strata import StrataConfig
-from strata.convert.verify import count_modes
+from strata.convert.plan import count_modes
 from strata.eval.device import dtype_name
 from strata.quantization_strata import row_bytes
 

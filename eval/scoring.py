@@ -11,8 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from strata.configuration_strata import Compression, HeadLayout, StrataConfig
-from strata.convert.hashes import weights_sha256
-from strata.convert.plan import LOSSY_KEYS, Plan
+from strata.convert.plan import COMPRESSION_KEYS, Plan, weights_sha256
 from strata.convert.save import CREDIT_KEY
 from strata.corpus import Window
 from strata.defaults import MIN_DOCUMENTS
@@ -26,7 +25,7 @@ _PROBE = 16
 # Where a config came from, and how the model is called. None of them changes a score.
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
 _INCIDENTAL |= {"graph_state_size", "graph_gate_size"}  # the weights' hash covers them, if there is an adapter
-_PLAN = {"head_modes", "local_window", "sink_tokens", *LOSSY_KEYS}
+_PLAN = {"head_modes", "local_window", "sink_tokens", *COMPRESSION_KEYS}
 
 
 def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -139,7 +138,7 @@ class StrataScorer(Scorer):
         if not dense and model.config.layout.has_local_heads:
             self.layout = model.config.layout
         self._compression = Compression() if dense else model.config.compression
-        self._lossy = {} if dense else Plan.of(self.model.config).lossy_settings
+        self._lossy = {} if dense else Plan.of(self.model.config).compression_settings
         if self._compression.is_packed:
             self.exact_tokens = model.config.layout.lag
 

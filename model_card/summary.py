@@ -256,8 +256,8 @@ def size(count: int) -> str:
 
 
 def own_reference(report: Report) -> str:
-    is_lossy = report.kv.key_bits or report.kv.sparse_v_threshold or report.sparse_v
-    return "the same weights with every head global" + (" and no compression" if is_lossy else "")
+    is_compressed = report.kv.key_bits or report.kv.sparse_v_threshold or report.sparse_v
+    return "the same weights with every head global" + (" and no compression" if is_compressed else "")
 
 
 def _sides(report: Report, reference: float, candidate: float) -> str:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.convert.hashes import check_plan_weights, tensors_of, weights_sha256
 from strata.convert.output import Destination
-from strata.convert.plan import Plan
+from strata.convert.plan import Plan, check_plan_weights, tensors_of, weights_sha256
 from strata.convert.release.layout import DENSE
 from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import WindowMaker, Windows
@@ -63,7 +62,9 @@ def _open_candidate(options: ConfirmOptions, sweeps: bool) -> tuple[Source, Plan
     source, plan = open_planned(options.model, options.revision, options.context, options.plan, options)
     if sweeps:  # which brings its own thresholds
         (plan := compressed(plan, CompressionOptions(sparse_v_threshold=0.0))).apply(source.config)
-    elif (options.reference, options.release) == (None, None) and not (plan.has_local_heads or plan.lossy_settings):
+    elif (options.reference, options.release) == (None, None) and not (
+        plan.has_local_heads or plan.compression_settings
+    ):
         raise StrataError(
             f"Every head of {source.location} is global, so it is its own reference and there is nothing to confirm. "
             "Give a --plan, a --reference or --key-bits, or run `strata localize`."

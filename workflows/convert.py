@@ -9,20 +9,30 @@ import torch
 from transformers import GenerationConfig
 
 from strata.convert.families import EMBEDDING, LM_HEAD, expected_shapes
-from strata.convert.formats import Files, read_json
-from strata.convert.hashes import NamedTensors, check_plan_weights, hash_tensors, tensors_of, weights_sha256
+from strata.convert.formats import read_json, read_tensors, write_shards
+from strata.convert.hub import Files
 from strata.convert.output import Destination
-from strata.convert.plan import LOSSY_KEYS, PLAN_FORMAT, Plan, read_plan
+from strata.convert.plan import (
+    COMPRESSION_KEYS,
+    PLAN_FORMAT,
+    NamedTensors,
+    Plan,
+    check_plan_weights,
+    count_modes,
+    hash_tensors,
+    read_plan,
+    tensors_of,
+    weights_sha256,
+)
 from strata.convert.release import layout
 from strata.convert.release.checkpoint import Checkpoint, Weights, open_checkpoint
 from strata.convert.release.importer import ImportResult, import_weights, read_tokenizer
 from strata.convert.release.layout import find_release
 from strata.convert.release.names import KeyMap, read_key_map
 from strata.convert.release.placement import Row, Setting
-from strata.convert.save import NOTICES, Credit, gather_credit, read_tensors, write_shards
+from strata.convert.save import NOTICES, Credit, gather_credit
 from strata.convert.source import load_converted, open_source
 from strata.convert.tokenizer import write_fast, write_sentencepiece
-from strata.convert.verify import count_modes
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_dtype
 from strata.eval.kv_size import kv_size
@@ -104,7 +114,7 @@ def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
     """One of our own plan files also says which documents chose it."""
     path = None if plan_file is None else Path(plan_file).expanduser()
     content = found if path and isinstance(found := read_json(path), dict) else {}
-    if any(map(content.get, LOSSY_KEYS)):
+    if any(map(content.get, COMPRESSION_KEYS)):
         raise StrataError(IMPORT_FIRST)
     is_ours = content.get("format") == PLAN_FORMAT
     return Plan.of(weights.config, read_plan(path, weights.config).selection if path and is_ours else None)

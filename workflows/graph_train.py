@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strata.configuration_strata import GLOBAL, LOCAL
-from strata.convert.hashes import backbone_sha256, tensors_of, weights_sha256
 from strata.convert.output import Destination
-from strata.convert.plan import Plan, Selection
+from strata.convert.plan import Plan, Selection, backbone_sha256, tensors_of, weights_sha256
 from strata.convert.save import gather_credit
 from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, split_corpus

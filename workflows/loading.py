@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from strata.convert.hashes import backbone_sha256, tensors_of, weights_sha256
 from strata.convert.output import Destination, FileDestination
-from strata.convert.plan import Plan, read_plan
+from strata.convert.plan import Plan, backbone_sha256, read_plan, tensors_of, weights_sha256
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.corpus import Data, DocumentSource
 from strata.errors_strata import StrataError

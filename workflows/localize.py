@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from strata.configuration_strata import GLOBAL
-from strata.convert.hashes import check_plan_weights, tensors_of
 from strata.convert.output import Destination
-from strata.convert.plan import Plan, Selection
+from strata.convert.plan import Plan, Selection, check_plan_weights, tensors_of
 from strata.convert.save import gather_credit
 from strata.convert.source import Source, open_source
 from strata.corpus import Data, Window, WindowMaker, split_corpus

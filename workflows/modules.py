@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from strata.convert.hashes import check_plan_weights, tensors_of
 from strata.convert.output import Destination, write_json
-from strata.convert.plan import Plan
+from strata.convert.plan import Plan, check_plan_weights, tensors_of
 from strata.corpus import Window, WindowMaker
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError

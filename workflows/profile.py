@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from strata.configuration_strata import GLOBAL, LOCAL, StrataConfig
-from strata.convert.formats import expand
+from strata.convert.hub import expand
 from strata.convert.output import Destination, write_json
 from strata.convert.plan import Plan, read_plan
 from strata.convert.source import (

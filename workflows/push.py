@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from strata.convert.formats import Files
+from strata.convert.formats import write_manifest
+from strata.convert.hub import Files
 from strata.convert.push import Upload, check_target, upload
 from strata.convert.release.layout import is_release
-from strata.convert.save import write_manifest
 from strata.convert.verify import Verification, verify_checkpoint
 from strata.errors_strata import StrataError, VerificationError
 from strata.workflows.option_types import takes

@@ -8,7 +8,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from strata.configuration_strata import GLOBAL, StrataConfig
-from strata.convert.formats import Files, read_json
+from strata.convert.formats import read_json
+from strata.convert.hub import Files
 from strata.convert.release import layout, plans
 from strata.convert.release.checkpoint import Weights
 from strata.convert.release.importer import open_dense

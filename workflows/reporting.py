@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.formats import Files
+from strata.convert.formats import write_manifest
+from strata.convert.hub import Files
 from strata.convert.output import Destination, write_json
-from strata.convert.plan import Plan
+from strata.convert.plan import Plan, count_modes
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
-from strata.convert.save import code_files, write_checkpoint, write_manifest
+from strata.convert.save import code_files, write_checkpoint
 from strata.convert.source import Converted, Source
-from strata.convert.verify import count_modes, verify_checkpoint
+from strata.convert.verify import verify_checkpoint
 from strata.corpus import Data, Window, WindowMaker
 from strata.errors_strata import StrataError, VerificationError
 from strata.eval.kv_size import KVResult

@@ -1,6 +1,6 @@
 """`strata verify`: check a checkpoint's files."""
 
-from strata.convert.formats import Files
+from strata.convert.hub import Files
 from strata.convert.release import layout
 from strata.convert.release.names import read_key_map
 from strata.convert.release.verify import verify_release

@@ -18,7 +18,8 @@ from torch.torch_version import TorchVersion
 
 from strata.configuration_strata import LOCAL_GRAPH, StrataConfig
 from strata.convert.families import EMBEDDING, LM_HEAD, expected_shapes
-from strata.convert.formats import Files, read_json
+from strata.convert.formats import read_json
+from strata.convert.hub import Files
 from strata.convert.release import layout, names, plans
 from strata.convert.release.names import KeyMap, Reading
 from strata.convert.release.placement import Piece, Placement, Setting, Stored, head_width, make_config, place

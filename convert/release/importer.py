@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from strata.convert.families import LM_HEAD, expected_shapes
-from strata.convert.formats import Files, file_sha256
+from strata.convert.formats import file_sha256
+from strata.convert.hub import Files
 from strata.convert.release import layout
 from strata.convert.release.checkpoint import Checkpoint, Weights, open_checkpoint
 from strata.convert.release.layout import hash_lists, read_hashes

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from strata.convert.formats import Files, expand, is_folder, read_json
+from strata.convert.formats import read_json
+from strata.convert.hub import Files, expand, is_folder
 from strata.convert.release.plans import field, words
 from strata.corpus.readers import open_text
 from strata.errors_strata import StrataError

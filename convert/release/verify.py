@@ -5,14 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from strata.convert.formats import Files, read_json
+from strata.convert.formats import read_json
+from strata.convert.hub import Files
+from strata.convert.plan import count_modes, describe_counts
 from strata.convert.release import layout, plans
 from strata.convert.release.checkpoint import Checkpoint, open_checkpoint
 from strata.convert.release.layout import hash_lists, read_hashes
 from strata.convert.release.names import KeyMap
 from strata.convert.release.plans import Grid
 from strata.convert.tokenizer import read_sentencepiece
-from strata.convert.verify import Findings, Verification, count_modes, describe_counts
+from strata.convert.verify import Findings, Verification
 from strata.corpus import Data
 
 _LOCALIZED = layout.LOCAL_HEADS + layout.GRAPH_HEADS

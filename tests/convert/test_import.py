@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata import StrataError
-from strata.convert import save
-from strata.convert.formats import Files
-from strata.convert.hashes import weights_sha256
+from strata.convert import formats
+from strata.convert.hub import Files
+from strata.convert.plan import weights_sha256
 from strata.convert.release.checkpoint import open_checkpoint
 from strata.convert.release.importer import import_weights
 from strata.convert.release.names import parse_key_map
@@ -87,7 +87,7 @@ def test_the_plan_shows_in_the_reference_logits():
 
 
 def test_a_large_checkpoint_is_written_in_shards(releases, tmp_path, monkeypatch):
-    monkeypatch.setattr(save, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(formats, "SHARD_BYTES", 40_000)
     strata.convert_model(releases["split"], tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
     assert_right(AutoModelForCausalLM.from_pretrained(tmp_path / "out"))

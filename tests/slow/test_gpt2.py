@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import strata
-from strata.convert.formats import Files
+from strata.convert.hub import Files
 from strata.convert.release.checkpoint import Weights, open_checkpoint
 from strata.convert.release.names import parse_key_map
 

@@ -11,7 +11,7 @@ import torch
 
 import strata
 from strata import StrataConfig, StrataError
-from strata.convert.formats import Files
+from strata.convert.hub import Files
 from strata.convert.release.names import KeyMap
 from strata.eval.release import Record, check_release
 from strata.workflows.references import ReleaseReference
