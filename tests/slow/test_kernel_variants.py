@@ -34,7 +34,8 @@ if sys.argv[1] == "wide":
     machine.IS_AMD = machine.READS_IN_ORDER = not machine.READS_IN_ORDER
 from strata.kernels import interface
 interface.suits = lambda dtype, tokens: True
-from helpers.kernels import *
+from helpers.kernels import assert_follows_plain_torch, assert_reads_a_cache_as_plain_torch, busy_model, on_threads
+from helpers.tiny import left_pad, random_ids
 with torch.no_grad(), on_threads(2):
     model = busy_model(position_embedding="rotary", head_dim=86, hidden_size=41, local_window=50)
     ids, mask = left_pad([random_ids(180), random_ids(77, seed=1)])
