@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # A plan
 
 HEAD_MAP = "head_map.png"
-_COLOURS = ("#d9d9d9", "#0072b2", "#e69f00")  # apart also in grey, and for colour-blind readers
+MODE_COLOURS = ("#d9d9d9", "#0072b2", "#e69f00")  # apart also in grey, and for colour-blind readers
 
 
 def paint_modes(axes: "Axes", modes: HeadModes) -> list["Patch"]:
@@ -41,12 +41,12 @@ def paint_modes(axes: "Axes", modes: HeadModes) -> list["Patch"]:
     codes = np.array([[MODES.index(mode) for mode in row] for row in modes]).T  # [heads, layers]
     heads, layers = codes.shape
     edges = np.arange(layers + 1) - 0.5, np.arange(heads + 1) - 0.5
-    axes.pcolormesh(*edges, codes, cmap=ListedColormap(_COLOURS), vmin=0, vmax=len(MODES) - 1, edgecolors="white")
+    axes.pcolormesh(*edges, codes, cmap=ListedColormap(MODE_COLOURS), vmin=0, vmax=len(MODES) - 1, edgecolors="white")
     axes.set(xlabel="Layer", ylabel="KV head", frame_on=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     counts = np.bincount(codes.ravel(), minlength=len(MODES))
-    shown = zip(MODES, _COLOURS, counts, strict=True)
+    shown = zip(MODES, MODE_COLOURS, counts, strict=True)
     return [Patch(color=colour, label=f"{mode}: {count}") for mode, colour, count in shown if count]
 
 

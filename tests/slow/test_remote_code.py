@@ -1,6 +1,7 @@
 """A folder works for someone who has never installed Strata."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,8 @@ assert torch.equal(base(ids).last_hidden_state, model.model(ids).last_hidden_sta
 generator = pipeline("text-generation", "again", trust_remote_code=True, device="cpu")
 assert generator("kazu mitor", max_new_tokens=3)[0]["generated_text"].startswith("kazu mitor")
 torch.save(results, "results.pt")
+model.lm_head.weight.data *= 2
+model.save_pretrained("changed")
 """
 
 
@@ -43,12 +46,15 @@ def test_a_folder_loads_saves_and_loads_again_without_the_package(localized, tmp
         strata.convert_model(localized, localized := tmp_path / "compressed", key_bits=4, sparse_v_threshold=0.01)
     ids = random_ids(1, 20).repeat(1, 3)
     torch.save(ids, tmp_path / "ids.pt")
+    shutil.copytree(localized, changed := tmp_path / "changed")
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-c", SCRIPT, localized], cwd=tmp_path, env=environment, check=True)
     model = AutoModelForCausalLM.from_pretrained(localized)
     with model.using_plain_torch():
         expected = (model(ids).logits, model.generate(ids, max_new_tokens=12))
     torch.testing.assert_close(torch.load(tmp_path / "results.pt"), [expected, expected])
+    assert (changed / ".superseded" / "report.json").read_bytes() == (localized / "report.json").read_bytes()
+    assert strata.verify(changed).passed
 
 
 def test_a_folders_own_code_finds_the_installed_kernels(localized, tmp_path):
