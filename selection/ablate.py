@@ -120,10 +120,14 @@ class ExactAudit:
 
 
 def measured_costs(fisher: np.ndarray, singles: np.ndarray, pool: list[int], pairs: np.ndarray) -> np.ndarray:
-    """The `F` that gives every measured single and pair. Other pairs keep the correlation that `fisher` gives them."""
-    own = np.diag(fisher)
+    """Turn `fisher`, in place, into the `F` that gives every measured single and pair.
+
+    Other pairs keep their correlation.
+    """
+    costs, own = fisher, np.diag(fisher)
     scale = np.sqrt(np.divide(2 * singles, own, out=np.zeros(len(own)), where=own > 0))
-    costs = fisher * np.outer(scale, scale)
+    for row, factor in zip(costs, scale, strict=True):
+        row *= factor * scale
     np.fill_diagonal(costs, 2 * singles)
     first, second = np.array(list(combinations(pool, 2))).T
     costs[first, second] = costs[second, first] = pairs - singles[first] - singles[second]
@@ -193,7 +197,7 @@ def audit_exactly(
     pool = protocol.choose_pool(singles)
     couples, triples = list(combinations(pool, 2)), protocol.draw_triples(pool, seed)
     pairs, triple_kl = ablations.measure(couples, "Ablating pairs"), ablations.measure(triples, "Ablating triples")
-    measured, within = measured_costs(fisher, singles, pool, pairs), tuple(np.array(couples).T)
+    measured, within = measured_costs(fisher.copy(), singles, pool, pairs), tuple(np.array(couples).T)
     found = {
         "singles": _fit(np.diag(fisher) / 2, singles),
         "pairs": _fit(_predict(fisher, couples), pairs),

@@ -1,14 +1,16 @@
 """audit.json: all that selection needs to know about a model."""
 
 import math
-from dataclasses import asdict, dataclass
+from array import array
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from strata.configuration_strata import StrataConfig, check_window
-from strata.convert.formats import MAX_AUDIT_SIZE, build_record, check_format, read_json
+from strata.convert.formats import MAX_AUDIT_SIZE, build_record, check_format
+from strata.corpus.readers import parse_json, read_text
 from strata.errors_strata import StrataError
 from strata.selection.ablate import ExactAudit
 from strata.selection.estimate import RecallAudit
@@ -56,21 +58,22 @@ class Audit:
     document_hashes: list[str]
     provenance: dict[str, Any]
     recall: RecallAudit
-    fisher: list[list[float]]  # the lower triangle of `F`, its diagonal included
+    fisher: list[Any]  # the lower triangle of `F`, its diagonal included. The rows of a file are arrays.
     exact: ExactAudit | None = None
 
     def costs(self, exact: bool = True) -> np.ndarray:
         """`F` in full. With `exact`, whatever was ablated replaces its estimate."""
-        lower = np.zeros((len(self.fisher),) * 2)
-        lower[np.tril_indices(len(lower))] = np.concatenate(self.fisher)
-        fisher = lower + np.tril(lower, -1).T
+        fisher = np.empty((len(self.fisher),) * 2)
+        for head, row in enumerate(self.fisher):
+            fisher[head, : head + 1] = fisher[: head + 1, head] = np.asarray(row)
         return self.exact.costs(fisher) if exact and self.exact else fisher
 
     def method(self, exact: bool = True) -> str:
         return "exact audit" if exact and self.exact else "gradient audit"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": AUDIT_FORMAT, "version": AUDIT_VERSION, **asdict(self)}
+        content = asdict(replace(self, fisher=[])) | {"fisher": [list(row) for row in self.fisher]}
+        return {"format": AUDIT_FORMAT, "version": AUDIT_VERSION, **content}
 
 
 def lower_triangle(fisher: np.ndarray) -> list[list[float]]:
@@ -103,16 +106,34 @@ def _check(audit: Audit) -> None:
             )
 
 
+def _parse(path: Path) -> Any:
+    """The file's JSON. `fisher` is parsed a row at a time, since as Python's floats it takes four times the memory."""
+    import msgspec
+
+    text = read_text(path, MAX_AUDIT_SIZE, "an audit")
+    try:
+        sections = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        rows = msgspec.json.decode(sections.pop("fisher"), type=list[msgspec.Raw])
+        fisher = [array("d", msgspec.json.decode(row, type=list[float])) for row in rows]
+        return {name: msgspec.json.decode(section) for name, section in sections.items()} | {"fisher": fisher}
+    except (msgspec.DecodeError, KeyError, RecursionError):
+        return parse_json(text, path)  # so that the error names the line or the key
+
+
 def read_audit(path: str | Path) -> Audit:
     """`path` is the file, or a folder of `strata localize`."""
     path = Path(path).expanduser()
     path = path / AUDIT_FILE if path.is_dir() else path
-    content = read_json(path, MAX_AUDIT_SIZE, "an audit")
+    content = _parse(path)
     try:
         if not isinstance(content, dict) or "format" not in content:
             raise StrataError("this is no audit. `strata audit` writes one.")
         check_format(content, AUDIT_FORMAT, AUDIT_VERSION, "audit")
-        _check(audit := build_record(Audit, content, "audit"))
+        audit = build_record(Audit, content, "audit")
+        rows = [
+            row if isinstance(row, array) else build_record(list[float], row, "audit.fisher") for row in audit.fisher
+        ]
+        _check(audit := replace(audit, fisher=rows))
     except StrataError as error:
         raise StrataError(f"{path}: {error}") from error
     return audit

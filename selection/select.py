@@ -13,7 +13,7 @@ from strata.corpus import Window
 from strata.defaults import DEFAULT_FRACTION, DEFAULT_MIN_RECALL, DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.errors_strata import StrataError
 from strata.selection.audit import Audit, Shape
-from strata.selection.solve import ROUNDING, Problem, final_layer, safest, solve, to_head_modes
+from strata.selection.solve import ROUNDING, Problem, final_layer, no_costs, safest, solve, to_head_modes
 
 # The default stays this far below the best there is, which localizes the costliest heads for their tiny parts.
 _LEEWAY = 0.02
@@ -114,20 +114,20 @@ class Constraints:
             raise StrataError(f"{budget} needs {count} local heads, but --force-global leaves {possible[-1]}.")
         return count
 
-    def _without_recall(self, audit: Audit, count: int, exact: bool = True) -> Problem:
+    def _without_recall(self, audit: Audit, count: int, costs: np.ndarray) -> Problem:
         shape = audit.shape
         (kept, local), final = self._forced(shape), final_layer(shape.heads, shape.layers)
         parts = np.array(audit.recall.parts or np.zeros(shape.heads))
-        return Problem(audit.costs(exact), count, local, ~kept & ~local, final, self.graph_heads, parts)
+        return Problem(costs, count, local, ~kept & ~local, final, self.graph_heads, parts)
 
     def best_recall(self, audit: Audit, count: int) -> float | None:
         """The most that any plan of `count` local heads keeps, by the estimate. None if there is none to lose."""
-        problem = self._without_recall(audit, count)
+        problem = self._without_recall(audit, count, no_costs(audit.shape.heads))
         return None if audit.recall.parts is None else 1 - float(problem.parts @ safest(problem))
 
     def problem(self, audit: Audit, count: int, exact: bool = True) -> Problem:
         """The default limit on recall eases where no plan keeps it. A `min_recall` never does."""
-        problem, best = self._without_recall(audit, count, exact), self.best_recall(audit, count)
+        problem, best = self._without_recall(audit, count, audit.costs(exact)), self.best_recall(audit, count)
         if best is None and self.min_recall:
             raise StrataError("--min-recall cannot be kept: the dense model itself recalls too little. Leave it out.")
         if best is None or self.min_recall == 0:

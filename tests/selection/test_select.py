@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,22 @@ def test_a_folders_audit_gives_its_plan_again(command, localized):
 def test_an_audit_gives_the_same_plan_however_it_was_saved(audited, tmp_path, encoding):
     (tmp_path / "saved.json").write_text(json.dumps(load(audited), indent=1, sort_keys=True), encoding, newline="\r\n")
     assert strata.select(tmp_path / "saved.json") == strata.select(audited)
+
+
+def test_a_large_audit_is_read_without_a_python_float_for_each_pair(audited, tmp_path):
+    content, rng = load(audited) | {"exact": None}, np.random.default_rng(0)
+    content["shape"]["layers"], content["fisher"] = (
+        500,
+        [rng.random(head + 1).round(2).tolist() for head in range(1000)],
+    )
+    (tmp_path / "large.json").write_text(json.dumps(content))
+    read_audit(audited)  # for its imports
+    tracemalloc.start()
+    audit = read_audit(tmp_path / "large.json")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 24 * 500_000  # the size of those floats alone
+    assert audit.costs()[:, -1].tolist() == audit.costs()[-1].tolist() == content["fisher"][-1]
 
 
 def test_the_head_that_recalls_stays_global_unless_recall_is_ignored(recalling):

@@ -1,12 +1,15 @@
 """The greedy start and the mixed-integer program, against brute force."""
 
 import math
+import tracemalloc
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from strata.selection import solve as solver
 from strata.selection.solve import Problem, final_layer, greedy_plan, safest, solve
 
 
@@ -43,7 +46,9 @@ def allowed_plans(problem):
     ]
 
 
-def test_the_program_equals_brute_force_where_the_greedy_plan_often_does_not():
+@pytest.mark.parametrize("partial_plans", [8, 2**17], ids=["branching", "one bound"])
+def test_the_program_equals_brute_force_where_the_greedy_plan_often_does_not(monkeypatch, partial_plans):
+    monkeypatch.setattr(solver, "_PARTIAL_PLANS", partial_plans)
     improved = 0
     for seed in range(40):
         problem = hard_problem(seed)
@@ -65,21 +70,74 @@ def test_the_greedy_plan_is_allowed_and_no_exchange_improves_it(seed):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_small_pool_is_solved_whole_and_is_never_worse_than_the_start(seed):
-    problem = hard_problem(seed, heads=15, count=7)
+    problem = hard_problem(seed, heads=12, count=6)
     solved = solve(problem, pool_size=6)
-    outside = ~np.isin(np.arange(15), solved.pool)
+    outside = ~np.isin(np.arange(12), solved.pool)
     rivals = [plan for plan in allowed_plans(problem) if np.array_equal(plan[outside], solved.local[outside])]
     assert len(solved.pool) == 6
     assert problem.cost(solved.local) == min(map(problem.cost, rivals)) <= problem.cost(solved.start)
 
 
-@pytest.mark.parametrize("seconds", [0, 0.3])
-def test_a_time_limit_leaves_an_allowed_plan_and_admits_its_gap(seconds):
-    problem = hard_problem(0, heads=60, count=30)
-    solved = solve(problem, pool_size=60, time_limit=seconds)
-    assert (solved.timed_out, problem.allows(solved.local)) == (True, True)
-    assert problem.cost(solved.local) <= problem.cost(solved.start)
-    assert solved.gap is None or solved.gap > 0.01
+def degenerate_problem(seed):
+    """Dead, equal or vastly unequal heads, and limits with no slack: rounding could make a false bound of these."""
+    rng = np.random.default_rng(seed)
+    heads = int(rng.integers(2, 11))
+    effects = rng.normal(size=(heads, rng.integers(1, 6)))
+    effects = [
+        effects * rng.lognormal(sigma=4, size=(heads, 1)),
+        effects * (rng.random((heads, 1)) < 0.5),
+        effects[rng.integers(2, size=heads)],
+        effects.round(),
+        np.ones_like(effects),
+    ][seed % 5]
+    problem = plain(effects @ effects.T * 10.0 ** rng.integers(-12, 6), int(rng.integers(1, heads)))
+    at_least = min(rng.integers(3), problem.count, heads // 2)
+    problem = replace(problem, reserved=final_layer(heads, 2), at_least=at_least, parts=rng.normal(0.1, 0.1, heads))
+    return replace(problem, allowance=problem.parts @ safest(problem) + rng.choice([0, 0.02, 0.3, math.inf]))
+
+
+def test_ties_and_limits_without_slack_still_give_the_best_plan():
+    for seed in range(150):
+        problem = degenerate_problem(seed)
+        solved, least = solve(problem), min(map(problem.cost, allowed_plans(problem)))
+        assert (problem.allows(solved.local), solved.gap) == (True, 0), seed
+        assert problem.cost(solved.local) == pytest.approx(least, rel=1e-8, abs=1e-10 * problem.costs.max()), seed
+
+
+@pytest.mark.parametrize("ticks", [0, 2])
+def test_a_time_limit_leaves_an_allowed_plan_and_admits_its_gap(monkeypatch, ticks):
+    problem = hard_problem(1, heads=24, count=12)
+    least = problem.cost(solve(problem).local)
+    monkeypatch.setattr(solver, "_PARTIAL_PLANS", 1)
+    monkeypatch.setattr(solver, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
+    solved = solve(problem, time_limit=ticks)
+    assert (solved.timed_out, problem.allows(solved.local), solved.gap is None) == (True, True, ticks == 0)
+    cost = problem.cost(solved.local)
+    assert cost == problem.cost(solved.start)
+    assert ticks == 0 or cost - solved.gap * abs(cost) < least
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_shortlists_still_end_where_no_exchange_improves_the_plan(monkeypatch, seed):
+    for name, value in {"_SHORTLIST_ABOVE": 0, "_SHORTLIST": 4, "_BLOCK": 64}.items():
+        monkeypatch.setattr(solver, name, value)
+    problem = hard_problem(seed, heads=45, count=20)
+    local = greedy_plan(problem)[0]
+    neighbours = [local ^ np.isin(np.arange(45), pair) for pair in combinations(range(45), 2)]
+    assert problem.allows(local)
+    assert problem.cost(local) == pytest.approx(local @ problem.costs @ local / 2)
+    assert problem.cost(local) <= min(problem.cost(plan) for plan in neighbours if problem.allows(plan))
+
+
+def test_a_large_problem_is_solved_without_a_copy_of_its_costs():
+    rng = np.random.default_rng(0)
+    effects = rng.normal(size=(2048, 256)) * rng.lognormal(size=(2048, 1))
+    problem = replace(plain(effects @ effects.T, 1536), parts=rng.exponential(size=2048) / 2048, allowance=0.6)
+    tracemalloc.start()
+    solved = solve(problem, pool_size=8)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (problem.allows(solved.local), peak < problem.costs.nbytes / 3) == (True, True)
 
 
 def test_heads_whose_errors_cancel_beat_heads_that_are_cheaper_alone():
