@@ -84,7 +84,7 @@ def _act(entry: Entry, before_work: Callable[[], None], keywords: dict[str, Any]
         raise SystemExit(FAILED)
 
 
-def _dispatch(args: Sequence[str] | None, before_work: Callable[[], None]) -> int:
+def _dispatch(args: Sequence[str], before_work: Callable[[], None]) -> int:
     # Imported here, so that Ctrl-C during these imports is handled like any other.
     import typer
 
@@ -109,7 +109,8 @@ def _dispatch(args: Sequence[str] | None, before_work: Callable[[], None]) -> in
 
     for words, entry in COMMANDS.items():
         group, _, name = words.rpartition(" ")
-        function = with_flags(entry.flags, partial(_act, entry, before_work))
+        flags = entry.flags if name in args else []  # the others are only listed
+        function = with_flags(flags, partial(_act, entry, before_work))
         apps[group].command(name, cls=Command, help=entry.run.__doc__)(function)
     for name in GROUPS:
         apps[""].add_typer(apps[name], name=name)
@@ -126,7 +127,7 @@ def run(args: Sequence[str] | None = None, before_work: Callable[[], None] = lam
     """Run a command line, and return its exit status. `before_work` is called once the flags are accepted."""
     try:
         with printable_warnings_and_logs():
-            return _dispatch(args, before_work)
+            return _dispatch(sys.argv[1:] if args is None else args, before_work)
     except (KeyboardInterrupt, Exception) as error:
         if any(isinstance(cause, KeyboardInterrupt) for cause in _causes(error)):
             message, status = _INTERRUPTED, INTERRUPTED

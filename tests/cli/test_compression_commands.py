@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_confirm_commands import report_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import strata
@@ -18,6 +17,7 @@ from strata.eval.report import read_report
 from strata.eval.sparse_v import TAUS
 from strata.eval.speed import memory
 
+from helpers.commands import load, report_of, small_samples  # noqa: F401
 from helpers.recalling import documents
 from helpers.sources import texts
 from helpers.tiny import assert_same, random_ids, tiny_model
@@ -35,14 +35,8 @@ def compressed(source, data, tmp_path_factory):
     return out
 
 
-@pytest.fixture(autouse=True)
-def _few_rounds(monkeypatch):
-    monkeypatch.setattr(sparse_v, "ROUNDS", 3)
-    monkeypatch.setattr(memory, "BANDWIDTH_BYTES", 2**16)
-
-
 def stored(folder, name):
-    return json.loads((Path(folder) / name).read_text())
+    return load(Path(folder) / name)
 
 
 def test_localize_writes_the_settings_everywhere_and_confirms_them(compressed, localized):
@@ -197,6 +191,13 @@ def test_the_sweep_scores_through_the_lossy_path(command, source, fresh):
     assert read_report(Path("out")).sparse_v[-1].decode[0].prefix == 16
     assert f"| 0.1 | {sweep[-1]['skipped']:.2%} |" in Path("out/summary.md").read_text()
     assert Path("out/sparse_v_by_threshold.png").exists()
+
+
+def test_a_batch_that_could_not_be_timed_is_refused_before_the_sweep(source, fresh, passes, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**28)
+    with pytest.raises(StrataError, match=r"a batch of 4096 needs 0\.6 GiB"):
+        strata.evaluate_sparse_v(source, data=fresh, batch=4096)
+    assert not passes
 
 
 def test_the_sweep_counts_after_stored_scores_and_resumes_without_a_pass(compressed, fresh, passes):

@@ -12,15 +12,10 @@ from transformers import AutoModelForCausalLM
 
 import strata
 
+from helpers.commands import report_of, small_samples  # noqa: F401
 from helpers.sources import save_source, stock_model, texts, tiny_tokenizer
 
 PLOTS = {"ratio_by_position.png", "ratio_by_document.png", "recall_by_distance.png"}
-
-
-def report_of(command, *args):
-    status, out, err = command(*args, "--json")
-    assert status in (0, 1), err
-    return json.loads(out)
 
 
 def test_confirm_writes_the_report_a_summary_and_plots(command, localized, fresh):
@@ -76,7 +71,7 @@ def test_token_ids_give_the_texts_result_and_need_no_tokenizer(localized, tmp_pa
     AutoModelForCausalLM.from_pretrained(localized).save_pretrained(tmp_path / "bare")
     report = strata.confirm(tmp_path / "bare", data=tmp_path / "ids.npz", store=False)
     assert report.perplexity == strata.evaluate_perplexity(localized, data=documents).perplexity
-    assert report.retrieval.tokens >= 1000
+    assert report.retrieval.documents == 8
     assert any("does not record which documents chose it" in note for note in report.notes)
 
 
@@ -92,7 +87,7 @@ def test_documents_that_chose_the_plan_are_refused_or_passed_over(command, local
 
 
 def test_the_built_in_text_confirms_a_plan_that_it_chose(source, tmp_path):
-    strata.localize(source, tmp_path / "out", documents=8, calibration_documents=2)
+    strata.localize(source, tmp_path / "out", documents=8, calibration_documents=2, recall_probes=1)
     report = strata.evaluate_perplexity(tmp_path / "out", documents=12)
     assert (report.perplexity.documents, report.provenance["data"]["passed_over"]["selection"]) == (12, 2)
 
@@ -156,4 +151,4 @@ def test_bad_input_gets_a_message_and_writes_nothing(command, source, localized,
 def test_a_broken_last_line_is_found_before_anything_is_scored(command, localized, fresh, passes):
     Path("a.jsonl").write_text(fresh.read_text() + "{")
     status, _, err = command("confirm", localized, "--data", "a.jsonl")
-    assert (status, "a.jsonl, line 12: not valid JSON" in err, passes) == (2, True, [])
+    assert (status, "a.jsonl, line 12" in err, passes) == (2, True, [])

@@ -1,5 +1,6 @@
 """A full disk or a kill leaves no half-written folder."""
 
+import os
 import resource
 import signal
 import subprocess
@@ -53,3 +54,19 @@ def test_a_killed_import_leaves_no_folder_and_the_next_job_clears_up(releases, t
     assert not (tmp_path / "out").exists()
     strata.convert_model(releases["fused"], tmp_path / "out")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "out"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_real_signal_gets_one_message_and_no_folder(source, tmp_path, stop):
+    os.mkfifo(tmp_path / "slow.jsonl")
+    # A shell ignores SIGINT for background jobs, and their children inherit that.
+    script = "import signal; signal.signal(2, signal.default_int_handler); from strata.cli.main import main; main()"
+    arguments = [sys.executable, "-c", script, "localize", source, "--out", "out", "--data", "slow.jsonl"]
+    with (
+        subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process,
+        (tmp_path / "slow.jsonl").open("w"),  # returns once the command has begun to read
+    ):
+        process.send_signal(stop)
+        _, err = process.communicate(timeout=60)
+    assert (process.returncode, err.strip()) == (130, "Interrupted. No partial output was left.")
+    assert os.listdir(tmp_path) == ["slow.jsonl"]

@@ -1,5 +1,7 @@
-"""`import strata` is light, and registers the Auto classes in whichever order things are imported."""
+"""Strata in a fresh process: what it loads, what it can do without, and that any order of imports registers it."""
 
+import json
+import os
 import subprocess
 import sys
 
@@ -50,3 +52,17 @@ def test_the_auto_classes_are_registered_in_any_order_of_imports(imports, tmp_pa
     tiny_model().save_pretrained(tmp_path)
     homes = ["configuration_strata", "modeling_strata", "modeling_strata", "tokenization_strata"]
     assert python(imports + LOADS, tmp_path).split() == [f"strata.{home}" for home in homes]
+
+
+def test_a_profile_needs_neither_datasets_nor_evaluate(source):
+    script = "sys.modules.update(datasets=None, evaluate=None); from strata.cli.main import main; main()"
+    flags = "--prefix 40 --batch 2 --new-tokens 3 --repeats 1 --device cpu --json"
+    assert json.loads(python(script, "profile", source, *flags.split()))["cells"][-1]["variant"] == "Q25"
+
+
+def test_a_model_that_the_hub_does_not_have_gets_one_message(tmp_path):
+    arguments = [sys.executable, "-c", "from strata.cli.main import main; main()", "convert", "no/model", "--out", "x"]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr.count("\n"), os.listdir(tmp_path)) == (2, "", 1, [])
+    assert "no/model is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set" in result.stderr

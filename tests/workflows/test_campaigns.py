@@ -1,6 +1,5 @@
 """The search behind --max-ratio, and replications."""
 
-import json
 import os
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,13 +16,10 @@ from strata.eval.statistics import compare_perplexity
 from strata.selection.audit import read_audit
 from strata.selection.search import forecast, largest_passing
 
+from helpers.commands import load, small_samples  # noqa: F401
 from helpers.recalling import COPYING, documents
 
 TEXT = {"data": documents(8, seed=1), "calibration_data": documents(30, seed=2), "calibration_documents": 2}
-
-
-def load(path):
-    return json.loads(path.read_text())
 
 
 @pytest.mark.parametrize("edge", range(2, 12))

@@ -16,6 +16,7 @@ from strata.convert.release.names import KeyMap
 from strata.eval.release import Record, check_release
 from strata.workflows.references import ReleaseReference
 
+from helpers.commands import small_samples  # noqa: F401
 from helpers.plain_decoder import fused_logits
 from helpers.releases import BUNDLE, DENSE, EXPORT, MODES, WEIGHTS, WINDOW, G, write
 
@@ -77,7 +78,7 @@ def test_one_spoiled_checkpoint_fails_too(release, tmp_path, spoiled):
 
 def test_recall_is_checked_when_asked_for(imported, releases):
     report = strata.confirm(imported, release=releases["split"], retrieval_documents=8)
-    assert report.retrieval.tokens >= 1000
+    assert report.retrieval.documents == 8
 
 
 def test_the_frozen_figures_judge_only_the_run_that_they_come_from(published, imported, releases):

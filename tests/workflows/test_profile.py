@@ -1,8 +1,6 @@
 """`strata profile`. Nothing here depends on how long anything takes: where speeds matter, the clock is a stand-in."""
 
 import json
-import subprocess
-import sys
 import threading
 from itertools import count
 
@@ -18,6 +16,7 @@ from strata.kernels import decoder
 from strata.workflows.options import ProfileOptions
 from strata.workflows.profile import choose_grid
 
+from helpers.commands import small_samples  # noqa: F401
 from helpers.sources import stock_model
 from helpers.tiny import assert_same, random_ids, tiny_config, tiny_model
 
@@ -27,17 +26,32 @@ FLAGS = ["--prefix", 40, "--batch", 2, "--new-tokens", 3, "--repeats", 1, "--dev
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(autouse=True)
-def _quick_memory(monkeypatch):
-    monkeypatch.setattr(memory, "BANDWIDTH_BYTES", 2**16)
-    monkeypatch.setattr(memory.gc, "collect", lambda: 0)
-
-
 def test_the_default_grid_is_the_releases_and_shrinks_with_the_model():
     release, gpt2 = strata.StrataConfig(), strata.StrataConfig(max_position_embeddings=1024)
     assert choose_grid(release, ProfileOptions("m")) == Grid([2048, 4096, 8160], [1, 4, 8, 16], 32, 3)
     assert choose_grid(release, ProfileOptions("m", quick=True)) == Grid([2048], [1, 4], 8, 2)
     assert choose_grid(gpt2, ProfileOptions("m", batch=[8, 2, 8])) == Grid([256, 512, 992], [2, 8], 32, 3)
+
+
+def test_a_model_with_yarn_is_timed_as_far_as_its_factor_allows():
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+    config = tiny_config(position_embedding="rotary", max_position_embeddings=128, rope_parameters=rope)
+    assert choose_grid(config, ProfileOptions("m", prefix=480)).prefixes == [480]
+    with pytest.raises(StrataError, match="past the model's 512 positions"):
+        choose_grid(config, ProfileOptions("m", prefix=481))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"prefix": 2**20, "batch": 4096},
+        {"prefix": range(1, 65), "batch": range(1, 65), "repeats": 100},
+        {"prefix": 8, "new_tokens": 65_536, "repeats": 1000},
+    ],
+)
+def test_a_grid_past_all_use_is_refused(given):
+    with pytest.raises(StrataError, match="must come to at most"):
+        choose_grid(strata.StrataConfig(max_position_embeddings=2**21), ProfileOptions("m", **given))
 
 
 def test_a_finished_folder_is_profiled_under_its_own_plan(command, localized, tmp_path):
@@ -121,11 +135,11 @@ def test_a_bare_config_gets_random_weights(command, tmp_path):
 
 def test_a_folder_without_weights_is_a_bare_config_and_plans_keep_apart(tmp_path):
     stock_model("gpt2").config.save_pretrained(tmp_path / "shape")
-    for name in ("dense.json", r"_$\nosuch$.json"):
+    for name in ("dense.json", "_$\\nosuch$\x1b.json"):
         (tmp_path / name).write_text(json.dumps([["LOCAL"] * 4] * 3))
     plans = sorted(tmp_path.glob("*.json"))
     result = strata.profile(tmp_path / "shape", tmp_path / "out", plan=plans, **SMALL)
-    assert list(result.variants) == [*NAMES, r"_$\nosuch$", "dense (2)"]
+    assert list(result.variants) == [*NAMES, r"_$\nosuch$\x1b", "dense (2)"]
     assert result.provenance["random_weights"] is True
 
 
@@ -218,9 +232,3 @@ def test_a_bad_config_is_named(command, tmp_path, text, message):
         (tmp_path / "shape.json").write_text(text)
     status, _, err = command("profile", "shape.json", "--out", "speed")
     assert (status, message in err, (tmp_path / "speed").exists()) == (2, True, False)
-
-
-def test_it_runs_without_datasets_and_evaluate(source, tmp_path):
-    script = "import sys; sys.modules.update(datasets=None, evaluate=None); from strata.cli.main import main; main()"
-    command = [sys.executable, "-c", script, "profile", source, *map(str, FLAGS), "--json"]
-    assert len(json.loads(subprocess.check_output(command, cwd=tmp_path))["cells"]) == 4

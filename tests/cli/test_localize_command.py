@@ -1,13 +1,10 @@
-"""The commands from the outside: output, exit status, and what is left on disk."""
+"""`strata localize` and `strata convert` from the outside: output, exit status, and what is left on disk."""
 
 import errno
 import hashlib
 import json
 import os
 import shutil
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,12 +14,11 @@ from safetensors.torch import load_file
 import strata
 from strata.workflows import reporting
 
+from helpers.commands import load, small_samples  # noqa: F401
 from helpers.sources import save_source, stock_model, texts
 from helpers.tiny import assert_same
 
-
-def load(path):
-    return json.loads(Path(path).read_text())
+FEW = ["--calibration-documents", 2, "--recall-probes", 1]
 
 
 def test_a_finished_folder_is_whole_and_its_parts_agree(localized):
@@ -42,7 +38,7 @@ def test_a_finished_folder_is_whole_and_its_parts_agree(localized):
 
 
 def test_localize_prints_the_saving_the_interval_recall_and_the_verdict(command, source):
-    status, out, _ = command("localize", source, "--out", "new/deep", "--documents", 8, "--margin", 2)
+    status, out, _ = command("localize", source, "--out", "new/deep", "--documents", 8, "--margin", 2, *FEW)
     ppl = load("new/deep/report.json")["perplexity"]
     assert status == 0
     assert f"ratio {ppl['ratio']:.5f}, 95% interval {ppl['interval'][0]:.5f} to {ppl['interval'][1]:.5f}" in out
@@ -50,6 +46,7 @@ def test_localize_prints_the_saving_the_interval_recall_and_the_verdict(command,
         assert words in out
 
 
+@pytest.mark.full_samples
 def test_json_is_the_stored_report_and_the_seed_repeats_it(command, source, data, localized):
     options = ["--fraction", 0.5, "--documents", 10, "--calibration-documents", 4, "--margin", 2]
     status, out, _ = command("localize", source, "--out", "out", "--data", data, *options, "--json")
@@ -58,7 +55,7 @@ def test_json_is_the_stored_report_and_the_seed_repeats_it(command, source, data
 
 
 def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, source, data):
-    status, out, _ = command("localize", source, "--out", "out", "--data", data, "--fraction", 1, "--margin", 1)
+    status, out, _ = command("localize", source, "--out", "out", "--data", data, "--fraction", 1, "--margin", 1, *FEW)
     assert status == 1
     for words in ("FAILED", "--fraction 0.5", "--window 32", "of the 32 documents asked for"):
         assert words in out
@@ -68,14 +65,16 @@ def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, sour
 
 
 def test_a_large_plan_that_fails_is_pointed_to_refinement(command, source, data):
-    status, out, _ = command("localize", source, "--out", "out", "--data", data, "--fraction", 0.8, "--margin", 1)
+    status, out, _ = command("localize", source, "--out", "out", "--data", data, "--fraction", 0.8, "--margin", 1, *FEW)
     assert status == 1
     assert "--refine-documents 64" in " ".join(out.split())
 
 
 def test_half_precision_weights_are_measured_wide_and_stored_unchanged(data, tmp_path):
     source = save_source(tmp_path / "source", stock_model().bfloat16())
-    report = strata.localize(source, tmp_path / "out", data=iter(texts(9, seed=1)), calibration_data=data, device="cpu")
+    report = strata.localize(
+        source, tmp_path / "out", data=iter(texts(9, seed=1)), calibration_data=data, device="cpu", recall_probes=1
+    )
     assert (report.provenance["dtype"], report.kv.dtype) == ("float32", "bfloat16")
     assert_same(load_file(tmp_path / "out" / "model.safetensors"), load_file(source / "model.safetensors"), 0)
     assert strata.StrataForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
@@ -188,27 +187,3 @@ def test_a_stop_while_writing_keeps_the_old_folder(command, source, monkeypatch,
     result, out, err = command("convert", source, "--out", "out", "--overwrite")
     assert (result, out, os.listdir(), os.listdir("out")) == (status, "", ["out"], ["mine.txt"])
     assert message in err.splitlines()[-1]
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_real_signal_gets_one_message_and_no_folder(source, tmp_path, stop):
-    os.mkfifo(tmp_path / "slow.jsonl")
-    # A shell ignores SIGINT for background jobs, and their children inherit that.
-    script = "import signal; signal.signal(2, signal.default_int_handler); from strata.cli.main import main; main()"
-    arguments = [sys.executable, "-c", script, "localize", source, "--out", "out", "--data", "slow.jsonl"]
-    with (
-        subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process,
-        (tmp_path / "slow.jsonl").open("w"),  # returns once the command has begun to read
-    ):
-        process.send_signal(stop)
-        _, err = process.communicate(timeout=60)
-    assert (process.returncode, err.strip()) == (130, "Interrupted. No partial output was left.")
-    assert os.listdir(tmp_path) == ["slow.jsonl"]
-
-
-def test_a_model_that_the_hub_does_not_have_gets_one_message(tmp_path):
-    arguments = [sys.executable, "-c", "from strata.cli.main import main; main()", "convert", "no/model", "--out", "x"]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    result = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert (result.returncode, result.stdout, result.stderr.count("\n"), os.listdir(tmp_path)) == (2, "", 1, [])
-    assert "no/model is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set" in result.stderr

@@ -1,0 +1,29 @@
+"""For tests of whole jobs."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from strata.eval import recall, sparse_v
+from strata.eval.speed import memory
+
+
+def load(path):
+    return json.loads(Path(path).read_text())
+
+
+def report_of(command, *args):
+    status, out, err = command(*args, "--json")
+    assert status in (0, 1), err
+    return json.loads(out)
+
+
+@pytest.fixture(autouse=True)
+def small_samples(request, monkeypatch):
+    """On tiny models, most of a job's time goes into recall probes and timing. Import this to take fewer of them."""
+    if not request.node.get_closest_marker("full_samples"):
+        monkeypatch.setattr(recall, "MIN_TOKENS", 50)
+    monkeypatch.setattr(sparse_v, "ROUNDS", 3)
+    monkeypatch.setattr(memory, "BANDWIDTH_BYTES", 2**16)
+    monkeypatch.setattr(memory.gc, "collect", lambda: 0)
