@@ -33,7 +33,7 @@ def read_tekken(path: Path) -> PreTrainedTokenizerFast:
     """Mistral's own format as a `tokenizers` form, which needs no mistral-common to be loaded again."""
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
-    tokenizer = convert_tekken_tokenizer(str(path))
+    tokenizer: Any = convert_tekken_tokenizer(str(path))
     tokenizer.add_bos_token = True  # as mistral-common does, and the conversion does not
     return tokenizer
 

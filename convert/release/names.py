@@ -145,6 +145,8 @@ def readings(name: str) -> list[Reading]:
     ]
 
 
+# A key map: a user's own rows for that table, and settings that the release does not state
+
 KEY_MAP_FORMAT = "strata-key-map"
 KEY_MAP_VERSION = 1
 _OPTIONS = ("to", "heads", "interleaved", "transposed")

@@ -21,7 +21,7 @@ configs:
   - {split: test, path: de/test.parquet}
 ---
 """
-TEST = texts(20, seed=7)
+TEST = texts(120, seed=7)  # its first file has more than the records on which the column is judged
 
 
 def parquet(documents):
@@ -36,8 +36,8 @@ def ask(hub, localized):
         {
             "README.md": CARD,
             "kk/train.parquet": parquet(texts(14)),
-            "kk/test-0.parquet": parquet(TEST[:10]),
-            "kk/test-1.parquet": parquet(TEST[10:]),
+            "kk/test-0.parquet": parquet(TEST[:110]),
+            "kk/test-1.parquet": parquet(TEST[110:]),
             "de/test.parquet": parquet(texts(9, seed=8)),
         }
     )
@@ -64,7 +64,8 @@ def test_a_sole_split_needs_no_name(ask):
 
 def test_localize_calibrates_on_another_split(ask, hub):
     _, report, err, _ = ask(
-        "localize team/q50 --out out --data team/texts --data-config kk --split test --calibration-split train"
+        "localize team/q50 --out out --data team/texts --data-config kk --split test --calibration-split train "
+        "--documents 20"
     )
     assert report["provenance"]["data"]["calibration"]["name"] == "team/texts (kk, train)", err
     assert report["perplexity"]["documents"] == 20
