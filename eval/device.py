@@ -33,8 +33,18 @@ def parse_device(device: str | torch.device | None) -> torch.device:
     return torch.device(device)
 
 
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def place(model: torch.nn.Module, device: torch.device, chosen_dtype: torch.dtype | None) -> None:
     """Most CPUs are many times slower in half precision, so there it is widened, unless the user chose it."""
+    if next(model.parameters()).dtype == torch.float64 and not _has_float64(device):
+        raise StrataError(f"The model is in float64, which {device.type} lacks. Pass --dtype float32, or --device cpu.")
     model.to(device)
     if chosen_dtype is None and device.type == "cpu" and next(model.parameters()).dtype.itemsize < 4:
         model.to(torch.float32)

@@ -227,10 +227,11 @@ class Replay:
     def lost(self, point: float) -> np.ndarray:
         """What each head takes from the smoothed count of hits, where every gate stands at `point`."""
         config = self.model.config
-        gates = torch.full((config.num_hidden_layers, config.kv_heads), point, dtype=torch.float64, requires_grad=True)
+        # In the model's dtype, since their gradient comes from its device, and MPS has no float64.
+        gates = torch.full((config.num_hidden_layers, config.kv_heads), point, dtype=self.model.dtype)
         with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(self.margins(gates).sigmoid().sum(), gates)
-        return -gradient.flatten().numpy()
+            (gradient,) = torch.autograd.grad(self.margins(gates.requires_grad_()).sigmoid().sum(), gates)
+        return -gradient.flatten().double().numpy()
 
 
 def audit_recall(

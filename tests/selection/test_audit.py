@@ -17,6 +17,7 @@ from strata.selection.estimate import Replay, audit_recall
 from strata.selection.solve import joint_cost, to_head_modes
 
 from helpers.recalling import CONTEXT, COPYING, VOCAB, documents, recalling_model
+from helpers.stand_in_device import stand_in_device
 from helpers.tiny import ALL_LOCAL, MIXED, assert_same, masked_attention, random_ids, tiny_model, windows
 
 
@@ -138,6 +139,14 @@ def test_a_replay_equals_a_whole_pass_in_which_only_the_repeats_are_gated(positi
     logits = [model(probe.tokens[None]).logits[0, scored - 1] for _ in range(2)][1]
     right, (best, second) = logits.gather(1, probe.tokens[scored, None])[:, 0], logits.topk(2).values.T
     assert_same(found, right - torch.where(right == best, second, best))
+
+
+def test_the_parts_in_recall_need_no_float64_on_the_models_device():
+    model = tiny_model(torch.float32)
+    probe = ProbeGrid(64, 6, 2).plant(random_ids(64), np.arange(97), np.random.default_rng(0))
+    expected = Replay(dense(model), probe).lost(0.3)
+    with stand_in_device() as device:
+        np.testing.assert_allclose(Replay(dense(model.to(device)), probe).lost(0.3), expected, rtol=1e-3, atol=1e-6)
 
 
 def test_recall_is_credited_to_the_head_that_copies_though_text_never_needs_it():

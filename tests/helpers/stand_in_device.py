@@ -1,0 +1,96 @@
+"""A second device that computes on the CPU and, like Apple's MPS, has no float64.
+
+Its tensors also refuse to mix with the CPU's or to become numpy arrays, as those of any accelerator do.
+"""
+
+from contextlib import contextmanager
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DEVICE = torch.device("lazy", 0)  # a kind that every build of torch knows, and that nothing else here uses
+aten = torch.ops.aten
+# MPS converts on the CPU before it uploads, so only these may read a float64 tensor.
+_COPIES = {aten._to_copy.default, aten.copy_.default}
+_INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, held):
+        if held.dtype == torch.float64:
+            raise TypeError("This device has no float64.")
+        layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=DEVICE, **layout)
+        tensor.held = held
+        return tensor
+
+    def __repr__(self):
+        return f"OnDevice({self.held})"
+
+    def __deepcopy__(self, memo):
+        copy = self.detach().clone()
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
+    def tolist(self):
+        return self.held.tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return _run(func, args, kwargs or {})
+
+
+def _is_ours(device):
+    return isinstance(device, str | torch.device) and torch.device(device).type == DEVICE.type
+
+
+def _run(func, args, kwargs):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    ours = {id(tensor.held): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
+    if not ours and not _is_ours(kwargs.get("device")):
+        return func(*args, **kwargs)
+    others = [tensor for tensor in tensors if not isinstance(tensor, OnDevice) and tensor.ndim]
+    if others and func not in _COPIES and not (func in _INDEXING and isinstance(args[0], OnDevice)):
+        raise RuntimeError(f"{func} got tensors on two devices.")
+    leaves = kwargs.get("device") is not None and not _is_ours(kwargs["device"])
+    own_args, own_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
+    result = func(*own_args, **own_kwargs | ({"device": "cpu"} if _is_ours(kwargs.get("device")) else {}))
+    if leaves or (func is aten.copy_.default and not isinstance(args[0], OnDevice)):
+        if func in _COPIES and result.dtype == torch.float64:
+            raise TypeError("This device has no float64, and converts before it downloads.")
+        return result
+    if func._schema.is_mutable:
+        return tree_map_only(torch.Tensor, lambda held: ours[id(held)] if id(held) in ours else OnDevice(held), result)
+    return tree_map_only(torch.Tensor, OnDevice, result)
+
+
+class _Dispatching(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return _run(func, args, kwargs or {})
+
+
+class _Constructing(TorchFunctionMode):
+    """Tensors that are made from Python's data reach no dispatcher."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func in (torch.tensor, torch.as_tensor) and _is_ours(kwargs.get("device")):
+            return func(*args, **kwargs | {"device": "cpu"}).to(DEVICE)
+        if func is torch.Tensor.new_tensor and isinstance(args[0], OnDevice):
+            return args[0].held.new_tensor(*args[1:], **kwargs).to(DEVICE)
+        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[0], OnDevice):
+            own, index, *values = args
+            parts = index if isinstance(index, tuple) else (index,)
+            index = tuple(torch.tensor(part, dtype=torch.long) if isinstance(part, list) else part for part in parts)
+            args = (own, index, *(v if torch.is_tensor(v) else torch.tensor(v, dtype=own.dtype) for v in values))
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def stand_in_device():
+    """Within this block, tensors and models can be moved to the device that it gives."""
+    with _Constructing(), _Dispatching(), torch.autograd.set_multithreading_enabled(False):
+        yield DEVICE
