@@ -30,7 +30,7 @@ def shipped_files():
 
 
 def test_imports_point_one_way():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"tests"} == set(LEVELS)
+    assert {path.parent.name for path in ROOT.glob("[a-z]*/*.py")} - {"benchmarks", "tests"} == set(LEVELS)
     for rank, level in enumerate(LEVELS):
         for path in (ROOT / level).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("strata.")}
