@@ -73,8 +73,6 @@ class Protocol:
         most = math.comb(pool, 3)
         if triples is not None and triples > most:
             raise StrataError(f"--triples {triples} is more than the {most} that a pool of {pool} heads has.")
-        if around is not None and not 0 <= around <= 1:
-            raise StrataError(f"--pool-around must lie between 0 and 1, like --fraction; got {around}.")
         return cls(heads, pool, min(RELEASE_TRIPLES, most) if triples is None else triples, around or 0.0)
 
     @property

@@ -23,8 +23,6 @@ Heads = str | Sequence[str | Sequence[int]] | None
 
 def local_head_count(fraction: float, heads: int) -> int:
     """The nearest whole number of heads, with halves rounded up."""
-    if not 0 <= fraction <= 1:
-        raise StrataError(f"--fraction must lie between 0 and 1, as in 0.25 for a quarter; got {fraction}.")
     count = math.floor(fraction * heads + 0.5)
     if not count:
         raise StrataError(
@@ -35,8 +33,6 @@ def local_head_count(fraction: float, heads: int) -> int:
 
 def _count_to_save(share: float, shape: Shape) -> int:
     """The fewest heads that free `share` of the KV bytes."""
-    if not 0 < share < 1:
-        raise StrataError(f"--kv-saved must lie between 0 and 1, as in 0.5 for half of the bytes; got {share}.")
     count = max(math.ceil(share / shape.kv_saved(1) - 1e-9), 1)
     if count > shape.heads:
         raise StrataError(
