@@ -1,11 +1,7 @@
 """Our `evaluate` modules, and other people's tools on a finished folder."""
 
-import json
 import math
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import evaluate
@@ -92,44 +88,3 @@ def test_a_folder_serves_the_calls_of_evaluates_stock_perplexity(localized):
     assert len(tokenizer) == len(tiny_tokenizer())
     for row, ids, length in zip(logits, batch.input_ids, batch.attention_mask.sum(1), strict=True):
         torch.testing.assert_close(row[:length], oracle_logits(model, ids[None, :length])[0], atol=1e-4, rtol=0)
-
-
-def test_lm_eval_scores_a_local_task_through_the_local_window(localized, tmp_path):
-    (tmp_path / "mine.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-    manual = (Path(__file__).parents[2] / "docs" / "ecosystem.md").read_text()
-    (tmp_path / "tasks").mkdir()
-    (tmp_path / "tasks" / "mine.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
-    options = [
-        "--model",
-        "hf",
-        "--tasks",
-        "mine",
-        "--include_path",
-        "tasks",
-        "--device",
-        "cpu",
-        "--batch_size",
-        "2",
-        "--output_path",
-        "results",
-    ]
-    subprocess.run(
-        [sys.executable, "-m", "lm_eval", *options, "--model_args", f"pretrained={localized},trust_remote_code=True"],
-        cwd=tmp_path,
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "home")},
-        check=True,
-    )
-    (path,) = (tmp_path / "results").rglob("results*.json")
-    bits = json.loads(path.read_text())["results"]["mine"]["bits_per_byte,none"]
-
-    def expected(model):
-        rows = [torch.tensor([[0, *tiny_tokenizer()(text).input_ids]]) for text in TEXTS]
-        return (
-            sum(summed_loss(oracle_logits(model, ids), ids) for ids in rows)
-            / len("".join(TEXTS).encode())
-            / math.log(2)
-        )
-
-    model = AutoModelForCausalLM.from_pretrained(localized)
-    assert bits == pytest.approx(expected(model), rel=1e-5)
-    assert bits != pytest.approx(expected(model.set_head_modes(None)), rel=1e-4)

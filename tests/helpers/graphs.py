@@ -1,5 +1,6 @@
 """Graphs for tiny models, the oracle that the adapter is held against, and a tiny model that can learn cases."""
 
+import json
 import random
 
 import torch
@@ -140,3 +141,15 @@ def treebank(count, seed=0, propbank=True):
             lines.append("\t".join(map(str, cells + ([f"{word}.01" if is_verb else "_", role] if propbank else []))))
         blocks.append("\n".join(lines) + "\n\n")
     return "".join(blocks)
+
+
+# Keywords of `train_graph` for a short run.
+SMALL = {"training_examples": 100, "semantic_examples": 30, "documents": 8, "margin": 2}
+
+
+def save_training_inputs(folder):
+    """`stock`, a model that can learn cases, and `train.jsonl` and `confirm.jsonl`."""
+    save_case_source(folder / "stock")
+    for seed, name in enumerate(("train", "confirm")):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in prose(12, seed)))
+    return folder

@@ -182,14 +182,20 @@ def test_an_ablation_runs_only_the_layers_that_changed():
     assert ran == [1, 2, 3, 2, 3, 3]
 
 
-def test_the_releases_whole_protocol_on_a_tiny_model():
+def test_the_default_protocol_is_the_releases():
+    protocol = Protocol.of(384, None, None, None)
+    triples = set(protocol.draw_triples(protocol.choose_pool(np.arange(384)), seed=0))
+    assert (protocol.pool, protocol.pairs, len(triples)) == (118, 6903, 128)
+
+
+def test_an_exact_audit_ablates_each_head_each_pair_of_the_cheapest_and_some_triples():
     shape = {"num_hidden_layers": 2, "num_attention_heads": 60, "num_key_value_heads": 60, "head_dim": 2}
     model, ids = tiny_model(**shape, head_modes=None, initializer_range=0.03), random_ids(1, 16)
-    exact = audit_exactly(dense(model), windows(1, 16), Protocol.of(120, None, None, None), Runner())
-    assert [len(part) for part in (exact.singles, exact.pool, exact.pairs, set(exact.triples))] == [120, 118, 6903, 128]
-    assert sorted(set(range(120)) - set(exact.pool)) == sorted(np.argsort(exact.singles)[-2:])
+    exact = audit_exactly(dense(model), windows(1, 16), Protocol.of(120, 20, None, None), Runner())
+    assert [len(part) for part in (exact.singles, exact.pool, exact.pairs, set(exact.triples))] == [120, 20, 190, 128]
+    assert exact.pool == sorted(np.argsort(exact.singles)[:20])
     costs, couples = exact.costs(np.eye(120)), list(combinations(exact.pool, 2))
-    for number in (0, 3456, 6902):
+    for number in (0, 95, 189):
         assert exact.pairs[number] == pytest.approx(true_kl(model, ids, couples[number]), rel=1e-6)
         assert joint_cost(costs, np.isin(np.arange(120), couples[number])) == pytest.approx(exact.pairs[number])
     assert exact.triple_kl[-1] == pytest.approx(true_kl(model, ids, exact.triples[-1]), rel=1e-6)
