@@ -120,7 +120,12 @@ def find_on_hub(repo: str, commit: str, name: str) -> Path | None:
     if constants.HF_HUB_OFFLINE:
         raise NotCachedError.of(repo, name)
     with using_hub(repo, commit), suppress(errors.RemoteEntryNotFoundError):
-        return Path(hf_hub_download(repo, name, revision=commit))
+        try:
+            return Path(hf_hub_download(repo, name, revision=commit))
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's 404 may lack the Hub's error code, and the client then takes it for an outage.
+            if not (isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404):
+                raise
     return None
 
 
