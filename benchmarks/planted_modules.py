@@ -12,7 +12,7 @@ import typer
 from strata.functional_modules.cluster import Settings, compare_partitions, find_partition
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from planted import grams_of, planted_atoms, with_near_duplicates  # type: ignore[import-not-found]
+from helpers.planted import grams_of, planted_atoms, with_near_duplicates  # type: ignore[import-not-found]
 
 SIZES = (24, 16, 12, 8)
 # The modules' sizes, the atoms in none, the signal over the noise, and the near-duplicates.

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from strata.configuration_strata import Compression, HeadLayout, StrataConfig
 from strata.convert.plan import COMPRESSION_KEYS, Plan, weights_sha256
@@ -26,6 +26,14 @@ _PROBE = 16
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
 _INCIDENTAL |= {"graph_state_size", "graph_gate_size"}  # the weights' hash covers them, if there is an adapter
 _PLAN = {"head_modes", "local_window", "sink_tokens", *COMPRESSION_KEYS}
+# The fields that every key has held. A newer one enters a key only away from its default, so stored scores stay valid.
+_FIRST_FIELDS = {field.name for field in fields(PreTrainedConfig)} | {
+    *("graph_programs", "strata_format", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings", "position_embedding"),
+    *("rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qkv_bias", "output_bias", "mlp_bias"),
+    *("qk_norm", "tie_word_embeddings", "attention_dropout", "embedding_dropout", "residual_dropout"),
+    *("initializer_range", "pad_token_id", "bos_token_id", "eos_token_id"),
+}
 
 
 def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -145,7 +153,10 @@ class StrataScorer(Scorer):
     def _settings(self) -> dict[str, Any]:
         """Without local heads the window does not matter, so every plan has the same dense reference."""
         plan = self.layout and [self.layout.local, self.layout.window, self.layout.sinks]
-        settings = {name: value for name, value in super()._settings().items() if name not in _PLAN} | {"plan": plan}
+        config = self.model.config
+        unused = {field.name for field in fields(config) if getattr(config, field.name, None) == field.default}
+        left_out = _PLAN | (unused - _FIRST_FIELDS)
+        settings = {name: value for name, value in super()._settings().items() if name not in left_out} | {"plan": plan}
         if self._lossy:
             settings["lossy"] = self._lossy | {"exact_tokens": self.exact_tokens}
         # The CPU kernels keep float32 between operators, so their scores must not be paired with torch's bfloat16.

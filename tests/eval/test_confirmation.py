@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata import StrataError
+from strata import StrataConfig, StrataError
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
 from strata.eval.recall import ProbeGrid, confirm_retrieval, summarize_hits
@@ -149,3 +149,16 @@ def test_reported_bytes_are_those_of_a_real_cache():
     assert kv.allocated_bytes == cache.nbytes
     assert (kv.global_heads, kv.local_heads, kv.graph_heads) == (6, 5, 1)
     assert kv.ratio == kv.needed_bytes / kv.dense_bytes == (6 * 300 + 6 * 8) / (12 * 300)
+
+
+def test_a_new_config_field_changes_a_stores_key_only_away_from_its_default():
+    class Later(StrataConfig):
+        logit_cap: float | None = None
+
+    def key(config):
+        model.config = config
+        return scorer_for(model).key
+
+    model = tiny_model()
+    first, settings = scorer_for(model).key, model.config.to_dict()
+    assert first == key(Later.from_dict(settings)) != key(Later.from_dict(settings | {"logit_cap": 30.0}))

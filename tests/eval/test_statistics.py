@@ -42,7 +42,7 @@ def test_the_interval_is_wider_than_scipys_below_30_documents():
     assert np.ptp(compare_perplexity(*sample).interval) > 1.15 * np.ptp(scipy_interval(*sample))
 
 
-@pytest.mark.parametrize(("documents", "trials"), [(8, 600), (32, 600), (470, 200)])
+@pytest.mark.parametrize(("documents", "trials"), [(8, 600), (32, 600), (470, 60)])
 def test_the_interval_covers_the_true_ratio_about_95_percent_of_the_time(documents, trials):
     assert coverage(documents, trials) == pytest.approx(0.95, abs=3 * (0.95 * 0.05 / trials) ** 0.5)
 

@@ -67,12 +67,13 @@ def test_labels_are_drawn_from_the_models_distribution():
     assert_same(labels[:, 0].bincount() / 20000, probabilities, 0.01)
 
 
-@pytest.mark.parametrize("heads", [[10], [9, 11], [9, 10, 11]])
-def test_the_estimate_equals_the_true_kl_in_the_final_layer(heads):
+def test_the_estimate_equals_the_true_kl_in_the_final_layer():
     """There a gate moves only its own position's logits, so the terms that F omits are zero."""
-    model, texts = tiny_model(head_modes=None, initializer_range=0.05, local_window=40), windows(256, 100)
-    predicted = joint_cost(fisher_of(model, texts), np.isin(np.arange(12), heads))
-    assert predicted == pytest.approx(true_kl(model, random_ids(256, 100), heads), rel=0.1)
+    model = tiny_model(head_modes=None, initializer_range=0.05, local_window=40)
+    fisher = fisher_of(model, windows(256, 100))
+    for heads in ([10], [9, 11], [9, 10, 11]):
+        predicted = joint_cost(fisher, np.isin(np.arange(12), heads))
+        assert predicted == pytest.approx(true_kl(model, random_ids(256, 100), heads), rel=0.1)
 
 
 def test_a_head_that_writes_nothing_costs_nothing_and_the_seed_fixes_the_audit():
