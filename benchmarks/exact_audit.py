@@ -11,7 +11,7 @@ import typer
 from strata.convert.source import open_source
 from strata.corpus import Data, WindowMaker
 from strata.eval.device import parse_device
-from strata.eval.runner import Runner, Store
+from strata.eval.runner import Runner, ScoreStore
 from strata.selection.ablate import Protocol, audit_exactly
 from strata.selection.estimate import estimate_fisher
 from strata.workflows.loading import Subject, set_shape
@@ -27,7 +27,7 @@ def main(
     dense = Subject.load(source, shape, parse_device(None), None).dense
     dense.losses(windows[0].tokens)  # warms up
     with tempfile.TemporaryDirectory() as folder:
-        runner = Runner(Store(folder))  # through which the exact audit finds the estimate done
+        runner = Runner(ScoreStore(folder))  # through which the exact audit finds the estimate done
         start = time.perf_counter()
         estimate_fisher(dense, windows, runner)
         middle = time.perf_counter()

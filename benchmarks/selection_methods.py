@@ -22,7 +22,7 @@ from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.device import parse_device
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import confirm_retrieval
+from strata.eval.recall import confirm_recall
 from strata.eval.runner import Runner
 from strata.selection.audit import Audit, lower_triangle, read_audit
 from strata.selection.select import local_head_count
@@ -84,7 +84,7 @@ def main(
         for fraction in FRACTIONS:
             pair = subject.pair_under(choose(fraction))
             ppl = confirm_perplexity(pair, windows, runner, kl_documents=0)
-            retained = confirm_retrieval(pair, windows, subject.vocabulary, runner, documents=probes).retained
+            retained = confirm_recall(pair, windows, subject.vocabulary, runner, documents=probes).retained
             recall = "none" if retained is None else f"{retained:.3f}"
             cells.append(f"{ppl.ratio:.4f} ({ppl.interval[0]:.4f} to {ppl.interval[1]:.4f}), {recall}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

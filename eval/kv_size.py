@@ -13,7 +13,7 @@ from strata.quantization_strata import row_bytes
 
 @dataclass(frozen=True)
 class KVResult:
-    """For one row of `context` tokens. Needed bytes include a low-bit cache's scales, and allocated ones spare slots.
+    """For one row of `context` tokens. Needed bytes include a quantized cache's scales, and allocated ones spare slots.
 
     `ratio` is needed over dense bytes, both in `dtype`. `ratio_16bit` takes the dense cache in a 16-bit dtype.
     """
@@ -62,10 +62,8 @@ def _allocated_bytes(config: StrataConfig, context: int, dtype: torch.dtype) -> 
 
 
 def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
-    heads, lossy = (
-        count_modes(config.resolve_modes(config.head_modes)),
-        config.compression.resolved(config.local_window),
-    )
+    heads = count_modes(config.resolve_modes(config.head_modes))
+    compression = config.compression.resolved(config.local_window)
     values = sum(heads.values()) * context * 2 * config.head_size
     dense = KVResult(
         ratio=1.0,
@@ -78,9 +76,9 @@ def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
         needed_bytes=values * dtype.itemsize,
         allocated_bytes=_allocated_bytes(config, context, dtype),
         graph_node_bytes=config.graph_state_size * dtype.itemsize if config.programs else 0,
-        **lossy._asdict(),
-        packed_token_bytes=sum(row_bytes(config.head_size, bits) for bits in lossy[:2] if bits),
-        keys_centered=lossy.is_packed and config.key_centers is not None,
+        **compression._asdict(),
+        packed_token_bytes=sum(row_bytes(config.head_size, bits) for bits in compression[:2] if bits),
+        keys_centered=compression.is_packed and config.key_centers is not None,
     )
     needed = dense.bytes_at(context)[1]
     return replace(dense, ratio=needed / dense.dense_bytes, ratio_16bit=needed / (2 * values), needed_bytes=needed)

@@ -9,7 +9,7 @@ import torch
 
 from strata.corpus import Window
 from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS
-from strata.eval.runner import Runner, Store, naming
+from strata.eval.runner import Runner, ScoreStore, naming
 from strata.eval.scoring import LOGIT_BLOCK, Pair, Scorer, label_losses, log_probabilities
 from strata.eval.statistics import Perplexities, compare_perplexity
 
@@ -30,7 +30,7 @@ def _key(kind: str, window: Window, *scorers: Scorer) -> list[str]:
     return [kind, window.tokens_sha256, *(scorer.key for scorer in scorers)]
 
 
-def _reference_states(scorer: Scorer, window: Window, store: Store) -> torch.Tensor:
+def _reference_states(scorer: Scorer, window: Window, store: ScoreStore) -> torch.Tensor:
     """KL needs the reference's logits for every new plan. Its states are far smaller, and spare the pass."""
     weight = scorer.model.get_output_embeddings().weight
     # As bytes, since numpy has no bfloat16.
@@ -49,7 +49,7 @@ def _divergence(reference: torch.Tensor, candidate: torch.Tensor) -> np.ndarray:
     return (reference.exp() * (reference - candidate.to(reference.device))).sum(-1).cpu().numpy()
 
 
-def _with_kl(pair: Pair, window: Window, store: Store) -> list[np.ndarray]:
+def _with_kl(pair: Pair, window: Window, store: ScoreStore) -> list[np.ndarray]:
     blocks = zip(
         log_probabilities(pair.reference.head, _reference_states(pair.reference, window, store)[:-1]),
         log_probabilities(pair.candidate.head, pair.candidate.states(window.tokens)[:-1]),
@@ -60,7 +60,7 @@ def _with_kl(pair: Pair, window: Window, store: Store) -> list[np.ndarray]:
     return [np.concatenate(column) for column in zip(*rows, strict=True)]
 
 
-def paired_losses(pair: Pair, window: Window, store: Store, with_kl: bool) -> Losses:
+def paired_losses(pair: Pair, window: Window, store: ScoreStore, with_kl: bool) -> Losses:
     def losses(scorer: Scorer) -> np.ndarray:
         return store.remember(_key("losses", window, scorer), lambda: scorer.losses(window.tokens))
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from strata.corpus import Window, tokens_sha256
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.runner import Runner, Store, naming
+from strata.eval.runner import Runner, ScoreStore, naming
 from strata.eval.scoring import Pair, Scorer
 from strata.eval.statistics import ratio_of_sums
 
@@ -89,7 +89,7 @@ class DistanceResult:
 
 
 @dataclass(frozen=True)
-class RetrievalResult:
+class RecallResult:
     """Top-1 accuracies on the repeats. With a reference below MIN_REFERENCE there is no verdict: `passed` is None."""
 
     documents: int
@@ -119,13 +119,13 @@ def ordinary_tokens(tokenizer: PreTrainedTokenizerBase | None, config: PreTraine
     return ids
 
 
-def probe_hits(scorer: Scorer, probe: Probe, store: Store) -> np.ndarray:
+def probe_hits(scorer: Scorer, probe: Probe, store: ScoreStore) -> np.ndarray:
     key = ["predictions", tokens_sha256(probe.tokens), tokens_sha256(probe.scored), scorer.key]
     predictions = store.remember(key, lambda: scorer.predictions(probe.tokens, probe.scored))
     return predictions == probe.tokens[probe.scored].numpy()
 
 
-def confirm_retrieval(
+def confirm_recall(
     pair: Pair,
     windows: Sequence[Window],
     vocabulary: np.ndarray,
@@ -134,7 +134,7 @@ def confirm_retrieval(
     documents: int | None = None,
     seed: int = 0,
     purpose: int = CONFIRMING,
-) -> RetrievalResult:
+) -> RecallResult:
     """Compare the pair on runs of `vocabulary`, repeated beyond the window.
 
     Each of the first `documents` windows (all, by default) gets one probe. While that gives fewer than MIN_TOKENS,
@@ -161,7 +161,7 @@ def confirm_retrieval(
 
 def summarize_hits(
     reference: np.ndarray, candidate: np.ndarray, documents: np.ndarray, distances: np.ndarray, seed: int = 0
-) -> RetrievalResult:
+) -> RecallResult:
     """The verdict from each scored token's two hits, its document's number and its distance."""
     by_distance = []
     for distance in np.unique(distances):
@@ -175,7 +175,7 @@ def summarize_hits(
         retained, interval = ratio_of_sums(np.bincount(documents, candidate), np.bincount(documents, reference), seed)
         passed = retained >= MIN_RETAINED
         worst = min((row.retained, row.distance) for row in by_distance if row.retained is not None)[1]
-    return RetrievalResult(
+    return RecallResult(
         documents=len(np.unique(documents)),
         tokens=len(reference),
         reference=float(reference.mean()),

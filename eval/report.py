@@ -17,7 +17,7 @@ from strata.convert.source import Agreement
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
-from strata.eval.recall import RetrievalResult
+from strata.eval.recall import RecallResult
 from strata.eval.release import ReleaseResult
 from strata.eval.semantic.confirmation import Attribution, SemanticResult
 from strata.eval.sparse_v import SparseVResult
@@ -99,7 +99,7 @@ class Report:
     provenance: dict[str, Any]
     conversion: Agreement | None = None
     perplexity: PerplexityResult | None = None
-    retrieval: RetrievalResult | None = None
+    retrieval: RecallResult | None = None
     verdict: Verdict | None = None
     notes: list[str] = field(default_factory=list)
     imported: ImportResult | None = None

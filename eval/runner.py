@@ -47,7 +47,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-class Store:
+class ScoreStore:
     """One file for each array, named by a hash of everything that it depends on. Processes may share the folder.
 
     Args:
@@ -146,7 +146,7 @@ def waiting(description: str, show: bool) -> AbstractContextManager[object]:
 
 @dataclass(frozen=True)
 class Runner:
-    store: Store = field(default_factory=Store)
+    store: ScoreStore = field(default_factory=ScoreStore)
     processes: Processes = field(default_factory=Processes)
     progress: bool = False
 

@@ -59,7 +59,7 @@ class Scorer:
     """
 
     layout: HeadLayout | None = None  # set when some heads are local
-    exact_tokens = 0  # set for a low-bit cache: a row's tokens before the first is packed
+    exact_tokens = 0  # set for a quantized cache: a row's tokens before the first is packed
 
     def __init__(self, model: PreTrainedModel, weights: str | None = None) -> None:
         self.model: Any = model
@@ -146,7 +146,7 @@ class StrataScorer(Scorer):
         if not dense and model.config.layout.has_local_heads:
             self.layout = model.config.layout
         self._compression = Compression() if dense else model.config.compression
-        self._lossy = {} if dense else Plan.of(self.model.config).compression_settings
+        self._compression_settings = {} if dense else Plan.of(self.model.config).compression_settings
         if self._compression.is_packed:
             self.exact_tokens = model.config.layout.lag
 
@@ -157,8 +157,9 @@ class StrataScorer(Scorer):
         unused = {field.name for field in fields(config) if getattr(config, field.name, None) == field.default}
         left_out = _PLAN | (unused - _FIRST_FIELDS)
         settings = {name: value for name, value in super()._settings().items() if name not in left_out} | {"plan": plan}
-        if self._lossy:
-            settings["lossy"] = self._lossy | {"exact_tokens": self.exact_tokens}
+        if self._compression_settings:
+            # The name is part of the keys of stored scores.
+            settings["lossy"] = self._compression_settings | {"exact_tokens": self.exact_tokens}
         # The CPU kernels keep float32 between operators, so their scores must not be paired with torch's bfloat16.
         if self.model.dtype == torch.bfloat16 and self.model.model.uses_kernels:
             tokens = self.model.config.max_position_embeddings
@@ -181,7 +182,7 @@ def scorer_for(model: PreTrainedModel, weights: str | None = None) -> Scorer:
 
 
 def check_reads_packed(exact_tokens: int, context: int) -> None:
-    """`exact_tokens` is 0 without a low-bit cache."""
+    """`exact_tokens` is 0 without a quantized cache."""
     if exact_tokens and context - 1 <= exact_tokens:
         raise StrataError(
             f"No scored position of a {context}-token document reads a packed token, since the exact window and the "
@@ -238,5 +239,5 @@ class Pair:
             if not self.selection_hashes.isdisjoint(window.hashes):
                 raise StrataError(
                     f"{window.origin} was used to select this plan, so it cannot confirm it. Confirm on other text, "
-                    "or pass over such documents with --skip-selection-documents."
+                    "or skip such documents with --skip-selection-documents."
                 )

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from strata.corpus import Window, tokens_sha256
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import confirm_retrieval
+from strata.eval.recall import confirm_recall
 from strata.eval.runner import Runner, track
 from strata.eval.scoring import Pair, StrataScorer
 from strata.step_strata import Tally
@@ -133,7 +133,7 @@ def measure_threshold(
     pair = replace(pair, candidate=scorer, is_control=tau == 0)
     ppl = confirm_perplexity(pair, windows, runner, margin=margin, kl_documents=kl_documents, seed=seed)
     tally = _total(scorer, windows, runner)
-    recall = confirm_retrieval(pair, windows, vocabulary, runner, documents=retrieval_documents, seed=seed)
+    recall = confirm_recall(pair, windows, vocabulary, runner, documents=retrieval_documents, seed=seed)
     return SparseVResult(
         tau=tau,
         ratio=ppl.ratio,

@@ -18,7 +18,7 @@ from strata.selection.estimate import LayerCall, audit_key, frozen, layer_calls
 
 
 @dataclass(frozen=True)
-class Effect:
+class ModuleEffect:
     """Each figure is a rise of the loss, in nats a token, with its 95% interval."""
 
     module: int
@@ -37,10 +37,10 @@ class CausalResult:
     tokens: int
     random_sets: int  # for each document and size
     reference_loss: float
-    effects: list[Effect]
+    effects: list[ModuleEffect]
 
 
-class Ablation:
+class AtomAblator:
     """One window's loss with some gates closed. The layers below the lowest of them run only once."""
 
     def __init__(self, dense: StrataScorer, atoms: Atoms, tokens: torch.Tensor) -> None:
@@ -93,12 +93,12 @@ def ablate_modules(
 
     def job(index: int) -> list[float]:
         window = windows[index]
-        ablation = Ablation(dense, atoms, window.tokens)
+        ablator = AtomAblator(dense, atoms, window.tokens)
 
         def loss(members: np.ndarray) -> float:
             chosen = sorted(members.tolist())
             key = audit_key("ablated", dense, window.tokens, atoms, chosen)
-            return float(runner.store.remember(key, lambda: ablation.loss(chosen)))
+            return float(runner.store.remember(key, lambda: ablator.loss(chosen)))
 
         def random_loss(size: int) -> float:
             rng = np.random.default_rng([seed, index, size, len(pool)])
@@ -111,7 +111,7 @@ def ablate_modules(
     sums = np.array(runner.map(job, len(windows), "Ablating modules")).T
     tokens = np.array([len(window.tokens) - atoms.first - 1 for window in windows])
     effects = [
-        Effect(
+        ModuleEffect(
             number,
             len(modules[number]),
             *ratio_of_sums(own, tokens, seed),

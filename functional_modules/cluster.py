@@ -276,7 +276,7 @@ def find_partition(grams: Grams, settings: Settings, seed: int, clusters: int | 
 
 
 @dataclass(frozen=True)
-class Agreement:
+class Similarity:
     """Two partitions with no module would agree perfectly and show nothing, so they get no score."""
 
     adjusted_rand: float | None  # with the rest as one more label
@@ -293,12 +293,12 @@ def jaccard(first: np.ndarray, second: np.ndarray) -> float:
     return len(np.intersect1d(first, second)) / len(np.union1d(first, second))
 
 
-def compare_partitions(before: np.ndarray, after: np.ndarray) -> Agreement:
+def compare_partitions(before: np.ndarray, after: np.ndarray) -> Similarity:
     """Each holds one label for each atom."""
     old, new = members(before), members(after)
     is_empty = not old and not new
     best = [max((jaccard(module, other) for other in new), default=0.0) for module in old]
-    return Agreement(
+    return Similarity(
         adjusted_rand=None if is_empty else float(scikit_learn().metrics.adjusted_rand_score(before, after)),
         both_empty=is_empty,
         exact_recovery=None if is_empty else len(old) == len(new) and min(best) == 1,

@@ -16,7 +16,7 @@ from torch import nn
 from strata.defaults import MAX_EXPONENT, SPLIT_ATOMS
 from strata.errors_strata import VerificationError
 from strata.eval.runner import Runner, waiting
-from strata.functional_modules.cluster import Agreement, Grams, Partition, Settings, compare_partitions, find_partition
+from strata.functional_modules.cluster import Grams, Partition, Settings, Similarity, compare_partitions, find_partition
 from strata.functional_modules.measure import HEADS, NEURONS, Atoms, Meter
 from strata.selection.estimate import frozen, layer_calls
 from strata.step_strata import at_least_float32
@@ -113,7 +113,7 @@ class LogitCheck:
 
 
 @dataclass(frozen=True)
-class Invariance(Agreement):
+class Invariance(Similarity):
     """The modules after a transformation, against those before. A split atom's halves both inherit its module."""
 
     transformation: str
@@ -136,9 +136,9 @@ class InvarianceAudit:
 
     @staticmethod
     def _row(name: str, before: np.ndarray, after: Partition, change: tuple[str | None, float | None]) -> Invariance:
-        agreement = vars(compare_partitions(before, after.labels))
+        similarity = vars(compare_partitions(before, after.labels))
         return Invariance(
-            **agreement,
+            **similarity,
             transformation=name,
             clusters=after.clusters,
             applied_to=change[0],

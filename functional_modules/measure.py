@@ -18,7 +18,7 @@ from torch import nn
 from strata.configuration_strata import StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
-from strata.eval.runner import Runner, Store, digest, naming
+from strata.eval.runner import Runner, ScoreStore, digest, naming
 from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
 from strata.functional_modules.cluster import Grams, Resampler
 from strata.selection.estimate import audit_key, audit_length, estimate_fisher, frozen, layer_calls, sample_labels
@@ -201,7 +201,7 @@ class Meter:
                     products[layer] = at_least_float32(own[0].detach()) * at_own[0]
         return _gram(torch.cat([own.sum(-1) for own in self._slices(products)], dim=1))
 
-    def gram(self, window: Window, store: Store) -> np.ndarray:
+    def gram(self, window: Window, store: ScoreStore) -> np.ndarray:
         if self.metric == FISHER and self.atoms.gate == LOCAL_GATE:
             heads = self.atoms.mask(range(len(self.atoms)), self.dense.model.config.num_hidden_layers).ravel()
             return estimate_fisher(self.dense, [window], Runner(store), self.seed)[np.ix_(heads, heads)]
@@ -228,7 +228,7 @@ class Meter:
         def job(index: int) -> None:
             seen = Coefficients()
             with self.atoms.hooked(self.dense.model, lambda layer, values: seen.update({layer: values.detach()})):
-                grams.add(fresh.gram(self.windows[index], Store()))
+                grams.add(fresh.gram(self.windows[index], ScoreStore()))
             sizes = [own.norm(dim=-1) if self.atoms.kind == HEADS else own[..., 0] for own in self._slices(seen)]
             raw.add(_gram(torch.cat(sizes, dim=1)))
 

@@ -1,4 +1,4 @@
-"""Training a graph adapter. The backbone is frozen, so it passes over each window once.
+"""Training a graph adapter. The backbone is frozen, so it reads each window once.
 
 The write and output projections start from a fit to the embeddings alone, which makes a read copy its node's token.
 """
@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from strata.configuration_strata import QUESTION_TOKENS
 from strata.errors_strata import StrataError
 from strata.eval.runner import track
-from strata.eval.semantic.cases import Pack, Shape
+from strata.eval.semantic.cases import Pack, Spacing
 from strata.eval.semantic.generated import is_held_out
 from strata.eval.semantic.scoring import adapter_inputs
 from strata.graph_adapter_strata import GraphAdapter, unit_scale
@@ -122,9 +122,9 @@ def fit_copying(adapter: GraphAdapter, model: Any, tokens: torch.Tensor) -> None
     adapter.out_proj.weight[:, :rank] = whitening / size  # a whole read is then as large as the residual stream
 
 
-def training_shapes(context: int) -> list[Shape]:
+def training_spacings(context: int) -> list[Spacing]:
     """No gap, since a state does not age, and several lengths, so that questions stand at every position."""
-    return [Shape(context // part, 0, 0, _CASES_PER_WINDOW) for part in (1, 4, 2, 8, 4)]
+    return [Spacing(context // part, 0, 0, _CASES_PER_WINDOW) for part in (1, 4, 2, 8, 4)]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 
 from strata.configuration_strata import MODES, HeadModes
 from strata.eval.perplexity import PerplexityResult
-from strata.eval.recall import MIN_RETAINED, RetrievalResult
+from strata.eval.recall import MIN_RETAINED, RecallResult
 from strata.eval.report import Report
 from strata.eval.semantic.confirmation import SemanticResult
 from strata.eval.semantic.scoring import CONTROLS
@@ -124,7 +124,7 @@ def _by_document(axes: "Axes", result: PerplexityResult) -> None:
     axes.set(xlabel="Documents, sorted by their ratio", ylabel=_RATIO)
 
 
-def _by_distance(axes: "Axes", result: RetrievalResult) -> None:
+def _by_distance(axes: "Axes", result: RecallResult) -> None:
     distances = [row.distance for row in result.by_distance]
     reference = np.array([row.reference for row in result.by_distance])
     axes.plot(distances, reference, "o-", color="black", fillstyle="none", markersize=9, label="Reference")

@@ -10,14 +10,14 @@ from strata.convert.release.importer import Comparison, ImportResult
 from strata.convert.tokenizer import FAST_FOLDER, FastForm
 from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
-from strata.eval.recall import MIN_RETAINED, RetrievalResult
+from strata.eval.recall import MIN_RETAINED, RecallResult
 from strata.eval.release import ReleaseResult
 from strata.eval.report import AdapterRecord, FrontierResult, ReplicationResult, Report
-from strata.eval.semantic.confirmation import MAX_WRONG, MIN_TYPED, Attribution, Counts, Effect, SemanticResult
+from strata.eval.semantic.confirmation import MAX_WRONG, MIN_TYPED, Attribution, Counts, GraphEffect, SemanticResult
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.speed.report import Profile, Speed, Spread
-from strata.functional_modules.ablate import Effect as AblationEffect
+from strata.functional_modules.ablate import ModuleEffect
 from strata.functional_modules.invariance import Invariance
 from strata.functional_modules.measure import LOCAL_GATE
 from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
@@ -167,7 +167,7 @@ def semantic_rows(result: SemanticResult, data: str) -> Rows:
 
 
 def attribution_rows(result: Attribution) -> Rows:
-    def text(effect: Effect, what: str) -> str:
+    def text(effect: GraphEffect, what: str) -> str:
         low, high = effect.interval
         return (
             f"the graph gains {effect.candidate:.4f} {what} here and {effect.dense:.4f} on H0; difference "
@@ -265,7 +265,7 @@ def _sides(report: Report, reference: float, candidate: float) -> str:
     return f"{reference:.3f} {names[0]}, {candidate:.3f} {names[1]}"
 
 
-def _recall(report: Report, result: RetrievalResult) -> str:
+def _recall(report: Report, result: RecallResult) -> str:
     accuracies = f"accuracy {_sides(report, result.reference, result.candidate)}, on {result.tokens:,} tokens"
     if result.retained is None or result.interval is None:
         return f"no verdict; {accuracies}"
@@ -443,7 +443,7 @@ def describe_atoms(result: Modules) -> str:
     return f"{result.atom_count:,} {result.atoms}{place} under {result.metric}{part}"
 
 
-def _effect(effect: AblationEffect) -> str:
+def _effect(effect: ModuleEffect) -> str:
     low, high = effect.excess_interval
     finding = "more than" if low > 0 else "less than" if high < 0 else "not distinguishable from"
     own, random = ("{:+.2g} to {:+.2g}".format(*ends) for ends in (effect.interval, effect.random_interval))

@@ -1,4 +1,4 @@
-"""The keys' centers: one vector for each KV head, which a low-bit cache takes from its keys before it rounds them.
+"""The keys' centers: one vector for each KV head, which a quantized cache takes from its keys before it rounds them.
 
 They come from calibration text and are stored. Centers that were taken from the prompt would leak the future.
 """

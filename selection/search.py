@@ -17,7 +17,7 @@ from strata.convert.plan import Plan
 from strata.corpus import Window
 from strata.defaults import MIN_DOCUMENTS
 from strata.eval.perplexity import PerplexityResult, confirm_perplexity
-from strata.eval.recall import MIN_RETAINED, SEARCHING, confirm_retrieval
+from strata.eval.recall import MIN_RETAINED, SEARCHING, confirm_recall
 from strata.eval.report import FrontierPoint, FrontierResult
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import Pair, StrataScorer
@@ -118,7 +118,7 @@ class Search:
         ppl = confirm_perplexity(pair, self.windows, quiet, kl_documents=0, seed=self.seed)
         end = forecast(ppl, self.confirmation_documents)
         if end < self.max_ratio and self.audit.recall.parts is not None:
-            recall = confirm_retrieval(
+            recall = confirm_recall(
                 pair, self.windows, self.vocabulary, quiet, documents=MIN_DOCUMENTS, seed=self.seed, purpose=SEARCHING
             )
         retained, interval = (recall.retained, recall.interval) if recall else (None, None)

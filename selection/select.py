@@ -171,7 +171,7 @@ def solved_plan(audit: Audit, constraints: Constraints, problem: Problem, seed: 
 
 
 def select_plan(audit: Audit, constraints: Constraints, count: int, seed: int, exact: bool = True) -> Plan:
-    """The cheapest plan found with `count` local heads. Without `exact`, the audit's ablations are passed over."""
+    """The cheapest plan found with `count` local heads. Without `exact`, the audit's ablations are ignored."""
     return solved_plan(audit, constraints, constraints.problem(audit, count, exact), seed, audit.method(exact))
 
 

@@ -17,7 +17,7 @@ from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, place
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import ProbeGrid, confirm_retrieval, ordinary_tokens
+from strata.eval.recall import ProbeGrid, confirm_recall, ordinary_tokens
 from strata.eval.release import Record, check_release, unigram_perplexity
 from strata.eval.report import Report
 from strata.eval.runner import digest, waiting
@@ -210,7 +210,7 @@ def _run(options: ConfirmOptions, perplexity: bool, retrieval: bool, semantic: b
             pair, windows, runner, margin=options.verdict_margin, kl_documents=options.kl_documents, seed=seed
         )
     if retrieval:
-        recall = confirm_retrieval(pair, windows, vocabulary, runner, documents=probed, seed=seed)
+        recall = confirm_recall(pair, windows, vocabulary, runner, documents=probed, seed=seed)
     verdict, notes = judge(report.kv, ppl, recall), report.notes + recall_notes(recall)
     if record and ppl and verdict:
         checked = check_release(ppl, unigram_perplexity(windows), record, options.max_perplexity)

@@ -20,7 +20,7 @@ from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, place
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import ProbeGrid, confirm_retrieval, ordinary_tokens
+from strata.eval.recall import ProbeGrid, confirm_recall, ordinary_tokens
 from strata.eval.report import AdapterRecord, Report
 from strata.eval.runner import Runner, waiting
 from strata.eval.scoring import Pair, StrataScorer
@@ -28,7 +28,7 @@ from strata.eval.semantic.cases import TRAINING, Pack
 from strata.eval.semantic.confirmation import attribute, score_packs
 from strata.eval.semantic.wording import Program
 from strata.graph_training.programs import by_query_head, choose_programs, parse_programs
-from strata.graph_training.train import GATE_STEPS, JOINT_STEPS, train_adapter, training_shapes
+from strata.graph_training.train import GATE_STEPS, JOINT_STEPS, train_adapter, training_spacings
 from strata.selection.estimate import audit_length, estimate_fisher
 from strata.selection.select import with_graph_heads
 from strata.selection.solve import add_heads, final_layer, joint_cost
@@ -139,7 +139,7 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
             "Raise --semantic-examples."
         )
     lessons = case_source(source, programs, taught, training.name, held_out=False)
-    if not (packs := lessons.make(TRAINING, training_shapes(context), options.training_examples, seed)):
+    if not (packs := lessons.make(TRAINING, training_spacings(context), options.training_examples, seed)):
         raise StrataError(f"{training.name} gives no case: fewer than two sentences have an edge to read.")
     return Inputs(
         heads,
@@ -191,7 +191,7 @@ def confirm_again(
     """Before the adapter is added: no score without a graph depends on it, and stored dense ones then serve."""
     pair, windows, data = Pair.of(network, weights=weights), texts.confirmation, texts.confirmation_data
     perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=options.seed)
-    retrieval = confirm_retrieval(pair, windows, vocabulary, runner, documents=MIN_DOCUMENTS, seed=options.seed)
+    retrieval = confirm_recall(pair, windows, vocabulary, runner, documents=MIN_DOCUMENTS, seed=options.seed)
     read = {"confirmation": describe_documents(data, windows), "passed_over": dict(texts.maker.passed_over)}
     notes = [
         f"{_more_heads(count)} for the graph, so perplexity and recall were confirmed again, on {data.name}. "

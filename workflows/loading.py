@@ -16,7 +16,7 @@ from strata.errors_strata import StrataError
 from strata.eval.device import parse_device, parse_dtype, place
 from strata.eval.recall import ProbeGrid, ordinary_tokens
 from strata.eval.report import Report, read_report
-from strata.eval.runner import Processes, Runner, Store, default_store
+from strata.eval.runner import Processes, Runner, ScoreStore, default_store
 from strata.eval.scoring import Pair, StrataScorer
 from strata.selection.audit import Shape
 from strata.workflows.options import CompressionOptions, TextOptions
@@ -27,9 +27,9 @@ DEFAULT_SINKS = 4
 Output = TypeVar("Output", Destination, FileDestination)
 
 
-def open_store(store: str | os.PathLike[str] | bool) -> Store:
+def open_store(store: str | os.PathLike[str] | bool) -> ScoreStore:
     """True stands for the default folder, and False keeps nothing."""
-    return Store((default_store() if store else None) if isinstance(store, bool) else store)
+    return ScoreStore((default_store() if store else None) if isinstance(store, bool) else store)
 
 
 class Job(NamedTuple):

@@ -22,7 +22,7 @@ from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name
 from strata.eval.kv_size import KVResult, kv_size
 from strata.eval.perplexity import PerplexityResult, confirm_perplexity
-from strata.eval.recall import RetrievalResult, confirm_retrieval
+from strata.eval.recall import RecallResult, confirm_recall
 from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report, Verdict
 from strata.eval.runner import Runner
 from strata.eval.scoring import check_reads_packed
@@ -105,7 +105,7 @@ class Campaign:
     frontier: FrontierResult | None
     kv: KVResult
     perplexity: PerplexityResult
-    retrieval: RetrievalResult
+    retrieval: RecallResult
     verdict: Verdict
 
 
@@ -147,7 +147,7 @@ def run_campaign(
         plan = _record_centers(plan, subject, centering, seed)
     pair, windows = subject.pair_under(plan), texts.confirmation
     perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
-    retrieval = confirm_retrieval(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
+    retrieval = confirm_recall(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
     kv = kv_size(config, subject.shape.context, subject.stored_dtype)
     verdict = judge(kv, perplexity, retrieval)
     assert verdict is not None

@@ -22,7 +22,7 @@ from strata.corpus import Data, Window, WindowMaker
 from strata.errors_strata import StrataError, VerificationError
 from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
-from strata.eval.recall import MIN_REFERENCE, RetrievalResult
+from strata.eval.recall import MIN_REFERENCE, RecallResult
 from strata.eval.release import ReleaseResult
 from strata.eval.report import FrontierResult, ReplicationResult, Report, Verdict, environment
 from strata.eval.semantic.confirmation import MIN_TYPED, SemanticResult
@@ -61,7 +61,7 @@ def text_notes(data: Data, maker: WindowMaker, counts: dict[str, tuple[int, int]
     return notes
 
 
-def recall_notes(retrieval: RetrievalResult | None) -> list[str]:
+def recall_notes(retrieval: RecallResult | None) -> list[str]:
     if retrieval is None or retrieval.passed is not None:
         return []
     return [
@@ -116,7 +116,7 @@ def import_notes(result: ImportResult, plan: Plan, unused_rows: list[str]) -> li
     return [*notes, "Names and shapes cannot show that an import is right. `strata confirm --release` checks it."]
 
 
-def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: RetrievalResult | None) -> Verdict | None:
+def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: RecallResult | None) -> Verdict | None:
     """Pass when no check fails. None when no check gave a verdict."""
     if perplexity is None and (retrieval is None or retrieval.passed is None):
         return None

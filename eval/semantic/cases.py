@@ -50,7 +50,7 @@ class Pack:
         return replace(self, graph=replace(self.graph, scopes=self.graph.scopes[:count]), cases=self.cases[:count])
 
 
-class Shape(NamedTuple):
+class Spacing(NamedTuple):
     """Statements stand after the first `lead` tokens, and at least `distance` tokens before every question."""
 
     context: int
@@ -59,7 +59,7 @@ class Shape(NamedTuple):
     most_cases: int
 
     @classmethod
-    def beyond_window(cls, config: StrataConfig, context: int, most_cases: int) -> "Shape":
+    def beyond_window(cls, config: StrataConfig, context: int, most_cases: int) -> "Spacing":
         return cls(context, config.sink_tokens, config.local_window, most_cases)
 
 
@@ -87,7 +87,7 @@ class Packer:
         statements: Iterable[Statement],
         text: Sequence[int],
         origin: str,
-        shape: Shape,
+        spacing: Spacing,
         templates: Sequence[str],
         rng: np.random.Generator,
         mingled: bool = True,
@@ -97,13 +97,15 @@ class Packer:
 
         Returns the window, or None if it has no room for a case, and how many statements it took.
         """
-        lead, stop = shape.lead + 1 + int(rng.integers(_BETWEEN)), self.encode(".")
-        free = shape.context - lead - shape.distance
+        lead, stop = spacing.lead + 1 + int(rng.integers(_BETWEEN)), self.encode(".")
+        free = spacing.context - lead - spacing.distance
         taken: list[tuple[Statement, int]] = []
         asked: list[tuple[Ask, list[int], int]] = []
         for statement in statements:
             gap = int(rng.integers(_BETWEEN + 1)) * mingled
-            if len(statement.tokens) + gap > free or (len(asked) >= shape.most_cases and len(taken) >= MIN_STATEMENTS):
+            if len(statement.tokens) + gap > free or (
+                len(asked) >= spacing.most_cases and len(taken) >= MIN_STATEMENTS
+            ):
                 break
             free -= len(statement.tokens) + gap
             taken.append((statement, gap))
@@ -113,7 +115,7 @@ class Packer:
                 words = [self.words[role] for role in ask.program]
                 ids = self.encode("\n" + question(templates, words, ask.name, rng))
                 gap = int(rng.integers(_BETWEEN + 1))
-                if (cost := len(ids) + 1 + len(stop) + gap) <= free - spare and len(asked) < shape.most_cases:
+                if (cost := len(ids) + 1 + len(stop) + gap) <= free - spare and len(asked) < spacing.most_cases:
                     free -= cost
                     asked.append((ask, ids, gap))
         if len(taken) < MIN_STATEMENTS or not asked:
@@ -127,7 +129,7 @@ class Packer:
             nodes += [Node(name, len(tokens) + token) for name, token in statement.graph.anchors.items()]
             events += statement.graph.events
             tokens += [*statement.tokens, *islice(filling, gap)]
-        tokens += islice(filling, shape.distance + free)
+        tokens += islice(filling, spacing.distance + free)
         graph, scopes, cases = PredicateGraph(nodes, events), [], []
         for ask, ids, gap in (asked[index] for index in rng.permutation(len(asked))):
             (node,), start = graph.follow(ask.event, ask.program), len(tokens)
@@ -162,29 +164,31 @@ class CaseSource(ABC):
     packer: Packer
 
     @abstractmethod
-    def _packs(self, kind: Kind, shapes: Sequence[Shape], rng: np.random.Generator) -> Iterator[Pack | None]:
-        """Windows of each shape in turn, until the source is used up. None for one with no room."""
+    def _packs(self, kind: Kind, spacings: Sequence[Spacing], rng: np.random.Generator) -> Iterator[Pack | None]:
+        """Windows of each spacing in turn, until the source is used up. None for one with no room."""
 
     @property
     def coverage(self) -> float | None:
         """The share of real edges whose role has a one-step program. None for generated events."""
         return None
 
-    def make(self, kind: Kind, shapes: Sequence[Shape], cases: int, seed: int, optional: bool = False) -> list[Pack]:
+    def make(
+        self, kind: Kind, spacings: Sequence[Spacing], cases: int, seed: int, optional: bool = False
+    ) -> list[Pack]:
         """Windows with `cases` cases in all, or as many as the source has. No room is an error, unless `optional`."""
         packs, misses = [], 0
         if not kind.asks(self.programs):
             return []
-        for pack in self._packs(kind, shapes, np.random.default_rng([seed, kind.stream])):
+        for pack in self._packs(kind, spacings, np.random.default_rng([seed, kind.stream])):
             if pack is not None:
                 packs.append(pack.first(cases))
                 cases, misses = cases - len(packs[-1].cases), 0
             elif (misses := misses + 1) > _ATTEMPTS:
                 if optional:
                     break
-                shape = max(shapes)
+                spacing = max(spacings)
                 raise StrataError(
-                    f"A context of {shape.context} has no room for {MIN_STATEMENTS} events, {shape.distance} tokens of "
+                    f"A context of {spacing.context} has no room for {MIN_STATEMENTS} events, {spacing.distance} tokens of "
                     "text and then a question. Raise --context, or use a shorter window."
                 )
             if not cases:

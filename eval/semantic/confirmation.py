@@ -12,7 +12,7 @@ from strata.errors_strata import StrataError
 from strata.eval.recall import ordinary_tokens
 from strata.eval.runner import Runner, digest, naming
 from strata.eval.scoring import StrataScorer
-from strata.eval.semantic.cases import NEW_WORDING, STANDARD, TWO_STEP, CaseSource, Pack, Shape
+from strata.eval.semantic.cases import NEW_WORDING, STANDARD, TWO_STEP, CaseSource, Pack, Spacing
 from strata.eval.semantic.generated import GeneratedCases
 from strata.eval.semantic.scoring import CONTROLS, LOSS, RIGHT, TOP1, score_pack
 from strata.eval.statistics import ratio_of_sums, share_interval
@@ -78,7 +78,7 @@ class SemanticResult(Counts):
 
 
 @dataclass(frozen=True)
-class Effect:
+class GraphEffect:
     """What the graph gains on each model, and the candidate's gain minus H0's, with its 95% interval."""
 
     candidate: float
@@ -93,21 +93,21 @@ class Attribution:
 
     dense: Counts
     windows: int
-    accuracy: Effect  # typed minus graph off
-    loss: Effect  # of the answer, in nats: graph off minus typed
+    accuracy: GraphEffect  # typed minus graph off
+    loss: GraphEffect  # of the answer, in nats: graph off minus typed
 
 
 def attribute(candidate: Sequence[np.ndarray], dense: Sequence[np.ndarray], seed: int = 0) -> Attribution:
     """From the two models' scores on the same windows, which are resampled whole and in pairs."""
     cases = [scores.shape[1] for scores in candidate]
 
-    def effect(column: int, sign: int) -> Effect:
+    def effect(column: int, sign: int) -> GraphEffect:
         ours, theirs = (
             sign * np.array([(row[_TYPED, :, column] - row[_OFF, :, column]).sum(dtype=np.float64) for row in scores])
             for scores in (candidate, dense)
         )
         difference, interval = ratio_of_sums(ours - theirs, cases, seed)
-        return Effect(float(ours.sum() / sum(cases)), float(theirs.sum() / sum(cases)), difference, interval)
+        return GraphEffect(float(ours.sum() / sum(cases)), float(theirs.sum() / sum(cases)), difference, interval)
 
     return Attribution(Counts.of(dense), len(cases), effect(RIGHT, 1), effect(LOSS, -1))
 
@@ -129,12 +129,14 @@ class CaseSet:
 
     @classmethod
     def make(cls, source: CaseSource, config: StrataConfig, context: int, cases: int, seed: int) -> "CaseSet":
-        shapes, side = [Shape.beyond_window(config, context, CASES_PER_WINDOW)], -(-cases // _SIDE_SHARE)
+        spacings, side = [Spacing.beyond_window(config, context, CASES_PER_WINDOW)], -(-cases // _SIDE_SHARE)
         kind = STANDARD if STANDARD.asks(source.programs) else TWO_STEP
-        if not (main := source.make(kind, shapes, cases, seed)):
+        if not (main := source.make(kind, spacings, cases, seed)):
             raise StrataError("The graphs give no case: fewer than two sentences have an edge that a program reads.")
-        two_step = source.make(TWO_STEP, shapes, side, seed, optional=True) if kind is STANDARD else []
-        return cls(cases, main, two_step, source.make(NEW_WORDING, shapes, side, seed, optional=True), source.coverage)
+        two_step = source.make(TWO_STEP, spacings, side, seed, optional=True) if kind is STANDARD else []
+        return cls(
+            cases, main, two_step, source.make(NEW_WORDING, spacings, side, seed, optional=True), source.coverage
+        )
 
 
 def score_packs(

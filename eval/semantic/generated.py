@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from strata.configuration_strata import MAX_PROGRAM_STEPS, roles_of
 from strata.corpus import Window
 from strata.errors_strata import StrataError
-from strata.eval.semantic.cases import MIN_STATEMENTS, Ask, CaseSource, Kind, Pack, Packer, Shape, Statement
+from strata.eval.semantic.cases import MIN_STATEMENTS, Ask, CaseSource, Kind, Pack, Packer, Spacing, Statement
 from strata.eval.semantic.wording import DEFAULT_ROLES, EVENT_NOUNS, NEW_QUESTIONS, QUESTIONS, Program
 from strata.graph_strata import Event, Node, PredicateGraph
 
@@ -66,10 +66,10 @@ class GeneratedCases(CaseSource):
         words = np.intersect1d(_words(tokenizer, windows), vocabulary)
         self._pools = [words, np.setdiff1d(vocabulary, words)]
 
-    def _packs(self, kind: Kind, shapes: Sequence[Shape], rng: np.random.Generator) -> Iterator[Pack | None]:
-        for index, shape in zip(count(), cycle(shapes)):
+    def _packs(self, kind: Kind, spacings: Sequence[Spacing], rng: np.random.Generator) -> Iterator[Pack | None]:
+        for index, spacing in zip(count(), cycle(spacings)):
             window = self._windows[index % len(self._windows)]
-            text = window.tokens[: shape.context].tolist()
+            text = window.tokens[: spacing.context].tolist()
             # No filler stands twice in a window, so only its statement can give it away.
             fillers = np.concatenate([rng.permutation(np.setdiff1d(pool, text)) for pool in self._pools]).tolist()
             if len(fillers) < MIN_STATEMENTS * _MOST_FILLERS:
@@ -78,7 +78,7 @@ class GeneratedCases(CaseSource):
                     f"tokens left to fill roles, of the {MIN_STATEMENTS * _MOST_FILLERS} that a window needs."
                 )
             statements = self._statements(kind.asks(self.programs), fillers[::-1], rng)
-            yield self.packer.pack(statements, text, window.origin, shape, kind.templates, rng)[0]
+            yield self.packer.pack(statements, text, window.origin, spacing, kind.templates, rng)[0]
 
     def _statements(self, programs: list[Program], fillers: list[int], rng: np.random.Generator) -> Iterator[Statement]:
         """Each is one event. For a two-step program it is two, of which the second has the first as an argument."""

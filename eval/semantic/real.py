@@ -10,7 +10,7 @@ from strata.configuration_strata import roles_of
 from strata.corpus.treebank import Sentence, count_roles
 from strata.errors_strata import StrataError
 from strata.eval.runner import naming
-from strata.eval.semantic.cases import TRAINING, Ask, CaseSource, Kind, Pack, Packer, Shape, Statement
+from strata.eval.semantic.cases import TRAINING, Ask, CaseSource, Kind, Pack, Packer, Spacing, Statement
 from strata.eval.semantic.wording import Program
 
 
@@ -52,18 +52,20 @@ class TreebankCases(CaseSource):
         edges = self._found.total() + sum(sentence.repeated for sentence in self._sentences)
         return sum(count for role, count in self._found.items() if (role,) in self.programs) / edges
 
-    def _packs(self, kind: Kind, shapes: Sequence[Shape], rng: np.random.Generator) -> Iterator[Pack | None]:
-        programs, turns = kind.asks(self.programs), cycle(shapes)
+    def _packs(self, kind: Kind, spacings: Sequence[Spacing], rng: np.random.Generator) -> Iterator[Pack | None]:
+        programs, turns = kind.asks(self.programs), cycle(spacings)
         while True:
             order = [self._statements[index] for index in rng.permutation(len(self._statements))]
             asking = [one._replace(asks=[ask for ask in one.asks if ask.program in programs]) for one in order]
             asking, done = [statement for statement in asking if statement.asks], 0
             while done < len(asking) - 1:
-                shape = next(turns)
+                spacing = next(turns)
                 # From the far end, so that the gap does not repeat the sentences that are asked about.
                 rest = chain(reversed(asking[done:]), order) if done < len(asking) // 2 else chain(asking[:done], order)
-                text = list(islice(chain(self._start, chain.from_iterable(one.tokens for one in rest)), shape.context))
-                pack, taken = self.packer.pack(asking[done:], text, self._name, shape, kind.templates, rng, False)
+                text = list(
+                    islice(chain(self._start, chain.from_iterable(one.tokens for one in rest)), spacing.context)
+                )
+                pack, taken = self.packer.pack(asking[done:], text, self._name, spacing, kind.templates, rng, False)
                 done += max(taken, 1)
                 yield pack
             if kind is not TRAINING or len(asking) < 2:

@@ -45,7 +45,7 @@ class Speed:
     over_stock: Spread | None
     kernel_gain: Spread | None  # the dense model over itself on plain torch
     plan_gain: Spread | None  # a plan over the dense model, on the same kernels
-    compression_gain: Spread | None  # a low-bit cache or sparse V, over the same plan without it
+    compression_gain: Spread | None  # a quantized cache or sparse V, over the same plan without it
     peak_bytes: int  # weights, cache and working memory
 
 

@@ -68,12 +68,12 @@ def make_variants(
     if compiled or find_kernels(model.device, model.dtype, 1) is not None:
         variants.append(Variant(PLAIN, model, dense, size(dense)))
     for name, plan in {DENSE: dense, **plans}.items():
-        lossy, before = plan.compression.resolved(plan.local_window), None
-        steps = {name: Compression()} if plan.has_local_heads or not lossy.is_lossy else {}
-        if lossy.is_packed:
-            steps[name := f"{name}, {lossy.key_bits}/{lossy.value_bits} bits"] = lossy._replace(sparse_v_threshold=0.0)
-        if lossy.sparse_v_threshold:
-            steps[f"{name}, sparse V"] = lossy
+        asked, before = plan.compression.resolved(plan.local_window), None
+        steps = {name: Compression()} if plan.has_local_heads or not asked.is_lossy else {}
+        if asked.is_packed:
+            steps[name := f"{name}, {asked.key_bits}/{asked.value_bits} bits"] = asked._replace(sparse_v_threshold=0.0)
+        if asked.sparse_v_threshold:
+            steps[f"{name}, sparse V"] = asked
         for label, compression in steps.items():
             step = replace(plan, compression=compression)
             baseline = (before or DENSE) if compression.is_lossy else None

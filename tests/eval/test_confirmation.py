@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from strata import StrataConfig, StrataError
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import ProbeGrid, confirm_retrieval, summarize_hits
+from strata.eval.recall import ProbeGrid, confirm_recall, summarize_hits
 from strata.eval.scoring import Pair, scorer_for
 
 from helpers.sources import stock_model
@@ -88,7 +88,7 @@ def test_kl_leaves_out_the_rows_that_pad_an_embedding():
     assert confirm_perplexity(Pair.of(model, padded), windows()).kl == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("confirm", [confirm_perplexity, lambda *args: confirm_retrieval(*args, VOCABULARY)])
+@pytest.mark.parametrize("confirm", [confirm_perplexity, lambda *args: confirm_recall(*args, VOCABULARY)])
 @pytest.mark.parametrize(
     ("overrides", "count", "used", "message"),
     [
@@ -119,7 +119,7 @@ def test_every_scored_token_has_one_earlier_copy_that_a_local_head_cannot_see(co
 
 
 def test_a_model_that_cannot_recall_gets_no_verdict():
-    result = confirm_retrieval(Pair.of(tiny_model()), windows(length=256), VOCABULARY)
+    result = confirm_recall(Pair.of(tiny_model()), windows(length=256), VOCABULARY)
     assert (result.passed, result.retained, result.interval) == (None, None, None)
     assert result.tokens >= 1000
     assert result.reference < 0.1
@@ -127,7 +127,7 @@ def test_a_model_that_cannot_recall_gets_no_verdict():
 
 @pytest.mark.parametrize(("asked", "probed"), [(None, 12), (10, 10), (99, 12)])
 def test_each_document_asked_for_gets_one_probe(asked, probed):
-    result = confirm_retrieval(Pair.of(tiny_model()), windows(12, 1024), VOCABULARY, documents=asked)
+    result = confirm_recall(Pair.of(tiny_model()), windows(12, 1024), VOCABULARY, documents=asked)
     assert (result.documents, result.tokens) == (probed, probed * 5 * 28)
 
 

@@ -14,7 +14,7 @@ from strata import StrataError
 from strata.convert.tokenizer import read_sentencepiece
 from strata.corpus import Data, WindowMaker, read_conllu
 from strata.eval.recall import ordinary_tokens
-from strata.eval.semantic.cases import NEW_WORDING, STANDARD, TRAINING, TWO_STEP, Shape
+from strata.eval.semantic.cases import NEW_WORDING, STANDARD, TRAINING, TWO_STEP, Spacing
 from strata.eval.semantic.confirmation import CaseSet, Counts, attribute, confirm_semantic
 from strata.eval.semantic.generated import GeneratedCases
 from strata.eval.semantic.real import TreebankCases
@@ -25,7 +25,7 @@ from helpers.graphs import case_tokenizer, graph_model, prose, treebank
 from helpers.releases import train_sentencepiece
 
 PROGRAMS = [*((role,) for role in DEFAULT_ROLES), ("ARG1", "ARG0"), ("ARG1", "ARG2")]
-SHAPES = [Shape(context=512, lead=4, distance=64, most_cases=250)]
+SHAPES = [Spacing(context=512, lead=4, distance=64, most_cases=250)]
 TOKENIZER = case_tokenizer()
 MODEL = graph_model(
     vocab_size=1200,

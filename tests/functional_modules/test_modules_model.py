@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional as F
 
 from strata import VerificationError
-from strata.eval.runner import Runner, Store
+from strata.eval.runner import Runner, ScoreStore
 from strata.eval.scoring import StrataScorer
 from strata.functional_modules import invariance, measure
-from strata.functional_modules.ablate import Ablation, ablate_modules
+from strata.functional_modules.ablate import AtomAblator, ablate_modules
 from strata.functional_modules.measure import Atoms, Meter
 from strata.selection.estimate import estimate_fisher
 from strata.selection.solve import to_head_modes
@@ -67,7 +67,7 @@ def test_l2_is_the_mean_product_of_what_the_atoms_write(kind, monkeypatch):
     meter = meter_for(model := biased_model(), *kind)
     written = gated_pass(model, meter.atoms, torch.ones(len(meter.atoms), 30))[1][:, 8 if kind[1] == "local" else 2 :]
     expected = torch.einsum("ith,jth->ij", written, written) / written.shape[1]
-    assert_same(torch.tensor(meter.gram(TEXTS[0], Store())), expected.detach())
+    assert_same(torch.tensor(meter.gram(TEXTS[0], ScoreStore())), expected.detach())
 
 
 @pytest.mark.parametrize("kind", KINDS[:3], ids=str)
@@ -77,14 +77,14 @@ def test_fisher_equals_autograd_through_real_gates(kind, monkeypatch):
     meter = meter_for(model := biased_model(), *kind, "fisher")
     gates = torch.ones(len(meter.atoms), 30, dtype=torch.float64, requires_grad=True)
     gated_pass(model, meter.atoms, gates)[0].log_softmax(-1).max(-1).values.sum().backward()
-    assert_same(torch.tensor(meter.gram(TEXTS[0], Store())), gates.grad[:, 2:] @ gates.grad[:, 2:].T / 28)
+    assert_same(torch.tensor(meter.gram(TEXTS[0], ScoreStore())), gates.grad[:, 2:] @ gates.grad[:, 2:].T / 28)
     assert model.config.head_modes == MIXED
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(("layer", "heads"), [(None, slice(12)), (2, slice(6, 9))])
 def test_the_heads_fisher_is_the_audits_own_and_comes_from_its_store(layer, heads, store):
-    meter, runner = meter_for(tiny_model(), "heads", "local", layer, "fisher"), Runner(Store(store))
+    meter, runner = meter_for(tiny_model(), "heads", "local", layer, "fisher"), Runner(ScoreStore(store))
     audited = estimate_fisher(meter.dense, TEXTS, runner)
     np.testing.assert_allclose(meter.measure(runner, "").means[0], audited[heads, heads], rtol=1e-5, atol=1e-7)
     assert runner.store.reused == len(TEXTS)
@@ -92,7 +92,7 @@ def test_the_heads_fisher_is_the_audits_own_and_comes_from_its_store(layer, head
 
 def test_the_store_never_gives_one_gram_matrix_for_another(store):
     model, kinds = tiny_model(), [("output", 1, "l2"), ("output", 2, "l2"), ("output", 1, "fisher"), ("local", 1, "l2")]
-    grams = [meter_for(model, "heads", *kind).gram(TEXTS[0], Store(store)) for kind in kinds]
+    grams = [meter_for(model, "heads", *kind).gram(TEXTS[0], ScoreStore(store)) for kind in kinds]
     assert len({gram.tobytes() for gram in grams}) == len(kinds)
 
 
@@ -150,7 +150,7 @@ def test_an_ablation_equals_a_plain_pass_with_those_gates_closed(kind, chosen):
         with model.using_head_modes(to_head_modes(np.isin(np.arange(12), chosen), 4)):
             assert_same(model(TOKENS[None]).logits[0], logits)
     expected = F.cross_entropy(logits[atoms.first : -1], TOKENS[atoms.first + 1 :], reduction="sum").item()
-    assert Ablation(meter.dense, atoms, TOKENS).loss(chosen) == pytest.approx(expected, abs=1e-9)
+    assert AtomAblator(meter.dense, atoms, TOKENS).loss(chosen) == pytest.approx(expected, abs=1e-9)
 
 
 def test_each_module_is_held_against_fresh_random_sets_of_its_size(monkeypatch, store):
@@ -161,8 +161,15 @@ def test_each_module_is_held_against_fresh_random_sets_of_its_size(monkeypatch, 
         asked.append(tuple(chosen))
         return np.array(27.0 * (5 + sum(atom < 4 for atom in chosen)))
 
-    monkeypatch.setattr(Ablation, "loss", loss)
-    arguments = meter.dense, meter.atoms, [np.arange(4), np.arange(10, 16)], np.arange(20), TEXTS, Runner(Store(store))
+    monkeypatch.setattr(AtomAblator, "loss", loss)
+    arguments = (
+        meter.dense,
+        meter.atoms,
+        [np.arange(4), np.arange(10, 16)],
+        np.arange(20),
+        TEXTS,
+        Runner(ScoreStore(store)),
+    )
     result = ablate_modules(*arguments, random_sets=3)
     needed, idle = result.effects
     assert (result.documents, result.tokens, result.reference_loss) == (8, 8 * 27, 5)

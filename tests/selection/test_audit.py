@@ -9,7 +9,7 @@ import torch
 from strata import StrataError
 from strata.corpus import Window
 from strata.eval.recall import AUDITING, CONFIRMING, SEARCHING, ProbeGrid
-from strata.eval.runner import Runner, Store
+from strata.eval.runner import Runner, ScoreStore
 from strata.eval.scoring import StrataScorer
 from strata.selection import estimate
 from strata.selection.ablate import Ablator, Protocol, audit_exactly
@@ -26,7 +26,7 @@ def dense(model):
 
 
 def fisher_of(model, documents, seed=0, store=None):
-    return estimate.estimate_fisher(dense(model), documents, Runner(Store(store)), seed)
+    return estimate.estimate_fisher(dense(model), documents, Runner(ScoreStore(store)), seed)
 
 
 @torch.no_grad()

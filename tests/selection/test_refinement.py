@@ -9,7 +9,7 @@ import torch
 
 import strata
 from strata import StrataError
-from strata.eval.runner import Runner, Store
+from strata.eval.runner import Runner, ScoreStore
 from strata.eval.scoring import StrataScorer
 from strata.selection.audit import lower_triangle, read_audit
 from strata.selection.search import loss_slopes, shrunk_mean
@@ -28,7 +28,7 @@ def modes_in(folder):
 def test_the_slopes_equal_autograd_through_real_gates_at_the_plan(positions, store):
     model, texts, local = tiny_model(position_embedding=positions), windows(1, 300), np.arange(12) % 5 < 3
     for plan in (~local, local):  # the store must tell them apart
-        (found,) = loss_slopes(StrataScorer(model, dense=True), texts, plan, Runner(Store(store)))
+        (found,) = loss_slopes(StrataScorer(model, dense=True), texts, plan, Runner(ScoreStore(store)))
 
     gates, tokens = torch.tensor(local, dtype=torch.float64).view(4, 3).requires_grad_(), texts[0].tokens
 

@@ -14,7 +14,7 @@ import torch
 import strata
 from strata import StrataError
 from strata.eval.perplexity import confirm_perplexity
-from strata.eval.runner import Runner, Store
+from strata.eval.runner import Runner, ScoreStore
 from strata.eval.scoring import Pair
 from strata.selection.ablate import Ablator
 
@@ -32,7 +32,7 @@ main()
 
 
 def confirm(model, store=None, documents=None, **options):
-    return confirm_perplexity(Pair.of(model), documents or windows(10), Runner(Store(store)), **options)
+    return confirm_perplexity(Pair.of(model), documents or windows(10), Runner(ScoreStore(store)), **options)
 
 
 def test_after_a_kill_the_same_command_resumes_and_gives_the_same_report(command, localized, fresh, passes):
@@ -79,7 +79,7 @@ def test_only_new_tokens_are_scored(store, passes):
 
 
 def test_a_score_that_is_cut_or_changed_at_any_byte_is_computed_again(store):
-    values, scores = np.arange(5.0), Store(store)
+    values, scores = np.arange(5.0), ScoreStore(store)
     scores.put(["key"], values)
     (path,) = store.rglob("*.npz")
     whole = path.read_bytes()

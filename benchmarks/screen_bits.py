@@ -1,6 +1,6 @@
-"""Screen settings of the low-bit cache on calibration text. Two documents give no interval, and so no verdict.
+"""Screen settings of the quantized cache on calibration text. Two documents give no interval, and so no verdict.
 
-python benchmarks/low_bit.py HuggingFaceTB/SmolLM2-135M wiki-calibrate.jsonl.gz plan.json none 8/4 4/4 4/4/uncentered
+python benchmarks/screen_bits.py MODEL wiki-calibrate.jsonl.gz plan.json none 8/4 4/4 4/4/uncentered
 """
 
 from dataclasses import replace
