@@ -1,6 +1,8 @@
 """Attention over global and local heads, with no mask or scores larger than one block of queries.
 
-Queries are `[batch, heads, tokens, head_dim]`, keys and values `[batch, kv_heads, keys, head_dim]`.
+In order: attention over a quantized cache or with sparse V, FlexAttention, fused global and banded attention, and
+`HeadRouter`, which chooses among them. Queries are `[batch, heads, tokens, head_dim]`, keys and values
+`[batch, kv_heads, keys, head_dim]`. Below the router, all columns are compact.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +17,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from .cache_strata import RingStore, States, Store, StrataCacheLayer, forms_of
 from .configuration_strata import is_visible
 from .quantization_strata import Codec, Coder, find_coder
-from .step_strata import StaticStep, Step
+from .step_strata import StaticStep, Step, making_constants
 
-PIECE = 1024  # packed tokens that are expanded at once
+PIECE = 1024  # quantized tokens that are expanded at once
 
 
 class Part(NamedTuple):
@@ -91,7 +93,7 @@ def _quantized_part(states: States, step: Step, cache: StrataCacheLayer | None, 
         key_index = listed
     elif cache is not None:
         cache.stores(is_local)[1].reserve(max(late.ends), forms_of(rows))  # a prompt allocates a static cache
-    # A row that has not yet packed a token reaches its first one only some way into the step.
+    # A row that has not yet quantized a token reaches its first one only some way into the step.
     offset, waits = key_index.shape[1] - late.width, [max(layout.lag - start, 0) for start in step.starts]
     low = window and offset - max(waits) - window + 1
     return Part(rows, query_index, key_index, offset - min(waits), low, window, codecs=coder.codecs)
@@ -100,9 +102,9 @@ def _quantized_part(states: States, step: Step, cache: StrataCacheLayer | None, 
 def _static_parts(
     states: States, step: StaticStep, cache: StrataCacheLayer, is_local: bool, coder: Coder | None
 ) -> list[Part]:
-    (exact, *packed), index, parts = cache.stores(is_local), step.index.to(states[0].device), []
-    if packed and coder is not None:
-        rows = packed[0].write_static(step.delayed, coder.encode(exact.read_static(step)))
+    (exact, *quantized), index, parts = cache.stores(is_local), step.index.to(states[0].device), []
+    if quantized and coder is not None:
+        rows = quantized[0].write_static(step.delayed, coder.encode(exact.read_static(step)))
         parts.append(Part(rows, index - step.layout.lag, _slots(rows), codecs=coder.codecs))
     stored = exact.write_static(step, states)
     return [*parts, Part(stored, index, _slots(stored))]
@@ -134,7 +136,10 @@ def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep,
 def _attend_to_parts(
     query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, block: int, dropout: float
 ) -> torch.Tensor:
-    """In the precision of `query`, which is at least float32."""
+    """One softmax over all parts, in the precision of `query`, which is at least float32.
+
+    Scores are formed for a block of queries at a time, and quantized rows are expanded a piece at a time.
+    """
     groups = query.unflatten(1, (parts[0].states[0].shape[1], -1)) * query.shape[-1] ** -0.5
     outputs = []
     for first in range(0, query.shape[2], block):
@@ -306,7 +311,7 @@ def local_attention(
 @lru_cache(maxsize=4096)
 def _head_order(local: tuple[bool, ...], device: torch.device) -> tuple[torch.Tensor, ...]:
     """The global KV heads, the local ones, and the order that restores the source's from the two joined."""
-    with torch.inference_mode(False):  # these outlive the call, and autograd may need them in a later one
+    with making_constants():
         order = torch.tensor(sorted(range(len(local)), key=local.__getitem__), device=device)
         split = local.count(False)
         return order[:split], order[split:], order.argsort()
@@ -333,14 +338,19 @@ def _by_kind(
 
 
 def _static_attention(
-    query: torch.Tensor, states: States, step: StaticStep, cache: StrataCacheLayer, local: tuple[bool, ...]
+    query: torch.Tensor,
+    states: States,
+    step: StaticStep,
+    cache: StrataCacheLayer,
+    local: tuple[bool, ...],
+    dropout: float,
 ) -> torch.Tensor:
     """Read all slots under a mask. In a ring too, the filled slots are the visible tokens."""
 
     def attend(query: torch.Tensor, states: States, is_local: bool) -> torch.Tensor:
         store = cache.stores(is_local)[0]
         mask = is_visible(step.index[:, :, None].to(query.device), torch.arange(store.slots, device=query.device))
-        return fused_attention(query, store.write_static(step, states), 0.0, mask)
+        return fused_attention(query, store.write_static(step, states), dropout, mask)
 
     return _by_kind(query, states, local, attend)
 
@@ -376,34 +386,64 @@ def _store_prompt(states: States, step: Step, cache: StrataCacheLayer, local: tu
     cache.local_store.advance(step, [state.index_select(1, local_heads) for state in states], cache.history.rollback)
 
 
+def _attend(
+    query: torch.Tensor,
+    states: States,
+    step: Step | StaticStep,
+    cache: StrataCacheLayer | None,
+    layer_idx: int,
+    dropout: float,
+) -> torch.Tensor:
+    local = step.layout.local[layer_idx]
+    if step.layout.quantization is not None or step.threshold:
+        return _compressed_attention(query, states, step, cache, layer_idx, dropout)
+    if isinstance(step, StaticStep):
+        assert cache is not None
+        return _static_attention(query, states, step, cache, local, dropout)
+    if not any(local):
+        return global_attention(query, states, step, cache, dropout)
+    if suits_flex(query, step, dropout):
+        if cache is not None:
+            _store_prompt(states, step, cache, local)
+        return flex_prefill(query, states, step, local)
+    if all(local):
+        return local_attention(query, states, step, cache, dropout)
+    global_heads, local_heads, restore = _head_order(local, query.device)
+    outputs = []
+    for attend, heads in ((global_attention, global_heads), (local_attention, local_heads)):
+        own_query, *own_states = (_take_heads(tensor, heads, len(local)) for tensor in (query, *states))
+        outputs.append(attend(own_query, own_states, step, cache, dropout))
+    return _take_heads(torch.cat(outputs, dim=1), restore, len(local))
+
+
+def _attend_by_sequence(tensors: States, step: Step, layer_idx: int, dropout: float) -> torch.Tensor:
+    """For packed rows of queries, keys and values. Each sequence is read as if it stood alone, with its own sinks."""
+    rows = []
+    for sequences, *row in zip(step.sequences, *(tensor.split(1) for tensor in tensors), strict=True):
+        pieces = zip(sequences, *(tensor.split([own.width for own in sequences], dim=2) for tensor in row), strict=True)
+        outputs = [_attend(query, states, own, None, layer_idx, dropout) for own, query, *states in pieces]
+        rows.append(torch.cat(outputs, dim=2))
+    return torch.cat(rows)
+
+
 class HeadRouter(nn.Module):
-    """Sends each head of a layer to the attention of its mode. A module, so that an audit can hook it."""
+    """Sends each head of a layer to the attention of its mode. A module, so that an audit can hook it.
+
+    It takes and returns the caller's columns.
+    """
 
     def __init__(self, layer_idx: int, dropout: float) -> None:
         super().__init__()
         self.layer_idx = layer_idx
-        self.dropout = dropout
+        self.dropout = nn.Dropout(dropout)  # never called: it holds the rate where trainers look to switch it off
 
     def forward(
         self, query: torch.Tensor, states: States, step: Step | StaticStep, cache: StrataCacheLayer | None
     ) -> torch.Tensor:
-        local, dropout = step.layout.local[self.layer_idx], self.dropout if self.training else 0.0
-        if step.layout.quantization is not None or step.threshold:
-            return _compressed_attention(query, states, step, cache, self.layer_idx, dropout)
+        dropout = getattr(self.dropout, "p", 0.0) if self.dropout.training else 0.0
         if isinstance(step, StaticStep):
-            assert cache is not None
-            return _static_attention(query, states, step, cache, local)
-        if not any(local):
-            return global_attention(query, states, step, cache, dropout)
-        if suits_flex(query, step, dropout):
-            if cache is not None:
-                _store_prompt(states, step, cache, local)
-            return flex_prefill(query, states, step, local)
-        if all(local):
-            return local_attention(query, states, step, cache, dropout)
-        global_heads, local_heads, restore = _head_order(local, query.device)
-        outputs = []
-        for attend, heads in ((global_attention, global_heads), (local_attention, local_heads)):
-            own_query, *own_states = (_take_heads(tensor, heads, len(local)) for tensor in (query, *states))
-            outputs.append(attend(own_query, own_states, step, cache, dropout))
-        return _take_heads(torch.cat(outputs, dim=1), restore, len(local))
+            return _attend(query, states, step, cache, self.layer_idx, dropout)
+        query, *states = (step.compact(tensor, dim=2) for tensor in (query, *states))
+        if step.breaks:
+            return step.restore(_attend_by_sequence([query, *states], step, self.layer_idx, dropout), dim=2)
+        return step.restore(_attend(query, states, step, cache, self.layer_idx, dropout), dim=2)

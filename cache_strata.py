@@ -1,22 +1,31 @@
-"""StrataCache: the stores of every layer, behind the cache interface of transformers."""
+"""The KV cache: two kinds of store, the cache that holds them for every layer, and its static form.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+A global head's store grows, and a local head's is a ring. Whatever changes a cache marks it as interrupted until it is
+done, so after Ctrl-C a cache is either right or refuses further use.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import product, repeat
 from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
+from torch.nn import functional as F
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from .cache_file_strata import Author, Tensors, read_cache, write_cache
 from .configuration_strata import HeadLayout, StrataConfig
 from .errors_strata import StrataError
-from .graph_adapter_strata import Memories
+from .graph_adapter_strata import GraphMemory, Memories, TokenVectors
+from .graph_strata import PredicateGraph
 from .quantization_strata import Coder, find_coder, row_bytes
 from .step_strata import StaticStep, Step, per_row
 
 GROWTH_BLOCK = 256
 
-# Keys and values, each [batch, kv_heads, slots, head_dim], or with a packed row's bytes in place of head_dim.
+# Keys and values, each [batch, kv_heads, slots, head_dim], or with a quantized row's bytes in place of head_dim.
 States = list[torch.Tensor]
 
 
@@ -190,6 +199,8 @@ class RingStore(Store):
         An index that is in none of them gets some finite filler.
         """
         parts = [part for part in (self.states, self.evicted, new) if part]
+        # The model may have moved to another dtype or device since the last step.
+        parts = [[state.to(like) for state, like in zip(part, parts[-1], strict=True)] for part in parts]
         source = parts[0] if len(parts) == 1 else [torch.cat(pieces, dim=2) for pieces in zip(*parts, strict=True)]
         held = self.slots + (self.evicted[0].shape[2] if self.evicted else 0)
         count = per_row(counts, source[0].device)
@@ -219,6 +230,9 @@ class RingStore(Store):
 PROMPT_ROLLBACK = 32
 
 
+UNKNOWN_TOKEN = -1  # in a history, for a column that came as an embedding
+
+
 @dataclass
 class History:
     """What the cache has seen. All layers share it."""
@@ -226,7 +240,9 @@ class History:
     seen: int = 0  # columns, padding included
     counts: tuple[int, ...] = ()  # real tokens in each row
     real: torch.Tensor | None = None  # [batch, seen] on the host; None without padding
+    tokens: torch.Tensor = field(default_factory=lambda: torch.empty(0, 0, dtype=torch.long))  # [batch, seen]
     rollback: int = 0  # latest columns whose evictions were kept
+    is_recording: bool = False  # whether rings keep what they evict until the next `crop`
     interrupted: bool = False
 
     def mask(self) -> torch.Tensor:
@@ -234,16 +250,16 @@ class History:
 
 
 def _make_stores(layout: HeadLayout, is_local: bool, context: int, reserved: int) -> list[Store]:
-    exact, packed = layout.exact_window(is_local), layout.quantized_window(is_local)
+    exact, quantized = layout.exact_window(is_local), layout.quantized_window(is_local)
     stores = [Store(context, reserved) if exact is None else RingStore(context, exact, layout.sinks)]
-    if packed != 0:
+    if quantized != 0:
         context, reserved = max(context - layout.lag, 1), reserved and max(reserved - layout.lag, 1)
-        stores.append(Store(context, reserved) if packed is None else RingStore(context, packed, 0))
+        stores.append(Store(context, reserved) if quantized is None else RingStore(context, quantized, 0))
     return stores
 
 
 def store_forms(layout: HeadLayout, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
-    """For the exact and any packed store: how many of `tokens` reach it, and the forms of its keys and values."""
+    """For the exact and any quantized store: how many of `tokens` reach it, and the forms of its keys and values."""
     tiers = [(tokens, [exact, exact])]
     if (quantization := layout.quantization) is not None:
         sizes = [row_bytes(exact.size, bits) for bits in (quantization.key_bits, quantization.value_bits)]
@@ -255,21 +271,20 @@ class StrataCacheLayer(CacheLayerMixin):
     """One layer's global and local heads, stored apart. A store with no heads stays empty.
 
     In a low-bit cache, either kind keeps its exact tokens in a ring. A token that leaves it goes to a second store,
-    packed, so none is held twice.
+    quantized, so none is held twice.
     """
 
     is_croppable = True
     supports_early_init = False
 
     def __init__(self, history: History, layout: HeadLayout, context: int, reserved: int) -> None:
-        super().__init__()
+        # Not the base class's constructor, which only sets the three fields that are properties here.
         self.history = history
         self._stores = [_make_stores(layout, is_local, context, reserved) for is_local in (False, True)]
         self.coder: Coder | None = None  # for static steps, which cannot look one up
-        self.record_past = False
 
     def stores(self, is_local: bool) -> list[Store]:
-        """The exact store of one kind of head, and then any packed one."""
+        """The exact store of one kind of head, and then any quantized one."""
         return self._stores[is_local]
 
     @property
@@ -279,6 +294,29 @@ class StrataCacheLayer(CacheLayerMixin):
     @property
     def local_store(self) -> RingStore:
         return cast(RingStore, self._stores[True][0])
+
+    @property
+    def is_initialized(self) -> bool:  # type: ignore[override]
+        return self.history.seen > 0
+
+    @property
+    def keys(self) -> None:  # type: ignore[override]
+        """None while the layer is empty. After that no one tensor has them, and None would say that it still is."""
+        if self.is_initialized:
+            raise StrataError(
+                "A StrataCache stores global and local heads apart, in different lengths, so a layer has no `keys` "
+                "or `values` tensor. Use the cache's own `nbytes`, `crop`, `reorder_cache`, `reset` and `save`."
+            )
+
+    values = keys  # type: ignore[assignment]
+
+    @property
+    def record_past(self) -> bool:
+        return self.history.is_recording
+
+    @record_past.setter
+    def record_past(self, value: bool) -> None:
+        self.history.is_recording = value
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
@@ -315,11 +353,16 @@ class StrataCache(Cache):
         self.layout = config.layout
         self._context = config.max_position_embeddings
         self._reserved = max_cache_len or 0
+        self._history, self.author = History(), Author()
         self.reset()
 
     def reset(self) -> None:
         """Forget everything and free the storage."""
-        self._history = History()
+        self._history = History(interrupted=True)
+        self._clear()
+        self._history.interrupted = False
+
+    def _clear(self) -> None:
         self.graphs: Memories = ()
         self.layers = [
             StrataCacheLayer(self._history, self.layout, self._context, self._reserved) for _ in self.layout.local
@@ -348,14 +391,29 @@ class StrataCache(Cache):
         return len(self.history.counts) or -1  # transformers' value for "not known yet"
 
     @property
+    def max_cache_len(self) -> int:
+        """transformers' value for "no limit". PEFT asks for it."""
+        return -1
+
+    @property
+    def is_initialized(self) -> bool:
+        return self._history.seen > 0
+
+    @property
     def record_past(self) -> bool:
         """Whether rings keep what they evict until the next `crop`."""
-        return self.layers[0].record_past
+        return self._history.is_recording
 
     @record_past.setter
     def record_past(self, value: bool) -> None:
-        for layer in self.layers:
-            layer.record_past = value
+        self._history.is_recording = value
+
+    def note_author(self, decoder: torch.nn.Module) -> None:
+        """Remember whose keys these are, for `save`."""
+        if not self._history.seen:
+            self.author = Author(decoder)
+        elif not self.author.is_model(decoder):
+            self.author = Author()
 
     def starts(self, batch: int, mask: torch.Tensor | None) -> tuple[int, ...]:
         """Real tokens in each row, once it is clear that a call with this `batch` and `mask` continues them."""
@@ -375,8 +433,24 @@ class StrataCache(Cache):
             )
         return history.counts
 
-    def takes_static_step(self, width: int) -> bool:
-        """Whether a step of this `width` is a StaticStep, which only a StaticStrataCache takes."""
+    def check_prompt(self, ids: torch.Tensor, first: int) -> None:
+        """Refuse a prompt that is not the cached text. Its `ids` begin at column `first`."""
+        history = self.history
+        self._check_whole()
+        held = history.tokens[:, first:].cpu()
+        given = ids[:, : held.shape[1]].cpu()
+        if given.shape != held.shape:  # other rows are `starts`' to refuse
+            return
+        if len(wrong := ((held != given) & (held != UNKNOWN_TOKEN) & history.mask()[:, first:]).nonzero()):
+            row, column = wrong[0].tolist()
+            raise StrataError(
+                f"The cache holds other tokens than the start of the prompt: row {row} has {int(held[row, column])} "
+                f"at column {first + column}, and the prompt has {int(given[row, column])}. `generate` takes the whole "
+                "text, beginning with the ids that the cache has read. For another text, use a new cache."
+            )
+
+    def takes_static_step(self, width: int, dtype: torch.dtype | None = None) -> bool:
+        """Whether a step of this `width` and `dtype` is a StaticStep, which only a static cache takes."""
         return False
 
     def begin(self, step: Step, drafts: int | None = None) -> None:
@@ -392,13 +466,14 @@ class StrataCache(Cache):
         else:
             history.rollback += step.width
 
-    def commit(self, step: Step, graphs: Memories = ()) -> None:
+    def commit(self, step: Step, tokens: torch.Tensor, dtype: torch.dtype, graphs: Memories) -> None:
         """Count a step that every layer has stored, and keep the rows' graphs as it left them."""
         history = self.history
         history.counts = step.ends
         if step.real is not None or history.real is not None:
             real = torch.ones(len(step.ends), step.width, dtype=torch.bool) if step.real is None else step.real
             history.real = torch.cat([history.mask(), real], dim=1)
+        history.tokens = torch.cat([history.tokens.to(tokens), tokens], dim=1) if history.seen else tokens.clone()
         history.seen += step.width
         self._keep(graphs)
         history.interrupted = False
@@ -415,6 +490,14 @@ class StrataCache(Cache):
         if self.history.interrupted:
             raise StrataError("An earlier call stopped while it was writing this cache. Call `reset` and start again.")
 
+    @contextmanager
+    def _changing(self) -> Iterator[History]:
+        self._check_whole()
+        history = self.history
+        history.interrupted = True
+        yield history
+        history.interrupted = False
+
     def crop(self, tokens_to_remove: int | torch.Tensor) -> None:
         """Take back the last `-tokens_to_remove` tokens, and drop what was kept for rollback."""
         history, removed = self.history, -int(tokens_to_remove)
@@ -430,35 +513,38 @@ class StrataCache(Cache):
         kept = tuple(real.sum(1).tolist())
         if removed > history.rollback and self._needs_evicted(kept):
             raise StrataError(
-                f"Cannot take back {removed} tokens: heads have overwritten or packed the tokens before their window, "
-                f"and can restore {history.rollback}. Call `activate_past_recording` before the tokens that may be "
-                "taken back, or keep a `copy.deepcopy` of the cache."
+                f"Cannot take back {removed} tokens: heads have overwritten or quantized the tokens before their "
+                f"window, and can restore {history.rollback}. Call `activate_past_recording` before the tokens that "
+                "may be taken back, or keep a `copy.deepcopy` of the cache."
             )
         moves = [
             (history.counts, kept),
             (self.layout.quantized_counts(history.counts), self.layout.quantized_counts(kept)),
         ]
-        for layer, is_local in product(self.layers, (False, True)):
-            for store, move in zip(layer.stores(is_local), moves, strict=False):
-                store.rewind(*move)
-        history.seen, history.counts, history.rollback = history.seen - removed, kept, 0
-        history.real = None if real.all() else real.clone()
-        self._keep(self.graphs)
+        with self._changing():
+            for layer, is_local in product(self.layers, (False, True)):
+                for store, move in zip(layer.stores(is_local), moves, strict=False):
+                    store.rewind(*move)
+            history.seen, history.counts, history.rollback = history.seen - removed, kept, 0
+            history.real, history.tokens = None if real.all() else real.clone(), history.tokens[:, : history.seen]
+            self._keep(self.graphs)
 
     def _needs_evicted(self, kept: tuple[int, ...]) -> bool:
         intact = self.layout.intact_tokens
         return any(intact and old > max(new, intact) for old, new in zip(self.history.counts, kept, strict=True))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        history = self.history
-        if not history.seen:
+        if not self.history.seen:
             return
         rows = torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()]
-        for store in self._stores():
-            store.select_rows(rows)
-        history.counts = tuple(history.counts[row] for row in rows.tolist())
-        history.real = None if history.real is None else history.real[rows]
-        self.graphs = tuple(self.graphs[row] for row in rows.tolist()) if self.graphs else ()
+        if rows.ndim != 1 or not len(rows):
+            raise StrataError("A cache's rows are chosen by a list of at least one. `reset` empties it.")
+        with self._changing() as history:
+            for store in self._stores():
+                store.select_rows(rows)
+            history.counts = tuple(history.counts[row] for row in rows.tolist())
+            history.real, history.tokens = None if history.real is None else history.real[rows], history.tokens[rows]
+            self.graphs = tuple(self.graphs[row] for row in rows.tolist()) if self.graphs else ()
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -469,12 +555,60 @@ class StrataCache(Cache):
     def offload(self, layer_idx: int, only_non_sliding: bool = True) -> NoReturn:
         raise StrataError("A StrataCache cannot be offloaded. It stays on the devices of the model's layers.")
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this cache as one safetensors file, which `model.load_cache` opens. It holds the prompt's ids too."""
+        history = self.history
+        self._check_whole()
+        if not history.seen:
+            raise StrataError("This cache is empty, so there is nothing to save. Pass it to the model first.")
+        tensors = {"tokens": history.tokens, "real": history.mask()}
+        filled = (max(history.counts), max(self.layout.quantized_counts(history.counts)))
+        for name, tier, store in self._named_stores():
+            for part, state in zip(("keys", "values"), store.states if filled[tier] else (), strict=False):
+                tensors[f"{name}.{part}"] = state[:, :, : filled[tier]]
+        graphs = [memory and _describe(memory, f"graphs.{row}", tensors) for row, memory in enumerate(self.graphs)]
+        write_cache(path, self.author, self.layout, {"graphs": graphs}, tensors)
+
+    def load(self, path: str | os.PathLike[str], decoder: torch.nn.Module) -> None:
+        """Fill this empty cache from a file that `save` wrote for the same weights and plan."""
+        fields, tensors = read_cache(path, decoder)
+        real = tensors["real"].cpu()
+        self.note_author(decoder)
+        with self._changing() as history:
+            for name, _, store in self._named_stores():
+                store.states = [tensors[key] for part in ("keys", "values") if (key := f"{name}.{part}") in tensors]
+            history.seen, history.counts = real.shape[1], tuple(real.sum(1).tolist())
+            history.real, history.tokens = None if real.all() else real, tensors["tokens"]
+            self.graphs = tuple(
+                graph and _recall(graph, f"graphs.{row}", tensors) for row, graph in enumerate(fields["graphs"])
+            )
+
+    def _named_stores(self) -> Iterator[tuple[str, int, Store]]:
+        """Each store's name in a file, and whether it is the exact (0) or the quantized one (1)."""
+        for (index, layer), is_local in product(enumerate(self.layers), (False, True)):
+            for tier, store in enumerate(layer.stores(is_local)):
+                yield f"layers.{index}.{('global', 'local')[is_local]}.{('exact', 'quantized')[tier]}", tier, store
+
+
+def _describe(memory: GraphMemory, name: str, tensors: Tensors) -> dict[str, Any]:
+    """A row's graph memory for a file: the fields. Its vectors are added to `tensors`."""
+    parts = {"states": memory.states, "words": memory.words}
+    tensors |= {f"{name}.{part}": own.values for part, own in parts.items() if own.values is not None}
+    return {"graph": memory.graph.to_dict()} | {part: own.tokens for part, own in parts.items()}
+
+
+def _recall(fields: dict[str, Any], name: str, tensors: Tensors) -> GraphMemory:
+    """Undo `_describe`."""
+    states, words = (TokenVectors(tuple(fields[part]), tensors.get(f"{name}.{part}")) for part in ("states", "words"))
+    return replace(GraphMemory.of(PredicateGraph.of(fields["graph"])), states=states, words=words)
+
 
 def check_cache(cache: Any, config: StrataConfig) -> None:
     """Refuse a cache that cannot hold this config's heads. No `isinstance`: remote code has its own classes."""
     if not hasattr(cache, "layout"):
         raise StrataError(
-            f"A {type(cache).__name__} cannot hold global and local heads apart. Pass `model.new_cache()`, or no cache."
+            f"A {type(cache).__name__} cannot hold global and local heads apart. Pass `model.new_cache()`, or no "
+            "cache. PEFT's prefix tuning passes its own, so use prompt tuning or LoRA instead."
         )
     if cache.layout != config.layout:
         raise StrataError(
@@ -487,6 +621,7 @@ class _Cursor(NamedTuple):
     seen: torch.Tensor  # [1]
     counts: torch.Tensor  # [batch, 1]
     real: torch.Tensor  # [batch, max_cache_len]
+    tokens: torch.Tensor  # likewise
 
 
 def _pinned(tensor: torch.Tensor, home: torch.Tensor | None) -> torch.Tensor:
@@ -502,7 +637,9 @@ def _pinned(tensor: torch.Tensor, home: torch.Tensor | None) -> torch.Tensor:
 class StaticStrataCache(StrataCache):
     """A cache for at most `max_cache_len` columns, allocated whole by the prompt.
 
-    A later step of one token reads every slot under a mask. All other steps run as with any cache.
+    A later step of one token reads every slot under a mask, with fixed shapes and addresses, for `torch.compile` and
+    CUDA graphs. Such a step cannot count in Python. So the counts live on the device, in a cursor that each step moves
+    in place, and the host reads them back only when it is asked. All other steps run as with any cache.
     """
 
     def __init__(self, config: StrataConfig, max_cache_len: int | None) -> None:
@@ -510,9 +647,10 @@ class StaticStrataCache(StrataCache):
             raise StrataError("A static cache needs max_cache_len: the prompt's length plus the tokens to generate.")
         super().__init__(config, max_cache_len)
 
-    def reset(self) -> None:
+    def _clear(self) -> None:
         self._cursor: _Cursor | None = None
-        super().reset()
+        self._dtype: torch.dtype | None = None
+        super()._clear()
         self._homes: list[States] = [[] for _ in self._stores()]
         for store in self._stores():
             store.reserved = store.reserved or self._reserved
@@ -523,9 +661,14 @@ class StaticStrataCache(StrataCache):
         history, cursor = self._history, self._cursor
         if cursor is not None and not history.interrupted and (seen := int(cursor.seen)) != history.seen:
             real = cursor.real[:, :seen].to("cpu", copy=True)
-            history.seen, history.counts, history.rollback = seen, tuple(real.sum(1).tolist()), 0
-            history.real = None if real.all() else real
+            history.counts, history.rollback = tuple(real.sum(1).tolist()), 0
+            history.real, history.tokens = None if real.all() else real, cursor.tokens[:, :seen].clone()
+            history.seen = seen  # last, so that an interrupted update is made again
         return history
+
+    @property
+    def max_cache_len(self) -> int:
+        return self._reserved
 
     @property
     def is_croppable(self) -> bool:
@@ -535,14 +678,14 @@ class StaticStrataCache(StrataCache):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.history.seen
 
-    def takes_static_step(self, width: int) -> bool:
+    def takes_static_step(self, width: int, dtype: torch.dtype | None = None) -> bool:
         is_plain = not (self.graphs or self.record_past or self._history.interrupted or torch.is_grad_enabled())
-        return width == 1 and self._cursor is not None and is_plain
+        return width == 1 and self._cursor is not None and is_plain and dtype in (None, self._dtype)
 
     def next_column(self, batch: int, attention_mask: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         """A static step's index in each row, and whether it is real. Only the mask's last column is read."""
         assert self._cursor is not None
-        seen, counts, _ = self._cursor
+        seen, counts, *_ = self._cursor
         if batch != len(counts) or (attention_mask is not None and attention_mask.shape[:-1] != (batch,)):
             raise StrataError(f"The cache holds {len(counts)} rows, so the input and its 2D attention_mask must too.")
         fits = seen < self._reserved
@@ -550,12 +693,18 @@ class StaticStrataCache(StrataCache):
         real = fits.expand(batch, 1) if attention_mask is None else fits & attention_mask[:, -1:].bool()
         return counts.clamp(max=self._reserved - 1), real
 
-    def commit_static(self, step: StaticStep) -> None:
+    def begin_static(self) -> None:
+        self._history.interrupted = True
+
+    def commit_static(self, step: StaticStep, tokens: torch.Tensor) -> None:
         assert self._cursor is not None
-        seen, counts, real = self._cursor
-        real |= step.real & (torch.arange(self._reserved, device=real.device) == seen)
+        seen, counts, real, held = self._cursor
+        is_next = torch.arange(self._reserved, device=real.device) == seen
+        real |= step.real & is_next
+        held.copy_(torch.where(is_next, tokens.to(held.device), held))
         counts += step.real
         seen += seen < self._reserved
+        self._history.interrupted = False
 
     def begin(self, step: Step, drafts: int | None = None) -> None:
         if torch.is_grad_enabled():
@@ -564,8 +713,16 @@ class StaticStrataCache(StrataCache):
             raise StrataError(f"The static cache holds {self._reserved} tokens, not {needed}. Raise max_cache_len.")
         super().begin(step, drafts)
 
-    def commit(self, step: Step, graphs: Memories = ()) -> None:
-        self._on_host(super().commit, step, graphs)
+    def commit(self, step: Step, tokens: torch.Tensor, dtype: torch.dtype, graphs: Memories) -> None:
+        self._dtype = dtype
+        self._on_host(super().commit, step, tokens, dtype, graphs)
+
+    def load(self, path: str | os.PathLike[str], decoder: torch.nn.Module) -> None:
+        super().load(path, decoder)
+        if (seen := self._history.seen) > self._reserved:
+            raise StrataError(
+                f"{path} holds {seen} tokens, and this static cache {self._reserved}. Raise max_cache_len."
+            )
 
     def crop(self, tokens_to_remove: int | torch.Tensor) -> None:
         self._on_host(super().crop, tokens_to_remove)
@@ -579,7 +736,8 @@ class StaticStrataCache(StrataCache):
         try:
             change(*args)
         finally:
-            if self._history.seen:
+            # A loaded cache has no dtype until its first step, which gives the buffers their size.
+            if self._history.seen and self._dtype is not None and not self._history.interrupted:
                 self._pin(cursor)
 
     def _pin(self, cursor: _Cursor | None) -> None:
@@ -590,6 +748,6 @@ class StaticStrataCache(StrataCache):
             like = (layer.global_store.states or layer.local_store.states)[0]
             layer.coder = self.layout.quantization and find_coder(self.layout.quantization, like.device, like.dtype)
         history, device = self._history, next(homes[0].device for homes in self._homes if homes)
-        real = torch.nn.functional.pad(history.mask(), (0, self._reserved - history.seen))
-        values = (torch.tensor([history.seen]), torch.tensor(history.counts)[:, None], real)
+        columns = [F.pad(held, (0, self._reserved - history.seen)) for held in (history.mask(), history.tokens)]
+        values = (torch.tensor([history.seen]), torch.tensor(history.counts)[:, None], *columns)
         self._cursor = _Cursor(*map(_pinned, [value.to(device) for value in values], cursor or repeat(None)))

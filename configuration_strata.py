@@ -1,6 +1,7 @@
-"""StrataConfig: the backbone's shape and the mode of every KV head."""
+"""StrataConfig, and what it is made of: head modes, the visibility rule and the compression settings."""
 
 import base64
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,12 +61,12 @@ class HeadLayout(NamedTuple):
 
     @property
     def lag(self) -> int:
-        """How many of a row's tokens are not packed, once any is: the sinks and the exact window."""
+        """How many of a row's tokens are not quantized, once any is: the sinks and the exact window."""
         return self.sinks + self.quantization.exact_window if self.quantization else 0
 
     @property
     def intact_tokens(self) -> int | None:
-        """The most tokens that a row can have before a head drops or packs one. None if no head ever does."""
+        """The most tokens that a row can have before a head drops or quantizes one. None if no head ever does."""
         window = self.exact_window(self.has_local_heads)
         return window and window + self.sinks
 
@@ -76,7 +77,7 @@ class HeadLayout(NamedTuple):
         return min(self.window, self.quantization.exact_window) if is_local else self.quantization.exact_window
 
     def quantized_window(self, is_local: bool) -> int | None:
-        """The tokens before those, which it reads packed. None is all of them."""
+        """The tokens before those, which it reads quantized. None is all of them."""
         if self.quantization is None:
             return 0
         return max(self.window - self.quantization.exact_window, 0) if is_local else None
@@ -242,6 +243,13 @@ def max_context(config: PreTrainedConfig) -> int:
     return max(length, int((rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)))
 
 
+def _introduce_to_peft() -> None:
+    """PEFT knows an adapter's default targets by model type. Our modules have Llama's names, so they get its."""
+    for name, table in getattr(sys.modules.get("peft.utils.constants"), "__dict__", {}).items():
+        if name.startswith("TRANSFORMERS_MODELS_TO_") and "llama" in table:
+            table.setdefault("strata", table["llama"])
+
+
 def _check_format(version: Any) -> None:
     if isinstance(version, int) and version > STRATA_FORMAT:
         raise StrataError(
@@ -279,6 +287,7 @@ class StrataConfig(PreTrainedConfig):
 
     model_type = "strata"
     keys_to_ignore_at_inference = ["cache", "past_key_values"]
+    attribute_map = {"rms_norm_eps": "norm_eps"}  # Llama's name, like `attention_bias` below
 
     head_modes: list | tuple | None = None
     local_window: int = 1024
@@ -337,10 +346,28 @@ class StrataConfig(PreTrainedConfig):
         _check_format(config_dict.get("strata_format"))
         return super().from_dict(config_dict, **kwargs)
 
+    def to_dict(self) -> dict[str, Any]:
+        _introduce_to_peft()  # PEFT asks for this just before it looks the model type up, whenever it was imported
+        return super().to_dict()
+
     def validate_rope(self) -> None:
         # transformers fills in `rope_parameters` for learned positions too, and would refuse an odd head size.
         if self.position_embedding == "rotary":
             super().validate_rope()
+
+    @property
+    def attention_bias(self) -> bool:
+        return self.qkv_bias and self.output_bias
+
+    @attention_bias.setter
+    def attention_bias(self, value: bool) -> None:
+        self.qkv_bias = self.output_bias = value
+
+    @property
+    def padding_idx(self) -> int | None:
+        """The embedding that never trains. The rotary families have one, and GPT-2 has none."""
+        pad = self.pad_token_id if self.position_embedding == "rotary" else None
+        return pad if pad is not None and -self.vocab_size <= pad < self.vocab_size else None
 
     @property
     def kv_heads(self) -> int:
@@ -420,6 +447,8 @@ class StrataConfig(PreTrainedConfig):
         if self.key_centers is not None:
             read_centers(self.key_centers, self.centers_shape)
         self._check_programs()
+        if getattr(self, "sliding_window", None) or set(getattr(self, "layer_types", None) or ()) - {"full_attention"}:
+            raise StrataError("sliding_window and layer_types are not supported. Use head_modes and local_window.")
 
     @staticmethod
     def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

@@ -1,20 +1,20 @@
 """What `generate` needs to work with a StrataCache."""
 
-import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NoReturn
 
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from .cache_strata import GROWTH_BLOCK, StaticStrataCache, StrataCache, check_cache
+from .cache_strata import GROWTH_BLOCK, StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import Memories, admit, as_rows
 
-# transformers 5.17 says `past_key_values` where 5.27 says `cache`, in arguments and in outputs.
+# Up to 5.23, transformers says `past_key_values` for `cache`, in arguments and in outputs.
 CACHE_KEY = (
     "cache"
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
@@ -22,16 +22,59 @@ CACHE_KEY = (
 )
 
 
-def _cached_prefix(model_kwargs: dict[str, Any]) -> int:
-    """How much of the prompt a reused cache has seen. transformers would feed a fully cached prompt twice."""
-    cache, positions = model_kwargs.get(CACHE_KEY), model_kwargs.get("position_ids")
-    seen = 0 if cache is None else cache.get_seq_length()
-    if seen and positions is not None and seen >= positions.shape[-1]:
+def _count_unseen(input_ids: torch.Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
+    """The prompt's columns that a reused cache has not seen, once it is clear that it has seen the others."""
+    cache, mask, embeds = (model_kwargs.get(key) for key in (CACHE_KEY, "attention_mask", "inputs_embeds"))
+    # Beside a mask for the whole text, the ids may be only its end. A mask of ones is dropped, but its positions stay.
+    given = (input_ids if embeds is None else embeds, mask, model_kwargs.get("position_ids"))
+    total = max(tensor.shape[1] for tensor in given if tensor is not None)
+    if cache is None or not (seen := cache.get_seq_length()):
+        return total
+    if seen >= total:  # transformers would feed it twice
         raise StrataError(
-            f"The cache already holds {seen} tokens, and the prompt has {positions.shape[-1]}. "
+            f"The cache already holds {seen} tokens, and the prompt has {total}. "
             "`generate` takes the whole text, which must be at least one token longer than the cache."
         )
-    return seen
+    if embeds is None and not generation_config.is_assistant:  # whatever an assistant drafts is checked anyway
+        cache.check_prompt(input_ids, total - input_ids.shape[1])
+    return total - seen
+
+
+def _ends_in_padding(mask: torch.Tensor | None) -> bool:
+    return mask is not None and not mask[:, -1].all()
+
+
+def _read_in_chunks(model: Callable[..., Any], inputs: dict[str, Any], size: int | None) -> Any:
+    """The last chunk's output, with the logits of each row's last real token, in whichever chunk that stands."""
+    name = "inputs_embeds" if inputs.get("input_ids") is None else "input_ids"
+    (batch, width), mask = inputs[name].shape[:2], inputs.get("attention_mask")
+    real = inputs[name].new_ones(batch, width, dtype=torch.bool) if mask is None else mask[:, -width:].bool()
+    last, logits = real.cumsum(1).argmax(1, keepdim=True), None
+    for start in range(0, width, size or width):
+        end = min(start + (size or width), width)
+        keys = [key for key in (name, "position_ids", "token_type_ids") if inputs.get(key) is not None]
+        chunk = inputs | {key: inputs[key][:, start:end] for key in keys}
+        chunk |= {"logits_to_keep": (last - start).clamp(0, end - start - 1), "draft_tokens": 1, "return_dict": True}
+        if mask is not None:
+            chunk["attention_mask"] = mask[:, : mask.shape[1] - width + end]
+        outputs = model(**chunk)
+        is_reached = (last >= start)[..., None].to(outputs.logits.device)
+        outputs.logits = logits = outputs.logits if logits is None else outputs.logits.where(is_reached, logits)
+    return outputs
+
+
+@contextmanager
+def _kept_if_refused(cache: StrataCache) -> Iterator[None]:
+    """Undo what `generate` has done to prepare the caller's cache, if it stops before its first step."""
+    seen, rows, graphs, recording = cache.get_seq_length(), cache.batch_size, cache.graphs, cache.record_past
+    try:
+        yield
+    except BaseException:
+        if cache.get_seq_length() == seen and not cache.history.interrupted:
+            if cache.batch_size != rows:
+                cache.batch_select_indices(torch.arange(rows) * (cache.batch_size // rows))
+            cache.graphs, cache.record_past = graphs, recording
+        raise
 
 
 def _take_graphs(model_kwargs: dict[str, Any], config: StrataConfig, batch: int, copies: int) -> Memories:
@@ -59,15 +102,35 @@ def compiled_for_static_steps(model: Callable[..., Any], compiled: Callable[...,
         for name in ("input_ids", "position_ids", "attention_mask"):
             if inputs.get(name) is not None:
                 inputs[name] = inputs[name][:, -1:].clone(memory_format=torch.contiguous_format)
-        return compiled(**inputs)
+        try:
+            return compiled(**inputs)
+        except KeyboardInterrupt:  # compiled code drops the mark that a step sets while it writes
+            cache.begin_static()
+            raise
 
     return call
 
 
 class StrataGenerationMixin(GenerationMixin):
-    """`generate` inspects the signatures of two of these methods, so their overrides keep them with `wraps`."""
+    """`generate` inspects the signatures of some of these methods, so their overrides keep them with `wraps`."""
 
     config: StrataConfig
+    new_cache: Callable[..., StrataCache]
+
+    @wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        caches = [cache for key in ("cache", "past_key_values") if (cache := kwargs.pop(key, None)) is not None]
+        if len(caches) > 1:
+            raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
+        if not caches:
+            return super().generate(*args, **kwargs)  # type: ignore[misc]
+        check_cache(caches[0], self.config)
+        with _kept_if_refused(caches[0]):
+            return super().generate(*args, **kwargs, **{CACHE_KEY: caches[0]})  # type: ignore[misc]
+
+    def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Padding gets the position before it, since the first new token counts on from the last column."""
+        return super()._prepare_position_ids_for_generation(*args, **kwargs).cummax(-1).values
 
     def _prepare_cache_for_generation(  # type: ignore[override]
         self,
@@ -84,10 +147,14 @@ class StrataGenerationMixin(GenerationMixin):
                 f"cache_implementation={generation_config.cache_implementation!r} cannot hold global and local "
                 "heads apart. Leave it unset; `compile_config=CompileConfig()` gives compiled steps of a fixed shape."
             )
-        if model_kwargs.get("cache") is not None and model_kwargs.get(CACHE_KEY) is None:
-            model_kwargs[CACHE_KEY] = model_kwargs.pop("cache")
-        if (cache := model_kwargs.get(CACHE_KEY)) is not None:
-            check_cache(cache, self.config)
+        if generation_config.assistant_early_exit is not None:
+            raise StrataError(
+                "assistant_early_exit is not supported: a plan and its cache cover every layer. Use "
+                "prompt_lookup_num_tokens or assistant_model for drafts."
+            )
+        cache = model_kwargs.get(CACHE_KEY)
+        if cache is not None and generation_config.use_cache is False:
+            raise StrataError("A cache was passed, but use_cache is False. Pass `use_cache=True`, or no cache.")
         copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
         graphs = _take_graphs(model_kwargs, self.config, batch_size, copies)
         if cache is not None:
@@ -101,9 +168,9 @@ class StrataGenerationMixin(GenerationMixin):
         elif generation_config.compile_config is not None and not generation_config.disable_compile:
             # In whole blocks, so that prompts of like length share one compilation.
             size = max(generation_config.max_cache_len or 0, -(-(max_cache_length + 1) // GROWTH_BLOCK) * GROWTH_BLOCK)
-            cache = model_kwargs[CACHE_KEY] = StaticStrataCache(self.config, size)
+            cache = model_kwargs[CACHE_KEY] = self.new_cache(size, static=True)
         else:
-            cache = model_kwargs[CACHE_KEY] = StrataCache(self.config, generation_config.max_cache_len)
+            cache = model_kwargs[CACHE_KEY] = self.new_cache(generation_config.max_cache_len)
         cache.graphs, cache.record_past = graphs, bool(generation_config.is_assistant)
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
@@ -111,7 +178,7 @@ class StrataGenerationMixin(GenerationMixin):
         if generation_config.compile_config is None or generation_config.disable_compile:
             return False
         if not hasattr(model_kwargs.get(CACHE_KEY), "commit_static"):
-            raise StrataError("compile_config needs a static cache. Pass `model.new_cache(N, fixed=True)`, or none.")
+            raise StrataError("compile_config needs a static cache: `model.new_cache(N, static=True)`, or none.")
         return True
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -126,7 +193,7 @@ class StrataGenerationMixin(GenerationMixin):
         if (
             kwargs.get("is_first_iteration")
             and cache is not None
-            and cache.record_past
+            and getattr(cache, "record_past", False)  # `forward` refuses a stock cache
             and cache.get_seq_length()
             and positions is not None
             and positions.shape[-1] == input_ids.shape[-1]
@@ -139,29 +206,26 @@ class StrataGenerationMixin(GenerationMixin):
         input_ids: Any,
         generation_config: GenerationConfig,
         model_kwargs: dict[str, Any],
-        *args: Any,
-        **kwargs: Any,
+        is_first_iteration: bool = True,
     ) -> Any:
-        seen, size = _cached_prefix(model_kwargs), generation_config.prefill_chunk_size
-        if seen and size and CACHE_KEY != "cache":
-            # transformers 5.17 would chunk from token 0. Feed all new chunks but the last, and leave it that one.
-            mask, positions = model_kwargs["attention_mask"], model_kwargs["position_ids"]
-            unseen = mask.shape[1] - seen
-            *chunks, last = input_ids[:, -unseen:].split(size, dim=1)
-            for chunk in chunks:
-                start, seen = seen, seen + chunk.shape[1]
-                self(chunk, mask[:, :seen], positions[:, start:seen], model_kwargs[CACHE_KEY], logits_to_keep=1)
-            if input_ids.shape != mask.shape:  # the whole text it would cut down by itself
-                input_ids = last
-            generation_config = copy.copy(generation_config)
-            generation_config.prefill_chunk_size = None
-        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
+        """Versions of transformers chunk a prompt differently, and all read a right-padded row's logits at padding."""
+        unseen, size = _count_unseen(input_ids, generation_config, model_kwargs), generation_config.prefill_chunk_size
+        if size is not None and (size < 1 or model_kwargs.get(CACHE_KEY) is None):
+            raise StrataError(f"prefill_chunk_size must be at least 1, and needs use_cache=True; got {size}.")
+        inputs = self.prepare_inputs_for_generation(
+            input_ids, next_sequence_length=unseen, is_first_iteration=is_first_iteration, **model_kwargs
+        )
+        if size is None and not _ends_in_padding(inputs.get("attention_mask")):
+            return self(**inputs, return_dict=True)
+        return _read_in_chunks(self, inputs, size)
 
     @wraps(GenerationMixin._assisted_decoding)
-    def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
-        _cached_prefix(kwargs)
+    def _assisted_decoding(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        _count_unseen(input_ids, kwargs["generation_config"], kwargs)
+        if _ends_in_padding(kwargs.get("attention_mask")):
+            raise StrataError("Drafts cannot follow right padding. Leave it out, or set padding_side='left'.")
         try:
-            return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
+            return super()._assisted_decoding(input_ids, *args, **kwargs)  # type: ignore[misc]
         finally:
             # transformers leaves recording on, and a cache that is used again would then never evict.
             if (cache := kwargs.get(CACHE_KEY)) is not None:

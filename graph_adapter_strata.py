@@ -1,4 +1,8 @@
-"""What a row keeps of its graph between calls: the graph, its nodes' states, and the latest words of its scopes."""
+"""The graph adapter, the only trained part of a Strata model, and what a row keeps of its graph between calls.
+
+A row's memory holds the graph, its nodes' states and the latest words of its scopes. The adapter writes the states,
+and its gate chooses which of them a token reads.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -27,7 +31,7 @@ class TokenVectors:
 
     def joined(self, tokens: Sequence[int], values: torch.Tensor) -> "TokenVectors":
         return TokenVectors(
-            (*self.tokens, *tokens), values if self.values is None else torch.cat([self.values, values])
+            (*self.tokens, *tokens), values if self.values is None else torch.cat([self.values.to(values), values])
         )
 
     def between(self, start: int, end: int) -> "TokenVectors":
@@ -252,7 +256,7 @@ class GraphAdapter(nn.Module):
         weights = weights * torch.tensor(shares, dtype=weights.dtype, device=device)
         bags = torch.searchsorted(row, torch.arange(len(readers), device=device))
         # Autograd cannot keep states that were written in inference mode, so it gets a copy.
-        states = memory.states.values.to(weights.dtype, copy=torch.is_grad_enabled())
+        states = memory.states.values.to(weights, copy=torch.is_grad_enabled())
         return self.add(hidden_states, F.embedding_bag(slot, states, bags, mode="sum", per_sample_weights=weights))
 
     def run(
@@ -277,10 +281,10 @@ class GraphAdapter(nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, embeds: torch.Tensor, step: Step, memories: Memories
     ) -> tuple[torch.Tensor, Memories]:
-        """`hidden_states` and `embeds` are packed: each row's real tokens stand at its front."""
-        rows, updated = list(hidden_states), list(memories)
+        """`hidden_states` and `embeds` are `[batch, width, hidden]`, in the caller's columns."""
+        rows, embeds, updated = list(step.compact(hidden_states)), step.compact(embeds), list(memories)
         for row, (memory, start, end) in enumerate(zip(memories, step.starts, step.ends, strict=True)):
             if memory is not None:
                 real, updated[row] = self.run(rows[row][: end - start], embeds[row], memory, start)
                 rows[row] = torch.cat([real, rows[row][end - start :]])
-        return torch.stack(rows), tuple(updated)
+        return step.restore(torch.stack(rows)), tuple(updated)

@@ -6,7 +6,8 @@ import os
 import uuid
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
@@ -85,6 +86,22 @@ GRAPH_FORMAT = "strata-graph"
 GRAPH_VERSION = 1
 MAX_ITEMS = 65_536  # nodes, events and scopes, each
 MAX_EDGES = 64  # of one event
+MAX_BYTES = 256 << 20  # of the JSON form. A graph at both limits above takes less than half of that
+
+
+@contextmanager
+def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only if the block ends well."""
+    target = Path(path).expanduser().absolute()
+    partial = target.parent / f".partial-{uuid.uuid4().hex}"
+    try:
+        yield partial
+        partial.replace(target)
+    except OSError as error:
+        raise StrataError(f"{path} cannot be written: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def _read_id(value: Any, what: str) -> str:
@@ -249,6 +266,8 @@ class PredicateGraph:
     def of(cls, graph: Any) -> "PredicateGraph":
         """From the JSON form, as a dict or as text, or from a graph: remote code has its own copy of this class."""
         if isinstance(graph, str | bytes):
+            if len(graph) > MAX_BYTES:
+                raise StrataError(f"The graph's JSON is larger than the limit of {MAX_BYTES >> 20} MiB.")
             try:
                 graph = json.loads(graph, object_pairs_hook=_JsonObject)
             except (ValueError, RecursionError) as error:
@@ -271,7 +290,8 @@ class PredicateGraph:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "PredicateGraph":
         try:
-            return cls.of(Path(path).expanduser().read_bytes())
+            with Path(path).expanduser().open("rb") as file:
+                return cls.of(file.read(MAX_BYTES + 1))
         except OSError as error:
             raise StrataError(f"{path} cannot be read: {error.strerror}.") from error
         except StrataError as error:
@@ -282,15 +302,8 @@ class PredicateGraph:
         return {"format": GRAPH_FORMAT, "version": GRAPH_VERSION, **parts}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        target = Path(path).expanduser()
-        partial = target.with_name(f".partial-{uuid.uuid4().hex}")
-        try:
+        with written_whole(path) as partial:
             partial.write_text(json.dumps(self.to_dict(), indent=1) + "\n")
-            partial.replace(target)
-        except OSError as error:
-            raise StrataError(f"{path} cannot be written: {error.strerror}.") from error
-        finally:
-            partial.unlink(missing_ok=True)
 
     def anchored(self, text: str, tokenizer: Any, **options: Any) -> "PredicateGraph":
         """This graph with its character spans turned into the tokens of `tokenizer(text, **options)`."""

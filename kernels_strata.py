@@ -1,21 +1,29 @@
 """Hands a step to the compiled CPU kernels of the `strata` package, if it is installed and nobody could tell.
 
 The kernels run whole layers from raw addresses. So they step aside for whatever would watch or change the operators
-in between (autograd, hooks, autocast, tracing), and for any module or tensor that is not as the model built it.
+in between (autograd, hooks, modes, autocast, tracing), for any module or tensor that is not as the model built it, and
+for any field of the config that they do not know.
+
+Anything may have changed since the last token, so all this is checked for each, and with cold processor caches. Hence
+the checks take one part of all layers at a time, in loops that `map` keeps out of the interpreter.
 """
 
+import dataclasses
 import importlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import repeat
-from operator import attrgetter, contains, itemgetter
+from operator import attrgetter, contains, is_, itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
 from .attention_strata import HeadRouter, add_states
@@ -23,6 +31,24 @@ from .cache_strata import Form, States, StrataCache, store_forms
 from .configuration_strata import StrataConfig
 from .quantization_strata import find_coder
 from .step_strata import Rotation, Step
+
+KERNEL_INTERFACE = 1
+_KERNELS = "strata.kernels.interface"
+
+# The config's fields that the kernels implement, or step aside for by looking at the modules.
+IMPLEMENTED_FIELDS = frozenset({
+    "head_modes", "local_window", "sink_tokens",
+    "key_bits", "value_bits", "exact_window", "key_centers", "sparse_v_threshold",
+    "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim",
+    "position_embedding", "rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qk_norm",
+    "qkv_bias", "output_bias", "mlp_bias", "attention_dropout", "residual_dropout",
+})  # fmt: skip
+# And those that act outside the layers. Any other field must have its default.
+OUTSIDE_FIELDS = frozenset({
+    "graph_programs", "graph_state_size", "graph_gate_size", "strata_format", "vocab_size", "max_position_embeddings",
+    "tie_word_embeddings", "embedding_dropout", "initializer_range", "use_cache",
+    "pad_token_id", "bos_token_id", "eos_token_id",
+})  # fmt: skip
 
 _ACTIVATIONS = {
     type(ACT2FN["silu"]): "silu",
@@ -34,6 +60,7 @@ _FORM = attrgetter("dtype", "shape", "is_cpu", "layout")
 
 Column = Sequence[int]  # an address for each module, or 0 where it has no such tensor
 Fields = list[dict[str, Any]]  # each module's attributes
+Held = list[Any]  # the storages behind the addresses, which another thread could otherwise free during the step
 
 
 class LayerClasses(NamedTuple):
@@ -72,18 +99,24 @@ def _parts(modules: Sequence[Any], kind: type[nn.Module]) -> Fields:
     return _each("_modules", _fields(modules, kind))
 
 
-def _column(tensors: Sequence[Any], dtype: torch.dtype, shape: tuple[int, ...]) -> Column:
+def _column(tensors: Sequence[Any], held: Held, dtype: torch.dtype, shape: tuple[int, ...]) -> Column:
     _require(set(map(type, tensors)) <= _PLAIN_TENSORS)
+    try:
+        storages = list(map(torch.Tensor.untyped_storage, tensors))
+    except RuntimeError:  # a sparse tensor has none
+        raise UnsuitedError from None
     _require(list(map(_FORM, tensors)).count((dtype, shape, True, torch.strided)) == len(tensors))
     _require(all(map(torch.Tensor.is_contiguous, tensors)))
     addresses = list(map(torch.Tensor.data_ptr, tensors))
     _require(all(addresses))  # sharded training frees a weight's storage, and leaves its shape
+    _require(all(map(is_, storages, map(torch.Tensor.untyped_storage, tensors))))  # no `.data` was set meanwhile
+    held += storages
     return addresses
 
 
-def _weights_and_biases(fields: Fields, dtype: torch.dtype, *shape: int) -> tuple[Column, Column]:
+def _weights_and_biases(fields: Fields, held: Held, dtype: torch.dtype, *shape: int) -> tuple[Column, Column]:
     parameters = _each("_parameters", fields)
-    weights, biases = _column(_each("weight", parameters), dtype, shape), _each("bias", parameters)
+    weights, biases = _column(_each("weight", parameters), held, dtype, shape), _each("bias", parameters)
     if not all(map(contains, parameters, repeat("bias"))):  # it may have become a buffer, or a plain attribute
         biases = [
             own["_buffers"].get("bias", own.get("bias")) if bias is None else bias
@@ -91,27 +124,29 @@ def _weights_and_biases(fields: Fields, dtype: torch.dtype, *shape: int) -> tupl
         ]
     if not (present := [bias for bias in biases if bias is not None]):
         return weights, [0] * len(fields)
-    addresses = iter(_column(present, dtype, shape[:1]))
+    addresses = iter(_column(present, held, dtype, shape[:1]))
     return weights, [0 if bias is None else next(addresses) for bias in biases]
 
 
-def linear_addresses(modules: Sequence[Any], dtype: torch.dtype, outputs: int, inputs: int) -> tuple[Column, Column]:
+def linear_addresses(
+    modules: Sequence[Any], held: Held, dtype: torch.dtype, outputs: int, inputs: int
+) -> tuple[Column, Column]:
     """Of the weights, and of the biases."""
-    return _weights_and_biases(_fields(modules, nn.Linear), dtype, outputs, inputs)
+    return _weights_and_biases(_fields(modules, nn.Linear), held, dtype, outputs, inputs)
 
 
 def layer_addresses(
-    layers: Sequence[Any], classes: LayerClasses, shape: Any, hidden: int, dtype: torch.dtype
+    layers: Sequence[Any], classes: LayerClasses, held: Held, shape: Any, hidden: int, dtype: torch.dtype
 ) -> list[tuple[int, ...]]:
     """For each layer, in the order of a row of the kernels. `shape` is their `Shape`."""
 
     def norm(name: str, parents: Fields, size: int) -> tuple[Column, Column]:
         fields = _fields(_each(name, parents), nn.LayerNorm if shape.centers else classes.rms_norm)
         _require(_each("eps", fields).count(shape.eps) == len(fields))
-        return _weights_and_biases(fields, dtype, size)
+        return _weights_and_biases(fields, held, dtype, size)
 
     def linear(name: str, parents: Fields, outputs: int, inputs: int) -> tuple[Column, Column]:
-        return linear_addresses(_each(name, parents), dtype, outputs, inputs)
+        return linear_addresses(_each(name, parents), held, dtype, outputs, inputs)
 
     def absent(name: str, parents: Fields) -> tuple[Column, Column]:
         _require(_each(name, parents).count(None) == len(parents))
@@ -120,8 +155,8 @@ def layer_addresses(
     parts = _parts(layers, classes.layer)
     attention, mlp = _parts(_each("self_attn", parts), classes.attention), _parts(_each("mlp", parts), classes.mlp)
     _fields(_each("act_fn", mlp), *(kind for kind, name in _ACTIVATIONS.items() if name == shape.activation))
-    _require(not any(own["training"] and own["dropout"] for own in _fields(_each("router", attention), HeadRouter)))
-    _require(not any(own["training"] and own["p"] for own in _fields(_each("dropout", parts), nn.Dropout)))
+    dropouts = _each("dropout", parts + _parts(_each("router", attention), HeadRouter))
+    _require(not any(own["training"] and own["p"] for own in _fields(dropouts, nn.Dropout)))
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     columns = (
         *norm("input_layernorm", parts, hidden),
@@ -137,10 +172,6 @@ def layer_addresses(
         *linear("down_proj", mlp, hidden, shape.inner),
     )
     return list(zip(*columns, strict=True))
-
-
-KERNEL_INTERFACE = 1
-_KERNELS = "strata.kernels.interface"
 
 
 @cache
@@ -162,6 +193,18 @@ def find_kernels(device: torch.device, dtype: torch.dtype, tokens: int) -> Any:
     return kernels if kernels is not None and kernels.suits(dtype, tokens) else None
 
 
+def _has_function_mode() -> bool:
+    """A default device is such a mode too, but it only places new tensors."""
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+
+
+@cache
+def _unknown_fields(kind: Any) -> list[tuple[str, Any]]:
+    """The name and default of each field of this class of config that neither list has."""
+    known = IMPLEMENTED_FIELDS | OUTSIDE_FIELDS | {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    return [(field.name, field.default) for field in dataclasses.fields(kind) if field.name not in known]
+
+
 def _kernels_for(states: torch.Tensor) -> Any:
     is_watched = (
         torch.compiler.is_compiling()
@@ -169,6 +212,7 @@ def _kernels_for(states: torch.Tensor) -> Any:
         or torch.is_autocast_enabled("cpu")
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack()
+        or (torch._C._len_torch_function_stack() and _has_function_mode())
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch_module._global_forward_hooks
@@ -228,15 +272,18 @@ def run_layers(
 ) -> torch.Tensor | None:
     """The last layer's output, with the cache written. None, with nothing changed, if plain torch must do it.
 
-    `on_input` is shown each layer's input.
+    `on_input` is shown each layer's input. All states are in the caller's columns, and compact only in the kernels.
     """
     if (kernels := _kernels_for(hidden_states)) is None or len(layers) != len(step.layout.local):
+        return None
+    if step.breaks or any(getattr(config, name) != default for name, default in _unknown_fields(type(config))):
         return None
     shape, hidden, dtype = _shape(kernels, config, step), hidden_states.shape[-1], hidden_states.dtype
     if rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim:
         return None
+    held: Held = []
     try:
-        weights = layer_addresses(list(layers), classes, shape, hidden, dtype)
+        weights = layer_addresses(list(layers), classes, held, shape, hidden, dtype)
     except UnsuitedError:
         return None
 
@@ -254,12 +301,13 @@ def run_layers(
     records = cache is not None and cache.record_past and step.layout.intact_tokens is not None
     writes = (cache is not None and not (records and coder), cache is not None and not records)
     sparse = kernels.Sparse(step.threshold, step.tally is not None) if step.threshold else None
-    run = kernels.Pass(shape, hidden_states, rotation, step.starts, step.ends, *writes, low_bit, sparse)
+    angles = rotation and [step.compact(part, dim=2) for part in rotation]
+    run = kernels.Pass(shape, step.compact(hidden_states), angles, step.starts, step.ends, *writes, low_bit, sparse)
     if not records and on_input is None:
         run.run(described)
     for index, layer in enumerate(described if records or on_input else []):
         if on_input is not None:
-            on_input(run.hidden.to(dtype, copy=True))
+            on_input(step.restore(run.hidden.to(dtype, copy=True)))
         run.run([layer])
         for is_local in (False, True):
             if cache is not None and not writes[is_local] and is_local in layer.local:
@@ -268,15 +316,16 @@ def run_layers(
                 add_states(new, step, cache.layers[index], is_local, coder)
     if step.tally is not None and sparse is not None:
         step.tally.add(*run.attention.tally())
-    return run.hidden.to(dtype)
+    return step.restore(run.hidden.to(dtype))
 
 
 def run_linear(module: nn.Module, states: torch.Tensor) -> torch.Tensor:
     """`module(states)`, by the kernels if they can."""
     if (kernels := _kernels_for(states)) is None or type(module) is not nn.Linear:
         return module(states)
+    held: Held = []
     try:
-        (weight,), (bias,) = linear_addresses([module], states.dtype, module.out_features, states.shape[-1])
+        (weight,), (bias,) = linear_addresses([module], held, states.dtype, module.out_features, states.shape[-1])
     except UnsuitedError:
         return module(states)
     return kernels.linear(states, module.out_features, weight, bias)

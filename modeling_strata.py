@@ -1,5 +1,6 @@
-"""StrataModel and StrataForCausalLM."""
+"""The model, in modeling_llama's order: norm, rotary positions, MLP, attention, layer, decoder and LM head."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -15,7 +16,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import can_return_tuple
 
 from .attention_strata import HeadRouter
-from .cache_strata import StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
+from .cache_strata import UNKNOWN_TOKEN, StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
 from .card_strata import CardMixin
 from .configuration_strata import Compression, StrataConfig, check_threshold
 from .errors_strata import StrataError
@@ -23,7 +24,17 @@ from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_st
 from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
 from .kernels_strata import LayerClasses, run_layers, run_linear
-from .step_strata import Rotation, StaticStep, Step, Tally, at_least_float32, read_mask
+from .step_strata import (
+    BOUNDARY_KEYS,
+    CapturedStep,
+    Rotation,
+    StaticStep,
+    Step,
+    Tally,
+    at_least_float32,
+    check_inputs,
+    is_captured,
+)
 
 _Model = TypeVar("_Model", bound="StrataPreTrainedModel")  # Python 3.10 has no `typing.Self`
 
@@ -57,7 +68,9 @@ class RotaryPositions:
 
     def __call__(self, positions: torch.Tensor, dtype: torch.dtype) -> Rotation:
         if (frequencies := self.frequencies).device != positions.device:
-            self.frequencies = frequencies = frequencies.to(positions.device)
+            frequencies = frequencies.to(positions.device)
+            if not is_captured() and not frequencies.is_meta:
+                self.frequencies = frequencies
         angles = positions[:, None, :, None].to(torch.promote_types(dtype, torch.float32)) * frequencies
         return (angles.cos() * self.scale).to(dtype), (angles.sin() * self.scale).to(dtype)
 
@@ -140,12 +153,41 @@ class StrataDecoderLayer(GradientCheckpointingLayer):
 _CLASSES = LayerClasses(StrataDecoderLayer, StrataAttention, StrataMLP, StrataRMSNorm)
 
 
-def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
-    """Like stock models, ours pass over unknown keywords, but not those that would change the result."""
-    if kwargs.get("output_attentions"):
+def _setting(name: str, given: Any, config: StrataConfig, default: Any = None) -> Any:
+    """As in stock models, an argument that is not given comes from the config."""
+    return getattr(config, name, default) if given is None else given
+
+
+def _refuse_unsupported(config: StrataConfig, kwargs: dict[str, Any]) -> None:
+    """Like stock models, ours skip unknown keywords, but not those that a stock model would act on."""
+    if _setting("output_attentions", kwargs.get("output_attentions"), config):
         raise StrataError("output_attentions is not supported: fused attention never forms the weights.")
-    if (token_types := kwargs.get("token_type_ids")) is not None and token_types.any():
-        raise StrataError("token_type_ids other than 0 are not supported: the model has no segment embeddings.")
+    if _setting("is_causal", kwargs.get("is_causal"), config) is False:
+        raise StrataError("is_causal=False is not supported: a head's window lies before the token.")
+    if kwargs.get("debug_io"):
+        raise StrataError("debug_io is not supported. Use transformers' `model_addition_debugger_context` instead.")
+    if kwargs.get("encoder_hidden_states") is not None:
+        raise StrataError("encoder_hidden_states is not supported: the model has no cross-attention.")
+    if (token_types := kwargs.get("token_type_ids")) is not None:
+        message = "token_type_ids other than 0 are not supported: the model has no segment embeddings."
+        if torch.jit.is_tracing():
+            raise StrataError("torch.jit.trace cannot check token_type_ids, which must be 0. Leave them out.")
+        if torch.compiler.is_compiling() or is_captured():
+            torch._assert_async(~token_types.bool().any(), message)
+        elif token_types.any():
+            raise StrataError(message)
+
+
+class _HiddenStates:
+    """Collects the states that `output_hidden_states` asks for: all, or those at some indices and None for the rest."""
+
+    def __init__(self, asked: bool | int | Sequence[int], count: int) -> None:
+        indices = range(count) if asked is True else [asked] if isinstance(asked, int) else asked
+        self._kept = {index % count for index in indices if -count <= index < count}
+        self.states: list[torch.Tensor | None] = []
+
+    def add(self, states: torch.Tensor) -> None:
+        self.states.append(states if len(self.states) in self._kept else None)
 
 
 class StrataPreTrainedModel(CardMixin, PreTrainedModel):
@@ -211,9 +253,23 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         finally:
             decoder.uses_kernels = before
 
-    def new_cache(self, max_cache_len: int | None = None, fixed: bool = False) -> StrataCache:
-        """An empty cache for the current plan. With a `fixed` one, a decoding step can be compiled whole."""
-        return (StaticStrataCache if fixed else StrataCache)(self.config, max_cache_len)
+    def new_cache(self, max_cache_len: int | None = None, fixed: bool = False, *, static: bool = False) -> StrataCache:
+        """An empty cache for the current plan. With a `static` one, a decoding step can be compiled whole.
+
+        `fixed` is another name for `static`.
+        """
+        cache = (StaticStrataCache if static or fixed else StrataCache)(self.config, max_cache_len)
+        if not torch.compiler.is_compiling():
+            cache.note_author(self.base_model)
+        return cache
+
+    def load_cache(
+        self, path: str | os.PathLike[str], max_cache_len: int | None = None, *, static: bool = False
+    ) -> StrataCache:
+        """The cache that `cache.save` wrote. It is refused unless these weights filled it, under the current plan."""
+        cache = self.new_cache(max_cache_len, static=static)
+        cache.load(path, self.base_model)
+        return cache
 
     @staticmethod
     def anchor_graph(graph: Any, text: str, tokenizer: Any, **options: Any) -> PredicateGraph:
@@ -228,7 +284,7 @@ class StrataModel(StrataPreTrainedModel):
         config.check()
         super().__init__(config)
         learned = config.position_embedding == "learned"
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.padding_idx)
         self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
         self.rotary = None if learned else RotaryPositions(config)
         self.dropout = nn.Dropout(config.embedding_dropout)
@@ -249,7 +305,7 @@ class StrataModel(StrataPreTrainedModel):
         cache: StrataCache | None = None,
         inputs_embeds: torch.Tensor | None = None,
         use_cache: bool | None = None,
-        output_hidden_states: bool | None = None,
+        output_hidden_states: bool | int | Sequence[int] | None = None,
         past_key_values: StrataCache | None = None,
         draft_tokens: int | None = None,
         graph: Any = None,
@@ -257,58 +313,69 @@ class StrataModel(StrataPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         """Padding may stand anywhere in a row, and by default positions count real tokens only.
 
+        Where `position_ids` restart, a new sequence begins, which sees nothing of the one before.
         `past_key_values` is another name for `cache`. `draft_tokens` tells a recording cache how many of the last
         tokens may be taken back. `graph` has one PredicateGraph, or its JSON form, for each row. A cache keeps it,
         and a later call's graph adds to it.
         """
-        _refuse_unsupported(kwargs)
+        _refuse_unsupported(self.config, kwargs)
         if (input_ids is None) == (inputs_embeds is None):
             raise StrataError("Pass exactly one of input_ids and inputs_embeds.")
         if cache is not None and past_key_values is not None:
             raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
-        if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states
         if inputs_embeds is None:
             inputs_embeds = self.embed_tokens(input_ids)
         passed = past_key_values if cache is None else cache
         cache = self._choose_cache(passed, use_cache)
-        step = self._make_step(inputs_embeds, attention_mask, cache, has_graph=graph is not None)
+        step = self._make_step(inputs_embeds, attention_mask, position_ids, cache, graph is not None, kwargs)
         memories: Memories = ()
         if isinstance(step, Step):
+            if step.breaks and (passed is not None or use_cache or graph is not None):
+                raise StrataError(
+                    "These are packed sequences, as position_ids that restart say, and a row has only one cache and "
+                    "one graph. Pass `use_cache=False` and no graph, or give each sequence its own row."
+                )
+            cache = None if step.breaks else cache
             lengths = step.ends if passed is None else None  # with the caller's cache, more text may follow
             memories = admit(graph, () if cache is None else cache.graphs, self.config, step.starts, lengths)
         if memories and (self.graph_adapter is None or self.graph_adapter.programs != self.config.programs):
             raise StrataError("graph_programs has changed since this model and its adapter were built. Set it back.")
 
-        embeds = hidden_states = step.pack(inputs_embeds)
+        hidden_states = inputs_embeds
         positions = step.positions(position_ids, None if self.rotary else self.config.max_position_embeddings)
         rotation = self.rotary(positions, hidden_states.dtype) if self.rotary else None
         if self.embed_positions is not None:
             hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
         hidden_states = self.dropout(hidden_states)
+        asked = _setting("output_hidden_states", output_hidden_states, self.config)
+        collected = _HiddenStates(asked, len(self.layers) + 1) if asked else None
 
-        if cache is not None and isinstance(step, Step):
-            cache.begin(step, draft_tokens)
-        layer_inputs: list[torch.Tensor] = []
-        on_input = layer_inputs.append if output_hidden_states else None
-        hidden_states = self._run_layers(hidden_states, step, rotation, cache, on_input)
-        if self.tally is not None and isinstance(step, Step):
-            tokens = sum(step.ends) - sum(step.starts)
-            self.tally.queries += tokens * self.config.num_attention_heads * len(self.layers)
-        if memories and self.graph_adapter is not None:
-            hidden_states, memories = self.graph_adapter(hidden_states, embeds, step=step, memories=memories)
+        if passed is not None and not torch.compiler.is_compiling():
+            passed.note_author(self)
         if isinstance(step, StaticStep):
-            cast(StaticStrataCache, cache).commit_static(step)
+            cast(StaticStrataCache, cache).begin_static()
         elif cache is not None:
-            cache.commit(step, memories)
+            cache.begin(step, draft_tokens)
+        hidden_states = self._run_layers(hidden_states, step, rotation, cache, collected.add if collected else None)
+        if self.tally is not None and isinstance(step, Step):
+            self.tally.queries += (
+                (sum(step.ends) - sum(step.starts)) * self.config.num_attention_heads * len(self.layers)
+            )
+        if memories and self.graph_adapter is not None:
+            hidden_states, memories = self.graph_adapter(hidden_states, inputs_embeds, step=step, memories=memories)
+        if cache is not None:
+            tokens = positions.new_full(inputs_embeds.shape[:2], UNKNOWN_TOKEN) if input_ids is None else input_ids
+            if isinstance(step, StaticStep):
+                cast(StaticStrataCache, cache).commit_static(step, tokens)
+            else:
+                cache.commit(step, tokens, inputs_embeds.dtype, memories)
 
-        hidden_states = step.unpack(self.norm(hidden_states))
-        outputs: dict[str, Any] = {
-            "last_hidden_state": hidden_states,
-            CACHE_KEY: cache,
-            "hidden_states": (*map(step.unpack, layer_inputs), hidden_states) if output_hidden_states else None,
-        }
-        return BaseModelOutputWithPast(**outputs)
+        normed = self.norm(hidden_states)
+        if collected is not None:
+            is_tied = _setting("tie_last_hidden_states", kwargs.get("tie_last_hidden_states"), self.config)
+            collected.add(hidden_states if is_tied is False else normed)
+        outputs: dict[str, Any] = {CACHE_KEY: cache, "hidden_states": tuple(collected.states) if collected else None}
+        return BaseModelOutputWithPast(last_hidden_state=cast(Any, normed), **outputs)
 
     def _run_layers(
         self,
@@ -332,35 +399,80 @@ class StrataModel(StrataPreTrainedModel):
     def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None) -> StrataCache | None:
         recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if cache is None:
-            wanted = self.config.use_cache if use_cache is None else use_cache
+            wanted = (self.config.use_cache and not is_captured()) if use_cache is None else use_cache
             return self.new_cache() if wanted and not recomputes else None
+        check_cache(cache, self.config)
         if recomputes:
             raise StrataError("Gradient checkpointing runs each layer twice, so it cannot write a cache. Pass none.")
-        check_cache(cache, self.config)
         return cache
 
     def _make_step(
-        self, embeds: torch.Tensor, attention_mask: torch.Tensor | None, cache: StrataCache | None, has_graph: bool
+        self,
+        embeds: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        position_ids: torch.Tensor | None,
+        cache: StrataCache | None,
+        has_graph: bool,
+        keywords: dict[str, Any],
     ) -> Step | StaticStep:
         if embeds.ndim != 3 or not embeds.numel():
             raise StrataError(
                 f"The input must be [batch, tokens] with at least one token; got {tuple(embeds.shape[:-1])}."
             )
-        batch, width, _ = embeds.shape
+        batch, width, _ = map(int, embeds.shape) if torch.jit.is_tracing() else embeds.shape
         check_threshold(threshold := self.config.sparse_v_threshold)
-        if cache is not None and not has_graph and self.tally is None and cache.takes_static_step(width):
-            return StaticStep(
-                cache.layout, *cast(StaticStrataCache, cache).next_column(batch, attention_mask), threshold
-            )
-        seen = 0 if cache is None else cache.get_seq_length()
-        mask = read_mask(attention_mask, batch, seen, width)
+        has_boundaries = any(keywords.get(key) is not None for key in BOUNDARY_KEYS)
+        needs_host = has_graph or has_boundaries or self.tally is not None
+        if cache is not None and not needs_host and cache.takes_static_step(width, embeds.dtype):
+            column = cast(StaticStrataCache, cache).next_column(batch, attention_mask)
+            return StaticStep(cache.layout, *column, threshold)
+
+        seen, layout = (0, self.config.layout) if cache is None else (cache.get_seq_length(), cache.layout)
+        check_inputs(attention_mask, position_ids, batch, seen, width)
+        flex = self.config._attn_implementation == "flex_attention" and layout.quantization is None and not threshold
+        if _hides_inputs(attention_mask, position_ids, needs_host or cache is not None):
+            mask = None if attention_mask is None else attention_mask.to(embeds.device, torch.bool)
+            flex = flex and not is_captured()
+            return CapturedStep(layout, (0,) * batch, width, None, embeds.device, flex, threshold, mask=mask)
+        mask = None if attention_mask is None else attention_mask.to("cpu", torch.bool)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
-        flex = self.config._attn_implementation == "flex_attention"
-        layout, starts = (
-            (self.config.layout, (0,) * batch) if cache is None else (cache.layout, cache.starts(batch, mask))
+        starts = (0,) * batch if cache is None else cache.starts(batch, mask)
+        step = Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally)
+        return step.with_sequences(position_ids, keywords)
+
+
+def _hides_inputs(attention_mask: torch.Tensor | None, position_ids: torch.Tensor | None, needs_host: bool) -> bool:
+    """Whether the step must do without the values of its inputs, since torch is making a graph of it.
+
+    What the host would read from them is never built into a graph: the capture is refused, or compilation breaks.
+    """
+    if is_captured():
+        if needs_host:
+            raise StrataError(
+                "torch.export and tracing cannot capture a growing cache, graph=, cu_seq_lens_q or seq_idx, which are "
+                "read in Python. Pass `use_cache=False`, or capture one token's step on `new_cache(N, static=True)`."
+            )
+        if position_ids is not None and torch.jit.is_tracing():
+            raise StrataError("torch.jit.trace cannot check position_ids. Leave them out, or use torch.export.")
+        return True
+    if not torch.compiler.is_compiling() or (attention_mask is None and position_ids is None):
+        return False
+    if needs_host or position_ids is not None:
+        torch._dynamo.graph_break(
+            "Strata reads position_ids in Python, and with a growing cache attention_mask too. For fullgraph=True, "
+            "pass use_cache=False and no position_ids, or compile one token's step on new_cache(N, static=True)."
         )
-        flex = flex and layout.quantization is None and not threshold
-        return Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally)
+        return False
+    return True
+
+
+def _kept_columns(states: torch.Tensor, kept: int | slice | torch.Tensor) -> torch.Tensor:
+    if isinstance(kept, int):
+        return states[:, -kept:]
+    if isinstance(kept, slice) or kept.ndim == 1:
+        return states[:, kept]
+    kept = kept.to(states.device)
+    return states[kept] if kept.dtype == torch.bool else states.take_along_dim(kept[..., None], dim=1)
 
 
 class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
@@ -389,20 +501,17 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
         labels: torch.Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | torch.Tensor = 0,
-        output_hidden_states: bool | None = None,
+        output_hidden_states: bool | int | Sequence[int] | None = None,
         past_key_values: StrataCache | None = None,
         graph: Any = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """`logits_to_keep` counts the last columns to score (0 is all), or lists them in a 1D tensor."""
+        """`logits_to_keep` counts the last columns to score (0 is all), or is a tensor that lists or marks them."""
         if isinstance(logits_to_keep, int):
             # Only a token whose logits the caller sees can be a draft that it rejects.
-            columns: slice | torch.Tensor = slice(-logits_to_keep, None)
             kwargs.setdefault("draft_tokens", logits_to_keep or None)
-        elif logits_to_keep.ndim == 1:
-            columns = logits_to_keep
-        else:
-            raise StrataError("logits_to_keep must be a count or a 1D tensor of columns.")
+        elif not isinstance(logits_to_keep, slice) and getattr(logits_to_keep, "ndim", None) not in (1, 2):
+            raise StrataError("logits_to_keep must be a count, or a tensor of columns for all rows or for each.")
         outputs = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -416,7 +525,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
             return_dict=True,
             **kwargs,
         )
-        states = outputs.last_hidden_state[:, columns]
+        states = _kept_columns(outputs.last_hidden_state, logits_to_keep)
         logits = run_linear(self.lm_head, states) if self.model.uses_kernels else self.lm_head(states)
         loss = None
         if labels is not None:

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional as F
 
 from .configuration_strata import Quantization, read_centers
+from .step_strata import making_constants
 
 SCALE_BYTES = 2
 _SEED = 0
@@ -30,7 +31,7 @@ def lloyd_max_levels(bits: int) -> torch.Tensor:
     Each is the mean of the values nearest to it. Iterating that takes thousands of steps at 8 bits, so Newton's method
     solves it, from the spacing that is best in the limit of many levels.
     """
-    with torch.device("cpu"), torch.inference_mode(False):
+    with making_constants(), torch.device("cpu"):
         count = 2 ** (bits - 1)
         levels = math.sqrt(3) * torch.special.ndtri(0.5 + (torch.arange(count).double() + 0.5) / (2 * count))
         for _ in range(_NEWTON_STEPS):
@@ -47,7 +48,7 @@ def lloyd_max_levels(bits: int) -> torch.Tensor:
 @cache
 def rotation_matrix(head_dim: int) -> torch.Tensor:
     """To multiply rows by: random signs and a Hadamard transform, or for other widths a random orthogonal matrix."""
-    with torch.device("cpu"), torch.inference_mode(False):
+    with making_constants(), torch.device("cpu"):
         draws = torch.randn(head_dim, head_dim, dtype=torch.float64, generator=torch.Generator().manual_seed(_SEED))
         if head_dim & (head_dim - 1):
             basis, triangle = torch.linalg.qr(draws)
@@ -139,5 +140,5 @@ class Coder:
 
 @lru_cache(maxsize=32)
 def find_coder(quantization: Quantization, device: torch.device, dtype: torch.dtype) -> Coder:
-    with torch.inference_mode(False):  # it outlives the call, and autograd may need it in a later one
+    with making_constants():
         return Coder(quantization, device, torch.promote_types(dtype, torch.float32))

@@ -1,14 +1,17 @@
-"""Where the tokens of one forward call stand in their rows.
+"""Where the tokens of one forward call stand in their rows, and in their sequences.
 
-The model moves each row's real tokens to the front before the first layer, and back after the last. Inside, all
-padding is therefore right padding, which causal attention ignores without a mask and the cache never stores.
+Layers see the caller's columns. Attention compacts them: it moves each row's real tokens to the front, and its output
+back. All padding is then right padding, which causal attention ignores without a mask and the cache never stores.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .configuration_strata import HeadLayout
 from .errors_strata import StrataError
@@ -16,9 +19,49 @@ from .errors_strata import StrataError
 # Cosines and sines, each [batch or 1, 1, tokens, head_dim / 2].
 Rotation = tuple[torch.Tensor, torch.Tensor]
 
+# Beside position_ids, the keywords by which a collator says where the sequences of a packed row begin.
+BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    def cached_property(compute: Any) -> property:
+        """functools' own takes a lock before Python 3.12, which `torch.compile` cannot follow."""
+
+        def get(step: "Step") -> Any:
+            if compute.__name__ not in step._computed:
+                step._computed[compute.__name__] = compute(step)
+            return step._computed[compute.__name__]
+
+        return property(get, doc=compute.__doc__)
+
 
 def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def is_captured() -> bool:
+    """Whether torch records this call, to replay it without the Python. `torch.compile` can still return to Python."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    return (
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+@contextmanager
+def making_constants() -> Iterator[None]:
+    """For tensors that outlive the call. A later one may need them under autograd, and outside this one's capture."""
+    if torch.compiler.is_dynamo_compiling():
+        yield
+        return
+    with torch.inference_mode(False), _disable_current_modes():
+        yield
 
 
 def per_row(counts: Sequence[int], device: torch.device) -> torch.Tensor:
@@ -28,10 +71,14 @@ def per_row(counts: Sequence[int], device: torch.device) -> torch.Tensor:
     return torch.tensor(counts, device=device)[:, None]
 
 
-def read_mask(attention_mask: torch.Tensor | None, batch: int, seen: int, width: int) -> torch.Tensor | None:
-    """A checked `attention_mask` as booleans on the host: `[batch, seen + width]`."""
+def check_inputs(
+    attention_mask: torch.Tensor | None, position_ids: torch.Tensor | None, batch: int, seen: int, width: int
+) -> None:
+    """Refuse shapes that do not fit `batch` rows of `seen` cached and `width` new columns."""
+    if position_ids is not None and position_ids.shape not in ((batch, width), (1, width)):
+        raise StrataError(f"position_ids has shape {tuple(position_ids.shape)}, but the input has {(batch, width)}.")
     if attention_mask is None:
-        return None
+        return
     if not isinstance(attention_mask, torch.Tensor) or attention_mask.ndim != 2:
         raise StrataError(
             "attention_mask must be 2D, [batch, tokens], with 1 for real tokens. A custom 4D mask cannot be "
@@ -43,7 +90,6 @@ def read_mask(attention_mask: torch.Tensor | None, batch: int, seen: int, width:
             f"new tokens need {(batch, seen + width)}. Pass only tokens that the cache has not seen (at least one), "
             "with a mask that covers both."
         )
-    return attention_mask.to("cpu", torch.bool)
 
 
 @dataclass
@@ -70,6 +116,19 @@ class Tally:
         return self.dropped / max(self.queries, 1)
 
 
+def _moves(real: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each compact column the caller's, and for each of the caller's the compact one."""
+    columns, before = torch.arange(real.shape[1], device=real.device), real.cumsum(1)
+    places = torch.where(real, before - 1, before[:, -1:] + columns - before)
+    return torch.zeros_like(places).scatter(1, places, columns.expand_as(places)), places
+
+
+def _take_columns(states: torch.Tensor, columns: torch.Tensor, dim: int) -> torch.Tensor:
+    rows = torch.arange(columns.shape[0], device=states.device)[:, None]
+    states = states.expand(columns.shape[0], *states.shape[1:]).transpose(1, dim)
+    return states[rows, columns.to(states.device)].transpose(1, dim)
+
+
 @dataclass(frozen=True)
 class Step:
     """One forward call of `width` columns, of which `real` marks those that are not padding."""
@@ -82,10 +141,12 @@ class Step:
     flex: bool = False  # whether FlexAttention is asked for
     threshold: float = 0.0  # of sparse V
     tally: Tally | None = None
+    breaks: tuple[tuple[int, ...], ...] = ()  # if any row is packed: the compact columns where a new sequence begins
+    _computed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
     def delayed(self) -> "Step":
-        """The step that the packed stores take: the tokens that leave the exact window in this one. It may be empty."""
+        """The quantized stores' step: the tokens that leave the exact window in this one. It may be empty."""
         starts, ends = (self.layout.quantized_counts(counts) for counts in (self.starts, self.ends))
         lengths = [end - start for start, end in zip(starts, ends, strict=True)]
         width = max(lengths)
@@ -109,80 +170,149 @@ class Step:
 
     @cached_property
     def index(self) -> torch.Tensor:
-        """Each packed column's index among its row's real tokens: `[batch or 1, width]`."""
+        """Each compact column's index among its row's real tokens: `[batch or 1, width]`."""
         return per_row(self.starts, self.device) + torch.arange(self.width, device=self.device)
 
     @cached_property
     def is_real(self) -> torch.Tensor:
-        """Which packed columns are real: `[batch or 1, width]`."""
+        """Which compact columns are real: `[batch or 1, width]`."""
         return self.index < per_row(self.ends, self.device)
 
     @cached_property
     def real_tokens(self) -> torch.Tensor:
-        """The row, packed column and index of every real token: `[3, tokens]`."""
+        """The row, compact column and index of every real token: `[3, tokens]`."""
         starts = torch.tensor(self.starts)
         lengths = torch.tensor(self.ends) - starts
         rows, columns = (torch.arange(self.width) < lengths[:, None]).nonzero().T
         return torch.stack([rows, columns, starts[rows] + columns]).to(self.device)
 
     @cached_property
-    def _order(self) -> torch.Tensor | None:
+    def sequences(self) -> list[list["Step"]]:
+        """For each packed row, a step for each of its sequences. The last one has the row's padding."""
+
+        def sequence(width: int, tokens: int) -> Step:
+            real = None if tokens >= width else torch.arange(width)[None] < tokens
+            return Step(self.layout, (0,), width, real, self.device, False, self.threshold, self.tally)
+
+        return [
+            [sequence(last - first, end - first) for first, last in pairwise((0, *breaks, self.width))]
+            for breaks, end in zip(self.breaks, self.ends, strict=True)
+        ]
+
+    @cached_property
+    def moves(self) -> tuple[torch.Tensor, ...]:
+        """The columns that `compact` and `restore` take. Empty where no token has to move."""
         if self.real is None or bool((self.real[:, :-1] >= self.real[:, 1:]).all()):
-            return None
-        return (~self.real).to(torch.uint8).argsort(dim=1, stable=True).to(self.device)
+            return ()
+        return tuple(columns.to(self.device) for columns in _moves(self.real))
 
-    def pack(self, states: torch.Tensor) -> torch.Tensor:
-        """Move each row's real tokens to its front. `states` is `[batch, width, ...]`."""
-        return states if self._order is None else _take_columns(states, self._order)
+    def compact(self, states: torch.Tensor, dim: int = 1) -> torch.Tensor:
+        """Move each row's real tokens to its front. `states` has the rows first, and the columns at `dim`."""
+        return _take_columns(states, self.moves[0], dim) if self.moves else states
 
-    def unpack(self, states: torch.Tensor) -> torch.Tensor:
-        """Undo `pack`."""
-        return states if self._order is None else _take_columns(states, self._order.argsort(dim=1))
+    def restore(self, states: torch.Tensor, dim: int = 1) -> torch.Tensor:
+        """Undo `compact`."""
+        return _take_columns(states, self.moves[1], dim) if self.moves else states
+
+    def with_sequences(self, position_ids: torch.Tensor | None, keywords: Mapping[str, Any]) -> "Step":
+        """This step, with a new sequence wherever the positions restart or one of `BOUNDARY_KEYS` says so."""
+        marks = []  # each [batch or 1, width - 1]: whether the next compact column begins a sequence
+        if position_ids is not None:
+            positions = self.compact(position_ids).cpu()
+            self._check_continues(positions[:, 0].expand(len(self.starts)).tolist())
+            marks += [positions.diff(dim=1) < 1] if self.width > 1 else []
+        if (numbers := keywords.get("seq_idx")) is not None:
+            if numbers.shape != (shape := (len(self.starts), self.width)):
+                raise StrataError(f"seq_idx has shape {tuple(numbers.shape)}, but the input has {shape}.")
+            marks.append(self.compact(numbers).cpu().diff(dim=1) != 0)
+        if totals := [keywords[key] for key in BOUNDARY_KEYS[:2] if keywords.get(key) is not None]:
+            marks.append(self._marks_at(totals))
+        if not marks:
+            return self
+        begins = torch.stack(torch.broadcast_tensors(*marks)).any(0) & self.is_real.cpu()[:, 1:]
+        if not begins.any():
+            return self
+        rows = begins.expand(len(self.starts), -1)
+        return replace(self, breaks=tuple(tuple((row.nonzero()[:, 0] + 1).tolist()) for row in rows))
+
+    def _check_continues(self, firsts: Sequence[int]) -> None:
+        if any(first < start < end for first, start, end in zip(firsts, self.starts, self.ends, strict=True) if start):
+            raise StrataError(
+                f"position_ids start at {min(firsts)}, but the cache already holds "
+                f"{max(self.starts)} tokens. Pass only tokens that it has not seen; `generate` takes the whole "
+                "text, which must be at least one token longer than the cache."
+            )
+
+    def _marks_at(self, totals: Sequence[torch.Tensor]) -> torch.Tensor:
+        """From running totals of the sequences' lengths, which count real tokens through all rows."""
+        rows, columns, _ = self.real_tokens.cpu()
+        bounds = totals[0].tolist()
+        if bounds != totals[-1].tolist() or bounds != sorted(bounds) or bounds[:1] + bounds[-1:] != [0, len(rows)]:
+            raise StrataError(
+                f"cu_seq_lens_q and cu_seq_lens_k must be equal, and rise from 0 to the {len(rows)} real tokens."
+            )
+        firsts = [bound for bound in bounds if bound < len(rows)]
+        marks = torch.zeros(len(self.starts), self.width, dtype=torch.bool)
+        marks[rows[firsts], columns[firsts]] = True
+        return marks[:, 1:]
 
     def positions(self, position_ids: torch.Tensor | None, limit: int | None) -> torch.Tensor:
-        """Checked positions of the packed columns, `[batch or 1, width]`. `limit` counts the learned positions."""
-        if position_ids is None:
-            positions, needed = self.index, max(self.ends)
+        """Checked positions of the caller's columns, `[batch or 1, width]`. `limit` counts the learned positions."""
+        if position_ids is not None:
+            positions = position_ids.to(self.device)
+        elif self.breaks:
+            positions = self.restore(torch.cat([torch.cat([own.index for own in row], 1) for row in self.sequences]))
         else:
-            positions, needed = self._given_positions(position_ids)
+            positions = self.restore(self.index)
         if limit is None:
             return positions
+        if self.real is not None:
+            positions = positions * self.real.to(self.device)
+        needed = max(self.ends) if position_ids is None and not self.breaks else int(positions.max()) + 1
         if needed > limit:
             raise StrataError(
                 f"The sequence needs {needed} positions, but this model has learned only {limit} "
                 "(max_position_embeddings). Shorten the input, or generate fewer tokens."
             )
-        return positions if self.real is None else positions * self.is_real
+        return positions
 
-    def _given_positions(self, position_ids: torch.Tensor) -> tuple[torch.Tensor, int]:
-        batch = len(self.starts)
-        if position_ids.shape not in ((batch, self.width), (1, self.width)):
-            raise StrataError(
-                f"position_ids has shape {tuple(position_ids.shape)}, but the input has {(batch, self.width)}."
-            )
-        positions = self.pack(position_ids.to(self.device).expand(batch, -1))
-        host = positions.cpu()
-        firsts = host[:, 0].tolist()
-        if any(first < start < end for first, start, end in zip(firsts, self.starts, self.ends, strict=True)):
-            raise StrataError(
-                f"The input starts at position {min(firsts)}, but the cache already holds "
-                f"{max(self.starts)} tokens. Pass only tokens that it has not seen; `generate` takes the whole "
-                "text, which must be at least one token longer than the cache."
-            )
-        if self.width == 1 and self.real is None:
-            return positions, max(firsts) + 1
-        real = self.is_real.cpu()
-        if (real[:, 1:] & (host.diff(dim=1) < 1)).any():
-            raise StrataError(
-                "position_ids do not rise along a row. Packed sequences are not supported: give each sequence its "
-                "own row, and mark padding in attention_mask."
-            )
-        return positions, int((host * real).max()) + 1
+
+def _within(positions: torch.Tensor, real: torch.Tensor, limit: int | None) -> torch.Tensor:
+    """`positions`, held to `limit` on the device."""
+    if limit is None:
+        return positions
+    positions = positions * real
+    torch._assert_async((positions < limit).all(), "The sequence is longer than max_position_embeddings.")
+    return positions if torch.jit.is_tracing() else positions.clamp(max=limit - 1)  # a trace drops assertions
+
+
+@dataclass(frozen=True)
+class CapturedStep(Step):
+    """A step without a cache, for a graph that will be given other masks. The host never reads this one's.
+
+    Padding that stands last changes nothing before it, so once compact, every column may count as real.
+    """
+
+    mask: torch.Tensor | None = None  # [batch, width] on the device
+
+    @cached_property
+    def moves(self) -> tuple[torch.Tensor, ...]:
+        return () if self.mask is None else _moves(self.mask)
+
+    def positions(self, position_ids: torch.Tensor | None, limit: int | None) -> torch.Tensor:
+        if position_ids is None and self.mask is None:
+            return super().positions(None, limit)
+        real = self.is_real if self.mask is None else self.mask
+        if position_ids is None:
+            return _within(self.restore(self.index), real, limit)
+        restarts = (self.compact(position_ids).diff(dim=1) < 1) & self.compact(real)[:, 1:]
+        torch._assert_async(~restarts.any(), "position_ids restart, but a captured graph takes no packed sequences.")
+        return _within(position_ids, real, limit)
 
 
 @dataclass(frozen=True)
 class StaticStep:
-    """One token for each row of a StaticStrataCache. The host knows nothing of it but its shape."""
+    """One token for each row of a static cache. The host knows nothing of it but its shape."""
 
     layout: HeadLayout
     index: torch.Tensor  # [batch, 1]
@@ -194,22 +324,8 @@ class StaticStep:
         lag = self.layout.lag
         return StaticStep(self.layout, (self.index - lag).clamp(min=0), self.real & (self.index >= lag))
 
-    def pack(self, states: torch.Tensor) -> torch.Tensor:
-        return states
-
-    unpack = pack
-
     def positions(self, position_ids: torch.Tensor | None, limit: int | None) -> torch.Tensor:
         positions = self.index if position_ids is None else position_ids
         if positions.shape not in (self.index.shape, (1, 1)):
             raise StrataError(f"position_ids has shape {positions.shape}, but the input has {self.index.shape}.")
-        if limit is None:
-            return positions
-        positions = positions * self.real
-        torch._assert_async((positions < limit).all(), "The sequence is longer than max_position_embeddings.")
-        return positions.clamp(max=limit - 1)
-
-
-def _take_columns(states: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    rows = torch.arange(len(columns), device=states.device)[:, None]
-    return states[rows, columns.to(states.device)]
+        return _within(positions, self.real, limit)

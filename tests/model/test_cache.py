@@ -17,14 +17,14 @@ GLOBAL_HEADS = LOCAL_HEADS = 6
 
 
 def storages(root):
-    """Bytes of every storage that can be reached from `root`, found without asking the cache."""
+    """Bytes of every storage that can be reached from `root`, found without asking the cache. Not the token ids."""
     found, seen, stack = {}, set(), [root]
     while stack:
         item = stack.pop()
         if id(item) in seen:
             continue
         seen.add(id(item))
-        if torch.is_tensor(item):
+        if torch.is_tensor(item) and item.dtype != torch.long:
             found[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
         elif isinstance(item, list | tuple):
             stack.extend(item)

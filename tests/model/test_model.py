@@ -162,11 +162,22 @@ def test_learned_positions_end_at_the_last_real_token():
         ({"token_type_ids": torch.ones(1, 4)}, "token_type_ids"),
         ({"attention_mask": torch.ones(1, 1, 4, 4)}, "4D mask"),
         ({"attention_mask": torch.ones(1, 5)}, r"need \(1, 4\)"),
-        ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "Packed sequences"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "packed sequences"),
+        ({"position_ids": torch.tensor([[0, 1, 2]])}, "position_ids has shape"),
+        ({"seq_idx": torch.tensor([[0, 1]])}, "seq_idx has shape"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 5])}, "rise from 0 to the 4 real"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 4]), "cu_seq_lens_k": torch.tensor([0, 4])}, "must be equal"),
+        ({"is_causal": False}, "is_causal"),
+        ({"debug_io": True}, "debug_io"),
+        ({"encoder_hidden_states": torch.ones(1, 4, 24)}, "encoder_hidden_states"),
+        ({"logits_to_keep": torch.ones(1, 1, 1)}, "logits_to_keep"),
         ({"inputs_embeds": torch.ones(1, 4, 24)}, "exactly one"),
         ({"input_ids": random_ids(1, 0)}, "at least one token"),
     ],
 )
 def test_input_that_cannot_be_honoured_is_refused_by_name(arguments, message):
+    model, ids = tiny_model(), random_ids(1, 4)
+    cache = model.new_cache()
     with pytest.raises(StrataError, match=message):
-        tiny_model()(**{"input_ids": random_ids(1, 4)} | arguments)
+        model(**{"input_ids": ids, "cache": cache} | arguments)
+    assert torch.equal(model(ids, cache=cache).logits, model(ids).logits)

@@ -137,7 +137,7 @@ def test_a_packed_token_cannot_be_taken_back_unless_it_was_recorded():
     model(random_ids(1, 5), cache=cache)
     cache.crop(-1)
     model(random_ids(1, 2), cache=cache)
-    with pytest.raises(StrataError, match="packed the tokens before their window"):
+    with pytest.raises(StrataError, match="quantized the tokens before their window"):
         cache.crop(-1)
 
 
