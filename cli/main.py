@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import io
 import os
 import re
@@ -153,6 +154,8 @@ def _stop_at_once(*_: object) -> None:
 
 
 def _load_libraries() -> None:
+    # These imports make a great many objects that live to the end. Searching them for garbage takes a second.
+    gc.disable()
     from transformers.utils import logging
 
     # What matters among its warnings is checked and reported by the commands, once.
@@ -161,6 +164,8 @@ def _load_libraries() -> None:
         logging.disable_progress_bar()
     import strata.modeling_strata  # noqa: F401
 
+    gc.freeze()
+    gc.enable()
     _on_stop(signal.default_int_handler)
 
 
