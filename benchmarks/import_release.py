@@ -108,7 +108,7 @@ def main(scratch: Path, dtype: str = "float32", step: str = typer.Option("", hid
     size = (release / EXPORT).stat().st_size
     print(f"The export has {size / 1e9:.2f} GB.")
     steps: dict[str, list[object]] = {
-        "start-up alone": ["-m", "strata", "--help"],
+        "start-up alone": ["-c", "import strata.workflows.convert"],
         "verify the release": ["-m", "strata", "verify", release],
         "convert, with the comparison": ["-m", "strata", "convert", release, "--out", out],
         "verify the folder": ["-m", "strata", "verify", out],

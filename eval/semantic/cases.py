@@ -188,8 +188,8 @@ class CaseSource(ABC):
                     break
                 spacing = max(spacings)
                 raise StrataError(
-                    f"A context of {spacing.context} has no room for {MIN_STATEMENTS} events, {spacing.distance} tokens of "
-                    "text and then a question. Raise --context, or use a shorter window."
+                    f"A context of {spacing.context} has no room for {MIN_STATEMENTS} events, {spacing.distance} "
+                    "tokens of text and then a question. Raise --context, or use a shorter window."
                 )
             if not cases:
                 break
