@@ -97,16 +97,18 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 @contextmanager
 def open_text(path: Path, note: Note = warn) -> Iterator[TextIO]:
     """A file's text without its byte order mark, and with every line end as a newline."""
-    from bs4.dammit import UnicodeDammit
-
     with open_bytes(path) as raw:
         head = raw.peek()
         head = head[: next((i for i in range(_CHUNK, 0, -4) if head[i : i + 2].isascii()), 0)]  # whole characters
         # UTF-16 without a mark can be valid UTF-8 too, full of zeros.
-        guess = UnicodeDammit(head or b" ", user_encodings=[] if head.count(0) > len(head) / 32 else ["utf-8"])
-        if not (encoding := str(guess.original_encoding)).startswith("utf"):
-            note(f"{path.name!r} is not Unicode, and was read as {encoding}. If that is wrong, save it as UTF-8.")
-        raw.read(max(len(head) - len(guess.markup), 0))
+        is_wide, encoding = head.count(0) > len(head) / 32, "utf-8"
+        if is_wide or not head.isascii():  # so a config or a plan needs no library that a profile could do without
+            from bs4.dammit import UnicodeDammit
+
+            guess = UnicodeDammit(head, user_encodings=[] if is_wide else [encoding])
+            if not (encoding := str(guess.original_encoding)).startswith("utf"):
+                note(f"{path.name!r} is not Unicode, and was read as {encoding}. If that is wrong, save it as UTF-8.")
+            raw.read(max(len(head) - len(guess.markup), 0))
         try:
             yield io.TextIOWrapper(raw, encoding)
         except UnicodeError as error:

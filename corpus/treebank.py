@@ -9,9 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from conllu.exceptions import ParseException
-from conllu.parser import DEFAULT_FIELDS, parse_comment_line, parse_id_value, parse_int_value
-
 from strata.corpus.readers import COMPRESSED, read_text
 from strata.errors_strata import StrataError
 from strata.graph_strata import Event, Node, PredicateGraph
@@ -19,7 +16,7 @@ from strata.graph_strata import Event, Node, PredicateGraph
 # The dependents of a clause's head, without their subtypes. All others modify a noun, or join and mark clauses.
 _SUBJECTS = {"nsubj", "csubj", "cop"}
 RELATIONS = _SUBJECTS | {"obj", "iobj", "obl", "ccomp", "xcomp", "advcl", "advmod", "aux", "expl", "vocative"}
-_STANDARD = len(DEFAULT_FIELDS)
+_STANDARD = 10  # columns
 _NO_ROLE = ("_", "", "V", "C-V")
 MAX_TREEBANK_SIZE = 250_000_000  # in characters, or about four million words
 
@@ -61,6 +58,9 @@ def is_treebank(source: Any) -> bool:
 
 
 def _parse_line(line: str, origin: str, is_flagged: bool) -> _Line:
+    from conllu.exceptions import ParseException
+    from conllu.parser import DEFAULT_FIELDS, parse_id_value, parse_int_value
+
     # Editors turn tabs into spaces. Only where a line has no tab do spaces divide it, as a word may hold one.
     cells = [cell.strip() for cell in line.split("\t")] if "\t" in line else line.split()
     while len(cells) > _STANDARD and not cells[-1]:
@@ -81,6 +81,8 @@ def _parse_line(line: str, origin: str, is_flagged: bool) -> _Line:
 
 
 def _blocks(path: Path) -> Iterator[_Block]:
+    from conllu.parser import parse_comment_line
+
     content, text, lines = read_text(path, MAX_TREEBANK_SIZE, "a treebank") + "\n", None, list[_Line]()
     # Universal Propositions has a second layout, as for German, which flags a predicate with Y in column 9.
     is_flagged = bool(re.search(r"^ *\d+(?:(?:\t[^\t\n]*){7}\t|(?: +\S+){7} +)Y\s", content, re.MULTILINE))

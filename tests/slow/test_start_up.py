@@ -54,10 +54,17 @@ def test_the_auto_classes_are_registered_in_any_order_of_imports(imports, tmp_pa
     assert python(imports + LOADS, tmp_path).split() == [f"strata.{home}" for home in homes]
 
 
-def test_a_profile_needs_neither_datasets_nor_evaluate(source):
-    script = "sys.modules.update(datasets=None, evaluate=None); from strata.cli.main import main; main()"
-    flags = "--prefix 40 --batch 2 --new-tokens 3 --repeats 1 --device cpu --json"
-    assert json.loads(python(script, "profile", source, *flags.split()))["cells"][-1]["variant"] == "Q25"
+def test_the_model_and_a_profile_need_none_of_the_libraries_that_read_text(localized, tmp_path):
+    script = """
+sys.modules.update(dict.fromkeys("datasets evaluate bs4 chardet conllu ijson lz4 msgspec pyarrow".split()))
+from strata.cli.main import run
+folder, out = sys.argv[1:]
+flags = "--fraction 0.25 --prefix 40 --batch 2 --new-tokens 3 --repeats 1 --device cpu --overwrite".split()
+for model in (f"{folder}/config.json", folder):
+    assert run(["profile", model, "--plan", f"{folder}/plan.json", "--out", out, *flags]) == 0
+"""
+    python(script, localized, tmp_path / "speed")
+    assert list(json.loads((tmp_path / "speed" / "profile.json").read_text())["variants"])[-2:] == ["plan", "Q25"]
 
 
 def test_a_model_that_the_hub_does_not_have_gets_one_message(tmp_path):
