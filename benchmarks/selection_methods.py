@@ -17,7 +17,7 @@ import typer
 
 import strata
 from strata.configuration_strata import is_visible
-from strata.convert.plan import Plan
+from strata.convert.plan import Plan, local_head_count
 from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.device import parse_device
@@ -25,7 +25,6 @@ from strata.eval.perplexity import confirm_perplexity
 from strata.eval.recall import confirm_recall
 from strata.eval.runner import Runner
 from strata.selection.audit import Audit, lower_triangle, read_audit
-from strata.selection.select import local_head_count
 from strata.selection.solve import to_head_modes
 from strata.workflows.loading import Subject, open_store, set_shape
 

@@ -21,16 +21,7 @@ if TYPE_CHECKING:
     from strata.selection.audit import Audit
     from strata.workflows.convert import Preview
 
-_SHOWN_HEADS = 6
 _OUTCOMES = {True: "ok", False: "FAILED", None: "not checked"}
-_FITS = {
-    "singles": "the estimate on single heads",
-    "pairs": "the estimate on pairs",
-    "interactions": "the estimate on what a pair adds to its two heads",
-    "triples": "the estimate on triples",
-    "triples_from_singles": "exact single heads on triples",
-    "triples_from_pairs": "exact pairs on triples",
-}
 
 
 class Output(NamedTuple):
@@ -60,35 +51,9 @@ def of_report(report: Report) -> Output:
 
 
 def of_audit(audit: Audit) -> Output:
-    import numpy as np
+    from strata.model_card.summary import audit_rows
 
-    from strata.selection.ablate import SUFFICIENT
-
-    shape, recall, exact = audit.shape, audit.recall, audit.exact
-
-    def largest(values: np.ndarray, form: str) -> str:
-        return ", ".join(f"{shape.name(head)} ({values[head]:{form}})" for head in np.argsort(-values)[:_SHOWN_HEADS])
-
-    parts = (
-        "there is none to lose" if recall.parts is None else f"largest parts {largest(np.array(recall.parts), '.0%')}"
-    )
-    rows = [
-        ("Heads", f"{shape.heads}, window {shape.local_window}, {shape.sink_tokens} sinks, context {shape.context}"),
-        ("Text", f"{audit.documents} documents of {audit.provenance['data']['name']}"),
-        ("Costliest", f"{largest(np.diag(audit.costs()) / 2, '.1e')}, in nats of KL a token"),
-        ("Recall", f"dense accuracy {recall.reference:.3f} on {recall.tokens:,} tokens; {parts}"),
-    ]
-    if exact is None:
-        return Output(audit, rows)
-    counts = f"{len(exact.singles)} single heads, {len(exact.pairs):,} pairs and {len(exact.triples):,} triples"
-    rows.append(("Ablated", f"{counts}, with a pool of {len(exact.pool)} heads, on {exact.documents} documents"))
-    for name, fit in exact.fits.items():
-        ranks = "" if fit.correlation is None else f"rank correlation {fit.correlation:.3f}, "
-        rows.append(("Fit", f"{_FITS[name]}: {ranks}median error {fit.median_error:.1%}"))
-    if exact.pairs_suffice is not None:
-        within = f"nine triples in ten within {exact.fits['triples_from_pairs'].error_90:.1%} (needs {SUFFICIENT:.0%})"
-        rows.append(("Pairs", f"{'suffice' if exact.pairs_suffice else 'do NOT suffice'}: they predict {within}"))
-    return Output(audit, rows)
+    return Output(audit, audit_rows(audit))
 
 
 def of_plan(audit: Audit, plan: Plan) -> Output:

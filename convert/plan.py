@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -133,6 +134,16 @@ def _parse_plan(content: Any, config: StrataConfig) -> Plan:
     (compression := Compression(*settings)).check()
     read_centers(centers, config.centers_shape)
     return Plan(head_modes, window, sinks, selection, compression, centers)
+
+
+def local_head_count(fraction: float, heads: int) -> int:
+    """The nearest whole number of heads, with halves rounded up."""
+    count = math.floor(fraction * heads + 0.5)
+    if not count:
+        raise StrataError(
+            f"--fraction {fraction} makes none of the {heads} KV heads local. Raise it, or use `strata convert`."
+        )
+    return count
 
 
 def count_modes(modes: HeadModes) -> dict[str, int]:

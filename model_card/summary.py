@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 from strata.configuration_strata import LOCAL_GRAPH
 from strata.convert.plan import Selection
 from strata.convert.release.importer import Comparison, ImportResult
@@ -21,8 +23,51 @@ from strata.functional_modules.ablate import ModuleEffect
 from strata.functional_modules.invariance import Invariance
 from strata.functional_modules.measure import LOCAL_GATE
 from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
+from strata.selection.ablate import SUFFICIENT
+from strata.selection.audit import Audit
 
 Rows = list[tuple[str, str]]
+
+# An audit
+
+_SHOWN_HEADS = 6
+_FITS = {
+    "singles": "the estimate on single heads",
+    "pairs": "the estimate on pairs",
+    "interactions": "the estimate on what a pair adds to its two heads",
+    "triples": "the estimate on triples",
+    "triples_from_singles": "exact single heads on triples",
+    "triples_from_pairs": "exact pairs on triples",
+}
+
+
+def audit_rows(audit: Audit) -> Rows:
+    shape, recall, exact = audit.shape, audit.recall, audit.exact
+
+    def largest(values: np.ndarray, form: str) -> str:
+        return ", ".join(f"{shape.name(head)} ({values[head]:{form}})" for head in np.argsort(-values)[:_SHOWN_HEADS])
+
+    parts = (
+        "there is none to lose" if recall.parts is None else f"largest parts {largest(np.array(recall.parts), '.0%')}"
+    )
+    rows = [
+        ("Heads", f"{shape.heads}, window {shape.local_window}, {shape.sink_tokens} sinks, context {shape.context}"),
+        ("Text", f"{audit.documents} documents of {audit.provenance['data']['name']}"),
+        ("Costliest", f"{largest(np.diag(audit.costs()) / 2, '.1e')}, in nats of KL a token"),
+        ("Recall", f"dense accuracy {recall.reference:.3f} on {recall.tokens:,} tokens; {parts}"),
+    ]
+    if exact is None:
+        return rows
+    counts = f"{len(exact.singles)} single heads, {len(exact.pairs):,} pairs and {len(exact.triples):,} triples"
+    rows.append(("Ablated", f"{counts}, with a pool of {len(exact.pool)} heads, on {exact.documents} documents"))
+    for name, fit in exact.fits.items():
+        ranks = "" if fit.correlation is None else f"rank correlation {fit.correlation:.3f}, "
+        rows.append(("Fit", f"{_FITS[name]}: {ranks}median error {fit.median_error:.1%}"))
+    if exact.pairs_suffice is not None:
+        within = f"nine triples in ten within {exact.fits['triples_from_pairs'].error_90:.1%} (needs {SUFFICIENT:.0%})"
+        rows.append(("Pairs", f"{'suffice' if exact.pairs_suffice else 'do NOT suffice'}: they predict {within}"))
+    return rows
+
 
 # A selection, a search and replications
 

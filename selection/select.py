@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strata.configuration_strata import LOCAL, LOCAL_GRAPH, HeadModes
-from strata.convert.plan import Plan, Selection, SolverResult
+from strata.convert.plan import Plan, Selection, SolverResult, local_head_count
 from strata.corpus import Window
 from strata.defaults import DEFAULT_FRACTION, DEFAULT_MIN_RECALL, DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.errors_strata import StrataError
@@ -19,16 +19,6 @@ from strata.selection.solve import ROUNDING, Problem, final_layer, no_costs, saf
 _LEEWAY = 0.02
 
 Heads = str | Sequence[str | Sequence[int]] | None
-
-
-def local_head_count(fraction: float, heads: int) -> int:
-    """The nearest whole number of heads, with halves rounded up."""
-    count = math.floor(fraction * heads + 0.5)
-    if not count:
-        raise StrataError(
-            f"--fraction {fraction} makes none of the {heads} KV heads local. Raise it, or use `strata convert`."
-        )
-    return count
 
 
 def _count_to_save(share: float, shape: Shape) -> int:

@@ -14,7 +14,7 @@ import torch
 from strata.configuration_strata import GLOBAL, LOCAL, StrataConfig
 from strata.convert.hub import expand
 from strata.convert.output import Destination, write_json
-from strata.convert.plan import Plan, read_plan
+from strata.convert.plan import Plan, local_head_count, read_plan
 from strata.convert.source import (
     Pretrained,
     Source,
@@ -34,7 +34,6 @@ from strata.eval.speed.report import Grid, Profile
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, make_variants
 from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
-from strata.selection.select import local_head_count
 from strata.terminal import printable
 from strata.workflows.loading import compressed, set_default_window
 from strata.workflows.option_types import check_product, several, takes
