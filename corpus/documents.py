@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from strata.corpus import readers
+from strata.corpus.chats import Conversation, chat_columns, read_conversation, read_messages
 from strata.corpus.readers import Note, Records, explained, is_conversation, matching, normal
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
@@ -38,7 +39,7 @@ _SKIPPED_FOLDERS = {"site-packages", "dist-packages", "pydoc_data", "encodings",
 @dataclass(frozen=True, eq=False)
 class Document:
     origin: str  # where a message can point the user to
-    content: str | np.ndarray  # text, or token ids
+    content: str | np.ndarray | Conversation  # an array holds token ids
     language: str | None = None
     masked: bool = False  # an attention mask has said which ids are real
 
@@ -211,11 +212,38 @@ def _is_label(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and bool(_IDENTIFIER.fullmatch(value.strip())))
 
 
-def _find_text(columns: dict[str, list[Any]]) -> list[str]:
-    """The columns with a known name, or else all that hold words and are not known to be something else."""
+def _columns(sample: list[tuple[str, Any]]) -> dict[str, list[Any]]:
+    """The values that are not blank."""
+    columns: dict[str, list[Any]] = {}
+    for _, record in sample:
+        for name, value in record.items() if isinstance(record, Mapping) else ():
+            columns.setdefault(name, []).extend([] if _is_blank(value) else [value])
+    return columns
+
+
+def _unlabelled(columns: dict[str, list[Any]]) -> list[str]:
     # Under a name like "tokens" or "article", there may be a count or an identifier.
     labels = {name for name, values in columns.items() if 2 * sum(map(_is_label, values)) >= len(values)}
-    names = [name for name in columns if normal(name) == "text" or name not in labels]
+    return [name for name in columns if normal(name) == "text" or name not in labels]
+
+
+def _find_chats(columns: dict[str, list[Any]], asked: str | None, note: Note) -> list[str]:
+    """The columns that hold conversations. A column that is named as text comes first."""
+    found = chat_columns(columns, asked)
+    if asked is None and (texts := matching(_unlabelled(columns), None, readers.TEXT_NAMES)):
+        if len(found) == 1 and found != texts:
+            note(f"The column {texts[0]!r} is scored as text. --text-column {found[0]} takes the conversations.")
+        elif matching(columns, "role"):
+            note("Each record looks like one turn, and is scored as text. A chat needs its turns in one `messages`.")
+        return chat_columns(columns, texts[0]) if len(texts) == 1 else []
+    if asked is None and len(found) == 1 and normal(found[0]) not in readers.CHAT_NAMES:
+        note(f"The column {found[0]!r} is taken, as the only one with conversations. --text-column names another.")
+    return found
+
+
+def _find_text(columns: dict[str, list[Any]]) -> list[str]:
+    """The columns with a known name, or else all that hold words and are not known to be something else."""
+    names = _unlabelled(columns)
     if found := matching(names, None, readers.TEXT_NAMES):
         return found
     sizes = {name: sum(map(_prose, columns[name])) for name in names if normal(name) not in readers.METADATA}
@@ -238,10 +266,7 @@ def _choose_column(sample: list[tuple[str, Any]], asked: str | None, note: Note)
     """The text's column, and whether its strings spell out token ids."""
     if not (rows := [(origin, record) for origin, record in sample if isinstance(record, Mapping)]):
         return asked, False
-    columns: dict[str, list[Any]] = {}  # the values that are not blank
-    for _, record in rows:
-        for name, value in record.items():
-            columns.setdefault(name, []).extend([] if _is_blank(value) else [value])
+    columns = _columns(sample)
     found = _find_text(columns) if asked is None else matching(columns, asked)
     name = _one(found, columns, rows[0][0], asked, "text")
     if asked is None and not matching([name], None, readers.TEXT_NAMES):
@@ -266,40 +291,48 @@ def _numbers(value: Any, origin: str) -> Any:
         return [int(number) for number in re.findall(r"[^\s,;()\[\]]+", value.replace("tensor", ""))]
 
 
-def _content(value: Any, origin: str) -> str | np.ndarray:
+def _content(value: Any, origin: str) -> str | np.ndarray | Conversation:
     if value is None:
         return ""
     readers.check_size(len(value) if isinstance(value, str | list) else 0, origin)
     if isinstance(value, str):
-        if half := re.search("[\ud800-\udfff]", value):
-            raise StrataError(f"{origin}: character {half.start()} is half of a surrogate pair. Repair it.")
-        return value
+        return readers.check_text(value, origin)
     if isinstance(value, list) and all(type(item) is int for item in value):
         return np.array(value)
     if hasattr(value, "__array__") and (ids := np.asarray(value)).ndim == 1 and ids.dtype.kind in "iu":
         return ids
     if is_conversation(value):
-        raise StrataError(f"{origin} holds a conversation. Save it as `text`, with `tokenizer.apply_chat_template`.")
+        return Conversation(read_messages(value, origin))
     raise StrataError(f"{origin}: the text must be a string or a list of token ids, not {reprlib.repr(value):.60}.")
+
+
+def _language(record: Mapping[str, Any], asked: str | None, origin: str) -> str | None:
+    found = matching(record, asked, readers.LANGUAGE_NAMES)
+    language = record[_one(found, record, origin, asked, "language")] if found or asked is not None else None
+    label = "" if language is None else language.decode() if isinstance(language, bytes) else str(language)
+    return label.strip() or None
 
 
 def _to_documents(records: Records, asked: str | None, language_column: str | None, note: Note) -> Iterator[Document]:
     """The documents of one table."""
-    column, is_spelled = _choose_column(sample := _sample(records), asked, note)
+    chats = _find_chats(_columns(sample := _sample(records)), asked, note)
+    column, is_spelled = (None, False) if chats else _choose_column(sample, asked, note)
     for origin, record in chain(sample, records):
         if not isinstance(record, Mapping):
             yield Document(origin, _content(record, origin))
             continue
+        language = _language(record, language_column, origin)
+        if chats:
+            yield Document(origin, read_conversation(record, chats, origin), language)
+            continue
         value = record[_one(matching(record, column, readers.TEXT_NAMES), record, origin, column, "text")]
-        content, mask, language = _content(_numbers(value, origin) if is_spelled else value, origin), None, None
+        content, mask = _content(_numbers(value, origin) if is_spelled else value, origin), None
         found = matching(record, None, readers.MASK_NAMES)
-        if found and not _is_blank(record[found[0]]) and not isinstance(content, str):
+        if found and not _is_blank(record[found[0]]) and isinstance(content, np.ndarray):
             with explained(f"{origin}: its {found[0]} is not one number for each of its {len(content)} ids"):
                 mask = np.asarray(_numbers(record[found[0]], origin)).astype(float).reshape(content.shape)
-        if (found := matching(record, language_column, readers.LANGUAGE_NAMES)) or language_column is not None:
-            language = record[_one(found, record, origin, language_column, "language")]
-        label = "" if language is None else language.decode() if isinstance(language, bytes) else str(language)
-        yield Document(origin, content if mask is None else content[mask != 0], label.strip() or None, mask is not None)
+            content = content[mask != 0]
+        yield Document(origin, content, language, mask is not None)
 
 
 def builtin_texts() -> Iterator[tuple[str, str]]:

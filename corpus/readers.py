@@ -24,6 +24,9 @@ MAX_DOCUMENT_SIZE = 100_000_000
 # Names of columns, each from the surest group down.
 ID_NAMES = ("input_ids", "token_ids", "tokens")
 TEXT_NAMES = (("text",), ("texts", "content", "contents", "body", "article", "document", "raw_content"), ID_NAMES)
+CHAT_NAMES = ("messages", "conversations", "conversation", "chat")
+PROMPT_NAMES, COMPLETION_NAMES = ("prompt",), ("completion", "response")
+_DOCUMENT_NAMES = (*TEXT_NAMES, CHAT_NAMES, PROMPT_NAMES + COMPLETION_NAMES)
 LANGUAGE_NAMES = (("lang",), ("language",), ("langs", "languages"))
 MASK_NAMES = (("attention_mask", "mask"),)
 METADATA = {"", "id", "title", "name", "url", "date", "source", "author", "label", "lang", "language"}
@@ -56,6 +59,12 @@ def matching(names: Iterable[str], asked: str | None, known: Sequence[Sequence[s
 def check_size(size: int, origin: str) -> None:
     if size > MAX_DOCUMENT_SIZE:
         raise StrataError(f"{origin} is longer than the limit of {MAX_DOCUMENT_SIZE:,} characters for one document.")
+
+
+def check_text(text: str, origin: str) -> str:
+    if half := re.search("[\ud800-\udfff]", text):
+        raise StrataError(f"{origin}: character {half.start()} is half of a surrogate pair. Repair it.")
+    return text
 
 
 def without_page(message: str) -> str:
@@ -198,7 +207,8 @@ def column_records(columns: Mapping[str, Any], name: str) -> Records:
 
 def _unwrap(content: dict[str, Any], path: Path, text_column: str | None) -> Records | None:
     """The records of a file that is one object: a table by columns, or a list under some key."""
-    if named := matching(content, text_column, TEXT_NAMES):
+    tables = [key for key, value in content.items() if isinstance(value, dict | list)]
+    if named := matching(content, text_column, TEXT_NAMES) or matching(tables, text_column, _DOCUMENT_NAMES):
         column = content[named[0]]
         values = list(column.values()) if isinstance(column, dict) else column
         if not isinstance(values, list) or all(type(value) is int for value in values):
@@ -216,8 +226,9 @@ def _unwrap(content: dict[str, Any], path: Path, text_column: str | None) -> Rec
 
 
 def is_conversation(value: Any) -> bool:
-    turn = value[0] if isinstance(value, list) and value else None
-    return isinstance(turn, Mapping) and ({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn))
+    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    keys = set(map(normal, value[0])) if is_list and len(value) and isinstance(value[0], Mapping) else set()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
 def read_json_records(path: Path, text_column: str | None, note: Note) -> Records:
@@ -271,12 +282,13 @@ def _find_header(head: list[tuple[int, str]], path: Path, text_column: str | Non
         row = max(splits, key=lambda split: len(split.cells))
         if row.width and not re.fullmatch(r'"?sep=."?\s*', line):  # Excel's hint
             rows.append(row)
-    named = [row for row in rows if matching(row.names, text_column, TEXT_NAMES)]
+    named = [row for row in rows if matching(row.names, text_column, _DOCUMENT_NAMES)]
     # A title is one cell, and may itself read "Text".
     if candidates := [row for row in named or rows if row.width > 1] or named or rows:
         header = candidates[0]
         above = [row for row in rows[: rows.index(header)] if row.width >= header.width and row.cells[0][:1] != "#"]
-        if named and header.width > 1 and all(normal(name) in METADATA.union(*TEXT_NAMES) for name in header.names):
+        known = METADATA.union(*_DOCUMENT_NAMES, ("system", "tools"))
+        if named and header.width > 1 and all(normal(name) in known for name in header.names):
             return header
         # Above a single column, two lines may still be a title and a subtitle.
         if named and text_column is None and len(above) > (2 if header.width == 1 else 0):

@@ -6,13 +6,14 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from strata.corpus.chats import Conversation, encode_chat, shared_prompt_tokens
 from strata.corpus.documents import Data, Document
 from strata.corpus.readers import Note, warn
 from strata.errors_strata import StrataError
@@ -21,20 +22,39 @@ from strata.errors_strata import StrataError
 _CHARACTERS_PER_TOKEN = 64
 _PADDING_RUN = 64  # of one id at an end of a row. Even indented code has shorter runs.
 
+ENOUGH_FULL = 32  # with so many documents that fill the context, shorter ones would only dilute the verdict
+MAX_SHORTER = 10_000  # that are read in search of longer ones
+RESERVED = 8  # documents that are set aside for calibration, whether or not a run needs them
+_CHAT_SAMPLE = 100  # what a shared system prompt is judged on
+
 
 @dataclass(frozen=True, eq=False)
 class Window:
     """The first tokens of a document."""
 
-    tokens: torch.Tensor  # [context]
+    tokens: torch.Tensor  # [context], or fewer
     text_sha256: str | None  # recognizes the document under another context or tokenizer; None for token ids
     tokens_sha256: str  # recognizes it when only its end differs
     origin: str
     language: str | None = None
+    scored: torch.Tensor | None = None  # for each token of a conversation, whether it is the assistant's
+    context: int = 0  # the tokens that were asked for, if the document has fewer
 
     @property
     def hashes(self) -> tuple[str, ...]:
         return tuple(digest for digest in (self.text_sha256, self.tokens_sha256) if digest)
+
+    @property
+    def reach(self) -> int:
+        """The tokens up to the last scored one."""
+        return len(self.tokens) if self.scored is None else len(np.trim_zeros(self.scored.numpy(), "b"))
+
+    @property
+    def predicting(self) -> torch.Tensor:
+        """For each position, whether its prediction counts. In a text every one does."""
+        if self.scored is None:
+            return torch.ones(len(self.tokens), dtype=torch.bool)
+        return torch.cat([self.scored[1:], torch.tensor([False])])
 
 
 def tokens_sha256(tokens: torch.Tensor) -> str:
@@ -47,13 +67,18 @@ class Windows(Sequence[Window]):
     A job can so read its whole corpus first, and meet a broken line before hours of scoring instead of after them.
     """
 
-    def __init__(self, windows: Iterable[Window]) -> None:
+    def __init__(self, windows: Iterable[Window] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._entries: list[tuple[Any, ...]] = []
+        self._entries: list[tuple[int, int, bool, dict[str, Any]]] = []
         for window in windows:
-            tokens, *rest = vars(window).values()
-            self._entries.append((self._file.tell(), self._file.write(tokens.int().numpy().tobytes()), *rest))
+            self.append(window)
+
+    def append(self, window: Window) -> None:
+        offset, rest = self._file.seek(0, 2), dict(vars(window))
+        tokens, scored = rest.pop("tokens"), rest.pop("scored")
+        self._file.write(tokens.int().numpy().tobytes() + (b"" if scored is None else scored.numpy().tobytes()))
+        self._entries.append((offset, len(tokens), scored is not None, rest))
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -61,9 +86,11 @@ class Windows(Sequence[Window]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return Windows(self[i] for i in range(len(self))[index])
-        offset, size, *rest = self._entries[index]
+        offset, count, is_chat, rest = self._entries[index]
         self._file.seek(offset)
-        return Window(torch.from_numpy(np.frombuffer(self._file.read(size), np.int32).astype(np.int64)), *rest)
+        tokens = torch.from_numpy(np.frombuffer(self._file.read(4 * count), np.int32).astype(np.int64))
+        scored = torch.tensor(np.frombuffer(self._file.read(count), bool)) if is_chat else None
+        return Window(tokens, scored=scored, **rest)
 
 
 def _without_padding(ids: np.ndarray, tokenizer: PreTrainedTokenizerBase | None) -> np.ndarray:
@@ -78,31 +105,77 @@ def _without_padding(ids: np.ndarray, tokenizer: PreTrainedTokenizerBase | None)
 
 def encode(
     document: Document, tokenizer: PreTrainedTokenizerBase | None, context: int, vocab_size: int, note: Note = warn
-) -> torch.Tensor:
+) -> Window:
     """The document's first `context` tokens, or all that it has."""
-    if not isinstance(document.content, str):
-        ids = document.content if document.masked else _without_padding(document.content, tokenizer)
+    content, origin, characters = document.content, document.origin, context * _CHARACTERS_PER_TOKEN
+    text, scored, suspect = None, None, "Is the tokenizer another's?"
+    if isinstance(content, np.ndarray):
+        ids = content if document.masked else _without_padding(content, tokenizer)
         suspect = "Were these ids made with another tokenizer?"
-        if len(ids) < len(document.content):
+        if len(ids) < len(content):
             note("Some rows of ids have no attention_mask, and begin or end in a run of one id. It is cut as padding.")
     elif tokenizer is None:
         raise StrataError(
             "The model has no tokenizer, so it cannot read text. Save one beside it with `save_pretrained`, or give "
             "token ids."
         )
+    elif isinstance(content, Conversation):
+        ids, mask = encode_chat(tokenizer, content, origin, context, characters)
+        text, scored = content.canonical, torch.from_numpy(mask)
     else:
-        head = document.content[: context * _CHARACTERS_PER_TOKEN]
-        ids, suspect = np.array(tokenizer(head, verbose=False)["input_ids"][:context]), "Is the tokenizer another's?"
+        text, ids = content, np.array(tokenizer(content[:characters], verbose=False)["input_ids"][:context])
     if (outside := (ids < 0) | (ids >= vocab_size)).any():
         raise StrataError(
-            f"{document.origin}: the id {ids[outside.argmax()]} at position {outside.argmax()} is outside the "
+            f"{origin}: the id {ids[outside.argmax()]} at position {outside.argmax()} is outside the "
             f"vocabulary. The model has only {vocab_size} embeddings. {suspect}"
         )
-    return torch.from_numpy(ids[:context].astype(np.int64))
+    tokens = torch.from_numpy(ids[:context].astype(np.int64))
+    hashes = None if text is None else hashlib.sha256(text.encode()).hexdigest(), tokens_sha256(tokens)
+    return Window(tokens, *hashes, origin, document.language, scored, context if len(tokens) < context else 0)
+
+
+class _Supply:
+    """One source's usable documents, read as far as they are asked for. The shorter ones wait."""
+
+    def __init__(self, maker: "WindowMaker", windows: Iterator[Window]) -> None:
+        self.maker, self.windows = maker, windows
+        self.shorter, self.waiting = Windows(), dict[int, int]()  # for each index there, its reach
+
+    def _full(self, count: int) -> Iterator[Window]:
+        while len(self.waiting) < max(MAX_SHORTER, count) and (window := next(self.windows, None)) is not None:
+            if window.context:
+                self.waiting[len(self.shorter)] = window.reach
+                self.shorter.append(window)
+                self.maker.passed_over["short"] += 1
+            else:
+                yield window
+
+    def take(self, count: int, enough: int, only_unchosen: bool = True) -> Windows:
+        """Up to `count` that fill the context. With fewer than `enough`, the longest others make up the number.
+
+        With `only_unchosen` off, documents that chose the plan are given too.
+        """
+        windows = Windows(islice(self.maker.admitted(self._full(count), only_unchosen), count))
+        if len(windows) < min(enough, count):
+            longest = self._handed_out(sorted(self.waiting, key=lambda index: -self.waiting[index]))
+            for window in islice(self.maker.admitted(longest, only_unchosen), count - len(windows)):
+                windows.append(window)
+        return windows
+
+    def _handed_out(self, indices: list[int]) -> Iterator[Window]:
+        for index in indices:
+            del self.waiting[index]
+            self.maker.passed_over["short"] -= 1
+            yield self.shorter[index]
 
 
 class WindowMaker:
-    """Never gives the same document twice, even from two sources, nor one with any of `selection_hashes`."""
+    """Never gives the same document twice, even from two sources, nor one with any of `selection_hashes`.
+
+    Args:
+        beyond: The first tokens, whose scores no plan can change. Given this, a document need not fill the context,
+            as long as a later token is scored.
+    """
 
     def __init__(
         self,
@@ -110,18 +183,31 @@ class WindowMaker:
         context: int,
         vocab_size: int,
         selection_hashes: Collection[str] = (),
+        beyond: int | None = None,
     ) -> None:
-        self.tokenizer, self.context, self.vocab_size = tokenizer, context, vocab_size
+        self.tokenizer, self.context, self.vocab_size, self.beyond = tokenizer, context, vocab_size, beyond
         self.passed_over = Counter({"short": 0, "empty": 0, "duplicate": 0})  # read and not used, by reason
         self.notes: list[str] = []  # what was guessed or left out in reading
         self._selection = frozenset(selection_hashes)
         self._seen: set[str] = set()
-        self._longest_short = 0
+        self._too_short = Counter[int]()  # by their reach
+        self._opened: dict[Data, Iterator[Document]] = {}
 
-    def _note(self, note: str) -> None:
+    def note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
             warn(note)
+
+    def shared_prompt(self, data: Data) -> int:
+        """The first tokens that hold a system prompt which the first conversations share, or 0. None is used up."""
+        documents, head = data.documents(self.note), []
+        for document in islice(documents, _CHAT_SAMPLE):
+            head.append(document)
+            if not isinstance(document.content, Conversation):
+                break
+        self._opened[data] = chain(head, documents)  # a source may be readable only once
+        chats = [(own.origin, own.content) for own in head if isinstance(own.content, Conversation) and own.content]
+        return 0 if self.tokenizer is None else shared_prompt_tokens(self.tokenizer, chats)
 
     def _windows(self, documents: Iterable[Document]) -> Iterator[Window]:
         for document in documents:
@@ -129,31 +215,64 @@ class WindowMaker:
             if not len(content.strip() if isinstance(content, str) else content):
                 self.passed_over["empty"] += 1
                 continue
-            tokens = encode(document, self.tokenizer, self.context, self.vocab_size, self._note)
-            text_sha256 = hashlib.sha256(content.encode()).hexdigest() if isinstance(content, str) else None
-            window = Window(tokens, text_sha256, tokens_sha256(tokens), document.origin, document.language)
-            if len(tokens) < self.context:
+            window = encode(document, self.tokenizer, self.context, self.vocab_size, self.note)
+            if window.scored is not None and not window.reach:
+                self.passed_over["unanswered"] += 1
+            elif self._is_long_enough(window):
+                yield window
+            else:
                 self.passed_over["short"] += 1
-                self._longest_short = max(self._longest_short, len(tokens))
-            elif not self._seen.isdisjoint(window.hashes):
+                self._too_short[window.reach] += 1
+
+    def _is_long_enough(self, window: Window) -> bool:
+        """A context that is itself too short is for the check to refuse. The last token is only a label."""
+        if self.beyond is None or self.context - 1 <= self.beyond:
+            return not window.context
+        return window.reach - 1 > self.beyond
+
+    def chose_plan(self, window: Window) -> bool:
+        return not self._selection.isdisjoint(window.hashes)
+
+    def admitted(self, windows: Iterable[Window], only_unchosen: bool = True) -> Iterator[Window]:
+        for window in windows:
+            if not self._seen.isdisjoint(window.hashes):
                 self.passed_over["duplicate"] += 1
-            elif not self._selection.isdisjoint(window.hashes):
+            elif only_unchosen and self.chose_plan(window):
                 self.passed_over["selection"] += 1
             else:
                 self._seen.update(window.hashes)
                 yield window
 
+    def supply(self, data: Data) -> _Supply:
+        return _Supply(self, self._windows(self._opened.pop(data, None) or data.documents(self.note)))
+
+    def check_found(self, found: int, at_least: int, because: str, data: Data) -> None:
+        if found >= at_least:
+            return
+        reasons = ", ".join(f"{count} {reason}" for reason, count in self.passed_over.items())
+        longest = f" (the longest short one has {max(self._too_short)} tokens)" if self._too_short else ""
+        kind, way_out = f"of at least {self.context} tokens", f", or lower --context{longest}"
+        if self.beyond is not None and self.beyond < self.context - 1:
+            kind, way_out = f"with a scored token beyond the first {self.beyond}, which every head sees", ""
+            reaches = sorted(self._too_short.elements(), reverse=True)[: ENOUGH_FULL + RESERVED - found]
+            if len(reaches) >= at_least - found and (window := 2 ** reaches[-1].bit_length() // 8) >= 4:
+                way_out = f", or a shorter window, such as `strata localize --window {window}`"
+            way_out += longest
+        raise StrataError(
+            f"Found {found} usable documents {kind} (passed over: {reasons}), but {because}. Give more "
+            f"documents{way_out}.{data.hint}"
+        )
+
     def take(self, data: Data, count: int, at_least: int, because: str) -> Windows:
         """Up to `count` windows. Fewer than `at_least` is an error, which gives `because` as the reason."""
-        windows = Windows(islice(self._windows(data.documents(self._note)), count))
-        if len(windows) < at_least:
-            reasons = ", ".join(f"{count} {reason}" for reason, count in self.passed_over.items())
-            longest = f" (the longest short one has {self._longest_short} tokens)" if self._longest_short else ""
-            raise StrataError(
-                f"Found {len(windows)} usable documents of at least {self.context} tokens (passed over: {reasons}), "
-                f"but {because}. Give more documents, or lower --context{longest}.{data.hint}"
-            )
+        windows = self.supply(data).take(count, max(ENOUGH_FULL, at_least))
+        self.check_found(len(windows), at_least, because, data)
         return windows
+
+
+def _spread(count: int, among: int) -> set[int]:
+    """In case the source is sorted."""
+    return {(2 * i + 1) * among // (2 * count) for i in range(count)}
 
 
 def split_corpus(
@@ -170,7 +289,7 @@ def split_corpus(
     """Up to `confirm` and `calibrate` windows that share no document; confirmation gets `at_least` its number."""
     least, needs = calibrate_at_least, f"a verdict needs {at_least}"
     if not calibrate:
-        return maker.take(data, confirm, at_least, needs), Windows([])
+        return maker.take(data, confirm, at_least, needs), Windows()
     others = "one" if least == 1 else str(least)
     if calibration_data is not None:
         return (
@@ -178,7 +297,7 @@ def split_corpus(
             maker.take(calibration_data, calibrate, least, f"{purpose} needs {others} not among the confirmation's"),
         )
     pool = maker.take(data, confirm + calibrate, at_least + least, f"{needs} and {purpose} {others} more")
-    # A short supply is shared in proportion. Calibration is spread over the pool, in case the source is sorted.
+    # A short supply is shared in proportion.
     share = min(max(len(pool) * calibrate // (confirm + calibrate), least), len(pool) - at_least)
-    chosen = {(2 * i + 1) * len(pool) // (2 * share) for i in range(share)}
+    chosen = _spread(share, len(pool))
     return Windows(window for i, window in enumerate(pool) if i not in chosen), Windows(pool[i] for i in sorted(chosen))

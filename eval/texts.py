@@ -73,18 +73,22 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 def text_perplexity(model: Any, tokenizer: Any, texts: Iterable[Any], context: int | None = None) -> TextPerplexity:
-    """Score every token but the first of each text's first `context`. The model is left in the mode that it had."""
+    """Score each text's first `context` tokens: all but the first, or in a conversation the assistant's.
+
+    The model is left in the mode that it had.
+    """
     context, scorer = text_context(model, context), scorer_for(model)
     losses, tokens, passed_over, truncated = [], [], [], 0
     with evaluating(model):
         scorer.check_causal()
         for index, document in enumerate(Data(texts).documents()):
-            ids = encode(document, tokenizer, context + 1, scorer.vocab_size)
-            if len(ids) < 2:
+            window = encode(document, tokenizer, context + 1, scorer.vocab_size)
+            ids = window.tokens
+            if not (counted := window.predicting[: max(min(len(ids), context) - 1, 0)].numpy()).any():
                 passed_over.append(index)
                 continue
             with naming(document.origin):
-                scored = scorer.losses(ids[:context])
+                scored = scorer.losses(ids[:context])[counted]
             losses.append(float(scored.sum(dtype=np.float64)))
             tokens.append(len(scored))
             truncated += len(ids) > context

@@ -103,12 +103,11 @@ def test_the_only_column_with_words_is_the_text_and_the_choice_is_told(rows, tex
     ("rows", "message"),
     [
         ([{"product": "kettle", "review": ""}, {"product": "pan", "review": STORY}], r"\['product', 'review'\]"),
-        ([{"system": STORY * 9, "messages": CHAT}], r"\['system', 'messages'\]"),
+        ([{"chosen": CHAT, "rejected": CHAT}], r"\['chosen', 'rejected'\]"),
         ([{"heading": "One", "paragraphs": [STORY]}], r"\['heading', 'paragraphs'\]"),
-        ([{"messages": CHAT}], "holds a conversation.*apply_chat_template"),
         ([{"uuid": "3f2a-91bc"}], "has no column for the text"),
     ],
-    ids=["blank at first", "chat", "list of paragraphs", "only a chat", "only identifiers"],
+    ids=["blank at first", "two chats", "list of paragraphs", "only identifiers"],
 )
 def test_a_column_is_not_taken_for_the_text_while_another_may_be(rows, message):
     with pytest.raises(StrataError, match=message):

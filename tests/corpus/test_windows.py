@@ -83,13 +83,13 @@ def test_windows_are_not_kept_in_memory(tmp_path):
 def test_without_a_mask_a_run_at_either_end_is_padding(ids, real):
     tokenizer, notes = SimpleNamespace(pad_token_id=None, eos_token_id=9), []
     (document,) = Data([ids]).documents()
-    assert encode(document, tokenizer, 100, 320, notes.append).tolist() == real
+    assert encode(document, tokenizer, 100, 320, notes.append).tokens.tolist() == real
     assert len(notes) == (ids != real)
 
 
 def test_ids_that_a_mask_calls_real_are_kept():
     (document,) = Data([{"input_ids": [5, 0, 0], "attention_mask": [1, 1, 1]}]).documents()
-    assert encode(document, None, 100, 320).tolist() == [5, 0, 0]
+    assert encode(document, None, 100, 320).tokens.tolist() == [5, 0, 0]
 
 
 def test_padding_never_fills_a_window_and_the_maker_says_so_once(tmp_path):
