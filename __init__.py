@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from strata.workflows.confirm import confirm, evaluate_perplexity, evaluate_retrieval, evaluate_semantic
     from strata.workflows.convert import convert_model, preview_import
     from strata.workflows.eval_sparse_v import evaluate_sparse_v
+    from strata.workflows.export import export
     from strata.workflows.graph_train import train_graph
     from strata.workflows.localize import localize
     from strata.workflows.modules import find_modules
@@ -48,6 +49,7 @@ __all__ = [
     "evaluate_retrieval",
     "evaluate_semantic",
     "evaluate_sparse_v",
+    "export",
     "find_modules",
     "localize",
     "preview_import",
@@ -75,6 +77,7 @@ _HOMES = {
     "evaluate_retrieval": "strata.workflows.confirm",
     "evaluate_semantic": "strata.workflows.confirm",
     "evaluate_sparse_v": "strata.workflows.eval_sparse_v",
+    "export": "strata.workflows.export",
     "find_modules": "strata.workflows.modules",
     "localize": "strata.workflows.localize",
     "preview_import": "strata.workflows.convert",

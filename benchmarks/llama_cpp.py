@@ -21,6 +21,7 @@ from strata.eval.speed.profiler import time_decode, time_prefill
 from strata.eval.speed.report import Spread
 from strata.eval.speed.variants import PLAIN, make_variants
 from strata.workflows.loading import open_planned
+from strata.workflows.options import TextOptions
 
 # Flash attention, and the types of the cached keys and values. Quantized values need flash attention.
 Setting = tuple[str, str, str]
@@ -69,7 +70,7 @@ def shown(spread: Spread, digits: int) -> str:
 
 def main(source: str, plan: Path, prefix: int = 2048, batch: int = 1, new_tokens: int = 32, repeats: int = 7) -> None:
     """Print each engine's speed, and its ratio to llama.cpp at the fastest setting."""
-    opened, chosen = open_planned(source, None, None, plan)
+    opened, chosen = open_planned(TextOptions(source), plan)
     model = load_converted(opened, torch.float32).model
     variants = [v for v in make_variants(model, None, {plan.stem: chosen}, prefix + new_tokens) if v.name != PLAIN]
     ids = torch.randint(model.config.vocab_size, (1, prefix), generator=torch.Generator().manual_seed(0))

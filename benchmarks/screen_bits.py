@@ -18,11 +18,12 @@ from strata.eval.recall import SEARCHING, ProbeGrid, probe_hits
 from strata.eval.runner import Runner
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.workflows.loading import Subject, open_planned, open_store, set_shape
+from strata.workflows.options import TextOptions
 
 
 def main(model: str, data: str, plan_file: Path, settings: list[str], documents: int = 2, probes: int = 6) -> None:
     """A setting is KEY_BITS/VALUE_BITS, optionally with /uncentered, or `none`. Prints a table row for each."""
-    source, plan = open_planned(model, None, None, plan_file)
+    source, plan = open_planned(TextOptions(model), plan_file)
     shape, runner = set_shape(source, None, plan.local_window, plan.sink_tokens), Runner(open_store(True))
     used = plan.selection.document_hashes if plan.selection else ()
     maker, needed = (

@@ -76,6 +76,12 @@ def convert(keywords: Keywords) -> Output:
     return printing.of_report(strata.convert_model(**keywords))
 
 
+@command("export", options.ExportOptions)
+def export(keywords: Keywords) -> Output:
+    """Write a Strata model as a stock checkpoint again. That drops its plan, which is left beside it."""
+    return printing.of_export(strata.export(**keywords))
+
+
 @command("verify", options.VerifyOptions)
 def verify(keywords: Keywords) -> Output:
     """Check hashes, tensors, the plan and the mode counts, without building the model."""

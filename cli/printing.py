@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from strata.functional_modules.report import Modules
     from strata.selection.audit import Audit
     from strata.workflows.convert import Preview
+    from strata.workflows.export import Export
 
 _OUTCOMES = {True: "ok", False: "FAILED", None: "not checked"}
 
@@ -85,6 +86,12 @@ def of_preview(preview: Preview) -> Output:
     rows += [("Problem", problem) for problem in preview.problems]
     refusal = f"{preview.checkpoint} cannot be imported as it is. --key-map places tensors by hand."
     return Output(preview, rows, table, refusal=refusal if preview.problems else None, wrote=False)
+
+
+def of_export(export: Export) -> Output:
+    difference = export.conversion.max_logit_difference
+    rows = [("Model", export.architecture), ("Logits", f"within {difference:.1e} of the Strata model's, all global")]
+    return Output(export, [*rows, *(("Note", note) for note in export.notes)])
 
 
 def of_verification(result: Verification) -> Output:

@@ -8,10 +8,11 @@ from typing import Any
 
 import yaml
 from huggingface_hub import RepoCard
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.source import Agreement, Converted, Source, check_logits
+from strata.convert.proof import Agreement, check_logits
+from strata.convert.source import Converted, Source
 from strata.convert.tokenizer import write_fast
 from strata.corpus.documents import HUB_ID
 from strata.corpus.readers import open_text
@@ -27,26 +28,35 @@ def code_files() -> list[Path]:
     return sorted(Path(__file__).parents[1].glob("*_strata.py"))
 
 
-def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
-    """Save config, weights, code, generation config and tokenizer, then hold the saved files against the source."""
-    model, tokenizer = converted.model, converted.tokenizer
-    # transformers loads some generation configs that it refuses to save, such as a temperature without sampling.
+def write_model(model: Any, folder: Path) -> None:
+    """transformers loads some generation configs that it refuses to save, such as a temperature without sampling."""
     generation_config, model.generation_config = model.generation_config, GenerationConfig()
     try:
         model.save_pretrained(folder)
     finally:
         model.generation_config = generation_config
     generation_config.to_json_file(folder / "generation_config.json")
-    if tokenizer is not None:
-        if tokenizer.pad_token is None:  # batching tools, such as evaluate's perplexity, fail without one
-            tokenizer.pad_token = tokenizer.eos_token
-        tokenizer.save_pretrained(folder)
-        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if saved(_TOKENIZER_PROBE)["input_ids"] != tokenizer(_TOKENIZER_PROBE)["input_ids"]:
-            raise VerificationError("The saved tokenizer gives other ids than the source's; nothing was written.")
-        if isinstance(tokenizer, StrataTokenizer):
-            write_fast(tokenizer, folder)
-    return check_logits(StrataForCausalLM.from_pretrained(folder), converted.source_logits)
+
+
+def write_tokenizer(tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
+    """Beside a config, which has a say in how it is loaded again."""
+    if tokenizer is None:
+        return
+    if tokenizer.pad_token is None:  # batching tools, such as evaluate's perplexity, fail without one
+        tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(folder)
+    saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if saved(_TOKENIZER_PROBE)["input_ids"] != tokenizer(_TOKENIZER_PROBE)["input_ids"]:
+        raise VerificationError("The saved tokenizer gives other ids than the source's; nothing was written.")
+    if isinstance(tokenizer, StrataTokenizer):
+        write_fast(tokenizer, folder)
+
+
+def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
+    """Save config, weights, code, generation config and tokenizer, then hold the saved files against the source."""
+    write_model(converted.model, folder)
+    write_tokenizer(converted.tokenizer, folder)
+    return check_logits(StrataForCausalLM.from_pretrained(folder), converted.probes)
 
 
 NOTICES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")

@@ -1,19 +1,19 @@
 """Opening a model, from a folder or the Hub, as itself or as a Strata model that is checked by its logits."""
 
 import copy
+import os
 import pickle
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, StrictDataclassError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError, StrictDataclassError
 from safetensors import SafetensorError
-from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -35,10 +35,11 @@ from strata.convert.families import (
 )
 from strata.convert.formats import read_json
 from strata.convert.hub import HubError, NotCachedError, expand, explain, find_on_hub, is_folder, using_hub
+from strata.convert.proof import Probe, all_global, check_logits, take_probes
 from strata.convert.tokenizer import read_tekken, split_as_tekken
-from strata.errors_strata import StrataError, VerificationError
+from strata.convert.weights import MERGE_FIRST, borrow, check_in_memory, is_quantized, keep_unpacked
+from strata.errors_strata import StrataError
 from strata.modeling_strata import StrataForCausalLM
-from strata.step_strata import at_least_float32
 
 MAX_DEFAULT_CONTEXT = 8192
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
@@ -52,7 +53,7 @@ _UNREADABLE = (
     *(SafetensorError, StrictDataclassError, pickle.UnpicklingError),
 )
 ADAPTER_CONFIG = "adapter_config.json"  # PEFT's
-MERGE_FIRST = "Merge a PEFT adapter first: `model.merge_and_unload().save_pretrained(NEW_FOLDER)`."
+IN_MEMORY = "the model in memory"
 
 
 @contextmanager
@@ -100,28 +101,52 @@ def choose_context(config: Any, context: int | None, name: str) -> int:
     return context or (min(limit, MAX_DEFAULT_CONTEXT) if limit > 0 else MAX_DEFAULT_CONTEXT)
 
 
+def _find_origin(model: PreTrainedModel) -> Path | None:
+    """The config.json that a model in memory was loaded with, if that is still at hand."""
+    if not (name := model.name_or_path):
+        return None
+    if (path := Path(name, "config.json")).is_file():
+        return path
+    with suppress(HFValidationError):
+        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+            return Path(cached)
+    return None
+
+
 @dataclass(frozen=True)
 class Pretrained:
-    """A model that has been found. Its parts are read on demand."""
+    """A model that has been found. Its parts are read on demand.
+
+    One in memory gives its own config and weights. Its other files are those of where it was loaded from, if any.
+    """
 
     location: str
     revision: str | None
-    config_file: Path
+    config_file: Path | None  # None only for a model in memory that has no files
     trust_remote_code: bool = False
+    in_memory: PreTrainedModel | None = None  # the caller's, which is never changed
 
     @classmethod
-    def find(cls, location: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> "Pretrained":
-        location = expand(location)
-        return cls(location, revision, _find_config(location, revision), trust_remote_code)
+    def find(cls, location: Any, revision: str | None = None, trust_remote_code: bool = False) -> "Pretrained":
+        if isinstance(location, str | os.PathLike):
+            location = expand(Path(location) if not isinstance(location, str) else location)
+            return cls(location, revision, _find_config(location, revision), trust_remote_code)
+        model = check_in_memory(location)
+        if revision is not None:
+            raise StrataError("A model in memory has no revision. Leave that out, or give the model's Hub id.")
+        origin = _find_origin(model)
+        return cls(str(model.name_or_path) if origin else IN_MEMORY, None, origin, trust_remote_code, model)
 
     @property
     def commit(self) -> str | None:
         """None for a folder or a file. In the Hub's cache, a snapshot's folder is named after its commit."""
-        return None if Path(self.location).exists() else self.config_file.parent.name
+        return None if self.config_file is None or Path(self.location).exists() else self.config_file.parent.name
 
     @property
     def name(self) -> str:
         """A name for reports. They get published, so it leaves out the user's folders."""
+        if self.config_file is None:
+            return type(self.in_memory).__name__
         return self.location if self.commit else Path(self.location).resolve().name
 
     @property
@@ -130,6 +155,8 @@ class Pretrained:
 
     def find_file(self, name: str) -> Path | None:
         """None only for a file that the model is known not to have. If the Hub cannot say, that is a HubError."""
+        if self.config_file is None:
+            return None
         if self.commit is not None:
             return find_on_hub(self.location, self.commit, name)
         return path if (path := Path(self.location, name)).is_file() else None
@@ -153,6 +180,8 @@ class Pretrained:
             )
 
     def read_config(self) -> Any:
+        if self.in_memory is not None:
+            return copy.deepcopy(self.in_memory.config)
         with reading("config", self.location):
             return AutoConfig.from_pretrained(self.location, **self._options)
 
@@ -173,7 +202,23 @@ class Pretrained:
         return tokenizer
 
     def read_model(self, dtype: torch.dtype | None, allow_unused: bool = False, **settings: Any) -> Any:
-        """The model on the CPU, in `dtype` or as stored. No weight is left to random initialisation."""
+        """A model that is ours to change, in `dtype` or as stored. No weight is left to random initialisation."""
+        model = self._load(dtype, allow_unused, settings) if self.in_memory is None else self._borrow(dtype)
+        keep_unpacked(model)
+        return model
+
+    def _borrow(self, dtype: torch.dtype | None) -> Any:
+        assert self.in_memory is not None
+        model = borrow(self.in_memory)
+        if dtype in (None, model.dtype):
+            return model
+        if is_quantized(model):
+            raise StrataError(f"Quantized weights cannot be cast. Leave out dtype, or load the model in {dtype}.")
+        for parameter in model.parameters():  # `to` would also round the rotary frequencies
+            parameter.data = parameter.data.to(dtype)
+        return model
+
+    def _load(self, dtype: torch.dtype | None, allow_unused: bool, settings: dict[str, Any]) -> Any:
         self._fetch_extras(["generation_config.json"])
         for name in _WEIGHT_FILES:  # transformers takes one that the Hub fails to deliver for absent
             if self.find_files([name])[0]:
@@ -198,66 +243,6 @@ class Pretrained:
         return model
 
 
-PROBE_TOKENS = 96
-# Of the spread of the source's logits. Float32 rounding stays far below it, and a misplaced tensor far above.
-TOLERANCE = 1e-3
-
-
-@dataclass(frozen=True)
-class Agreement:
-    tokens: int
-    max_logit_difference: float
-    tolerance: float
-
-
-@contextmanager
-def _in_float32(model: nn.Module) -> Iterator[None]:
-    """Widen one module at a time: half precision would drown an error, and a wide copy doubles the memory."""
-    narrow: dict[nn.Parameter, torch.Tensor] = {}
-
-    def widen(module: nn.Module, *_: Any) -> None:
-        for parameter in module.parameters(recurse=False):
-            narrow[parameter], parameter.data = parameter.data, at_least_float32(parameter.data)
-
-    def restore(*_: Any) -> None:
-        while narrow:
-            parameter, data = narrow.popitem()
-            parameter.data = data
-
-    with ExitStack() as stack:
-        stack.callback(restore)
-        for module in model.modules():
-            if list(module.parameters(recurse=False)):
-                stack.enter_context(module.register_forward_pre_hook(widen))
-                stack.enter_context(module.register_forward_hook(restore))
-        yield
-
-
-@torch.no_grad()
-def probe_logits(model: PreTrainedModel) -> torch.Tensor:
-    """Logits on a fixed run of random tokens: `[tokens, vocab]`."""
-    shape = (1, min(PROBE_TOKENS, model.config.max_position_embeddings))
-    ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    with _in_float32(model):
-        logits = model(input_ids=ids.to(model.device), use_cache=False).logits[0]
-    return logits.cpu()
-
-
-def check_logits(model: StrataForCausalLM, expected: torch.Tensor) -> Agreement:
-    """Hold the model, with every head global and no compression, against its source's `probe_logits`."""
-    if not expected.isfinite().all():
-        raise StrataError("The source model's own logits are not finite. Its weights are damaged.")
-    with model.using_head_modes(None), model.using_compression():
-        difference = float((probe_logits(model) - expected).abs().max())
-    tolerance = TOLERANCE * float(expected.max() - expected.min())
-    if not difference <= tolerance:
-        raise VerificationError(
-            f"The converted model's logits differ from the source's by {difference:.3g}, where rounding explains "
-            f"{tolerance:.3g}. The source uses a feature that Strata does not reproduce; nothing was written."
-        )
-    return Agreement(len(expected), difference, tolerance)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Source(Pretrained):
     """A model whose config is known to convert. Its weights have not been read yet."""
@@ -278,33 +263,50 @@ class Source(Pretrained):
 class Converted:
     model: StrataForCausalLM
     tokenizer: PreTrainedTokenizerBase | None
-    source_logits: torch.Tensor
+    probes: list[Probe]  # of the source
 
 
 def _unsupported(model_type: object) -> StrataError:
     return StrataError(f"model_type {model_type!r} is not supported. Supported: {', '.join(FAMILIES)}.")
 
 
-def read_source_config(config_file: Path, location: str) -> tuple[str, StrataConfig]:
-    """The source's model type, and the config that it has as a Strata model."""
-    with reading("config", location):
-        model_type = PreTrainedConfig.get_config_dict(config_file)[0].get("model_type")
-        if model_type == StrataConfig.model_type:
-            return model_type, StrataConfig.from_pretrained(config_file)
-        if family := family_of(model_type):
-            return family, convert_config(AutoConfig.from_pretrained(config_file, trust_remote_code=False))
+def _read_config(found: Pretrained) -> Any:
+    """No code that comes with a checkpoint is run."""
+    if found.in_memory is not None:
+        return found.read_config()
+    model_type = PreTrainedConfig.get_config_dict(str(found.config_file))[0].get("model_type")
+    if model_type != StrataConfig.model_type and not family_of(model_type):
         raise _unsupported(model_type)
+    return AutoConfig.from_pretrained(str(found.config_file), trust_remote_code=False)
 
 
-def open_source(location: str | Path, revision: str | None = None) -> Source:
-    """Read the config and the tokenizer, and refuse what cannot convert before any weights are fetched."""
+def read_source_config(found: Pretrained) -> tuple[str, StrataConfig]:
+    """The source's model type, and the config that it has as a Strata model."""
+    with reading("config", found.location):
+        config = _read_config(found)
+        if config.model_type == StrataConfig.model_type:
+            return config.model_type, config
+        if family := family_of(config.model_type):
+            return family, convert_config(config)
+        raise _unsupported(config.model_type)
+
+
+def open_source(location: Any, revision: str | None = None, hosted: bool = False, tokenizer: Any = None) -> Source:
+    """Read the config and the tokenizer, and refuse what cannot convert before any weights are fetched.
+
+    `location` is a folder, a Hub id or a model in memory. A `tokenizer` replaces the one that is stored with it.
+    """
+    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise StrataError(f"tokenizer must be one that `AutoTokenizer` gives; got a {type(tokenizer).__name__}.")
     found = Pretrained.find(location, revision)
-    model_type, config = read_source_config(found.config_file, found.location)
-    return Source(**vars(found), model_type=model_type, config=config, tokenizer=found.read_tokenizer())
+    model_type, config = read_source_config(found)
+    tokenizer = found.read_tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
+    return Source(**vars(found), model_type=model_type, config=config, tokenizer=tokenizer)
 
 
 def open_config(found: Pretrained) -> Source:
     """A source of which only the config is wanted. People write those by hand, so any encoding will do."""
+    assert found.config_file is not None
     content = read_json(found.config_file)
     with reading("config", found.location):
         if not isinstance(content, dict) or "model_type" not in content:
@@ -320,14 +322,15 @@ def open_config(found: Pretrained) -> Source:
 
 
 def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converted:
-    """Load the weights on the CPU, in `dtype` or as stored, and check the result against the source's logits."""
-    if source.find_files([ADAPTER_CONFIG])[0]:  # transformers would load it on top of the weights
+    """Load the weights, in `dtype` or as stored, and check the result against the source's logits."""
+    # transformers would load an adapter on top of the weights.
+    if source.in_memory is None and source.find_files([ADAPTER_CONFIG])[0]:
         raise StrataError(f"{source.location} holds {ADAPTER_CONFIG} beside its weights. {MERGE_FIRST}")
     original = source.read_model(dtype, **spelled_out(source.model_type, source.config))
-    if isinstance(original, StrataForCausalLM):
+    if source.is_strata:
         original.config = original.model.config = source.config
-        with original.using_head_modes(None), original.using_compression():
-            return Converted(original, source.tokenizer, probe_logits(original))
+        with all_global(original):
+            return Converted(original, source.tokenizer, take_probes(original))
 
     config = source.config
     # transformers unties a checkpoint whose two matrices differ, whatever its config says.
@@ -346,13 +349,13 @@ def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converte
         model.generation_config.cache_implementation = None
     # Otherwise transformers may rebuild the settings from our config, which does not hold them.
     model.generation_config._from_model_config = False
-    converted = Converted(model, source.tokenizer, probe_logits(original))
-    check_logits(model, converted.source_logits)
+    converted = Converted(model, source.tokenizer, take_probes(original))
+    check_logits(model, converted.probes)
     return converted
 
 
 def stock_twin(model: StrataForCausalLM, preferred: str) -> Any:
     """A stock model that is checked to compute what `model` does with every head global. None if no family fits."""
     if (twin := as_stock(model, preferred)) is not None:
-        check_logits(model, probe_logits(twin))
+        check_logits(model, take_probes(twin))
     return twin

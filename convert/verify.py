@@ -17,7 +17,8 @@ from strata.convert.formats import INDEX, WEIGHTS, file_sha256, read_header, rea
 from strata.convert.hub import Files, HubError
 from strata.convert.plan import COMPRESSION_KEYS, Plan, count_modes, describe_counts, hash_tensors, read_plan
 from strata.convert.save import code_files
-from strata.convert.source import ADAPTER_CONFIG, MERGE_FIRST, read_source_config
+from strata.convert.source import ADAPTER_CONFIG, Pretrained, read_source_config
+from strata.convert.weights import MERGE_FIRST
 from strata.errors_strata import StrataError
 
 VERIFICATION_VERSION = 1
@@ -151,7 +152,7 @@ def _read_config(found: Findings) -> tuple[str, StrataConfig] | None:
     result = None
     if _read_object(found, "config", CONFIG) is not None:
         with found.reading("config", CONFIG):
-            result = read_source_config(found.files.fetch(CONFIG), CONFIG)
+            result = read_source_config(Pretrained(CONFIG, None, found.files.fetch(CONFIG)))
     found.done("config", f"model_type {result[0]}" if result else f"{CONFIG} cannot be used")
     return result
 

@@ -12,8 +12,8 @@ import torch
 from strata import __version__
 from strata.convert.formats import build_record, check_format, read_json
 from strata.convert.plan import Selection
+from strata.convert.proof import Agreement
 from strata.convert.release.importer import ImportResult
-from strata.convert.source import Agreement
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult

@@ -109,6 +109,7 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         source=plain(credit.base_model or facts["source"]["name"]),
         origin=plain(facts["source"]["name"]),
         from_strata=facts["source"].get("model_type") == StrataConfig.model_type,
+        from_memory=facts["source"].get("in_memory", False),
         is_credit_incomplete=credit.incomplete,
         is_release=credit.base_model == RELEASE_ID,
         licence=plain(credit.license_name or ", ".join(credit.license)),

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from strata.convert.output import FileDestination
-from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.device import dtype_name
 from strata.eval.report import environment
@@ -12,7 +11,7 @@ from strata.eval.runner import Runner, digest
 from strata.selection.ablate import Protocol, audit_exactly, describe_cost
 from strata.selection.audit import Audit, lower_triangle
 from strata.selection.estimate import audit_length, audit_recall, estimate_fisher
-from strata.workflows.loading import Job, Subject, set_shape, text_of
+from strata.workflows.loading import Job, Subject, open_model, set_shape, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import AuditOptions
 from strata.workflows.reporting import describe_documents, describe_source
@@ -55,7 +54,7 @@ def audit(options: AuditOptions) -> Audit:
     destination = job.claim_if_asked(FileDestination, options.out)
     runner, processes, seed, text = job.runner, job.runner.processes, options.seed, text_of(options)
 
-    source = open_source(options.model, options.revision)
+    source = open_model(options)
     shape = set_shape(source, options.context, options.window, options.sinks)
     protocol = Protocol.of(shape.heads, options.pool, options.triples, options.pool_around) if options.exact else None
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)

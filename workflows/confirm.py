@@ -59,7 +59,7 @@ class _Reference(NamedTuple):
 
 
 def _open_candidate(options: ConfirmOptions, sweeps: bool) -> tuple[Source, Plan]:
-    source, plan = open_planned(options.model, options.revision, options.context, options.plan, options)
+    source, plan = open_planned(options, options.plan, options)
     if sweeps:  # which brings its own thresholds
         (plan := compressed(plan, CompressionOptions(sparse_v_threshold=0.0))).apply(source.config)
     elif (options.reference, options.release) == (None, None) and not (

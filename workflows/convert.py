@@ -31,7 +31,7 @@ from strata.convert.release.layout import find_release
 from strata.convert.release.names import KeyMap, read_key_map
 from strata.convert.release.placement import Row, Setting
 from strata.convert.save import NOTICES, Credit, gather_credit
-from strata.convert.source import load_converted, open_source
+from strata.convert.source import load_converted
 from strata.convert.tokenizer import write_fast, write_sentencepiece
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_dtype
@@ -39,7 +39,7 @@ from strata.eval.kv_size import kv_size
 from strata.eval.report import Report, read_confirmation
 from strata.modeling_strata import StrataForCausalLM
 from strata.tokenization_strata import StrataTokenizer
-from strata.workflows.loading import choose_plan, compressed, inherited_sections, set_default_window
+from strata.workflows.loading import choose_plan, compressed, inherited_sections, open_model, set_default_window
 from strata.workflows.option_types import takes
 from strata.workflows.options import ConvertOptions, ImportOptions, PreviewOptions
 from strata.workflows.reporting import describe_source, finish, import_notes, provenance, write_folder
@@ -159,13 +159,13 @@ def convert_model(options: ConvertOptions) -> Report:
     model, plan, stored_dtype = options.model, options.plan, parse_dtype(options.dtype)
     destination, rows = Destination(options.out, options.overwrite, options.inputs), read_key_map(options.key_map)
     confirmation = None if options.report is None else read_confirmation(Path(options.report).expanduser())
-    if files := find_release(model, options.revision):
+    if isinstance(model, str | Path) and (files := find_release(model, options.revision)):
         return _import_release(files, rows, options, destination, confirmation)
 
-    source = open_source(model, options.revision)
+    source = open_model(options)
     if (options.checkpoint, options.key_map, options.compare) != (None, None, None):
         raise StrataError(
-            f"--checkpoint, --key-map and --compare apply to the published release, which {model} is not."
+            f"--checkpoint, --key-map and --compare apply to the published release, which {source.location} is not."
         )
     set_default_window(source)
     chosen = compressed(choose_plan(source, plan).with_window(options.window, options.sinks), options)

@@ -244,7 +244,7 @@ def train_graph(options: GraphOptions) -> Report:
     runner, device, dtype, seed = job.runner, job.device, job.dtype, options.seed
 
     # Everything that can be refused comes before the weights.
-    source, source_plan = open_planned(options.model, options.revision, options.context)
+    source, source_plan = open_planned(options)
     config, context = source.config, source.choose_context(options.context)
     vocabulary = ordinary_tokens(needs_tokenizer(source), config)
     with waiting("Making cases", options.progress):

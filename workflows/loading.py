@@ -19,7 +19,7 @@ from strata.eval.report import Report, read_report
 from strata.eval.runner import Processes, Runner, ScoreStore, default_store
 from strata.eval.scoring import Pair, StrataScorer
 from strata.selection.audit import Shape
-from strata.workflows.options import CompressionOptions, TextOptions
+from strata.workflows.options import CompressionOptions, ConvertOptions, RunOptions, TextOptions
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
 DEFAULT_SINKS = 4
@@ -98,17 +98,17 @@ def compressed(plan: Plan, options: CompressionOptions) -> Plan:
     return replace(plan, compression=chosen.resolved(plan.local_window))
 
 
+def open_model(options: RunOptions | ConvertOptions) -> Source:
+    return open_source(options.model, options.revision, tokenizer=options.tokenizer)
+
+
 def open_planned(
-    model: str | Path,
-    revision: str | None,
-    context: int | None,
-    plan_file: str | Path | None = None,
-    compression: CompressionOptions | None = None,
+    options: TextOptions, plan_file: str | Path | None = None, compression: CompressionOptions | None = None
 ) -> tuple[Source, Plan]:
     """A source under `plan_file`, or else under its own plan. A Strata source keeps its window at any context."""
-    source = open_source(model, revision)
+    source = open_model(options)
     if not source.is_strata:
-        set_default_window(source, context)
+        set_default_window(source, options.context)
     plan = compressed(choose_plan(source, plan_file), compression or CompressionOptions())
     plan.apply(source.config)
     return source, plan

@@ -15,7 +15,7 @@ from strata.configuration_strata import GLOBAL
 from strata.convert.output import Destination
 from strata.convert.plan import Plan, Selection, check_plan_weights, tensors_of
 from strata.convert.save import gather_credit
-from strata.convert.source import Source, open_source
+from strata.convert.source import Source
 from strata.corpus import Data, Window, WindowMaker, split_corpus
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
@@ -37,6 +37,7 @@ from strata.workflows.loading import (
     choose_plan,
     compressed,
     inherited_sections,
+    open_model,
     other_part,
     set_shape,
     text_of,
@@ -174,7 +175,7 @@ def compare_campaigns(campaigns: Sequence[Campaign]) -> ReplicationResult:
 
 def _open(audit: Audit | None, options: LocalizeOptions) -> tuple[Source, Shape]:
     """An audit holds for one context, window and number of sinks, so it brings them along."""
-    source, given = open_source(options.model, options.revision), (options.context, options.window, options.sinks)
+    source, given = open_model(options), (options.context, options.window, options.sinks)
     if audit is None:
         return source, set_shape(source, *given)
     audited = audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens

@@ -82,7 +82,7 @@ def _take_texts(maker: WindowMaker, options: ModulesOptions) -> tuple[Sequence[W
 def _prepare(options: ModulesOptions, job: Job) -> Inputs:
     """The weights come last, since most mistakes show without them."""
     dtype, device, text = job.dtype, job.device, text_of(options)
-    source, plan = open_planned(options.model, options.revision, options.context, options.plan)
+    source, plan = open_planned(options, options.plan)
     plan, config = plan.with_window(options.window, options.sinks), source.config
     plan.apply(config)
     context = source.choose_context(options.context)

@@ -17,6 +17,7 @@ from strata.workflows.option_types import Choice, Count, Group, Number, Option, 
 
 if TYPE_CHECKING:
     import torch
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from strata.corpus import DocumentSource
     from strata.selection.audit import Audit
@@ -53,6 +54,9 @@ Dtype = Annotated[
     "str | torch.dtype | None",
     Option("float32, bfloat16 or float16.", group=Group.RUNNING, shown="auto, which is the source's"),
 ]
+Tokenizer = Annotated[
+    "PreTrainedTokenizerBase | None", Option("The model's tokenizer.", shown="the one stored with it", flag=False)
+]
 KeyMap = Annotated[
     Location | None, Option("A JSON file that places tensors with unknown names.", group=Group.RELEASE, reads="FILE")
 ]
@@ -63,9 +67,16 @@ RecallProbes = Annotated[
 
 @dataclass(frozen=True, eq=False)
 class ModelOptions(Options):
-    model: Annotated[Location, Option("A model folder or a Hub id.", reads="MODEL")]
+    model: Annotated["Location | PreTrainedModel", Option("A model folder or a Hub id.", reads="MODEL")]
     _: KW_ONLY
     revision: Revision = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class OpeningOptions(Options):
+    """How a model is opened. In Python it may also be one in memory, which is left as it was."""
+
+    tokenizer: Tokenizer = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -105,7 +116,7 @@ class CompressionOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RunOptions(ModelOptions):
+class RunOptions(OpeningOptions, ModelOptions):
     """What every job that runs a model takes."""
 
     overwrite: Overwrite = False
@@ -398,8 +409,10 @@ class PreviewOptions(ImportOptions):
 
 
 @dataclass(frozen=True, eq=False)
-class ConvertOptions(CompressionOptions, ImportOptions):
-    model: Annotated[Location, Option("A model or the release: a folder or a Hub id.", reads="MODEL")]
+class ConvertOptions(OpeningOptions, CompressionOptions, ImportOptions):
+    model: Annotated[
+        "Location | PreTrainedModel", Option("A model or the release: a folder or a Hub id.", reads="MODEL")
+    ]
     out: OutFolder
     _: KW_ONLY
     report: Annotated[
@@ -408,6 +421,15 @@ class ConvertOptions(CompressionOptions, ImportOptions):
     compare: Annotated[
         bool | None, Option("Compare the export with the dense checkpoint.", None, Group.RELEASE, "if that is at hand")
     ] = None
+    dtype: Dtype = None
+    overwrite: Overwrite = False
+
+
+@dataclass(frozen=True, eq=False)
+class ExportOptions(ModelOptions):
+    out: OutFolder
+    _: KW_ONLY
+    tokenizer: Tokenizer = None
     dtype: Dtype = None
     overwrite: Overwrite = False
 
@@ -449,7 +471,7 @@ class ConfirmOptions(CompressionOptions, SemanticOptions):
         bool, Option("Skip the documents that chose the plan, instead of refusing them.", group=Group.TEXT)
     ] = False
     reference: Annotated[
-        Location | None,
+        "Location | PreTrainedModel | None",
         Option("A causal model with the same tokenizer.", None, Group.REFERENCE, "MODEL, all global", reads="MODEL"),
     ] = None
     reference_revision: Annotated[
@@ -522,7 +544,9 @@ class GraphOptions(SemanticOptions):
 
 @dataclass(frozen=True, eq=False)
 class ProfileOptions(CompressionOptions, WindowOptions, RunOptions):
-    model: Annotated[Location, Option("A model folder, a Hub id or a bare config file.", reads="MODEL")]
+    model: Annotated[
+        "Location | PreTrainedModel", Option("A model folder, a Hub id or a bare config file.", reads="MODEL")
+    ]
     out: Annotated[Location | None, Option("A folder for profile.json and the plots.", value="DIR")] = None
     _: KW_ONLY
     plan: Annotated[

@@ -21,7 +21,6 @@ from strata.convert.source import (
     choose_context,
     load_converted,
     open_config,
-    open_source,
     stock_twin,
 )
 from strata.defaults import DEFAULT_FRACTION
@@ -35,7 +34,7 @@ from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, make_varian
 from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
 from strata.terminal import printable
-from strata.workflows.loading import compressed, set_default_window
+from strata.workflows.loading import compressed, open_model, set_default_window
 from strata.workflows.option_types import check_product, several, takes
 from strata.workflows.options import ProfileOptions
 
@@ -101,8 +100,11 @@ def choose_plans(config: StrataConfig, options: ProfileOptions) -> tuple[dict[st
     return plans, bool(fractions)
 
 
-def _open(model: str | Path, revision: str | None, random_weights: bool) -> tuple[Source, bool]:
+def _open(options: ProfileOptions) -> tuple[Source, bool]:
     """The source, and whether it is only a config."""
+    model, revision, random_weights = options.model, options.revision, options.random_weights
+    if not isinstance(model, str | Path):
+        return open_model(options), random_weights
     path = Path(expand(model))
     if path.is_file():
         return open_config(Pretrained(str(path), None, path)), True
@@ -112,7 +114,7 @@ def _open(model: str | Path, revision: str | None, random_weights: bool) -> tupl
         path.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in path.iterdir())
     ):
         return open_config(Pretrained.find(model, revision)), True
-    return open_source(model, revision), False
+    return open_model(options), False
 
 
 def _random_model(source: Source, dtype: torch.dtype | None, seed: int) -> StrataForCausalLM:
@@ -174,7 +176,7 @@ def profile(options: ProfileOptions) -> Profile:
         options.compile,
     )
     destination = None if options.out is None else Destination(options.out, options.overwrite, options.inputs)
-    source, is_random = _open(options.model, options.revision, options.random_weights)
+    source, is_random = _open(options)
     set_default_window(source)
     grid, (plans, is_made_up) = choose_grid(source.config, options), choose_plans(source.config, options)
 

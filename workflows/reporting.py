@@ -181,7 +181,9 @@ def judge_semantic(verdict: Verdict | None, semantic: SemanticResult) -> Verdict
 
 
 def describe_source(source: Source) -> dict[str, Any]:
-    return {"name": source.name, "commit": source.commit, "model_type": source.model_type}
+    facts = {"name": source.name, "commit": source.commit, "model_type": source.model_type}
+    # A model in memory may have been trained since it was loaded.
+    return facts if source.in_memory is None else facts | {"commit": None, "in_memory": True}
 
 
 def provenance(

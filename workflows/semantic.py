@@ -111,7 +111,7 @@ def add_semantic(
 def run_semantic(options: ConfirmOptions, job: Job) -> Report:
     runner, processes, device, dtype = job.runner, job.runner.processes, job.device, job.dtype
     data = text_of(options)
-    source, plan = open_planned(options.model, options.revision, options.context, options.plan, options)
+    source, plan = open_planned(options, options.plan, options)
     check_adapter(source.config, source.location)
     context = source.choose_context(options.context)
     maker = WindowMaker(needs_tokenizer(source), context, source.config.vocab_size)

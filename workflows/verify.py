@@ -1,5 +1,7 @@
 """`strata verify`: check a checkpoint's files."""
 
+import os
+
 from strata.convert.hub import Files
 from strata.convert.release import layout
 from strata.convert.release.names import read_key_map
@@ -19,6 +21,8 @@ def verify(options: VerifyOptions) -> Verification:
     Raises:
         StrataError: If `model` cannot be reached, or is no checkpoint at all.
     """
+    if not isinstance(options.model, str | os.PathLike):
+        raise StrataError("verify checks files. Save the model with `save_pretrained`, and give that folder.")
     files = Files.find(options.model, options.revision, landmarks=(CONFIG, *layout.LANDMARKS))
     if layout.is_release(files):
         return verify_release(files, read_key_map(options.key_map))
