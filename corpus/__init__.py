@@ -1,8 +1,8 @@
-"""Documents and graphs in: files, datasets, the built-in text, treebanks, token windows and their hashes."""
+"""Documents and graphs in: files, datasets, chats, the built-in text, treebanks, token windows and their hashes."""
 
 from strata.corpus.documents import Data, Document, DocumentSource
 from strata.corpus.treebank import Sentence, read_conllu
-from strata.corpus.windows import Window, WindowMaker, Windows, encode, split_corpus, tokens_sha256
+from strata.corpus.windows import Window, WindowMaker, Windows, encode, split_comparably, split_corpus, tokens_sha256
 
 __all__ = [
     "Data",
@@ -14,6 +14,7 @@ __all__ = [
     "Windows",
     "encode",
     "read_conllu",
+    "split_comparably",
     "split_corpus",
     "tokens_sha256",
 ]

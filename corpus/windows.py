@@ -243,6 +243,9 @@ class WindowMaker:
                 self._seen.update(window.hashes)
                 yield window
 
+    def give_back(self, windows: Iterable[Window]) -> None:
+        self._seen.difference_update(digest for window in windows for digest in window.hashes)
+
     def supply(self, data: Data) -> _Supply:
         return _Supply(self, self._windows(self._opened.pop(data, None) or data.documents(self.note)))
 
@@ -283,21 +286,60 @@ def split_corpus(
     confirm: int,
     calibrate: int,
     at_least: int,
-    calibrate_at_least: int = 1,
     purpose: str = "calibration",
 ) -> tuple[Windows, Windows]:
-    """Up to `confirm` and `calibrate` windows that share no document; confirmation gets `at_least` its number."""
-    least, needs = calibrate_at_least, f"a verdict needs {at_least}"
-    if not calibrate:
-        return maker.take(data, confirm, at_least, needs), Windows()
-    others = "one" if least == 1 else str(least)
+    """Up to `confirm` and `calibrate` windows that share no document. A short supply is shared in proportion."""
+    needs = f"a verdict needs {at_least}"
     if calibration_data is not None:
         return (
             maker.take(data, confirm, at_least, needs),
-            maker.take(calibration_data, calibrate, least, f"{purpose} needs {others} not among the confirmation's"),
+            maker.take(calibration_data, calibrate, 1, f"{purpose} needs one not among the confirmation's"),
         )
-    pool = maker.take(data, confirm + calibrate, at_least + least, f"{needs} and {purpose} {others} more")
-    # A short supply is shared in proportion.
-    share = min(max(len(pool) * calibrate // (confirm + calibrate), least), len(pool) - at_least)
+    pool = maker.take(data, confirm + calibrate, at_least + 1, f"{needs} and {purpose} one more")
+    share = min(max(len(pool) * calibrate // (confirm + calibrate), 1), len(pool) - at_least)
     chosen = _spread(share, len(pool))
     return Windows(window for i, window in enumerate(pool) if i not in chosen), Windows(pool[i] for i in sorted(chosen))
+
+
+def split_comparably(
+    maker: WindowMaker,
+    data: Data,
+    calibration_data: Data | None,
+    *,
+    confirm: int,
+    calibrate: int,
+    at_least: int,
+    calibrate_at_least: int,
+) -> tuple[Windows, Windows]:
+    """As `split_corpus`, but the confirmation's documents depend on nothing that calibration asks for.
+
+    The same few are always set aside. Calibration takes those, and then whatever comes after the confirmation's.
+    """
+    supply = maker.supply(data)
+    pool = supply.take(confirm + RESERVED, ENOUGH_FULL + RESERVED, only_unchosen=False)
+    share = min(max(min(len(pool) // 5, RESERVED), len(pool) - confirm, 1), max(len(pool) - at_least, 0))
+    aside, size = _spread(share, len(pool)), len(pool) - share
+    order = sorted((i for i, window in enumerate(pool) if not maker.chose_plan(window)), key=aside.__contains__)
+    if chosen := len(pool) - len(order):
+        maker.passed_over["selection"] += chosen
+    own, least = (calibrate, calibrate_at_least) if calibration_data is None else (0, 0)
+    for window in supply.take(max(size + own - len(order), 0), ENOUGH_FULL):
+        order.append(len(pool))
+        pool.append(window)
+    needs = f"a verdict needs {at_least}" + (f" and calibration {'one' if least == 1 else least} more" if least else "")
+    maker.check_found(len(order), at_least + least, needs, data)
+
+    kept = min(size, len(order) - least)
+    if kept < min(size, len(order)):
+        maker.note(
+            f"Calibration needs {least} documents, so only {kept} are left to confirm on, not the {size} of other runs "
+            f"on this text. For plans that can be compared, give each run --documents {kept}, or more text."
+        )
+    elif size < confirm and len(order) > kept + own:
+        maker.note(f"{share} documents are always set aside for calibration, so that all runs confirm on the same.")
+    confirmation = Windows(pool[i] for i in sorted(order[:kept]))
+    if calibration_data is None or not calibrate:
+        return confirmation, Windows(pool[i] for i in order[kept : kept + own])
+    maker.give_back(pool[i] for i in order[kept:])  # the other source may hold them too
+    needs = f"calibration needs {'one' if calibrate_at_least == 1 else calibrate_at_least} not among the confirmation's"
+    return confirmation, maker.take(calibration_data, calibrate, calibrate_at_least, needs)

@@ -1,19 +1,20 @@
 """The perplexity confirmation: each document's losses under a pair of models, and their comparison."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
 import torch
 
 from strata.corpus import Window
-from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS
+from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS, MIN_DOCUMENTS
 from strata.eval.runner import Runner, ScoreStore, naming
 from strata.eval.scoring import LOGIT_BLOCK, Pair, Scorer, label_losses, log_probabilities
 from strata.eval.statistics import Perplexities, compare_perplexity
 
 BANDS = 8
+LENGTH_GROUPS = 4
 UNLABELLED = "unlabelled"
 
 
@@ -90,6 +91,14 @@ class LanguageResult(Perplexities):
 
 
 @dataclass(frozen=True)
+class LengthResult(Perplexities):
+    """The documents of `shortest` to `longest` tokens, counted up to the last scored one."""
+
+    shortest: int
+    longest: int
+
+
+@dataclass(frozen=True)
 class PerplexityResult:
     """`passed` means that the interval of candidate over reference ends below `margin`."""
 
@@ -108,6 +117,11 @@ class PerplexityResult:
     by_position: list[BandResult]
     by_language: list[LanguageResult]  # empty when no document has a label
     by_document: list[float]  # each document's own ratio
+    conversations: int = 0  # the documents in which only the assistant's tokens are scored
+    # The rest is set when some documents end before the context does.
+    reach: int | None = None  # the length that MIN_DOCUMENTS of them have, and so as far as the verdict goes
+    by_length: list[LengthResult] = field(default_factory=list)
+    beyond_window: Perplexities | None = None  # the tokens that the local heads can change
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +129,8 @@ class _Sums:
     """All that is kept of a scored document."""
 
     bands: np.ndarray  # [3, bands]: the reference's loss, the candidate's, and tokens
-    kl: float | None
+    beyond: np.ndarray  # [3]: the same for the tokens beyond the window
+    kl: float | None  # its sum
     language: str | None
 
 
@@ -128,31 +143,63 @@ def confirm_perplexity(
     kl_documents: int = KL_DOCUMENTS,
     seed: int = 0,
 ) -> PerplexityResult:
-    """Compare the pair on one window of each document. The windows have one length."""
+    """Compare the pair on one window of each document. Every scored token weighs the same."""
     pair.check_can_fail(windows)
     runner = runner or Runner()
-    context = len(windows[0].tokens)
-    edges = np.unique(np.maximum(np.arange(BANDS + 1) * context // BANDS, 1))  # position 0 is never predicted
+    facts = [(window.reach, window.context or len(window.tokens), window.scored is not None) for window in windows]
+    lengths, contexts, is_chat = np.array(facts).T
+    edges = np.unique(np.maximum(np.arange(BANDS + 1) * lengths.max() // BANDS, 1))  # position 0 is never predicted
+    layout = pair.candidate.layout
 
     def score(index: int) -> _Sums:
         window = windows[index]
         with naming(window.origin):
             losses = paired_losses(pair, window, runner.store, with_kl=index < kl_documents)
-        rows = np.array([losses.reference, losses.candidate, np.ones(context - 1)], dtype=np.float64)
-        kl = None if losses.kl is None else float(losses.kl.mean(dtype=np.float64))
-        return _Sums(np.add.reduceat(rows, edges[:-1] - 1, axis=1), kl, window.language)
+        counted, rows = np.flatnonzero(window.predicting[:-1]), np.zeros((3, edges[-1] - 1))
+        rows[:, counted] = losses.reference[counted], losses.candidate[counted], np.ones(len(counted))
+        kl = None if losses.kl is None else float(losses.kl[counted].sum(dtype=np.float64))
+        beyond = rows[:, layout.local_slots if layout else 0 :].sum(1)
+        return _Sums(np.add.reduceat(rows, edges[:-1] - 1, axis=1), beyond, kl, window.language)
 
-    return _summarize(runner.map(score, len(windows), "Confirming perplexity"), edges, margin, seed)
+    documents = runner.map(score, len(windows), "Confirming perplexity")
+    result = replace(_summarize(documents, edges, margin, seed), conversations=int(is_chat.sum()))
+    if (lengths == contexts).all():
+        return result
+    return replace(
+        result,
+        reach=int(np.sort(lengths)[-MIN_DOCUMENTS]),
+        by_length=_by_length(np.stack([document.bands.sum(1) for document in documents], axis=1), lengths, seed),
+        beyond_window=_compare(np.stack([own.beyond for own in documents], axis=1), seed) if layout else None,
+    )
+
+
+def _compare(sums: np.ndarray, seed: int) -> Perplexities:
+    """`sums` is `[3, documents]`. A document with no token there takes no part."""
+    reference, candidate, tokens = sums[:, sums[2] > 0]
+    return compare_perplexity(reference, candidate, tokens, seed)
+
+
+def _by_length(totals: np.ndarray, lengths: np.ndarray, seed: int) -> list[LengthResult]:
+    """Groups of about one size, large enough for an interval if there can be two such. A length is in one group."""
+    parts = np.array_split(np.sort(lengths), np.clip(len(lengths) // MIN_DOCUMENTS, 2, LENGTH_GROUPS))
+    starts = [part[0] for part in parts[1:]]
+    groups = np.searchsorted(np.unique(starts), lengths, "right")
+    return [
+        LengthResult(
+            **vars(_compare(totals[:, own], seed)), shortest=int(lengths[own].min()), longest=int(lengths[own].max())
+        )
+        for own in (groups == group for group in np.unique(groups))
+    ]
 
 
 def _summarize(documents: list[_Sums], edges: np.ndarray, margin: float, seed: int) -> PerplexityResult:
     def compare(sums: np.ndarray) -> Perplexities:
-        return compare_perplexity(sums[0], sums[1], sums[2], seed)
+        return _compare(sums, seed)
 
     bands = np.stack([document.bands for document in documents], axis=1)  # [3, documents, bands]
     totals = bands.sum(2)
     whole, late = compare(totals), compare(bands[:, :, edges[:-1] >= edges[-1] // 2].sum(2))
-    kls = [document.kl for document in documents if document.kl is not None]
+    kls = [(document.kl, document.bands[2].sum()) for document in documents if document.kl is not None]
     labels, spelling = [document.language or UNLABELLED for document in documents], dict[str, str]()
     languages = np.array([spelling.setdefault(label.casefold(), label) for label in labels])  # "EN" joins "en"
     return PerplexityResult(
@@ -161,11 +208,12 @@ def _summarize(documents: list[_Sums], edges: np.ndarray, margin: float, seed: i
         second_half_interval=late.interval,
         margin=margin,
         passed=whole.is_below(margin),
-        kl=max(float(np.mean(kls)), 0.0) if kls else None,  # rounding can take equal models below zero
+        kl=max(float(np.divide(*np.sum(kls, axis=0))), 0.0) if kls else None,  # rounding can go below zero
         kl_documents=len(kls),
         by_position=[
             BandResult(**vars(compare(bands[:, :, band])), start=int(start), end=int(end))
             for band, (start, end) in enumerate(pairwise(edges))
+            if bands[2, :, band].any()
         ],
         by_language=[
             LanguageResult(**vars(compare(totals[:, languages == language])), language=str(language))

@@ -39,6 +39,7 @@ class ProbeGrid:
     """Where runs can stand. The context is cut into cells of one run each, and distances are whole cells."""
 
     def __init__(self, context: int, window: int, sinks: int) -> None:
+        self.context = context
         self.run = min(max(context // 32, _SHORTEST_RUN), _LONGEST_RUN)
         self.cue = max(self.run // 8, 2)  # unscored: only these first tokens tell the model that a repeat has begun
         self._first = max(sinks, 1) // self.run + 1  # a run among the sinks would stay visible
@@ -51,6 +52,12 @@ class ProbeGrid:
                 "sinks. Raise --context, or use a shorter window."
             )
         self._gaps = sorted({round(gap) for gap in np.linspace(nearest, furthest, DISTANCES)}, reverse=True)
+
+    @classmethod
+    def over(cls, windows: Sequence[Window], window: int, sinks: int) -> "ProbeGrid":
+        """As long as the longest of `windows`. Where they end before the context, at least twice what a head keeps."""
+        longest, context = np.max([(len(own.tokens), own.context or len(own.tokens)) for own in windows], 0).tolist()
+        return cls(min(max(longest, 2 * (window + sinks), window + sinks + 8 * _SHORTEST_RUN), context), window, sinks)
 
     def plant(self, tokens: torch.Tensor, vocabulary: np.ndarray, rng: np.random.Generator) -> Probe:
         """A copy of `tokens` with one repeated run at each distance, as far as they fit."""
@@ -71,12 +78,14 @@ class ProbeGrid:
         return Probe(tokens, positions[:, self.cue :].flatten(), torch.tensor(distances), positions.sort(0).values)
 
     def probe(self, windows: Sequence[Window], index: int, vocabulary: np.ndarray, seed: int, purpose: int) -> Probe:
-        """Probes go through the windows, and start over at their end.
+        """Probes go through the windows, and start over at their end. A short one is continued by those after it.
 
         None depends on another, so any process can make one, and a longer run extends a shorter one.
         """
-        rng = np.random.default_rng([seed, purpose, index])
-        return self.plant(windows[index % len(windows)].tokens, vocabulary, rng)
+        rng, parts = np.random.default_rng([seed, purpose, index]), list[torch.Tensor]()
+        while sum(map(len, parts)) < self.context:
+            parts.append(windows[(index + len(parts)) % len(windows)].tokens)
+        return self.plant(torch.cat(parts)[: self.context], vocabulary, rng)
 
 
 @dataclass(frozen=True)
@@ -142,7 +151,7 @@ def confirm_recall(
     """
     pair.check_can_fail(windows)
     runner, config = runner or Runner(), pair.candidate.model.config
-    grid = ProbeGrid(len(windows[0].tokens), config.local_window, config.sink_tokens)
+    grid = ProbeGrid.over(windows, config.local_window, config.sink_tokens)
     probes = tokens = 0
     while tokens < MIN_TOKENS:
         tokens += len(grid.probe(windows, probes, vocabulary, seed, purpose).scored)

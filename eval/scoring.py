@@ -241,3 +241,5 @@ class Pair:
                     f"{window.origin} was used to select this plan, so it cannot confirm it. Confirm on other text, "
                     "or skip such documents with --skip-selection-documents."
                 )
+        if layout and sum(window.reach - 1 > layout.local_slots for window in windows) < MIN_DOCUMENTS:
+            raise StrataError(f"Fewer than {MIN_DOCUMENTS} chats have an answer beyond the window. Give longer ones.")

@@ -35,7 +35,7 @@ def _results(report: Report) -> list[EvalResult]:
     """Only what the report measured. A conversion alone measures nothing, and the release's figures are not ours."""
     values = {}
     if ppl := report.perplexity:
-        values["perplexity", f"Perplexity at {report.kv.context} tokens"] = ppl.candidate
+        values["perplexity", f"Perplexity at {ppl.reach or report.kv.context} tokens"] = ppl.candidate
         values["perplexity_ratio", "Perplexity over the reference's"] = ppl.ratio
         values["perplexity_ratio_upper", "Upper end of that ratio's 95% interval"] = ppl.interval[1]
     if report.retrieval and report.retrieval.retained is not None:
@@ -116,6 +116,7 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         notices=[name for name in NOTICES if name in files],
         rows=[(label, plain(text)) for label, text in summarize(report)],
         verdict=report.verdict,
+        reach=(report.perplexity and report.perplexity.reach) or kv.context,
         reference=plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report),
         data=plain(facts.get("data", {}).get("confirmation", {}).get("name", "")),
         is_compared=bool(report.perplexity or report.retrieval),
@@ -175,6 +176,8 @@ def render_page(report: Report, plots: dict[str, str]) -> str:
     if ppl := report.perplexity:
         bands = [[f"{band.start} to {band.end - 1}", *_cells(band)] for band in ppl.by_position]
         parts += ["## Perplexity by position", _table(["Positions", *_COLUMNS], bands)]
+        if lengths := [[f"{row.shortest} to {row.longest}", *_cells(row)] for row in ppl.by_length]:
+            parts += ["## Perplexity by length", _table(["Length", *_COLUMNS], lengths)]
         if languages := [[row.language, *_cells(row)] for row in ppl.by_language]:
             parts += ["## Perplexity by language", _table(["Language", *_COLUMNS], languages)]
     if report.retrieval:

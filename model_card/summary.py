@@ -10,6 +10,7 @@ from strata.configuration_strata import LOCAL_GRAPH
 from strata.convert.plan import Selection
 from strata.convert.release.importer import Comparison, ImportResult
 from strata.convert.tokenizer import FAST_FOLDER, FastForm
+from strata.defaults import MIN_DOCUMENTS
 from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import MIN_RETAINED, RecallResult
@@ -326,6 +327,21 @@ def semantic_text(report: Report) -> dict[str, Any]:
     return dict(report.provenance.get("data", {}).get("semantic", {}))
 
 
+def length_rows(ppl: PerplexityResult, context: int) -> Rows:
+    """For conversations, and for documents that end before the context."""
+    rows = [("Chats", f"{ppl.conversations}, scored on the assistant's tokens")] if ppl.conversations else []
+    if ppl.reach is None:
+        return rows
+    further = "" if ppl.reach == context else f", not the whole context of {context}"
+    groups = [f"{row.shortest} to {row.longest} tokens {row.ratio:.4f} ({row.documents})" for row in ppl.by_length]
+    rows.append(("Reach", f"the verdict reaches to {ppl.reach} tokens, which {MIN_DOCUMENTS} documents have{further}"))
+    rows.append(("By length", f"ratio (documents): {', '.join(groups)}"))
+    if far := ppl.beyond_window:
+        share = f"{far.tokens:,} of the {ppl.tokens:,} scored tokens lie beyond the window"
+        rows.append(("Far tokens", f"{share}; there, {ratio_text(far.ratio, far.interval)}"))
+    return rows
+
+
 def _graph_state(report: Report) -> str:
     text, cases = f"{report.kv.graph_node_bytes:,} bytes a node", report.semantic
     if not cases or not cases.nodes:
@@ -376,6 +392,7 @@ def summarize(report: Report) -> Rows:
         )
         rows.append(("Second half", ratio_text(ppl.second_half_ratio, ppl.second_half_interval)))
         rows.append(("By position", f"ratio in each band: {', '.join(f'{b.ratio:.4f}' for b in ppl.by_position)}"))
+        rows += length_rows(ppl, kv.context)
         if ppl.kl is not None:
             rows.append(("KL", f"{ppl.kl:.2e} nats a token, on the first {ppl.kl_documents} documents"))
         if len(ppl.by_language) > 1:

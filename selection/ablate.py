@@ -17,7 +17,15 @@ from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import StrataScorer, log_probabilities
 from strata.modeling_strata import StrataForCausalLM
-from strata.selection.estimate import audit_key, audit_length, estimate_fisher, frozen, layer_calls
+from strata.selection.estimate import (
+    audit_key,
+    audit_length,
+    estimate_fisher,
+    frozen,
+    layer_calls,
+    scored_key,
+    token_weights,
+)
 
 SUFFICIENT = 0.1  # pairs suffice if they predict nine triples in ten within this share
 _SETS_A_JOB = 8  # what a kill can lose
@@ -27,15 +35,16 @@ class Ablator:
     """Each set starts from the lowest layer in which it differs from the set before, so give like sets in a row."""
 
     @torch.no_grad()
-    def __init__(self, model: StrataForCausalLM, tokens: torch.Tensor) -> None:
+    def __init__(self, model: StrataForCausalLM, tokens: torch.Tensor, counted: torch.Tensor | None = None) -> None:
         calls, final = layer_calls(model, tokens)
         self.model, self.keywords = model, calls[0][1]
         self.states = [hidden_states for hidden_states, _ in calls] + [final]  # each layer's input, then the output
         self.layout = self.keywords["step"].layout
+        self.counted = slice(None) if counted is None else counted[self.layout.local_slots : len(tokens)]
         self.dense = list(log_probabilities(model.lm_head, self._affected()))
 
     def _affected(self) -> torch.Tensor:
-        return self.model.model.norm(self.states[-1][0, self.layout.local_slots :])
+        return self.model.model.norm(self.states[-1][0, self.layout.local_slots :][self.counted])
 
     @torch.no_grad()
     def kl(self, heads: Collection[int]) -> float:
@@ -52,7 +61,7 @@ class Ablator:
             # Equal to the usual sum, but rounding cancels in it. Many heads cost less than float32's last digit.
             change = localized.sub_(dense).clamp_(max=80)
             total += float(change.expm1().sub_(change).mul_(dense.exp()).sum())
-        return total / len(affected)
+        return total / max(len(affected), 1)
 
 
 @dataclass(frozen=True)
@@ -149,13 +158,15 @@ class _Ablations:
 
     def __init__(self, dense: StrataScorer, windows: Sequence[Window], runner: Runner) -> None:
         self.dense, self.windows, self.runner = dense, windows, runner
-        self.length = audit_length(dense.model.config, len(windows[0].tokens))
+        self.length = audit_length(dense.model.config, max(len(window.tokens) for window in windows))
+        self.weights = token_weights(windows, dense.model.config.layout.local_slots, self.length)
         self.current: dict[int, Ablator] = {}
 
     def _ablate(self, document: int, sets: Sequence[tuple[int, ...]]) -> np.ndarray:
         if document not in self.current:
             self.current.clear()
-            self.current[document] = Ablator(self.dense.model, self.windows[document].tokens[: self.length])
+            window = self.windows[document]
+            self.current[document] = Ablator(self.dense.model, window.tokens[: self.length], window.predicting)
         return np.array([self.current[document].kl(heads) for heads in sets])
 
     def measure(self, sets: Sequence[tuple[int, ...]], description: str) -> np.ndarray:
@@ -165,12 +176,12 @@ class _Ablations:
         def job(index: int) -> np.ndarray:
             document, number = divmod(index, len(starts))
             window, own = self.windows[document], sets[starts[number] : starts[number] + _SETS_A_JOB]
-            key = audit_key("ablations", self.dense, window.tokens[: self.length], own)
+            key = audit_key("ablations", self.dense, window.tokens[: self.length], own, *scored_key(window))
             with naming(window.origin), frozen(self.dense.model):
                 return self.runner.store.remember(key, lambda: self._ablate(document, own))
 
         results = self.runner.map(job, len(self.windows) * len(starts), description)
-        return np.concatenate(results).reshape(len(self.windows), -1).mean(0)
+        return (self.weights[:, None] * np.concatenate(results).reshape(len(self.windows), -1)).mean(0)
 
 
 def describe_cost(dense: StrataScorer, windows: Sequence[Window], protocol: Protocol, processes: int) -> str:

@@ -52,6 +52,19 @@ def audit_key(kind: str, dense: StrataScorer, tokens: torch.Tensor, *more: objec
     return [kind, tokens_sha256(tokens), dense.key, digest(config.local_window, config.sink_tokens, *more)]
 
 
+def scored_key(window: Window) -> list[str]:
+    """What a conversation adds to a key."""
+    return [] if window.scored is None else [tokens_sha256(window.scored)]
+
+
+def token_weights(windows: Sequence[Window], start: int, end: int | None = None) -> np.ndarray:
+    """Each window's positions from `start` to `end` whose labels count, over the mean of that."""
+    counts = np.array([int(window.predicting[start:end].sum()) for window in windows])
+    if not counts.any():
+        raise StrataError(f"No calibration chat has an answer between its tokens {start} and {end}. Give other chats.")
+    return counts / counts.mean()
+
+
 def check_finite(values: np.ndarray, model: StrataForCausalLM) -> np.ndarray:
     if not np.isfinite(values).all():
         raise StrataError(f"The audit's gradients are not finite in {model.dtype}. Try --dtype float32.")
@@ -128,24 +141,33 @@ def _back_through(
 
 
 def flip_gradients(
-    model: StrataForCausalLM, tokens: torch.Tensor, labels: Labels, head_modes: HeadModes | None = None
+    model: StrataForCausalLM,
+    tokens: torch.Tensor,
+    labels: Labels,
+    head_modes: HeadModes | None = None,
+    counted: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """How the labels' log-likelihood rises as each gate moves toward its head's other mode: `[heads, tokens]`.
 
+    `counted` marks the positions whose labels count, by default all.
     Only the layers' inputs are kept. Each layer runs again on the way back, so memory holds one layer's activations.
     """
     with frozen(model), torch.enable_grad():
         calls, final = layer_calls(model, tokens, head_modes)
         gradient, gates = _output_gradient(model, final, labels), []
+        if counted is not None:
+            gradient = gradient * counted[: len(tokens), None].to(gradient)
         for layer in reversed(model.model.layers):
             gradient, layer_gates = _back_through(layer, *calls.pop(), gradient)
             gates.append(layer_gates.cpu())
     return torch.cat(gates[::-1])
 
 
-def gate_gradients(model: StrataForCausalLM, tokens: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def gate_gradients(
+    model: StrataForCausalLM, tokens: torch.Tensor, generator: torch.Generator, counted: torch.Tensor | None = None
+) -> torch.Tensor:
     """`a[h, t]` for one window, around the all-global model."""
-    return flip_gradients(model, tokens, lambda log_probs, _: sample_labels(log_probs, generator))
+    return flip_gradients(model, tokens, lambda log_probs, _: sample_labels(log_probs, generator), counted=counted)
 
 
 def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runner, seed: int = 0) -> np.ndarray:
@@ -154,20 +176,23 @@ def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runn
     Each window's labels depend on the seed and on that window alone, so any process can do it, in any order.
     """
     model, unaffected = dense.model, dense.model.config.layout.local_slots
-    length = audit_length(model.config, len(windows[0].tokens))
+    length = audit_length(model.config, max(len(window.tokens) for window in windows))
     if length <= unaffected:
         raise StrataError(f"The audit needs text longer than the window and sinks together, {unaffected} tokens.")
 
-    def measure(tokens: torch.Tensor) -> np.ndarray:
+    weights = token_weights(windows, unaffected, length)
+
+    def measure(tokens: torch.Tensor, counted: torch.Tensor) -> np.ndarray:
         generator = torch.Generator().manual_seed(int(digest(seed, tokens_sha256(tokens))[:15], 16))
-        gates = gate_gradients(model, tokens, generator)[:, unaffected:].double()
+        gates = gate_gradients(model, tokens, generator, counted)[:, unaffected:].double()
         blocks = torch.stack([block.sum(1) for block in gates.split(POSITION_BLOCK, dim=1)], dim=1)
-        return check_finite((blocks @ blocks.T / gates.shape[1]).numpy(), model)
+        return check_finite((blocks @ blocks.T / max(int(counted[unaffected:].sum()), 1)).numpy(), model)
 
     def job(index: int) -> np.ndarray:
-        tokens = windows[index].tokens[:length]
-        with naming(windows[index].origin):
-            return runner.store.remember(audit_key("fisher", dense, tokens, seed), lambda: measure(tokens))
+        window = windows[index]
+        key = audit_key("fisher", dense, tokens := window.tokens[:length], seed, *scored_key(window))
+        with naming(window.origin):
+            return weights[index] * runner.store.remember(key, lambda: measure(tokens, window.predicting[:length]))
 
     return np.sum(runner.map(job, len(windows), "Auditing heads"), axis=0) / len(windows)
 
@@ -238,7 +263,7 @@ def audit_recall(
     dense: StrataScorer, windows: Sequence[Window], vocabulary: np.ndarray, runner: Runner, probes: int, seed: int = 0
 ) -> RecallAudit:
     model = dense.model
-    grid = ProbeGrid(len(windows[0].tokens), model.config.local_window, model.config.sink_tokens)
+    grid = ProbeGrid.over(windows, model.config.local_window, model.config.sink_tokens)
 
     def measure(probe: Probe, points: list[float]) -> np.ndarray:
         with frozen(model):

@@ -23,7 +23,7 @@ from strata.eval.runner import Runner, naming
 from strata.eval.scoring import Pair, StrataScorer
 from strata.eval.statistics import CONFIDENCE
 from strata.selection.audit import Audit
-from strata.selection.estimate import audit_key, check_finite, flip_gradients
+from strata.selection.estimate import audit_key, check_finite, flip_gradients, scored_key, token_weights
 from strata.selection.select import Constraints, also_chosen_on, select_plan, solved_plan
 from strata.selection.solve import ROUNDING, greedy_plan, to_head_modes
 
@@ -37,24 +37,28 @@ def loss_slopes(dense: StrataScorer, windows: Sequence[Window], local: np.ndarra
     model = dense.model
     head_modes = to_head_modes(local, model.config.num_hidden_layers)
 
-    def measure(tokens: torch.Tensor) -> np.ndarray:
+    def measure(tokens: torch.Tensor, counted: torch.Tensor) -> np.ndarray:
         def following(log_probs: torch.Tensor, start: int) -> torch.Tensor:
             return tokens[start + 1 : start + 1 + len(log_probs), None].to(log_probs.device)
 
-        gates = flip_gradients(model, tokens[:-1], following, head_modes)[:, model.config.layout.local_slots :]
-        return check_finite(np.where(local, 1, -1) * gates.double().mean(1).numpy(), model)
+        unaffected = model.config.layout.local_slots
+        gates = flip_gradients(model, tokens[:-1], following, head_modes, counted)[:, unaffected:].double()
+        return check_finite(np.where(local, 1, -1) * (gates.sum(1) / counted[unaffected:-1].sum()).numpy(), model)
 
     def job(index: int) -> np.ndarray:
-        tokens = windows[index].tokens
-        with naming(windows[index].origin):
-            return runner.store.remember(audit_key("slopes", dense, tokens, local.tolist()), lambda: measure(tokens))
+        window = windows[index]
+        key = audit_key("slopes", dense, window.tokens, local.tolist(), *scored_key(window))
+        with naming(window.origin):
+            return runner.store.remember(key, lambda: measure(window.tokens, window.predicting))
 
     return np.array(runner.map(job, len(windows), "Measuring slopes"))
 
 
-def shrunk_mean(rows: np.ndarray) -> np.ndarray:
+def shrunk_mean(rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Each column's mean, less the share of it that its standard error explains. Selection would chase that noise."""
-    mean, noise = rows.mean(0), rows.var(0, ddof=1) / len(rows)
+    shares = (np.full(len(rows), 1.0) if weights is None else weights / weights.mean())[:, None]
+    mean = (shares * rows).mean(0)
+    noise = (shares * (rows - mean)).var(0, ddof=1) / len(rows)
     return mean * np.divide(mean**2 - noise, mean**2, out=np.zeros(len(mean)), where=mean**2 > noise)
 
 
@@ -64,11 +68,12 @@ def refine_plan(
     """Each round measures new documents around the best plan so far, and `c` is the mean of all rounds."""
     problem = corrected = constraints.problem(audit, constraints.count(audit.shape))
     residuals: list[np.ndarray] = []
+    weights = token_weights(windows, dense.model.config.layout.local_slots)
     for start in range(0, len(windows), ROUND):
         runner.say(f"Refining the plan: {start} of {len(windows)} documents done.")
         local, _ = greedy_plan(corrected)
         residuals += list(loss_slopes(dense, windows[start : start + ROUND], local, runner) - problem.costs @ local)
-        corrected = problem.plus(shrunk_mean(np.array(residuals)))
+        corrected = problem.plus(shrunk_mean(np.array(residuals), weights[: len(residuals)]))
     method = f"{audit.method()}, refined on {len(windows)} documents"
     return also_chosen_on(solved_plan(audit, constraints, corrected, seed, method), windows)
 

@@ -11,7 +11,7 @@ from strata.eval.runner import Runner, digest
 from strata.selection.ablate import Protocol, audit_exactly, describe_cost
 from strata.selection.audit import Audit, lower_triangle
 from strata.selection.estimate import audit_length, audit_recall, estimate_fisher
-from strata.workflows.loading import Job, Subject, open_model, set_shape, text_of
+from strata.workflows.loading import Job, Subject, cover_system_prompt, open_model, set_shape, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import AuditOptions
 from strata.workflows.reporting import describe_documents, describe_source
@@ -58,6 +58,8 @@ def audit(options: AuditOptions) -> Audit:
     shape = set_shape(source, options.context, options.window, options.sinks)
     protocol = Protocol.of(shape.heads, options.pool, options.triples, options.pool_around) if options.exact else None
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
+    shape = cover_system_prompt(source, shape, maker, text, is_given=options.sinks is not None)
+    maker.beyond = source.config.layout.local_slots
     needed = options.exact_documents or 1
     windows = maker.take(text, options.documents, needed, f"the audit needs {needed}")
     ablated = windows[: options.ablated]

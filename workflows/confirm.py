@@ -23,7 +23,7 @@ from strata.eval.report import Report
 from strata.eval.runner import digest, waiting
 from strata.eval.scoring import Pair
 from strata.eval.semantic.confirmation import CaseSet, SemanticResult
-from strata.workflows.loading import Job, compressed, open_planned, text_of
+from strata.workflows.loading import Job, compressed, open_planned, text_of, unaffected_tokens
 from strata.workflows.option_types import takes
 from strata.workflows.options import CompressionOptions, ConfirmOptions
 from strata.workflows.references import ReleaseReference, check_reference
@@ -119,6 +119,8 @@ def prepare(
     # `localize` calibrates on the built-in text too, and a user cannot take those documents out of it.
     skipped = used if options.skip_selection_documents or data.source is None else ()
     maker = WindowMaker(source.tokenizer, context, vocab_size, skipped)
+    if release is None and not (semantic and config.programs):  # frozen figures and semantic cases need whole windows
+        maker.beyond = unaffected_tokens(config, plan.has_local_heads)
     with waiting("Reading documents", options.progress and processes.is_main):
         windows = maker.take(data, options.documents, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
     record = release.record(config, len(windows), context) if release else None

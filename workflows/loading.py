@@ -1,6 +1,7 @@
 """What a job opens before the work: the device, the store, its output, its texts, and the model under its plan."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from strata.configuration_strata import StrataConfig
 from strata.convert.output import Destination, FileDestination
 from strata.convert.plan import Plan, backbone_sha256, read_plan, tensors_of, weights_sha256
 from strata.convert.source import Converted, Source, load_converted, open_source
-from strata.corpus import Data, DocumentSource
+from strata.corpus import Data, DocumentSource, WindowMaker
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_device, parse_dtype, place
 from strata.eval.recall import ProbeGrid, ordinary_tokens
@@ -138,6 +140,27 @@ def set_shape(source: Source, context: int | None = None, window: int | None = N
     Plan.of(source.config).with_window(window, sinks).apply(source.config)
     shape = Shape.of(source.config, source.choose_context(context))
     ProbeGrid(shape.context, shape.local_window, shape.sink_tokens)  # refuses now what a recall probe would later
+    return shape
+
+
+def unaffected_tokens(config: StrataConfig, has_local_heads: bool) -> int:
+    """How far a document must reach before its scores can show what the plan costs."""
+    lag = config.layout.lag
+    return lag if lag and not has_local_heads else max(config.layout.local_slots, lag)
+
+
+def cover_system_prompt(source: Source, shape: Shape, maker: WindowMaker, data: Data, is_given: bool) -> Shape:
+    """Raise the sinks over a system prompt that the chats share, unless their number `is_given`. Says either."""
+    if (tokens := maker.shared_prompt(data)) <= shape.sink_tokens:
+        return shape
+    shared = f"The chats share a system prompt in their first {tokens} tokens"
+    if not is_given and tokens <= shape.context // 4:
+        with suppress(StrataError):
+            ProbeGrid(shape.context, shape.local_window, tokens)  # which needs room beside them
+            maker.note(f"{shared}, so local heads keep {tokens} sinks. --sinks sets another number.")
+            return set_shape(source, shape.context, shape.local_window, tokens)
+    cause = "" if is_given else f", too many to keep unasked at a context of {shape.context}"
+    maker.note(f"{shared}{cause}. Local heads keep only {shape.sink_tokens}, and --sinks {tokens} would cover it.")
     return shape
 
 

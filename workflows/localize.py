@@ -16,7 +16,7 @@ from strata.convert.output import Destination
 from strata.convert.plan import Plan, Selection, check_plan_weights, tensors_of
 from strata.convert.save import gather_credit
 from strata.convert.source import Source
-from strata.corpus import Data, Window, WindowMaker, split_corpus
+from strata.corpus import Data, Window, WindowMaker, split_comparably
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name
@@ -36,11 +36,13 @@ from strata.workflows.loading import (
     Subject,
     choose_plan,
     compressed,
+    cover_system_prompt,
     inherited_sections,
     open_model,
     other_part,
     set_shape,
     text_of,
+    unaffected_tokens,
 )
 from strata.workflows.option_types import takes
 from strata.workflows.options import LocalizeOptions
@@ -73,18 +75,16 @@ class Texts:
     counts: dict[str, tuple[int, int]]  # for each purpose, the documents found and those asked for
 
 
-def share_texts(maker: WindowMaker, options: LocalizeOptions, centers_keys: bool) -> Texts:
+def share_texts(maker: WindowMaker, data: Data, options: LocalizeOptions, centers_keys: bool) -> Texts:
     """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
     wanted = np.tile([options.calibration_documents, options.further_documents], options.replications + 1)
     if options.audit is not None or not options.chooses_heads:
         wanted[0] = min(wanted[0], CENTER_DOCUMENTS) if centers_keys else 0
     least = np.minimum(wanted, np.tile([1, MIN_DOCUMENTS], options.replications + 1))
-    other = other_part(
-        text_of(options), options.calibration_data, options.calibration_split, options.calibration_config
-    )
-    confirmation, pool = split_corpus(
+    other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
+    confirmation, pool = split_comparably(
         maker,
-        text_of(options),
+        data,
         other,
         confirm=options.documents,
         calibrate=int(wanted.sum()),
@@ -95,7 +95,7 @@ def share_texts(maker: WindowMaker, options: LocalizeOptions, centers_keys: bool
     sizes = least + np.diff(spare * (len(pool) - least.sum()) // max(spare[-1], 1))
     parts = [pool[start:end] for start, end in pairwise(accumulate(sizes.tolist(), initial=0))]
     counts = {"confirm": (len(confirmation), options.documents), "calibrate": (len(pool), int(wanted.sum()))}
-    return Texts(confirmation, list(map(Calibration, parts[::2], parts[1::2])), other or text_of(options), counts)
+    return Texts(confirmation, list(map(Calibration, parts[::2], parts[1::2])), other or data, counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,7 +242,11 @@ def localize(options: LocalizeOptions) -> Report:
     check_reads_packed(config.layout.lag, shape.context)
     record = given.selection if given else audit
     maker = WindowMaker(source.tokenizer, shape.context, config.vocab_size, record.document_hashes if record else ())
-    texts = share_texts(maker, options, centers_keys=config.compression.is_packed)
+    data, has_local_heads = text_of(options), given is None or given.has_local_heads
+    if has_local_heads:
+        shape = cover_system_prompt(source, shape, maker, data, is_given=(options.sinks, audit, given) != (None,) * 3)
+    maker.beyond = unaffected_tokens(config, has_local_heads)
+    texts = share_texts(maker, data, options, centers_keys=config.compression.is_packed)
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)
     if audit and set(audit.backbone_sha256).isdisjoint(subject.backbone):

@@ -85,7 +85,10 @@ class WindowOptions(Options):
         int | None, Option("Tokens that a local head sees.", Count(1, MAX_TOKENS), shown="context / 8")
     ] = None
     sinks: Annotated[
-        int | None, Option("First tokens that a local head also keeps.", Count(0, MAX_TOKENS), shown="4")
+        int | None,
+        Option(
+            "First tokens that a local head also keeps.", Count(0, MAX_TOKENS), shown="4, or the chats' system prompt"
+        ),
     ] = None
 
 
@@ -133,15 +136,15 @@ class RunOptions(OpeningOptions, ModelOptions):
 class TextOptions(RunOptions):
     """What every job that runs a model on a user's text takes."""
 
-    data: Annotated["DocumentSource", Option("Text: a file, a folder or a Hub id.", shown=_BUILT_IN, reads="SRC")] = (
-        None
-    )
+    data: Annotated[
+        "DocumentSource", Option("Text or chats: a file, a folder or a Hub id.", shown=_BUILT_IN, reads="SRC")
+    ] = None
     context: Annotated[
         int | None, Option("Tokens read from each document.", Count(2, MAX_TOKENS), shown="the model's, at most 8192")
     ] = None
-    text_column: Annotated[str | None, Option("The column that holds the text.", group=Group.TEXT, shown="found")] = (
-        None
-    )
+    text_column: Annotated[
+        str | None, Option("The column with the text or the chats.", group=Group.TEXT, shown="found")
+    ] = None
     language_column: Annotated[
         str | None, Option("The column to group results by.", group=Group.TEXT, shown="lang or language")
     ] = None

@@ -33,7 +33,7 @@ NO_ADAPTER = (
     "The release's graph adapter is not imported, since its inner design is not published. `strata graph train` makes "
     "one."
 )
-_REASONS = {"selection": "used to select the plan"}
+_REASONS = {"selection": "used to select the plan", "unanswered": "with no token of the assistant"}
 
 
 def describe_documents(data: Data, windows: Sequence[Window]) -> dict[str, Any]:

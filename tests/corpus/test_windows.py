@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from strata import StrataError, evaluate_perplexity
-from strata.corpus import Data, WindowMaker, encode, split_corpus
+from strata.corpus import Data, WindowMaker, encode, split_comparably, split_corpus
 
 from helpers.documents import jsonl
 from helpers.sources import save_source, texts, tiny_tokenizer
@@ -41,6 +41,71 @@ def test_a_short_supply_still_leaves_enough_to_confirm():
     assert (len(confirmation), len(calibration)) == (8, 1)
     with pytest.raises(StrataError, match=r"Found 8 usable.*1 short.*--context \(the longest short one has 4 tokens"):
         split([*texts(8), "short"])
+
+
+def rows_of(*lengths):
+    """Ids that begin with their row's number."""
+    return [[number + 1, *range(100, 99 + length)] for number, length in enumerate(lengths)]
+
+
+def numbers(windows):
+    return [int(window.tokens[0]) - 1 for window in windows]
+
+
+def test_the_longest_documents_beyond_the_window_make_up_for_too_few_full_ones():
+    maker = WindowMaker(None, 64, 320, beyond=20)
+    windows = maker.take(Data(rows_of(30, 21, 90, 22, 50, 64, 40)), 5, 1, "")
+    assert [(len(w.tokens), w.context) for w in windows] == [(64, 0), (64, 0), (50, 64), (40, 64), (30, 64)]
+    assert maker.passed_over["short"] == 2
+    assert numbers(WindowMaker(None, 64, 320, beyond=20).take(Data(rows_of(21, 22)), 5, 1, "")) == [1]
+
+
+def test_shorter_documents_do_not_dilute_enough_full_ones():
+    windows = WindowMaker(None, 64, 320, beyond=20).take(Data(rows_of(*[50, 64] * 32)), 470, 8, "")
+    assert numbers(windows) == list(range(1, 64, 2))
+
+
+def test_documents_within_the_window_are_told_a_window_that_they_pass():
+    with pytest.raises(StrataError, match=r"Found 0 .* beyond the first 132.*--window 16` \(the longest.* 109 tokens"):
+        WindowMaker(None, 1024, 320, beyond=132).take(Data(rows_of(*range(100, 110))), 32, 8, "")
+
+
+def comparable(rows, calibrate, least=1, other=None, chosen=()):
+    maker, counts = WindowMaker(None, 64, 320, chosen, beyond=20), {"confirm": 32, "calibrate": calibrate}
+    parts = split_comparably(maker, Data(rows), other and Data(other), **counts, at_least=8, calibrate_at_least=least)
+    return *parts, maker.notes
+
+
+@pytest.mark.parametrize("lengths", [[64] * 70, [64] * 23, [22 + 7 * n % 50 for n in range(70)]], ids=len)
+def test_the_confirmation_is_the_same_whatever_calibration_takes(lengths):
+    rows = rows_of(*lengths)
+    confirmation, calibration, _ = comparable(rows, 8)
+    audited = [digest for window in calibration for digest in window.hashes]
+    runs = [comparable(rows, count, min(count, 1)) for count in (0, 2, 24)]
+    runs += [comparable(rows, 4, other=[[300, *row] for row in rows]), comparable(rows, 8, 0, chosen=audited)]
+    for same, own, _ in runs:
+        assert numbers(same) == numbers(confirmation)
+        assert len({window.tokens_sha256 for window in [*same, *own]}) == len(same) + len(own)
+    assert set(numbers(runs[-1][1])).isdisjoint(numbers(calibration))
+    assert len(runs[2][1]) == min(24, len(rows) - len(confirmation))
+
+
+@pytest.mark.parametrize("supply", [9, 14, 39, 70])
+def test_the_default_counts_are_shared_in_proportion(supply):
+    rows, maker = rows_of(*[64] * supply), WindowMaker(None, 64, 320)
+    expected = split_corpus(maker, Data(rows), None, confirm=32, calibrate=8, at_least=8)
+    assert list(map(numbers, comparable(rows, 8)[:2])) == list(map(numbers, expected))
+
+
+def test_calibration_takes_from_the_confirmation_only_what_it_cannot_do_without_and_says_so():
+    confirmation, calibration, (note,) = comparable(rows_of(*[64] * 20), 24, least=9)
+    assert sorted(numbers(confirmation) + numbers(calibration)) == list(range(20))
+    assert (len(calibration), "only 11 are left to confirm on, not the 16" in note) == (9, True)
+
+
+def test_documents_that_chose_the_plan_are_replaced():
+    first = WindowMaker(None, 64, 320).take(Data(rows := rows_of(*[64] * 70)), 8, 1, "")
+    assert numbers(comparable(rows, 0, 0, chosen=[w.tokens_sha256 for w in first])[0]) == list(range(8, 40))
 
 
 def test_a_wrapped_book_is_told_how_it_was_read(tmp_path):

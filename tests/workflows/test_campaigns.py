@@ -1,5 +1,6 @@
 """The search behind --max-ratio, and replications."""
 
+import hashlib
 import os
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import torch
 
 import strata
 from strata import StrataError
+from strata.corpus import Data
 from strata.eval.report import read_report
 from strata.eval.scoring import StrataScorer
 from strata.eval.statistics import compare_perplexity
@@ -101,7 +103,9 @@ def test_replications_have_their_own_seeds_and_text_and_change_nothing_else(sour
     local = [set(np.flatnonzero(np.ravel(plan["head_modes"]) == "LOCAL")) for plan in plans]
     assert result.shared == [[len(one & other) for other in local] for one in local]
     assert result.shared_by_all == len(set.intersection(*local))
-    again = strata.evaluate_perplexity(source, plan=paths[2], data=fresh, seed=7, margin=2, store=False)
+    used = report.provenance["data"]["confirmation"]["text_sha256"]
+    same = [own.content for own in Data(fresh).documents() if hashlib.sha256(own.content.encode()).hexdigest() in used]
+    again = strata.evaluate_perplexity(source, plan=paths[2], data=same, seed=7, margin=2, store=False)
     last = result.campaigns[2]
     assert (last.seed, last.interval, last.plan_sha256) == (
         7,
