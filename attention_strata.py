@@ -6,20 +6,28 @@ In order: attention over a quantized cache or with sparse V, FlexAttention, fuse
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
-from typing import NamedTuple
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from .cache_strata import RingStore, States, Store, StrataCacheLayer, forms_of
-from .configuration_strata import is_visible
+from .cache_strata import GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
+from .configuration_strata import HeadGroup, is_visible
 from .quantization_strata import Codec, Coder, find_coder
-from .step_strata import StaticStep, Step, making_constants
+from .step_strata import StaticStep, Step, at_least_float32, making_constants
 
+_MAX_EXPONENT = 80.0  # its power still fits a float32
 PIECE = 1024  # quantized tokens that are expanded at once
+
+
+class Scoring(NamedTuple):
+    """What some families do to the scores, beside scaling them."""
+
+    softcap: float | None = None
+    sink_logits: torch.Tensor | None = None  # [heads]: one more logit in each softmax, which has no value
 
 
 class Part(NamedTuple):
@@ -56,70 +64,66 @@ def _slots(states: States) -> torch.Tensor:
     return torch.arange(states[0].shape[2], device=states[0].device)[None]
 
 
-def _add(store: Store, step: Step, new: States, cache: StrataCacheLayer) -> tuple[States, torch.Tensor | None]:
+def _add(store: Store, step: Step, new: States, cache: GroupCache) -> tuple[States, torch.Tensor | None]:
     """Write `new`, and return what its queries can see. The indices are None where the slots will do."""
-    if isinstance(store, RingStore) and (step.width > 1 or cache.record_past or step.is_first):
+    if isinstance(store, RingStore) and (step.width > 1 or cache.history.is_recording or step.is_first):
         return store.advance(step, new, cache.history.rollback)
+    # After the write, a ring's filled slots too are exactly the visible tokens, and their order does not matter.
     return store.write(step, new), None
 
 
-def _exact_part(states: States, step: Step, cache: StrataCacheLayer | None, is_local: bool) -> Part:
-    window, index = step.layout.exact_window(is_local), step.index.to(states[0].device)
-    visible, key_index = (states, index) if cache is None else _add(cache.stores(is_local)[0], step, states, cache)
+def _exact_part(states: States, step: Step, group: HeadGroup, cache: GroupCache | None) -> Part:
+    window, index = group.exact_window, step.index.to(states[0].device)
+    visible, key_index = (states, index) if cache is None else _add(cache.stores[0], step, states, cache)
     if step.is_first:
         visible, key_index = states, index
     if key_index is None:
         return Part(visible, index, _slots(visible), high=max(step.starts))
     offset = key_index.shape[1] - step.width
-    return Part(visible, index, key_index, offset, window and offset - window + 1, window, step.layout.sinks)
+    return Part(visible, index, key_index, offset, window and offset - window + 1, window, group.sinks)
 
 
-def _quantized_part(states: States, step: Step, cache: StrataCacheLayer | None, is_local: bool, coder: Coder) -> Part:
+def _quantized_part(states: States, step: Step, group: HeadGroup, cache: GroupCache | None, coder: Coder) -> Part:
     """The tokens that leave the exact window in this step are encoded. They form a step of their own, which lags."""
-    layout, device = step.layout, states[0].device
-    late, window = step.delayed, layout.quantized_window(is_local)
-    query_index = step.index.to(device) - layout.lag
+    late, window, device = step.delayed(group), group.quantized_window, states[0].device
+    query_index = step.index.to(device) - group.lag
     if cache is None or step.is_first:
-        leaving = [state[:, :, layout.sinks : layout.sinks + late.width] for state in states]
+        leaving = [state[:, :, group.sinks : group.sinks + late.width] for state in states]
     else:
-        ring = cache.stores(is_local)[0]
-        assert isinstance(ring, RingStore)
-        leaving = ring.read(step.starts, states, late.index.to(device) + layout.sinks)
+        leaving = cache.ring.read(step.starts, states, late.index.to(device) + group.sinks)
     rows, key_index = coder.encode(leaving), late.index.to(device)
     if cache is not None and late.width:
-        rows, listed = _add(cache.stores(is_local)[1], late, rows, cache)
+        rows, listed = _add(cache.stores[1], late, rows, cache)
         if listed is None:
-            return Part(rows, query_index, _slots(rows), max(step.starts) - layout.lag, codecs=coder.codecs)
+            return Part(rows, query_index, _slots(rows), max(step.starts) - group.lag, codecs=coder.codecs)
         key_index = listed
     elif cache is not None:
-        cache.stores(is_local)[1].reserve(max(late.ends), forms_of(rows))  # a prompt allocates a static cache
+        cache.stores[1].reserve(max(late.ends), forms_of(rows))  # a prompt allocates a static cache
     # A row that has not yet quantized a token reaches its first one only some way into the step.
-    offset, waits = key_index.shape[1] - late.width, [max(layout.lag - start, 0) for start in step.starts]
+    offset, waits = key_index.shape[1] - late.width, [max(group.lag - start, 0) for start in step.starts]
     low = window and offset - max(waits) - window + 1
     return Part(rows, query_index, key_index, offset - min(waits), low, window, codecs=coder.codecs)
 
 
-def _static_parts(
-    states: States, step: StaticStep, cache: StrataCacheLayer, is_local: bool, coder: Coder | None
-) -> list[Part]:
-    (exact, *quantized), index, parts = cache.stores(is_local), step.index.to(states[0].device), []
+def _static_parts(states: States, step: StaticStep, cache: GroupCache, coder: Coder | None) -> list[Part]:
+    (exact, *quantized), index, parts = cache.stores, step.index.to(states[0].device), []
     if quantized and coder is not None:
-        rows = quantized[0].write_static(step.delayed, coder.encode(exact.read_static(step)))
-        parts.append(Part(rows, index - step.layout.lag, _slots(rows), codecs=coder.codecs))
+        rows = quantized[0].write_static(step.delayed(cache.group), coder.encode(exact.read_static(step)))
+        parts.append(Part(rows, index - cache.group.lag, _slots(rows), codecs=coder.codecs))
     stored = exact.write_static(step, states)
     return [*parts, Part(stored, index, _slots(stored))]
 
 
 def add_states(
-    states: States, step: Step | StaticStep, cache: StrataCacheLayer | None, is_local: bool, coder: Coder | None
+    states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, coder: Coder | None
 ) -> list[Part]:
-    """Add the step's `states` of one kind of head to the cache. Returns all that their queries can see."""
+    """Add the step's `states` of one group to the cache. Returns all that their queries can see."""
     if isinstance(step, StaticStep):
         assert cache is not None
-        return _static_parts(states, step, cache, is_local, coder)
+        return _static_parts(states, step, cache, coder)
     # First, since the step's tokens overwrite those that are leaving.
-    parts = [_quantized_part(states, step, cache, is_local, coder)] if coder and step.layout.quantizes(is_local) else []
-    return [*parts, _exact_part(states, step, cache, is_local)]
+    parts = [_quantized_part(states, step, group, cache, coder)] if coder and group.quantized_window != 0 else []
+    return [*parts, _exact_part(states, step, group, cache)]
 
 
 def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep, tokens: slice) -> torch.Tensor:
@@ -134,12 +138,19 @@ def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep,
 
 
 def _attend_to_parts(
-    query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, block: int, dropout: float
+    query: torch.Tensor,
+    parts: Sequence[Part],
+    step: Step | StaticStep,
+    dropout: float,
+    scoring: Scoring,
+    centers: torch.Tensor | None,
 ) -> torch.Tensor:
     """One softmax over all parts, in the precision of `query`, which is at least float32.
 
     Scores are formed for a block of queries at a time, and quantized rows are expanded a piece at a time.
+    `centers`, `[kv_heads, head_dim]`, were taken from the keys. Only a plain softmax does not notice that.
     """
+    block, (softcap, sink_logits) = _query_block(query), scoring
     groups = query.unflatten(1, (parts[0].states[0].shape[1], -1)) * query.shape[-1] ** -0.5
     outputs = []
     for first in range(0, query.shape[2], block):
@@ -152,9 +163,16 @@ def _attend_to_parts(
             for part, piece in pieces
         ]
         visible = torch.cat([mask.expand(max(map(len, masks)), -1, -1) for mask in masks], dim=-1)[:, None, None]
-        scores = scores.to(query.dtype).unflatten(2, (groups.shape[2], -1)).masked_fill(~visible, -torch.inf)
-        weights = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+        scores = scores.to(query.dtype).unflatten(2, (groups.shape[2], -1))
+        if centers is not None:
+            scores = scores + groups[:, :, :, tokens] @ centers[:, None, :, None]
+        if softcap:
+            scores = (scores / softcap).tanh() * softcap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        weights = (scores - (top := scores.detach().amax(-1, keepdim=True))).exp()
         total = weights.sum(-1, keepdim=True)  # with the skipped rows
+        if sink_logits is not None:
+            total = total + (sink_logits.view(*groups.shape[1:3], 1, 1) - top).clamp(max=_MAX_EXPONENT).exp()
         if step.threshold:
             weights = _thin(weights, visible, step, tokens)
         shares = F.dropout(weights, dropout).flatten(2, 3).split([mask.shape[-1] for mask in masks], dim=-1)
@@ -173,11 +191,12 @@ def _compiled() -> Callable[..., torch.Tensor]:
     return torch.compile(flex_attention)
 
 
-def suits_flex(query: torch.Tensor, step: Step, dropout: float) -> bool:
+def suits_flex(query: torch.Tensor, step: Step, groups: Sequence[HeadGroup], dropout: float) -> bool:
     """Whether it is asked for, can run, and has something to skip."""
     can_run = query.dtype != torch.float64 and query.shape[-1] >= _LEAST_HEAD_DIM
-    is_inference = not (dropout or torch.is_grad_enabled())
-    return step.flex and step.is_first and step.width > step.layout.local_slots and can_run and is_inference
+    if not (step.flex and step.is_first and can_run) or dropout or torch.is_grad_enabled():
+        return False
+    return any(group.window is not None and step.width > group.window + group.sinks for group in groups)
 
 
 def _listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -203,12 +222,13 @@ def block_mask(windows: torch.Tensor, sinks: int, tokens: int) -> BlockMask:
     )
 
 
-def flex_prefill(query: torch.Tensor, states: States, step: Step, local: tuple[bool, ...]) -> torch.Tensor:
+def flex_prefill(query: torch.Tensor, states: States, step: Step, groups: Sequence[HeadGroup]) -> torch.Tensor:
     """All heads of a layer at once, so that layers with different modes share one compiled kernel."""
-    group, windows = query.shape[1] // len(local), [step.layout.window if own else step.width for own in local]
-    spans = torch.tensor([window for window in windows for _ in range(group)], device=query.device)
-    mask = block_mask(spans, step.layout.sinks, step.width)
-    return _compiled()(query, *states, block_mask=mask, enable_gqa=group > 1)
+    windows = {head: min(group.window or step.width, step.width) for group in groups for head in group.heads}
+    repeats = query.shape[1] // len(windows)
+    spans = torch.tensor([windows[head // repeats] for head in range(query.shape[1])], device=query.device)
+    mask = block_mask(spans, groups[0].sinks, step.width)
+    return _compiled()(query, *states, block_mask=mask, enable_gqa=repeats > 1)
 
 
 def _query_block(query: torch.Tensor) -> int:
@@ -256,10 +276,9 @@ def _prefix_attention(query: torch.Tensor, states: States, step: Step, dropout: 
 
 
 def _banded_attention(
-    query: torch.Tensor, states: States, key_index: torch.Tensor, step: Step, dropout: float
+    query: torch.Tensor, states: States, key_index: torch.Tensor, step: Step, window: int, sinks: int, dropout: float
 ) -> torch.Tensor:
     """Local attention at a cost linear in the tokens. The keys begin with the sinks and end with the step's own."""
-    window, sinks = step.layout.window, step.layout.sinks
     offset, block = states[0].shape[2] - step.width, _query_block(query)
     query_index = step.index.to(query.device)[:, :, None]
 
@@ -269,7 +288,7 @@ def _banded_attention(
         return torch.cat([tensor[:, :, :sinks], tensor[:, :, start:end]], dim=2) if sinks else tensor[:, :, start:end]
 
     # Until the first token leaves the window, the rule is plain causality.
-    causal = min(step.width, step.layout.local_slots) if step.is_first else 0
+    causal = min(step.width, window + sinks) if step.is_first else 0
     outputs = []
     if causal:
         outputs.append(
@@ -285,105 +304,99 @@ def _banded_attention(
     return torch.cat(outputs, dim=2)
 
 
-def global_attention(
-    query: torch.Tensor, states: States, step: Step, cache: StrataCacheLayer | None = None, dropout: float = 0.0
-) -> torch.Tensor:
-    """Attend as GLOBAL heads, and add the step's `states` to the cache."""
-    stored = states if cache is None else cache.global_store.write(step, states)
-    if step.is_first:
-        return fused_attention(query, states, dropout, causal=True)
-    return _prefix_attention(query, stored, step, dropout)
-
-
-def local_attention(
-    query: torch.Tensor, states: States, step: Step, cache: StrataCacheLayer | None = None, dropout: float = 0.0
-) -> torch.Tensor:
-    """Attend as LOCAL heads, and add the step's `states` to the cache."""
-    if cache is None:
-        return _banded_attention(query, states, step.index.to(query.device), step, dropout)
-    if step.width == 1 and not step.is_first and not cache.record_past:
-        # After the write, the ring's filled slots are exactly the visible tokens, and their order does not matter.
-        return _prefix_attention(query, cache.local_store.write(step, states), step, dropout)
-    visible, key_index = cache.local_store.advance(step, states, cache.history.rollback)
-    return _banded_attention(query, visible, key_index, step, dropout)
-
-
-@lru_cache(maxsize=4096)
-def _head_order(local: tuple[bool, ...], device: torch.device) -> tuple[torch.Tensor, ...]:
-    """The global KV heads, the local ones, and the order that restores the source's from the two joined."""
-    with making_constants():
-        order = torch.tensor(sorted(range(len(local)), key=local.__getitem__), device=device)
-        split = local.count(False)
-        return order[:split], order[split:], order.argsort()
-
-
-def _take_heads(states: torch.Tensor, heads: torch.Tensor, kv_heads: int) -> torch.Tensor:
-    """The given KV heads of `states`, or their groups if it holds query heads."""
-    return states.unflatten(1, (kv_heads, -1)).index_select(1, heads).flatten(1, 2)
-
-
-def _by_kind(
-    query: torch.Tensor, states: States, local: tuple[bool, ...], attend: Callable[..., torch.Tensor]
-) -> torch.Tensor:
-    """`attend(query, states, is_local)` for each kind of head. Slices pick them, which need no index from the host."""
-    groups = query.chunk(len(local), dim=1)
-    outputs: dict[int, torch.Tensor] = {}
-    for is_local in (False, True):
-        if not (heads := [head for head, own in enumerate(local) if own == is_local]):
-            continue
-        own_states = [torch.stack([state[:, head] for head in heads], dim=1) for state in states]
-        output = attend(torch.cat([groups[head] for head in heads], dim=1), own_states, is_local)
-        outputs.update(zip(heads, output.chunk(len(heads), dim=1), strict=True))
-    return torch.cat([outputs[head] for head in range(len(local))], dim=1)
-
-
-def _static_attention(
-    query: torch.Tensor,
-    states: States,
-    step: StaticStep,
-    cache: StrataCacheLayer,
-    local: tuple[bool, ...],
-    dropout: float,
-) -> torch.Tensor:
-    """Read all slots under a mask. In a ring too, the filled slots are the visible tokens."""
-
-    def attend(query: torch.Tensor, states: States, is_local: bool) -> torch.Tensor:
-        store = cache.stores(is_local)[0]
-        mask = is_visible(step.index[:, :, None].to(query.device), torch.arange(store.slots, device=query.device))
-        return fused_attention(query, store.write_static(step, states), dropout, mask)
-
-    return _by_kind(query, states, local, attend)
-
-
-def _compressed_attention(
+def _group_attention(
     query: torch.Tensor,
     states: States,
     step: Step | StaticStep,
-    cache: StrataCacheLayer | None,
-    layer_idx: int,
+    group: HeadGroup,
+    cache: GroupCache | None,
     dropout: float,
 ) -> torch.Tensor:
-    dtype, coder = query.dtype, None
+    """Fused attention for one group of heads, whose `states` it adds to the cache."""
+    if isinstance(step, StaticStep):  # reads all slots under a mask
+        assert cache is not None
+        stored = cache.once(lambda: cache.stores[0].write_static(step, states))
+        mask = is_visible(step.index[:, :, None].to(query.device), _slots(stored)[0])
+        return fused_attention(query, stored, dropout, mask)
+    if cache is None:
+        visible, key_index = states, cast("torch.Tensor | None", step.index.to(query.device))
+    else:
+        visible, key_index = cache.once(lambda: _add(cache.stores[0], step, states, cache))
+    if group.window is not None and key_index is not None:
+        return _banded_attention(query, visible, key_index, step, group.window, group.sinks, dropout)
+    if step.is_first:
+        return fused_attention(query, states, dropout, causal=True)
+    return _prefix_attention(query, visible, step, dropout)
+
+
+@lru_cache(maxsize=4096)
+def _head_order(groups: tuple[HeadGroup, ...], device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Each group's KV heads, and last the order that restores the source's from all of them joined."""
+    with making_constants():
+        order = torch.tensor([head for group in groups for head in group.heads], device=device)
+        return *order.split([len(group.heads) for group in groups]), order.argsort()
+
+
+def _take_heads(states: torch.Tensor, heads: torch.Tensor | Sequence[int], kv_heads: int) -> torch.Tensor:
+    """The given KV heads of `states`, or their query heads. A list is taken by slices, which need no index tensor."""
+    states = states.unflatten(1, (kv_heads, -1))
+    if isinstance(heads, torch.Tensor):
+        return states.index_select(1, heads).flatten(1, 2)
+    return torch.cat([states[:, head] for head in heads], dim=1)
+
+
+def _by_group(
+    tensors: States,
+    step: Step | StaticStep,
+    groups: tuple[HeadGroup, ...],
+    attend: Callable[[int, States], torch.Tensor],
+) -> torch.Tensor:
+    """`attend(number, tensors)` with each group's heads of `tensors`, which are `[batch or 1, heads, ...]`."""
+    if len(groups) == 1:
+        return attend(0, tensors)
+    order: Sequence[Any]
+    joined = [head for group in groups for head in group.heads]
+    if isinstance(step, StaticStep):  # which may take no tensor from the host
+        order = [*(group.heads for group in groups), [joined.index(head) for head in range(len(joined))]]
+    else:
+        order = _head_order(groups, tensors[0].device)
+    outputs = [
+        attend(number, [_take_heads(tensor, heads, len(joined)) for tensor in tensors])
+        for number, heads in enumerate(order[:-1])
+    ]
+    return _take_heads(torch.cat(outputs, dim=1), order[-1], len(joined))
+
+
+def _scored_attention(
+    query: torch.Tensor,
+    states: States,
+    step: Step | StaticStep,
+    groups: tuple[HeadGroup, ...],
+    caches: Sequence[GroupCache | None],
+    layer_idx: int,
+    dropout: float,
+    scoring: Scoring | None,
+) -> torch.Tensor:
+    """For all that must see the scores: a low-bit cache, sparse V, a softcap and learned sinks."""
+    dtype, coder, extras = query.dtype, None, {}
     if (quantization := step.layout.quantization) is not None:
-        coder = cache.coder if cache and isinstance(step, StaticStep) else find_coder(quantization, query.device, dtype)
+        pinned = caches[0].coder if caches[0] and isinstance(step, StaticStep) else None
+        coder = pinned or find_coder(quantization, query.shape[3], query.device, dtype)
+        query, states = coder.rotate(query), coder.rotate_states(layer_idx, states)
+        if scoring is not None:
+            extras["centers"] = coder.rotate(coder.centers[None, layer_idx, : states[0].shape[1]])
+    query, (softcap, sink_logits) = at_least_float32(query), scoring or Scoring()
+    if sink_logits is not None:
+        extras["sink_logits"] = sink_logits.to(query).reshape(1, -1)
 
-    def attend(query: torch.Tensor, states: States, is_local: bool) -> torch.Tensor:
-        parts = add_states(states, step, cache, is_local, coder)
-        query = query.to(torch.promote_types(dtype, torch.float32))
-        return _attend_to_parts(query, parts, step, _query_block(query), dropout)
+    def attend(number: int, tensors: States) -> torch.Tensor:
+        cache, own = caches[number], {name: tensor[0] for name, tensor in zip(extras, tensors[3:], strict=True)}
+        add = partial(add_states, tensors[1:3], step, groups[number], cache, coder)
+        parts, own_scoring = add() if cache is None else cache.once(add), Scoring(softcap, own.get("sink_logits"))
+        return _attend_to_parts(tensors[0], parts, step, dropout, own_scoring, own.get("centers"))
 
-    local = step.layout.local[layer_idx]
-    if coder is None:
-        return _by_kind(query, states, local, attend).to(dtype)
-    output = _by_kind(coder.rotate(query), coder.rotate_states(layer_idx, states), local, attend)
-    return (output @ coder.rotation.T).to(dtype)
-
-
-def _store_prompt(states: States, step: Step, cache: StrataCacheLayer, local: tuple[bool, ...]) -> None:
-    global_heads, local_heads, _ = _head_order(local, states[0].device)
-    if len(global_heads):
-        cache.global_store.write(step, [state.index_select(1, global_heads) for state in states])
-    cache.local_store.advance(step, [state.index_select(1, local_heads) for state in states], cache.history.rollback)
+    output = _by_group([query, *states, *extras.values()], step, groups, attend)
+    return (output if coder is None else output @ coder.rotation.T).to(dtype)
 
 
 def _attend(
@@ -393,57 +406,59 @@ def _attend(
     cache: StrataCacheLayer | None,
     layer_idx: int,
     dropout: float,
+    scoring: Scoring | None,
 ) -> torch.Tensor:
-    local = step.layout.local[layer_idx]
-    if step.layout.quantization is not None or step.threshold:
-        return _compressed_attention(query, states, step, cache, layer_idx, dropout)
-    if isinstance(step, StaticStep):
-        assert cache is not None
-        return _static_attention(query, states, step, cache, local, dropout)
-    if not any(local):
-        return global_attention(query, states, step, cache, dropout)
-    if suits_flex(query, step, dropout):
-        if cache is not None:
-            _store_prompt(states, step, cache, local)
-        return flex_prefill(query, states, step, local)
-    if all(local):
-        return local_attention(query, states, step, cache, dropout)
-    global_heads, local_heads, restore = _head_order(local, query.device)
-    outputs = []
-    for attend, heads in ((global_attention, global_heads), (local_attention, local_heads)):
-        own_query, *own_states = (_take_heads(tensor, heads, len(local)) for tensor in (query, *states))
-        outputs.append(attend(own_query, own_states, step, cache, dropout))
-    return _take_heads(torch.cat(outputs, dim=1), restore, len(local))
+    groups = step.layout.groups(layer_idx) if cache is None else cache.groups
+    caches: Sequence[GroupCache | None] = [None] * len(groups) if cache is None else cache.parts
+    if step.layout.quantization is not None or step.threshold or scoring is not None:
+        return _scored_attention(query, states, step, groups, caches, layer_idx, dropout, scoring)
+    if isinstance(step, Step) and suits_flex(query, step, groups, dropout):
+        for part, heads in zip(cache.parts if cache else (), _head_order(groups, query.device), strict=False):
+            part.once(partial(_add, part.stores[0], step, [state.index_select(1, heads) for state in states], part))
+        return flex_prefill(query, states, step, groups)
+
+    def attend(number: int, tensors: States) -> torch.Tensor:
+        return _group_attention(tensors[0], tensors[1:], step, groups[number], caches[number], dropout)
+
+    return _by_group([query, *states], step, groups, attend)
 
 
-def _attend_by_sequence(tensors: States, step: Step, layer_idx: int, dropout: float) -> torch.Tensor:
+def _attend_by_sequence(tensors: States, step: Step, *settings: Any) -> torch.Tensor:
     """For packed rows of queries, keys and values. Each sequence is read as if it stood alone, with its own sinks."""
     rows = []
     for sequences, *row in zip(step.sequences, *(tensor.split(1) for tensor in tensors), strict=True):
         pieces = zip(sequences, *(tensor.split([own.width for own in sequences], dim=2) for tensor in row), strict=True)
-        outputs = [_attend(query, states, own, None, layer_idx, dropout) for own, query, *states in pieces]
-        rows.append(torch.cat(outputs, dim=2))
+        rows.append(torch.cat([_attend(query, states, own, None, *settings) for own, query, *states in pieces], dim=2))
     return torch.cat(rows)
 
 
 class HeadRouter(nn.Module):
-    """Sends each head of a layer to the attention of its mode. A module, so that an audit can hook it.
+    """Sends each group of a layer's heads to its attention. A module, so that an audit can hook it.
 
-    It takes and returns the caller's columns.
+    It takes and returns the caller's columns. In a layer that reads another's keys, `layer_idx` is that other layer.
     """
 
-    def __init__(self, layer_idx: int, dropout: float) -> None:
+    def __init__(self, layer_idx: int, dropout: float, own_idx: int | None = None) -> None:
         super().__init__()
-        self.layer_idx = layer_idx
+        self.layer_idx, self.own_idx = layer_idx, layer_idx if own_idx is None else own_idx
         self.dropout = nn.Dropout(dropout)  # never called: it holds the rate where trainers look to switch it off
 
     def forward(
-        self, query: torch.Tensor, states: States, step: Step | StaticStep, cache: StrataCacheLayer | None
+        self,
+        query: torch.Tensor,
+        states: States,
+        step: Step | StaticStep,
+        cache: StrataCacheLayer | None,
+        scoring: Scoring | None = None,
+        dropout: float | None = None,
     ) -> torch.Tensor:
-        dropout = getattr(self.dropout, "p", 0.0) if self.dropout.training else 0.0
+        """A hosted layer has its own rate of `dropout`."""
+        if dropout is None:
+            dropout = getattr(self.dropout, "p", 0.0) if self.dropout.training else 0.0
+        settings = (self.layer_idx, dropout, scoring)
         if isinstance(step, StaticStep):
-            return _attend(query, states, step, cache, self.layer_idx, dropout)
+            return _attend(query, states, step, cache, *settings)
         query, *states = (step.compact(tensor, dim=2) for tensor in (query, *states))
         if step.breaks:
-            return step.restore(_attend_by_sequence([query, *states], step, self.layer_idx, dropout), dim=2)
-        return step.restore(_attend(query, states, step, cache, self.layer_idx, dropout), dim=2)
+            return step.restore(_attend_by_sequence([query, *states], step, *settings), dim=2)
+        return step.restore(_attend(query, states, step, cache, *settings), dim=2)

@@ -1,26 +1,27 @@
 """The KV cache: two kinds of store, the cache that holds them for every layer, and its static form.
 
-A global head's store grows, and a local head's is a ring. Whatever changes a cache marks it as interrupted until it is
-done, so after Ctrl-C a cache is either right or refuses further use.
+Each group of a layer's heads has its own store, which grows if they keep everything and is otherwise a ring.
+Whatever changes a cache marks it as interrupted until it is done, so after Ctrl-C a cache is either right or refuses
+further use.
 """
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import product, repeat
-from typing import Any, NamedTuple, NoReturn, cast
+from itertools import repeat
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch.nn import functional as F
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from .cache_file_strata import Author, Tensors, read_cache, write_cache
-from .configuration_strata import HeadLayout, StrataConfig
+from .configuration_strata import HeadGroup, HeadLayout, StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import GraphMemory, Memories, TokenVectors
 from .graph_strata import PredicateGraph
 from .quantization_strata import Coder, find_coder, row_bytes
+from .saving_strata import Author, Tensors, read_cache, write_cache
 from .step_strata import StaticStep, Step, per_row
 
 GROWTH_BLOCK = 256
@@ -230,6 +231,7 @@ class RingStore(Store):
 PROMPT_ROLLBACK = 32
 
 
+_Visible = TypeVar("_Visible")
 UNKNOWN_TOKEN = -1  # in a history, for a column that came as an embedding
 
 
@@ -249,51 +251,61 @@ class History:
         return torch.ones(len(self.counts), self.seen, dtype=torch.bool) if self.real is None else self.real
 
 
-def _make_stores(layout: HeadLayout, is_local: bool, context: int, reserved: int) -> list[Store]:
-    exact, quantized = layout.exact_window(is_local), layout.quantized_window(is_local)
-    stores = [Store(context, reserved) if exact is None else RingStore(context, exact, layout.sinks)]
-    if quantized != 0:
-        context, reserved = max(context - layout.lag, 1), reserved and max(reserved - layout.lag, 1)
-        stores.append(Store(context, reserved) if quantized is None else RingStore(context, quantized, 0))
-    return stores
-
-
-def store_forms(layout: HeadLayout, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
-    """For the exact and any quantized store: how many of `tokens` reach it, and the forms of its keys and values."""
+def store_forms(layout: HeadLayout, group: HeadGroup, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
+    """For a group's exact and any quantized store: how many of `tokens` reach it, and its keys' and values' forms."""
     tiers = [(tokens, [exact, exact])]
-    if (quantization := layout.quantization) is not None:
+    if (quantization := layout.quantization) is not None and group.quantized_window != 0:
         sizes = [row_bytes(exact.size, bits) for bits in (quantization.key_bits, quantization.value_bits)]
-        tiers.append((max(tokens - layout.lag, 0), [exact._replace(size=size, dtype=torch.uint8) for size in sizes]))
+        tiers.append((max(tokens - group.lag, 0), [exact._replace(size=size, dtype=torch.uint8) for size in sizes]))
     return tiers
 
 
-class StrataCacheLayer(CacheLayerMixin):
-    """One layer's global and local heads, stored apart. A store with no heads stays empty.
+class GroupCache:
+    """One group of a layer's heads.
 
-    In a low-bit cache, either kind keeps its exact tokens in a ring. A token that leaves it goes to a second store,
-    quantized, so none is held twice.
+    In a low-bit cache it keeps its exact tokens in a ring. A token that leaves that goes to a second store, quantized,
+    so none is held twice.
     """
+
+    def __init__(self, group: HeadGroup, history: History, context: int, reserved: int, is_shared: bool) -> None:
+        exact, quantized = group.exact_window, group.quantized_window
+        self.group, self.history, self.is_shared = group, history, is_shared
+        self.stores = [Store(context, reserved) if exact is None else RingStore(context, exact, group.sinks)]
+        if quantized != 0:
+            context, reserved = max(context - group.lag, 1), reserved and max(reserved - group.lag, 1)
+            self.stores.append(Store(context, reserved) if quantized is None else RingStore(context, quantized, 0))
+        self.coder: Coder | None = None  # for static steps, which cannot look one up
+        self.visible: Any = None  # during a step, what its queries can see, if later layers read these keys too
+
+    @property
+    def ring(self) -> RingStore:
+        """The exact store of a group with an exact window."""
+        return cast(RingStore, self.stores[0])
+
+    def once(self, write: Callable[[], _Visible]) -> _Visible:
+        """`write()`, which stores the step and returns what it can see. A layer that shares these keys only reads."""
+        if not self.is_shared:
+            return write()
+        if self.visible is None:
+            self.visible = write()
+        return self.visible
+
+    def tier_counts(self, counts: Sequence[int]) -> list[Sequence[int]]:
+        """For rows of so many tokens, how many have reached each store."""
+        return [counts, self.group.quantized_counts(counts)][: len(self.stores)]
+
+
+class StrataCacheLayer(CacheLayerMixin):
+    """One layer's groups of heads, stored apart. A layer with no keys of its own has none."""
 
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, history: History, layout: HeadLayout, context: int, reserved: int) -> None:
+    def __init__(self, history: History, parts: list[GroupCache]) -> None:
         # Not the base class's constructor, which only sets the three fields that are properties here.
-        self.history = history
-        self._stores = [_make_stores(layout, is_local, context, reserved) for is_local in (False, True)]
-        self.coder: Coder | None = None  # for static steps, which cannot look one up
-
-    def stores(self, is_local: bool) -> list[Store]:
-        """The exact store of one kind of head, and then any quantized one."""
-        return self._stores[is_local]
-
-    @property
-    def global_store(self) -> Store:
-        return self._stores[False][0]
-
-    @property
-    def local_store(self) -> RingStore:
-        return cast(RingStore, self._stores[True][0])
+        self.history, self.parts = history, parts
+        self.groups = tuple(part.group for part in parts)
+        self.stores = [part.stores for part in parts]
 
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]
@@ -351,7 +363,9 @@ class StrataCache(Cache):
             raise StrataError(f"max_cache_len must be at least 1; got {max_cache_len}.")
         super().__init__(layers=[])
         self.layout = config.layout
-        self._context = config.max_position_embeddings
+        self._context, self._intact = config.max_position_embeddings, self.layout.intact_tokens
+        self._shared = {layer.shares for layer in config.attention_layers} - {None}
+        self._is_recurrent = config.has_recurrent_layers
         self._reserved = max_cache_len or 0
         self._history, self.author = History(), Author()
         self.reset()
@@ -364,8 +378,14 @@ class StrataCache(Cache):
 
     def _clear(self) -> None:
         self.graphs: Memories = ()
+        self.recurrent: Any = None  # transformers' own cache for a hosted backbone's recurrent layers
+        history, sizes = self._history, (self._context, self._reserved)
         self.layers = [
-            StrataCacheLayer(self._history, self.layout, self._context, self._reserved) for _ in self.layout.local
+            StrataCacheLayer(
+                history,
+                [GroupCache(group, history, *sizes, index in self._shared) for group in self.layout.groups(index)],
+            )
+            for index in range(len(self.layout.local))
         ]
 
     @property
@@ -373,7 +393,16 @@ class StrataCache(Cache):
         return self._history
 
     def _stores(self) -> list[Store]:
-        return [store for layer in self.layers for is_local in (False, True) for store in layer.stores(is_local)]
+        return [store for layer in self.layers for part in layer.parts for store in part.stores]
+
+    def _end_sharing(self) -> None:
+        for index in self._shared:
+            for part in self.layers[cast(int, index)].parts:
+                part.visible = None
+
+    def _refuse_if_recurrent(self, action: str) -> None:
+        if self._is_recurrent:
+            raise StrataError(f"{action} is not supported with recurrent layers. Keep a `copy.deepcopy` of the cache.")
 
     @property
     def nbytes(self) -> int:
@@ -470,6 +499,7 @@ class StrataCache(Cache):
         """Count a step that every layer has stored, and keep the rows' graphs as it left them."""
         history = self.history
         history.counts = step.ends
+        self._end_sharing()
         if step.real is not None or history.real is not None:
             real = torch.ones(len(step.ends), step.width, dtype=torch.bool) if step.real is None else step.real
             history.real = torch.cat([history.mask(), real], dim=1)
@@ -480,7 +510,7 @@ class StrataCache(Cache):
 
     def _keep(self, graphs: Memories) -> None:
         """A row that can return to before its first eviction can take back any number of tokens."""
-        intact, rollback = self.layout.intact_tokens, self.history.rollback
+        intact, rollback = self._intact, self.history.rollback
         self.graphs = tuple(
             row and row.at(count, rollback if intact and count - rollback > intact else count)
             for row, count in zip(graphs, self.history.counts, strict=False)
@@ -509,6 +539,8 @@ class StrataCache(Cache):
             self.reset()
             self.record_past = recording
             return
+        if removed:
+            self._refuse_if_recurrent("Taking tokens back")
         real = history.mask()[:, : history.seen - removed]
         kept = tuple(real.sum(1).tolist())
         if removed > history.rollback and self._needs_evicted(kept):
@@ -517,20 +549,16 @@ class StrataCache(Cache):
                 f"window, and can restore {history.rollback}. Call `activate_past_recording` before the tokens that "
                 "may be taken back, or keep a `copy.deepcopy` of the cache."
             )
-        moves = [
-            (history.counts, kept),
-            (self.layout.quantized_counts(history.counts), self.layout.quantized_counts(kept)),
-        ]
         with self._changing():
-            for layer, is_local in product(self.layers, (False, True)):
-                for store, move in zip(layer.stores(is_local), moves, strict=False):
+            for part in (part for layer in self.layers for part in layer.parts):
+                for store, *move in zip(part.stores, *map(part.tier_counts, (history.counts, kept)), strict=True):
                     store.rewind(*move)
             history.seen, history.counts, history.rollback = history.seen - removed, kept, 0
             history.real, history.tokens = None if real.all() else real.clone(), history.tokens[:, : history.seen]
             self._keep(self.graphs)
 
     def _needs_evicted(self, kept: tuple[int, ...]) -> bool:
-        intact = self.layout.intact_tokens
+        intact = self._intact
         return any(intact and old > max(new, intact) for old, new in zip(self.history.counts, kept, strict=True))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
@@ -542,6 +570,8 @@ class StrataCache(Cache):
         with self._changing() as history:
             for store in self._stores():
                 store.select_rows(rows)
+            if self.recurrent is not None:
+                self.recurrent.reorder_cache(rows)
             history.counts = tuple(history.counts[row] for row in rows.tolist())
             history.real, history.tokens = None if history.real is None else history.real[rows], history.tokens[rows]
             self.graphs = tuple(self.graphs[row] for row in rows.tolist()) if self.graphs else ()
@@ -561,11 +591,11 @@ class StrataCache(Cache):
         self._check_whole()
         if not history.seen:
             raise StrataError("This cache is empty, so there is nothing to save. Pass it to the model first.")
+        self._refuse_if_recurrent("Saving a cache")
         tensors = {"tokens": history.tokens, "real": history.mask()}
-        filled = (max(history.counts), max(self.layout.quantized_counts(history.counts)))
-        for name, tier, store in self._named_stores():
-            for part, state in zip(("keys", "values"), store.states if filled[tier] else (), strict=False):
-                tensors[f"{name}.{part}"] = state[:, :, : filled[tier]]
+        for name, store, filled in self._named_stores():
+            for part, state in zip(("keys", "values"), store.states if filled else (), strict=False):
+                tensors[f"{name}.{part}"] = state[:, :, :filled]
         graphs = [memory and _describe(memory, f"graphs.{row}", tensors) for row, memory in enumerate(self.graphs)]
         write_cache(path, self.author, self.layout, {"graphs": graphs}, tensors)
 
@@ -575,7 +605,7 @@ class StrataCache(Cache):
         real = tensors["real"].cpu()
         self.note_author(decoder)
         with self._changing() as history:
-            for name, _, store in self._named_stores():
+            for name, store, _ in self._named_stores():
                 store.states = [tensors[key] for part in ("keys", "values") if (key := f"{name}.{part}") in tensors]
             history.seen, history.counts = real.shape[1], tuple(real.sum(1).tolist())
             history.real, history.tokens = None if real.all() else real, tensors["tokens"]
@@ -583,11 +613,25 @@ class StrataCache(Cache):
                 graph and _recall(graph, f"graphs.{row}", tensors) for row, graph in enumerate(fields["graphs"])
             )
 
-    def _named_stores(self) -> Iterator[tuple[str, int, Store]]:
-        """Each store's name in a file, and whether it is the exact (0) or the quantized one (1)."""
-        for (index, layer), is_local in product(enumerate(self.layers), (False, True)):
-            for tier, store in enumerate(layer.stores(is_local)):
-                yield f"layers.{index}.{('global', 'local')[is_local]}.{('exact', 'quantized')[tier]}", tier, store
+    def _named_stores(self) -> Iterator[tuple[str, Store, int]]:
+        """Each store, with its name in a file and the most tokens that have reached it."""
+        for index, layer in enumerate(self.layers):
+            for number, part in enumerate(layer.parts):
+                tiers = zip(("exact", "quantized"), part.stores, part.tier_counts(self._history.counts), strict=False)
+                for tier, store, counts in tiers:
+                    yield f"layers.{index}.groups.{number}.{tier}", store, max(counts, default=0)
+
+
+def planned_bytes(config: StrataConfig, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
+    """For one row of `tokens`: the bytes that its keys and values need, and those that a cache allocates for them."""
+    cache, needed = StrataCache(config), 0
+    for layer, shape in zip(cache.layers, config.attention_layers, strict=True):
+        for part in layer.parts:
+            exact = Form(1, len(part.group.heads), shape.head_dim, dtype, torch.device("meta"))  # takes no memory
+            tiers = store_forms(cache.layout, part.group, tokens, exact)
+            for store, (count, forms) in zip(part.stores, tiers, strict=True):
+                needed += sum(state[:, :, :count].nbytes for state in store.reserve(count, forms))
+    return needed, cache.nbytes
 
 
 def _describe(memory: GraphMemory, name: str, tensors: Tensors) -> dict[str, Any]:
@@ -645,6 +689,8 @@ class StaticStrataCache(StrataCache):
     def __init__(self, config: StrataConfig, max_cache_len: int | None) -> None:
         if max_cache_len is None:
             raise StrataError("A static cache needs max_cache_len: the prompt's length plus the tokens to generate.")
+        if config.has_recurrent_layers or config.rope_switch:
+            raise StrataError("A static cache is not supported with recurrent layers or LongRoPE. Use a growing one.")
         super().__init__(config, max_cache_len)
 
     def _clear(self) -> None:
@@ -704,6 +750,7 @@ class StaticStrataCache(StrataCache):
         held.copy_(torch.where(is_next, tokens.to(held.device), held))
         counts += step.real
         seen += seen < self._reserved
+        self._end_sharing()
         self._history.interrupted = False
 
     def begin(self, step: Step, drafts: int | None = None) -> None:
@@ -744,9 +791,9 @@ class StaticStrataCache(StrataCache):
         for store, homes in zip(self._stores(), self._homes, strict=True):
             homes[:] = map(_pinned, store.states, homes or repeat(None))
             store.states = list(homes)
-        for layer in self.layers:
-            like = (layer.global_store.states or layer.local_store.states)[0]
-            layer.coder = self.layout.quantization and find_coder(self.layout.quantization, like.device, like.dtype)
+        for part in (part for layer in self.layers for part in layer.parts):
+            like, quantization = part.stores[0].states[0], self.layout.quantization
+            part.coder = quantization and find_coder(quantization, like.shape[3], like.device, like.dtype)
         history, device = self._history, next(homes[0].device for homes in self._homes if homes)
         columns = [F.pad(held, (0, self._reserved - history.seen)) for held in (history.mask(), history.tokens)]
         values = (torch.tensor([history.seen]), torch.tensor(history.counts)[:, None], *columns)

@@ -40,7 +40,48 @@ class Quantization(NamedTuple):
     value_bits: int
     exact_window: int
     centers: str | None
-    shape: tuple[int, int, int]  # layers, KV heads, head_dim
+    shape: tuple[int, int, int]  # layers, and the most KV heads and channels of any
+
+
+class AttentionLayer(NamedTuple):
+    """A layer as the source has it. One that is only recurrent, or that reads another's keys, has no KV heads."""
+
+    kv_heads: int = 0
+    heads: int = 0
+    head_dim: int = 0
+    window: int | None = None  # if it slides in the source
+    shares: int | None = None  # the layer whose keys it reads
+    is_recurrent: bool = False  # whether it keeps a recurrent or a convolution's state
+
+
+class HeadGroup(NamedTuple):
+    """The KV heads of a layer that keep the same tokens, and so share their stores."""
+
+    heads: tuple[int, ...]
+    window: int | None  # None keeps every token
+    sinks: int
+    exact: int | None = None  # in a low-bit cache, the latest tokens that are not quantized
+
+    @property
+    def exact_window(self) -> int | None:
+        """The latest tokens that it reads exact, beside the sinks. None is all of them."""
+        return min(filter(None, (self.window, self.exact)), default=None)
+
+    @property
+    def quantized_window(self) -> int | None:
+        """The tokens before those, which it reads quantized. None is all of them."""
+        if self.exact is None:
+            return 0
+        return None if self.window is None else max(self.window - self.exact, 0)
+
+    @property
+    def lag(self) -> int:
+        """How many of a row's tokens are not quantized, once any is: the sinks and the exact window."""
+        return 0 if self.exact is None else self.sinks + self.exact
+
+    def quantized_counts(self, counts: Sequence[int]) -> tuple[int, ...]:
+        """For rows of so many tokens, how many have left the exact window."""
+        return tuple(max(count - self.lag, 0) for count in counts)
 
 
 class HeadLayout(NamedTuple):
@@ -50,44 +91,46 @@ class HeadLayout(NamedTuple):
     window: int
     sinks: int
     quantization: Quantization | None = None
+    windows: tuple[tuple[int | None, ...], ...] = ()  # [layer][kv_head], if any local head has one of its own
+    slides: tuple[int | None, ...] = ()  # the source's window for each layer, if any has one
+
+    def groups(self, layer: int) -> tuple[HeadGroup, ...]:
+        """The heads that keep everything first, then by rising window."""
+        local, exact = self.local[layer], self.quantization and self.quantization.exact_window
+        if local and self.slides and self.slides[layer]:
+            return (HeadGroup(tuple(range(len(local))), self.slides[layer], 0, exact),)
+        heads: dict[int, list[int]] = {}
+        for head, is_local in enumerate(local):
+            own = self.windows[layer][head] if self.windows else None
+            heads.setdefault((own or self.window) if is_local else 0, []).append(head)
+        return tuple(HeadGroup(tuple(heads[window]), window or None, self.sinks, exact) for window in sorted(heads))
 
     @property
     def has_local_heads(self) -> bool:
         return any(map(any, self.local))
 
     @property
+    def local_windows(self) -> list[int]:
+        """The windows of the local heads, each once and rising. With no such head, the plan's default."""
+        rows = zip(self.local, self.windows, strict=False)
+        used = {own or self.window for row in rows for is_local, own in zip(*row, strict=True) if is_local}
+        return sorted(used) or [self.window]
+
+    @property
     def local_slots(self) -> int:
-        return self.window + self.sinks
+        """The most tokens that a row can have before a local head drops one."""
+        return self.local_windows[0] + self.sinks
 
     @property
     def lag(self) -> int:
-        """How many of a row's tokens are not quantized, once any is: the sinks and the exact window."""
+        """As a group's, for those with sinks."""
         return self.sinks + self.quantization.exact_window if self.quantization else 0
 
     @property
     def intact_tokens(self) -> int | None:
-        """The most tokens that a row can have before a head drops or quantizes one. None if no head ever does."""
-        window = self.exact_window(self.has_local_heads)
-        return window and window + self.sinks
-
-    def exact_window(self, is_local: bool) -> int | None:
-        """The latest tokens that a head reads exact, beside the sinks. None is all of them."""
-        if self.quantization is None:
-            return self.window if is_local else None
-        return min(self.window, self.quantization.exact_window) if is_local else self.quantization.exact_window
-
-    def quantized_window(self, is_local: bool) -> int | None:
-        """The tokens before those, which it reads quantized. None is all of them."""
-        if self.quantization is None:
-            return 0
-        return max(self.window - self.quantization.exact_window, 0) if is_local else None
-
-    def quantized_counts(self, counts: Sequence[int]) -> tuple[int, ...]:
-        """For rows of so many tokens, how many have left the exact window."""
-        return tuple(max(count - self.lag, 0) for count in counts)
-
-    def quantizes(self, is_local: bool) -> bool:
-        return self.quantized_window(is_local) != 0
+        """The most tokens that a row can have before any head drops or quantizes one. None if no head ever does."""
+        groups = [group for layer in range(len(self.local)) for group in self.groups(layer)]
+        return min((group.exact_window + group.sinks for group in groups if group.exact_window), default=None)
 
 
 def check_window(window: Any, sinks: Any) -> None:
@@ -100,21 +143,37 @@ def check_window(window: Any, sinks: Any) -> None:
         raise StrataError(f"sink_tokens must be a whole number of at least 0; got {sinks!r}.")
 
 
-def check_head_modes(head_modes: Any, layers: int, kv_heads: int) -> None:
-    """Refuse anything but a `layers` by `kv_heads` matrix of modes."""
-    if not isinstance(head_modes, list | tuple) or not all(isinstance(row, list | tuple) for row in head_modes):
-        raise StrataError("head_modes must hold one list per layer, with one mode per KV head.")
-    if len(head_modes) != layers:
+def _check_shape(name: str, entry: str, rows: Any, kv_heads: Sequence[int]) -> None:
+    if not isinstance(rows, list | tuple) or not all(isinstance(row, list | tuple) for row in rows):
+        raise StrataError(f"{name} must hold one list per layer, with one {entry} per KV head.")
+    if len(rows) != len(kv_heads):
         raise StrataError(
-            f"head_modes lists {len(head_modes)} layers, but this model has {layers}. "
-            "Was the plan made for another model?"
+            f"{name} lists {len(rows)} layers, but this model has {len(kv_heads)}. Was the plan made for another model?"
         )
-    for layer_idx, row in enumerate(head_modes):
-        if len(row) != kv_heads:
+    for layer_idx, (row, count) in enumerate(zip(rows, kv_heads, strict=True)):
+        if len(row) != count:
             raise StrataError(
-                f"head_modes: layer {layer_idx} lists {len(row)} heads, but this model has {kv_heads} KV heads. "
+                f"{name}: layer {layer_idx} lists {len(row)} heads, but this model has {count} KV heads. "
                 "Was the plan made for another model?"
             )
+
+
+def check_head_windows(head_windows: Any, kv_heads: Sequence[int]) -> None:
+    """Refuse anything but a window or None for each of the layers' `kv_heads`."""
+    _check_shape("head_windows", "window", head_windows, kv_heads)
+    for layer_idx, row in enumerate(head_windows):
+        for head, window in enumerate(row):
+            if window is not None and (type(window) is not int or window < 1):
+                raise StrataError(
+                    f"head_windows: layer {layer_idx}, head {head} has {window!r:.40}. A window is a whole number of "
+                    "at least 1, or null for local_window."
+                )
+
+
+def check_head_modes(head_modes: Any, layers: int, kv_heads: int | Sequence[int]) -> None:
+    """Refuse anything but a mode for each KV head. `kv_heads` counts those of every layer, or of each."""
+    _check_shape("head_modes", "mode", head_modes, [kv_heads] * layers if isinstance(kv_heads, int) else kv_heads)
+    for layer_idx, row in enumerate(head_modes):
         for head, mode in enumerate(row):
             if mode not in MODES:
                 raise StrataError(
@@ -204,7 +263,8 @@ def read_centers(text: Any, shape: tuple[int, int, int]) -> torch.Tensor:
     return centers.view(shape)
 
 
-STRATA_FORMAT = 1
+STRATA_FORMAT = 2  # the newest. A config that has none of _FORMAT_2_FIELDS is still written as 1
+_FORMAT_2_FIELDS = ("head_windows", "backbone_config", "backbone_layers")
 MAX_PROGRAM_STEPS = 2
 QUESTION_TOKENS = 32  # the latest tokens of its own scope that a reader's gate sees, itself included
 
@@ -216,6 +276,11 @@ _AUTO_MAP = {
     "AutoModel": "modeling_strata.StrataModel",
     "AutoModelForCausalLM": "modeling_strata.StrataForCausalLM",
 }
+# A hosted backbone has its own config for these, so they are not written.
+_DECODER_FIELDS = (
+    *("intermediate_size", "rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qk_norm"),
+    *("qkv_bias", "output_bias", "mlp_bias", "attention_dropout", "embedding_dropout", "residual_dropout"),
+)
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -243,11 +308,11 @@ def max_context(config: PreTrainedConfig) -> int:
     return max(length, int((rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)))
 
 
-def _introduce_to_peft() -> None:
-    """PEFT knows an adapter's default targets by model type. Our modules have Llama's names, so they get its."""
+def _introduce_to_peft(family: str) -> None:
+    """PEFT knows an adapter's default targets by model type. Ours are those of the family whose names we have."""
     for name, table in getattr(sys.modules.get("peft.utils.constants"), "__dict__", {}).items():
         if name.startswith("TRANSFORMERS_MODELS_TO_") and "llama" in table:
-            table.setdefault("strata", table["llama"])
+            table["strata"] = table.get(family, table["llama"])
 
 
 def _check_format(version: Any) -> None:
@@ -268,6 +333,7 @@ class StrataConfig(PreTrainedConfig):
     Args:
         head_modes: One list per layer, one mode per KV head. Omitted means all global.
         local_window: Tokens that a local head sees, the current one included.
+        head_windows: Shaped like `head_modes`: a local head's own window, or None for `local_window`.
         sink_tokens: First real tokens of each row that a local head also keeps.
         key_bits, value_bits: 3, 4 or 8, for a low-bit cache. With only one given, keys get 8 and values the keys'.
         exact_window: The latest tokens that a low-bit cache keeps exact, beside the sinks. By default 128, or
@@ -279,6 +345,9 @@ class StrataConfig(PreTrainedConfig):
         graph_state_size: The width of a node's state.
         graph_gate_size: The inner width of the gate that weighs the graph heads.
         strata_format: Version of the checkpoint format.
+        backbone_config: For a hosted backbone, the source's config whole. The sizes below then only repeat it, and
+            "learned" positions mean that there are no more than `max_position_embeddings`.
+        backbone_layers: And the fields of an `AttentionLayer` for each of its layers, as `host` found them.
         position_embedding: "learned" or "rotary". The latter is set by `rope_parameters`.
         norm_type: "rms" or "layer".
         gated_mlp: Whether the feed-forward block is gated, as in SwiGLU.
@@ -300,7 +369,10 @@ class StrataConfig(PreTrainedConfig):
     graph_programs: list | None = None
     graph_state_size: int = 256
     graph_gate_size: int = 128
-    strata_format: int = STRATA_FORMAT
+    strata_format: int = 1
+    head_windows: list | tuple | None = None
+    backbone_config: dict | None = None
+    backbone_layers: list | None = None
 
     vocab_size: int = 48000
     hidden_size: int = 1024
@@ -347,12 +419,16 @@ class StrataConfig(PreTrainedConfig):
         return super().from_dict(config_dict, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        _introduce_to_peft()  # PEFT asks for this just before it looks the model type up, whenever it was imported
-        return super().to_dict()
+        # PEFT asks for this just before it looks the model type up, whenever it was imported.
+        _introduce_to_peft((self.backbone_config or {}).get("model_type", "llama"))
+        unused = [name for name in _FORMAT_2_FIELDS if getattr(self, name) is None]
+        fields = super().to_dict() | {"strata_format": 1 if len(unused) == len(_FORMAT_2_FIELDS) else 2}
+        unused += _DECODER_FIELDS if self.is_hosted else ()
+        return {name: value for name, value in fields.items() if name not in unused}
 
     def validate_rope(self) -> None:
         # transformers fills in `rope_parameters` for learned positions too, and would refuse an odd head size.
-        if self.position_embedding == "rotary":
+        if self.position_embedding == "rotary" and not self.is_hosted:
             super().validate_rope()
 
     @property
@@ -371,12 +447,37 @@ class StrataConfig(PreTrainedConfig):
 
     @property
     def kv_heads(self) -> int:
-        """KV heads in one layer."""
+        """KV heads in one layer: the most, where layers differ."""
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.backbone_config is not None
+
+    @property
+    def attention_layers(self) -> tuple[AttentionLayer, ...]:
+        if self.backbone_layers is None:
+            return (AttentionLayer(self.kv_heads, self.num_attention_heads, self.head_size),) * self.num_hidden_layers
+        return tuple(AttentionLayer(**layer) for layer in self.backbone_layers)
+
+    @property
+    def has_recurrent_layers(self) -> bool:
+        return any(layer.get("is_recurrent") for layer in self.backbone_layers or ())
+
+    @property
+    def localizable(self) -> tuple[tuple[bool, ...], ...]:
+        """For each KV head, whether a plan may make it local. One that slides in the source stays as it is."""
+        return tuple((layer.window is None,) * layer.kv_heads for layer in self.attention_layers)
+
+    @property
+    def rope_switch(self) -> int | None:
+        """The length beyond which LongRoPE takes other frequencies, which outdates the keys in a cache."""
+        rope = (self.backbone_config or {}).get("rope_parameters") or {}
+        return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
     @property
     def max_context(self) -> int:
@@ -392,7 +493,19 @@ class StrataConfig(PreTrainedConfig):
         quantization = None
         if key_bits and value_bits and exact_window:
             quantization = Quantization(key_bits, value_bits, exact_window, self.key_centers, self.centers_shape)
-        return HeadLayout(local, self.local_window, self.sink_tokens, quantization)
+        slides = tuple(layer.get("window") for layer in self.backbone_layers or ())
+        windows, slides = self._own_windows(local), slides if any(slides) else ()
+        return HeadLayout(local, self.local_window, self.sink_tokens, quantization, windows, slides)
+
+    def _own_windows(self, local: Sequence[Sequence[bool]]) -> tuple[tuple[int | None, ...], ...]:
+        """Only those that change something, so that equal plans have equal layouts."""
+        if (given := self.resolve_windows(self.head_windows)) is None:
+            return ()
+        windows = tuple(
+            tuple(own if is_local and own != self.local_window else None for is_local, own in zip(*row, strict=True))
+            for row in zip(local, given, strict=True)
+        )
+        return windows if any(map(any, windows)) else ()
 
     @property
     def compression(self) -> Compression:
@@ -419,10 +532,24 @@ class StrataConfig(PreTrainedConfig):
 
     def resolve_modes(self, head_modes: Any) -> list[list[str]]:
         """A checked copy of `head_modes`, with None spelled out as all global."""
+        layers = self.attention_layers
         if head_modes is None:
-            return [[GLOBAL] * self.kv_heads for _ in range(self.num_hidden_layers)]
-        check_head_modes(head_modes, self.num_hidden_layers, self.kv_heads)
+            return [[GLOBAL] * layer.kv_heads for layer in layers]
+        check_head_modes(head_modes, len(layers), [layer.kv_heads for layer in layers])
+        for index, layer in enumerate(layers if self.is_hosted else ()):
+            if layer.window is not None and set(head_modes[index]) - {GLOBAL}:
+                raise StrataError(
+                    f"head_modes: layer {index} slides in the source, over {layer.window} tokens, so its heads keep "
+                    f"no more than that already. Leave them {GLOBAL}."
+                )
         return [list(row) for row in head_modes]
+
+    def resolve_windows(self, head_windows: Any) -> list[list[int | None]] | None:
+        """A checked copy of `head_windows`."""
+        if head_windows is None:
+            return None
+        check_head_windows(head_windows, [layer.kv_heads for layer in self.attention_layers])
+        return [list(row) for row in head_windows]
 
     def check(self) -> None:
         """Refuse a config that no model can be built from. Overrides in `from_pretrained` bypass the constructor."""
@@ -430,7 +557,8 @@ class StrataConfig(PreTrainedConfig):
         for name in _SIZES:
             if (size := getattr(self, name)) is not None and size < 1:
                 raise StrataError(f"{name} must be at least 1; got {size}.")
-        if self.num_attention_heads % self.kv_heads:
+        self._check_backbone()
+        if self.num_attention_heads % self.kv_heads and not self.is_hosted:
             raise StrataError(
                 f"num_attention_heads ({self.num_attention_heads}) must be a multiple of "
                 f"num_key_value_heads ({self.kv_heads})."
@@ -439,10 +567,13 @@ class StrataConfig(PreTrainedConfig):
         self._check_choice("norm_type", self.norm_type, ("rms", "layer"))
         # Activations with weights of their own have no place in the checkpoint format.
         self._check_choice("hidden_act", self.hidden_act, tuple(sorted(set(ACT2FN) - {"prelu", "xielu"})))
-        if self.position_embedding == "rotary":
+        if self.position_embedding == "rotary" and not self.is_hosted:
             self._check_rope()
         check_window(self.local_window, self.sink_tokens)
-        self.head_modes = self.resolve_modes(self.head_modes)
+        self.head_modes, self.head_windows = (
+            self.resolve_modes(self.head_modes),
+            self.resolve_windows(self.head_windows),
+        )
         self.compression.check()
         if self.key_centers is not None:
             read_centers(self.key_centers, self.centers_shape)
@@ -454,6 +585,17 @@ class StrataConfig(PreTrainedConfig):
     def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         if value not in choices:
             raise StrataError(f"{name} {value!r} is not supported. Supported: {', '.join(choices)}.")
+
+    def _check_backbone(self) -> None:
+        layers, known = self.backbone_layers or (), set(AttentionLayer._fields)
+        is_described = len(layers) == self.num_hidden_layers and all(
+            isinstance(layer, dict) and known.issuperset(layer) for layer in layers
+        )
+        if (self.is_hosted or layers) and not (self.is_hosted and is_described):
+            raise StrataError(
+                f"backbone_config goes with backbone_layers, which describes each of the {self.num_hidden_layers} "
+                "layers. `strata convert` and `StrataForCausalLM.host` write both."
+            )
 
     def _check_rope(self) -> None:
         rope = self.rope_parameters or {}

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from .cache_strata import GROWTH_BLOCK, StrataCache, check_cache
+from .cache_strata import GROWTH_BLOCK, UNKNOWN_TOKEN, StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import Memories, admit, as_rows
@@ -188,7 +188,8 @@ class StrataGenerationMixin(GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: torch.Tensor, next_sequence_length: int | None = None, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
-        cache, positions = kwargs.get(CACHE_KEY), kwargs.get("position_ids")
+        cache: Any = kwargs.get(CACHE_KEY)
+        positions = kwargs.get("position_ids")
         # The first call of assisted decoding passes the whole text, whatever a reused cache has seen of it.
         if (
             kwargs.get("is_first_iteration")
@@ -199,7 +200,20 @@ class StrataGenerationMixin(GenerationMixin):
             and positions.shape[-1] == input_ids.shape[-1]
         ):
             next_sequence_length = input_ids.shape[-1] - cache.get_seq_length()
+        if self._crosses_rope_switch(cache, input_ids):
+            # As in stock Phi-3, the whole text is read again with the new frequencies.
+            if graphs := [row and row.graph for row in cache.graphs]:
+                kwargs["graph"] = graphs
+            cache.crop(-cache.get_seq_length())
+            next_sequence_length = None
         return super().prepare_inputs_for_generation(input_ids, next_sequence_length, *args, **kwargs)
+
+    def _crosses_rope_switch(self, cache: Any, input_ids: torch.Tensor) -> bool:
+        """Whether the keys in the cache were rotated for a shorter text than these ids, which are all of it, make."""
+        if (switch := self.config.rope_switch) is None or not isinstance(cache, StrataCache) or not cache.history.seen:
+            return False
+        held, unseen = max(cache.history.counts), input_ids.shape[1] - cache.history.seen
+        return held <= switch < held + unseen and bool((cache.history.tokens != UNKNOWN_TOKEN).all())
 
     def _prefill(
         self: Any,

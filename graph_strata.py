@@ -3,11 +3,9 @@
 import json
 import operator
 import os
-import uuid
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
@@ -15,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors_strata import StrataError
+from .saving_strata import written_whole
 
 # Characters from the first up to but not including the second, as in a slice. Only a scope's may be open.
 Span = tuple[int, int | None]
@@ -87,21 +86,6 @@ GRAPH_VERSION = 1
 MAX_ITEMS = 65_536  # nodes, events and scopes, each
 MAX_EDGES = 64  # of one event
 MAX_BYTES = 256 << 20  # of the JSON form. A graph at both limits above takes less than half of that
-
-
-@contextmanager
-def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only if the block ends well."""
-    target = Path(path).expanduser().absolute()
-    partial = target.parent / f".partial-{uuid.uuid4().hex}"
-    try:
-        yield partial
-        partial.replace(target)
-    except OSError as error:
-        raise StrataError(f"{path} cannot be written: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _read_id(value: Any, what: str) -> str:

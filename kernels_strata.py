@@ -37,7 +37,7 @@ _KERNELS = "strata.kernels.interface"
 
 # The config's fields that the kernels implement, or step aside for by looking at the modules.
 IMPLEMENTED_FIELDS = frozenset({
-    "head_modes", "local_window", "sink_tokens",
+    "head_modes", "head_windows", "local_window", "sink_tokens",
     "key_bits", "value_bits", "exact_window", "key_centers", "sparse_v_threshold",
     "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim",
     "position_embedding", "rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qk_norm",
@@ -244,17 +244,16 @@ def _reserve(
 ) -> Iterator[tuple[tuple[bool, ...], list[States]]]:
     """For each layer, its modes, and its stores in the kernels' order with room for the step."""
     layout, keeps_evicted = step.layout, cache is not None and cache.record_past
-    tiers = [
-        store_forms(layout, max(step.ends), Form(len(step.ends), heads, head_dim, hidden.dtype, hidden.device))
-        for heads in range(len(layout.local[0]) + 1)
-    ]
+    tiers: dict[tuple[int, int | None], Any] = {}  # by the heads and the window, which many groups have in common
     for index, local in enumerate(layout.local):
         states: list[States] = [[], [], [], []]
-        for is_local in (False, True):
-            if cache is None or not (heads := local.count(is_local)):
-                continue
-            for tier, store in enumerate(cache.layers[index].stores(is_local)):
-                states[2 * tier + is_local] = store.reserve(*tiers[heads][tier])
+        for part in () if cache is None else cache.layers[index].parts:
+            group = part.group
+            if (key := (len(group.heads), group.window)) not in tiers:
+                exact = Form(len(step.ends), len(group.heads), head_dim, hidden.dtype, hidden.device)
+                tiers[key] = store_forms(layout, group, max(step.ends), exact)
+            for tier, store in enumerate(part.stores):
+                states[2 * tier + (group.window is not None)] = store.reserve(*tiers[key][tier])
                 if store.evicted and not keeps_evicted:
                     store.evicted = []
         yield local, states
@@ -276,7 +275,9 @@ def run_layers(
     """
     if (kernels := _kernels_for(hidden_states)) is None or len(layers) != len(step.layout.local):
         return None
-    if step.breaks or any(getattr(config, name) != default for name, default in _unknown_fields(type(config))):
+    if step.breaks or step.layout.windows:
+        return None
+    if any(getattr(config, name) != default for name, default in _unknown_fields(type(config))):
         return None
     shape, hidden, dtype = _shape(kernels, config, step), hidden_states.shape[-1], hidden_states.dtype
     if rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim:
@@ -291,7 +292,7 @@ def run_layers(
     if quantization is not None:
         if quantization.shape != (len(layers), shape.kv_heads, shape.head_dim):
             return None
-        coder = find_coder(quantization, hidden_states.device, dtype)
+        coder = find_coder(quantization, shape.head_dim, hidden_states.device, dtype)
         low_bit = kernels.LowBit(quantization.exact_window, coder.rotation, [codec.levels for codec in coder.codecs])
     described = [
         kernels.Layer(weights[index], local, stores, coder.centers[index].data_ptr() if coder else 0)
@@ -309,11 +310,10 @@ def run_layers(
         if on_input is not None:
             on_input(step.restore(run.hidden.to(dtype, copy=True)))
         run.run([layer])
-        for is_local in (False, True):
-            if cache is not None and not writes[is_local] and is_local in layer.local:
-                heads = [own == is_local for own in layer.local]
-                new = [states[:, :, heads].transpose(1, 2).to(dtype) for states in (run.keys, run.values)]
-                add_states(new, step, cache.layers[index], is_local, coder)
+        for part in () if cache is None else cache.layers[index].parts:
+            if not writes[part.group.window is not None]:
+                new = [states[:, :, part.group.heads].transpose(1, 2).to(dtype) for states in (run.keys, run.values)]
+                add_states(new, step, part.group, part, coder)
     if step.tally is not None and sparse is not None:
         step.tally.add(*run.attention.tally())
     return step.restore(run.hidden.to(dtype))

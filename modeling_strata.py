@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,13 +18,14 @@ from transformers.utils import can_return_tuple
 
 from .attention_strata import HeadRouter
 from .cache_strata import UNKNOWN_TOKEN, StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
-from .card_strata import CardMixin
 from .configuration_strata import Compression, StrataConfig, check_threshold
 from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_static_steps
 from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
+from .hosted_strata import Backbone, adopt, build_stock, describe, load_stock, peek_config
 from .kernels_strata import LayerClasses, run_layers, run_linear
+from .saving_strata import CardMixin
 from .step_strata import (
     BOUNDARY_KEYS,
     CapturedStep,
@@ -125,7 +127,7 @@ class StrataAttention(nn.Module):
             query, keys = self.q_norm(query), self.k_norm(keys)
         if rotation is not None:
             query, keys = _rotate(query, rotation), _rotate(keys, rotation)
-        output = self.router(query, [keys, values], step, layer_cache)
+        output = self.router(query, [keys, values], step, layer_cache, None)
         return self.o_proj(output.transpose(1, 2).flatten(2))
 
 
@@ -199,6 +201,49 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     _supports_sdpa = True
     _supports_flex_attn = True
 
+    @property
+    def strata_model(self) -> "StrataModel":
+        """The decoder, whichever backbone it has."""
+        raise NotImplementedError
+
+    @property
+    def stock(self) -> Any:
+        """For a hosted backbone, the stock causal LM whose modules these are. None for our own decoder."""
+        backbone = self.strata_model.backbone
+        return None if backbone is None else backbone.stock
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """A hosted backbone is loaded by its stock class, which knows its tensors' names and how to quantize them."""
+        if (found := peek_config(pretrained_model_name_or_path, kwargs)) is None:
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        stock, *loading_info = load_stock(pretrained_model_name_or_path, *found)
+        model = cls(found[0], stock).eval()
+        return (model, *loading_info) if loading_info else model
+
+    @wraps(PreTrainedModel.save_pretrained)
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        if (backbone := self.strata_model.backbone) is not None:
+            backbone.write_config(self.config)
+        super().save_pretrained(*args, **kwargs)
+
+    def train(self: _Model, mode: bool = True) -> _Model:
+        for outside in (self.strata_model, self.stock, getattr(self.stock, "base_model", None)):
+            if outside is not None:  # these hold a hosted model's modules, and are not among them
+                outside.training = mode
+        return super().train(mode)
+
+    def get_input_embeddings(self) -> Any:
+        return super().get_input_embeddings() if self.stock is None else self.stock.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        (super() if self.stock is None else self.stock).set_input_embeddings(value)
+
+    def set_head_windows(self: _Model, head_windows: Sequence[Sequence[int | None]] | None) -> _Model:
+        """Give local heads windows of their own. None gives them all `local_window`."""
+        self.config.head_windows = self.config.resolve_windows(head_windows)
+        return self
+
     def set_head_modes(self: _Model, head_modes: Sequence[Sequence[str]] | None) -> _Model:
         """Run the same weights under another plan. None makes every head global."""
         self.config.head_modes = self.config.resolve_modes(head_modes)
@@ -236,7 +281,7 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     @contextmanager
     def counting_sparse_v(self) -> Iterator[Tally]:
         """Count what sparse V leaves out in a `with` block. It waits for the device, so do not compile then."""
-        decoder: Any = self.base_model
+        decoder = self.strata_model
         before, decoder.tally = decoder.tally, Tally()
         try:
             yield decoder.tally
@@ -246,7 +291,7 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     @contextmanager
     def using_plain_torch(self: _Model) -> Iterator[_Model]:
         """Keep this model off the CPU kernels for the length of a `with` block."""
-        decoder: Any = self.base_model
+        decoder = self.strata_model
         before, decoder.uses_kernels = decoder.uses_kernels, False
         try:
             yield self
@@ -260,7 +305,7 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         """
         cache = (StaticStrataCache if static or fixed else StrataCache)(self.config, max_cache_len)
         if not torch.compiler.is_compiling():
-            cache.note_author(self.base_model)
+            cache.note_author(self.strata_model)
         return cache
 
     def load_cache(
@@ -268,7 +313,7 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     ) -> StrataCache:
         """The cache that `cache.save` wrote. It is refused unless these weights filled it, under the current plan."""
         cache = self.new_cache(max_cache_len, static=static)
-        cache.load(path, self.base_model)
+        cache.load(path, self.strata_model)
         return cache
 
     @staticmethod
@@ -278,11 +323,23 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
 
 
 class StrataModel(StrataPreTrainedModel):
-    """The decoder, up to its final hidden states."""
+    """The decoder, up to its final hidden states: our own layers, or those of a `stock` causal LM."""
 
-    def __init__(self, config: StrataConfig) -> None:
+    def __init__(self, config: StrataConfig, stock: Any = None) -> None:
         config.check()
         super().__init__(config)
+        self.uses_kernels = not config.is_hosted
+        self.tally: Tally | None = None
+        self.backbone = Backbone(stock or build_stock(config), config) if config.is_hosted else None
+        if self.backbone is None:
+            self._build_layers(config)
+            return
+        adopt(self, self.stock.base_model)
+        if "graph_adapter" not in self._modules:
+            like = self.get_input_embeddings().weight
+            self.graph_adapter = GraphAdapter(config).to(like.device, like.dtype) if config.programs else None
+
+    def _build_layers(self, config: StrataConfig) -> None:
         learned = config.position_embedding == "learned"
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.padding_idx)
         self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
@@ -292,9 +349,26 @@ class StrataModel(StrataPreTrainedModel):
         self.graph_adapter = GraphAdapter(config) if config.programs else None
         self.norm = make_norm(config, config.hidden_size)
         self.gradient_checkpointing = False
-        self.uses_kernels = True
-        self.tally: Tally | None = None
         self.post_init()
+
+    @property
+    def strata_model(self) -> "StrataModel":
+        return self
+
+    @property
+    def decoder_layers(self) -> Sequence[nn.Module]:
+        return list(self.layers if self.backbone is None else self.backbone.layers)
+
+    @property
+    def routers(self) -> Sequence[HeadRouter | None]:
+        """For each layer, None if it has no attention."""
+        if self.backbone is not None:
+            return self.backbone.routers
+        return [cast(StrataDecoderLayer, layer).self_attn.router for layer in self.layers]
+
+    def after_adapter(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """The final norm. A hosted backbone has applied its own before the graph adapter."""
+        return self.norm(hidden_states) if self.backbone is None else hidden_states
 
     @can_return_tuple
     def forward(
@@ -323,11 +397,14 @@ class StrataModel(StrataPreTrainedModel):
             raise StrataError("Pass exactly one of input_ids and inputs_embeds.")
         if cache is not None and past_key_values is not None:
             raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
-        if inputs_embeds is None:
+        if inputs_embeds is None and self.backbone is None:
             inputs_embeds = self.embed_tokens(input_ids)
+        # A hosted backbone embeds the ids itself, some in more than one table.
+        given = cast(torch.Tensor, input_ids)[..., None] if inputs_embeds is None else inputs_embeds
+        dtype = self.get_input_embeddings().weight.dtype if inputs_embeds is None else inputs_embeds.dtype
         passed = past_key_values if cache is None else cache
         cache = self._choose_cache(passed, use_cache)
-        step = self._make_step(inputs_embeds, attention_mask, position_ids, cache, graph is not None, kwargs)
+        step = self._make_step(given, dtype, attention_mask, position_ids, cache, graph is not None, kwargs)
         memories: Memories = ()
         if isinstance(step, Step):
             if step.breaks and (passed is not None or use_cache or graph is not None):
@@ -341,14 +418,13 @@ class StrataModel(StrataPreTrainedModel):
         if memories and (self.graph_adapter is None or self.graph_adapter.programs != self.config.programs):
             raise StrataError("graph_programs has changed since this model and its adapter were built. Set it back.")
 
-        hidden_states = inputs_embeds
-        positions = step.positions(position_ids, None if self.rotary else self.config.max_position_embeddings)
-        rotation = self.rotary(positions, hidden_states.dtype) if self.rotary else None
-        if self.embed_positions is not None:
-            hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
-        hidden_states = self.dropout(hidden_states)
+        is_bounded = self.config.position_embedding == "learned"
+        positions = step.positions(position_ids, self.config.max_position_embeddings if is_bounded else None)
+        if self.backbone is not None:
+            self.backbone.check(step, cache, kwargs)
         asked = _setting("output_hidden_states", output_hidden_states, self.config)
-        collected = _HiddenStates(asked, len(self.layers) + 1) if asked else None
+        collected = _HiddenStates(asked, self.config.num_hidden_layers + 1) if asked else None
+        is_tied = _setting("tie_last_hidden_states", kwargs.get("tie_last_hidden_states"), self.config) is not False
 
         if passed is not None and not torch.compiler.is_compiling():
             passed.note_author(self)
@@ -356,35 +432,42 @@ class StrataModel(StrataPreTrainedModel):
             cast(StaticStrataCache, cache).begin_static()
         elif cache is not None:
             cache.begin(step, draft_tokens)
-        hidden_states = self._run_layers(hidden_states, step, rotation, cache, collected.add if collected else None)
+        on_input = collected.add if collected else None
+        if self.backbone is None:
+            hidden_states = last = self._run_layers(cast(torch.Tensor, inputs_embeds), positions, step, cache, on_input)
+        else:
+            hidden_states, last = self.backbone.run(input_ids, inputs_embeds, positions, step, cache, on_input, is_tied)
         if self.tally is not None and isinstance(step, Step):
-            self.tally.queries += (
-                (sum(step.ends) - sum(step.starts)) * self.config.num_attention_heads * len(self.layers)
-            )
+            heads = sum(layer.heads for layer in self.config.attention_layers)
+            self.tally.queries += (sum(step.ends) - sum(step.starts)) * heads
         if memories and self.graph_adapter is not None:
-            hidden_states, memories = self.graph_adapter(hidden_states, inputs_embeds, step=step, memories=memories)
+            embeds = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
+            hidden_states, memories = self.graph_adapter(hidden_states, embeds, step=step, memories=memories)
         if cache is not None:
-            tokens = positions.new_full(inputs_embeds.shape[:2], UNKNOWN_TOKEN) if input_ids is None else input_ids
+            tokens = positions.new_full(given.shape[:2], UNKNOWN_TOKEN) if input_ids is None else input_ids
             if isinstance(step, StaticStep):
                 cast(StaticStrataCache, cache).commit_static(step, tokens)
             else:
-                cache.commit(step, tokens, inputs_embeds.dtype, memories)
+                cache.commit(step, tokens, dtype, memories)
 
-        normed = self.norm(hidden_states)
+        normed = self.after_adapter(hidden_states)
         if collected is not None:
-            is_tied = _setting("tie_last_hidden_states", kwargs.get("tie_last_hidden_states"), self.config)
-            collected.add(hidden_states if is_tied is False else normed)
+            collected.add(normed if is_tied else last)
         outputs: dict[str, Any] = {CACHE_KEY: cache, "hidden_states": tuple(collected.states) if collected else None}
         return BaseModelOutputWithPast(last_hidden_state=cast(Any, normed), **outputs)
 
     def _run_layers(
         self,
         hidden_states: torch.Tensor,
+        positions: torch.Tensor,
         step: Step | StaticStep,
-        rotation: Rotation | None,
         cache: StrataCache | None,
         on_input: Callable[[torch.Tensor], None] | None,
     ) -> torch.Tensor:
+        rotation = self.rotary(positions, hidden_states.dtype) if self.rotary else None
+        if self.embed_positions is not None:
+            hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
+        hidden_states = self.dropout(hidden_states)
         if self.uses_kernels and isinstance(step, Step) and not (step.flex and step.is_first):
             output = run_layers(self.layers, _CLASSES, self.config, hidden_states, step, rotation, cache, on_input)
             if output is not None:
@@ -397,7 +480,7 @@ class StrataModel(StrataPreTrainedModel):
         return hidden_states
 
     def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None) -> StrataCache | None:
-        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        recomputes = self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing
         if cache is None:
             wanted = (self.config.use_cache and not is_captured()) if use_cache is None else use_cache
             return self.new_cache() if wanted and not recomputes else None
@@ -409,6 +492,7 @@ class StrataModel(StrataPreTrainedModel):
     def _make_step(
         self,
         embeds: torch.Tensor,
+        dtype: torch.dtype,
         attention_mask: torch.Tensor | None,
         position_ids: torch.Tensor | None,
         cache: StrataCache | None,
@@ -423,7 +507,7 @@ class StrataModel(StrataPreTrainedModel):
         check_threshold(threshold := self.config.sparse_v_threshold)
         has_boundaries = any(keywords.get(key) is not None for key in BOUNDARY_KEYS)
         needs_host = has_graph or has_boundaries or self.tally is not None
-        if cache is not None and not needs_host and cache.takes_static_step(width, embeds.dtype):
+        if cache is not None and not needs_host and cache.takes_static_step(width, dtype):
             column = cast(StaticStrataCache, cache).next_column(batch, attention_mask)
             return StaticStep(cache.layout, *column, threshold)
 
@@ -480,11 +564,45 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
-    def __init__(self, config: StrataConfig) -> None:
+    def __init__(self, config: StrataConfig, stock: Any = None) -> None:
         super().__init__(config)
+        if config.is_hosted:
+            # Outside the tree of modules, where every tensor has the source's name.
+            vars(self)["_hosted_model"] = StrataModel(config, stock)
+            adopt(self, self.stock)
+            self._is_stateful = config.has_recurrent_layers  # so that `generate` refuses drafts
+            return
         self.model = StrataModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+
+    @classmethod
+    def host(cls, stock: PreTrainedModel, **fields: Any) -> "StrataForCausalLM":
+        """Take over a stock causal LM, whose layers then run under our attention and cache. `fields` are the plan's."""
+        return cls(StrataConfig(**describe(stock) | fields), stock).train(stock.training)
+
+    @property
+    def strata_model(self) -> StrataModel:
+        return self._hosted_model if self.config.is_hosted else self.model  # type: ignore[return-value]
+
+    def as_stock(self) -> AbstractContextManager[Any]:
+        """For the length of a `with` block, a hosted model's `stock` runs its own eager attention."""
+        if (backbone := self.strata_model.backbone) is None:
+            raise StrataError("This model has Strata's own decoder, and no stock model inside.")
+        return backbone.as_stock()
+
+    def get_output_embeddings(self) -> Any:
+        return super().get_output_embeddings() if self.stock is None else self.stock.get_output_embeddings()
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        (super() if self.stock is None else self.stock).set_output_embeddings(new_embeddings)
+
+    def logits_of(self, states: torch.Tensor) -> torch.Tensor:
+        """From final hidden states, `[..., hidden]`, with whatever cap or scale the family puts on its logits."""
+        decoder = self.strata_model
+        if decoder.backbone is not None:
+            return decoder.backbone.logits_of(states)
+        return run_linear(self.lm_head, states) if decoder.uses_kernels else self.lm_head(states)
 
     def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
         """For `generate`, which would also send prompts and drafts through the compiled call."""
@@ -512,7 +630,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
             kwargs.setdefault("draft_tokens", logits_to_keep or None)
         elif not isinstance(logits_to_keep, slice) and getattr(logits_to_keep, "ndim", None) not in (1, 2):
             raise StrataError("logits_to_keep must be a count, or a tensor of columns for all rows or for each.")
-        outputs = self.model(
+        outputs = self.strata_model(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
@@ -525,8 +643,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
             return_dict=True,
             **kwargs,
         )
-        states = _kept_columns(outputs.last_hidden_state, logits_to_keep)
-        logits = run_linear(self.lm_head, states) if self.model.uses_kernels else self.lm_head(states)
+        logits = self.logits_of(_kept_columns(outputs.last_hidden_state, logits_to_keep))
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)

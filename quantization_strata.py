@@ -118,10 +118,9 @@ class Coder:
     leaves their softmax. So exact tokens are stored in this basis too, and no key or value is ever rotated back.
     """
 
-    def __init__(self, quantization: Quantization, device: torch.device, dtype: torch.dtype) -> None:
-        head_dim = quantization.shape[2]
+    def __init__(self, quantization: Quantization, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
         self.rotation = rotation_matrix(head_dim).to(device, dtype)
-        self.centers = read_centers(quantization.centers, quantization.shape).to(device, dtype)
+        self.centers = read_centers(quantization.centers, quantization.shape)[..., :head_dim].to(device, dtype)
         self.codecs = [
             Codec(bits, head_dim, device, dtype) for bits in (quantization.key_bits, quantization.value_bits)
         ]
@@ -132,13 +131,14 @@ class Coder:
     def rotate_states(self, layer_idx: int, states: list[torch.Tensor]) -> list[torch.Tensor]:
         """Keys and values as the cache stores them exact."""
         keys, values = states
-        return [self.rotate(state).to(values.dtype) for state in (keys - self.centers[layer_idx, :, None], values)]
+        centers = self.centers[layer_idx, : keys.shape[1], None]
+        return [self.rotate(state).to(values.dtype) for state in (keys - centers, values)]
 
     def encode(self, states: list[torch.Tensor]) -> list[torch.Tensor]:
         return [codec.encode(state) for codec, state in zip(self.codecs, states, strict=True)]
 
 
 @lru_cache(maxsize=32)
-def find_coder(quantization: Quantization, device: torch.device, dtype: torch.dtype) -> Coder:
+def find_coder(quantization: Quantization, head_dim: int, device: torch.device, dtype: torch.dtype) -> Coder:
     with making_constants():
-        return Coder(quantization, device, torch.promote_types(dtype, torch.float32))
+        return Coder(quantization, head_dim, device, torch.promote_types(dtype, torch.float32))

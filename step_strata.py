@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .configuration_strata import HeadLayout
+from .configuration_strata import HeadGroup, HeadLayout
 from .errors_strata import StrataError
 
 # Cosines and sines, each [batch or 1, 1, tokens, head_dim / 2].
@@ -144,10 +144,13 @@ class Step:
     breaks: tuple[tuple[int, ...], ...] = ()  # if any row is packed: the compact columns where a new sequence begins
     _computed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    @cached_property
-    def delayed(self) -> "Step":
-        """The quantized stores' step: the tokens that leave the exact window in this one. It may be empty."""
-        starts, ends = (self.layout.quantized_counts(counts) for counts in (self.starts, self.ends))
+    def delayed(self, group: HeadGroup) -> "Step":
+        """The step of a group's quantized store: the tokens that leave the exact window in this one, if any."""
+        if (key := f"delayed by {group.lag}") not in self._computed:
+            self._computed[key] = self._between(*map(group.quantized_counts, (self.starts, self.ends)))
+        return self._computed[key]
+
+    def _between(self, starts: tuple[int, ...], ends: tuple[int, ...]) -> "Step":
         lengths = [end - start for start, end in zip(starts, ends, strict=True)]
         width = max(lengths)
         real = None if min(lengths) == width else torch.arange(width) < torch.tensor(lengths)[:, None]
@@ -319,9 +322,8 @@ class StaticStep:
     real: torch.Tensor  # [batch, 1]
     threshold: float = 0.0
 
-    @property
-    def delayed(self) -> "StaticStep":
-        lag = self.layout.lag
+    def delayed(self, group: HeadGroup) -> "StaticStep":
+        lag = group.lag
         return StaticStep(self.layout, (self.index - lag).clamp(min=0), self.real & (self.index >= lag))
 
     def positions(self, position_ids: torch.Tensor | None, limit: int | None) -> torch.Tensor:

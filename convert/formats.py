@@ -13,12 +13,12 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from strata.card_strata import MANIFEST
 from strata.convert.families import Shape
 from strata.convert.hub import Files
 from strata.convert.output import write_json
 from strata.corpus.readers import parse_json, read_text
 from strata.errors_strata import StrataError
+from strata.saving_strata import MANIFEST
 
 # In characters, after decompression. An audit holds a number for each pair of heads: this is room for about 11,000.
 MAX_PLAN_SIZE, MAX_AUDIT_SIZE, MAX_JSON_SIZE = 50_000_000, 1_000_000_000, 200_000_000

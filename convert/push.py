@@ -9,9 +9,9 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, co
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from strata.card_strata import CARD, without_claims
 from strata.convert.hub import LOG_IN, Files, using_hub
 from strata.errors_strata import StrataError
+from strata.saving_strata import CARD, without_claims
 
 PUSH_VERSION = 1
 # What an earlier checkpoint in the repository may have left, and a loader would mix up with this one.

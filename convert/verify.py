@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from strata.card_strata import CARD, MANIFEST, REPORT, without_claims
 from strata.configuration_strata import Compression, StrataConfig
 from strata.convert.families import EMBEDDING, FAMILIES, LM_HEAD, STALE_BUFFERS, Shape, convert_tensors, expected_shapes
 from strata.convert.formats import INDEX, WEIGHTS, file_sha256, read_header, read_json, read_manifest, read_tensors
@@ -20,6 +19,7 @@ from strata.convert.save import code_files
 from strata.convert.source import ADAPTER_CONFIG, Pretrained, read_source_config
 from strata.convert.weights import MERGE_FIRST
 from strata.errors_strata import StrataError
+from strata.saving_strata import CARD, MANIFEST, REPORT, without_claims
 
 VERIFICATION_VERSION = 1
 # No loader reads these, and a repository gathers them.

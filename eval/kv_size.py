@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from strata.cache_strata import Form, StrataCache, store_forms
+from strata.cache_strata import planned_bytes
 from strata.configuration_strata import StrataConfig
 from strata.convert.plan import count_modes
 from strata.eval.device import dtype_name
@@ -49,18 +49,6 @@ class KVResult:
         return (self.global_heads + local) * tokens * slot, needed
 
 
-def _allocated_bytes(config: StrataConfig, context: int, dtype: torch.dtype) -> int:
-    """Fill a real cache on the meta device, where tensors have sizes and take no memory."""
-    cache = StrataCache(config)
-    for index, local in enumerate(cache.layout.local):
-        for is_local in set(local):
-            exact = Form(1, local.count(is_local), config.head_size, dtype, torch.device("meta"))
-            tiers = store_forms(cache.layout, context, exact)
-            for store, tier in zip(cache.layers[index].stores(is_local), tiers, strict=False):
-                store.reserve(*tier)
-    return cache.nbytes
-
-
 def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
     heads = count_modes(config.resolve_modes(config.head_modes))
     compression = config.compression.resolved(config.local_window)
@@ -74,7 +62,7 @@ def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
         dtype=dtype_name(dtype),
         dense_bytes=values * dtype.itemsize,
         needed_bytes=values * dtype.itemsize,
-        allocated_bytes=_allocated_bytes(config, context, dtype),
+        allocated_bytes=planned_bytes(config, context, dtype)[1],
         graph_node_bytes=config.graph_state_size * dtype.itemsize if config.programs else 0,
         **compression._asdict(),
         packed_token_bytes=sum(row_bytes(config.head_size, bits) for bits in compression[:2] if bits),

@@ -26,7 +26,7 @@ def calibrate_centers(dense: StrataScorer, windows: Sequence[Window], runner: Ru
     def measure(tokens: torch.Tensor) -> np.ndarray:
         with model.using_head_modes(None), model.using_compression():
             model.model(tokens[None].to(model.device), cache=(cache := model.new_cache()))
-        keys = [layer.global_store.states[0][0, :, sinks : len(tokens)] for layer in cache.layers]
+        keys = [layer.stores[0][0].states[0][0, :, sinks : len(tokens)] for layer in cache.layers]
         return np.stack([at_least_float32(own).mean(1).cpu().numpy() for own in keys])
 
     def job(index: int) -> np.ndarray:

@@ -8,6 +8,8 @@ from strata.configuration_strata import read_centers, write_centers
 from strata.quantization_strata import lloyd_max_levels, rotation_matrix
 from strata.step_strata import Tally
 
+from helpers.tiny import head_windows
+
 
 def with_centers(model, seed=0):
     centers = torch.randn(model.config.centers_shape, generator=torch.Generator().manual_seed(seed))
@@ -27,10 +29,10 @@ def attention(config, layer, query, keys, values, tally):
     key_bits, value_bits, exact_window, tau = config.compression.resolved(config.local_window)
     i = torch.arange(query.shape[2])[:, None]
     j, group = i.T, query.shape[1] // keys.shape[1]
-    is_sink, outputs = j < config.sink_tokens, []
+    is_sink, outputs, windows = j < config.sink_tokens, [], head_windows(config, layer)
     for head, mode in enumerate(config.head_modes[layer]):
         own, key, value = query[0, head * group : (head + 1) * group], keys[0, head], values[0, head]
-        visible, exact, coarse = (j <= i) & ((mode == "GLOBAL") | (i - j < config.local_window) | is_sink), j <= i, key
+        visible, exact, coarse = (j <= i) & ((mode == "GLOBAL") | (i - j < windows[head]) | is_sink), j <= i, key
         if key_bits:
             center = read_centers(config.key_centers, config.centers_shape)[layer, head]
             exact, coarse = (i - j < exact_window) | is_sink, rounded(key - center, key_bits) + center

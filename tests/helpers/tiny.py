@@ -66,13 +66,32 @@ def left_pad(rows):
     return ids, torch.stack([torch.arange(width) >= width - len(row) for row in rows]).long()
 
 
-def masked_attention(query, keys, values, modes, window, sinks):
-    """Full attention under a mask, with the rule spelled out apart from the product's."""
-    group = query.shape[1] // keys.shape[1]
-    i = torch.arange(query.shape[2], device=query.device)[:, None]
+def random_windows(head_modes, seed):
+    rng = random.Random(seed)
+    return [[rng.choice([None, 1, 3, 9]) for _ in row] for row in head_modes]
+
+
+def _masks(modes, windows, sinks, tokens, device):
+    """For each KV head, `[tokens, tokens]`: the rule spelled out apart from the product's."""
+    i = torch.arange(tokens, device=device)[:, None]
     j = i.T
-    local = (j <= i) & ((i - j < window) | (j < sinks))
-    mask = torch.stack([j <= i if mode == "GLOBAL" else local for mode in modes for _ in range(group)])
+    local = [(j <= i) & ((i - j < window) | (j < sinks)) for window in windows]
+    return torch.stack([j <= i if mode == "GLOBAL" else mask for mode, mask in zip(modes, local, strict=True)])
+
+
+def head_windows(config, layer):
+    own = config.head_windows[layer] if config.head_windows else [None] * len(config.head_modes[layer])
+    return [window or config.local_window for window in own]
+
+
+def head_masks(config, layer, tokens, device=None):
+    return _masks(config.head_modes[layer], head_windows(config, layer), config.sink_tokens, tokens, device)
+
+
+def masked_attention(query, keys, values, modes, window, sinks):
+    """Full attention under a mask. `window` is one for all heads, or a list."""
+    group, windows = query.shape[1] // keys.shape[1], window if isinstance(window, list) else [window] * len(modes)
+    mask = _masks(modes, windows, sinks, query.shape[2], query.device).repeat_interleave(group, 0)
     keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
     scores = (query @ keys.mT * query.shape[-1] ** -0.5).masked_fill(~mask, -torch.inf)
     return scores.softmax(-1) @ values
@@ -85,8 +104,8 @@ def oracle_attention(model):
 
     def replace(router, args, output):
         query, (keys, values) = args[:2]
-        modes = config.head_modes[router.layer_idx]
-        return masked_attention(query, keys, values, modes, config.local_window, config.sink_tokens)
+        modes, windows = config.head_modes[router.layer_idx], head_windows(config, router.layer_idx)
+        return masked_attention(query, keys, values, modes, windows, config.sink_tokens)
 
     hooks = [layer.self_attn.router.register_forward_hook(replace) for layer in model.model.layers]
     try:

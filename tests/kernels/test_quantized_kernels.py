@@ -39,7 +39,7 @@ def test_every_code_of_8_bits_is_read_as_its_level(head_dim, packed):
     ids, cache = random_ids(1, packed + 1), model.new_cache()
     model(ids[:, :-1], cache=cache)
     for is_local in (False, True):
-        for rows in cache.layers[0].stores(is_local)[1].states:
+        for rows in cache.layers[0].stores[is_local][1].states:
             rows[..., :-2].random_(256, generator=torch.Generator().manual_seed(packed))
     with model.using_plain_torch():
         expected = model(ids[:, -1:], cache=copy.deepcopy(cache)).logits
@@ -61,13 +61,13 @@ def test_both_paths_pack_the_same_bytes_even_for_zero_and_huge_vectors(dtype, bi
     model = busy_model(dtype, local_window=80, head_dim=38, **ONE_LAYER).set_compression(*bits, 40)
     model(random_ids(2, 42), cache=(cache := model.new_cache()))
     for is_local in (False, True):
-        for states in cache.layers[0].stores(is_local)[0].states:
+        for states in cache.layers[0].stores[is_local][0].states:
             states[:, :, 5], states[:, :, 6], states[:, :, 7, 3] = 0, states[:, :, 6] * 1e-30, 1e25
     caches = [cache, copy.deepcopy(cache)]
     for model.model.uses_kernels, own in zip((True, False), caches, strict=True):
         assert chunked_logits(model, random_ids(2, 62), [1, 6], cache=own).isfinite().all()
     for is_local in (False, True):
-        ours, torchs = ([rows[:, :, :20] for rows in own.layers[0].stores(is_local)[1].states] for own in caches)
+        ours, torchs = ([rows[:, :, :20] for rows in own.layers[0].stores[is_local][1].states] for own in caches)
         assert all(map(torch.equal, ours, torchs))
 
 
@@ -82,7 +82,7 @@ def test_a_skipped_row_is_not_read(bits, head_dim):
         expected, unread = model(random_ids(1, 1), cache=copy.deepcopy(cache)).logits, 0
     for slot in range(41):
         poisoned = copy.deepcopy(cache)
-        exact, *packed = poisoned.layers[0].stores(False)
+        exact, *packed = poisoned.layers[0].stores[False]
         if slot == 40:  # the new token
             with pytest.MonkeyPatch.context() as patch:
                 weight = model.model.layers[0].self_attn.v_proj.weight

@@ -134,7 +134,7 @@ def test_crop_needs_no_recording_while_nothing_was_evicted_and_frees_blocks():
     model, ids = tiny_model(local_window=700), random_ids(1, 600)
     cache = filled(model, ids)
     cache.crop(-590)
-    assert max(layer.global_store.slots for layer in cache.layers) == 256
+    assert max(layer.stores[0][0].slots for layer in cache.layers if layer.groups[0].window is None) == 256
     assert_same(chunked_logits(model, ids[:, :30], [1, 7], cache=cache), oracle_logits(model, ids[:, :30])[:, 10:])
 
 

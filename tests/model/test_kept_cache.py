@@ -74,8 +74,8 @@ def test_a_saved_cache_keeps_its_graphs(tmp_path):
 def test_a_file_holds_no_spare_slots_and_says_its_version(saved):
     with safe_open(saved[1], "pt") as file:
         assert (file.metadata()["format"], file.metadata()["version"]) == ("strata-cache", "1")
-        assert file.get_tensor("layers.0.global.exact.keys").shape == (2, 1, 20, 8)
-        assert file.get_tensor("layers.0.local.exact.values").shape == (2, 2, 8, 8)
+        assert file.get_tensor("layers.0.groups.0.exact.keys").shape == (2, 1, 20, 8)
+        assert file.get_tensor("layers.0.groups.1.exact.values").shape == (2, 2, 8, 8)
 
 
 @pytest.mark.parametrize(

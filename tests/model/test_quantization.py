@@ -176,7 +176,7 @@ def test_a_local_head_never_holds_more_slots_than_its_window():
     for exact in (2, 6, 50):
         model = tiny_model(head_modes=ALL_LOCAL, key_bits=4, exact_window=exact)
         chunked_logits(model, random_ids(1, 40), [30, 1], cache=(cache := model.new_cache()))
-        assert sum(store.slots for store in cache.layers[0].stores(True)) == 6 + 2
+        assert sum(store.slots for store in cache.layers[0].stores[-1]) == 6 + 2
 
 
 def test_gradients_pass_through_the_exact_tokens():
