@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from strata.workflows.confirm import confirm, evaluate_perplexity, evaluate_retrieval, evaluate_semantic
     from strata.workflows.convert import convert_model, preview_import
     from strata.workflows.eval_sparse_v import evaluate_sparse_v
+    from strata.workflows.eval_tasks import evaluate_tasks
     from strata.workflows.export import export
     from strata.workflows.graph_train import train_graph
     from strata.workflows.localize import localize
@@ -49,6 +50,7 @@ __all__ = [
     "evaluate_retrieval",
     "evaluate_semantic",
     "evaluate_sparse_v",
+    "evaluate_tasks",
     "export",
     "find_modules",
     "localize",
@@ -78,6 +80,7 @@ _HOMES = {
     "evaluate_semantic": "strata.workflows.confirm",
     "evaluate_sparse_v": "strata.workflows.eval_sparse_v",
     "export": "strata.workflows.export",
+    "evaluate_tasks": "strata.workflows.eval_tasks",
     "find_modules": "strata.workflows.modules",
     "localize": "strata.workflows.localize",
     "preview_import": "strata.workflows.convert",

@@ -44,7 +44,7 @@ def _out(takes: type[Options], default: Any) -> Declared:
 
 @command("localize", options.LocalizeOptions)
 def localize(keywords: Keywords) -> Output:
-    """Make some KV heads local, compress the cache if asked, confirm perplexity and recall, and write the model."""
+    """Make some KV heads local, compress the cache if asked, confirm what that costs, and write the model."""
     return printing.of_report(strata.localize(**keywords))
 
 
@@ -96,7 +96,7 @@ def push(keywords: Keywords) -> Output:
 
 @command("confirm", options.ConfirmOptions)
 def confirm(keywords: Keywords) -> Output:
-    """Confirm perplexity, recall and any graph adapter, in one report."""
+    """Confirm perplexity, recall, answers and any graph adapter, in one report."""
     return printing.of_report(strata.confirm(**keywords))
 
 
@@ -114,34 +114,52 @@ def modules(keywords: Keywords) -> Output:
 
 _OF_PERPLEXITY = ("kl_documents", "margin", "max_perplexity")
 _OF_RELEASE = ("release", "key_map", "max_perplexity")
+_OF_TASKS = ("tasks", "questions", "reply_tokens")
 _OF_REFERENCE = ("reference", "reference_revision", "trust_remote_code")
 
 
-@command("eval ppl", options.ConfirmOptions, without=["retrieval_documents", "semantic_examples"])
+@command("eval ppl", options.ConfirmOptions, without=[*_OF_TASKS, "retrieval_documents", "semantic_examples"])
 def eval_ppl(keywords: Keywords) -> Output:
     """Compare perplexity with the reference's."""
     return printing.of_report(strata.evaluate_perplexity(**keywords))
 
 
 @command(
-    "eval retrieval", options.ConfirmOptions, without=[*_OF_PERPLEXITY, "retrieval_documents", "semantic_examples"]
+    "eval retrieval",
+    options.ConfirmOptions,
+    without=[*_OF_PERPLEXITY, *_OF_TASKS, "retrieval_documents", "semantic_examples"],
 )
 def eval_retrieval(keywords: Keywords) -> Output:
     """Compare recall from beyond the window with the reference's."""
     return printing.of_report(strata.evaluate_retrieval(**keywords))
 
 
+@command("eval tasks", options.EvalTasksOptions, without=[*_OF_PERPLEXITY, "retrieval_documents", "semantic_examples"])
+def eval_tasks(keywords: Keywords) -> Output:
+    """Ask your questions, or built-in ones planted in any text, and compare the answers with the reference's."""
+    return printing.of_report(strata.evaluate_tasks(**keywords))
+
+
 @command(
     "eval semantic",
     options.ConfirmOptions,
-    without=[*_OF_PERPLEXITY, *_OF_RELEASE, *_OF_REFERENCE, "retrieval_documents", "skip_selection_documents"],
+    without=[
+        *_OF_PERPLEXITY,
+        *_OF_RELEASE,
+        *_OF_REFERENCE,
+        *_OF_TASKS,
+        "retrieval_documents",
+        "skip_selection_documents",
+    ],
 )
 def eval_semantic(keywords: Keywords) -> Output:
     """Ask for the roles of events beyond the window, under five controls. --data may be a CoNLL-U file."""
     return printing.of_report(strata.evaluate_semantic(**keywords))
 
 
-@command("eval sparse-v", options.SweepOptions, without=[*_OF_RELEASE, "sparse_v_threshold", "semantic_examples"])
+@command(
+    "eval sparse-v", options.SweepOptions, without=[*_OF_RELEASE, *_OF_TASKS, "sparse_v_threshold", "semantic_examples"]
+)
 def eval_sparse_v(keywords: Keywords) -> Output:
     """Sweep the threshold of sparse V: the rows skipped, the loss, and decoding speed."""
     return printing.of_report(strata.evaluate_sparse_v(**keywords))

@@ -89,25 +89,36 @@ class Data:
         """Documents in their stored order, read as they are asked for. `note` is told what was guessed or left out."""
         if self.sample_by not in (None, *_SAMPLE_BY):
             raise StrataError(f"--sample-by must be one of {', '.join(_SAMPLE_BY)}; got {self.sample_by!r}.")
+        if (records := self._table()) is not None:
+            return _to_documents(records, self.text_column, self.language_column, note)
+        if (path := self._path) is None:
+            return (Document(*named) for named in builtin_texts())
+        sample_by = self.sample_by or ("document" if path.is_dir() else "line")
+        return (document for file in _files(path, note) for document in self._read_file(file, sample_by, note))
+
+    def records(self, note: Note = readers.warn) -> Records:
+        """Whole rows, for a table that holds something other than documents."""
+        if (records := self._table()) is not None:
+            return records
+        files = [] if self._path is None else _files(self._path, note)
+        if others := [file for file in files if _format(file) in (*_IDS, *_PLAIN)]:
+            raise StrataError(f"{others[0]} has no columns. Save the records as JSON Lines, CSV or Parquet.")
+        return chain.from_iterable(_read_table(file, self.text_column, note) for file in files)
+
+    def _table(self) -> Records | None:
+        """None for files, and for the built-in text."""
         path = self._path
         if self.hub_id:
-            records = readers.read_hub(self.hub_id, self.config, self.split, self.revision, self.streaming)
-        elif self.config is not None or self.revision is not None:
+            return readers.read_hub(self.hub_id, self.config, self.split, self.revision, self.streaming)
+        if self.config is not None or self.revision is not None:
             raise StrataError(f"A dataset's config and revision apply to a Hub id, which {self.name} is not.")
-        elif path is not None and _is_saved_dataset(path):
-            records = readers.read_saved(path, self.split)
-        elif _is_dataset(self.source):
-            records = readers.dataset_records(self.source, "the dataset", self.split)
-        elif self.split is not None:
+        if path is not None and _is_saved_dataset(path):
+            return readers.read_saved(path, self.split)
+        if _is_dataset(self.source):
+            return readers.dataset_records(self.source, "the dataset", self.split)
+        if self.split is not None:
             raise StrataError(f"A split applies to a dataset, which {self.name} is not. Give the split's own file.")
-        elif path is not None:
-            sample_by = self.sample_by or ("document" if path.is_dir() else "line")
-            return (document for file in _files(path, note) for document in self._read_file(file, sample_by, note))
-        elif self.source is None:
-            return (Document(*named) for named in builtin_texts())
-        else:
-            records = _given_records(self.source)
-        return _to_documents(records, self.text_column, self.language_column, note)
+        return None if path is not None or self.source is None else _given_records(self.source)
 
     def _read_file(self, path: Path, sample_by: str, note: Note) -> Iterator[Document]:
         column, language, kind = self.text_column, self.language_column, _format(path)
@@ -116,11 +127,15 @@ class Data:
         elif kind in _PLAIN:
             records = ((origin, {"text": text}) for origin, text in readers.read_plain(path, sample_by, note))
             column, language = column and "text", None
-        elif kind == ".parquet":
-            records = readers.read_parquet(path)
         else:
-            records = (readers.read_json_records if kind in _JSON else readers.read_csv)(path, column, note)
+            records = _read_table(path, column, note)
         return _to_documents(records, column, language, note)
+
+
+def _read_table(path: Path, column: str | None, note: Note) -> Records:
+    if (kind := _format(path)) == ".parquet":
+        return readers.read_parquet(path)
+    return (readers.read_json_records if kind in _JSON else readers.read_csv)(path, column, note)
 
 
 def _is_saved_dataset(folder: Path) -> bool:

@@ -21,6 +21,7 @@ from strata.eval.recall import RecallResult
 from strata.eval.release import ReleaseResult
 from strata.eval.semantic.confirmation import Attribution, SemanticResult
 from strata.eval.sparse_v import SparseVResult
+from strata.eval.tasks.confirmation import TasksResult
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 1
@@ -111,6 +112,7 @@ class Report:
     frontier: FrontierResult | None = None
     replication: ReplicationResult | None = None
     sparse_v: list[SparseVResult] | None = None
+    tasks: TasksResult | None = None
 
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}

@@ -1,7 +1,7 @@
 """Scoring tokens with a causal model, without ever holding a window of logits, and pairing it with its reference."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -81,6 +81,10 @@ class Scorer:
 
     def _settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.model.config.to_dict().items() if name not in _INCIDENTAL}
+
+    def running(self) -> AbstractContextManager[object]:
+        """A block in which `model` itself computes what this scorer stands for."""
+        return nullcontext()
 
     def _forward(self, ids: torch.Tensor, swap: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """The model's own logits, with `swap` applied to what enters its output embedding."""
@@ -166,9 +170,14 @@ class StrataScorer(Scorer):
             settings["kernels"] = find_kernels(self.model.device, torch.bfloat16, tokens) is not None
         return settings
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.model.using_head_modes(self._head_modes), self.model.using_compression(*self._compression):
+            yield
+
     @torch.no_grad()
     def states(self, tokens: torch.Tensor) -> torch.Tensor:
-        with self.model.using_head_modes(self._head_modes), self.model.using_compression(*self._compression):
+        with self.running():
             return self.model.model(tokens[None].to(self.model.device), use_cache=False).last_hidden_state[0]
 
     @torch.no_grad()
@@ -220,12 +229,15 @@ class Pair:
             other.check_causal()
         return cls(other, candidate, frozenset(selection_hashes))
 
+    def check_differs(self) -> None:
+        if self.reference.key == self.candidate.key and not self.is_control:
+            cause = "The reference has the same weights and plan" if self.candidate.layout else "Every head is global"
+            raise StrataError(f"{cause}, so the model is its own reference and there is nothing to confirm.")
+
     def check_can_fail(self, windows: Sequence[Window]) -> None:
         """Refuse a confirmation that would pass whatever the plan is worth."""
+        self.check_differs()
         layout = self.candidate.layout
-        if self.reference.key == self.candidate.key and not self.is_control:
-            cause = "The reference has the same weights and plan" if layout else "Every head is global"
-            raise StrataError(f"{cause}, so the model is its own reference and there is nothing to confirm.")
         if len(windows) < MIN_DOCUMENTS:
             raise StrataError(f"A verdict needs at least {MIN_DOCUMENTS} documents; got {len(windows)}.")
         for window in windows:

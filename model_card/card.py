@@ -17,6 +17,7 @@ from strata.eval.report import Report
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.semantic.wording import role_words
 from strata.eval.statistics import Perplexities
+from strata.eval.tasks.confirmation import TasksResult
 from strata.model_card.escaping import one_line, plain
 from strata.model_card.plots import FRONTIER_PLOT, HEAD_MAP
 from strata.model_card.summary import (
@@ -28,6 +29,8 @@ from strata.model_card.summary import (
     size,
     summarize,
     sweep_table,
+    task_outcome,
+    tasks_name,
 )
 
 
@@ -41,6 +44,9 @@ def _results(report: Report) -> list[EvalResult]:
     if report.retrieval and report.retrieval.retained is not None:
         values["recall_retained", "Recall beyond the window, over the reference's"] = report.retrieval.retained
     rows = [(report.provenance["data"]["confirmation"], *metric, value) for metric, value in values.items()]
+    if report.tasks and report.tasks.retained is not None:
+        words = "Right answers, over the reference's"
+        rows.append(({"name": tasks_name(report)}, "answers_retained", words, report.tasks.retained))
     if (semantic := report.semantic) and semantic.cases:
         for name in CONTROLS:
             share, words = getattr(semantic, name) / semantic.cases, f"Semantic cases right, {COUNT_NAMES[name]}"
@@ -119,7 +125,7 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         reach=(report.perplexity and report.perplexity.reach) or kv.context,
         reference=plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report),
         data=plain(facts.get("data", {}).get("confirmation", {}).get("name", "")),
-        is_compared=bool(report.perplexity or report.retrieval),
+        is_compared=bool(report.perplexity or report.retrieval or report.tasks),
         has_adapter=bool(config.programs),
         example=_graph_example(config),
         kv=kv,
@@ -150,6 +156,31 @@ def _cells(row: Perplexities) -> list[str]:
     return [str(row.documents), f"{row.tokens:,}", *perplexities, f"{row.ratio:.5f}", interval]
 
 
+def _task_tables(result: TasksResult) -> list[str]:
+    shares = ["Questions", "Reference", "Candidate"]
+    tasks = [
+        [row.task, str(row.questions), f"{row.reference:.3f}", f"{row.candidate:.3f}"]
+        + (["{:.3f} ({:.3f} to {:.3f})".format(row.retained or 0, *row.interval)] if row.interval else ["none"])
+        + [str(row.lost), str(row.gained), task_outcome(row)]
+        for row in result.by_task
+    ]
+    parts = ["## Answers by task", _table(["Task", *shares, "Retained", "Lost", "Gained", "Verdict"], tasks)]
+    if bands := [
+        [f"{row.start} to {row.end}", str(row.questions), f"{row.reference:.3f}", f"{row.candidate:.3f}"]
+        for row in result.by_distance
+    ]:
+        parts += ["## Answers by distance", _table(["Tokens back to the answer", *shares], bands)]
+    for is_lost, word, count in ((True, "Lost", result.lost), (False, "Gained", result.gained)):
+        if rows := [
+            [own.task, own.origin, own.question, " or ".join(own.answers), own.reference, own.candidate]
+            for own in result.changes
+            if own.is_lost == is_lost
+        ]:
+            title = f"## {word} answers" + f": the first {len(rows)} of {count}" * (len(rows) < count)
+            parts += [title, _table(["Task", "Where", "Question", "Answer", "Reference", "Candidate"], rows)]
+    return parts
+
+
 def _provenance(report: Report) -> list[list[str]]:
     facts = report.provenance
     rows = [["Weights, SHA-256", facts["weights_sha256"]], ["Plan, SHA-256", facts["plan_sha256"]]]
@@ -167,7 +198,9 @@ def render_page(report: Report, plots: dict[str, str]) -> str:
     """`plots` maps each picture's file name to its title."""
     facts = report.provenance
     reference = plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report)
-    compared = f"Reference: {reference}. " if report.perplexity or report.retrieval or report.sparse_v else ""
+    compared = (
+        f"Reference: {reference}. " if report.perplexity or report.retrieval or report.tasks or report.sparse_v else ""
+    )
     parts = [
         f"# Confirmation of {plain(facts['source']['name'])}",
         f"{compared}Text: {plain(facts['data']['confirmation']['name'])}.",
@@ -190,6 +223,8 @@ def render_page(report: Report, plots: dict[str, str]) -> str:
             "## Recall by distance",
             _table(["Distance", "Tokens", "Reference", "Candidate", "Retained"], distances),
         ]
+    if report.tasks:
+        parts += _task_tables(report.tasks)
     if (semantic := report.semantic) and semantic.cases:
         kinds = {"Cases": semantic, "Two steps": semantic.two_step, "New wording": semantic.new_wording}
         columns = {label: counts for label, counts in kinds.items() if counts}
@@ -197,6 +232,7 @@ def render_page(report: Report, plots: dict[str, str]) -> str:
         parts += ["## Semantic cases", _table(["Control", *columns], rows)]
     if report.sparse_v:
         parts += ["## Sparse V", _table(*sweep_table(report.sparse_v))]
-    parts += ["## Plots", *(f"![{title}]({name})" for name, title in plots.items())]
+    if plots:
+        parts += ["## Plots", *(f"![{title}]({name})" for name, title in plots.items())]
     parts += ["## Provenance", _table(["", ""], _provenance(report)), "`report.json` has each document's hashes."]
     return "\n\n".join(parts) + "\n"

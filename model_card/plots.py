@@ -18,6 +18,7 @@ from strata.eval.semantic.confirmation import SemanticResult
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.speed.report import Cell, Profile, Spread
+from strata.eval.tasks.confirmation import TasksResult
 from strata.functional_modules.report import Modules, Name
 from strata.model_card.summary import describe_atoms
 
@@ -135,6 +136,14 @@ def _by_distance(axes: "Axes", result: RecallResult) -> None:
     )
 
 
+def _answers_by_distance(axes: "Axes", result: TasksResult) -> None:
+    rows = [((row.start + row.end) / 2, row.reference, row.candidate) for row in result.by_distance]
+    middles, reference, candidate = np.array(rows).T
+    axes.plot(middles, reference, "o-", color="black", fillstyle="none", markersize=9, label="Reference")
+    axes.plot(middles, candidate, "o-", label="Candidate")
+    axes.set(xlabel="Tokens back to the answer", ylabel="Share of right answers", ylim=(-0.05, 1.05))
+
+
 def _by_control(axes: "Axes", result: SemanticResult) -> None:
     names, places = [name.replace("_", " ") for name in CONTROLS], np.arange(len(CONTROLS))
     kinds = {"Cases": result, "Two steps": result.two_step, "New wording": result.new_wording}
@@ -181,6 +190,9 @@ def draw_plots(report: Report, folder: Path) -> dict[str, str]:
     if report.retrieval:
         with plot("recall_by_distance.png", "Recall by distance") as axes:
             _by_distance(axes, report.retrieval)
+    if report.tasks and report.tasks.by_distance:
+        with plot("answers_by_distance.png", "Answers by distance") as axes:
+            _answers_by_distance(axes, report.tasks)
     if report.semantic and report.semantic.cases:
         with plot("semantic_by_control.png", "Semantic cases under each control") as axes:
             _by_control(axes, report.semantic)

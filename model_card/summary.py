@@ -20,6 +20,7 @@ from strata.eval.semantic.confirmation import MAX_WRONG, MIN_TYPED, Attribution,
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.speed.report import Profile, Speed, Spread
+from strata.eval.tasks.confirmation import TaskResult, TasksResult
 from strata.functional_modules.ablate import ModuleEffect
 from strata.functional_modules.invariance import Invariance
 from strata.functional_modules.measure import LOCAL_GATE
@@ -83,7 +84,8 @@ def selection_rows(selection: Selection) -> Rows:
     estimate, recall = f"KL {selection.estimated_kl:.2e} nats a token beyond the window", selection.estimated_recall
     if recall is not None:
         short = ", too little for a verdict" if recall < MIN_RETAINED else ""
-        estimate += f"; recall {recall:.3f} retained (limit {selection.min_recall or 0:.3g}){short}"
+        limit = "" if selection.min_recall is None else f" (limit {selection.min_recall:.3g})"
+        estimate += f"; recall {recall:.3f} retained{limit}{short}"
     rows = [("Selection", selection.method), ("Estimate", estimate)]
     if (solver := selection.solver) and solver.pool:
         gap = "no bound on the gap" if solver.gap is None else f"optimality gap {solver.gap:.2%}"
@@ -229,12 +231,12 @@ def attribution_rows(result: Attribution) -> Rows:
 # The release: its import, and its frozen figures
 
 
-_SHOWN_TENSORS = 4
+_SHOWN_TENSORS, _SHOWN_TASKS = 4, 12
 
 
-def _some(items: list[str]) -> str:
-    more = f", and {len(items) - _SHOWN_TENSORS} more in report.json" if len(items) > _SHOWN_TENSORS else ""
-    return ", ".join(items[:_SHOWN_TENSORS]) + more
+def _some(items: list[str], shown: int = _SHOWN_TENSORS) -> str:
+    more = f", and {len(items) - shown} more in report.json" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + more
 
 
 def _comparison(result: Comparison) -> Rows:
@@ -322,6 +324,32 @@ def _recall(report: Report, result: RecallResult) -> str:
     )
 
 
+def tasks_name(report: Report) -> str:
+    return str(report.provenance.get("data", {}).get("tasks", {}).get("name", ""))
+
+
+def task_outcome(row: TaskResult) -> str:
+    return {None: "no verdict", True: "ok", False: "FAILED"}[row.passed]
+
+
+def _task_rows(report: Report, result: TasksResult) -> Rows:
+    kept = "no verdict" if result.passed is None else "judged on the tasks that the reference can do"
+    if result.retained is not None and result.interval is not None:
+        low, high = result.interval
+        kept = f"{result.retained:.3f} retained, 95% interval {low:.3f} to {high:.3f} (needs {result.threshold})"
+    right = f"right {_sides(report, result.reference, result.candidate)}"
+    rows = [
+        ("Answers", f"{kept}; {right}, on {result.questions:,} questions of {tasks_name(report)}"),
+        ("Changed", f"{result.lost} answers lost and {result.gained} gained; {result.changed} replies changed at all"),
+    ]
+    tasks = [
+        f"{row.task} {round(row.reference * row.questions)} to {round(row.candidate * row.questions)} of "
+        f"{row.questions} ({task_outcome(row)})"
+        for row in result.by_task
+    ]
+    return rows + [("By task", f"right answers: {_some(tasks, _SHOWN_TASKS)}")] * (len(tasks) > 1)
+
+
 def semantic_text(report: Report) -> dict[str, Any]:
     """What the provenance says of the text behind the semantic cases."""
     return dict(report.provenance.get("data", {}).get("semantic", {}))
@@ -402,6 +430,8 @@ def summarize(report: Report) -> Rows:
             rows += release_rows(report.release, ppl)
     if report.retrieval:
         rows.append(("Recall", _recall(report, report.retrieval)))
+    if report.tasks:
+        rows += _task_rows(report, report.tasks)
     if report.semantic:
         rows += semantic_rows(report.semantic, semantic_text(report).get("name", ""))
     if report.attribution:

@@ -11,7 +11,7 @@ from strata.convert.output import Destination
 from strata.convert.plan import Plan, check_plan_weights, tensors_of, weights_sha256
 from strata.convert.release.layout import DENSE
 from strata.convert.source import Pretrained, Source, load_converted
-from strata.corpus import WindowMaker, Windows
+from strata.corpus import Data, WindowMaker, Windows
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name, place
@@ -26,6 +26,7 @@ from strata.eval.semantic.confirmation import CaseSet, SemanticResult
 from strata.workflows.loading import Job, compressed, open_planned, text_of, unaffected_tokens
 from strata.workflows.option_types import takes
 from strata.workflows.options import CompressionOptions, ConfirmOptions
+from strata.workflows.questions import TasksCheck, read_questions
 from strata.workflows.references import ReleaseReference, check_reference
 from strata.workflows.reporting import (
     describe_documents,
@@ -47,6 +48,7 @@ class Prepared(NamedTuple):
     report: Report
     record: Record | None  # with --release
     cases: CaseSet | None  # if they were asked for, and the model has an adapter
+    tasks: TasksCheck
 
 
 class _Reference(NamedTuple):
@@ -100,7 +102,12 @@ def _load_pair(
 
 
 def prepare(
-    options: ConfirmOptions, job: Job, retrieval: bool, semantic: bool = False, sweeps: bool = False
+    options: ConfirmOptions,
+    job: Job,
+    retrieval: bool,
+    semantic: bool = False,
+    sweeps: bool = False,
+    reads_text: bool = True,
 ) -> Prepared:
     """The two models, the documents, and a report with no check in it yet."""
     processes, device, data, release = job.runner.processes, job.device, text_of(options), None
@@ -121,8 +128,15 @@ def prepare(
     maker = WindowMaker(source.tokenizer, context, vocab_size, skipped)
     if release is None and not (semantic and config.programs):  # frozen figures and semantic cases need whole windows
         maker.beyond = unaffected_tokens(config, plan.has_local_heads)
-    with waiting("Reading documents", options.progress and processes.is_main):
-        windows = maker.take(data, options.documents, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
+    given, windows = None, Windows([])
+    if options.tasks is not None:
+        given = read_questions(source, options, plan.has_local_heads, used, options.skip_selection_documents)
+        given = given.first(options.questions)
+    if reads_text:
+        with waiting("Reading documents", options.progress and processes.is_main):
+            windows = maker.take(data, options.documents, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
+    else:
+        data = Data(options.tasks)
     record = release.record(config, len(windows), context) if release else None
     held_out = None
     if semantic and config.programs:
@@ -144,14 +158,15 @@ def prepare(
             "weights_sha256": pair.reference.weights,
             "dtype": dtype_name(pair.reference.model.dtype),
         }
-    notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)})
+    notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)}) if reads_text else []
     if pair.candidate.layout and plan.selection is None:
         notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
     if held_out is not None:
         facts["data"]["semantic"], notes = held_out.description, notes + held_out.notes
     report = Report(kv=kv_size(config, context, loaded_dtype), provenance=facts, notes=notes)
     cases = held_out.cases if held_out else None
-    return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases)
+    tasks = TasksCheck(source, context, given, options.questions)
+    return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases, tasks)
 
 
 @takes(ConfirmOptions)
@@ -166,7 +181,7 @@ def confirm(options: ConfirmOptions) -> Report:
     """
     # The release promises nothing about recall, so there a loss of it would not mean a wrong import.
     retrieval = options.release is None or options.retrieval_documents is not None
-    return _run(options, perplexity=True, retrieval=retrieval, semantic=True)
+    return _run(options, perplexity=True, retrieval=retrieval, semantic=True, tasks=True)
 
 
 @takes(ConfirmOptions)
@@ -194,15 +209,19 @@ def evaluate_semantic(options: ConfirmOptions) -> Report:
     return report
 
 
-def _run(options: ConfirmOptions, perplexity: bool, retrieval: bool, semantic: bool = False) -> Report:
+def _run(
+    options: ConfirmOptions, perplexity: bool, retrieval: bool, semantic: bool = False, tasks: bool = False
+) -> Report:
     job = Job.start(options, distributed=True)
     destination = job.claim_if_asked(Destination, options.out)
     runner, processes = job.runner, job.runner.processes
-    pair, windows, vocabulary, report, record, cases = prepare(options, job, retrieval, semantic)
+    pair, windows, vocabulary, report, record, cases, check = prepare(options, job, retrieval, semantic)
     seed, probed = options.seed, options.retrieval_documents
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
-    processes.check_same("options", (perplexity, retrieval, seed, probed, options.kl_documents, options.cases))
+    processes.check_same(
+        "options", (perplexity, retrieval, seed, probed, options.kl_documents, options.cases, check.count)
+    )
     pair.check_can_fail(windows)
     runner.say_how_to_resume()
 
@@ -213,7 +232,9 @@ def _run(options: ConfirmOptions, perplexity: bool, retrieval: bool, semantic: b
         )
     if retrieval:
         recall = confirm_recall(pair, windows, vocabulary, runner, documents=probed, seed=seed)
-    verdict, notes = judge(report.kv, ppl, recall), report.notes + recall_notes(recall)
+    if tasks:
+        report = check.run(pair, windows, recall, runner, seed).added_to(report)
+    verdict, notes = judge(report.kv, ppl, recall, report.tasks), report.notes + recall_notes(recall)
     if record and ppl and verdict:
         checked = check_release(ppl, unigram_perplexity(windows), record, options.max_perplexity)
         report, verdict = replace(report, release=checked), judge_import(verdict, ppl, checked)

@@ -46,6 +46,7 @@ from strata.workflows.loading import (
 )
 from strata.workflows.option_types import takes
 from strata.workflows.options import LocalizeOptions
+from strata.workflows.questions import Checked, TasksCheck, read_questions
 from strata.workflows.reporting import (
     adapter_notes,
     campaign_notes,
@@ -107,6 +108,7 @@ class Campaign:
     kv: KVResult
     perplexity: PerplexityResult
     retrieval: RecallResult
+    tasks: Checked
     verdict: Verdict
 
 
@@ -120,7 +122,13 @@ def _record_centers(plan: Plan, subject: Subject, windows: Sequence[Window], see
 
 
 def run_campaign(
-    number: int, subject: Subject, texts: Texts, given: Audit | Plan | None, options: LocalizeOptions, runner: Runner
+    number: int,
+    subject: Subject,
+    texts: Texts,
+    given: Audit | Plan | None,
+    check: TasksCheck,
+    options: LocalizeOptions,
+    runner: Runner,
 ) -> Campaign:
     """Leaves the model under the campaign's plan. The confirmation's text is not scored until that plan is final.
 
@@ -149,10 +157,11 @@ def run_campaign(
     pair, windows = subject.pair_under(plan), texts.confirmation
     perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
     retrieval = confirm_recall(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
+    tasks = check.run(pair, windows, retrieval, runner, seed)
     kv = kv_size(config, subject.shape.context, subject.stored_dtype)
-    verdict = judge(kv, perplexity, retrieval)
+    verdict = judge(kv, perplexity, retrieval, tasks.result)
     assert verdict is not None
-    return Campaign(seed, audit, plan, frontier, kv, perplexity, retrieval, verdict)
+    return Campaign(seed, audit, plan, frontier, kv, perplexity, retrieval, tasks, verdict)
 
 
 def compare_campaigns(campaigns: Sequence[Campaign]) -> ReplicationResult:
@@ -202,6 +211,16 @@ def _give_heads(source: Source, options: LocalizeOptions) -> tuple[Plan, Shape]:
     return plan, set_shape(source, options.context, plan.local_window, plan.sink_tokens)
 
 
+def _tasks_check(source: Source, shape: Shape, given: Plan | None, options: LocalizeOptions) -> TasksCheck:
+    """As with documents, the questions that chose a given plan are skipped."""
+    questions = None
+    if options.tasks is not None:
+        used = given.selection.document_hashes if given and given.selection else []
+        questions = read_questions(source, options, given is None or given.has_local_heads, used, skips_selection=True)
+        questions = questions.first(options.questions)
+    return TasksCheck(source, shape.context, questions, options.questions, stops_early=True)
+
+
 def _records(campaigns: list[Campaign]) -> dict[str, bytes]:
     """Each audit can serve another budget, and each replication's plan can be applied."""
     files = {}
@@ -247,6 +266,7 @@ def localize(options: LocalizeOptions) -> Report:
         shape = cover_system_prompt(source, shape, maker, data, is_given=(options.sinks, audit, given) != (None,) * 3)
     maker.beyond = unaffected_tokens(config, has_local_heads)
     texts = share_texts(maker, data, options, centers_keys=config.compression.is_packed)
+    check = _tasks_check(source, shape, given, options)
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)
     if audit and set(audit.backbone_sha256).isdisjoint(subject.backbone):
@@ -258,10 +278,10 @@ def localize(options: LocalizeOptions) -> Report:
         options.plan, given.selection if given else None, subject.weights, tensors_of(subject.converted.model)
     )
 
-    campaigns = [own := run_campaign(0, subject, texts, audit or given, options, runner)]
+    campaigns = [own := run_campaign(0, subject, texts, audit or given, check, options, runner)]
     for number in range(1, options.replications + 1):
         runner.say(f"Replication {number} of {options.replications}.")
-        campaigns.append(run_campaign(number, subject, texts, None, options, runner))
+        campaigns.append(run_campaign(number, subject, texts, None, check, options, runner))
     replication = compare_campaigns(campaigns) if options.replications else None
     own.plan.apply(config)
     network = subject.converted.model
@@ -292,4 +312,6 @@ def localize(options: LocalizeOptions) -> Report:
         **earlier,
     )
     network.to("cpu", subject.stored_dtype)
-    return write_folder(destination, subject.converted, own.plan, report, notices | _records(campaigns))
+    report = own.tasks.added_to(report)
+    stored = write_folder(destination, subject.converted, own.plan, report, notices | _records(campaigns))
+    return replace(stored, tasks=report.tasks)  # with the questions and replies, which the folder leaves out

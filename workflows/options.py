@@ -199,6 +199,35 @@ class SemanticOptions(VerdictOptions):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class TaskOptions(Options):
+    tasks: Annotated[
+        "DocumentSource",
+        Option("Questions: `messages` or `prompt`, and `answer`.", shown="built-in ones, in --data", reads="FILE"),
+    ] = None
+    questions: Annotated[
+        int | None,
+        Option(
+            "Questions to ask. 0 leaves that check out.",
+            Count(0, MAX_CASES),
+            Group.CHECKS,
+            f"{defaults.DEFAULT_QUESTIONS}, or all of --tasks",
+        ),
+    ] = None
+    reply_tokens: Annotated[
+        int, Option("Tokens that a reply to --tasks may have beyond its answer's.", Count(0, 65_536), Group.CHECKS)
+    ] = defaults.REPLY_TOKENS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.questions and self.questions < defaults.MIN_QUESTIONS:
+            raise StrataError(
+                f"--questions must be at least {defaults.MIN_QUESTIONS} for a verdict; got {self.questions}."
+            )
+        if self.questions == 0 and self.tasks is not None:
+            raise StrataError("--tasks and --questions 0 contradict each other. Pass one of them.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class BudgetOptions(Options):
     """What `select` and `localize` ask of a plan."""
 
@@ -249,7 +278,7 @@ class BudgetOptions(Options):
 
 
 @dataclass(frozen=True, eq=False)
-class LocalizeOptions(CompressionOptions, WindowOptions, VerdictOptions, BudgetOptions):
+class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOptions, BudgetOptions):
     out: OutFolder
     _: KW_ONLY
     max_ratio: Annotated[
@@ -456,7 +485,7 @@ class PushOptions(Options):
 
 
 @dataclass(frozen=True, eq=False)
-class ConfirmOptions(CompressionOptions, SemanticOptions):
+class ConfirmOptions(CompressionOptions, TaskOptions, SemanticOptions):
     """Also those of the `eval` commands."""
 
     out: Annotated[Location | None, Option("A folder for report.json, summary.md and the plots.", value="DIR")] = None
@@ -503,6 +532,19 @@ class ConfirmOptions(CompressionOptions, SemanticOptions):
             raise StrataError("--key-map and --max-perplexity apply only with --release.")
         if self.release is not None and (self.data is not None or self.reference is not None):
             raise StrataError("--release brings its own windows and reference, so leave out --data and --reference.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EvalTasksOptions(ConfirmOptions):
+    documents: Annotated[int, Option("Documents to plant the built-in tasks in.", _ENOUGH_DOCUMENTS)] = 32
+    questions: Annotated[
+        int | None,
+        Option(
+            "Questions to ask.",
+            Count(defaults.MIN_QUESTIONS, MAX_CASES),
+            shown=f"{defaults.DEFAULT_QUESTIONS}, or all of --tasks",
+        ),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

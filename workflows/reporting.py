@@ -26,6 +26,7 @@ from strata.eval.recall import MIN_REFERENCE, RecallResult
 from strata.eval.release import ReleaseResult
 from strata.eval.report import FrontierResult, ReplicationResult, Report, Verdict, environment
 from strata.eval.semantic.confirmation import MIN_TYPED, SemanticResult
+from strata.eval.tasks.confirmation import TasksResult
 from strata.model_card.card import render_card, render_page
 from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
 
@@ -116,9 +117,11 @@ def import_notes(result: ImportResult, plan: Plan, unused_rows: list[str]) -> li
     return [*notes, "Names and shapes cannot show that an import is right. `strata confirm --release` checks it."]
 
 
-def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: RecallResult | None) -> Verdict | None:
+def judge(
+    kv: KVResult, perplexity: PerplexityResult | None, retrieval: RecallResult | None, tasks: TasksResult | None = None
+) -> Verdict | None:
     """Pass when no check fails. None when no check gave a verdict."""
-    if perplexity is None and (retrieval is None or retrieval.passed is None):
+    if all(check is None or check.passed is None for check in (perplexity, retrieval, tasks)):
         return None
     reasons, advice = [], []
     if perplexity is not None and not perplexity.passed:
@@ -129,6 +132,7 @@ def judge(kv: KVResult, perplexity: PerplexityResult | None, retrieval: RecallRe
             advice.append(f"A narrower interval: --documents {4 * perplexity.documents}.")
     if retrieval is not None and retrieval.passed is False:
         reasons.append(f"Only {retrieval.retained:.3f} of recall is retained, below {retrieval.threshold}.")
+    reasons += tasks.failures if tasks else []
     if not reasons:
         return Verdict(True, [], [])
     if kv.key_bits:
@@ -225,6 +229,7 @@ def finish(
     """
     if confirmation is not None:
         report = _with_confirmation(report, confirmation)
+    report = replace(report, tasks=report.tasks and report.tasks.without_text())
     for path in code_files():
         shutil.copyfile(path, folder / path.name)
     for name, content in extras.items():

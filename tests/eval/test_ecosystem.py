@@ -64,7 +64,7 @@ def test_the_two_modules_together_give_the_commands_figures(localized):
         ("token_perplexity", {"predictions": ["text"]}, "exactly one of model and model_id"),
         ("token_perplexity", {"predictions": ["text"], "model": stock_model()}, "No tokenizer"),
         ("token_perplexity", {"predictions": [], "model": stock_model(), "tokenizer": len}, "at least one document"),
-        ("perplexity", {}, "It has perplexity_ratio, semantic_execution, token_perplexity"),
+        ("perplexity", {}, "It has perplexity_ratio, retained_answers, semantic_execution, token_perplexity"),
     ],
 )
 def test_the_modules_refuse_what_has_no_answer(name, inputs, message):

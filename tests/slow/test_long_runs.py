@@ -18,6 +18,7 @@ from strata.eval.runner import Runner, ScoreStore
 from strata.eval.scoring import Pair
 from strata.selection.ablate import Ablator
 
+from helpers.answering import records, save_answering, write_plan, write_records
 from helpers.tiny import ALL_LOCAL, tiny_model, windows
 
 KILL_AT_THE_TENTH_PASS = """
@@ -129,6 +130,16 @@ def own_store(folder):
 
 def stored(folder):
     return {path.name for path in folder.rglob("*.npz")}
+
+
+def test_two_processes_share_the_contexts_of_questions(tmp_path):
+    model, tasks = save_answering(tmp_path / "model"), write_records(tmp_path / "q.jsonl", records(contexts=9))
+    plan = write_plan(tmp_path / "plan.json", [["LOCAL"] * 4] * 2)
+    options = ["--tasks", tasks, "--plan", plan, "--reply-tokens", "0", "--device", "cpu", "--json"]
+    two = json.loads(torchrun(own_store(tmp_path), "eval", "tasks", model, *options).stdout)
+    one = strata.evaluate_tasks(model, tasks=tasks, plan=plan, reply_tokens=0, device="cpu")
+    assert two["tasks"] == json.loads(json.dumps(one.to_dict()["tasks"]))
+    assert [len(stored(tmp_path / name)) for name in ("store0", "store1")] == [20, 16]
 
 
 def test_two_processes_share_eleven_documents_and_report_what_one_does(localized, fresh, tmp_path, store):

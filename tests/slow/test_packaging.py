@@ -25,7 +25,9 @@ def imports(path):
 
 
 def shipped_files():
-    in_folders = [path for level in LEVELS for path in (ROOT / level).rglob("*") if path.suffix in (".py", ".md")]
+    in_folders = [
+        path for level in LEVELS for path in (ROOT / level).rglob("*") if path.suffix in (".py", ".md", ".yaml")
+    ]
     return {path.relative_to(ROOT) for path in [ROOT / "py.typed", *ROOT.glob("*.py"), *in_folders]}
 
 
@@ -85,7 +87,9 @@ def test_an_installed_copy_runs_the_main_job(route, source, data, tmp_path):
             [
                 sys.executable,
                 "-c",
-                script.replace("NAMES", "('perplexity_ratio', 'token_perplexity', 'semantic_execution')"),
+                script.replace(
+                    "NAMES", "('perplexity_ratio', 'retained_answers', 'token_perplexity', 'semantic_execution')"
+                ),
             ],
             cwd=tmp_path,
             env=os.environ | offline | {"PYTHONPATH": str(site)},

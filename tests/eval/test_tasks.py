@@ -1,0 +1,222 @@
+"""Grading, the built-in tasks, tasks files, and the replies."""
+
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import strata
+from strata import StrataError
+from strata.convert.source import load_converted, open_source
+from strata.corpus import Data, WindowMaker
+from strata.eval.runner import Runner, ScoreStore
+from strata.eval.scoring import Scorer, StrataScorer
+from strata.eval.tasks.answering import Answerer, Context, Question, end_tokens
+from strata.eval.tasks.confirmation import Graded, summarize_replies
+from strata.eval.tasks.grading import compare_answers, find_answer
+from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter, _draw, catalogue
+from strata.eval.tasks.reading import TasksFile
+
+from helpers.answering import TEMPLATE, filler_texts, records, word_tokenizer, write_records
+from helpers.sources import stock_model, tiny_tokenizer
+
+KINDS = {"literal", "distractors", "reworded", "chained", "gathered", "instruction"}
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "is_right"),
+    [
+        ('It is "LISBON".', "Lisbon", True),
+        ("New\n York", "new york.", True),
+        ("Annabel", "Ann", False),
+        ("1423", "142", False),
+        ("3.5 or 1,3", "3", False),
+        ("It was 3.", "3", True),
+        ("It is a cat: B", "A", False),
+        ("答案是北京市", "北京", True),
+        ("use C++17", "c++", True),
+    ],
+)
+def test_an_answer_counts_as_whole_words_in_any_case(reply, answer, is_right):
+    assert find_answer(reply, ["nothing", answer]) is is_right
+
+
+def test_the_interval_resamples_contexts_not_questions():
+    reference, candidate = np.ones(200), np.arange(200) >= 20
+    apart, together = (compare_answers(reference, candidate, np.arange(200) // size) for size in (1, 20))
+    assert (together.retained, together.lost, together.gained) == (0.9, 20, 0)
+    assert together.interval[0] < 0.75 < 0.84 < apart.interval[0]
+
+
+def question(task="t", tokens=(1, 2), limit=6):
+    return Question(task, torch.as_tensor(tokens), ("yes",), "", "here", 40, limit)
+
+
+def graded(task, count, reference, candidate):
+    """The first `reference` and `candidate` of them are right."""
+    replies = [tuple("yes" if i < right else "no" for right in (reference, candidate)) for i in range(count)]
+    return [Graded(question(task), i, own) for i, own in enumerate(replies)]
+
+
+def test_one_lost_task_fails_the_whole_and_one_that_the_reference_fails_gets_no_verdict():
+    rows = graded("big", 400, 400, 400) + graded("small", 10, 10, 0) + graded("hard", 20, 2, 0)
+    result = summarize_replies(rows, built_in=False)
+    assert result.retained > 0.95
+    assert [result.passed, *(row.passed for row in result.by_task)] == [False, True, False, None]
+    assert result.failures == ["Clearly too few answers are retained in task 2 (0.000)."]
+    assert summarize_replies(graded("hard", 20, 2, 0), built_in=False).passed is None
+    assert summarize_replies(graded("hard", 400, 2, 2) + graded("easy", 20, 20, 18), built_in=False).passed is False
+
+
+def test_calibration_and_confirmation_share_no_wording_and_no_value():
+    assert set(catalogue().tasks) == KINDS
+    for task in catalogue().tasks.values():
+        one, other = (
+            {text for wording in wordings for text in [*wording.facts, *(ask[0] for ask in wording.asks)]}
+            for wordings in (task.confirmation, task.calibration)
+        )
+        assert one.isdisjoint(other)
+    one, other = ({v for pool in catalogue().values(p).values() for v in pool} for p in (CONFIRMATION, CALIBRATION))
+    assert one.isdisjoint(other)
+
+
+@pytest.mark.parametrize("purpose", [CONFIRMATION, CALIBRATION])
+def test_only_its_fact_gives_an_answer_away(purpose):
+    for seed in range(40):
+        drawn = _draw(sorted(KINDS), purpose, "Alice met Boris in Lisbon and Madrid.", np.random.default_rng(seed))
+        for ask in drawn.asks:
+            assert find_answer(ask.evidence, [ask.answer])
+            assert not find_answer(f"{ask.question} {ask.lead} Alice Boris", [ask.answer])
+            assert ask.evidence in drawn.facts or ask.evidence == drawn.system
+
+
+def planted(tokenizer, context, purpose=CONFIRMATION, count=24, window=32):
+    windows = WindowMaker(tokenizer, 200, 2000).take(Data(filler_texts(3)), 3, 3, "")
+    return Planter(tokenizer, context, window, 8).contexts(windows, count, purpose, 0)
+
+
+@pytest.mark.parametrize("template", [None, TEMPLATE, NO_SYSTEM])
+@pytest.mark.parametrize("context", [200, 600])
+def test_built_in_prompts_fill_the_context_with_every_fact_beyond_the_window(template, context):
+    tokenizer = word_tokenizer(template)
+    questions = [own for context in planted(tokenizer, context) for own in context.questions]
+    assert (len(questions), {own.task for own in questions}) == (24, KINDS)
+    for own in questions:
+        words = tokenizer.convert_ids_to_tokens(own.tokens.tolist())
+        assert context - 24 < len(words) + own.max_new_tokens <= context
+        assert (words[0], words.count("<s>"), "user" in words[:40]) == ("<s>", 1, template is not None)
+        places = [place for place, word in enumerate(words) if word == own.answers[0]]
+        assert len(words) - places[-1] > own.distance >= 32
+        assert places[0] >= 8 or own.task == "instruction"
+        assert (words[1] == "system") == (template is TEMPLATE) or own.task != "instruction"
+
+
+def test_a_context_with_no_room_beyond_the_window_is_refused():
+    with pytest.raises(NoRoomError, match="Raise --context, or give --tasks"):
+        planted(word_tokenizer(), 200, window=170)
+
+
+def read(source, reach=36, **options):
+    file = TasksFile(Data(source), word_tokenizer(), reach, 256, 2)
+    return file.read(**options), file
+
+
+def contents(source):
+    return [(q.tokens.tolist(), q.answers, q.task) for context in read(source)[0] for q in context.questions]
+
+
+def test_questions_on_one_text_share_a_context():
+    rows = records(contexts=4, each=4)
+    contexts, _ = read(rows[::2] + rows[1::2])
+    assert [(len(context.questions), context.shared) for context in contexts] == [(4, 81)] * 4
+    assert contexts[0].questions[0].distance == 69
+
+
+def test_a_tasks_file_reads_the_same_in_any_form(tmp_path):
+    rows = [
+        {"messages": [{"role": "user", "content": row["prompt"]}], "answer": [row["answer"], "it's, 7"], "task": "mine"}
+        for row in records()
+    ]
+    frame, clean = pd.DataFrame(rows), contents(write_records(tmp_path / "a.jsonl", rows))
+    assert clean[0][1:] == ((rows[0]["answer"][0], "it's, 7"), "mine")
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_json(tmp_path / "columns.json")
+    frame.rename(columns=str.title).to_csv(tmp_path / "a.csv", sep=";", encoding="utf-16")
+    pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "numpy.csv")
+    (tmp_path / "wrapped.json").write_text(json.dumps({"questions": rows}, indent=1))
+    for source in [frame, *tmp_path.iterdir()]:
+        assert contents(source) == clean, source
+    assert contents([row | {"answer": 42.0} for row in rows])[0][1] == ("42",)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": "w1"}, "has no `answer`"),
+        ({"prompt": "w1", "answer": [" "]}, "has no `answer`"),
+        ({"prompt": "w1", "answer": {"text": "w2"}}, "must be a string or a list"),
+        ({"question": "w1", "answer": "w2"}, "needs either `messages` or `prompt`"),
+        ({"messages": [{"role": "assistant", "content": "w1"}], "answer": "w2"}, "must end with the question"),
+        ({"messages": [{"role": "system", "content": "w1"}], "answer": "w2"}, "template refuses.*No system role"),
+    ],
+)
+def test_a_broken_record_is_named_by_its_line(tmp_path, record, message):
+    data = Data(write_records(tmp_path / "q.jsonl", [*records(), record]))
+    with pytest.raises(StrataError, match=f"q.jsonl, line 17.*{message}"):
+        TasksFile(data, word_tokenizer(NO_SYSTEM), 36, 256, 2).read()
+
+
+def test_questions_that_cannot_fail_are_never_counted():
+    others = records(1, 1, length=34) + records(1, 1, length=254) + records()[:1]
+    contexts, file = read(records() + others)
+    assert sum(len(context.questions) for context in contexts) == 16
+    assert re.search("1 fit within the 36 tokens.*1 too long.*1 duplicate", file.notes[0])
+    with pytest.raises(StrataError, match=r"0 usable questions \(skipped: 16 fit within"):
+        read(records(), reach=82)
+    with pytest.raises(StrataError, match="15 usable questions, but a verdict needs 16"):
+        read(records()[1:])
+    used = [contexts[1].questions[0].sha256]
+    with pytest.raises(StrataError, match="document 3 was used to select this plan"):
+        read(records(9), selection_hashes=used)
+    assert read(records(9), selection_hashes=used, skips_selection=True)[1].skipped == {"used to select the plan": 1}
+
+
+def test_replies_are_those_of_stock_generate_and_a_context_is_read_once(source, tmp_path):
+    stock, tokenizer = stock_model(), tiny_tokenizer()
+    model = load_converted(open_source(source, None), None).model.set_head_modes([["LOCAL", "GLOBAL"]] * 3)
+    model.config.local_window = 8
+    shared = torch.randint(1, 300, (60,))
+    context = Context.of([question(tokens=torch.cat([shared, torch.randint(1, 300, (n,))])) for n in (1, 5, 9)])
+
+    def generated(model):
+        rows = [own.tokens[None] for own in context.questions]
+        return [model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :].tolist() for ids in rows]
+
+    def replies(scorer):
+        answerer = Answerer(scorer, tokenizer, end_tokens(stock, tokenizer))
+        return [own.tolist() for own in answerer.replies([context], Runner(ScoreStore(tmp_path)), "").values()]
+
+    end = generated(stock)[1][2]
+    stock.generation_config.eos_token_id = model.generation_config.eos_token_id = [0, end]
+    expected, widths = generated(stock), []
+    assert len(expected[1]) <= 3
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    assert replies(StrataScorer(model, dense=True)) == replies(Scorer(stock)) == expected
+    assert [width for width in widths if width > 1] == [60, 5, 9]
+    assert replies(StrataScorer(model)) == generated(model) != expected
+    widths.clear()
+    assert (replies(StrataScorer(model, dense=True)), widths) == (expected, [])
+
+
+def test_the_evaluate_module_compares_replies_in_pairs():
+    module = strata.eval.load("retained_answers")
+    replies = {"references": ["Oslo"] * 18 + ["no"] * 2, "predictions": ["no"] * 4 + ["In Oslo."] * 15 + ["no"]}
+    result = module.compute(**replies, answers=["Oslo"] * 10 + [["Kristiania", "Oslo"]] * 10)
+    assert [result[key] for key in ("reference", "candidate", "lost", "gained", "changed")] == [0.9, 0.75, 4, 1, 19]
+    assert (result["retained"], result["passed"]) == (15 / 18, False)
+    with pytest.raises(StrataError, match="at least 16 questions"):
+        module.compute(references=["a"], predictions=["a"], answers=["a"])
