@@ -37,7 +37,7 @@ def draw_kinds(axes: Axes) -> None:
 def main() -> None:
     plan = json.loads((ROOT / "benchmarks/results/plans/gpt2-q25.json").read_text())
     figure = Figure(figsize=(5, 5.6), layout="constrained")
-    upper, lower = figure.subfigures(2, height_ratios=(2, 3))
+    upper, lower = figure.subfigures(2, height_ratios=(2, 3), squeeze=False)[:, 0]
     upper.suptitle("What a head keeps of the context", weight="bold")
     draw_kinds(upper.subplots())
     lower.suptitle(f"A plan for GPT-2: window {plan['local_window']}, {plan['sink_tokens']} sinks", weight="bold")

@@ -3,7 +3,7 @@
 The write and output projections start from a fit to the embeddings alone, which makes a read copy its node's token.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -181,7 +181,7 @@ class _Trainer:
         return rows, self.gate(self.examples.asking, rows)
 
 
-def _descend(groups: list[dict[str, Any]], loss: Callable[[], torch.Tensor], steps: Iterator[int], count: int) -> None:
+def _descend(groups: list[dict[str, Any]], loss: Callable[[], torch.Tensor], steps: Iterable[int], count: int) -> None:
     optimizer = torch.optim.AdamW(groups)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [group["lr"] for group in groups], total_steps=count)
     for _ in steps:

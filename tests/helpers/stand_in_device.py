@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = torch.device("lazy", 0)  # a kind that every build of torch knows, and that nothing else here uses
@@ -77,6 +77,11 @@ class _Constructing(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if _get_current_dispatch_mode() is None and any(
+            isinstance(value, torch.device) and _is_ours(value) for value in (*args, *kwargs.values())
+        ):
+            with _Dispatching():  # the model makes its constants with every such mode switched off
+                return self.__torch_function__(func, types, args, kwargs)
         if func in (torch.tensor, torch.as_tensor) and _is_ours(kwargs.get("device")):
             return func(*args, **kwargs | {"device": "cpu"}).to(DEVICE)
         if func is torch.Tensor.new_tensor and isinstance(args[0], OnDevice):

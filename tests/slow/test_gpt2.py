@@ -13,6 +13,7 @@ import strata
 from strata.convert.hub import Files
 from strata.convert.release.checkpoint import Weights, open_checkpoint
 from strata.convert.release.names import parse_key_map
+from strata.eval import recall
 
 from helpers.releases import EXPORT, PLAN, SETTINGS, write
 
@@ -26,6 +27,18 @@ def _downloaded():
         hf_hub_download(NAME, "model.safetensors")
     except OSError as error:
         pytest.skip(f"{NAME} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="module")
+def scores(tmp_path_factory):
+    return tmp_path_factory.mktemp("scores")
+
+
+@pytest.fixture(autouse=True)
+def store(scores, monkeypatch):
+    """One for all these tests, which so share the audit and the dense passes. Each document gets one probe."""
+    monkeypatch.setenv("STRATA_STORE", str(scores))
+    monkeypatch.setattr(recall, "MIN_TOKENS", 1)
 
 
 def test_a_quarter_of_the_heads_passes(tmp_path):

@@ -55,7 +55,7 @@ def test_the_sweep_of_sparse_v(source, fresh, monkeypatch):
 @pytest.mark.parametrize(("atoms", "metric"), [("heads", "l2"), ("neurons", "fisher")])
 def test_functional_modules(source, atoms, metric):
     options = {"data": texts(16), "documents": 8, "atoms": atoms, "metric": metric, "bootstraps": 2, "significance": 1}
-    options |= {"invariance": True, "store": False}
+    options |= {"context": 64, "random_sets": 1, "max_clusters": 2, "invariance": True, "store": False}
     expected, found = on_both(lambda device: strata.find_modules(source, device=device, **options))
     assert found.eigenvalues == pytest.approx(expected.eigenvalues, abs=1e-3)
 
