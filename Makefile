@@ -1,21 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
+EXTRA ?= dev
+TESTS ?= --ignore tests/slow
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.ready
 DEV := $(VENV)/.dev
+# The models are tiny, so two processes of one thread beat one process of two.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-oldest lint format
+.PHONY: demo test test-all test-oldest lint format
 
 demo: $(READY)
 	$(BIN)/strata localize openai-community/gpt2 --out gpt2-q25 --overwrite
 
-# The models are tiny, so two processes of one thread beat one process of two.
 test: $(DEV)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) $(TESTS)
+
+test-all: test
+	$(PYTEST) tests/slow
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt EXTRA=test TESTS="tests/model tests/kernels"
 
 # mypy takes the package's name from its folder, so it gets a link with the right one.
 lint: $(DEV)
@@ -30,9 +36,9 @@ format: $(DEV)
 
 $(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable .
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable .
 	touch $@
 
 $(DEV): $(READY)
-	$(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable ".[$(EXTRA)]"
 	touch $@
