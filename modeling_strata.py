@@ -480,7 +480,8 @@ class StrataModel(StrataPreTrainedModel):
         return hidden_states
 
     def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None) -> StrataCache | None:
-        recomputes = self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing
+        learns = self.training and torch.is_grad_enabled()
+        recomputes = learns and any(getattr(module, "gradient_checkpointing", False) for module in self.modules())
         if cache is None:
             wanted = (self.config.use_cache and not is_captured()) if use_cache is None else use_cache
             return self.new_cache() if wanted and not recomputes else None

@@ -6,6 +6,7 @@ import types
 import unittest
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from strata import StrataForCausalLM, StrataModel
 
@@ -21,6 +22,8 @@ for module, members in {
 }.items():
     sys.modules["upstream" + module] = types.ModuleType("upstream" + module)
     vars(sys.modules["upstream" + module]).update(members)
+
+MODEL_MAPPING_NAMES["strata"] = "StrataModel"  # by this table the tests know that a model has no loss
 
 from upstream import test_modeling_common  # noqa: E402
 
