@@ -170,8 +170,12 @@ def check_head_windows(head_windows: Any, kv_heads: Sequence[int]) -> None:
                 )
 
 
-def check_head_modes(head_modes: Any, layers: int, kv_heads: int | Sequence[int]) -> None:
-    """Refuse anything but a mode for each KV head. `kv_heads` counts those of every layer, or of each."""
+def check_head_modes(head_modes: Any, layers: int, kv_heads: int | Sequence[int], final: int | None = None) -> None:
+    """Refuse anything but a mode for each KV head. `kv_heads` counts those of every layer, or of each.
+
+    `final` is the layer that can read a graph, if not the last.
+    """
+    final = layers - 1 if final is None else final
     _check_shape("head_modes", "mode", head_modes, [kv_heads] * layers if isinstance(kv_heads, int) else kv_heads)
     for layer_idx, row in enumerate(head_modes):
         for head, mode in enumerate(row):
@@ -180,10 +184,10 @@ def check_head_modes(head_modes: Any, layers: int, kv_heads: int | Sequence[int]
                     f"head_modes: layer {layer_idx}, head {head} has the unknown mode {mode!r}. "
                     f"Use one of {', '.join(MODES)}."
                 )
-            if mode == LOCAL_GRAPH and layer_idx != layers - 1:
+            if mode == LOCAL_GRAPH and layer_idx != final:
                 raise StrataError(
                     f"head_modes: layer {layer_idx}, head {head} is {LOCAL_GRAPH}, but only the final layer "
-                    f"({layers - 1}) can read a graph. Use {LOCAL} there."
+                    f"({final}) can read a graph. Use {LOCAL} there."
                 )
 
 
@@ -474,6 +478,14 @@ class StrataConfig(PreTrainedConfig):
         return tuple((layer.window is None,) * layer.kv_heads for layer in self.attention_layers)
 
     @property
+    def graph_layer(self) -> int:
+        """The final layer, as graph heads count: the last whose heads can be local, or else the last with KV heads."""
+        if self.backbone_layers is None:
+            return self.num_hidden_layers - 1
+        ranks = [(own.kv_heads > 0, own.window is None, index) for index, own in enumerate(self.attention_layers)]
+        return max(ranks)[2]
+
+    @property
     def rope_switch(self) -> int | None:
         """The length beyond which LongRoPE takes other frequencies, which outdates the keys in a cache."""
         rope = (self.backbone_config or {}).get("rope_parameters") or {}
@@ -535,7 +547,7 @@ class StrataConfig(PreTrainedConfig):
         layers = self.attention_layers
         if head_modes is None:
             return [[GLOBAL] * layer.kv_heads for layer in layers]
-        check_head_modes(head_modes, len(layers), [layer.kv_heads for layer in layers])
+        check_head_modes(head_modes, len(layers), [layer.kv_heads for layer in layers], self.graph_layer)
         for index, layer in enumerate(layers if self.is_hosted else ()):
             if layer.window is not None and set(head_modes[index]) - {GLOBAL}:
                 raise StrataError(
