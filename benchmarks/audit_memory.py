@@ -18,7 +18,8 @@ import typer
 from strata import StrataConfig, StrataForCausalLM
 from strata.eval.recall import ProbeGrid
 from strata.eval.scoring import StrataScorer
-from strata.selection.estimate import Replay, frozen, gate_gradients
+from strata.selection.estimate import Replay, gate_gradients
+from strata.selection.passes import frozen
 
 WIDTH, LAYERS, VOCABULARY = 4096, 32, 32000
 SIZES = ((256, 2), (256, 8), (512, 2), (512, 8), (WIDTH, 2))

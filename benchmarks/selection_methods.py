@@ -25,7 +25,6 @@ from strata.eval.perplexity import confirm_perplexity
 from strata.eval.recall import confirm_recall
 from strata.eval.runner import Runner
 from strata.selection.audit import Audit, lower_triangle, read_audit
-from strata.selection.solve import to_head_modes
 from strata.workflows.loading import Subject, open_store, set_shape
 
 FRACTIONS = (0.25, 0.5, 0.75)
@@ -56,7 +55,7 @@ def attention_mass(subject: Subject, windows: Sequence[Window]) -> np.ndarray:
 def ranked(audit: Audit, scores: np.ndarray, fraction: float) -> Plan:
     shape = audit.shape
     local = scores.argsort().argsort() < local_head_count(fraction, shape.heads)
-    return Plan(to_head_modes(local, shape.layers), shape.local_window, shape.sink_tokens)
+    return Plan(shape.head_modes(local), shape.local_window, shape.sink_tokens)
 
 
 def main(

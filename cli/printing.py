@@ -58,14 +58,13 @@ def of_audit(audit: Audit) -> Output:
 
 
 def of_plan(audit: Audit, plan: Plan) -> Output:
-    from strata.convert.plan import count_modes
     from strata.model_card.summary import selection_rows
 
     assert plan.selection is not None
     shape = audit.shape
-    local = shape.heads - count_modes(plan.head_modes)["global_heads"]
+    local = shape.local(plan.head_modes)
     rows = [
-        ("Heads", f"{local} of {shape.heads} local, window {plan.local_window}, {plan.sink_tokens} sinks"),
+        ("Heads", f"{local.sum()} of {shape.heads} local, window {plan.local_window}, {plan.sink_tokens} sinks"),
         ("KV saved", f"{shape.kv_saved(local):.1%} at {shape.context} tokens"),
         *selection_rows(plan.selection),
         *([("Undecided", " ".join(solver.pool))] if (solver := plan.selection.solver) and solver.pool else []),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from strata.configuration_strata import Compression, HeadLayout, StrataConfig
+from strata.configuration_strata import Compression, HeadLayout, HeadModes, StrataConfig
 from strata.convert.plan import COMPRESSION_KEYS, Plan, weights_sha256
 from strata.convert.save import CREDIT_KEY
 from strata.corpus import Window
@@ -25,7 +25,7 @@ _PROBE = 16
 # Where a config came from, and how the model is called. None of them changes a score.
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
 _INCIDENTAL |= {"graph_state_size", "graph_gate_size"}  # the weights' hash covers them, if there is an adapter
-_PLAN = {"head_modes", "local_window", "sink_tokens", *COMPRESSION_KEYS}
+_PLAN = {"head_modes", "head_windows", "local_window", "sink_tokens", *COMPRESSION_KEYS}
 # The fields that every key has held. A newer one enters a key only away from its default, so stored scores stay valid.
 _FIRST_FIELDS = {field.name for field in fields(PreTrainedConfig)} | {
     *("graph_programs", "strata_format", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -45,6 +45,23 @@ def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torc
                 f"The model's logits are not finite in {states.dtype}. Try --dtype float32, or check the weights."
             )
         yield result
+
+
+def plain_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
+    """A Strata model's, in plain torch: blocks of many tokens gain nothing from the CPU kernels."""
+    with model.using_plain_torch():
+        return model.logits_of(states)
+
+
+@contextmanager
+def using_heads(model: Any, head_modes: HeadModes | None, head_windows: Any = None) -> Iterator[None]:
+    """Other modes and windows for the length of a `with` block."""
+    before = model.config.head_windows
+    try:
+        with model.set_head_windows(head_windows).using_head_modes(head_modes):
+            yield
+    finally:
+        model.config.head_windows = before
 
 
 def label_losses(log_probs: torch.Tensor, labels: torch.Tensor) -> np.ndarray:
@@ -146,7 +163,7 @@ class StrataScorer(Scorer):
 
     def __init__(self, model: PreTrainedModel, weights: str | None = None, dense: bool = False) -> None:
         super().__init__(model, weights)
-        self._head_modes = None if dense else model.config.head_modes
+        self._heads = (None, None) if dense else (model.config.head_modes, model.config.head_windows)
         if not dense and model.config.layout.has_local_heads:
             self.layout = model.config.layout
         self._compression = Compression() if dense else model.config.compression
@@ -157,32 +174,37 @@ class StrataScorer(Scorer):
     def _settings(self) -> dict[str, Any]:
         """Without local heads the window does not matter, so every plan has the same dense reference."""
         plan = self.layout and [self.layout.local, self.layout.window, self.layout.sinks]
+        if plan and self.layout and self.layout.windows:
+            plan.append(self.layout.windows)
         config = self.model.config
         unused = {field.name for field in fields(config) if getattr(config, field.name, None) == field.default}
         left_out = _PLAN | (unused - _FIRST_FIELDS)
         settings = {name: value for name, value in super()._settings().items() if name not in left_out} | {"plan": plan}
+        settings["strata_format"] = 1  # it follows from the other fields, the plan's among them
+        if backbone := settings.get("backbone_config"):
+            settings["backbone_config"] = {name: value for name, value in backbone.items() if name not in _INCIDENTAL}
         if self._compression_settings:
             # The name is part of the keys of stored scores.
             settings["lossy"] = self._compression_settings | {"exact_tokens": self.exact_tokens}
         # The CPU kernels keep float32 between operators, so their scores must not be paired with torch's bfloat16.
-        if self.model.dtype == torch.bfloat16 and self.model.model.uses_kernels:
+        if self.model.dtype == torch.bfloat16 and self.model.strata_model.uses_kernels:
             tokens = self.model.config.max_position_embeddings
             settings["kernels"] = find_kernels(self.model.device, torch.bfloat16, tokens) is not None
         return settings
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self.model.using_head_modes(self._head_modes), self.model.using_compression(*self._compression):
+        with using_heads(self.model, *self._heads), self.model.using_compression(*self._compression):
             yield
 
     @torch.no_grad()
     def states(self, tokens: torch.Tensor) -> torch.Tensor:
         with self.running():
-            return self.model.model(tokens[None].to(self.model.device), use_cache=False).last_hidden_state[0]
+            return self.model.strata_model(tokens[None].to(self.model.device), use_cache=False).last_hidden_state[0]
 
     @torch.no_grad()
     def head(self, block: torch.Tensor) -> torch.Tensor:
-        return self.model.lm_head(block)
+        return plain_logits(self.model, block)
 
 
 def scorer_for(model: PreTrainedModel, weights: str | None = None) -> Scorer:
@@ -245,7 +267,7 @@ class Pair:
             if layout and len(window.tokens) - 1 <= layout.local_slots:
                 raise StrataError(
                     f"No scored position of a {len(window.tokens)}-token document lies beyond the window of "
-                    f"{layout.window} and {layout.sinks} sinks. Raise --context, or use a shorter window."
+                    f"{layout.local_windows[0]} and {layout.sinks} sinks. Raise --context, or use a shorter window."
                 )
             check_reads_packed(self.candidate.exact_tokens, len(window.tokens))
             if not self.selection_hashes.isdisjoint(window.hashes):

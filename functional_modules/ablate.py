@@ -1,7 +1,6 @@
 """The causal check: what the model loses without a module, beside random sets of its size."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,8 +12,10 @@ from strata.defaults import RANDOM_SETS
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, label_losses, log_probabilities
 from strata.eval.statistics import ratio_of_sums
-from strata.functional_modules.measure import LOCAL_GATE, Atoms, localized
-from strata.selection.estimate import LayerCall, audit_key, frozen, layer_calls
+from strata.functional_modules.atoms import LOCAL_GATE, Atoms
+from strata.selection.estimate import audit_key
+from strata.selection.passes import Rerun, frozen
+from strata.selection.shape import Shape
 
 
 @dataclass(frozen=True)
@@ -44,37 +45,37 @@ class AtomAblator:
     """One window's loss with some gates closed. The layers below the lowest of them run only once."""
 
     def __init__(self, dense: StrataScorer, atoms: Atoms, tokens: torch.Tensor) -> None:
-        self.model, self.atoms, self.tokens = dense.model, atoms, tokens
+        self.model, self.head, self.atoms, self.tokens = dense.model, dense.head, atoms, tokens
+        self.rerun = Rerun(dense.model, tokens)
 
     @cached_property
-    def _dense(self) -> tuple[list[LayerCall], torch.Tensor]:
-        return layer_calls(self.model, self.tokens)
+    def _dense(self) -> torch.Tensor:
+        return self.rerun.states()
 
     def _final(self, chosen: Sequence[int]) -> torch.Tensor:
-        (calls, final), atoms = self._dense, self.atoms
+        final, atoms = self._dense, self.atoms
         if not chosen:
             return final
-        closed, lowest = atoms.mask(chosen, len(calls)), atoms.place(min(chosen))[0]
+        closed, lowest = atoms.by_layer(np.isin(np.arange(len(atoms)), chosen)), atoms.place(min(chosen))[0]
+        if atoms.gate == LOCAL_GATE:
+            shape, places = Shape.of(self.model.config, len(self.tokens)), set(map(atoms.place, chosen))
+            head_modes = shape.head_modes(np.array([place in places for place in shape.places]))
+            return self.rerun.states(lowest, head_modes, remember=False)
 
         def silence(layer: int, coefficients: torch.Tensor) -> torch.Tensor:
             silenced = coefficients.clone()
-            atoms.by_atom(silenced)[:, atoms.first :, torch.from_numpy(closed[layer])] = 0
+            atoms.by_atom(layer, silenced)[atoms.first :, torch.from_numpy(closed[atoms.owners[layer]])] = 0
             return silenced
 
-        hidden_states, keywords = calls[lowest]
-        if atoms.gate == LOCAL_GATE:
-            keywords = keywords | {"step": localized(keywords["step"], closed)}
-        with nullcontext() if atoms.gate == LOCAL_GATE else atoms.hooked(self.model, silence):
-            for layer in self.model.model.layers[lowest:]:
-                hidden_states = layer(hidden_states, **keywords)
-        return hidden_states
+        with atoms.hooked(self.model, silence):
+            return self.rerun.states(lowest, remember=False)
 
     @torch.no_grad()
     def loss(self, chosen: Sequence[int]) -> np.ndarray:
         """Summed over the predictions made where gates act."""
         first = self.atoms.first
         with frozen(self.model):
-            blocks = log_probabilities(self.model.lm_head, self.model.model.norm(self._final(chosen)[0, first:-1]))
+            blocks = log_probabilities(self.head, self._final(chosen)[first:-1])
             labels = self.tokens[first + 1 :].split(LOGIT_BLOCK)
             return np.array(sum(label_losses(*own).sum(dtype=np.float64) for own in zip(blocks, labels, strict=True)))
 

@@ -1,90 +1,138 @@
 """The invariance audit: a real module survives changes that leave the model's function alone.
 
-Each change is made on a copy of a layer's part, for one `with` block.
+Each change is made on copies of a layer's linear parts, for one `with` block.
 """
 
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 
 from strata.defaults import MAX_EXPONENT, SPLIT_ATOMS
-from strata.errors_strata import VerificationError
+from strata.errors_strata import StrataError, VerificationError
 from strata.eval.runner import Runner, waiting
+from strata.functional_modules.atoms import HEADS, LINEAR, NEURONS, Atoms
 from strata.functional_modules.cluster import Grams, Partition, Settings, Similarity, compare_partitions, find_partition
-from strata.functional_modules.measure import HEADS, NEURONS, Atoms, Meter
-from strata.selection.estimate import frozen, layer_calls
+from strata.functional_modules.measure import Meter
+from strata.selection.passes import final_states, frozen, is_plain, lossless, matrix_of
 from strata.step_strata import at_least_float32
 
 WEIGHTS, ACTIVATIONS, GRAM = "weights", "activations", "gram"
-_HOMOGENEOUS = {"relu", "leaky_relu", "linear"}  # f(s x) = s f(x) for s > 0
+_PRODUCERS = {HEADS: "v_proj", NEURONS: "up_proj"}  # a writer's sibling, whose rows may scale the coefficients
 _CHECKED_TOKENS = 128
 
 # Joined with the seed. The bootstraps' streams have two numbers, so these have three.
 _SCALES, _SPLITS = (0, 1), (0, 2)
 
 
+def _part(model: Any, atoms: Atoms, layer: int) -> tuple[Any, str]:
+    """The module that holds the layer's writer, and the writer's name in it."""
+    path, _, name = atoms.writers[layer].rpartition(".")
+    return model.strata_model.decoder_layers[layer].get_submodule(path), name
+
+
+def check_changeable(model: Any, atoms: Atoms) -> None:
+    """Refuse, before any measurement, a layer whose weights the changes cannot be made in."""
+    for layer in atoms.owners:
+        part, _ = _part(model, atoms, layer)
+        linears = [own for own in part.children() if isinstance(own, LINEAR)]
+        if not all(map(is_plain, linears)):
+            raise StrataError(
+                f"--invariance changes weights exactly, and those of layer {layer} are quantized. Leave it out, or use "
+                "the model that they were quantized from."
+            )
+        others = set(part.parameters()) - {parameter for own in linears for parameter in own.parameters()}
+        if atoms.kind == NEURONS and any(parameter.numel() > 1 for parameter in others):
+            raise StrataError(
+                f"--invariance splits neurons, but {type(part).__name__} has other weights than its linear layers', "
+                "and a split would change what they do. Leave it out, or use --atoms heads."
+            )
+
+
 @contextmanager
-def _copied(block: nn.Module, name: str) -> Iterator[Any]:
-    original = getattr(block, name)
+def _replaced(part: nn.Module, name: str, weight: torch.Tensor, bias: torch.Tensor | None) -> Iterator[nn.Linear]:
+    """Another linear layer in the place of `name`."""
+    original, linear = getattr(part, name), nn.Linear(*weight.shape[::-1], bias=bias is not None, device="meta")
+    linear.weight = nn.Parameter(weight.detach(), requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias.detach(), requires_grad=False)
     try:
-        setattr(block, name, copy.deepcopy(original).requires_grad_(False))
-        yield getattr(block, name)
+        setattr(part, name, linear)
+        yield linear
     finally:
-        setattr(block, name, original)
+        setattr(part, name, original)
 
 
 def _per_column(scales: np.ndarray, count: int, like: torch.Tensor) -> torch.Tensor:
     return torch.tensor(scales).to(like).repeat_interleave(count // len(scales))
 
 
-def _scale_outputs(linear: nn.Linear, scales: np.ndarray) -> None:
-    factors = _per_column(scales, linear.out_features, linear.weight)
-    linear.weight.mul_(factors[:, None])
-    if linear.bias is not None:
-        linear.bias.mul_(factors)
-
-
+@torch.no_grad()
 def rescaling_target(model: Any, atoms: Atoms) -> str:
-    """No weight scales what comes out of a lone GELU or SiLU, so there the factor is put behind the activation."""
-    is_linear = atoms.kind == HEADS or model.config.gated_mlp or model.config.hidden_act in _HOMOGENEOUS
-    return WEIGHTS if is_linear else ACTIVATIONS
+    """WEIGHTS if doubling the output of `v_proj` or `up_proj` doubles the coefficients.
+
+    No weight does behind a lone GELU or a norm, or in a fused projection. There the factor is put before the writer.
+    """
+    producers = [getattr(_part(model, atoms, layer)[0], _PRODUCERS[atoms.kind], None) for layer in atoms.owners]
+    if not all(isinstance(producer, LINEAR) for producer in producers):
+        return ACTIVATIONS
+    tokens, before, errors = torch.arange(4), dict[int, torch.Tensor](), list[float]()
+
+    def halve(layer: int, coefficients: torch.Tensor) -> torch.Tensor:
+        expected = at_least_float32(before[layer])
+        errors.append(float((coefficients / 2 - expected).norm() - 4 * torch.finfo(model.dtype).eps * expected.norm()))
+        return before[layer]
+
+    with frozen(model), lossless(model), ExitStack() as hooks:
+        with atoms.hooked(model, before.__setitem__):
+            final_states(model, tokens)
+        for producer in producers:
+            hooks.enter_context(cast(nn.Module, producer).register_forward_hook(lambda _, __, output: 2 * output))
+        with atoms.hooked(model, halve):
+            final_states(model, tokens)
+    return WEIGHTS if max(errors) <= 0 else ACTIVATIONS
 
 
 @contextmanager
 def rescaled(model: Any, atoms: Atoms, scales: np.ndarray) -> Iterator[None]:
     """Each atom's coefficients times its scale, and its directions divided by it."""
-    with ExitStack() as copies:
-        for layer, own in zip(atoms.layers, scales.reshape(len(atoms.layers), -1), strict=True):
-            part = copies.enter_context(
-                _copied(model.model.layers[layer], "self_attn" if atoms.kind == HEADS else "mlp")
-            )
-            writer = atoms.writer(model, layer)
-            factors = _per_column(own, writer.in_features, writer.weight)
-            writer.weight.div_(factors)
-            if rescaling_target(model, atoms) == WEIGHTS:
-                _scale_outputs(part.v_proj if atoms.kind == HEADS else part.up_proj, own)
-            else:
-                part.act_fn.register_forward_hook(lambda _, __, output, factors=factors: output * factors)
+    target, by_layer = rescaling_target(model, atoms), atoms.by_layer(scales)
+    with ExitStack() as changes:
+        for layer, owner in atoms.owners.items():
+            (part, name), writer, own = _part(model, atoms, layer), atoms.writer(model, layer), by_layer[owner]
+            weight = matrix_of(writer, model.dtype)
+            factors = _per_column(own, weight.shape[1], weight)
+            writer = changes.enter_context(_replaced(part, name, weight / factors, writer.bias))
+            if target == ACTIVATIONS:
+                writer.register_forward_pre_hook(lambda _, args, factors=factors: args[0] * factors)
+                continue
+            producer = getattr(part, name := _PRODUCERS[atoms.kind])
+            weight = matrix_of(producer, model.dtype)
+            factors = _per_column(own, len(weight), weight)
+            bias = None if producer.bias is None else producer.bias * factors
+            changes.enter_context(_replaced(part, name, weight * factors[:, None], bias))
         yield
 
 
 @contextmanager
-def split_neurons(model: Any, layer: int, parents: np.ndarray) -> Iterator[None]:
+def split_neurons(model: Any, atoms: Atoms, parents: np.ndarray) -> Iterator[None]:
     """A wider layer of the neurons `parents`. One that is named twice gives each copy half of its direction."""
-    with _copied(model.model.layers[layer], "mlp") as mlp:
-        rows, down = torch.from_numpy(parents), mlp.down_proj
-        for linear in filter(None, (mlp.gate_proj, mlp.up_proj)):
-            for name, parameter in list(linear.named_parameters()):
-                setattr(linear, name, nn.Parameter(parameter[rows], requires_grad=False))
-            linear.out_features = len(rows)
-        down.weight = nn.Parameter(down.weight[:, rows] / rows.bincount()[rows].to(down.weight), requires_grad=False)
-        down.in_features = len(rows)
+    (part, writer), chosen = _part(model, atoms, atoms.layers[0]), torch.from_numpy(parents)
+    with ExitStack() as changes:
+        for name, linear in list(part.named_children()):
+            if not isinstance(linear, LINEAR):
+                continue
+            weight, bias = matrix_of(linear, model.dtype), linear.bias
+            if name == writer:
+                weight = weight[:, chosen] / chosen.bincount()[chosen].to(weight)
+            else:  # a fused projection holds the gate's rows and the others' one after the other
+                rows = torch.cat([chosen + start for start in range(0, len(weight), len(atoms))])
+                weight, bias = weight[rows], None if bias is None else bias[rows]
+            changes.enter_context(_replaced(part, name, weight, bias))
         yield
 
 
@@ -98,8 +146,8 @@ class LogitCheck:
 
     @torch.no_grad()
     def _logits(self) -> torch.Tensor:
-        with frozen(self.model):
-            return at_least_float32(self.model.lm_head(self.model.model.norm(layer_calls(self.model, self.tokens)[1])))
+        with frozen(self.model), lossless(self.model):
+            return at_least_float32(self.model.logits_of(final_states(self.model, self.tokens)))
 
     def difference(self, change: str) -> float:
         """The furthest that a logit has moved."""
@@ -160,7 +208,7 @@ class InvarianceAudit:
         parents = np.concatenate([np.arange(atoms), chosen])
         change: tuple[str, float | None]
         if meter.atoms.kind == NEURONS:
-            with split_neurons(meter.dense.model, meter.atoms.layers[0], parents):
+            with split_neurons(meter.dense.model, meter.atoms, parents):
                 change = WEIGHTS, check.difference("Splitting")
                 grams = meter.measure(Runner(progress=self.progress), "Measuring split atoms")
         else:
@@ -183,8 +231,9 @@ class InvarianceAudit:
         check = LogitCheck(model, meter.windows[0].tokens)
         replayed, raw_before = self._again(replace(meter, labels={}), "Replaying")
         rng = np.random.default_rng([meter.seed, *_SCALES])
+        target = rescaling_target(model, meter.atoms)
         with rescaled(model, meter.atoms, 2.0 ** rng.integers(-max_exponent, max_exponent + 1, len(labels))):
-            change = rescaling_target(model, meter.atoms), check.difference("Rescaling")
+            change = target, check.difference("Rescaling")
             scaled, raw_after = self._again(meter, "Measuring rescaled atoms")
         return [
             self._row("replay", labels, replayed, (None, None)),

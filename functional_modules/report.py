@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from strata.functional_modules.ablate import CausalResult
+from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.cluster import REST, Partition, Settings, jaccard
 from strata.functional_modules.invariance import Invariance
-from strata.functional_modules.measure import Atoms
 from strata.selection.estimate import RecallAudit
+from strata.selection.shape import Place, Shape
 
 MODULES_FILE = "modules.json"
 MODULES_FORMAT = "strata-modules"
@@ -46,11 +47,12 @@ class RecallOverlap:
     share_by_module: list[float]  # the parts of all of a module's heads
 
 
-def recall_overlap(audit: RecallAudit, atoms: Atoms, found: Partition) -> RecallOverlap | None:
+def recall_overlap(audit: RecallAudit, shape: Shape, atoms: Atoms, found: Partition) -> RecallOverlap | None:
     """None if the model has no recall to lose."""
     if audit.parts is None:
         return None
-    parts = np.array(audit.parts)
+    by_place = dict(zip(shape.places, audit.parts, strict=True))  # a head that slides in the source has no part
+    parts = np.array([by_place.get(Place(*atoms.place(atom)), 0.0) for atom in range(len(atoms))])
     order = np.argsort(-parts, kind="stable")
     heads = order[: (parts[order].cumsum() >= RECALL_SHARE).argmax() + 1]
     overlaps = [jaccard(heads, module) for module in found.modules]

@@ -28,8 +28,8 @@ def parse_programs(programs: str | Sequence[Sequence[str]]) -> list[Program]:
 
 
 def check_graph_heads(count: int | None, config: StrataConfig) -> None:
-    if count is not None and count > config.kv_heads:
-        raise StrataError(f"--graph-heads {count} is more than the {config.kv_heads} KV heads of the final layer.")
+    if count is not None and count > (most := config.attention_layers[config.graph_layer].kv_heads):
+        raise StrataError(f"--graph-heads {count} is more than the {most} KV heads of the final layer.")
 
 
 def choose_programs(
@@ -37,16 +37,17 @@ def choose_programs(
 ) -> tuple[int, list[Program]]:
     """How many KV heads read the graph, and their programs. `roles` counts those of real graphs."""
     check_graph_heads(graph_heads, config)
-    group = config.num_attention_heads // config.kv_heads
+    final = config.attention_layers[config.graph_layer]
+    group = final.heads // final.kv_heads
     if graph_heads is None:
         given = given or (config.programs if roles is None else None)  # training again keeps the programs
-        reserved = config.resolve_modes(config.head_modes)[-1].count(LOCAL_GRAPH)
+        reserved = config.resolve_modes(config.head_modes)[config.graph_layer].count(LOCAL_GRAPH)
         wanted = len(given) if given else 0 if reserved else min(DEFAULT_PROGRAMS, len(roles or ()) or DEFAULT_PROGRAMS)
-        graph_heads = max(reserved, min(-(-wanted // group), config.kv_heads))
+        graph_heads = max(reserved, min(-(-wanted // group), final.kv_heads))
     room = graph_heads * group
     if given and len(given) > room:
         raise StrataError(
-            f"--programs lists {len(given)}, but {graph_heads} of the final layer's {config.kv_heads} KV heads have "
+            f"--programs lists {len(given)}, but {graph_heads} of the final layer's {final.kv_heads} KV heads have "
             f"room for {room}, one for each query head."
         )
     if roles is not None and not given:
@@ -55,7 +56,12 @@ def choose_programs(
 
 
 def by_query_head(config: StrataConfig, programs: Sequence[Program]) -> list[list[str] | None]:
-    """`graph_programs`: the programs, in order, on the query heads of the config's LOCAL_GRAPH heads."""
-    group, waiting = config.num_attention_heads // config.kv_heads, map(list, programs)
-    modes = config.resolve_modes(config.head_modes)[-1]
-    return [next(waiting, None) if mode == LOCAL_GRAPH else None for mode in modes for _ in range(group)]
+    """`graph_programs`: the programs, in order, on the query heads of the config's LOCAL_GRAPH heads.
+
+    If every layer slides in the source, no head has that mode, and all are local already.
+    """
+    final, waiting = config.attention_layers[config.graph_layer], map(list, programs)
+    modes = config.resolve_modes(config.head_modes)[config.graph_layer]
+    reads = [mode == LOCAL_GRAPH or final.window is not None for mode in modes]
+    placed = [next(waiting, None) if own else None for own in reads for _ in range(final.heads // final.kv_heads)]
+    return placed + [None] * (config.num_attention_heads - len(placed))

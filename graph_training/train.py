@@ -18,9 +18,9 @@ from strata.errors_strata import StrataError
 from strata.eval.runner import track
 from strata.eval.semantic.cases import Pack, Spacing
 from strata.eval.semantic.generated import is_held_out
-from strata.eval.semantic.scoring import adapter_inputs
+from strata.eval.semantic.scoring import adapted_logits, adapter_inputs
 from strata.graph_adapter_strata import GraphAdapter, unit_scale
-from strata.selection.estimate import frozen
+from strata.selection.passes import frozen, matrix_of
 from strata.step_strata import at_least_float32
 
 _SILENT = 4  # scoped tokens that are kept for each case, of those where no answer is due
@@ -91,8 +91,11 @@ def collect_examples(model: Any, packs: Sequence[Pack], generator: torch.Generat
 
 
 def _output_directions(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    """For each token, the direction of the residual stream that raises its logit."""
-    directions = model.lm_head.weight[tokens].cpu().double() * model.model.norm.weight.cpu()
+    """For each token, the direction of the adapter's output that raises its logit."""
+    rows, decoder = matrix_of(model.get_output_embeddings(), model.dtype)[tokens], model.strata_model
+    if decoder.after_adapter(sample := rows[:1]) is sample:  # no norm stands between the adapter and the head
+        return rows.cpu().double()
+    directions = rows.cpu().double() * decoder.norm.weight.cpu()
     return directions - directions.mean(1, keepdim=True) if model.config.norm_type == "layer" else directions
 
 
@@ -104,7 +107,7 @@ def fit_copying(adapter: GraphAdapter, model: Any, tokens: torch.Tensor) -> None
     few frequent tokens would win every read.
     """
     tokens = tokens[:: -(-len(tokens) // _MOST_TOKENS)].to(model.device)
-    inputs = unit_scale(model.model.embed_tokens.weight[tokens].cpu().double())
+    inputs = unit_scale(model.get_input_embeddings()(tokens).cpu().double())
     outputs, mean = _output_directions(model, tokens), inputs.mean(0)
     inputs, outputs = inputs - mean, outputs - outputs.mean(0)
     covariance = inputs.T @ inputs / len(tokens)
@@ -144,7 +147,7 @@ class _Trainer:
         self.others = seen[~torch.isin(seen, self.role_tokens)]
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.model.model.embed_tokens(tokens).float()
+        return self.model.get_input_embeddings()(tokens).float()
 
     def blurred(self, recent: torch.Tensor) -> torch.Tensor:
         """Some words give way to others, but never a role's, so that the gate learns the roles and not the forms."""
@@ -172,7 +175,7 @@ class _Trainer:
         states = self.adapter.write(self.embed(examples.node_tokens[nodes]), examples.node_states[nodes])
         weights = gain * logits.softmax(-1)[:, :-1] * examples.is_reached[rows]
         hidden_states = self.adapter.add(examples.asking.hidden_states[rows], (weights[:, :, None] * states).sum(1))
-        scores = model.lm_head(model.model.norm(hidden_states.to(model.dtype)))
+        scores = adapted_logits(model, hidden_states.to(model.dtype))
         return F.cross_entropy(at_least_float32(scores), examples.answers[rows])
 
     def draw(self, count: int = _BATCH) -> tuple[torch.Tensor, torch.Tensor]:

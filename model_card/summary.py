@@ -22,8 +22,8 @@ from strata.eval.sparse_v import SparseVResult
 from strata.eval.speed.report import Profile, Speed, Spread
 from strata.eval.tasks.confirmation import TaskResult, TasksResult
 from strata.functional_modules.ablate import ModuleEffect
+from strata.functional_modules.atoms import LOCAL_GATE
 from strata.functional_modules.invariance import Invariance
-from strata.functional_modules.measure import LOCAL_GATE
 from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
 from strata.selection.ablate import SUFFICIENT
 from strata.selection.audit import Audit

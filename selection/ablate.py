@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -15,17 +16,11 @@ from strata.corpus import Window
 from strata.defaults import RELEASE_POOL, RELEASE_TRIPLES
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, naming
-from strata.eval.scoring import StrataScorer, log_probabilities
+from strata.eval.scoring import StrataScorer, log_probabilities, plain_logits
 from strata.modeling_strata import StrataForCausalLM
-from strata.selection.estimate import (
-    audit_key,
-    audit_length,
-    estimate_fisher,
-    frozen,
-    layer_calls,
-    scored_key,
-    token_weights,
-)
+from strata.selection.estimate import audit_key, audit_length, estimate_fisher, first_gated, scored_key, token_weights
+from strata.selection.passes import Rerun, frozen
+from strata.selection.shape import Shape
 
 SUFFICIENT = 0.1  # pairs suffice if they predict nine triples in ten within this share
 _SETS_A_JOB = 8  # what a kill can lose
@@ -36,28 +31,20 @@ class Ablator:
 
     @torch.no_grad()
     def __init__(self, model: StrataForCausalLM, tokens: torch.Tensor, counted: torch.Tensor | None = None) -> None:
-        calls, final = layer_calls(model, tokens)
-        self.model, self.keywords = model, calls[0][1]
-        self.states = [hidden_states for hidden_states, _ in calls] + [final]  # each layer's input, then the output
-        self.layout = self.keywords["step"].layout
-        self.counted = slice(None) if counted is None else counted[self.layout.local_slots : len(tokens)]
-        self.dense = list(log_probabilities(model.lm_head, self._affected()))
-
-    def _affected(self) -> torch.Tensor:
-        return self.model.model.norm(self.states[-1][0, self.layout.local_slots :][self.counted])
+        self.shape, self.rerun = Shape.of(model.config, len(tokens)), Rerun(model, tokens)
+        self.heads, self.first = set[int](), first_gated(model.config)
+        self.counted = slice(None) if counted is None else counted[self.first : len(tokens)]
+        self.head = partial(plain_logits, model)
+        self.dense = list(log_probabilities(self.head, self.rerun.states()[self.first :][self.counted]))
 
     @torch.no_grad()
     def kl(self, heads: Collection[int]) -> float:
         """Mean KL(dense ‖ localized) over the positions beyond the window."""
-        layers, width = self.model.model.layers, self.model.config.kv_heads
-        local = tuple(tuple(layer * width + head in heads for head in range(width)) for layer in range(len(layers)))
-        lowest = next((layer for layer, row in enumerate(local) if row != self.layout.local[layer]), len(layers))
-        self.layout = self.layout._replace(local=local)
-        keywords = self.keywords | {"step": replace(self.keywords["step"], layout=self.layout)}
-        for layer in range(lowest, len(layers)):
-            self.states[layer + 1] = layers[layer](self.states[layer], **keywords)
-        affected, total = self._affected(), 0.0
-        for dense, localized in zip(self.dense, log_probabilities(self.model.lm_head, affected), strict=True):
+        shape, changed, self.heads = self.shape, self.heads ^ set(heads), set(heads)
+        lowest = shape.places[min(changed)].layer if changed else shape.layers
+        head_modes = shape.head_modes(np.isin(np.arange(shape.heads), list(heads)))
+        affected, total = self.rerun.states(lowest, head_modes)[self.first :][self.counted], 0.0
+        for dense, localized in zip(self.dense, log_probabilities(self.head, affected), strict=True):
             # Equal to the usual sum, but rounding cancels in it. Many heads cost less than float32's last digit.
             change = localized.sub_(dense).clamp_(max=80)
             total += float(change.expm1().sub_(change).mul_(dense.exp()).sum())
@@ -76,6 +63,8 @@ class Protocol:
     @classmethod
     def of(cls, heads: int, pool: int | None, triples: int | None, around: float | None) -> "Protocol":
         """None stands for the release's number, or for as many as there are."""
+        if heads < 2:
+            raise StrataError("--exact ablates pairs, and only one head of this model can be local. Leave it out.")
         pool = min(RELEASE_POOL, heads) if pool is None else pool
         if not 2 <= pool <= heads:
             raise StrataError(f"--pool must lie between 2 and the model's {heads} KV heads; got {pool}.")
@@ -159,7 +148,7 @@ class _Ablations:
     def __init__(self, dense: StrataScorer, windows: Sequence[Window], runner: Runner) -> None:
         self.dense, self.windows, self.runner = dense, windows, runner
         self.length = audit_length(dense.model.config, max(len(window.tokens) for window in windows))
-        self.weights = token_weights(windows, dense.model.config.layout.local_slots, self.length)
+        self.weights = token_weights(windows, first_gated(dense.model.config), self.length)
         self.current: dict[int, Ablator] = {}
 
     def _ablate(self, document: int, sets: Sequence[tuple[int, ...]]) -> np.ndarray:

@@ -8,46 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from strata.configuration_strata import StrataConfig, check_window
+from strata.configuration_strata import check_window
 from strata.convert.formats import MAX_AUDIT_SIZE, build_record, check_format
 from strata.corpus.readers import parse_json, read_text
 from strata.errors_strata import StrataError
 from strata.selection.ablate import ExactAudit
 from strata.selection.estimate import RecallAudit
+from strata.selection.shape import Row, Shape
 
 AUDIT_FILE = "audit.json"
 AUDIT_FORMAT = "strata-audit"
-AUDIT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The heads, and what a local one keeps of a context."""
-
-    layers: int
-    kv_heads: int
-    local_window: int
-    sink_tokens: int
-    context: int
-
-    @classmethod
-    def of(cls, config: StrataConfig, context: int) -> "Shape":
-        return cls(config.num_hidden_layers, config.kv_heads, config.local_window, config.sink_tokens, context)
-
-    @property
-    def heads(self) -> int:
-        return self.layers * self.kv_heads
-
-    def name(self, head: int) -> str:
-        return "{}.{}".format(*divmod(int(head), self.kv_heads))
-
-    def kv_saved(self, local_heads: int) -> float:
-        return local_heads / self.heads * (1 - (self.local_window + self.sink_tokens) / self.context)
+AUDIT_VERSION = 2  # adds `shape.rows`. An audit without them is still written as version 1.
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Head `h` of layer `l` has the number `l * kv_heads + h`."""
+    """Heads have the numbers that `shape` gives them."""
 
     shape: Shape
     audit_context: int  # the tokens of each document that `fisher` and `exact` were taken on
@@ -72,8 +48,9 @@ class Audit:
         return "exact audit" if exact and self.exact else "gradient audit"
 
     def to_dict(self) -> dict[str, Any]:
-        content = asdict(replace(self, fisher=[])) | {"fisher": [list(row) for row in self.fisher]}
-        return {"format": AUDIT_FORMAT, "version": AUDIT_VERSION, **content}
+        content = asdict(replace(self, fisher=[]))
+        content |= {"shape": self.shape.to_dict(), "fisher": [list(row) for row in self.fisher]}
+        return {"format": AUDIT_FORMAT, "version": 1 if self.shape.rows is None else AUDIT_VERSION, **content}
 
 
 def lower_triangle(fisher: np.ndarray) -> list[list[float]]:
@@ -81,11 +58,21 @@ def lower_triangle(fisher: np.ndarray) -> list[list[float]]:
     return [[float(f"{value:.7g}") for value in row[: head + 1]] for head, row in enumerate(fisher)]
 
 
+def _are_sound(rows: tuple[Row, ...], shape: Shape) -> bool:
+    return len(rows) == shape.layers and all(
+        0 <= row.kv_heads <= shape.kv_heads
+        and (row.head_dim > 0 or not row.kv_heads)
+        and (row.window is None or row.window > 0)
+        for row in rows
+    )
+
+
 def _check(audit: Audit) -> None:
     shape, heads, parts, exact = audit.shape, audit.shape.heads, audit.recall.parts, audit.exact
     check_window(shape.local_window, shape.sink_tokens)
     is_sound = {
         "shape": min(shape.layers, shape.kv_heads, shape.context - shape.local_window - shape.sink_tokens) > 0,
+        "shape.rows": shape.rows is None or (heads > 0 and _are_sound(shape.rows, shape)),
         "seed": audit.seed >= 0,
         "fisher": len(audit.fisher) == heads
         and all(len(row) == head + 1 and row[-1] >= 0 for head, row in enumerate(audit.fisher)),
@@ -101,8 +88,7 @@ def _check(audit: Audit) -> None:
     for name, holds in is_sound.items():
         if not holds:
             raise StrataError(
-                f"audit.{name} cannot be that of {shape.layers} layers of {shape.kv_heads} KV heads. The file is "
-                "damaged: run `strata audit` again."
+                f"audit.{name} cannot be that of {shape.describe()}. The file is damaged: run `strata audit` again."
             )
 
 

@@ -10,25 +10,35 @@ the model recalls, to 1, where it cannot. Each head's gradient is summed along t
 parts add up to the whole loss.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from strata.attention_strata import fused_attention
+from strata.attention_strata import Scoring, fused_attention
 from strata.cache_strata import States
 from strata.configuration_strata import HeadModes, StrataConfig, is_visible
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
 from strata.eval.recall import AUDITING, MIN_REFERENCE, Probe, ProbeGrid
 from strata.eval.runner import Runner, digest, naming
-from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, log_probabilities
-from strata.eval.texts import evaluating
+from strata.eval.scoring import StrataScorer, plain_logits
 from strata.modeling_strata import StrataForCausalLM
+from strata.selection.passes import (
+    Backward,
+    Labels,
+    around_layers,
+    final_states,
+    flipped,
+    frozen,
+    lossless,
+    recomputing,
+)
+from strata.selection.shape import Shape
 from strata.step_strata import at_least_float32
 
 # The audit's cost grows with the square of its length, and a few windows' worth already shows who reads far back.
@@ -40,6 +50,11 @@ POSITION_BLOCK = 16
 _STEPS = 3  # points on the path for each probe. The probes' points interleave.
 # Well below what a verdict needs, since a confirmation may find the model a little better than these probes do.
 _LEAST_REFERENCE = MIN_REFERENCE / 2
+
+
+def first_gated(config: StrataConfig) -> int:
+    """The first position that a gate can change. An audit gives every head `local_window`, whatever the plan has."""
+    return config.local_window + config.sink_tokens
 
 
 def audit_length(config: StrataConfig, context: int) -> int:
@@ -71,73 +86,11 @@ def check_finite(values: np.ndarray, model: StrataForCausalLM) -> np.ndarray:
     return values
 
 
-@contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """No weight gradients and no dropout."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        with evaluating(model.requires_grad_(False)):
-            yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
-
-
-LayerCall = tuple[torch.Tensor, dict[str, Any]]
-# From a block's log-probabilities and its first position to its labels, `[rows, 1]`.
-Labels = Callable[[torch.Tensor, int], torch.Tensor]
-
-
-@torch.no_grad()
-def layer_calls(
-    model: StrataForCausalLM, tokens: torch.Tensor, head_modes: HeadModes | None = None
-) -> tuple[list[LayerCall], torch.Tensor]:
-    """One lossless pass, by default all global. Returns each layer's input and keywords, and the last's output."""
-    calls: list[LayerCall] = []
-    final: list[torch.Tensor] = []
-    with ExitStack() as hooks, model.using_head_modes(head_modes), model.using_compression():
-        for layer in model.model.layers:
-            hooks.enter_context(
-                layer.register_forward_pre_hook(lambda _, args, kw: calls.append((args[0], kw)), with_kwargs=True)
-            )
-        hooks.enter_context(model.model.norm.register_forward_pre_hook(lambda _, args: final.append(args[0])))
-        model.model(tokens[None].to(model.device), use_cache=False)
-    return calls, final[0]
-
-
 def sample_labels(log_probs: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """One label a row, `[rows, 1]`. Faster than `multinomial`, and a seed draws the same numbers on any device."""
     cumulative = log_probs.detach().exp().cumsum(-1)
     draws = torch.rand(len(cumulative), 1, generator=generator).to(cumulative) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1)
-
-
-def _output_gradient(model: StrataForCausalLM, hidden_states: torch.Tensor, labels: Labels) -> torch.Tensor:
-    """Gradient of the labels' log-likelihood with respect to the last layer's output."""
-    unaffected = model.config.layout.local_slots  # no gate that does anything comes before these positions' labels
-    gradients = [torch.zeros_like(hidden_states[0, :unaffected])]
-    for start in range(unaffected, hidden_states.shape[1], LOGIT_BLOCK):
-        block = hidden_states[0, start : start + LOGIT_BLOCK].detach().requires_grad_()
-        (log_probs,) = log_probabilities(model.lm_head, model.model.norm(block))
-        gradients += torch.autograd.grad(log_probs.gather(1, labels(log_probs, start)).sum(), block)
-    return torch.cat(gradients)[None]
-
-
-def _back_through(
-    layer: Any, hidden_states: torch.Tensor, kwargs: dict[str, Any], gradient: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Run one layer again. Returns the gradient at its input, and its gates' gradients `[kv_heads, tokens]`."""
-    seen: list[Any] = []
-    hidden_states, router = hidden_states.detach().requires_grad_(), layer.self_attn.router
-    with router.register_forward_hook(lambda _, args, output: seen.extend([*args[:3], output])):
-        output = layer(hidden_states, **kwargs)
-    query, states, step, attended = seen
-    gradient, at_heads = torch.autograd.grad(output, [hidden_states, attended], gradient.to(output.device))
-    flipped = step.layout._replace(local=tuple(tuple(not local for local in row) for row in step.layout.local))
-    with torch.no_grad():
-        change = at_least_float32(router(query, states, replace(step, layout=flipped), None)) - attended
-        per_query_head = (change * at_heads).sum(-1)[0]
-    return gradient, per_query_head.unflatten(0, (states[0].shape[1], -1)).sum(1)
 
 
 def flip_gradients(
@@ -150,17 +103,28 @@ def flip_gradients(
     """How the labels' log-likelihood rises as each gate moves toward its head's other mode: `[heads, tokens]`.
 
     `counted` marks the positions whose labels count, by default all.
-    Only the layers' inputs are kept. Each layer runs again on the way back, so memory holds one layer's activations.
     """
-    with frozen(model), torch.enable_grad():
-        calls, final = layer_calls(model, tokens, head_modes)
-        gradient, gates = _output_gradient(model, final, labels), []
-        if counted is not None:
-            gradient = gradient * counted[: len(tokens), None].to(gradient)
-        for layer in reversed(model.model.layers):
-            gradient, layer_gates = _back_through(layer, *calls.pop(), gradient)
-            gates.append(layer_gates.cpu())
-    return torch.cat(gates[::-1])
+    backward, gates = Backward(model), dict[int, torch.Tensor]()
+
+    def tap(router: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+        # `receive` outlives the layer's activations, so it must hold none of them.
+        step, others, layer = args[2], args[3:], router.layer_idx
+
+        def receive(gradient: torch.Tensor, attended: torch.Tensor, query: torch.Tensor, *states: torch.Tensor) -> None:
+            change = at_least_float32(router.forward(query, list(states), flipped(step, layer), *others)) - attended
+            by_head = (change * gradient).sum(-1)[0].unflatten(0, (states[0].shape[1], -1)).sum(1)
+            gates[layer] = gates.get(layer, 0) + by_head.cpu()
+
+        return backward.tap(receive, output, args[0], *args[1])
+
+    localizable = model.config.localizable
+    with ExitStack() as hooks:
+        for router in filter(None, model.strata_model.routers):
+            if any(localizable[router.layer_idx]):  # a layer that reads another's keys has that layer's gates
+                hooks.enter_context(router.register_forward_hook(tap))
+        # No gate that does anything comes before the labels of these first positions.
+        backward.run(tokens, labels, first_gated(model.config), head_modes, counted)
+    return torch.cat([gates[layer] for layer in sorted(gates)])
 
 
 def gate_gradients(
@@ -175,7 +139,7 @@ def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runn
 
     Each window's labels depend on the seed and on that window alone, so any process can do it, in any order.
     """
-    model, unaffected = dense.model, dense.model.config.layout.local_slots
+    model, unaffected = dense.model, first_gated(dense.model.config)
     length = audit_length(model.config, max(len(window.tokens) for window in windows))
     if length <= unaffected:
         raise StrataError(f"The audit needs text longer than the window and sinks together, {unaffected} tokens.")
@@ -205,58 +169,93 @@ class RecallAudit:
     parts: list[float] | None  # one for each head, with a sum of 1. None if the model has no recall to lose.
 
 
+def _masked_attention(query: torch.Tensor, states: States, mask: torch.Tensor, scoring: Scoring | None) -> torch.Tensor:
+    """For a few queries. `mask` is `[queries, keys]`."""
+    if scoring is None:
+        return fused_attention(query, states, 0.0, mask[None])
+    keys, values = (at_least_float32(own)[:, :, None] for own in states)
+    scores = at_least_float32(query).unflatten(1, (keys.shape[1], -1)) @ keys.mT * query.shape[-1] ** -0.5
+    if scoring.softcap:
+        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    scores = scores.masked_fill(~mask, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if scoring.sink_logits is not None:
+        total = total.logaddexp(scoring.sink_logits.to(total).view(*scores.shape[1:3], 1, 1))
+    return ((scores - total).exp() @ values).flatten(1, 2).to(query.dtype)
+
+
 class Replay:
     """A probe's repeats, run again with gates. All other tokens keep their keys and values from one dense pass.
 
-    The repeats are a small part of a long context, so a point on the path costs far less than a pass.
+    The repeats are a small part of a long context, so a point on the path costs far less than a pass. A recurrent
+    layer's state cannot skip tokens, so a model with such layers reads them all, and only its repeats are gated.
     """
 
     def __init__(self, dense: StrataScorer, probe: Probe) -> None:
-        self.model, self.probe, self.kept = dense.model, probe, list[States]()
-        self.routers = [layer.self_attn.router for layer in self.model.model.layers]
+        self.model, self.probe, self.kept = dense.model, probe, dict[nn.Module, States]()
+        self.shape, self.routers = Shape.of(self.model.config, len(probe.tokens)), self.model.strata_model.routers
+        self.is_whole = self.model.config.has_recurrent_layers
+
+        def keep(router: nn.Module, args: tuple[Any, ...]) -> None:
+            self.kept[router] = args[1]
+
         with ExitStack() as hooks:
-            for router in self.routers:
-                hooks.enter_context(router.register_forward_pre_hook(lambda _, args: self.kept.append(args[1])))
+            for router in () if self.is_whole else filter(None, self.routers):
+                hooks.enter_context(router.register_forward_pre_hook(keep))
             self.hits = dense.predictions(probe.tokens, probe.scored) == probe.tokens[probe.scored].numpy()
 
-    def _attend(self, layer: int, query: torch.Tensor, own: States, gates: torch.Tensor) -> torch.Tensor:
+    def _attend(
+        self, query: torch.Tensor, states: States, layer: int, gates: torch.Tensor, scoring: Scoring | None
+    ) -> torch.Tensor:
+        """The repeats' queries, over the keys and values of all tokens."""
         repeats, layout = self.probe.repeats.to(query.device), self.model.config.layout
-        states = [kept.index_copy(2, repeats.flatten(), new) for kept, new in zip(self.kept[layer], own, strict=True)]
-        gates = gates.to(query).repeat_interleave(query.shape[1] // len(gates))[:, None, None]
-        outputs = []
+        source_window, outputs = self.shape.row(layer).window, []
+        rule = (layout.window, layout.sinks) if source_window is None else (source_window, 0)
+        gates = gates.to(query).repeat_interleave(query.shape[1] // states[0].shape[1])[:, None, None]
         for rows, queries in zip(repeats[:, :, None], query.split(repeats.shape[1], dim=2), strict=True):
             keys = torch.arange(int(rows[-1]) + 1, device=query.device)
-            near = is_visible(rows, keys, layout.window, layout.sinks)
-            band = near.any(0)
-            whole = fused_attention(queries, [s[:, :, : len(keys)] for s in states], 0.0, is_visible(rows, keys)[None])
-            local = fused_attention(queries, [s[:, :, keys[band]] for s in states], 0.0, near[None, :, band])
-            outputs.append(whole + gates * (local - whole))
+            band = (near := is_visible(rows, keys, *rule)).any(0)
+            output = _masked_attention(queries, [s[:, :, keys[band]] for s in states], near[:, band], scoring)
+            if source_window is None:
+                seen = [s[:, :, : len(keys)] for s in states]
+                whole = _masked_attention(queries, seen, is_visible(rows, keys), scoring)
+                output = whole + gates * (output - whole)
+            outputs.append(output)
         return torch.cat(outputs, dim=2)
 
     def margins(self, gates: torch.Tensor) -> torch.Tensor:
-        """For each scored token in turn, its logit less the best other one. `gates` is `[layers, kv_heads]`."""
-        model, probe, positions = self.model, self.probe, self.probe.repeats.flatten()
+        """For each scored token in turn, its logit less the best other one. `gates` has one for each head."""
+        model, probe, repeats = self.model, self.probe, self.probe.repeats.flatten()
+        positions = torch.arange(int(repeats[-1]) + 1) if self.is_whole else repeats
+        by_layer = gates.flatten().split([self.shape.row(layer).localizable for layer in range(self.shape.layers)])
 
-        def gated(router: Any, args: tuple[Any, ...], _: torch.Tensor) -> torch.Tensor:
-            return self._attend(router.layer_idx, args[0], args[1], gates[router.layer_idx])
+        def attend(router: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+            (query, own, _, _, scoring), columns = args, repeats.to(output.device)
+            rest = router.layer_idx, by_layer[router.layer_idx], scoring
+            if self.is_whole:
+                return output.index_copy(2, columns, self._attend(query[:, :, columns], own, *rest))
+            states = [kept.index_copy(2, columns, new) for kept, new in zip(self.kept[router], own, strict=True)]
+            return self._attend(query, states, *rest)
 
-        with ExitStack() as hooks, model.using_head_modes(None), model.using_compression():
-            for router in self.routers:
-                hooks.enter_context(router.register_forward_hook(gated))
-            ids, position_ids = (row[None].to(model.device) for row in (probe.tokens[positions], positions))
-            states = model.model(ids, position_ids=position_ids, use_cache=False).last_hidden_state[0]
-        logits = at_least_float32(model.lm_head(states[torch.isin(positions + 1, probe.scored).to(states.device)]))
+        def gated(layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            with nullcontext() if (router := self.routers[layer]) is None else router.register_forward_hook(attend):
+                return forward(*args, **kwargs)
+
+        with lossless(model), around_layers(model, gated), recomputing(model) if self.is_whole else nullcontext():
+            states = final_states(model, probe.tokens[positions], position_ids=positions[None].to(model.device))
+        logits = at_least_float32(
+            plain_logits(model, states[torch.isin(positions + 1, probe.scored).to(states.device)])
+        )
         labels = probe.tokens[probe.scored.sort().values, None].to(logits.device)
         return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).max(1).values
 
     def lost(self, point: float) -> np.ndarray:
         """What each head takes from the smoothed count of hits, where every gate stands at `point`."""
-        config = self.model.config
         # In the model's dtype, since their gradient comes from its device, and MPS has no float64.
-        gates = torch.full((config.num_hidden_layers, config.kv_heads), point, dtype=self.model.dtype)
+        gates = torch.full((self.shape.heads,), point, dtype=self.model.dtype, requires_grad=True)
         with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(self.margins(gates.requires_grad_()).sigmoid().sum(), gates)
-        return -gradient.flatten().double().numpy()
+            (gradient,) = torch.autograd.grad(self.margins(gates).sigmoid().sum(), gates)
+        return -gradient.double().numpy()
 
 
 def audit_recall(

@@ -4,6 +4,7 @@ They come from calibration text and are stored. Centers that were taken from the
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from strata.configuration_strata import write_centers
 from strata.corpus import Window
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner
-from strata.eval.scoring import StrataScorer
+from strata.eval.scoring import StrataScorer, using_heads
 from strata.step_strata import at_least_float32
 
 CENTER_DOCUMENTS = 4  # a mean over thousands of tokens settles early
@@ -24,10 +25,23 @@ def calibrate_centers(dense: StrataScorer, windows: Sequence[Window], runner: Ru
 
     @torch.no_grad()
     def measure(tokens: torch.Tensor) -> np.ndarray:
-        with model.using_head_modes(None), model.using_compression():
-            model.model(tokens[None].to(model.device), cache=(cache := model.new_cache()))
-        keys = [layer.stores[0][0].states[0][0, :, sinks : len(tokens)] for layer in cache.layers]
-        return np.stack([at_least_float32(own).mean(1).cpu().numpy() for own in keys])
+        centers = np.zeros(model.config.centers_shape, dtype=np.float64 if model.dtype == torch.float64 else np.float32)
+        layers = model.config.attention_layers
+
+        def note(layer: int, keys: torch.Tensor) -> None:
+            mean = at_least_float32(keys[0, :, sinks : len(tokens)]).mean(1)
+            centers[layer, : len(mean), : mean.shape[1]] = mean.cpu().numpy()
+
+        with using_heads(model, None), model.using_compression(), ExitStack() as hooks:
+            for layer, router in zip(layers, model.strata_model.routers, strict=True):
+                if layer.kv_heads and layer.window is not None:  # the cache keeps only the end of these keys
+                    hook = router.register_forward_pre_hook(lambda own, args: note(own.layer_idx, args[1][0]))
+                    hooks.enter_context(hook)
+            model.strata_model(tokens[None].to(model.device), cache=(cache := model.new_cache()))
+        for index, layer in enumerate(layers):
+            if layer.kv_heads and layer.window is None:
+                note(index, cache.layers[index].stores[0][0].states[0])
+        return centers
 
     def job(index: int) -> np.ndarray:
         window = windows[index]

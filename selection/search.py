@@ -23,9 +23,10 @@ from strata.eval.runner import Runner, naming
 from strata.eval.scoring import Pair, StrataScorer
 from strata.eval.statistics import CONFIDENCE
 from strata.selection.audit import Audit
-from strata.selection.estimate import audit_key, check_finite, flip_gradients, scored_key, token_weights
+from strata.selection.estimate import audit_key, check_finite, first_gated, flip_gradients, scored_key, token_weights
 from strata.selection.select import Constraints, also_chosen_on, select_plan, solved_plan
-from strata.selection.solve import ROUNDING, greedy_plan, to_head_modes
+from strata.selection.shape import Shape
+from strata.selection.solve import ROUNDING, greedy_plan
 
 ROUND = 8  # documents measured around one plan
 
@@ -35,13 +36,13 @@ _CHANCE = 0.9  # that a plan at the edge of passing the search passes the confir
 def loss_slopes(dense: StrataScorer, windows: Sequence[Window], local: np.ndarray, runner: Runner) -> np.ndarray:
     """The loss per token beyond the window, derived by each head's gate at the plan `local`: `[windows, heads]`."""
     model = dense.model
-    head_modes = to_head_modes(local, model.config.num_hidden_layers)
+    head_modes = Shape.of(model.config, len(windows[0].tokens)).head_modes(local)
 
     def measure(tokens: torch.Tensor, counted: torch.Tensor) -> np.ndarray:
         def following(log_probs: torch.Tensor, start: int) -> torch.Tensor:
             return tokens[start + 1 : start + 1 + len(log_probs), None].to(log_probs.device)
 
-        unaffected = model.config.layout.local_slots
+        unaffected = first_gated(model.config)
         gates = flip_gradients(model, tokens[:-1], following, head_modes, counted)[:, unaffected:].double()
         return check_finite(np.where(local, 1, -1) * (gates.sum(1) / counted[unaffected:-1].sum()).numpy(), model)
 
@@ -68,7 +69,7 @@ def refine_plan(
     """Each round measures new documents around the best plan so far, and `c` is the mean of all rounds."""
     problem = corrected = constraints.problem(audit, constraints.count(audit.shape))
     residuals: list[np.ndarray] = []
-    weights = token_weights(windows, dense.model.config.layout.local_slots)
+    weights = token_weights(windows, first_gated(dense.model.config))
     for start in range(0, len(windows), ROUND):
         runner.say(f"Refining the plan: {start} of {len(windows)} documents done.")
         local, _ = greedy_plan(corrected)
@@ -129,7 +130,7 @@ class Search:
         retained, interval = (recall.retained, recall.interval) if recall else (None, None)
         point = FrontierPoint(
             local_heads=count,
-            kv_saved=self.audit.shape.kv_saved(count),
+            kv_saved=self.audit.shape.kv_saved(self.audit.shape.local(plan.head_modes)),
             estimated_kl=plan.selection.estimated_kl,
             estimated_recall=plan.selection.estimated_recall,
             ratio=ppl.ratio,

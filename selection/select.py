@@ -12,8 +12,9 @@ from strata.convert.plan import Plan, Selection, SolverResult, local_head_count
 from strata.corpus import Window
 from strata.defaults import DEFAULT_FRACTION, DEFAULT_MIN_RECALL, DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.errors_strata import StrataError
-from strata.selection.audit import Audit, Shape
-from strata.selection.solve import ROUNDING, Problem, final_layer, no_costs, safest, solve, to_head_modes
+from strata.selection.audit import Audit
+from strata.selection.shape import Place, Shape
+from strata.selection.solve import ROUNDING, Problem, count_for_width, no_costs, safest, solve
 
 # The default stays this far below the best there is, which localizes the costliest heads for their tiny parts.
 _LEEWAY = 0.02
@@ -21,21 +22,21 @@ _LEEWAY = 0.02
 Heads = str | Sequence[str | Sequence[int]] | None
 
 
-def _count_to_save(share: float, shape: Shape) -> int:
-    """The fewest heads that free `share` of the KV bytes."""
-    count = max(math.ceil(share / shape.kv_saved(1) - 1e-9), 1)
-    if count > shape.heads:
+def _width_to_save(share: float, shape: Shape) -> int:
+    """The least total width of local heads that frees `share` of the KV bytes."""
+    width, most = max(math.ceil(share / shape.freed_by(1) - 1e-9), 1), int(shape.widths.sum())
+    if width > most:
         raise StrataError(
-            f"--kv-saved {share} is impossible: with every head local, a window of {shape.local_window} and "
-            f"{shape.sink_tokens} sinks free {shape.kv_saved(shape.heads):.1%} at {shape.context} tokens. Ask for "
-            "less, or audit with a shorter --window."
+            f"--kv-saved {share} is impossible: with every head local{'' if shape.rows is None else ' that can be'}, a "
+            f"window of {shape.local_window} and {shape.sink_tokens} sinks free {shape.freed_by(most):.1%} at "
+            f"{shape.context} tokens. Ask for less, or audit with a shorter --window."
         )
-    return count
+    return width
 
 
-def parse_heads(flag: str, heads: Heads, shape: Shape) -> np.ndarray:
+def parse_heads(flag: str, heads: Heads, shape: Shape, to_localize: bool = False) -> np.ndarray:
     """From text such as "5.1,6.9,0.*", or from a list of such names or of (layer, head) pairs."""
-    marked = np.zeros((shape.layers, shape.kv_heads), dtype=bool)
+    marked = set[Place]()
     for item in heads.replace(",", " ").split() if isinstance(heads, str) else heads or ():
         name = ".".join(map(str, item)) if isinstance(item, list | tuple) else item
         if not (isinstance(name, str) and (found := re.fullmatch(r"([0-9]+)\.([0-9]+|\*)", name.strip()))):
@@ -43,11 +44,19 @@ def parse_heads(flag: str, heads: Heads, shape: Shape) -> np.ndarray:
         layer, head = int(found[1]), None if found[2] == "*" else int(found[2])
         if layer >= shape.layers or (head or 0) >= shape.kv_heads:
             raise StrataError(
-                f"{flag} names {name}, but the model has the layers 0 to {shape.layers - 1}, each with the KV heads "
-                f"0 to {shape.kv_heads - 1}."
+                f"{flag} names {name}, but the model has the layers 0 to {shape.layers - 1}, each with "
+                f"{'the' if shape.rows is None else 'at most the'} KV heads 0 to {shape.kv_heads - 1}."
             )
-        marked[layer, slice(None) if head is None else head] = True
-    return marked.ravel()
+        row = shape.row(layer)
+        if not row.kv_heads or (head or 0) >= row.kv_heads:
+            raise StrataError(f"{flag} names {name}, but layer {layer} has {row.kv_heads or 'no'} KV heads of its own.")
+        if to_localize and not row.localizable:
+            raise StrataError(
+                f"{flag} names {name}, but layer {layer} already slides in the source, with a window of {row.window}. "
+                "Leave it out."
+            )
+        marked |= {Place(layer, own) for own in range(row.kv_heads) if head in (None, own)}
+    return np.array([place in marked for place in shape.places], dtype=bool)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -65,16 +74,17 @@ class Constraints:
 
     def _forced(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         kept = parse_heads("--force-global", self.force_global, shape)
-        local = parse_heads("--force-local", self.force_local, shape)
+        local = parse_heads("--force-local", self.force_local, shape, to_localize=True)
         if (both := np.flatnonzero(kept & local)).size:
             raise StrataError(f"--force-global and --force-local both name head {shape.name(both[0])}.")
         return kept, local
 
     def counts(self, shape: Shape) -> range:
         """The numbers of local heads that the forced and the graph heads leave possible."""
-        (kept, local), final = self._forced(shape), final_layer(shape.heads, shape.layers)
+        shape.check_any()
+        (kept, local), final = self._forced(shape), shape.final
         if self.graph_heads > (room := int((final & ~kept).sum())):
-            left = " that --force-global leaves" if room < shape.kv_heads else ""
+            left = " that --force-global leaves" if room < final.sum() else ""
             raise StrataError(
                 f"--graph-heads {self.graph_heads} is more than the {room} KV heads of the final layer{left}."
             )
@@ -83,13 +93,21 @@ class Constraints:
         least = int((local & ~final).sum()) + max(int((local & final).sum()), self.graph_heads)
         return range(max(least, 1), int((~kept).sum()) + 1)
 
+    def _fewest(self, shape: Shape, width: int) -> int:
+        """The required heads come first, then the widest, and last those that must stay global."""
+        (kept, required), widths = self._forced(shape), shape.widths
+        missing = max(self.graph_heads - int((required & shape.final).sum()), 0)
+        required[np.flatnonzero(shape.final & ~kept & ~required)[:missing]] = True
+        return int(np.searchsorted(widths[np.lexsort((-widths, ~required, kept))].cumsum(), width)) + 1
+
     def count(self, shape: Shape) -> int:
-        """The number of local heads that the budget stands for."""
+        """The number of local heads that the budget stands for. Of heads that differ in width, the fewest."""
+        shape.check_any()
         if self.kv_saved is None:
             fraction = DEFAULT_FRACTION if self.fraction is None else self.fraction
             budget, count = f"--fraction {fraction}", local_head_count(fraction, shape.heads)
         else:
-            budget, count = f"--kv-saved {self.kv_saved}", _count_to_save(self.kv_saved, shape)
+            budget, count = f"--kv-saved {self.kv_saved}", self._fewest(shape, _width_to_save(self.kv_saved, shape))
         possible = self.counts(shape)
         if self.graph_heads > count:
             raise StrataError(f"--graph-heads {self.graph_heads} is more than the {count} local heads of {budget}.")
@@ -102,9 +120,11 @@ class Constraints:
 
     def _without_recall(self, audit: Audit, count: int, costs: np.ndarray) -> Problem:
         shape = audit.shape
-        (kept, local), final = self._forced(shape), final_layer(shape.heads, shape.layers)
-        parts = np.array(audit.recall.parts or np.zeros(shape.heads))
-        return Problem(costs, count, local, ~kept & ~local, final, self.graph_heads, parts)
+        (kept, local), parts = self._forced(shape), np.array(audit.recall.parts or np.zeros(shape.heads))
+        problem = Problem(costs, count, local, ~kept & ~local, shape.final, self.graph_heads, parts)
+        if self.kv_saved is None or not np.ptp(shape.widths):
+            return problem
+        return replace(problem, widths=shape.widths, least_width=_width_to_save(self.kv_saved, shape))
 
     def best_recall(self, audit: Audit, count: int) -> float | None:
         """The most that any plan of `count` local heads keeps, by the estimate. None if there is none to lose."""
@@ -113,7 +133,10 @@ class Constraints:
 
     def problem(self, audit: Audit, count: int, exact: bool = True) -> Problem:
         """The default limit on recall eases where no plan keeps it. A `min_recall` never does."""
-        problem, best = self._without_recall(audit, count, audit.costs(exact)), self.best_recall(audit, count)
+        problem = self._without_recall(audit, count, audit.costs(exact))
+        if problem.widths is not None:  # more heads than the fewest may free the bytes for less
+            problem = replace(problem, count=(count := count_for_width(problem)))
+        best = self.best_recall(audit, count)
         if best is None and self.min_recall:
             raise StrataError("--min-recall cannot be kept: the dense model itself recalls too little. Leave it out.")
         if best is None or self.min_recall == 0:
@@ -127,11 +150,13 @@ class Constraints:
         return replace(problem, allowance=1 - (self.min_recall or min(DEFAULT_MIN_RECALL, best - _LEEWAY)))
 
 
-def with_graph_heads(head_modes: HeadModes, count: int) -> HeadModes:
-    """Exactly `count` of the final layer's local heads as LOCAL_GRAPH. Those that are so already come first."""
-    *lower, final = head_modes
+def with_graph_heads(head_modes: HeadModes, count: int, layer: int) -> HeadModes:
+    """Exactly `count` of the layer's local heads as LOCAL_GRAPH. Those that are so already come first."""
+    modes = [list(row) for row in head_modes]
+    final = modes[layer]
     chosen = [head for wanted in (LOCAL_GRAPH, LOCAL) for head, mode in enumerate(final) if mode == wanted][:count]
-    return [*lower, [LOCAL_GRAPH if i in chosen else mode.replace(LOCAL_GRAPH, LOCAL) for i, mode in enumerate(final)]]
+    modes[layer] = [LOCAL_GRAPH if i in chosen else mode.replace(LOCAL_GRAPH, LOCAL) for i, mode in enumerate(final)]
+    return modes
 
 
 def _kept(lost: float) -> float:
@@ -156,7 +181,7 @@ def solved_plan(audit: Audit, constraints: Constraints, problem: Problem, seed: 
             [shape.name(head) for head in solved.pool], solved.gap, solved.timed_out, problem.cost(solved.start)
         ),
     )
-    head_modes = with_graph_heads(to_head_modes(solved.local, shape.layers), constraints.graph_heads)
+    head_modes = with_graph_heads(shape.head_modes(solved.local), constraints.graph_heads, shape.places[-1].layer)
     return Plan(head_modes, shape.local_window, shape.sink_tokens, selection)
 
 

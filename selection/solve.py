@@ -1,7 +1,7 @@
 """The selection problem, as arrays: mark `count` heads `x` so that `½ xᵀ F x + cᵀ x` is least.
 
-Head `h` of layer `l` has the number `l * kv_heads + h`, and a set of heads is a row of booleans. A greedy plan adds the
-cheapest heads and then exchanges them. A mixed-integer program then solves for the heads that it leaves undecided.
+A set of heads is a row of booleans. A greedy plan adds the cheapest heads and then exchanges them. A mixed-integer
+program then solves for the heads that it leaves undecided.
 
 `F` has 200 MB at 5,120 heads, so nothing here copies it.
 """
@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strata.configuration_strata import GLOBAL, LOCAL, HeadModes
 from strata.defaults import DEFAULT_POOL, DEFAULT_TIME_LIMIT
 
 ROUNDING = 1e-9  # of recall
@@ -28,10 +27,6 @@ _PARTIAL_PLANS = 2**17  # that are tried under one bound, before a branch gets a
 _BLOCK = 2**16  # entries of a matrix that are worked on at once
 
 
-def to_head_modes(local: np.ndarray, layers: int) -> HeadModes:
-    return [[LOCAL if is_local else GLOBAL for is_local in row] for row in local.reshape(layers, -1)]
-
-
 def _blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
     step = max(_BLOCK // max(width, 1), 1)
     return [rows[start : start + step] for start in range(0, len(rows), step)]
@@ -41,11 +36,6 @@ def joint_cost(costs: np.ndarray, local: np.ndarray) -> float:
     """The KL per token beyond the window that `costs` predicts for the heads `local`."""
     heads = np.flatnonzero(local)
     return float(sum(costs[rows].take(heads, axis=1).sum() for rows in _blocks(heads, len(heads))) / 2)
-
-
-def final_layer(heads: int, layers: int) -> np.ndarray:
-    """The heads that can read a graph."""
-    return np.arange(heads) >= heads - heads // layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +49,8 @@ class Problem:
     parts: np.ndarray  # each head's part in recall
     allowance: float = math.inf  # the most that the local heads' parts may sum to
     linear: np.ndarray | float = 0.0  # c
+    widths: np.ndarray | None = None  # whole numbers, where heads differ in size and the budget is in bytes
+    least_width: int = 0  # what the local heads' widths must sum to
 
     @property
     def alone(self) -> np.ndarray:
@@ -99,6 +91,8 @@ class Problem:
             parts=self.parts[heads],
             allowance=self.allowance - self.parts @ settled,
             linear=rows @ settled + np.broadcast_to(self.linear, len(local))[heads],
+            widths=None if self.widths is None else self.widths[heads],
+            least_width=0 if self.widths is None else self.least_width - int(self.widths @ settled),
         )
 
     def allows(self, local: np.ndarray) -> bool:
@@ -107,7 +101,17 @@ class Problem:
             and np.array_equal(local & ~self.free, self.forced)
             and (local & self.reserved).sum() >= self.at_least
             and self.parts @ local <= self.allowance + ROUNDING
+            and (self.widths is None or self.widths @ local >= self.least_width)
         )
+
+    def may_allow(self) -> bool:
+        """False if it allows no plan. With `widths`, it may be True all the same."""
+        if not 0 <= self.count <= len(self.parts):
+            return False
+        if self.widths is not None and np.sort(self.widths)[::-1][: self.count].sum() < self.least_width:
+            return False
+        any_width = replace(self, widths=None)
+        return any_width.allows(safest(any_width))
 
 
 # The greedy plan
@@ -126,10 +130,35 @@ def add_heads(
     return local
 
 
-def _fill(problem: Problem) -> np.ndarray:
+def _fill_required(problem: Problem) -> np.ndarray:
     missing = max(problem.at_least - int((problem.forced & problem.reserved).sum()), 0)
-    local = add_heads(problem.costs, problem.forced, problem.free & problem.reserved, missing, problem.linear)
-    return add_heads(problem.costs, local, problem.free, problem.count - int(local.sum()), problem.linear)
+    return add_heads(problem.costs, problem.forced, problem.free & problem.reserved, missing, problem.linear)
+
+
+def _fill(problem: Problem) -> np.ndarray:
+    local, widths = _fill_required(problem), problem.widths
+    if widths is None:
+        return add_heads(problem.costs, local, problem.free, problem.count - int(local.sum()), problem.linear)
+    added = problem.alone + problem.costs[local].sum(0)
+    for later in reversed(range(problem.count - int(local.sum()))):
+        # A head must be so wide that the widest others can still make up the rest.
+        is_open = problem.free & ~local
+        widest = np.sort(widths[is_open])[::-1]
+        narrowest = min(problem.least_width - widths @ local - widest[:later].sum(), widest[later])
+        head = np.where(is_open & (widths >= narrowest), added, np.inf).argmin()
+        local[head], added = True, added + problem.costs[head]
+    return local
+
+
+def count_for_width(problem: Problem) -> int:
+    """How many heads reach `least_width`, if each in turn is the cheapest for its width."""
+    local, widths = _fill_required(problem), problem.widths
+    assert widths is not None
+    added = problem.alone + problem.costs[local].sum(0)
+    while (missing := problem.least_width - widths @ local) > 0:
+        head = np.where(problem.free & ~local, added / np.minimum(widths, missing), np.inf).argmin()
+        local[head], added = True, added + problem.costs[head]
+    return int(local.sum())
 
 
 def no_costs(heads: int) -> np.ndarray:
@@ -138,7 +167,7 @@ def no_costs(heads: int) -> np.ndarray:
 
 
 def safest(problem: Problem) -> np.ndarray:
-    """The plan that keeps the most recall. Parts simply add up, so here the greedy choice is the best."""
+    """The plan that keeps the most recall. Parts add up, so without `widths` the greedy choice is the best."""
     return _fill(replace(problem, costs=no_costs(len(problem.parts)), linear=problem.parts))
 
 
@@ -153,6 +182,8 @@ def _exchanges(problem: Problem, local: np.ndarray) -> Iterator[tuple[np.ndarray
             change[parts @ local - parts[rows, None] + parts[outside] > problem.allowance + ROUNDING] = np.inf
         if problem.at_least > 0 and (local & reserved).sum() == problem.at_least:
             change[np.outer(reserved[rows], ~reserved[outside])] = np.inf
+        if (widths := problem.widths) is not None:
+            change[widths @ local - widths[rows, None] + widths[outside] < problem.least_width] = np.inf
         yield rows, outside, change
 
 
@@ -248,8 +279,10 @@ class _Relaxation:
 
 
 def _limits(pool: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """`A` and `b` of `A x <= b`: the limit on recall and the reserved heads, where they can rule out a plan."""
+    """`A` and `b` of `A x <= b`: the limits on recall, reserved heads and width, where they can rule out a plan."""
     rows, most = np.array([pool.parts, -1.0 * pool.reserved]), np.array([pool.allowance + ROUNDING, -pool.at_least])
+    if pool.widths is not None:
+        rows, most = np.vstack([rows, -pool.widths]), np.append(most, -pool.least_width)
     binding = np.sort(rows)[:, -pool.count :].sum(1) > most
     return rows[binding], most[binding]
 
@@ -353,9 +386,10 @@ def _solve_pool(pool: Problem, local: np.ndarray, whole: float, deadline: float)
         heads, settled, _ = branches.pop()
         part, base = pool.within(heads, settled), pool.cost(settled)
         target = pool.cost(local) - tolerance - base
-        if not (0 <= part.count <= len(heads) and part.allows(only := safest(part))):
+        if not part.may_allow():
             continue
         if part.count in (0, len(heads)):
+            only = np.full(len(heads), part.count > 0)
             found, is_complete = only if part.cost(only) < target else None, True
         elif (relaxed := _relax(part, target)).least < target:
             found, is_complete = _enumerate(part, relaxed, target, tolerance)

@@ -56,6 +56,9 @@ def audit(options: AuditOptions) -> Audit:
 
     source = open_model(options)
     shape = set_shape(source, options.context, options.window, options.sinks)
+    shape.check_any()
+    for note in shape.savings_notes():
+        runner.say(note)
     protocol = Protocol.of(shape.heads, options.pool, options.triples, options.pool_around) if options.exact else None
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     shape = cover_system_prompt(source, shape, maker, text, is_given=options.sinks is not None)

@@ -4,6 +4,7 @@ Graph heads must be local. If more are needed, the plan changes and is confirmed
 """
 
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,8 @@ from strata.graph_training.programs import by_query_head, choose_programs, parse
 from strata.graph_training.train import GATE_STEPS, JOINT_STEPS, train_adapter, training_spacings
 from strata.selection.estimate import audit_length, estimate_fisher
 from strata.selection.select import with_graph_heads
-from strata.selection.solve import add_heads, final_layer, joint_cost
+from strata.selection.shape import Shape
+from strata.selection.solve import add_heads, joint_cost
 from strata.workflows.loading import Job, open_planned, other_part, stored_report, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import GraphOptions
@@ -117,7 +119,8 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
     if (roles := None if sentences is None else count_roles(sentences)) is not None and not roles:
         raise StrataError(f"{training.name} has no edge to train on: no PropBank role, and no dependent of a verb.")
     heads, programs = choose_programs(config, options.graph_heads, given, roles)
-    if missing := max(heads - sum(mode != GLOBAL for mode in plan.head_modes[-1]), 0):
+    final = zip(plan.head_modes[config.graph_layer], config.localizable[config.graph_layer], strict=True)
+    if missing := max(heads - sum(mode != GLOBAL or not can for mode, can in final), 0):
         ProbeGrid(context, config.local_window, config.sink_tokens)  # refuses now what the recall check would
 
     texts, confirmed_on = None, confirming or training
@@ -165,12 +168,13 @@ def localize_more(
     """Make the `count` cheapest of the final layer's global heads local. Returns the record of the whole plan."""
     runner.say(f"{_more_heads(count)}, so perplexity and recall are confirmed again.")
     config, windows = network.config, texts.training[:_AUDIT_DOCUMENTS]
-    length, before = audit_length(config, texts.maker.context), np.ravel(config.layout.local)
+    length, shape = audit_length(config, texts.maker.context), Shape.of(config, texts.maker.context)
+    modes = config.resolve_modes(config.head_modes)
     fisher = estimate_fisher(StrataScorer(network, weights, dense=True), windows, runner, seed)
-    local = add_heads(fisher, before, final_layer(len(before), config.num_hidden_layers), count)
-    *lower, final = config.resolve_modes(config.head_modes)
-    added = (local & ~before)[-len(final) :]
-    network.set_head_modes([*lower, [LOCAL if new else mode for mode, new in zip(final, added, strict=True)]])
+    local = add_heads(fisher, before := shape.local(modes), shape.final, count)
+    for layer, head in compress(shape.places, local & ~before):
+        modes[layer][head] = LOCAL
+    network.set_head_modes(modes)
     method = f"{earlier.method}; then " if earlier else "an unrecorded plan; then " if before.any() else ""
     used = (earlier.document_hashes if earlier else []) + [digest for window in windows for digest in window.hashes]
     cost, fraction = joint_cost(fisher, local), float(local.mean())
@@ -256,7 +260,7 @@ def train_graph(options: GraphOptions) -> Report:
     network, stored_dtype = converted.model, converted.model.dtype
     backbone = source_weights = weights_sha256(network)
     if config.programs:
-        network.model.graph_adapter = config.graph_programs = None
+        network.strata_model.graph_adapter = config.graph_programs = None
         backbone = weights_sha256(network)
     place(network, device, dtype)
     report, selection = Report(kv=kv_size(config, context, stored_dtype), provenance={}), source_plan.selection
@@ -265,13 +269,13 @@ def train_graph(options: GraphOptions) -> Report:
         report = confirm_again(report, network, missing, texts, vocabulary, backbone, runner, options)
     else:
         report = carry_over(report, earlier, source_weights, source_plan)
-    network.set_head_modes(with_graph_heads(config.resolve_modes(config.head_modes), inputs.heads))
+    network.set_head_modes(with_graph_heads(config.resolve_modes(config.head_modes), inputs.heads, config.graph_layer))
     config.graph_programs, plan = by_query_head(config, inputs.programs), Plan.of(config, selection)
 
     def give_adapter() -> int:
         """Train one, and round it as it will be stored: the cases must confirm what users load. Returns its size."""
         adapter = train_adapter(network, inputs.packs, vocabulary, inputs.role_tokens, seed, options.progress)
-        network.model.graph_adapter = adapter.to(stored_dtype).to(network.dtype)
+        network.strata_model.graph_adapter = adapter.to(stored_dtype).to(network.dtype)
         return sum(parameter.numel() for parameter in adapter.parameters())
 
     dense_scores = None

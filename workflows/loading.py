@@ -20,7 +20,7 @@ from strata.eval.recall import ProbeGrid, ordinary_tokens
 from strata.eval.report import Report, read_report
 from strata.eval.runner import Processes, Runner, ScoreStore, default_store
 from strata.eval.scoring import Pair, StrataScorer
-from strata.selection.audit import Shape
+from strata.selection.shape import Shape
 from strata.workflows.options import CompressionOptions, ConvertOptions, RunOptions, TextOptions
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.

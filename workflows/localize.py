@@ -6,7 +6,7 @@ A campaign is one audit, selection and confirmation. Replications repeat it on t
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -26,10 +26,11 @@ from strata.eval.recall import RecallResult, confirm_recall
 from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report, Verdict
 from strata.eval.runner import Runner
 from strata.eval.scoring import check_reads_packed
-from strata.selection.audit import AUDIT_FILE, Audit, Shape, read_audit
+from strata.selection.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.search import Search, refine_plan
 from strata.selection.select import also_chosen_on, select_plan
+from strata.selection.shape import Shape
 from strata.workflows.audit import take_audit
 from strata.workflows.loading import (
     Job,
@@ -115,7 +116,8 @@ class Campaign:
 def _record_centers(plan: Plan, subject: Subject, windows: Sequence[Window], seed: int) -> Plan:
     """No confirmation may take the documents that centered the keys, even if the heads came with no record."""
     if plan.selection is None:
-        share, context = float(np.mean(np.ravel(plan.head_modes) != GLOBAL)), subject.shape.context
+        share = int(subject.shape.local(plan.head_modes).sum()) / max(subject.shape.heads, 1)
+        context = subject.shape.context
         record = Selection("heads as given", share, None, seed, context, subject.weights, [], subject.backbone)
         plan = replace(plan, selection=record)
     return also_chosen_on(plan, windows)
@@ -165,7 +167,7 @@ def run_campaign(
 
 
 def compare_campaigns(campaigns: Sequence[Campaign]) -> ReplicationResult:
-    local = np.array([np.ravel(campaign.plan.head_modes) != GLOBAL for campaign in campaigns], dtype=int)
+    local = np.array([[mode != GLOBAL for mode in chain(*own.plan.head_modes)] for own in campaigns], dtype=int)
     rows = [
         CampaignResult(
             seed=campaign.seed,
@@ -191,11 +193,11 @@ def _open(audit: Audit | None, options: LocalizeOptions) -> tuple[Source, Shape]
     for flag, asked, own in zip(("--context", "--window", "--sinks"), given, audited, strict=True):
         if asked not in (None, own):
             raise StrataError(f"The audit was made with {flag} {own}, not {asked}. Leave out {flag}, or --audit.")
-    config, shape = source.config, audit.shape
-    if (config.num_hidden_layers, config.kv_heads) != (shape.layers, shape.kv_heads):
+    found = Shape.of(source.config, audit.shape.context)
+    if (found.layers, found.kv_heads, found.rows) != (audit.shape.layers, audit.shape.kv_heads, audit.shape.rows):
         raise StrataError(
-            f"The audit was made for another model: it has {shape.layers} layers of {shape.kv_heads} KV heads, and "
-            f"{source.location} has {config.num_hidden_layers} of {config.kv_heads}."
+            f"The audit was made for another model: it has {audit.shape.describe()}, and {source.location} has "
+            f"{found.describe()}."
         )
     return source, set_shape(source, *audited)
 
@@ -249,10 +251,12 @@ def localize(options: LocalizeOptions) -> Report:
     # Everything that can be refused without the weights comes before them.
     audit = options.audit if options.audit is None or isinstance(options.audit, Audit) else read_audit(options.audit)
     source, shape = _open(audit, options)
-    config, given = source.config, None
+    config, given, shape_notes = source.config, None, list[str]()
     if options.chooses_heads:
         asked = constraints_of(options)
         (asked.count if options.max_ratio is None else asked.counts)(shape)
+        for note in (shape_notes := shape.savings_notes()):
+            runner.say(note)
     else:
         given, shape = _give_heads(source, options)
     compressed(Plan.of(config), options).apply(config)
@@ -306,6 +310,7 @@ def localize(options: LocalizeOptions) -> Report:
         frontier=own.frontier,
         replication=replication,
         notes=text_notes(text_of(options), maker, texts.counts)
+        + shape_notes
         + recall_notes(own.retrieval)
         + campaign_notes(own.frontier, replication)
         + adapter_notes(config),

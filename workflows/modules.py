@@ -16,6 +16,7 @@ from strata.eval.device import dtype_name
 from strata.eval.recall import ProbeGrid
 from strata.eval.runner import waiting
 from strata.functional_modules.ablate import ablate_modules
+from strata.functional_modules.atoms import HEADS, NEURONS, Atoms
 from strata.functional_modules.cluster import (
     REST,
     Partition,
@@ -25,12 +26,12 @@ from strata.functional_modules.cluster import (
     members,
     scikit_learn,
 )
-from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit
-from strata.functional_modules.measure import HEADS, NEURONS, Atoms, Meter
+from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit, check_changeable
+from strata.functional_modules.measure import Meter
 from strata.functional_modules.report import MODULES_FILE, Modules, cohesion, recall_overlap
 from strata.model_card.plots import draw_couplings, draw_module_map
-from strata.selection.audit import Shape
 from strata.selection.estimate import audit_recall
+from strata.selection.shape import Shape
 from strata.workflows.loading import Job, Subject, open_planned, other_part, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import NEURON_CONTEXT, ModulesOptions
@@ -96,14 +97,19 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
         )
     # A head's part in recall is its share among all heads, so one layer's say nothing.
     probes = options.recall_probes if options.atoms == HEADS and options.layer is None else 0
+    if not (shape := Shape.of(config, context)).heads:
+        probes = 0
     if probes:
         ProbeGrid(context, config.local_window, config.sink_tokens)  # refuses now what the probes would at the end
     _check_memory(len(atoms), options)
     maker = WindowMaker(source.tokenizer, context, config.vocab_size)
     windows, held_out = _take_texts(maker, options)
-    subject = Subject.load(source, Shape.of(config, context), device, dtype)
+    subject = Subject.load(source, shape, device, dtype)
     loaded = subject.converted.model
     check_plan_weights(options.plan, plan.selection, subject.weights, tensors_of(loaded))
+    _check_memory(len(atoms := atoms.located(loaded)), options)
+    if options.invariance:
+        check_changeable(loaded, atoms)
 
     counts = {"find modules": (len(windows), options.documents), "ablate": (len(held_out), options.causal_documents)}
     notes = text_notes(text, maker, counts)
@@ -159,7 +165,7 @@ def _notes(result: Modules, inputs: Inputs) -> Iterator[str]:
     if empty := [row.transformation for row in rows if row.both_empty]:
         yield f"There was no module before or after {', '.join(empty)}. That is no evidence of invariance."
     if any(row.applied_to == ACTIVATIONS for row in rows):
-        yield "No weight scales this activation's output, so only the inverse factors were put in the weights."
+        yield "No weight alone scales these atoms' coefficients, so only the inverse factors were put in the weights."
 
 
 @takes(ModulesOptions)
@@ -189,7 +195,7 @@ def find_modules(options: ModulesOptions) -> Modules:
         result = replace(result, invariance=rows)
     if inputs.recall_probes:
         recall = audit_recall(dense, inputs.windows, inputs.subject.vocabulary, runner, inputs.recall_probes, seed)
-        result = replace(result, recall=recall_overlap(recall, atoms, found))
+        result = replace(result, recall=recall_overlap(recall, inputs.subject.shape, atoms, found))
     if inputs.held_out and found.modules:
         sets = found.modules, found.alive
         result = replace(

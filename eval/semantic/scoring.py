@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from strata.eval.scoring import LOGIT_BLOCK, log_probabilities
+from strata.eval.scoring import LOGIT_BLOCK, log_probabilities, plain_logits
 from strata.eval.semantic.cases import Pack
 from strata.graph_adapter_strata import GraphMemory
 from strata.graph_strata import Event, PredicateGraph
@@ -64,12 +65,18 @@ def control_graphs(pack: Pack, roles: Sequence[str], rng: np.random.Generator) -
 
 @torch.no_grad()
 def adapter_inputs(model: Any, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The final layer's output and the input embeddings, each `[tokens, hidden]`. Neither depends on a graph."""
-    kept: list[torch.Tensor] = []
-    tokens = tokens.to(model.device)
-    with model.model.norm.register_forward_pre_hook(lambda _, args: kept.append(args[0][0])):
-        model.model(tokens[None], use_cache=False)
-    return kept[0], model.model.embed_tokens(tokens)
+    """The states before the adapter and the input embeddings, each `[tokens, hidden]`. Neither depends on a graph."""
+    decoder, tokens = model.strata_model, tokens.to(model.device)
+    decoder.after_adapter = lambda states: states
+    try:
+        return decoder(tokens[None], use_cache=False).last_hidden_state[0], model.get_input_embeddings()(tokens)
+    finally:
+        del decoder.after_adapter
+
+
+def adapted_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
+    """From the states that the adapter returns."""
+    return plain_logits(model, model.strata_model.after_adapter(states))
 
 
 def fillers(pack: Pack) -> torch.Tensor:
@@ -97,8 +104,8 @@ def score_pack(model: Any, pack: Pack, rng: np.random.Generator) -> np.ndarray:
     def score(graph: PredicateGraph | None) -> torch.Tensor:
         states = hidden_states
         if graph is not None:
-            states, _ = model.model.graph_adapter.run(hidden_states, embeds, GraphMemory.of(graph))
-        blocks = log_probabilities(model.lm_head, model.model.norm(states[readers]))
+            states, _ = model.strata_model.graph_adapter.run(hidden_states, embeds, GraphMemory.of(graph))
+        blocks = log_probabilities(partial(adapted_logits, model), states[readers])
         return torch.cat([judge_cases(block, labels, rivals) for block, labels in zip(blocks, answers, strict=True)])
 
     return torch.stack([score(graph) for graph in control_graphs(pack, model.config.graph_roles, rng).values()]).numpy()

@@ -11,14 +11,16 @@ from matplotlib.figure import Figure
 
 import strata
 from strata.functional_modules import invariance
+from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.cluster import REST, Partition
-from strata.functional_modules.measure import Atoms
 from strata.functional_modules.report import recall_overlap
 from strata.selection.estimate import RecallAudit
+from strata.selection.shape import Shape
 from strata.workflows import modules
 
 from helpers.recalling import documents
 from helpers.sources import save_source, stock_model, texts
+from helpers.tiny import tiny_config
 
 TRANSFORMATIONS = ["replay", "rescale", "split_free", "split_matched", "split_merged", "raw_baseline"]
 NEURONS = [list(range(0, 18)), list(range(18, 32)), list(range(32, 44))]  # and four dead ones
@@ -134,15 +136,14 @@ def test_the_heads_that_recall_are_named(recalling, tmp_path):
 
 def test_the_recall_heads_are_held_against_each_module():
     labels = np.array([0, 0, 0, 1, 1, REST])
-    found, atoms = (
-        Partition(labels, np.arange(6), np.eye(6), 2, [], labels > 9),
-        Atoms("heads", "local", range(2), 3, 0),
-    )
-    overlap = recall_overlap(RecallAudit(1, 10, 0.9, [0.1, 0.0, 0.0, 0.2, 0.4, 0.3]), atoms, found)
+    config = tiny_config(num_hidden_layers=2, head_modes=None)
+    found = Partition(labels, np.arange(6), np.eye(6), 2, [], labels > 9)
+    heads = Shape.of(config, 64), Atoms.of(config, "heads", "local", None)
+    overlap = recall_overlap(RecallAudit(1, 10, 0.9, [0.1, 0.0, 0.0, 0.2, 0.4, 0.3]), *heads, found)
     assert (overlap.heads, overlap.modules, overlap.best_module) == (["1.1", "1.2", "1.0"], [1, None, 1], 1)
     assert [overlap.jaccard, *overlap.share_by_module] == pytest.approx([2 / 3, 0.1, 0.6])
-    assert recall_overlap(RecallAudit(1, 10, 0.9, [0, 0, 0, 0, 0, 1.0]), atoms, found).best_module is None
-    assert recall_overlap(RecallAudit(1, 10, 0.0, None), atoms, found) is None
+    assert recall_overlap(RecallAudit(1, 10, 0.9, [0, 0, 0, 0, 0, 1.0]), *heads, found).best_module is None
+    assert recall_overlap(RecallAudit(1, 10, 0.0, None), *heads, found) is None
 
 
 def test_a_seed_fixes_the_result_and_other_text_can_serve_the_causal_check(planted):
@@ -201,7 +202,7 @@ def test_nothing_is_written_if_the_logits_move_or_a_picture_fails(planted, text,
         raise OSError("No space left on device")
 
     arguments = "modules", planted, "--data", text, "--atoms", "neurons", "--metric", "l2", *QUICK, "--out", "out"
-    monkeypatch.setattr(invariance, "_scale_outputs", lambda *args: None)
+    monkeypatch.setattr(invariance, "matrix_of", lambda linear, _: 2 * linear.weight)
     monkeypatch.setattr(modules, "draw_couplings", full_disk)
     status, _, err = command(*arguments, "--invariance")
     assert (status, "Rescaling moved the logits" in err) == (1, True)

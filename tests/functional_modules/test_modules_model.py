@@ -12,9 +12,11 @@ from strata.eval.runner import Runner, ScoreStore
 from strata.eval.scoring import StrataScorer
 from strata.functional_modules import invariance, measure
 from strata.functional_modules.ablate import AtomAblator, ablate_modules
-from strata.functional_modules.measure import Atoms, Meter
+from strata.functional_modules.atoms import Atoms
+from strata.functional_modules.measure import Meter
+from strata.selection import passes
 from strata.selection.estimate import estimate_fisher
-from strata.selection.solve import to_head_modes
+from strata.selection.shape import Shape
 
 from helpers.tiny import MIXED, assert_same, masked_attention, tiny_model, windows
 
@@ -37,7 +39,8 @@ def biased_model(**overrides):
 
 
 def meter_for(model, kind, gate, layer, metric="l2"):
-    return Meter(StrataScorer(model, dense=True), Atoms.of(model.config, kind, gate, layer), metric, TEXTS, 12, 0)
+    atoms = Atoms.of(model.config, kind, gate, layer).located(model)
+    return Meter(StrataScorer(model, dense=True), atoms, metric, TEXTS, 12, 0)
 
 
 def gated_pass(model, atoms, gates):
@@ -73,7 +76,7 @@ def test_l2_is_the_mean_product_of_what_the_atoms_write(kind, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS[:3], ids=str)
 def test_fisher_equals_autograd_through_real_gates(kind, monkeypatch):
     monkeypatch.setattr(measure, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
-    monkeypatch.setattr(measure, "LOGIT_BLOCK", 7)
+    monkeypatch.setattr(passes, "LOGIT_BLOCK", 7)
     meter = meter_for(model := biased_model(), *kind, "fisher")
     gates = torch.ones(len(meter.atoms), 30, dtype=torch.float64, requires_grad=True)
     gated_pass(model, meter.atoms, gates)[0].log_softmax(-1).max(-1).values.sum().backward()
@@ -122,7 +125,7 @@ def test_splitting_widens_the_real_layer_and_keeps_the_logits(name, metric):
     model = biased_model(**FEED_FORWARDS[name][0])
     meter, parents = meter_for(model, *KINDS[0], metric), np.array([*range(32), 3, 17])
     logits, grams = model(TOKENS[None]).logits, meter.measure(Runner(), "")
-    with invariance.split_neurons(model, 1, parents):
+    with invariance.split_neurons(model, meter.atoms, parents):
         assert model.model.layers[1].mlp.down_proj.weight.shape == (24, 34)
         assert_same(model(TOKENS[None]).logits, logits)
         np.testing.assert_allclose(meter.measure(Runner(), "").means, grams.halved(parents).means, rtol=1e-5, atol=1e-9)
@@ -131,8 +134,8 @@ def test_splitting_widens_the_real_layer_and_keeps_the_logits(name, metric):
 
 def test_a_change_that_moves_the_logits_is_caught_and_undone(monkeypatch):
     model = biased_model(**FEED_FORWARDS["gelu"][0])
-    check, atoms = invariance.LogitCheck(model, TOKENS), Atoms.of(model.config, *KINDS[0])
-    monkeypatch.setattr(invariance, "_HOMOGENEOUS", {"gelu_new"})
+    check, atoms = invariance.LogitCheck(model, TOKENS), meter_for(model, *KINDS[0]).atoms
+    monkeypatch.setattr(invariance, "rescaling_target", lambda *_: "weights")
     with pytest.raises(VerificationError, match="moved the logit"), invariance.rescaled(model, atoms, np.full(32, 2.0)):
         check.difference("Rescaling")
     assert check.difference("Nothing") == 0
@@ -147,7 +150,7 @@ def test_an_ablation_equals_a_plain_pass_with_those_gates_closed(kind, chosen):
     gates[chosen, atoms.first :] = 0
     logits = gated_pass(model, atoms, gates)[0]
     if kind[1] == "local":
-        with model.using_head_modes(to_head_modes(np.isin(np.arange(12), chosen), 4)):
+        with model.using_head_modes(Shape.of(model.config, 30).head_modes(np.isin(np.arange(12), chosen))):
             assert_same(model(TOKENS[None]).logits[0], logits)
     expected = F.cross_entropy(logits[atoms.first : -1], TOKENS[atoms.first + 1 :], reduction="sum").item()
     assert AtomAblator(meter.dense, atoms, TOKENS).loss(chosen) == pytest.approx(expected, abs=1e-9)

@@ -183,7 +183,7 @@ def test_a_bad_audit_option_gets_one_message_and_no_file(command, source, option
     [
         (lambda audit: audit.pop("format"), "this is no audit"),
         (lambda audit: audit.update(format="strata-plan"), "its format is 'strata-plan'"),
-        (lambda audit: audit.update(version=2), "Upgrade"),
+        (lambda audit: audit.update(version=3), "Upgrade"),
         (lambda audit: audit.pop("recall"), "lacks a key ('recall')"),
         (lambda audit: audit["fisher"].pop(), "audit.fisher cannot be that of 3 layers of 2 KV heads"),
         (lambda audit: audit["fisher"][1].append(float("nan")), "audit.fisher cannot be nan"),

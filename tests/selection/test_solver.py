@@ -10,7 +10,11 @@ import numpy as np
 import pytest
 
 from strata.selection import solve as solver
-from strata.selection.solve import Problem, final_layer, greedy_plan, safest, solve
+from strata.selection.solve import Problem, greedy_plan, safest, solve
+
+
+def final_layer(heads, layers):
+    return np.arange(heads) >= heads - heads // layers
 
 
 def plain(costs, count):
@@ -57,6 +61,22 @@ def test_the_program_equals_brute_force_where_the_greedy_plan_often_does_not(mon
         assert (solved.gap < 1e-4, solved.timed_out, len(solved.pool)) == (True, False, problem.free.sum())
         improved += problem.cost(solved.local) < problem.cost(solved.start)
     assert improved >= 5
+
+
+@pytest.mark.parametrize("partial_plans", [8, 2**17], ids=["branching", "one bound"])
+def test_heads_of_different_widths_reach_their_bytes_at_the_least_cost(monkeypatch, partial_plans):
+    monkeypatch.setattr(solver, "_PARTIAL_PLANS", partial_plans)
+    bound = 0
+    for seed in range(16):
+        widths = np.random.default_rng(seed).choice([8, 16, 40], 10)
+        problem = replace(hard_problem(seed, heads=10), widths=widths, least_width=int(widths.sum()) // 2)
+        problem = replace(problem, count=solver.count_for_width(problem))
+        problem = replace(problem, allowance=problem.parts @ safest(problem) + 0.1)
+        plans = allowed_plans(problem)
+        best = min((plan for plan in plans if widths @ plan >= problem.least_width), key=problem.cost)
+        assert solve(problem).local.tolist() == best.tolist(), seed
+        bound += problem.cost(best) > min(map(problem.cost, plans))
+    assert bound >= 4
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,0 +1,186 @@
+"""Audit and selection on stock layers: softcaps, learned sinks, experts, and layers that slide, share or recur."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import strata
+from strata import StrataError
+from strata.configuration_strata import read_centers
+from strata.eval.recall import ProbeGrid
+from strata.eval.runner import Runner
+from strata.eval.scoring import StrataScorer
+from strata.selection import estimate
+from strata.selection.ablate import Ablator
+from strata.selection.audit import Audit, lower_triangle, read_audit
+from strata.selection.estimate import RecallAudit, Replay
+from strata.selection.key_centers import calibrate_centers
+from strata.selection.search import loss_slopes
+from strata.selection.shape import Row, Shape
+
+from helpers.gates import SINKS, WINDOW, assert_close, dense_hosted, plain_gates
+from helpers.hosted import eager_logits, with_random_plan
+from helpers.tiny import random_ids, random_windows, tiny_model, windows
+
+FAMILIES = ["gpt_neox", "gemma2", "gemma4_text", "gpt_oss", "qwen3_5_text", "lfm2"]
+FIRST = WINDOW + SINKS
+
+
+def heads_of(model):
+    return sum(map(sum, model.config.localizable))
+
+
+def check_gate_gradients(model, monkeypatch, share=1e-4):
+    monkeypatch.setattr(estimate, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
+    gates, tokens = torch.zeros(heads_of(model), 40, dtype=model.dtype, requires_grad=True), random_ids(40)
+    with plain_gates(model, gates):
+        logits = model(tokens[None], use_cache=False).logits
+    (expected,) = torch.autograd.grad(logits.log_softmax(-1).max(-1).values.sum(), gates)
+    plan = with_random_plan(model).config.layout  # which the audit must leave out, windows and all
+    assert_close(estimate.gate_gradients(model, tokens, torch.Generator()), expected, share)
+    assert model.config.layout == plan
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gate_gradients_equal_autograd_through_plain_gates(family, monkeypatch):
+    check_gate_gradients(dense_hosted(family), monkeypatch)
+
+
+def test_gradients_pass_through_quantized_weights(monkeypatch):
+    quantization = pytest.importorskip("torchao.quantization")
+    model = dense_hosted("qwen2", torch.float32)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    check_gate_gradients(model, monkeypatch)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_replay_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeats_are_gated(family):
+    model = dense_hosted(family)
+    probe, kept = ProbeGrid(64, WINDOW, SINKS).plant(random_ids(64), np.arange(97), np.random.default_rng(0)), {}
+    gates = torch.rand(heads_of(model), dtype=torch.float64, requires_grad=True)
+    repeated, scored = torch.isin(torch.arange(64), probe.repeats), probe.scored.sort().values
+
+    def states_of(router, states):
+        """Without recurrent layers, the other tokens keep the keys and values of the first pass."""
+        before = kept.setdefault(router, [own.detach() for own in states])
+        mixed = [own.where(repeated[:, None], old) for own, old in zip(states, before, strict=True)]
+        return states if model.config.has_recurrent_layers else mixed
+
+    for scale in (0, 1):
+        with plain_gates(model, scale * gates[:, None] * repeated, states_of):
+            logits = model(probe.tokens[None], use_cache=False).logits[0, scored - 1]
+    right, (best, second) = logits.gather(1, probe.tokens[scored, None])[:, 0], logits.topk(2).values.T
+    expected = right - torch.where(right == best, second, best)
+    found = Replay(StrataScorer(model, dense=True), probe).margins(gates)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(margins.sum(), gates)[0] for margins in (found, expected)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_ablation_equals_the_stock_models_own_attention_whatever_came_before(family):
+    model, ids = dense_hosted(family), random_ids(1, 30)
+    shape, ablator = Shape.of(model.config, 30), Ablator(model, ids[0])
+    dense, last = eager_logits(model, ids).log_softmax(-1), shape.heads - 1
+    for heads in [(last,), (0, last), (0, last - 1), (0, last - 1), (1,)]:
+        with model.using_head_modes(shape.head_modes(np.isin(np.arange(shape.heads), heads))):
+            planned = eager_logits(model, ids).log_softmax(-1)
+        expected = (dense.exp() * (dense - planned))[:, FIRST:].sum(-1).mean().item()
+        assert ablator.kl(heads) == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma4_text"])
+def test_the_slopes_of_a_refinement_equal_autograd_at_the_plan(family):
+    model, texts = dense_hosted(family), windows(1, 30)
+    local, tokens = np.arange(heads_of(model)) % 3 == 0, texts[0].tokens
+    gates = torch.tensor(local * 1.0, requires_grad=True)
+    with plain_gates(model, gates[:, None].expand(-1, 29)):
+        logits = model(tokens[None, :-1], use_cache=False).logits[0]
+    (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(logits[FIRST:], tokens[FIRST + 1 :]), gates)
+    assert_close(loss_slopes(StrataScorer(model, dense=True), texts, local, Runner())[0], expected)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "lfm2"])
+def test_each_head_is_centered_on_all_of_its_keys_though_a_ring_keeps_only_the_last(family):
+    model, texts, keys = dense_hosted(family), windows(1, 30), {}
+    found = read_centers(
+        calibrate_centers(StrataScorer(model, dense=True), texts, Runner()), model.config.centers_shape
+    )
+    for router in filter(None, model.strata_model.routers):
+        router.register_forward_pre_hook(lambda own, args: keys.update({own.layer_idx: args[1][0][0]}))
+    model(texts[0].tokens[None], use_cache=False)
+    expected = torch.zeros_like(found)
+    for layer, own in keys.items():
+        expected[layer, :, : own.shape[2]] = own[:, SINKS:].mean(1)
+    assert_close(found, expected, 0.01)
+
+
+def test_a_scorer_keeps_its_windows_and_every_plan_has_one_dense_reference():
+    model, tokens = tiny_model(), random_ids(40)
+    before, dense = StrataScorer(model), StrataScorer(model, dense=True).key
+    losses, key = before.losses(tokens), before.key
+    after = StrataScorer(model.set_head_windows(random_windows(model.config.head_modes, 0)))
+    assert (after.key != key, StrataScorer(model, dense=True).key) == (True, dense)
+    assert before.losses(tokens).tolist() == losses.tolist() != after.losses(tokens).tolist()
+
+
+# Two narrow heads, a layer that slides, two wide heads, and a recurrent layer. In all: 16 + 2 + 64 channels a token.
+UNEVEN = Shape(4, 2, 6, 4, 100, (Row(2, 8), Row(2, 10, 10), Row(2, 32), Row(0, 0)))
+
+
+def audit_of(shape, costs):
+    recall = RecallAudit(1, 10, 0.0, None)
+    return Audit(shape, 100, 1, 0, "", [], [], {}, recall, lower_triangle(np.diag(2.0 * np.array(costs))))
+
+
+def test_only_heads_that_can_be_local_are_counted_and_savings_are_of_the_sources_own_cache():
+    plan = strata.select(audit_of(UNEVEN, [4, 1, 3, 2]), fraction=0.5, graph_heads=1, force_global="1.*")
+    assert plan.head_modes == [["GLOBAL", "LOCAL"], ["GLOBAL", "GLOBAL"], ["GLOBAL", "LOCAL_GRAPH"], []]
+    assert UNEVEN.kv_saved(UNEVEN.local(plan.head_modes)) == pytest.approx(40 / 82 * 0.9)
+
+
+@pytest.mark.parametrize(
+    ("costs", "saved", "names"),
+    [
+        ([1, 1, 3, 9], 0.3, ["2.0"]),  # the two cheapest heads free too little
+        ([1, 1, 3, 9], 0.17, ["0.0", "0.1"]),  # one wide head would do, and cost more
+        ([2, 2, 3, 9], 0.17, ["2.0"]),
+        ([2, 1, 3, 9], 0.4, ["0.1", "2.0"]),
+    ],
+)
+def test_a_budget_in_bytes_prices_each_head_by_its_width(costs, saved, names):
+    local = UNEVEN.local(strata.select(audit_of(UNEVEN, costs), kv_saved=saved).head_modes)
+    assert list(map(UNEVEN.name, np.flatnonzero(local))) == names
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"force_local": "1.0"}, "layer 1 already slides in the source"),
+        ({"force_global": "3.*"}, "layer 3 has no KV heads of its own"),
+        ({"kv_saved": 0.89}, "with every head local that can be.* free 87.8%"),
+        ({"kv_saved": 0.6, "force_global": "2.0"}, "needs 4 local heads, but --force-global leaves 3"),
+    ],
+)
+def test_a_constraint_that_such_a_model_cannot_meet_is_refused(options, message):
+    with pytest.raises(StrataError, match=message):
+        strata.select(audit_of(UNEVEN, [1, 1, 1, 1]), **options)
+
+
+def test_an_audit_of_unequal_layers_has_a_version_that_released_code_refuses(tmp_path):
+    stored = audit_of(UNEVEN, [4, 1, 3, 2]).to_dict()
+    (path := tmp_path / "audit.json").write_text(json.dumps(stored))
+    assert (stored["version"], read_audit(path).shape) == (2, UNEVEN)
+    path.write_text(json.dumps(audit_of(replace(UNEVEN, layers=5), [4, 1, 3, 2]).to_dict()))
+    with pytest.raises(StrataError, match=r"shape\.rows cannot be"):
+        read_audit(path)
+
+
+def test_a_model_that_mostly_slides_is_told_that_little_can_be_saved():
+    mostly = Shape(6, 1, 10, 0, 100, (*[Row(1, 8, 60)] * 5, Row(1, 8)))
+    assert mostly.savings_notes()[0].startswith("Little can be saved: 5 of 6 layers already slide in the source.")
+    assert "free 22.5% of the source's KV cache at 100 tokens" in mostly.savings_notes()[0]
+    assert "Little" not in replace(mostly, context=1000).savings_notes()[0]
+    assert replace(mostly, rows=None).savings_notes() == []
