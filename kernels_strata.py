@@ -28,7 +28,7 @@ from transformers.activations import ACT2FN
 
 from .attention_strata import HeadRouter, add_states
 from .cache_strata import Form, States, StrataCache, store_forms
-from .configuration_strata import StrataConfig
+from .configuration_strata import HeadLayout, StrataConfig
 from .quantization_strata import find_coder
 from .step_strata import Rotation, Step
 
@@ -239,24 +239,42 @@ def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
     )
 
 
+def _number_groups(layout: HeadLayout, index: int) -> tuple[Sequence[int], list[int]]:
+    """The kernels' number for each head's group, and the windows of the groups from 2 on.
+
+    Group 0 is global, and group 1 has the layout's own window.
+    """
+    if not layout.windows:
+        return layout.local[index], []
+    windows = {head: group.window for group in layout.groups(index) for head in group.heads}
+    further = sorted(set(filter(None, windows.values())) - {layout.window})
+    return [[None, layout.window, *further].index(windows[head]) for head in sorted(windows)], further
+
+
 def _reserve(
-    cache: StrataCache | None, step: Step, hidden: torch.Tensor, head_dim: int
-) -> Iterator[tuple[tuple[bool, ...], list[States]]]:
-    """For each layer, its modes, and its stores in the kernels' order with room for the step."""
+    kernels: Any, cache: StrataCache | None, step: Step, hidden: torch.Tensor, head_dim: int
+) -> Iterator[tuple[Sequence[int], list[States], list[Any]]]:
+    """For each layer: its heads' groups, the stores of the first two with room for the step, and any others."""
     layout, keeps_evicted = step.layout, cache is not None and cache.record_past
     tiers: dict[tuple[int, int | None], Any] = {}  # by the heads and the window, which many groups have in common
-    for index, local in enumerate(layout.local):
+    for index in range(len(layout.local)):
+        numbers, further = _number_groups(layout, index)
         states: list[States] = [[], [], [], []]
+        others: list[list[States]] = [[[], []] for _ in further]
         for part in () if cache is None else cache.layers[index].parts:
             group = part.group
             if (key := (len(group.heads), group.window)) not in tiers:
                 exact = Form(len(step.ends), len(group.heads), head_dim, hidden.dtype, hidden.device)
                 tiers[key] = store_forms(layout, group, max(step.ends), exact)
+            number = numbers[group.heads[0]]
             for tier, store in enumerate(part.stores):
-                states[2 * tier + (group.window is not None)] = store.reserve(*tiers[key][tier])
+                if number < 2:
+                    states[2 * tier + number] = store.reserve(*tiers[key][tier])
+                else:
+                    others[number - 2][tier] = store.reserve(*tiers[key][tier])
                 if store.evicted and not keeps_evicted:
                     store.evicted = []
-        yield local, states
+        yield numbers, states, [kernels.Group(window, *own) for window, own in zip(further, others, strict=True)]
 
 
 def run_layers(
@@ -275,7 +293,7 @@ def run_layers(
     """
     if (kernels := _kernels_for(hidden_states)) is None or len(layers) != len(step.layout.local):
         return None
-    if step.breaks or step.layout.windows:
+    if step.breaks or (step.layout.windows and "groups" not in getattr(kernels, "EXTENSIONS", ())):
         return None
     if any(getattr(config, name) != default for name, default in _unknown_fields(type(config))):
         return None
@@ -294,10 +312,10 @@ def run_layers(
             return None
         coder = find_coder(quantization, shape.head_dim, hidden_states.device, dtype)
         low_bit = kernels.LowBit(quantization.exact_window, coder.rotation, [codec.levels for codec in coder.codecs])
-    described = [
-        kernels.Layer(weights[index], local, stores, coder.centers[index].data_ptr() if coder else 0)
-        for index, (local, stores) in enumerate(_reserve(cache, step, hidden_states, shape.head_dim))
-    ]
+    described = []
+    for index, (numbers, stores, groups) in enumerate(_reserve(kernels, cache, step, hidden_states, shape.head_dim)):
+        layer = kernels.Layer(weights[index], numbers, stores, coder.centers[index].data_ptr() if coder else 0)
+        described.append(layer._replace(groups=groups) if groups else layer)  # an older package has no such field
     # A ring that records keeps what it evicts, which only torch does.
     records = cache is not None and cache.record_past and step.layout.intact_tokens is not None
     writes = (cache is not None and not (records and coder), cache is not None and not records)

@@ -103,8 +103,8 @@ def _find_chunk(job: Attention, layer: Any, task: int, stored: Pointer) -> tuple
     """Its row and head as one number, its own number, its keys, its values, and how many those are."""
     pair, chunk = divmod(task, job.exact_chunks)
     row, head = divmod(pair, job.kv_heads)
-    is_local, keys, values = find_head(job, layer, row, head, stored)
-    first, count = span(min(job.ends[row], job.sinks + exact_window(job, is_local)), chunk)
+    window, keys, values = find_head(job, layer, row, head, stored)
+    first, count = span(min(job.ends[row], job.sinks + exact_window(job, window)), chunk)
     return pair, chunk, keys + first * job.head_dim, values + first * job.head_dim, count
 
 

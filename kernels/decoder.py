@@ -1,7 +1,6 @@
 """Decoder layers as lists of stages. Between the stages everything is float32, whatever the weights' dtype."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -39,14 +38,23 @@ class Shape(NamedTuple):
     sinks: int
 
 
+class Group(NamedTuple):
+    """Local heads of one layer whose window is not that of the `Shape`."""
+
+    window: int
+    exact: Sequence[torch.Tensor]  # keys and values with room for the step, or nothing
+    quantized: Sequence[torch.Tensor]
+
+
 class Layer(NamedTuple):
     """The kernels check none of this: every tensor is contiguous, on the CPU, and of the model's dtype and shape."""
 
     weights: Sequence[int]  # addresses, in the order of a row
-    local: Sequence[bool]
+    local: Sequence[int]  # for each KV head: 0 if it is global, 1 if it is local, or 2 + its place in `groups`
     # Keys and values with room for the step, or nothing: global, local, quantized global and quantized local.
     stores: Sequence[Sequence[torch.Tensor]]
     centers: int = 0  # for a quantized cache, the address of the keys': float32, [kv_heads, head_dim]
+    groups: Sequence[Group] = ()
 
 
 class LowBit(NamedTuple):
@@ -167,6 +175,7 @@ class Pass:
         gate = _states(tokens, shape.inner) if shape.is_gated else None
         self.keys, self.values = (states.view(batch, width, shape.kv_heads, -1) for states in (keys, values))
         reach = max(starts) + width  # any larger window hides nothing, and might overflow
+        self._reach, self._window = reach, min(shape.window, reach)
         job = Attention(
             query=query,
             keys=keys,
@@ -179,7 +188,6 @@ class Pass:
             kv_heads=shape.kv_heads,
             group=shape.heads // shape.kv_heads,
             head_dim=shape.head_dim,
-            window=min(shape.window, reach),
             sinks=min(shape.sinks, reach),
             reach=reach,
             part=_CACHE,
@@ -211,11 +219,18 @@ class Pass:
             linear_stage(inner, residual, _DOWN, adds=True),
         ]
 
+    def _row(self, layer: Layer) -> tuple[int, ...]:
+        whole, ring, quantized_whole, quantized_ring = map(_describe, layer.stores)
+        groups: tuple[int, ...] = (0, *whole, *quantized_whole, self._window, *ring, *quantized_ring)
+        for window, exact, quantized in layer.groups:
+            groups += (min(window, self._reach), *_describe(exact), *_describe(quantized))
+        return (*layer.weights, layer.centers, *layer.local, *groups)
+
     def run(self, layers: Sequence[Layer]) -> None:
         """Take `hidden` through these layers."""
-        table = [
-            (*layer.weights, layer.centers, *chain(*map(_describe, layer.stores)), *layer.local) for layer in layers
-        ]
+        table = list(map(self._row, layers))
+        if len(lengths := set(map(len, table))) > 1:
+            table = [row + (0,) * (max(lengths) - len(row)) for row in table]
         is_brief = self.hidden.shape[0] * self.hidden.shape[1] <= _FEW_TOKENS
         for rows in [table] if is_brief else [[row] for row in table]:  # between two calls, Ctrl-C gets through
             run_stages(self._stages, rows, self._dtype)

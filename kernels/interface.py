@@ -2,13 +2,15 @@
 
 A checkpoint carries its own copy of the code that calls these names, which may be older or newer than this package.
 It calls them only if `INTERFACE` is the number that it was written for, so raise that whenever their meaning changes.
+What only adds to them gets a name in `EXTENSIONS`, which the first package of this interface did not have.
 
 This folder must have no `__init__.py`. With one, a Python that starts in the checkout would take it for Hugging Face's
 `kernels` package, which transformers imports.
 """
 
-from strata.kernels.decoder import Layer, LowBit, Pass, Shape, Sparse, linear, suits
+from strata.kernels.decoder import Group, Layer, LowBit, Pass, Shape, Sparse, linear, suits
 
 INTERFACE = 1
+EXTENSIONS = frozenset({"groups"})  # `Group`, and `Layer.groups`
 
-__all__ = ["INTERFACE", "Layer", "LowBit", "Pass", "Shape", "Sparse", "linear", "suits"]
+__all__ = ["EXTENSIONS", "INTERFACE", "Group", "Layer", "LowBit", "Pass", "Shape", "Sparse", "linear", "suits"]

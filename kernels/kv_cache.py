@@ -6,14 +6,14 @@ from strata.kernels.compiling import helper, kernel
 from strata.kernels.intrinsics import Floats, Integers, Pointer, pointer_like, reader
 from strata.kernels.schedule import Stage
 
-_QUANTIZED, _FLAGS = 6, 12  # in a layer's row, from `part` on
+_EXACT, _QUANTIZED, _GROUP_FIELDS = 1, 4, 7  # places in the description of a group, and its length
 
 
 class Attention(NamedTuple):
     """One step's attention. Its states are `[batch, width, heads or kv_heads, head_dim]`.
 
-    From `part` on, a layer's row holds the keys, values and slots of four stores: the exact ones of its global and of
-    its local heads, and then the quantized ones. Last, it says for each KV head whether it is local.
+    From `part` on, a layer's row holds the number of each KV head's group, and then it describes each group: its
+    window, at most `reach` and 0 for global heads, and the keys, values and slots of its exact and its quantized store.
     """
 
     query: Floats
@@ -27,7 +27,6 @@ class Attention(NamedTuple):
     kv_heads: int
     group: int
     head_dim: int
-    window: int
     sinks: int
     reach: int  # a window that hides nothing in this step
     part: int
@@ -57,42 +56,43 @@ read_attention = reader(Attention)
 
 
 @helper
-def _rank(job: Attention, layer: Any, row: int, head: int) -> int:
-    """Among the rows and heads of its stores."""
-    flags, peers, before = job.part + _FLAGS, 0, 0
+def _find_group(job: Attention, layer: Any, row: int, head: int) -> tuple[int, int]:
+    """Where the layer's row describes the head's group, and the head's rank among the rows and heads of its stores."""
+    own, peers, before = layer[job.part + head], 0, 0
     for other in range(job.kv_heads):
-        if layer[flags + other] == layer[flags + head]:
+        if layer[job.part + other] == own:
             peers += 1
             before += other < head
-    return row * peers + before
+    return job.part + job.kv_heads + own * _GROUP_FIELDS, row * peers + before
 
 
 @helper
-def find_head(job: Attention, layer: Any, row: int, head: int, stored: Pointer) -> tuple[bool, Pointer, Pointer]:
-    """Whether a KV head is local, and its exact keys and values in one row of the batch."""
-    is_local = layer[job.part + _FLAGS + head]
-    store = job.part + 3 * is_local
-    offset = _rank(job, layer, row, head) * layer[store + 2] * job.head_dim
+def find_head(job: Attention, layer: Any, row: int, head: int, stored: Pointer) -> tuple[int, Pointer, Pointer]:
+    """A KV head's window, which is 0 if it is global, and its exact keys and values in one row of the batch."""
+    group, rank = _find_group(job, layer, row, head)
+    store = group + _EXACT
+    offset = rank * layer[store + 2] * job.head_dim
     keys, values = pointer_like(stored, layer[store]), pointer_like(stored, layer[store + 1])
-    return is_local != 0, keys + offset, values + offset
+    return layer[group], keys + offset, values + offset
 
 
 @helper
 def find_quantized(job: Attention, layer: Any, row: int, head: int, key_size: int, value_size: int) -> tuple[int, int]:
     """The addresses of its quantized keys and values, whose rows have so many bytes."""
-    store = job.part + _QUANTIZED + 3 * layer[job.part + _FLAGS + head]
-    offset = _rank(job, layer, row, head) * layer[store + 2]
+    group, rank = _find_group(job, layer, row, head)
+    store = group + _QUANTIZED
+    offset = rank * layer[store + 2]
     return layer[store] + offset * key_size, layer[store + 1] + offset * value_size
 
 
 @helper
-def exact_window(job: Attention, is_local: bool) -> int:
-    return min(job.window, job.exact) if is_local else job.exact
+def exact_window(job: Attention, window: int) -> int:
+    return min(window, job.exact) if window else job.exact
 
 
 @helper
-def quantized_window(job: Attention, is_local: bool) -> int:
-    return max((job.window if is_local else job.reach) - job.exact, 0)
+def quantized_window(job: Attention, window: int) -> int:
+    return max((window if window else job.reach) - job.exact, 0)
 
 
 @helper
@@ -102,9 +102,9 @@ def quantized_count(job: Attention, tokens: int) -> int:
 
 
 @helper
-def slot_of(job: Attention, is_local: bool, index: int) -> int:
-    window = exact_window(job, is_local)
-    return job.sinks + (index - job.sinks) % window if index >= job.sinks + window else index
+def slot_of(job: Attention, window: int, index: int) -> int:
+    exact = exact_window(job, window)
+    return job.sinks + (index - job.sinks) % exact if index >= job.sinks + exact else index
 
 
 @helper
@@ -117,12 +117,12 @@ def place_of(job: Attention, row: int, head: int, index: int) -> int:
 def _write(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     row, head = divmod(task, job.kv_heads)
-    is_local, keys, values = find_head(job, layer, row, head, stored)
-    if is_local and not job.writes_rings:
+    window, keys, values = find_head(job, layer, row, head, stored)
+    if window and not job.writes_rings:
         return
     for index in range(job.starts[row], job.ends[row]):
-        if index < job.sinks or index >= job.ends[row] - exact_window(job, is_local):
-            source, target = place_of(job, row, head, index), slot_of(job, is_local, index) * job.head_dim
+        if index < job.sinks or index >= job.ends[row] - exact_window(job, window):
+            source, target = place_of(job, row, head, index), slot_of(job, window, index) * job.head_dim
             for channel in range(job.head_dim):
                 keys[target + channel] = job.keys[source + channel]
             for channel in range(job.head_dim):

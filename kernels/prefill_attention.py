@@ -67,11 +67,11 @@ def _copy(target: Pointer, source: Pointer, head_dim: int, stored: Pointer) -> N
 def _gather(job: Attention, layer: Any, pair: int, low: int, high: int, keys: Pointer, stored: Pointer) -> None:
     """The exact tokens from `low` up to `high`. Their values go `_KEYS` rows after their keys."""
     row, head = divmod(pair, job.kv_heads)
-    (is_local, cached_keys, cached_values), channels = find_head(job, layer, row, head, stored), _padded(job.head_dim)
+    (window, cached_keys, cached_values), channels = find_head(job, layer, row, head, stored), _padded(job.head_dim)
     for index in range(low, high):
         key, value = keys + (index - low) * channels, keys + (index - low + _KEYS) * channels
         if index < job.starts[row]:
-            slot = slot_of(job, is_local, index) * job.head_dim
+            slot = slot_of(job, window, index) * job.head_dim
             _copy(key, cached_keys + slot, job.head_dim, keys)
             _copy(value, cached_values + slot, job.head_dim, keys)
         else:
@@ -119,7 +119,7 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
     size, group, head_dim, channels = _task_tokens(job.group), job.group, job.head_dim, _padded(job.head_dim)
     pair, block = divmod(task, -(-job.width // size))
     row, head = divmod(pair, job.kv_heads)
-    is_local, start = find_head(job, layer, row, head, stored)[0], job.starts[row]
+    window, start = find_head(job, layer, row, head, stored)[0], job.starts[row]
     # The last queries see the most keys. They go first, so that the threads finish together.
     token = ((job.width - 1) // size - block) * size
     tokens = max(min(size, job.ends[row] - start - token), 0)
@@ -141,8 +141,8 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
         lane[(2 * channels + PEAKS) * PANEL] = NO_PEAK
 
     # The sinks, the quantized tokens and the exact ones. A query sees a key from `near` tokens back, up to `far`.
-    exact, quantized = exact_window(job, is_local), quantized_window(job, is_local)
-    sinks = job.sinks if is_local or job.key_bits else 0  # or they would change the rounding of a dense model
+    exact, quantized = exact_window(job, window), quantized_window(job, window)
+    sinks = job.sinks if window or job.key_bits else 0  # or they would change the rounding of a dense model
     for turn in range((0 if job.threshold else 3) if tokens else 6, 6):
         is_sinks, is_quantized, weighs = turn % 3 == 0, turn % 3 == 1, turn >= 3
         near, far = (0, job.reach) if is_sinks else (exact, exact + quantized) if is_quantized else (0, exact)

@@ -124,13 +124,13 @@ def _quantize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: P
     job = read_attention(arguments)
     pair, block = divmod(task, -(-job.width // _VECTORS))
     row, head = divmod(pair, job.kv_heads)
-    is_local, keys, values = find_head(job, layer, row, head, stored)
+    window, keys, values = find_head(job, layer, row, head, stored)
     first = quantized_count(job, job.starts[row]) + block * _VECTORS
-    end = min(first + _VECTORS, quantized_count(job, job.ends[row])) if quantized_window(job, is_local) else first
+    end = min(first + _VECTORS, quantized_count(job, job.ends[row])) if quantized_window(job, window) else first
     for number in range(first, end):
         index, key, value = number + job.sinks, scratch, scratch + job.head_dim
         if index < job.starts[row]:
-            slot = slot_of(job, is_local, index) * job.head_dim
+            slot = slot_of(job, window, index) * job.head_dim
             for channel in range(job.head_dim):
                 key[channel], value[channel] = keys[slot + channel], values[slot + channel]
         else:  # it leaves in the step that brings it, and is rounded as if it had been stored

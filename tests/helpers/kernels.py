@@ -1,6 +1,7 @@
 """Models for the CPU kernels, and the comparisons with plain torch that the fast and the slow tests share."""
 
 import copy
+import random
 from contextlib import contextmanager
 
 import pytest
@@ -91,6 +92,12 @@ def assert_reads_a_cache_as_plain_torch(model, ids, mask):
     assert_same(actual[mask[:, -7:].bool()], expected[mask[:, -7:].bool()], 2e-4)
 
 
+def random_windows(kv_heads, seed):
+    """For two layers. A third of the seeds give every head `local_window`."""
+    rng = random.Random(seed)
+    return [rng.choices([None, 1, 3, 7, 41, 135, 2**62], k=kv_heads) for _ in range(2)] if seed % 3 else None
+
+
 def _check_layers(seed, dtype, form, head_dim, heads, widths, window, sinks, sizes, batch, padding, thread_count):
     kv_heads, group = heads
     model = busy_model(
@@ -103,6 +110,7 @@ def _check_layers(seed, dtype, form, head_dim, heads, widths, window, sinks, siz
         hidden_size=widths[0],
         intermediate_size=widths[1],
         head_modes=random_plan(2, kv_heads, seed),
+        head_windows=random_windows(kv_heads, seed),
         local_window=window,
         sink_tokens=sinks,
         initializer_range=0.1,
@@ -141,6 +149,7 @@ def _check_compression(seed, bits, exact, tau, head_dim, heads, window, sinks, s
         num_attention_heads=heads[0] * heads[1],
         head_dim=head_dim,
         head_modes=random_plan(2, heads[0], seed),
+        head_windows=random_windows(heads[0], seed),
         local_window=window,
         sink_tokens=sinks,
     )
