@@ -253,7 +253,7 @@ def describe(stock: Any) -> dict[str, Any]:
     }
 
 
-def _stock_config(config: StrataConfig) -> Any:
+def stock_config_of(config: StrataConfig) -> Any:
     fields = copy.deepcopy(config.backbone_config or {})
     try:
         kind = type(AutoConfig.for_model(fields.get("model_type", "")))
@@ -267,7 +267,7 @@ def _stock_config(config: StrataConfig) -> Any:
 
 def build_stock(config: StrataConfig) -> Any:
     """The stock causal LM of a hosted config, with fresh weights."""
-    stock_config = _stock_config(config)
+    stock_config = stock_config_of(config)
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]._from_config(stock_config, attn_implementation="eager")
 
 
@@ -294,7 +294,7 @@ def peek_config(path: Any, given: Mapping[str, Any]) -> tuple[StrataConfig, dict
 def load_stock(path: Any, config: StrataConfig, keywords: dict[str, Any]) -> tuple[Any, ...]:
     """The stock causal LM of a hosted checkpoint, with any graph adapter, and then any loading info asked for."""
     config.check()
-    stock_config = _stock_config(config)
+    stock_config = stock_config_of(config)
     kind = loader = MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]
     if config.programs:
 
