@@ -15,6 +15,10 @@ from strata.graph_adapter_strata import GraphAdapter
 from strata.modeling_strata import StrataForCausalLM
 
 
+class OwnDecoderError(StrataError):
+    """Our own decoder lacks a feature of the source, whose own layers can be hosted instead."""
+
+
 @dataclass(frozen=True)
 class Rule:
     """Where a source tensor goes. With several targets it is split evenly along its outputs."""
@@ -60,12 +64,17 @@ _COMMON = _same(
 )
 _COMMON_UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
     "quantization_config (quantized weights)": lambda c: getattr(c, "quantization_config", None) is not None,
-    "auto_map (its own model code)": lambda c: "AutoModelForCausalLM" in (getattr(c, "auto_map", None) or {}),
-    "is_causal=False": lambda c: getattr(c, "is_causal", True) is False,
     "per_layer_config (layers of different shapes)": lambda c: bool(getattr(c, "is_heterogeneous", False)),
-    "sliding_window (its heads are already local, with a window of their own)": _slides,
+    "sliding_window": _slides,
     "attention_chunk_size": lambda c: getattr(c, "attention_chunk_size", None) is not None,
-    "output_attentions=True": lambda c: bool(c.output_attentions),
+}
+# No backbone has these.
+_REFUSED = {
+    "is_causal": False,
+    "return_dict": False,
+    "output_attentions": True,
+    "is_encoder_decoder": True,
+    "add_cross_attention": True,
 }
 # They describe the file, serve other heads than the language model's, or are read by none of these families.
 _COMMON_SETTLED = (
@@ -112,7 +121,6 @@ FAMILIES = {
             Rule(_LAYER + r"mlp\.c_proj\.(\w+)", (r"model.layers.\1.mlp.down_proj.\2",), True),
         ),
         unsupported={
-            "add_cross_attention": lambda c: c.add_cross_attention,
             "scale_attn_by_inverse_layer_idx": lambda c: c.scale_attn_by_inverse_layer_idx,
             "scale_attn_weights=False": lambda c: not c.scale_attn_weights,
         },
@@ -156,16 +164,21 @@ def _unknown_settings(source: PreTrainedConfig, family: Family) -> list[str]:
 def convert_config(source: PreTrainedConfig) -> StrataConfig:
     """The all-global StrataConfig that computes what `source` does, or an error naming what it cannot."""
     family = FAMILIES[family_of(source.model_type) or source.model_type]
+    if refused := [f"{name}={value}" for name, value in _REFUSED.items() if getattr(source, name, None) is value]:
+        raise StrataError(f"Strata cannot reproduce {' and '.join(refused)}. Use a checkpoint without it.")
     used = [name for name, uses in {**_COMMON_UNSUPPORTED, **family.unsupported}.items() if uses(source)]
     if used := used + _unknown_settings(source, family):
-        raise StrataError(f"Strata cannot reproduce {' and '.join(used)}. Use a checkpoint without it.")
+        raise OwnDecoderError(f"Strata's own decoder cannot reproduce {' and '.join(used)}.")
     settings: dict[str, Any] = {"intermediate_size": 4 * source.hidden_size}  # what GPT-2 means by no `n_inner`
     for ours, theirs in family.fields.items():
         if (value := getattr(source, theirs, None)) is not None:
             settings[ours] = value
     if prefix := getattr(source, "prefix", None):  # `pipeline` puts it before every prompt
         settings["prefix"] = prefix
-    return StrataConfig(**settings, **family.constants)
+    try:
+        return StrataConfig(**settings, **family.constants)
+    except StrataError as error:
+        raise OwnDecoderError(str(error)) from error
 
 
 def convert_tensors(model_type: str, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:

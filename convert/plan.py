@@ -21,6 +21,7 @@ from strata.configuration_strata import (
     read_centers,
 )
 from strata.convert.formats import MAX_PLAN_SIZE, build_record, check_format, read_json
+from strata.convert.weights import is_quantized, plain_tensors
 from strata.errors_strata import StrataError
 
 PLAN_FORMAT = "strata-plan"
@@ -172,7 +173,7 @@ def hash_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
 
 
 def tensors_of(model: torch.nn.Module) -> NamedTensors:
-    return lambda: sorted(model.state_dict().items())
+    return lambda: sorted(plain_tensors(model.state_dict()))
 
 
 def weights_sha256(model: torch.nn.Module, dtype: torch.dtype | None = None) -> str:
@@ -180,6 +181,7 @@ def weights_sha256(model: torch.nn.Module, dtype: torch.dtype | None = None) -> 
 
     With `dtype`, it is the hash that the model has once it is stored in that.
     """
+    dtype = None if is_quantized(model) else dtype
     return hash_tensors((name, tensor.to(dtype=dtype)) for name, tensor in tensors_of(model)())
 
 

@@ -56,11 +56,15 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
         for parameter, data in narrow.pop(owner):
             parameter.data = data
 
+    def restore_all() -> None:
+        while narrow:
+            restore(next(iter(narrow)))
+
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     layers = max(lists, key=lambda module: sum(own.numel() for own in module.parameters()), default=nn.ModuleList())
     in_layers = set(layers.parameters())
     with ExitStack() as stack:
-        stack.callback(lambda: [restore(owner) for owner in reversed(list(narrow))])
+        stack.callback(restore_all)
         if not is_quantized(model):
             widen(model)
             for layer in layers.children():
@@ -98,10 +102,15 @@ def _lengths(model: Any) -> list[int]:
 @torch.no_grad()
 def take_probes(model: Any) -> list[Probe]:
     """What `model` computes now. They are taken before anything is changed."""
-    vocab_size, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
-    rows = [torch.randint(vocab_size, (1, length), generator=generator) for length in _lengths(model)]
+    text, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)
+    # A multimodal model takes some ids for the places of pictures and sounds.
+    outer = {} if text is model.config else vars(model.config)
+    reserved = [value for name, value in outer.items() if "_token_" in name and type(value) is int]
+    ids = torch.arange(text.vocab_size)
+    ids = ids[~torch.isin(ids, torch.tensor(reserved, dtype=torch.long))]
+    rows = [ids[torch.randint(len(ids), (1, length), generator=generator)] for length in _lengths(model)]
     with _in_float32(model):
-        probes = [Probe(ids, _logits(model, ids, use_cache=False)[0]) for ids in rows]
+        probes = [Probe(row, _logits(model, row, use_cache=False)[0]) for row in rows]
     if not all(probe.logits.isfinite().all() for probe in probes):
         raise StrataError("The source model's own logits are not finite. Its weights are damaged.")
     return probes
@@ -161,7 +170,15 @@ def all_global(model: Any) -> Iterator[Any]:
 def check_logits(model: Any, probes: list[Probe], thorough: bool = False) -> Agreement:
     """Hold a Strata model against its source's probes. `thorough` also runs it with a cache, and with padding."""
     with all_global(model):
-        return _hold(model, probes, "The converted model's", thorough)
+        if model.stock is None:
+            return _hold(model, probes, "The converted model's", thorough)
+        refusal = f"{model.stock.config.model_type} cannot be hosted."
+        try:
+            return _hold(model, probes, f"{refusal} Its", thorough)
+        except (TypeError, ValueError, AttributeError, IndexError) as error:
+            if isinstance(error, VerificationError):
+                raise
+            raise StrataError(f"{refusal} Its layers fail under Strata's attention and cache: {error}") from error
 
 
 def check_stock_logits(stock: Any, probes: list[Probe]) -> Agreement:

@@ -14,6 +14,7 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.proof import Agreement, check_logits
 from strata.convert.source import Converted, Source
 from strata.convert.tokenizer import write_fast
+from strata.convert.weights import keep_unpacked
 from strata.corpus.documents import HUB_ID
 from strata.corpus.readers import open_text
 from strata.errors_strata import StrataError, VerificationError
@@ -54,9 +55,11 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> 
 
 def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
     """Save config, weights, code, generation config and tokenizer, then hold the saved files against the source."""
+    converted.restore()
     write_model(converted.model, folder)
     write_tokenizer(converted.tokenizer, folder)
-    return check_logits(StrataForCausalLM.from_pretrained(folder), converted.probes)
+    keep_unpacked(written := StrataForCausalLM.from_pretrained(folder))
+    return check_logits(written, converted.probes)
 
 
 NOTICES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")

@@ -6,7 +6,7 @@ import pickle
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -25,8 +26,8 @@ from transformers import (
 
 from strata.configuration_strata import StrataConfig, max_context
 from strata.convert.families import (
-    FAMILIES,
     STALE_BUFFERS,
+    OwnDecoderError,
     as_stock,
     convert_config,
     convert_tensors,
@@ -34,6 +35,16 @@ from strata.convert.families import (
     spelled_out,
 )
 from strata.convert.formats import read_json
+from strata.convert.hosting import (
+    OWN_CODE,
+    check_own_code,
+    host_under,
+    hosted_config,
+    other_towers,
+    stock_class,
+    text_decoder,
+    unhosted,
+)
 from strata.convert.hub import HubError, NotCachedError, expand, explain, find_on_hub, is_folder, using_hub
 from strata.convert.proof import Probe, all_global, check_logits, take_probes
 from strata.convert.tokenizer import read_tekken, split_as_tekken
@@ -201,9 +212,11 @@ class Pretrained:
                 split_as_tekken(tokenizer, tekken)
         return tokenizer
 
-    def read_model(self, dtype: torch.dtype | None, allow_unused: bool = False, **settings: Any) -> Any:
+    def read_model(
+        self, dtype: torch.dtype | None, allow_unused: bool = False, kind: Any = AutoModelForCausalLM, **settings: Any
+    ) -> Any:
         """A model that is ours to change, in `dtype` or as stored. No weight is left to random initialisation."""
-        model = self._load(dtype, allow_unused, settings) if self.in_memory is None else self._borrow(dtype)
+        model = self._load(kind, dtype, allow_unused, settings) if self.in_memory is None else self._borrow(dtype)
         keep_unpacked(model)
         return model
 
@@ -218,13 +231,13 @@ class Pretrained:
             parameter.data = parameter.data.to(dtype)
         return model
 
-    def _load(self, dtype: torch.dtype | None, allow_unused: bool, settings: dict[str, Any]) -> Any:
+    def _load(self, kind: Any, dtype: torch.dtype | None, allow_unused: bool, settings: dict[str, Any]) -> Any:
         self._fetch_extras(["generation_config.json"])
         for name in _WEIGHT_FILES:  # transformers takes one that the Hub fails to deliver for absent
             if self.find_files([name])[0]:
                 break
         with reading("weights", self.location):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = kind.from_pretrained(
                 self.location,
                 dtype=dtype or "auto",
                 output_loading_info=True,
@@ -233,11 +246,11 @@ class Pretrained:
                 **settings,
             )
             model, info = loaded
-            for kind in ("missing", "mismatched") if allow_unused else ("missing", "unexpected", "mismatched"):
-                keys = (key if isinstance(key, str) else key[0] for key in info[f"{kind}_keys"])
+            for fault in ("missing", "mismatched") if allow_unused else ("missing", "unexpected", "mismatched"):
+                keys = (key if isinstance(key, str) else key[0] for key in info[f"{fault}_keys"])
                 if names := sorted(key for key in keys if not STALE_BUFFERS.fullmatch(key)):
                     raise StrataError(
-                        f"the weights do not fit the config; {len(names)} {kind} tensors, such as "
+                        f"the weights do not fit the config; {len(names)} {fault} tensors, such as "
                         f"{', '.join(names[:3])}."
                     )
         return model
@@ -250,13 +263,29 @@ class Source(Pretrained):
     model_type: str
     config: StrataConfig
     tokenizer: PreTrainedTokenizerBase | None
+    stock_config: Any = None  # the checkpoint's own, if it is to be hosted
 
     @property
     def is_strata(self) -> bool:
         return self.model_type == StrataConfig.model_type
 
+    @property
+    def other_towers(self) -> list[str]:
+        """Those of a multimodal source that are left out."""
+        return [] if self.stock_config is None else other_towers(self.stock_config)
+
     def choose_context(self, context: int | None) -> int:
         return choose_context(self.config, context, self.location)
+
+    def check_savable(self) -> None:
+        """For a job that ends by writing the weights."""
+        if (model := self.in_memory) is None or not is_quantized(model):
+            return
+        if (quantizer := getattr(model, "hf_quantizer", None)) is None or not quantizer.is_serializable():
+            raise StrataError(
+                "transformers cannot save these quantized weights, as after torchao's `quantize_`. Load the model with "
+                "`quantization_config=` instead, or run the job before quantizing it."
+            )
 
 
 @dataclass(frozen=True)
@@ -264,61 +293,132 @@ class Converted:
     model: StrataForCausalLM
     tokenizer: PreTrainedTokenizerBase | None
     probes: list[Probe]  # of the source
+    _dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._dtypes.update({name: tensor.dtype for name, tensor in self._tensors()}, **{"": self.model.dtype})
+
+    def _tensors(self) -> list[tuple[str, torch.Tensor]]:
+        return [*self.model.named_parameters(), *self.model.named_buffers()]
+
+    def restore(self) -> None:
+        """Back to the CPU, each tensor in the dtype that it was loaded in: some families keep a few in float32."""
+        if not is_quantized(self.model):
+            self.model.to("cpu")
+            for name, tensor in self._tensors():
+                tensor.data = tensor.data.to(self._dtypes.get(name, self._dtypes[""]))
 
 
-def _unsupported(model_type: object) -> StrataError:
-    return StrataError(f"model_type {model_type!r} is not supported. Supported: {', '.join(FAMILIES)}.")
+def _check_model_type(content: dict[str, Any]) -> None:
+    if (model_type := content.get("model_type")) is None:
+        raise StrataError('a config is a JSON object with a "model_type", such as "strata" or "llama".')
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        if content.get("auto_map"):
+            raise StrataError(f"model_type {model_type!r} needs model code of its own (auto_map). {OWN_CODE}")
+        raise StrataError(f"model_type {model_type!r} is not supported by this version of transformers. Upgrade that.")
 
 
-def _read_config(found: Pretrained) -> Any:
-    """No code that comes with a checkpoint is run."""
-    if found.in_memory is not None:
-        return found.read_config()
-    model_type = PreTrainedConfig.get_config_dict(str(found.config_file))[0].get("model_type")
-    if model_type != StrataConfig.model_type and not family_of(model_type):
-        raise _unsupported(model_type)
-    return AutoConfig.from_pretrained(str(found.config_file), trust_remote_code=False)
-
-
-def read_source_config(found: Pretrained) -> tuple[str, StrataConfig]:
-    """The source's model type, and the config that it has as a Strata model."""
+def read_plain_config(found: Pretrained) -> Any:
+    """The checkpoint's own config. No code that comes with it is run."""
     with reading("config", found.location):
-        config = _read_config(found)
-        if config.model_type == StrataConfig.model_type:
-            return config.model_type, config
-        if family := family_of(config.model_type):
-            return family, convert_config(config)
-        raise _unsupported(config.model_type)
+        if found.in_memory is not None:
+            return found.read_config()
+        _check_model_type(PreTrainedConfig.get_config_dict(str(found.config_file))[0])
+        return AutoConfig.from_pretrained(str(found.config_file), trust_remote_code=False)
+
+
+def own_config(config: Any) -> StrataConfig | None:
+    """The config that a stock model has on our own decoder. None if that lacks its family, or one of its features."""
+    with suppress(OwnDecoderError):
+        return convert_config(config) if family_of(config.model_type) else None
+    return None
+
+
+def _source_of(found: Pretrained, config: Any, hosted: bool) -> Source:
+    """Chooses the backbone."""
+    with reading("config", found.location):
+        stock_config, model_type = None, family_of(config.model_type) or config.model_type
+        if model_type == StrataConfig.model_type:
+            if hosted and not config.is_hosted:
+                raise StrataError(
+                    "--hosted applies to a stock model, and this one is on Strata's own decoder. Run `strata export`, "
+                    "and give its folder with --hosted and its plan.json as --plan."
+                )
+        else:
+            check_own_code(config)
+            ours = own_config(config)
+            if hosted or ours is None or (found.in_memory is not None and is_quantized(found.in_memory)):
+                stock_config, ours = config, hosted_config(config)
+            ours.dtype, config = config.dtype, ours
+    return Source(**vars(found), model_type=model_type, config=config, tokenizer=None, stock_config=stock_config)
 
 
 def open_source(location: Any, revision: str | None = None, hosted: bool = False, tokenizer: Any = None) -> Source:
     """Read the config and the tokenizer, and refuse what cannot convert before any weights are fetched.
 
     `location` is a folder, a Hub id or a model in memory. A `tokenizer` replaces the one that is stored with it.
+    `hosted` hosts even a model that our own decoder could run.
     """
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise StrataError(f"tokenizer must be one that `AutoTokenizer` gives; got a {type(tokenizer).__name__}.")
     found = Pretrained.find(location, revision)
-    model_type, config = read_source_config(found)
-    tokenizer = found.read_tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
-    return Source(**vars(found), model_type=model_type, config=config, tokenizer=tokenizer)
+    source = _source_of(found, read_plain_config(found), hosted)
+    return replace(source, tokenizer=found.read_tokenizer() if tokenizer is None else copy.deepcopy(tokenizer))
 
 
-def open_config(found: Pretrained) -> Source:
+def open_config(found: Pretrained, hosted: bool = False) -> Source:
     """A source of which only the config is wanted. People write those by hand, so any encoding will do."""
     assert found.config_file is not None
     content = read_json(found.config_file)
     with reading("config", found.location):
-        if not isinstance(content, dict) or "model_type" not in content:
-            raise StrataError('a config is a JSON object with a "model_type", such as "strata" or "llama".')
-        if (model_type := content["model_type"]) == StrataConfig.model_type:
-            config = StrataConfig.from_dict(content)
-        elif family := family_of(model_type):
-            config = convert_config(stock := AutoConfig.for_model(**content))
-            model_type, config.dtype = family, stock.dtype
-        else:
-            raise _unsupported(model_type)
-    return Source(**vars(found), model_type=model_type, config=config, tokenizer=None)
+        _check_model_type(content if isinstance(content, dict) else {})
+        is_strata = content["model_type"] == StrataConfig.model_type
+        config = StrataConfig.from_dict(content) if is_strata else AutoConfig.for_model(**content)
+    return _source_of(found, config, hosted)
+
+
+def _load_strata(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCausalLM, list[Probe]]:
+    model = source.read_model(dtype)
+    if not source.config.is_hosted:
+        model.config = model.strata_model.config = source.config
+        with all_global(model):
+            return model, take_probes(model)
+    with model.as_stock() as stock:
+        probes, stock.generation_config = take_probes(stock), model.generation_config
+    source.config.dtype = model.dtype
+    return StrataForCausalLM(source.config, stock).eval(), probes
+
+
+def _load_hosted(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCausalLM, list[Probe]]:
+    """Only eager attention computes all of a family: sdpa leaves out Gemma 2's softcap."""
+    whole = source.read_model(dtype, kind=stock_class(source.stock_config), attn_implementation="eager")
+    with reading("weights", source.location):
+        whole.set_attn_implementation("eager")
+        probes = take_probes(whole)
+        return host_under(source.config, text_decoder(whole)), probes
+
+
+def _load_own(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCausalLM, list[Probe]]:
+    original, config = source.read_model(dtype, **spelled_out(source.model_type, source.config)), source.config
+    # transformers unties a checkpoint whose two matrices differ, whatever its config says.
+    config.tie_word_embeddings = original.lm_head.weight is original.get_input_embeddings().weight
+    with torch.device("meta"):
+        model = StrataForCausalLM(config)
+    model.load_state_dict(dict(convert_tensors(source.model_type, original.state_dict())), assign=True)
+    model.tie_weights()
+    model.generation_config = original.generation_config
+    return model.eval(), take_probes(original)
+
+
+def _settle_generation(model: StrataForCausalLM) -> None:
+    if stock_cache := model.generation_config.cache_implementation:
+        warnings.warn(
+            f"cache_implementation={stock_cache!r} is left out of the generation config: Strata has its own cache.",
+            stacklevel=3,
+        )
+        model.generation_config.cache_implementation = None
+    # Otherwise transformers may rebuild the settings from our config, which does not hold them.
+    model.generation_config._from_model_config = False
 
 
 def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converted:
@@ -326,36 +426,19 @@ def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converte
     # transformers would load an adapter on top of the weights.
     if source.in_memory is None and source.find_files([ADAPTER_CONFIG])[0]:
         raise StrataError(f"{source.location} holds {ADAPTER_CONFIG} beside its weights. {MERGE_FIRST}")
-    original = source.read_model(dtype, **spelled_out(source.model_type, source.config))
-    if source.is_strata:
-        original.config = original.model.config = source.config
-        with all_global(original):
-            return Converted(original, source.tokenizer, take_probes(original))
-
-    config = source.config
-    # transformers unties a checkpoint whose two matrices differ, whatever its config says.
-    config.tie_word_embeddings = original.lm_head.weight is original.get_input_embeddings().weight
-    with torch.device("meta"):
-        model = StrataForCausalLM(config)
-    model.load_state_dict(dict(convert_tensors(source.model_type, original.state_dict())), assign=True)
-    model.tie_weights()
-    model.eval()
-    model.generation_config = copy.deepcopy(original.generation_config)
-    if stock_cache := model.generation_config.cache_implementation:
-        warnings.warn(
-            f"cache_implementation={stock_cache!r} is left out of the generation config: Strata has its own cache.",
-            stacklevel=2,
-        )
-        model.generation_config.cache_implementation = None
-    # Otherwise transformers may rebuild the settings from our config, which does not hold them.
-    model.generation_config._from_model_config = False
-    converted = Converted(model, source.tokenizer, take_probes(original))
-    check_logits(model, converted.probes)
-    return converted
+    is_hosted = source.config.is_hosted
+    model, probes = (_load_strata if source.is_strata else _load_hosted if is_hosted else _load_own)(source, dtype)
+    if not source.is_strata:
+        _settle_generation(model)
+    if is_hosted or not source.is_strata:  # a hosted folder's layers are those of whichever transformers is installed
+        check_logits(model, probes, thorough=is_hosted)
+    return Converted(model, source.tokenizer, probes)
 
 
 def stock_twin(model: StrataForCausalLM, preferred: str) -> Any:
-    """A stock model that is checked to compute what `model` does with every head global. None if no family fits."""
-    if (twin := as_stock(model, preferred)) is not None:
+    """A stock model that computes what `model` does with every head global. None if no family fits."""
+    if model.stock is not None:
+        return unhosted(model)
+    if (twin := None if is_quantized(model) else as_stock(model, preferred)) is not None:
         check_logits(model, take_probes(twin))
     return twin

@@ -1,4 +1,4 @@
-"""Verifying a checkpoint folder from its hashes and tensors. No model is built, and none of its code is run."""
+"""Verifying a checkpoint folder from its hashes and tensors. No weights are built, and none of its code is run."""
 
 import copy
 import re
@@ -11,14 +11,27 @@ from typing import Any
 import torch
 
 from strata.configuration_strata import Compression, StrataConfig
-from strata.convert.families import EMBEDDING, FAMILIES, LM_HEAD, STALE_BUFFERS, Shape, convert_tensors, expected_shapes
+from strata.convert.families import (
+    EMBEDDING,
+    FAMILIES,
+    LM_HEAD,
+    STALE_BUFFERS,
+    Shape,
+    convert_tensors,
+    expected_shapes,
+    family_of,
+)
 from strata.convert.formats import INDEX, WEIGHTS, file_sha256, read_header, read_json, read_manifest, read_tensors
+from strata.convert.hosting import check_own_code, find_misfits, stock_class
 from strata.convert.hub import Files, HubError
 from strata.convert.plan import COMPRESSION_KEYS, Plan, count_modes, describe_counts, hash_tensors, read_plan
 from strata.convert.save import code_files
-from strata.convert.source import ADAPTER_CONFIG, Pretrained, read_source_config
+from strata.convert.source import ADAPTER_CONFIG, Pretrained, own_config, read_plain_config, reading
 from strata.convert.weights import MERGE_FIRST
 from strata.errors_strata import StrataError
+from strata.graph_adapter_strata import GraphAdapter
+from strata.hosted_strata import stock_config_of
+from strata.modeling_strata import StrataForCausalLM
 from strata.saving_strata import CARD, MANIFEST, REPORT, without_claims
 
 VERIFICATION_VERSION = 1
@@ -148,11 +161,19 @@ def _check_manifest(found: Findings) -> None:
     return found.check_hashes(hashes.items(), [MANIFEST])
 
 
-def _read_config(found: Findings) -> tuple[str, StrataConfig] | None:
+def _read_config(found: Findings) -> tuple[str, Any] | None:
+    """The model type, and a StrataConfig. A stock model that does not fit our own decoder keeps its own config."""
     result = None
     if _read_object(found, "config", CONFIG) is not None:
         with found.reading("config", CONFIG):
-            result = read_source_config(Pretrained(CONFIG, None, found.files.fetch(CONFIG)))
+            config = read_plain_config(Pretrained(CONFIG, None, found.files.fetch(CONFIG)))
+            with reading("config", CONFIG):
+                if config.model_type != StrataConfig.model_type:
+                    check_own_code(config)
+                    stock_class(config)
+                elif config.is_hosted:
+                    stock_class(stock_config_of(config))
+                result = family_of(config.model_type) or config.model_type, own_config(config) or config
     found.done("config", f"model_type {result[0]}" if result else f"{CONFIG} cannot be used")
     return result
 
@@ -179,7 +200,9 @@ def _check_code(found: Findings) -> None:
     found.done("code", f"{len(seen)} files for trust_remote_code")
 
 
-def _stored_tensors(found: Findings) -> tuple[dict[str, tuple[str, Shape]], dict[str, str] | None, set[str]]:
+def _stored_tensors(
+    found: Findings, all_floats: bool
+) -> tuple[dict[str, tuple[str, Shape]], dict[str, str] | None, set[str]]:
     """Each tensor's file and shape, the index if there is one, and the files that could not be read."""
     index, shards = None, [WEIGHTS]
     if found.files.has(INDEX) and found.files.has(WEIGHTS):
@@ -201,7 +224,7 @@ def _stored_tensors(found: Findings) -> tuple[dict[str, tuple[str, Shape]], dict
                     found.fail("tensors", shard, f"holds {name}, and so does {tensors[name][0]}")
                 elif index is not None and index.get(name) != shard:
                     found.fail("tensors", INDEX, f"does not say that {name} is in {shard}")
-                if dtype not in _FLOATS and not STALE_BUFFERS.fullmatch(name):
+                if all_floats and dtype not in _FLOATS and not STALE_BUFFERS.fullmatch(name):
                     found.fail("tensors", shard, f"holds {name} as {dtype}, which is no floating-point type")
                 tensors[name] = shard, shape
             unread.remove(shard)
@@ -227,7 +250,33 @@ def _section(report: dict[str, Any], key: str) -> dict[str, Any]:
     return part if isinstance(part := report.get(key), dict) else {}
 
 
-def _check_measured(found: Findings, shards: dict[str, str], report: dict[str, Any] | None) -> None:
+def _is_quantized(config: Any) -> bool:
+    return getattr(config, "quantization_config", None) is not None
+
+
+def has_own_tensors(config: Any) -> bool:
+    """Whether the files hold the tensors of our own decoder, as they are in memory. Others are changed as they load."""
+    return isinstance(config, StrataConfig) and not config.is_hosted and not _is_quantized(config)
+
+
+def stored_sha256(shards: Iterable[Path]) -> str:
+    """A hash of the tensors as these files hold them, whatever the sharding."""
+    paths = {name: path for path in shards for name in read_header(path)}
+    return hash_tensors(zip(sorted(paths), read_tensors(paths, sorted(paths)), strict=True))
+
+
+def _are_measured(paths: dict[str, Path], config: StrataConfig, facts: dict[str, Any]) -> bool:
+    if not has_own_tensors(config):
+        return stored_sha256(set(paths.values())) == facts.get("stored_sha256")
+    names = sorted({*paths, LM_HEAD})
+    stored = (name if name in paths else EMBEDDING for name in names)  # a tied head is hashed, but not stored
+    tensors = zip(names, read_tensors(paths, stored), strict=True)
+    return EMBEDDING in paths and hash_tensors(tensors) == facts.get("weights_sha256")
+
+
+def _check_measured(
+    found: Findings, shards: dict[str, str], config: StrataConfig, report: dict[str, Any] | None
+) -> None:
     """The report, and so the card, must speak of these weights. A manifest cannot show that: it can be written anew."""
     files = found.files
     if report is None:
@@ -235,11 +284,9 @@ def _check_measured(found: Findings, shards: dict[str, str], report: dict[str, A
             found.fail("tensors", CARD, f"gives the figures of a {REPORT} that is missing, so they may be of others")
         return
     fetched = {shard: files.fetch(shard) for shard in set(shards.values())}
-    paths = {name: fetched[shard] for name, shard in shards.items()}
-    names = sorted({*paths, LM_HEAD})
-    stored = (name if name in paths else EMBEDDING for name in names)  # a tied head is hashed, but not stored
-    measured = _section(report, "provenance").get("weights_sha256")
-    if EMBEDDING not in paths or hash_tensors(zip(names, read_tensors(paths, stored), strict=True)) != measured:
+    if not _are_measured(
+        {name: fetched[shard] for name, shard in shards.items()}, config, _section(report, "provenance")
+    ):
         found.fail(
             "tensors",
             REPORT,
@@ -251,11 +298,17 @@ def _check_measured(found: Findings, shards: dict[str, str], report: dict[str, A
         found.fail("tensors", ADAPTER_CONFIG, problem)
 
 
-def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None, report: dict[str, Any] | None) -> None:
-    tensors, index, unread = _stored_tensors(found)
-    if source is None:
-        return found.done("tensors", f"{len(tensors)} in whole files; without a config their shapes are not known")
-    model_type, config = source
+Stored = dict[str, tuple[str, Shape]]  # each tensor's file and shape
+
+
+def _fit_own(
+    found: Findings,
+    model_type: str,
+    config: StrataConfig,
+    tensors: Stored,
+    index: dict[str, str] | None,
+    unread: set[str],
+) -> None:
     expected = expected_shapes(config)
     allowed = expected | {LM_HEAD: expected[EMBEDDING]}
     if config.architectures == ["StrataModel"]:
@@ -271,8 +324,53 @@ def _check_tensors(found: Findings, source: tuple[str, StrataConfig] | None, rep
         shard = WEIGHTS if index is None else index.get(name) or index.get(name.removeprefix("model."), INDEX)
         if shard not in unread:  # that file has failed already, and once is enough
             found.fail("tensors", shard, f"lacks {name} {list(shape)}")
+
+
+def _fit_loaded(found: Findings, config: Any, tensors: Stored, index: dict[str, str] | None) -> None:
+    """The class that loads these tensors knows their names, so it is asked."""
+    shapes, adapter, whole = (
+        {name: shape for name, (_, shape) in tensors.items()},
+        {},
+        WEIGHTS if index is None else INDEX,
+    )
+    with found.reading("tensors", whole), reading("tensors", whole):
+        if not isinstance(config, StrataConfig):
+            misfits = find_misfits(stock_class(config), config, shapes)
+        elif not config.is_hosted:
+            misfits = find_misfits(StrataForCausalLM, config, shapes)
+        else:
+            with torch.device("meta"):
+                adapter = dict(GraphAdapter(config).state_dict()) if config.programs else {}
+            if adapter and _is_quantized(config):  # with its parts under the quantizer's names
+                shapes, adapter = {name: own for name, own in shapes.items() if "graph_adapter." not in name}, {}
+            misfits = find_misfits(stock_class(stock := stock_config_of(config)), stock, shapes)
+        for name in misfits.unexpected:
+            shard, shape = tensors.get(name, (whole, None))
+            if (part := adapter.pop(name.partition("graph_adapter.")[2], None)) is None:
+                found.fail("tensors", shard, f"holds {name}, for which {CONFIG} has no place")
+            elif shape != part.shape:
+                misfits.mismatched.append((name, shape or (), tuple(part.shape)))
+        for name, shape, needed in misfits.mismatched:
+            shard = tensors.get(name, (whole,))[0]
+            found.fail("tensors", shard, f"holds {name} as {list(shape)}, but {CONFIG} needs {list(needed)}")
+        missing = misfits.missing | {f"graph_adapter.{name}": tuple(part.shape) for name, part in adapter.items()}
+        for name, shape in missing.items():
+            found.fail("tensors", (index or {}).get(name, whole), f"lacks {name} {list(shape)}")
+
+
+def _check_tensors(found: Findings, source: tuple[str, Any] | None, report: dict[str, Any] | None) -> None:
+    tensors, index, unread = _stored_tensors(found, all_floats=source is not None and has_own_tensors(source[1]))
+    if source is None:
+        return found.done("tensors", f"{len(tensors)} in whole files; without a config their shapes are not known")
+    model_type, config = source
+    if has_own_tensors(config):
+        _fit_own(found, model_type, config, tensors, index, unread)
+    elif not unread:  # such a file has failed already, and once is enough
+        _fit_loaded(found, config, tensors, index)
+    if _is_quantized(config):
+        found.notes.append("The weights are quantized. Each matrix must be there, but its parts are not checked.")
     if model_type == StrataConfig.model_type and all(failure.check != "tensors" for failure in found.failures):
-        _check_measured(found, {name: shard for name, (shard, _) in tensors.items()}, report)
+        _check_measured(found, {name: shard for name, (shard, _) in tensors.items()}, config, report)
     return found.done("tensors", f"{len(tensors)}, by the safetensors headers")
 
 

@@ -93,12 +93,17 @@ def _derive_buffers(model: Any) -> None:
                 setattr(model.get_submodule(name), own, exact[path].to(buffer.device))
 
 
+def _modules(model: nn.Module) -> list[nn.Module]:
+    """With the stock model inside a hosted one, which is not among its modules."""
+    return [*model.modules(), *filter(None, [getattr(model, "stock", None)])]
+
+
 def borrow(model: PreTrainedModel) -> Any:
     """Another model on the same weights, without hooks and in eval mode. It can be moved, cast and taken apart."""
     memo: dict[int, Any] = {id(parameter): _alias(parameter) for parameter in model.parameters()}
-    for fields in map(vars, model.modules()):
+    for fields in map(vars, _modules(model)):
         memo |= {id(fields[name]): type(fields[name])() for name in _HOOKS}
-    left = {id(fields[name]) for fields in map(vars, model.modules()) for name in _LEFT_BY_RUNS if name in fields}
+    left = {id(fields[name]) for fields in map(vars, _modules(model)) for name in _LEFT_BY_RUNS if name in fields}
     memo |= dict.fromkeys(left - {id(True), id(False)})
     with _SharingTensors():
         twin = copy.deepcopy(model, memo)
@@ -106,7 +111,7 @@ def borrow(model: PreTrainedModel) -> Any:
             if not _is_wrapper(parameter):
                 vars(memo[id(parameter)]).update(copy.deepcopy(vars(parameter), memo))
     remove_hook_from_module(twin, recurse=True)
-    for module in twin.modules():
+    for module in _modules(twin):
         for name in _LEFT_BY_RUNS:
             vars(module).pop(name, None)
         if getattr(module, "gradient_checkpointing", False):

@@ -2,6 +2,7 @@
 
 import torch
 
+from strata.convert.weights import is_quantized
 from strata.errors_strata import StrataError
 
 
@@ -46,5 +47,10 @@ def place(model: torch.nn.Module, device: torch.device, chosen_dtype: torch.dtyp
     if next(model.parameters()).dtype == torch.float64 and not _has_float64(device):
         raise StrataError(f"The model is in float64, which {device.type} lacks. Pass --dtype float32, or --device cpu.")
     model.to(device)
-    if chosen_dtype is None and device.type == "cpu" and next(model.parameters()).dtype.itemsize < 4:
+    if (
+        chosen_dtype is None
+        and device.type == "cpu"
+        and not is_quantized(model)
+        and next(model.parameters()).dtype.itemsize < 4
+    ):
         model.to(torch.float32)

@@ -105,6 +105,11 @@ def _graph_example(config: StrataConfig) -> dict[str, str] | None:
     return {name: json.dumps(value) for name, value in values.items()}
 
 
+def _quantizer(config: StrataConfig) -> str | None:
+    method = (config.to_dict().get("quantization_config") or {}).get("quant_method")
+    return method and plain(str(getattr(method, "value", method)))
+
+
 def render_card(report: Report, config: StrataConfig, files: Collection[str]) -> ModelCard:
     """`files` are the names in the folder. Every text that a user or a source chose goes through `plain`."""
     credit, facts, kv = Credit.of(config), report.provenance, report.kv
@@ -116,6 +121,8 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         origin=plain(facts["source"]["name"]),
         from_strata=facts["source"].get("model_type") == StrataConfig.model_type,
         from_memory=facts["source"].get("in_memory", False),
+        family=plain(str(config.backbone_config["model_type"])) if config.backbone_config else None,
+        quantizer=_quantizer(config),
         is_credit_incomplete=credit.incomplete,
         is_release=credit.base_model == RELEASE_ID,
         licence=plain(credit.license_name or ", ".join(credit.license)),

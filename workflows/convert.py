@@ -123,6 +123,8 @@ def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
 def _import_release(
     files: Files, key_map: KeyMap, options: ConvertOptions, destination: Destination, confirmation: Report | None
 ) -> Report:
+    if options.hosted:
+        raise StrataError("No stock family has the release's architecture, so leave out --hosted.")
     if options.compression:
         raise StrataError(IMPORT_FIRST)
     dtype, plan_file, opened = parse_dtype(options.dtype), options.plan, _open_for_import(files, key_map, options)
@@ -170,6 +172,7 @@ def convert_model(options: ConvertOptions) -> Report:
     set_default_window(source)
     chosen = compressed(choose_plan(source, plan).with_window(options.window, options.sinks), options)
     chosen.apply(source.config)
+    source.check_savable()
     notices = gather_credit(source)
 
     converted = load_converted(source, stored_dtype)

@@ -7,12 +7,13 @@ from huggingface_hub import ModelCard, ModelCardData
 from transformers import AutoModelForCausalLM
 
 from strata.convert.families import FAMILIES, as_stock
+from strata.convert.hosting import unhosted
 from strata.convert.output import Destination, write_json
 from strata.convert.plan import Plan, count_modes, describe_counts
 from strata.convert.proof import Agreement, all_global, check_stock_logits, take_probes
 from strata.convert.save import Credit, gather_credit, write_model, write_tokenizer
 from strata.convert.source import Converted, Source, load_converted, open_source
-from strata.convert.weights import is_quantized
+from strata.convert.weights import is_quantized, keep_unpacked
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_dtype
 from strata.model_card.escaping import plain
@@ -37,6 +38,8 @@ class Export:
 def _stock_of(source: Source, converted: Converted) -> Any:
     """Several families may fit our own decoder, so the one that the folder was made from comes first."""
     model, report = converted.model, stored_report(source)
+    if model.stock is not None:
+        return unhosted(model)
     if is_quantized(model):
         raise StrataError(
             f"{source.location} has quantized weights on Strata's own decoder. Export the folder that they were "
@@ -54,9 +57,10 @@ def _stock_of(source: Source, converted: Converted) -> Any:
 
 def _notes(source: Source, plan: Plan) -> list[str]:
     lossy = " and the cache's compression" if plan.compression.is_lossy else ""
+    hosted = " --hosted" * source.config.is_hosted
     notes = [
         f"The plan ({describe_counts(count_modes(plan.head_modes))}){lossy} is dropped: every head keeps what a stock "
-        "one does. plan.json lies beside the weights, and `strata convert --plan` applies it again."
+        f"one does. plan.json lies beside the weights, and `strata convert{hosted} --plan` applies it again."
     ]
     if source.config.programs:
         notes.append("The graph adapter is dropped, since a stock model has no place for it.")
@@ -85,6 +89,7 @@ def export(options: ExportOptions) -> Export:
     source = open_source(options.model, options.revision, tokenizer=options.tokenizer)
     if not source.is_strata:
         raise StrataError(f"{source.location} is a stock {source.model_type} model already.")
+    source.check_savable()
     plan, notices = choose_plan(source, None), gather_credit(source)
     converted = load_converted(source, dtype)
     with all_global(converted.model) as dense:
@@ -94,6 +99,7 @@ def export(options: ExportOptions) -> Export:
         write_model(stock, folder)
         write_tokenizer(converted.tokenizer, folder)
         written = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        keep_unpacked(written)
         agreement = check_stock_logits(written, probes)
         result = Export(written.config.model_type, type(written).__name__, agreement, _notes(source, plan))
         for name, content in notices.items():

@@ -254,6 +254,7 @@ def train_graph(options: GraphOptions) -> Report:
     with waiting("Making cases", options.progress):
         inputs = read_inputs(source, source_plan, context, given, options)
     texts, held_out, missing = inputs.texts, inputs.held_out, inputs.missing
+    source.check_savable()
     notices, earlier = gather_credit(source), stored_report(source)
 
     converted = load_converted(source, dtype)
@@ -310,5 +311,4 @@ def train_graph(options: GraphOptions) -> Report:
     report, scores = add_semantic(report, network, held_out.cases, runner, seed)
     if dense_scores is not None:
         report = replace(report, attribution=attribute(scores, dense_scores, seed))
-    network.to("cpu", stored_dtype)
     return write_folder(destination, converted, plan, report, notices)

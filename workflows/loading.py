@@ -101,7 +101,7 @@ def compressed(plan: Plan, options: CompressionOptions) -> Plan:
 
 
 def open_model(options: RunOptions | ConvertOptions) -> Source:
-    return open_source(options.model, options.revision, tokenizer=options.tokenizer)
+    return open_source(options.model, options.revision, options.hosted, options.tokenizer)
 
 
 def open_planned(

@@ -271,6 +271,7 @@ def localize(options: LocalizeOptions) -> Report:
     maker.beyond = unaffected_tokens(config, has_local_heads)
     texts = share_texts(maker, data, options, centers_keys=config.compression.is_packed)
     check = _tasks_check(source, shape, given, options)
+    source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)
     if audit and set(audit.backbone_sha256).isdisjoint(subject.backbone):
@@ -316,7 +317,6 @@ def localize(options: LocalizeOptions) -> Report:
         + adapter_notes(config),
         **earlier,
     )
-    network.to("cpu", subject.stored_dtype)
     report = own.tasks.added_to(report)
     stored = write_folder(destination, subject.converted, own.plan, report, notices | _records(campaigns))
     return replace(stored, tasks=report.tasks)  # with the questions and replies, which the folder leaves out

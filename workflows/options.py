@@ -76,6 +76,9 @@ class ModelOptions(Options):
 class OpeningOptions(Options):
     """How a model is opened. In Python it may also be one in memory, which is left as it was."""
 
+    hosted: Annotated[
+        bool, Option("Run the source's own layers, even where Strata's decoder could.", group=Group.RUNNING)
+    ] = False
     tokenizer: Tokenizer = None
 
 

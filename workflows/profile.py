@@ -107,13 +107,13 @@ def _open(options: ProfileOptions) -> tuple[Source, bool]:
         return open_model(options), random_weights
     path = Path(expand(model))
     if path.is_file():
-        return open_config(Pretrained(str(path), None, path)), True
+        return open_config(Pretrained(str(path), None, path), options.hosted), True
     if path.suffix == ".json" and not path.exists():
         raise StrataError(f"The config file {model} does not exist.")
     if random_weights or (
         path.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in path.iterdir())
     ):
-        return open_config(Pretrained.find(model, revision)), True
+        return open_config(Pretrained.find(model, revision), options.hosted), True
     return open_model(options), False
 
 

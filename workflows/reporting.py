@@ -13,11 +13,12 @@ from strata.convert.formats import write_manifest
 from strata.convert.hub import Files
 from strata.convert.output import Destination, write_json
 from strata.convert.plan import Plan, count_modes
+from strata.convert.proof import Agreement
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
 from strata.convert.save import code_files, write_checkpoint
 from strata.convert.source import Converted, Source
-from strata.convert.verify import verify_checkpoint
+from strata.convert.verify import has_own_tensors, stored_sha256, verify_checkpoint
 from strata.corpus import Data, Window, WindowMaker
 from strata.errors_strata import StrataError, VerificationError
 from strata.eval.kv_size import KVResult
@@ -87,6 +88,21 @@ def adapter_notes(config: StrataConfig) -> list[str]:
     if config.programs:
         return ["The graph adapter was trained under another plan. `strata eval semantic` checks it under this one."]
     return []
+
+
+def hosting_notes(config: StrataConfig, source: dict[str, Any], agreement: Agreement) -> list[str]:
+    notes = []
+    if towers := source.get("left_out"):
+        notes.append(
+            f"Only the source's text decoder is here. Its other towers ({', '.join(towers)}) and their projectors are "
+            "left out, so this model reads text alone."
+        )
+    if (window := max(layer.window or 0 for layer in config.attention_layers)) >= agreement.tokens:
+        notes.append(
+            f"The conversion was checked on {agreement.tokens} tokens, which is short of the source's own window of "
+            f"{window}. Its mask was checked at that window's edges."
+        )
+    return notes
 
 
 def semantic_notes(result: SemanticResult, config: StrataConfig) -> list[str]:
@@ -185,7 +201,9 @@ def judge_semantic(verdict: Verdict | None, semantic: SemanticResult) -> Verdict
 
 
 def describe_source(source: Source) -> dict[str, Any]:
-    facts = {"name": source.name, "commit": source.commit, "model_type": source.model_type}
+    facts: dict[str, Any] = {"name": source.name, "commit": source.commit, "model_type": source.model_type}
+    if source.other_towers:
+        facts["left_out"] = source.other_towers
     # A model in memory may have been trained since it was loaded.
     return facts if source.in_memory is None else facts | {"commit": None, "in_memory": True}
 
@@ -230,6 +248,9 @@ def finish(
     if confirmation is not None:
         report = _with_confirmation(report, confirmation)
     report = replace(report, tasks=report.tasks and report.tasks.without_text())
+    if not has_own_tensors(config):
+        stored = {"stored_sha256": stored_sha256(folder.glob("*.safetensors"))}
+        report = replace(report, provenance=report.provenance | stored)
     for path in code_files():
         shutil.copyfile(path, folder / path.name)
     for name, content in extras.items():
@@ -256,7 +277,9 @@ def write_folder(
 ) -> Report:
     """Write everything or nothing. Returns the report as stored, with the check of the written weights."""
     with destination.staged() as folder:
-        report = replace(report, conversion=write_checkpoint(converted, folder))
+        agreement = write_checkpoint(converted, folder)
+        notes = report.notes + hosting_notes(converted.model.config, report.provenance["source"], agreement)
+        report = replace(report, conversion=agreement, notes=notes)
         return finish(folder, converted.model.config, plan, report, extras, confirmation)
 
 

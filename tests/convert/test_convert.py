@@ -20,7 +20,7 @@ from transformers import (
 
 from strata import StrataError, StrataForCausalLM, VerificationError, convert_model, verify
 from strata.convert import families
-from strata.convert.source import choose_context, load_converted, open_source
+from strata.convert.source import choose_context, load_converted, open_source, own_config
 from strata.convert.tokenizer import read_tekken
 
 from helpers.sources import CHAT_TEMPLATE, save_source, stock_model
@@ -81,28 +81,14 @@ def test_a_family_equals_its_source_and_its_masked_source(name, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "name"),
     [
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-        ("mistral", {"sliding_window": 16}, "sliding_window"),
-        (
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1, "layer_types": None},
-            "sliding_window",
-        ),
-        ("mistral", {"sliding_window": 16, "layer_types": ["sliding_attention"] * 3}, "sliding_window"),
-        ("mistral", {"sliding_window": 128, **rope("yarn", factor=2.0)}, "sliding_window"),
         ("llama", {"sliding_window": 16}, "sliding_window"),
         ("llama", {"attention_chunk_size": 16}, "attention_chunk_size"),
         ("llama", {"output_attentions": True}, "output_attentions"),
         ("llama", {"return_dict": False}, "return_dict=False"),
         ("llama", {"is_encoder_decoder": True}, "is_encoder_decoder"),
-        ("llama", rope("dynamic", factor=2.0), "dynamic"),
-        ("llama", rope("linear", factor=2.0, partial_rotary_factor=0.5), "partial_rotary_factor"),
-        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantization_config"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
         ("llama", {"is_causal": False}, "is_causal"),
-        ("llama", {"model_type": "gemma"}, "'gemma' is not supported"),
         ("llama", {"num_hidden_layers": 4}, "missing tensors, such as model.layers.3"),
         ("llama", {"num_hidden_layers": 2}, "unexpected tensors, such as model.layers.2"),
         ("llama", {"intermediate_size": 50}, "mismatched tensors"),
@@ -116,7 +102,21 @@ def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, model_type, chan
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-def test_a_config_field_that_a_later_transformers_adds_is_refused_once_it_is_set():
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("gpt2", {"scale_attn_weights": False}),
+        ("mistral", {"sliding_window": 16, "layer_types": ["sliding_attention"] * 32}),
+        ("mistral", {"sliding_window": 128, **rope("yarn", factor=2.0)}),
+        ("llama", rope("linear", factor=2.0, partial_rotary_factor=0.5)),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}),
+    ],
+)
+def test_our_decoder_does_not_take_a_feature_that_it_lacks(model_type, changes):
+    assert own_config(AutoConfig.for_model(model_type, max_position_embeddings=128, **changes)) is None
+
+
+def test_a_config_field_that_a_later_transformers_adds_rules_out_our_decoder_once_it_is_set():
     @dataclass(kw_only=True)
     class Later(LlamaConfig):
         logit_cap: float = 0.0
