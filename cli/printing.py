@@ -40,7 +40,8 @@ def show(output: Output, out: object, as_json: bool) -> None:
     for line in output.table:
         typer.echo(printable(line))
     for label, text in [*output.rows, *([("Written to", str(out))] if out is not None and output.wrote else [])]:
-        lines = textwrap.wrap(text, 88, break_on_hyphens=False, break_long_words=False)
+        # A row with no label is a command, which must stay on one line to be copied.
+        lines = textwrap.wrap(text, 88, break_on_hyphens=False, break_long_words=False) if label else [text]
         typer.echo(printable(f"{label:<12}" + f"\n{'':<12}".join(lines)))
     return None
 
@@ -48,7 +49,11 @@ def show(output: Output, out: object, as_json: bool) -> None:
 def of_report(report: Report) -> Output:
     from strata.model_card.summary import summarize
 
-    return Output(report, summarize(report), passed=report.verdict is None or report.verdict.passed)
+    rows = summarize(report)
+    if (verdict := report.verdict) and verdict.command:
+        place = rows.index(("Try", verdict.advice[0]))
+        rows[place : place + 1] = [("Try", f"{verdict.advice[0].partition(': ')[0]}:"), ("", verdict.command)]
+    return Output(report, rows, passed=report.verdict is None or report.verdict.passed)
 
 
 def of_audit(audit: Audit) -> Output:

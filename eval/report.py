@@ -76,6 +76,8 @@ class Verdict:
     passed: bool
     reasons: list[str]  # why it failed
     advice: list[str]  # what to try then
+    # The advice's command with the user's own folders. Reports get published, so it is not stored.
+    command: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}
+        sections.get("verdict", {}).pop("command", None)
         return {"format": REPORT_FORMAT, "version": REPORT_VERSION, **sections}
 
 

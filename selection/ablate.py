@@ -1,10 +1,8 @@
 """The exact audit, as in the release: every head, every pair of a pool and some triples, by real ablation."""
 
 import math
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from itertools import combinations
 
@@ -171,19 +169,6 @@ class _Ablations:
 
         results = self.runner.map(job, len(self.windows) * len(starts), description)
         return (self.weights[:, None] * np.concatenate(results).reshape(len(self.windows), -1)).mean(0)
-
-
-def describe_cost(dense: StrataScorer, windows: Sequence[Window], protocol: Protocol, processes: int) -> str:
-    """Times one pass. An ablation repeats only part of one, so the time is an upper estimate."""
-    tokens = windows[0].tokens[: audit_length(dense.model.config, len(windows[0].tokens))]
-    start = time.monotonic()
-    dense.losses(tokens)
-    passes = (protocol.heads + protocol.pairs + protocol.triples) * len(windows)
-    whole = timedelta(seconds=math.ceil((time.monotonic() - start) * passes / processes))
-    return (
-        f"The exact audit ablates {protocol.heads} single heads, {protocol.pairs:,} pairs and {protocol.triples:,} "
-        f"triples on {len(windows)} documents: {passes:,} passes of {len(tokens)} tokens, up to about {whole} here."
-    )
 
 
 def audit_exactly(

@@ -47,7 +47,7 @@ _AUDIT_WINDOWS = 4
 # Neighbouring positions change the same predictions, so their gradients add. A longer block leaves fewer samples.
 POSITION_BLOCK = 16
 
-_STEPS = 3  # points on the path for each probe. The probes' points interleave.
+PATH_STEPS = 3  # points on the path for each probe. The probes' points interleave.
 # Well below what a verdict needs, since a confirmation may find the model a little better than these probes do.
 _LEAST_REFERENCE = MIN_REFERENCE / 2
 
@@ -272,7 +272,7 @@ def audit_recall(
 
     def job(index: int) -> np.ndarray:
         probe = grid.probe(windows, index, vocabulary, seed, AUDITING)
-        points = [(step + (index + 0.5) / probes) / _STEPS for step in range(_STEPS)]
+        points = [(step + (index + 0.5) / probes) / PATH_STEPS for step in range(PATH_STEPS)]
         key = audit_key("recall", dense, probe.tokens, probe.scored.tolist(), points)
         with naming(windows[index % len(windows)].origin):
             return runner.store.remember(key, lambda: measure(probe, points))

@@ -8,9 +8,10 @@ from strata.corpus import Data, Window, WindowMaker
 from strata.eval.device import dtype_name
 from strata.eval.report import environment
 from strata.eval.runner import Runner, digest
-from strata.selection.ablate import Protocol, audit_exactly, describe_cost
+from strata.selection.ablate import Protocol, audit_exactly
 from strata.selection.audit import Audit, lower_triangle
 from strata.selection.estimate import audit_length, audit_recall, estimate_fisher
+from strata.workflows.forecast import Forecast
 from strata.workflows.loading import Job, Subject, cover_system_prompt, open_model, set_shape, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import AuditOptions
@@ -73,8 +74,11 @@ def audit(options: AuditOptions) -> Audit:
 
     if len(windows) < options.documents:
         runner.say(f"The text gave {len(windows)} of the {options.documents} documents asked for.")
-    if protocol and options.progress and processes.is_main:
-        runner.say(describe_cost(subject.dense, ablated, protocol, processes.count))
+    if options.progress and processes.is_main:
+        (forecast := Forecast(subject.dense, shape.context, runner)).audit(windows, options.recall_probes)
+        if protocol:
+            forecast.ablations(ablated, protocol)
+        forecast.say()
     runner.say_how_to_resume()
     result = take_audit(subject, text, windows, runner, options.recall_probes, seed)
     if protocol:

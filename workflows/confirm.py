@@ -23,6 +23,8 @@ from strata.eval.report import Report
 from strata.eval.runner import digest, waiting
 from strata.eval.scoring import Pair
 from strata.eval.semantic.confirmation import CaseSet, SemanticResult
+from strata.workflows.advice import advise
+from strata.workflows.forecast import forecast_checks
 from strata.workflows.loading import Job, compressed, open_planned, text_of, unaffected_tokens
 from strata.workflows.option_types import takes
 from strata.workflows.options import CompressionOptions, ConfirmOptions
@@ -223,6 +225,10 @@ def _run(
         "options", (perplexity, retrieval, seed, probed, options.kl_documents, options.cases, check.count)
     )
     pair.check_can_fail(windows)
+    recalled, asked = (probed or len(windows)) * retrieval, check if tasks else None
+    forecast_checks(
+        pair, windows, report.kv.context, runner, perplexity=perplexity, recall_documents=recalled, check=asked
+    )
     runner.say_how_to_resume()
 
     ppl = recall = None
@@ -238,7 +244,7 @@ def _run(
     if record and ppl and verdict:
         checked = check_release(ppl, unigram_perplexity(windows), record, options.max_perplexity)
         report, verdict = replace(report, release=checked), judge_import(verdict, ppl, checked)
-    report = replace(report, perplexity=ppl, retrieval=recall, verdict=verdict, notes=notes)
+    report = advise(replace(report, perplexity=ppl, retrieval=recall, verdict=verdict, notes=notes), options)
     if cases is not None:
         report, _ = add_semantic(report, pair.candidate.model, cases, runner, seed)
     elif semantic and (options.release, options.semantic_examples) != (None, None):

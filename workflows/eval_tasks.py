@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from strata.convert.output import Destination
 from strata.eval.report import Report
+from strata.workflows.advice import advise
 from strata.workflows.confirm import prepare
+from strata.workflows.forecast import forecast_checks
 from strata.workflows.loading import Job
 from strata.workflows.option_types import takes
 from strata.workflows.options import EvalTasksOptions
@@ -32,9 +34,10 @@ def evaluate_tasks(options: EvalTasksOptions) -> Report:
     runner.processes.check_same("options", options.seed)
     if questions.built_in:
         pair.check_can_fail(prepared.windows)
+    forecast_checks(pair, prepared.windows, check.context, runner, check=check)
     runner.say_how_to_resume()
     report = ask_all(check.source, pair, questions, runner, options.seed).added_to(report)
-    report = replace(report, verdict=judge(report.kv, None, None, report.tasks))
+    report = advise(replace(report, verdict=judge(report.kv, None, None, report.tasks)), options)
     if destination is not None:
         write_results(destination, report)
     return report

@@ -31,7 +31,9 @@ from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.search import Search, refine_plan
 from strata.selection.select import also_chosen_on, select_plan
 from strata.selection.shape import Shape
+from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
+from strata.workflows.forecast import Forecast, local_share
 from strata.workflows.loading import (
     Job,
     Subject,
@@ -223,6 +225,36 @@ def _tasks_check(source: Source, shape: Shape, given: Plan | None, options: Loca
     return TasksCheck(source, shape.context, questions, options.questions, stops_early=True)
 
 
+def _forecast(
+    subject: Subject,
+    texts: Texts,
+    given: Audit | Plan | None,
+    check: TasksCheck,
+    options: LocalizeOptions,
+    runner: Runner,
+) -> None:
+    """The steps of `run_campaign`."""
+    shape, config, (auditing, further) = subject.shape, subject.source.config, texts.calibration[0]
+    forecast, asked = Forecast(subject.dense, shape.context, runner), constraints_of(options)
+    if config.compression.is_packed:
+        forecast.centers(auditing[:CENTER_DOCUMENTS])
+    if given is None:
+        forecast.audit(auditing, options.recall_probes)
+    if isinstance(given, Plan):
+        local = local_share(given.head_modes)
+    elif options.max_ratio is not None:
+        local = 0.5
+        forecast.search(further, len(asked.counts(shape)))
+    else:
+        local = asked.count(shape) / shape.heads
+        if further:
+            forecast.refinement(further)
+    forecast.perplexity(texts.confirmation, local)
+    forecast.recall(texts.confirmation, MIN_DOCUMENTS, local)
+    forecast.tasks(check, texts.confirmation, local)
+    forecast.say(options.replications + 1)
+
+
 def _records(campaigns: list[Campaign]) -> dict[str, bytes]:
     """Each audit can serve another budget, and each replication's plan can be applied."""
     files = {}
@@ -283,6 +315,8 @@ def localize(options: LocalizeOptions) -> Report:
         options.plan, given.selection if given else None, subject.weights, tensors_of(subject.converted.model)
     )
 
+    if runner.progress:
+        _forecast(subject, texts, audit or given, check, options, runner)
     campaigns = [own := run_campaign(0, subject, texts, audit or given, check, options, runner)]
     for number in range(1, options.replications + 1):
         runner.say(f"Replication {number} of {options.replications}.")
@@ -317,6 +351,6 @@ def localize(options: LocalizeOptions) -> Report:
         + adapter_notes(config),
         **earlier,
     )
-    report = own.tasks.added_to(report)
+    report = advise(own.tasks.added_to(report), options, own.audit)
     stored = write_folder(destination, subject.converted, own.plan, report, notices | _records(campaigns))
     return replace(stored, tasks=report.tasks)  # with the questions and replies, which the folder leaves out

@@ -136,41 +136,22 @@ def import_notes(result: ImportResult, plan: Plan, unused_rows: list[str]) -> li
 def judge(
     kv: KVResult, perplexity: PerplexityResult | None, retrieval: RecallResult | None, tasks: TasksResult | None = None
 ) -> Verdict | None:
-    """Pass when no check fails. None when no check gave a verdict."""
+    """Pass when no check fails. None when no check gave a verdict. `advise` then finds a better way on, if it can."""
     if all(check is None or check.passed is None for check in (perplexity, retrieval, tasks)):
         return None
     reasons, advice = [], []
+    if kv.local_heads + kv.graph_heads:
+        advice = ["Fewer local heads: `strata localize --max-ratio` searches for the most that pass."]
     if perplexity is not None and not perplexity.passed:
         reasons.append(
             f"The perplexity interval ends at {perplexity.interval[1]:.5f}, not below the margin {perplexity.margin}."
         )
         if perplexity.ratio < perplexity.margin:
-            advice.append(f"A narrower interval: --documents {4 * perplexity.documents}.")
+            advice = [f"A narrower interval: --documents {4 * perplexity.documents}."]
     if retrieval is not None and retrieval.passed is False:
         reasons.append(f"Only {retrieval.retained:.3f} of recall is retained, below {retrieval.threshold}.")
     reasons += tasks.failures if tasks else []
-    if not reasons:
-        return Verdict(True, [], [])
-    if kv.key_bits:
-        wider = "--key-bits 8" if kv.key_bits < 8 else "--value-bits 8" if kv.value_bits != 8 else None
-        advice += [f"More bits: localize with {wider}."] if wider else []
-        advice += [] if kv.keys_centered else ["Centered keys: localize with the same --plan and bits."]
-    if kv.sparse_v_threshold:
-        advice.append("A lower --sparse-v-threshold: `strata eval sparse-v` measures each.")
-    if not (local := kv.local_heads + kv.graph_heads):
-        return Verdict(False, reasons, advice)
-    if local > 1:
-        advice.append(f"Fewer local heads: localize with --fraction {local // 2 / (local + kv.global_heads):.3g}.")
-    if retrieval is not None and retrieval.passed is False and kv.global_heads:
-        advice.append("Guarding recall more: localize with --min-recall 0.99, and more --recall-probes.")
-    if perplexity is not None and not perplexity.passed and local > kv.global_heads > 0:
-        advice.append("A better choice of so many heads: localize with --refine-documents 64.")
-    if 4 * kv.local_window <= kv.context:
-        advice.append(f"A longer window: localize with --window {2 * kv.local_window}.")
-    if not kv.sink_tokens:
-        advice.append("Keeping the first tokens: localize with --sinks 4.")
-    advice.append("More calibration text, of the kind you confirm on: localize with --calibration-documents.")
-    return Verdict(False, reasons, advice)
+    return Verdict(not reasons, reasons, advice if reasons else [])
 
 
 def judge_import(verdict: Verdict, perplexity: PerplexityResult, release: ReleaseResult) -> Verdict:
@@ -197,7 +178,7 @@ def judge_semantic(verdict: Verdict | None, semantic: SemanticResult) -> Verdict
     if semantic.passed:
         return verdict
     advice = "An adapter for this plan and this kind of text: `strata graph train`, with more --training-examples."
-    return Verdict(False, verdict.reasons + semantic.failures, [*verdict.advice, advice])
+    return Verdict(False, verdict.reasons + semantic.failures, verdict.advice or [advice], verdict.command)
 
 
 def describe_source(source: Source) -> dict[str, Any]:

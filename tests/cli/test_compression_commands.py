@@ -128,7 +128,7 @@ def test_no_setting_gets_anothers_stored_scores(source, fresh):
 def test_a_failed_verdict_says_what_to_widen(source, fresh):
     report = strata.evaluate_perplexity(source, data=fresh, key_bits=3, sparse_v_threshold=0.9, margin=1)
     assert not report.verdict.passed
-    for text in ("--key-bits 8", "Centered keys", "A lower --sparse-v-threshold"):
+    for text in ("--fraction 0 ", "--key-bits 8", "--value-bits 4", "--sparse-v-threshold 0.009"):
         assert text in " ".join(report.verdict.advice)
 
 

@@ -61,13 +61,6 @@ def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, sour
         assert words in out
     assert load("out/report.json")["verdict"]["passed"] is False
     assert "FAILED its confirmation" in Path("out/README.md").read_text()
-    assert "--refine-documents" not in out  # with every head local there is nothing to choose
-
-
-def test_a_large_plan_that_fails_is_pointed_to_refinement(command, source, data):
-    status, out, _ = command("localize", source, "--out", "out", "--data", data, "--fraction", 0.8, "--margin", 1, *FEW)
-    assert status == 1
-    assert "--refine-documents 64" in " ".join(out.split())
 
 
 def test_half_precision_weights_are_measured_wide_and_stored_unchanged(data, tmp_path):

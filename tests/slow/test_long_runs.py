@@ -168,7 +168,7 @@ def test_a_killed_exact_audit_resumes_and_gives_the_same_file(command, source, d
         [sys.executable, "-c", script.replace("states", "kl").replace("10", "25"), *arguments], capture_output=True
     )
     assert (killed.returncode, os.listdir()) == (-signal.SIGKILL, [])
-    assert b"6 single heads, 15 pairs and 20 triples on 2 documents: 82 passes of 128 tokens" in killed.stderr
+    assert b"6 single heads, 15 pairs and 20 triples on 2 documents of 128 tokens" in killed.stderr
     ablated, kl = [], Ablator.kl
     monkeypatch.setattr(Ablator, "kl", lambda *args: ablated.append(args[1]) or kl(*args))
     resumed = command(*arguments, "--json")[1]

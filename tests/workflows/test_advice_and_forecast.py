@@ -1,0 +1,111 @@
+"""What a job says before its work, and after a failed verdict."""
+
+import json
+import math
+import shlex
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import strata
+from strata.eval.report import read_report
+from strata.eval.runner import Runner
+from strata.eval.scoring import StrataScorer
+from strata.workflows import forecast
+from strata.workflows.advice import Estimate, should_pass
+from strata.workflows.forecast import Forecast, duration
+
+from helpers.commands import load, small_samples  # noqa: F401
+from helpers.documents import jsonl
+from helpers.recalling import documents
+from helpers.tiny import tiny_model
+
+RESULTS = Path(strata.__file__).parent / "benchmarks" / "results"
+
+
+def next_command(out):
+    (line,) = (line for line in out.splitlines() if line.strip().startswith("strata "))
+    return shlex.split(line)[1:]
+
+
+def test_the_next_command_reuses_the_audit_and_passes_on_the_same_documents(command, recalling, tmp_path_factory):
+    data = tmp_path_factory.mktemp("private") / "my ids.jsonl"
+    data.write_text(jsonl({"input_ids": ids} for ids in documents(16, seed=1)))
+    flags = ["--data", data, "--documents", 8, "--calibration-documents", 2, "--recall-probes", 2, "--margin", 50]
+    status, out, err = command("localize", recalling / "model", "--out", "all", "--fraction", 1, *flags)
+    assert (status, out.count("Try"), "audit the heads on 2 documents of 256 tokens" in err) == (1, 1, True)
+    (advice,) = load("all/report.json")["verdict"]["advice"]
+    assert "--audit all" in advice
+    assert "--data 'my ids.jsonl'" in advice
+    assert str(data.parent) not in Path("all/report.json").read_text() + Path("all/README.md").read_text()
+
+    status, out, err = command(*next_command(out), "--json")
+    second = json.loads(out)
+    assert (status, "Auditing" in err, "audit the heads" in err) == (0, False, False)
+    assert second["kv"]["local_heads"] == 6  # the two with the most of recall stay global. Halving would give 4
+    assert second["provenance"]["data"]["confirmation"] == load("all/report.json")["provenance"]["data"]["confirmation"]
+
+    options = {"data": documents(8, seed=2), "margin": 50}
+    assert "--audit all --fraction 0.75 --data SRC" in strata.evaluate_retrieval("all", **options).verdict.command
+    Path("all/audit.json").unlink()
+    assert "--max-ratio 50" in strata.evaluate_retrieval("all", **options).verdict.command
+
+
+def measured(name):
+    selection = load(RESULTS / "plans" / f"{name}.json")["selection"]
+    estimate = Estimate(selection["estimated_kl"], max(1 - (selection.get("estimated_recall") or 1), 0))
+    return read_report(RESULTS / name), estimate
+
+
+@pytest.mark.parametrize(("margin", "passes"), [(1.01, True), (1.001, False)])
+def test_a_real_failure_predicts_the_verdict_of_a_smaller_plan(margin, passes):
+    (large, failed), (small, smaller) = measured("gpt2-q75"), measured("gpt2-q50")
+    report = replace(large, perplexity=replace(large.perplexity, margin=margin))
+    assert not should_pass(report, failed, failed)
+    assert should_pass(report, failed, smaller) == (small.perplexity.interval[1] < margin) == passes
+
+
+def test_lost_recall_and_lost_answers_each_limit_the_next_plan():
+    (report, failed), (_, smaller) = measured("smollm2-q75-default"), measured("smollm2-q50")
+    assert (should_pass(report, failed, failed), should_pass(report, failed, smaller)) == (False, True)
+    tasks = SimpleNamespace(passed=False, retained=0.1, threshold=0.95, by_task=[])
+    assert not should_pass(replace(report, tasks=tasks), failed, smaller)
+    assert should_pass(replace(report, tasks=tasks), failed, measured("smollm2-q25")[1])
+
+
+def test_a_command_says_on_stderr_what_it_will_run_and_a_function_measures_nothing(
+    command, localized, fresh, monkeypatch
+):
+    _, out, err = command("confirm", localized, "--data", fresh, "--json", "--no-store")
+    for words in ("This will take about", "of memory on cpu", "perplexity on 11 documents of 128 tokens", "recall on"):
+        assert words in err
+    monkeypatch.setattr(forecast, "clock", None)
+    assert json.loads(out) == json.loads(json.dumps(strata.confirm(localized, data=fresh, store=False).to_dict()))
+
+
+def test_the_forecast_scales_the_probe_by_the_models_arithmetic(monkeypatch):
+    monkeypatch.setattr(forecast, "clock", count(0, 3).__next__)  # every probe takes 3 s
+    model = tiny_model(torch.float32, head_modes=None, max_position_embeddings=4096)
+    own, config = Forecast(StrataScorer(model, dense=True), 4096, Runner()), model.config
+    weights = sum(p.numel() for name, p in model.named_parameters() if ".layers." in name)
+    pair = config.num_hidden_layers * config.num_attention_heads * config.head_size
+    assert own.passes(np.array([256, 256])) == pytest.approx(6)
+    assert own.passes(np.array([4096])) == pytest.approx(3 * 16 * (weights + 4096 * pair) / (weights + 256 * pair))
+    assert 3 * 16 * weights / (weights + 256 * pair) < own.passes(np.array([4096]), local=1) < 3 * 16
+
+
+def test_a_job_that_cannot_fit_is_warned(monkeypatch, capsys):
+    monkeypatch.setattr(forecast.memory, "free_bytes", lambda device: 1000)
+    own = Forecast(StrataScorer(tiny_model(torch.float32, head_modes=None), dense=True), 16, Runner(progress=True))
+    own.add("work", own.gradients(np.array([4096])))
+    own.say()
+    assert "more than is free" in capsys.readouterr().err
+
+
+def test_a_duration_is_no_more_exact_than_it_is_known():
+    assert list(map(duration, [0.01, 7.4, 43, 200, math.e * 3600])) == ["1 s", "7 s", "45 s", "3 min", "2.7 h"]
