@@ -51,7 +51,8 @@ class Conversation:
     @property
     def canonical(self) -> str:
         """The same for every form that it may be stored in, and for every template."""
-        return json.dumps([self.messages, self.tools], sort_keys=True, default=str)
+        turns = [[message.get(key) for key in ("role", "content", "tool_calls")] for message in self.messages]
+        return json.dumps([turns, self.tools], sort_keys=True, default=str)
 
 
 def _parsed(text: str, origin: str) -> Any:

@@ -235,9 +235,9 @@ class Forecast:
     def say(self, campaigns: int = 1) -> None:
         device, seconds = self.dense.model.device, campaigns * sum(seconds for _, seconds in self.steps)
         needed, rest = int(self._peak + self._held), self._held - memory.free_bytes(device)
-        least = f"{duration(seconds - campaigns * self.optional)} to " if self.optional else ""
+        span = " to ".join(dict.fromkeys(map(duration, (seconds - campaigns * self.optional, seconds))))
         times = f", for {campaigns} times these steps" if campaigns > 1 else ""
-        lines = [f"This will take about {least}{duration(seconds)} and {size(needed)} of memory on {device}{times}:"]
+        lines = [f"This will take about {span} and {size(needed)} of memory on {device}{times}:"]
         lines += [f"  {duration(seconds):>7}  {words}" for words, seconds in self.steps]
         if self.runner.store.folder is not None:
             lines.append("Scores that are in the store already take no time.")
