@@ -15,12 +15,15 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from strata.configuration_strata import HeadModes
+from strata.errors_strata import StrataError
 from strata.eval.scoring import LOGIT_BLOCK, log_probabilities, using_heads
 from strata.eval.texts import evaluating
 from strata.step_strata import Step
 
 # From a block's log-probabilities and its first position to its labels, `[rows, 1]`.
 Labels = Callable[[torch.Tensor, int], torch.Tensor]
+
+_GRADIENT_TOLERANCE = 0.1  # far above the rounding of half precision
 
 
 @contextmanager
@@ -69,6 +72,31 @@ def matrix_of(linear: Any, dtype: torch.dtype) -> torch.Tensor:
     return (outputs[:-1] - outputs[-1]).T
 
 
+def check_differentiable(model: Any) -> None:
+    """A quantized layer that also rounds its inputs may pass on no gradient, or a wrong one. Tries each kind."""
+    layers = model.strata_model.decoder_layers
+    linears = (own for layer in layers for own in layer.modules() if isinstance(own, nn.Linear) and not is_plain(own))
+    for linear in {(type(own), type(own.weight)): own for own in linears}.values():
+        generator, device = torch.Generator().manual_seed(0), linear.weight.device
+        inputs, slopes = (
+            torch.randn(1, size, generator=generator).to(device, model.dtype)
+            for size in (linear.in_features, linear.out_features)
+        )
+        expected = slopes.float() @ matrix_of(linear, model.dtype).float()
+        try:
+            with torch.enable_grad():
+                (found,) = torch.autograd.grad(linear.forward(inputs.requires_grad_()), inputs, slopes)
+            if (found - expected).norm() <= _GRADIENT_TOLERANCE * expected.norm():
+                continue
+        except RuntimeError:
+            pass
+        raise StrataError(
+            f"No true gradient passes through this model's quantized layers ({type(linear.weight).__name__}), so its "
+            "heads cannot be audited. Quantize only the weights, or select on the model that they came from and pass "
+            'that --plan without its "selection".'
+        )
+
+
 @contextmanager
 def around_layers(model: Any, call: Callable[..., Any]) -> Iterator[None]:
     """Each layer runs as `call(index, forward, *args, **kwargs)`."""
@@ -111,6 +139,7 @@ class Backward:
     """The gradient of some labels' log-likelihood, at the tensors that the caller's hooks `tap`."""
 
     def __init__(self, model: Any) -> None:
+        check_differentiable(model)
         self.model, self._anchor = model, torch.zeros((), requires_grad=True)
 
     def tap(self, receive: Callable[..., None], values: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:

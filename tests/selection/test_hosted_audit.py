@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import strata
 from strata import StrataError
 from strata.configuration_strata import read_centers
+from strata.convert.weights import keep_unpacked
 from strata.eval.recall import ProbeGrid
 from strata.eval.runner import Runner
 from strata.eval.scoring import StrataScorer
@@ -18,6 +20,7 @@ from strata.selection.ablate import Ablator
 from strata.selection.audit import Audit, lower_triangle, read_audit
 from strata.selection.estimate import RecallAudit, Replay
 from strata.selection.key_centers import calibrate_centers
+from strata.selection.passes import matrix_of
 from strata.selection.search import loss_slopes
 from strata.selection.shape import Row, Shape
 
@@ -33,14 +36,14 @@ def heads_of(model):
     return sum(map(sum, model.config.localizable))
 
 
-def check_gate_gradients(model, monkeypatch, share=1e-4):
+def check_gate_gradients(model, monkeypatch):
     monkeypatch.setattr(estimate, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
     gates, tokens = torch.zeros(heads_of(model), 40, dtype=model.dtype, requires_grad=True), random_ids(40)
     with plain_gates(model, gates):
         logits = model(tokens[None], use_cache=False).logits
     (expected,) = torch.autograd.grad(logits.log_softmax(-1).max(-1).values.sum(), gates)
     plan = with_random_plan(model).config.layout  # which the audit must leave out, windows and all
-    assert_close(estimate.gate_gradients(model, tokens, torch.Generator()), expected, share)
+    assert_close(estimate.gate_gradients(model, tokens, torch.Generator()), expected)
     assert model.config.layout == plan
 
 
@@ -54,6 +57,29 @@ def test_gradients_pass_through_quantized_weights(monkeypatch):
     model = dense_hosted("qwen2", torch.float32)
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
     check_gate_gradients(model, monkeypatch)
+
+
+def test_quantized_layers_that_round_their_inputs_and_so_lose_the_gradient_are_refused():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = dense_hosted("qwen2", torch.float32)
+    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    with pytest.raises(StrataError, match="No true gradient passes"):
+        estimate.gate_gradients(model, random_ids(20), torch.Generator())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bitsandbytes_layers_give_the_gradients_of_the_weights_that_they_stand_for(bits, tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(estimate, "sample_labels", lambda log_probs, _: torch.ones(len(log_probs), 1, dtype=torch.long))
+    plain = dense_hosted("qwen2", torch.float32, hidden_size=64, intermediate_size=64, initializer_range=0.05)
+    plain.save_pretrained(tmp_path)
+    settings = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu", quantization_config=settings)
+    keep_unpacked(model)
+    for name, linear in model.named_modules():
+        if isinstance(linear, torch.nn.Linear):
+            plain.get_submodule(name).weight.data = matrix_of(linear, model.dtype)
+    assert_close(*(estimate.gate_gradients(own, random_ids(30), torch.Generator()) for own in (model, plain)), 0.05)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
