@@ -56,7 +56,7 @@ def check_changeable(model: Any, atoms: Atoms) -> None:
 @contextmanager
 def _replaced(part: nn.Module, name: str, weight: torch.Tensor, bias: torch.Tensor | None) -> Iterator[nn.Linear]:
     """Another linear layer in the place of `name`."""
-    original, linear = getattr(part, name), nn.Linear(*weight.shape[::-1], bias=bias is not None, device="meta")
+    original, linear = getattr(part, name), nn.Linear(weight.shape[1], len(weight), bias is not None, "meta")
     linear.weight = nn.Parameter(weight.detach(), requires_grad=False)
     if bias is not None:
         linear.bias = nn.Parameter(bias.detach(), requires_grad=False)
