@@ -387,6 +387,11 @@ def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
     if differing:
         more = f"; {len(differing) - 1} more heads differ" if len(differing) > 1 else ""
         found.fail("plan", "plan.json", differing[0] + more)
+    elif stored.head_windows or actual.head_windows:
+        for layer, rows in enumerate(zip(stored.windows, actual.windows, strict=True)):
+            if rows[0] != rows[1]:
+                found.fail("plan", "plan.json", f"layer {layer} has the windows {rows[0]}, but {rows[1]} in {CONFIG}")
+                break
     for key in ("local_window", "sink_tokens"):
         if (value := getattr(stored, key)) != getattr(actual, key):
             found.fail("plan", "plan.json", f"{key} is {value}, but {getattr(actual, key)} in {CONFIG}")
@@ -402,7 +407,7 @@ def _check_plan(found: Findings, config: StrataConfig) -> None:
     if path := found.fetch("plan", "plan.json"):
         with found.reading("plan", "plan.json"):
             _compare_plans(found, path, config)
-    return found.done("plan", f"plan.json against the modes, window, sinks and compression of {CONFIG}")
+    return found.done("plan", f"plan.json against the modes, windows, sinks and compression of {CONFIG}")
 
 
 def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] | None) -> None:

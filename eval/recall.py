@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from strata.configuration_strata import StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
@@ -58,6 +59,11 @@ class ProbeGrid:
         """As long as the longest of `windows`. Where they end before the context, at least twice what a head keeps."""
         longest, context = np.max([(len(own.tokens), own.context or len(own.tokens)) for own in windows], 0).tolist()
         return cls(min(max(longest, 2 * (window + sinks), window + sinks + 8 * _SHORTEST_RUN), context), window, sinks)
+
+    @classmethod
+    def of(cls, config: StrataConfig, context: int) -> "ProbeGrid":
+        """For the config's plan. Distances begin where the first of its heads stops seeing."""
+        return cls(context, config.layout.local_windows[0], config.sink_tokens)
 
     def plant(self, tokens: torch.Tensor, vocabulary: np.ndarray, rng: np.random.Generator) -> Probe:
         """A copy of `tokens` with one repeated run at each distance, as far as they fit."""
@@ -151,7 +157,7 @@ def confirm_recall(
     """
     pair.check_can_fail(windows)
     runner, config = runner or Runner(), pair.candidate.model.config
-    grid = ProbeGrid.over(windows, config.local_window, config.sink_tokens)
+    grid = ProbeGrid.over(windows, config.layout.local_windows[0], config.sink_tokens)
     probes = tokens = 0
     while tokens < MIN_TOKENS:
         tokens += len(grid.probe(windows, probes, vocabulary, seed, purpose).scored)

@@ -116,6 +116,21 @@ class Report:
     sparse_v: list[SparseVResult] | None = None
     tasks: TasksResult | None = None
 
+    def __repr__(self) -> str:
+        kv, local = self.kv, self.kv.local_heads + self.kv.graph_heads
+        parts = [f"{local} of {local + kv.global_heads} heads local", f"{1 - kv.ratio:.1%} of KV saved"]
+        if self.perplexity:
+            parts.append(f"perplexity ratio {self.perplexity.ratio:.4f}")
+        if self.retrieval and self.retrieval.retained is not None:
+            parts.append(f"recall {self.retrieval.retained:.3f}")
+        verdict = "no verdict" if self.verdict is None else "PASSED" if self.verdict.passed else "FAILED"
+        return f"<Report: {verdict}, {', '.join(parts)}>"
+
+    def _repr_html_(self) -> str:
+        from strata.model_card.notebook import report_html
+
+        return report_html(self)
+
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}
         sections.get("verdict", {}).pop("command", None)

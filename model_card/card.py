@@ -87,7 +87,7 @@ _LENGTHS = 8
 
 def _saved_by_length(kv: KVResult, positions: int) -> list[tuple[str, str, str, str]]:
     """From the window up, doubling, and the lengths that the model was measured at and can reach."""
-    doubled = [length for step in range(_LENGTHS) if (length := kv.local_window << step) < positions]
+    doubled = [length for step in range(_LENGTHS) if (length := kv.windows[0] << step) < positions]
     rows = []
     for length in sorted({*doubled, kv.context, positions}):
         dense, needed = kv.bytes_at(length)
@@ -140,7 +140,7 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         positions=config.max_context,
         lengths=_saved_by_length(kv, config.max_context) if has_local_heads or kv.key_bits else [],
         has_local_heads=has_local_heads,
-        bits=bits_text(kv) if kv.key_bits else None,
+        bits=bits_text(kv, kv.sink_tokens) if kv.key_bits else None,
         head_map=HEAD_MAP,
         frontier=FRONTIER_PLOT if FRONTIER_PLOT in files else None,
         has_tokenizer="tokenizer_config.json" in files,

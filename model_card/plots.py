@@ -3,14 +3,16 @@
 matplotlib is imported on first use, and never pyplot, which would choose a backend for the whole process.
 """
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strata.configuration_strata import MODES, HeadModes
+from strata.configuration_strata import LOCAL, MODES, HeadModes
+from strata.convert.plan import LayerHeads, count_windows
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import MIN_RETAINED, RecallResult
 from strata.eval.report import Report
@@ -21,9 +23,12 @@ from strata.eval.speed.report import Cell, Profile, Spread
 from strata.eval.tasks.confirmation import TasksResult
 from strata.functional_modules.report import Modules, Name
 from strata.model_card.summary import describe_atoms
+from strata.selection.audit import Audit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.collections import QuadMesh
+    from matplotlib.figure import Figure
     from matplotlib.image import AxesImage
     from matplotlib.patches import Patch
 
@@ -31,34 +36,103 @@ if TYPE_CHECKING:
 
 HEAD_MAP = "head_map.png"
 MODE_COLOURS = ("#d9d9d9", "#0072b2", "#e69f00")  # apart also in grey, and for colour-blind readers
+_SLIDING_COLOUR, _KEYLESS_HATCH = "#009e73", "////"
+_LISTED_WINDOWS = 6  # in a legend, which spreads them over the range if there are more
 
 
-def paint_modes(axes: "Axes", modes: HeadModes) -> list["Patch"]:
-    """One cell for each head, at (layer, head). Returns the legend's entries."""
-    from matplotlib.colors import ListedColormap
-    from matplotlib.patches import Patch
+def _grid(axes: "Axes", cells: np.ndarray, **options: Any) -> "QuadMesh":
+    """`cells` is `[heads, layers]`, of values or of colours."""
     from matplotlib.ticker import MaxNLocator
 
-    codes = np.array([[MODES.index(mode) for mode in row] for row in modes]).T  # [heads, layers]
-    heads, layers = codes.shape
-    edges = np.arange(layers + 1) - 0.5, np.arange(heads + 1) - 0.5
-    axes.pcolormesh(*edges, codes, cmap=ListedColormap(MODE_COLOURS), vmin=0, vmax=len(MODES) - 1, edgecolors="white")
+    edges = (np.arange(size + 1) - 0.5 for size in cells.shape[1::-1])
+    mesh = axes.pcolormesh(*edges, cells, edgecolors="white", **options)
     axes.set(xlabel="Layer", ylabel="KV head", frame_on=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    counts = np.bincount(codes.ravel(), minlength=len(MODES))
-    shown = zip(MODES, MODE_COLOURS, counts, strict=True)
-    return [Patch(color=colour, label=f"{mode}: {count}") for mode, colour, count in shown if count]
+    return mesh
 
 
-def draw_head_map(modes: HeadModes, folder: Path) -> None:
+def _window_colours(windows: list[int]) -> dict[int, Any]:
+    """From light to dark as the window grows."""
+    from matplotlib import colormaps
+
+    if len(windows) < 2:
+        return dict.fromkeys(windows, MODE_COLOURS[1])
+    return dict(zip(windows, colormaps["Blues"](np.linspace(0.35, 1, len(windows))), strict=True))
+
+
+def paint_layers(axes: "Axes", layers: Sequence[LayerHeads]) -> list["Patch"]:
+    """One cell for each head, at (layer, head). Returns the legend's entries."""
+    from matplotlib.colors import to_rgb
+    from matplotlib.patches import Patch, Rectangle
+
+    heads, windows = max(len(layer.modes) for layer in layers), list(count_windows(layers))
+    shades, cells = _window_colours(windows), np.ones((heads, len(layers), 3))
+    listed = {windows[round(place)] for place in np.linspace(0, len(windows) - 1, _LISTED_WINDOWS) if windows}
+    entries: Counter[tuple[int, int, str, Any]] = Counter()  # by their place in the legend
+    for index, layer in enumerate(layers):
+        for head, (mode, window) in enumerate(zip(layer.modes, layer.windows, strict=True)):
+            label, colour, size = mode, MODE_COLOURS[MODES.index(mode)], 0
+            if layer.source_window:
+                label, colour, size = (
+                    f"Slides in the source, {layer.source_window}",
+                    _SLIDING_COLOUR,
+                    layer.source_window,
+                )
+            elif window and len(windows) > 1:
+                label, colour, size = f"{mode}, window {window}", shades[window] if mode == LOCAL else colour, window
+            cells[head, index] = to_rgb(colour)
+            if mode != LOCAL or window is None or window in listed:
+                entries[MODES.index(mode), size, label, to_rgb(colour)] += 1
+    _grid(axes, cells)
+    handles = [Patch(color=colour, label=f"{label}: {count}") for (*_, label, colour), count in sorted(entries.items())]
+    if between := len(windows) - len(listed):
+        handles.append(Patch(color="none", label=f"and {between} windows between these"))
+    keyless: dict[str, Any] = {"fill": False, "hatch": _KEYLESS_HATCH, "edgecolor": MODE_COLOURS[0], "linewidth": 0}
+    if empty := [index for index, layer in enumerate(layers) if not layer.modes]:
+        for index in empty:
+            axes.add_patch(Rectangle((index - 0.5, -0.5), 1, heads, **keyless))
+        handles.append(Patch(label=f"Layers with no keys of their own: {len(empty)}", **keyless))
+    return handles
+
+
+def paint_modes(axes: "Axes", modes: HeadModes) -> list["Patch"]:
+    """As `paint_layers`, without the windows."""
+    return paint_layers(axes, [LayerHeads(row, [None] * len(row)) for row in modes])
+
+
+def _map_figure(layers: int, heads: int) -> "Figure":
     from matplotlib.figure import Figure
 
-    layers, heads = np.shape(modes)
-    figure = Figure(figsize=(7, 1.3 + min(max(6 * heads / layers, 0.8), 4)), layout="constrained")
-    handles = paint_modes(figure.subplots(), modes)
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(MODES), frameon=False)
-    figure.savefig(folder / HEAD_MAP, dpi=110)
+    return Figure(figsize=(7, 1.3 + min(max(6 * heads / layers, 0.8), 4)), layout="constrained")
+
+
+def head_map(layers: Sequence[LayerHeads]) -> "Figure":
+    figure = _map_figure(len(layers), max(len(layer.modes) for layer in layers))
+    handles = paint_layers(figure.subplots(), layers)
+    columns = 2 if max(len(str(handle.get_label())) for handle in handles) > 24 else 3
+    figure.set_figheight(figure.get_figheight() + 0.22 * ((len(handles) - 1) // columns))
+    figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False)
+    return figure
+
+
+def draw_head_map(layers: Sequence[LayerHeads], folder: Path) -> None:
+    head_map(layers).savefig(folder / HEAD_MAP, dpi=110)
+
+
+def cost_map(audit: Audit) -> "Figure":
+    """The head map of an audit: what each head alone would cost if local. Heads that cannot be are left blank."""
+    from matplotlib.colors import LogNorm
+
+    costs = np.diag(audit.costs()) / 2
+    layers, heads = np.array([_cell(audit.shape.name(head)) for head in range(len(costs))]).T
+    cells = np.full((heads.max() + 1, audit.shape.layers), np.nan)
+    highest = float(costs.max()) or 1.0
+    cells[heads, layers] = np.maximum(costs, highest * 1e-4)
+    figure = _map_figure(*cells.shape[::-1])
+    mesh = _grid(figure.subplots(), cells, cmap="Oranges", norm=LogNorm(highest * 1e-4, highest))
+    figure.colorbar(mesh, label="KL if local (nats)", extend="min")
+    return figure
 
 
 # A search: quality against KV saved
@@ -104,7 +178,7 @@ def draw_frontier(report: Report, folder: Path) -> None:
 _RATIO = "Perplexity, candidate over reference"
 
 
-def _by_position(axes: "Axes", result: PerplexityResult, window: int | None) -> None:
+def _by_position(axes: "Axes", result: PerplexityResult, windows: list[int]) -> None:
     bands = result.by_position
     edges = [edge for band in bands for edge in (band.start, band.end)]
     rows = [(band.ratio, *(band.interval or (band.ratio, band.ratio))) for band in bands]
@@ -112,8 +186,10 @@ def _by_position(axes: "Axes", result: PerplexityResult, window: int | None) -> 
     axes.plot(edges, ratio, linewidth=2, label="Ratio")
     axes.fill_between(edges, low, high, alpha=0.25, linewidth=0, label="95% interval")
     axes.axhline(1, color="grey", linewidth=0.8)
-    if window is not None:
-        axes.axvline(window, color="grey", linestyle=":", label="Local window")
+    if windows:
+        axes.axvline(
+            windows[0], color="grey", linestyle=":", label="Shortest window" if windows[1:] else "Local window"
+        )
     axes.set(xlabel="Position in the document (tokens)", ylabel=_RATIO)
 
 
@@ -184,7 +260,7 @@ def draw_plots(report: Report, folder: Path) -> dict[str, str]:
     if report.perplexity:
         has_window = report.kv.local_heads + report.kv.graph_heads > 0
         with plot("ratio_by_position.png", "Perplexity ratio by position") as axes:
-            _by_position(axes, report.perplexity, report.kv.local_window if has_window else None)
+            _by_position(axes, report.perplexity, report.kv.windows if has_window else [])
         with plot("ratio_by_document.png", "Perplexity ratio of each document") as axes:
             _by_document(axes, report.perplexity)
     if report.retrieval:
@@ -309,12 +385,12 @@ def draw_module_map(result: Modules, folder: Path) -> None:
 
     if result.head_modes is None:
         return
-    layers, heads = np.shape(result.head_modes)
+    layers, heads = len(result.head_modes), max(map(len, result.head_modes))
     figure = Figure(
         figsize=(max(11, 0.5 * layers), 1.6 + max(min(5 * heads / layers, 5), 0.22 * heads)), layout="constrained"
     )
     left, right = figure.subplots(1, 2, sharey=True)
-    paint_modes(left, [["GLOBAL"] * heads] * layers)  # the empty grid
+    paint_modes(left, [["GLOBAL"] * len(row) for row in result.head_modes])  # the empty grid
     handles: list[object] = [*paint_modes(right, result.head_modes)]
     left.set_title("Modules by number; grey is the rest")
     right.set(title="The plan's modes", ylabel="")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from strata.configuration_strata import LOCAL_GRAPH
-from strata.convert.plan import Selection
+from strata.configuration_strata import LOCAL_GRAPH, Compression
+from strata.convert.plan import Plan, Selection, count_windows, describe_windows
 from strata.convert.release.importer import Comparison, ImportResult
 from strata.convert.tokenizer import FAST_FOLDER, FastForm
 from strata.defaults import MIN_DOCUMENTS
@@ -94,6 +94,17 @@ def selection_rows(selection: Selection) -> Rows:
     return rows
 
 
+def plan_rows(plan: Plan) -> Rows:
+    windows, compression = count_windows(plan.layers()), plan.compression.resolved(plan.local_window)
+    seen = f"{describe_windows(list(windows) or [plan.local_window])}, {plan.sink_tokens} sinks"
+    rows = [("Heads", f"{sum(windows.values())} of {sum(map(len, plan.head_modes))} local, {seen}")]
+    if compression.is_packed:
+        rows.append(("Low-bit", bits_text(compression, plan.sink_tokens)))
+    return (
+        rows + _sparse_rows(compression.sparse_v_threshold) + (selection_rows(plan.selection) if plan.selection else [])
+    )
+
+
 def frontier_rows(frontier: FrontierResult) -> Rows:
     tried = [
         f"{point.local_heads} at {point.ratio:.4f}"
@@ -122,10 +133,10 @@ def replication_rows(result: ReplicationResult, heads: int) -> Rows:
 # A low-bit cache, sparse V and its sweep
 
 
-def bits_text(kv: KVResult) -> str:
+def bits_text(kv: KVResult | Compression, sinks: int) -> str:
     return (
         f"{kv.key_bits}-bit keys and {kv.value_bits}-bit values, but for the last {kv.exact_window} tokens"
-        f"{' and the sinks' if kv.sink_tokens else ''}"
+        f"{' and the sinks' if sinks else ''}"
     )
 
 
@@ -134,10 +145,12 @@ def compression_rows(kv: KVResult) -> Rows:
     if kv.key_bits and kv.ratio_16bit:
         centers = "keys centered" if kv.keys_centered else "keys not centered, which `strata localize` does"
         share = f"{kv.ratio_16bit:.1%} of a dense 16-bit cache"
-        rows.append(("Low-bit", f"{bits_text(kv)}; {centers}; {share}, scales included"))
-    if kv.sparse_v_threshold:
-        rows.append(("Sparse V", f"skips a value below {kv.sparse_v_threshold:g} of a query's largest weight"))
-    return rows
+        rows.append(("Low-bit", f"{bits_text(kv, kv.sink_tokens)}; {centers}; {share}, scales included"))
+    return rows + _sparse_rows(kv.sparse_v_threshold)
+
+
+def _sparse_rows(threshold: float) -> Rows:
+    return [("Sparse V", f"skips a value below {threshold:g} of a query's largest weight")] if threshold else []
 
 
 def _cells(row: SparseVResult) -> dict[str, str]:
@@ -380,22 +393,31 @@ def _graph_state(report: Report) -> str:
     )
 
 
+def _source_rows(kv: KVResult) -> Rows:
+    """What the source saves by itself."""
+    layers, parts = kv.layers or [], []
+    if kv.sliding_heads:
+        windows = sorted({layer.source_window for layer in layers if layer.source_window and layer.modes})
+        parts.append(f"{kv.sliding_heads} of the global heads slide already, with {describe_windows(windows)}")
+    if keyless := sum(not layer.modes for layer in layers):
+        parts.append(f"{keyless} of {len(layers)} layers have no keys of their own")
+    return [("Source", f"{'; '.join(parts)}. Savings count against the source's own KV cache")] if parts else []
+
+
 def summarize(report: Report) -> Rows:
     """Labels and plain text, one pair for each thing that the report says."""
     kv, local = report.kv, report.kv.local_heads + report.kv.graph_heads
     graph = f" ({kv.graph_heads} of them {LOCAL_GRAPH})" if kv.graph_heads else ""
+    seen = f"{describe_windows(kv.windows)}, {kv.sink_tokens} sinks"
     rows = [
-        (
-            "Heads",
-            f"{local} of {local + kv.global_heads} local{graph}, window {kv.local_window}, {kv.sink_tokens} sinks",
-        ),
+        ("Heads", f"{local} of {local + kv.global_heads} local{graph}, {seen}"),
         (
             "KV saved",
             f"{1 - kv.ratio:.1%} at {kv.context} tokens ({size(kv.dense_bytes)} to {size(kv.needed_bytes)} a row in "
             f"{kv.dtype})",
         ),
     ]
-    rows += compression_rows(kv)
+    rows += _source_rows(kv) + compression_rows(kv)
     if kv.graph_node_bytes:
         rows.append(("Graph state", _graph_state(report)))
     if report.adapter:
@@ -509,7 +531,7 @@ def profile_rows(profile: Profile) -> Rows:
         ("Figures", f"The median and range of {grid.repeats} rounds, with {grid.new_tokens} new tokens"),
         ("Bandwidth", f"{_spread(bandwidth, '.1f')} GB/s"),
         *(
-            ("Plan", f"{name}: {local} of {local + kv.global_heads} heads local, window {kv.local_window}")
+            ("Plan", f"{name}: {local} of {local + kv.global_heads} heads local, {describe_windows(kv.windows)}")
             for name, kv in profile.variants.items()
             if (local := kv.local_heads + kv.graph_heads) and not (kv.key_bits or kv.sparse_v_threshold)
         ),

@@ -37,6 +37,16 @@ class Audit:
     fisher: list[Any]  # the lower triangle of `F`, its diagonal included. The rows of a file are arrays.
     exact: ExactAudit | None = None
 
+    def __repr__(self) -> str:
+        shape = self.shape
+        seen = f"window {shape.local_window}, {shape.sink_tokens} sinks, context {shape.context}"
+        return f"<Audit: {self.method()} of {shape.heads} heads on {self.documents} documents, {seen}>"
+
+    def _repr_html_(self) -> str:
+        from strata.model_card.notebook import audit_html
+
+        return audit_html(self)
+
     def costs(self, exact: bool = True) -> np.ndarray:
         """`F` in full. With `exact`, whatever was ablated replaces its estimate."""
         fisher = np.empty((len(self.fisher),) * 2)

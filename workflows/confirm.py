@@ -123,7 +123,7 @@ def prepare(
     vocab_size = min(config.vocab_size, reference.vocab_size) if reference else config.vocab_size
     vocabulary = ordinary_tokens(source.tokenizer, config)
     if retrieval:
-        ProbeGrid(context, config.local_window, config.sink_tokens)  # refuses now what the check would at the end
+        ProbeGrid.of(config, context)  # refuses now what the check would at the end
     used = plan.selection.document_hashes if plan.selection else []
     # `localize` calibrates on the built-in text too, and a user cannot take those documents out of it.
     skipped = used if options.skip_selection_documents or data.source is None else ()

@@ -45,7 +45,10 @@ from strata.workflows.options import ConvertOptions, ImportOptions, PreviewOptio
 from strata.workflows.reporting import describe_source, finish, import_notes, provenance, write_folder
 
 PREVIEW_VERSION = 1
-IMPORT_FIRST = "The release is imported with no compression. Import it first, and then localize or convert that folder."
+IMPORT_FIRST = (
+    "The release is imported with one window, and with no compression, --fraction or --context. Import it first, and "
+    "then localize or convert that folder."
+)
 _CREDIT = Credit(layout.RELEASE_ID, ["cc-by-4.0"], language=["multilingual"])
 
 
@@ -114,7 +117,7 @@ def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
     """One of our own plan files also says which documents chose it."""
     path = None if plan_file is None else Path(plan_file).expanduser()
     content = found if path and isinstance(found := read_json(path), dict) else {}
-    if any(map(content.get, COMPRESSION_KEYS)):
+    if any(map(content.get, [*COMPRESSION_KEYS, "head_windows"])):
         raise StrataError(IMPORT_FIRST)
     is_ours = content.get("format") == PLAN_FORMAT
     return Plan.of(weights.config, read_plan(path, weights.config).selection if path and is_ours else None)
@@ -125,7 +128,7 @@ def _import_release(
 ) -> Report:
     if options.hosted:
         raise StrataError("No stock family has the release's architecture, so leave out --hosted.")
-    if options.compression:
+    if options.compression or (options.fraction, options.context) != (None, None):
         raise StrataError(IMPORT_FIRST)
     dtype, plan_file, opened = parse_dtype(options.dtype), options.plan, _open_for_import(files, key_map, options)
     config = opened.require_placed()
@@ -170,7 +173,8 @@ def convert_model(options: ConvertOptions) -> Report:
             f"--checkpoint, --key-map and --compare apply to the published release, which {source.location} is not."
         )
     set_default_window(source)
-    chosen = compressed(choose_plan(source, plan).with_window(options.window, options.sinks), options)
+    chosen = choose_plan(source, plan, options.context, options.fraction)
+    chosen = compressed(chosen.with_window(options.window, options.sinks), options)
     chosen.apply(source.config)
     source.check_savable()
     notices = gather_credit(source)
@@ -180,7 +184,7 @@ def convert_model(options: ConvertOptions) -> Report:
     check_plan_weights(plan, chosen.selection, weights, tensors_of(converted.model))
     facts = provenance(describe_source(source), weights, chosen, converted.model.device)
     result = Report(
-        kv=kv_size(source.config, source.choose_context(None), converted.model.dtype),
+        kv=kv_size(source.config, source.choose_context(options.context), converted.model.dtype),
         provenance=facts,
         notes=[] if source.tokenizer is not None else ["The source has no tokenizer, so this folder has none."],
         **inherited_sections(source),

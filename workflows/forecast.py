@@ -136,7 +136,7 @@ class Forecast:
     def _grid(self, windows: Sequence[Window]) -> tuple[recall.ProbeGrid, int]:
         """And the scored tokens of one probe."""
         config = self.dense.model.config
-        grid = recall.ProbeGrid.over(windows, config.local_window, config.sink_tokens)
+        grid = recall.ProbeGrid.over(windows, config.layout.local_windows[0], config.sink_tokens)
         return grid, len(grid.probe(windows, 0, np.arange(1), 0, recall.CONFIRMING).scored)
 
     def audit(self, windows: Sequence[Window], probes: int) -> None:

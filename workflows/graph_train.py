@@ -121,7 +121,7 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
     heads, programs = choose_programs(config, options.graph_heads, given, roles)
     final = zip(plan.head_modes[config.graph_layer], config.localizable[config.graph_layer], strict=True)
     if missing := max(heads - sum(mode != GLOBAL or not can for mode, can in final), 0):
-        ProbeGrid(context, config.local_window, config.sink_tokens)  # refuses now what the recall check would
+        ProbeGrid.of(config, context)  # refuses now what the recall check would
 
     texts, confirmed_on = None, confirming or training
     if missing or sentences is None or unseen is None:

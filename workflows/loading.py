@@ -11,6 +11,7 @@ import torch
 
 from strata.configuration_strata import StrataConfig
 from strata.convert.output import Destination, FileDestination
+from strata.convert.patterns import open_plan
 from strata.convert.plan import Plan, backbone_sha256, read_plan, tensors_of, weights_sha256
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.corpus import Data, DocumentSource, WindowMaker
@@ -21,7 +22,7 @@ from strata.eval.report import Report, read_report
 from strata.eval.runner import Processes, Runner, ScoreStore, default_store
 from strata.eval.scoring import Pair, StrataScorer
 from strata.selection.shape import Shape
-from strata.workflows.options import CompressionOptions, ConvertOptions, RunOptions, TextOptions
+from strata.workflows.options import CompressionOptions, ConvertOptions, PatternOptions, RunOptions, TextOptions
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
 DEFAULT_SINKS = 4
@@ -80,10 +81,12 @@ def set_default_window(source: Source, context: int | None = None) -> None:
         source.config.sink_tokens = DEFAULT_SINKS
 
 
-def choose_plan(source: Source, plan_file: str | Path | None) -> Plan:
-    """The plan in `plan_file`, or else the source's own."""
+def choose_plan(
+    source: Source, plan_file: str | Path | None, context: int | None = None, fraction: float | None = None
+) -> Plan:
+    """The plan in `plan_file`, or else the source's own. Other tools' patterns need `context` or `fraction`."""
     if plan_file is not None:
-        return read_plan(Path(plan_file).expanduser(), source.config)
+        return open_plan(Path(plan_file).expanduser(), source.config, source.choose_context(context), fraction)
     if source.is_strata and (inherited := source.find_file("plan.json")):
         # The config rules, but the record of which documents chose these heads must not get lost.
         stored, plan = read_plan(inherited, source.config), Plan.of(source.config)
@@ -111,7 +114,8 @@ def open_planned(
     source = open_model(options)
     if not source.is_strata:
         set_default_window(source, options.context)
-    plan = compressed(choose_plan(source, plan_file), compression or CompressionOptions())
+    fraction = options.fraction if isinstance(options, PatternOptions) else None
+    plan = compressed(choose_plan(source, plan_file, options.context, fraction), compression or CompressionOptions())
     plan.apply(source.config)
     return source, plan
 
@@ -135,9 +139,9 @@ def training_hashes(source: Source) -> list[str] | None:
 
 
 def set_shape(source: Source, context: int | None = None, window: int | None = None, sinks: int | None = None) -> Shape:
-    """Put this window and these sinks in the source's config. None stands for the default."""
+    """Put this window and these sinks in the source's config, for every head. None stands for the default."""
     set_default_window(source, context)
-    Plan.of(source.config).with_window(window, sinks).apply(source.config)
+    replace(Plan.of(source.config), head_windows=None).with_window(window, sinks).apply(source.config)
     shape = Shape.of(source.config, source.choose_context(context))
     ProbeGrid(shape.context, shape.local_window, shape.sink_tokens)  # refuses now what a recall probe would later
     return shape
@@ -191,6 +195,5 @@ class Subject:
     def pair_under(self, plan: Plan) -> Pair:
         """Give the model this plan, and hold it against its dense self."""
         used = plan.selection.document_hashes if plan.selection else ()
-        return Pair.of(
-            self.converted.model.set_head_modes(plan.head_modes), weights=self.weights, selection_hashes=used
-        )
+        model = self.converted.model.set_head_modes(plan.head_modes).set_head_windows(plan.head_windows)
+        return Pair.of(model, weights=self.weights, selection_hashes=used)

@@ -210,9 +210,12 @@ def _give_heads(source: Source, options: LocalizeOptions) -> tuple[Plan, Shape]:
     if options.plan is None:
         plan = replace(Plan.of(config), head_modes=config.resolve_modes(None))
     else:
-        plan = choose_plan(source, options.plan).with_window(options.window, options.sinks)
+        plan = choose_plan(source, options.plan, options.context, options.fraction)
+        plan = plan.with_window(options.window, options.sinks)
     plan.apply(config)
-    return plan, set_shape(source, options.context, plan.local_window, plan.sink_tokens)
+    shape = set_shape(source, options.context, config.layout.local_windows[0], plan.sink_tokens)
+    plan.apply(config)  # with its heads' own windows again
+    return plan, shape
 
 
 def _tasks_check(source: Source, shape: Shape, given: Plan | None, options: LocalizeOptions) -> TasksCheck:

@@ -96,6 +96,20 @@ class WindowOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class PatternOptions(Options):
+    """For a command with a `--plan`, and no budget of its own."""
+
+    fraction: Annotated[
+        float | None, Option("With DuoAttention's scores as --plan, the share of KV heads to make local.", _FRACTION)
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fraction is not None and getattr(self, "plan", None) is None:
+            raise StrataError("--fraction applies only with DuoAttention's scores as --plan. See `strata localize`.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class CompressionOptions(Options):
     """None keeps what the model or the plan file has."""
 
@@ -356,7 +370,7 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
 
     def _refuse_choosing(self) -> None:
         names = ["kv_saved", "max_ratio", "refine_documents", "audit", "force_global", "force_local", "min_recall"]
-        given = [name for name in names + ["fraction"] * (self.plan is not None) if getattr(self, name) is not None]
+        given = [name for name in names if getattr(self, name) is not None]
         if given := given + [name for name in ("replications", "graph_heads") if getattr(self, name)]:
             cause = "--fraction 0" if self.plan is None else "--plan"
             raise StrataError(f"{cause} settles which heads are local, so leave out {flag_of(given[0])}.")
@@ -444,12 +458,18 @@ class PreviewOptions(ImportOptions):
 
 
 @dataclass(frozen=True, eq=False)
-class ConvertOptions(OpeningOptions, CompressionOptions, ImportOptions):
+class ConvertOptions(PatternOptions, OpeningOptions, CompressionOptions, ImportOptions):
     model: Annotated[
         "Location | PreTrainedModel", Option("A model or the release: a folder or a Hub id.", reads="MODEL")
     ]
     out: OutFolder
     _: KW_ONLY
+    context: Annotated[
+        int | None,
+        Option(
+            "The length for MoA's spans and the KV figures.", Count(2, MAX_TOKENS), shown="the model's, at most 8192"
+        ),
+    ] = None
     report: Annotated[
         Location | None, Option("Results of `confirm` on these weights and this plan, for the card.", reads="DIR")
     ] = None
@@ -488,7 +508,7 @@ class PushOptions(Options):
 
 
 @dataclass(frozen=True, eq=False)
-class ConfirmOptions(CompressionOptions, TaskOptions, SemanticOptions):
+class ConfirmOptions(PatternOptions, CompressionOptions, TaskOptions, SemanticOptions):
     """Also those of the `eval` commands."""
 
     out: Annotated[Location | None, Option("A folder for report.json, summary.md and the plots.", value="DIR")] = None
@@ -604,7 +624,7 @@ class ProfileOptions(CompressionOptions, WindowOptions, RunOptions):
     fraction: Annotated[
         float | Sequence[float] | None,
         Option(
-            "Time this share of local heads, spread evenly.",
+            "Time this share of local heads: spread evenly, or by the scores of a DuoAttention --plan.",
             _FRACTION,
             shown=f"{defaults.DEFAULT_FRACTION}, if there is no plan",
             repeats=True,
@@ -628,7 +648,7 @@ class ProfileOptions(CompressionOptions, WindowOptions, RunOptions):
 
 
 @dataclass(frozen=True, eq=False)
-class ModulesOptions(WindowOptions, TextOptions):
+class ModulesOptions(PatternOptions, WindowOptions, TextOptions):
     out: Annotated[Location | None, Option("A folder for modules.json and the pictures.", value="DIR")] = None
     _: KW_ONLY
     documents: Annotated[int, Option("Documents to find modules on.", _ENOUGH_DOCUMENTS)] = 32

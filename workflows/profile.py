@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from strata.configuration_strata import GLOBAL, LOCAL, StrataConfig
+from strata.configuration_strata import LOCAL, StrataConfig
 from strata.convert.hub import expand
 from strata.convert.output import Destination, write_json
-from strata.convert.plan import Plan, local_head_count, read_plan
+from strata.convert.patterns import is_scores, open_plan
+from strata.convert.plan import Plan, local_head_count, localizable_heads
 from strata.convert.source import (
     Pretrained,
     Source,
@@ -73,24 +74,31 @@ def choose_grid(config: StrataConfig, options: ProfileOptions) -> Grid:
 
 def _spread_evenly(config: StrataConfig, fraction: float) -> Plan:
     """Speed depends on how many heads are local, and hardly on which."""
-    heads = config.num_hidden_layers * config.kv_heads
-    count = local_head_count(fraction, heads)
-    modes = [LOCAL if (head + 1) * count // heads > head * count // heads else GLOBAL for head in range(heads)]
-    rows = [modes[first : first + config.kv_heads] for first in range(0, heads, config.kv_heads)]
-    return replace(Plan.of(config), head_modes=rows)
+    heads, modes = localizable_heads(config), config.resolve_modes(None)
+    count = local_head_count(fraction, len(heads))
+    for number, (layer, head) in enumerate(heads):
+        if (number + 1) * count // len(heads) > number * count // len(heads):
+            modes[layer][head] = LOCAL
+    return replace(Plan.of(config), head_modes=modes, head_windows=None)
 
 
-def choose_plans(config: StrataConfig, options: ProfileOptions) -> tuple[dict[str, Plan], bool]:
+def choose_plans(config: StrataConfig, options: ProfileOptions, context: int) -> tuple[dict[str, Plan], bool]:
     """The plans by name, and whether any was made up. With none asked for, the model's own, or else a made-up one."""
-    files, fractions = several(options.plan), several(options.fraction)
-    # A name goes into the plots, and matplotlib quotes in a warning any character that it cannot draw.
-    named = [(printable(Path(file).stem), read_plan(Path(file).expanduser(), config)) for file in files]
-    if not files and not fractions:
+    files, fractions = [Path(file).expanduser() for file in several(options.plan)], several(options.fraction)
+    named, scores = [], [file for file in files if fractions and is_scores(file)]
+    for file in files:
+        # A name goes into the plots, and matplotlib quotes in a warning any character that it cannot draw.
+        stem = printable(file.stem)
+        for share in fractions if file in scores else [None]:
+            named.append(
+                (stem if share is None else f"{stem} Q{100 * share:g}", open_plan(file, config, context, share))
+            )
+    if scores:
+        fractions = []
+    elif not files and not fractions:
         has_own = config.layout.has_local_heads or config.compression.is_lossy
         named, fractions = ([("plan", Plan.of(config))], []) if has_own else ([], [DEFAULT_FRACTION])
-    for fraction in fractions:
-        plan = _spread_evenly(config, fraction)
-        named.append((f"Q{100 * fraction:g}", plan))
+    named += [(f"Q{100 * fraction:g}", _spread_evenly(config, fraction)) for fraction in fractions]
     plans: dict[str, Plan] = {}
     for stem, plan in named:
         name, number = stem, 1
@@ -138,8 +146,14 @@ def _notes(variants: Sequence[Variant], is_random: bool, is_made_up: bool) -> It
         yield "A plan named Q and a share has its local heads spread evenly. It shows speed, and is not one to use."
     if STOCK not in names:
         yield "No stock transformers model has this architecture, so there is none to compare with."
-    if PLAIN not in names:
+    if last.model.config.is_hosted:
+        yield "A hosted model runs its source's own layers, in plain torch. The CPU kernels are for Strata's decoder."
+    elif PLAIN not in names:
         yield "The CPU kernels do not run on this device, in this dtype or with STRATA_KERNELS=0. All is plain torch."
+    if any(".experts." in name for name, _ in last.model.named_parameters()):
+        yield "The bandwidth limit counts the weights of every expert, though a step reads only some."
+    if last.model.config.has_recurrent_layers:
+        yield "The cache's bytes are those of keys and values, without the states of recurrent layers."
     if any(variant.kv.sparse_v_threshold for variant in variants):
         yield "The prompts are random tokens, and what sparse V skips depends on the text. See `strata eval sparse-v`."
     if last.is_compiled:
@@ -178,7 +192,9 @@ def profile(options: ProfileOptions) -> Profile:
     destination = None if options.out is None else Destination(options.out, options.overwrite, options.inputs)
     source, is_random = _open(options)
     set_default_window(source)
-    grid, (plans, is_made_up) = choose_grid(source.config, options), choose_plans(source.config, options)
+    grid = choose_grid(source.config, options)
+    context = grid.prefixes[-1] + grid.new_tokens
+    plans, is_made_up = choose_plans(source.config, options, context)
 
     if is_random:
         ours = _random_model(source, dtype or parse_dtype(source.config.dtype), seed)
@@ -186,7 +202,7 @@ def profile(options: ProfileOptions) -> Profile:
         ours = load_converted(source, dtype).model
     place(ours, device, dtype)
     stock = stock_twin(ours, source.model_type)
-    variants = make_variants(ours, stock, plans, grid.prefixes[-1] + grid.new_tokens, compile)
+    variants = make_variants(ours, stock, plans, context, compile)
     profiler, shapes = Profiler(variants, grid, seed), len(variants) * len(grid.prefixes) * len(grid.batches)
     limits = {"recompile_limit": 8 + shapes, "accumulated_recompile_limit": 256 + shapes}
     with torch._dynamo.config.patch(limits) if compile else nullcontext():

@@ -75,7 +75,7 @@ def planter_for(source: Source, context: int) -> Planter:
     if source.tokenizer is None:
         raise StrataError("The model has no tokenizer, so it cannot be asked questions. Save one beside it.")
     config = source.config
-    return Planter(source.tokenizer, context, config.local_window, config.sink_tokens)
+    return Planter(source.tokenizer, context, config.layout.local_windows[0], config.sink_tokens)
 
 
 def plant_questions(source: Source, context: int, windows: Sequence[Window], count: int | None, seed: int) -> Questions:

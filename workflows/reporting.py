@@ -239,7 +239,7 @@ def finish(
         (folder / name).write_bytes(content)
     write_json(folder / "plan.json", plan.to_dict())
     write_json(folder / "report.json", report.to_dict())
-    draw_head_map(plan.head_modes, folder)
+    draw_head_map(plan.layers(config), folder)
     draw_frontier(report, folder)
     render_card(report, config, sorted(path.name for path in folder.iterdir())).save(folder / "README.md")
     if failures := verify_checkpoint(Files.find(folder), hashes=False).failures:

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import LOCAL_GRAPH, StrataConfig
+from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 from strata.eval.semantic.wording import NEW_QUESTIONS, QUESTIONS, Program, question, role_words
 from strata.graph_strata import Event, Node, PredicateGraph, Scope
@@ -60,7 +61,10 @@ class Spacing(NamedTuple):
 
     @classmethod
     def beyond_window(cls, config: StrataConfig, context: int, most_cases: int) -> "Spacing":
-        return cls(context, config.sink_tokens, config.local_window, most_cases)
+        """No head that reads the graph may see a statement."""
+        final = Plan.of(config).layers()[config.graph_layer]
+        own = [window or 0 for mode, window in zip(final.modes, final.windows, strict=True) if mode == LOCAL_GRAPH]
+        return cls(context, config.sink_tokens, max(own, default=config.local_window), most_cases)
 
 
 class Packer:

@@ -47,15 +47,16 @@ class Prompted:
         """A copy with its only row `batch` times."""
         cache = copy.deepcopy(self.cache)
         if batch > 1:
-            cache.batch_repeat_interleave(batch)
+            # As for beams: every kind of cache can do that, a recurrent layer's too.
+            cache.reorder_cache(self.ids.new_zeros(batch))
         return Prompted(self.ids.repeat(batch, 1), cache)
 
     @property
     def cache_bytes(self) -> int:
         if hasattr(self.cache, "nbytes"):
             return self.cache.nbytes
-        states = [state for layer in self.cache.layers for state in (layer.keys, layer.values)]
-        return sum(state.untyped_storage().nbytes() for state in states)
+        states = [getattr(layer, name, None) for layer in self.cache.layers for name in ("keys", "values")]
+        return sum(state.untyped_storage().nbytes() for state in states if state is not None)
 
 
 def _generate(variant: Variant, ids: torch.Tensor, cache: Any, tokens: int) -> tuple[list[float], Prompted]:
@@ -178,8 +179,10 @@ class Profiler:
     def _needed(self, variant: Variant, batch: int, prefix: int, width: int) -> int:
         """A cache, a copy of one layer of it while that grows, and the states and logits of a step of `width`."""
         config, tokens = self.model.config, prefix + self.grid.new_tokens
-        growing = 2 * batch * variant.kv.bytes_at(tokens)[0] // config.num_hidden_layers
-        states = width * (8 * config.hidden_size + 3 * config.intermediate_size) + 4 * config.vocab_size
+        growing = 4 * batch * config.kv_heads * config.head_size * tokens * self.model.dtype.itemsize
+        inner = (config.backbone_config or {}).get("intermediate_size")
+        inner = inner if isinstance(inner, int) else config.intermediate_size
+        states = width * (8 * config.hidden_size + 3 * inner) + 4 * config.vocab_size
         return variant.kv_bytes(batch + 1, tokens) + growing + 4 * batch * states
 
     def _prefill(self, variant: Variant, prefix: int, batch: int) -> Prompted | None:

@@ -79,6 +79,15 @@ class Profile:
     notes: list[str]
     provenance: dict[str, Any]
 
+    def __repr__(self) -> str:
+        grid = f"prefixes {self.grid.prefixes}, batches {self.grid.batches}"
+        return f"<Profile: {len(self.cells)} cells of {len(self.variants)} models, {grid}>"
+
+    def _repr_html_(self) -> str:
+        from strata.model_card.notebook import profile_html
+
+        return profile_html(self)
+
     def cell(self, prefix: int, batch: int, variant: str) -> Cell | None:
         return next((c for c in self.cells if (c.prefix, c.batch, c.variant) == (prefix, batch, variant)), None)
 

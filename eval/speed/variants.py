@@ -65,7 +65,7 @@ def make_variants(
             own.apply(config)
 
     variants = [] if stock is None else [Variant(STOCK, stock, None, size(dense))]
-    if compiled or find_kernels(model.device, model.dtype, 1) is not None:
+    if compiled or (not config.is_hosted and find_kernels(model.device, model.dtype, 1) is not None):
         variants.append(Variant(PLAIN, model, dense, size(dense)))
     for name, plan in {DENSE: dense, **plans}.items():
         asked, before = plan.compression.resolved(plan.local_window), None
@@ -87,4 +87,7 @@ def weight_bytes(model: torch.nn.Module) -> int:
 
 def streamed_bytes(model: StrataForCausalLM) -> int:
     """The weights that a decoding step reads whole. Of the embeddings it reads only a row."""
-    return sum(map(weight_bytes, (model.model.layers, model.model.norm, model.lm_head)))
+    unread = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    unread += filter(None, [model.strata_model.graph_adapter])
+    read = set(model.parameters()).difference(*(module.parameters() for module in unread))
+    return sum(parameter.nbytes for parameter in read.union(model.get_output_embeddings().parameters()))

@@ -4,7 +4,6 @@ import html
 import json
 import re
 import shutil
-from dataclasses import MISSING, fields
 from pathlib import Path
 
 import pytest
@@ -16,8 +15,9 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata import StrataError
-from strata.eval.kv_size import KVResult
 from strata.eval.report import read_report
+
+from helpers.released import assert_holds
 
 RELEASE = "nur-dev/strata-headquotient-q25"
 
@@ -136,8 +136,5 @@ def test_a_later_confirmation_gets_on_the_card_only_if_it_is_of_this_model(relea
 def test_the_published_reports_open_whole():
     paths = list(Path(__file__).parents[2].glob("benchmarks/results/*/report.json"))
     assert paths
-    defaults = {field.name: field.default for field in fields(KVResult) if field.default is not MISSING}
-    for path in paths:
-        stored = json.loads(path.read_text())
-        stored["kv"] = defaults | stored["kv"]  # a report may lack a key that has a default
-        assert json.loads(json.dumps(read_report(path).to_dict())) == stored
+    for path in paths:  # a report may lack a key that has a default
+        assert_holds(json.loads(json.dumps(read_report(path).to_dict())), json.loads(path.read_text()), free=set())

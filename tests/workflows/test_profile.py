@@ -17,6 +17,7 @@ from strata.workflows.options import ProfileOptions
 from strata.workflows.profile import choose_grid
 
 from helpers.commands import small_samples  # noqa: F401
+from helpers.hosted import stock_of
 from helpers.sources import stock_model
 from helpers.tiny import assert_same, random_ids, tiny_config, tiny_model
 
@@ -222,7 +223,7 @@ def test_bad_flags_are_named(command, source, flags, message):
         (None, "does not exist"),
         ("{", "shape.json"),
         ("[]", "a config is a JSON object"),
-        ('{"model_type": "bert"}', "'bert' is not supported"),
+        ('{"model_type": "bert"}', "bert cannot be hosted"),
         ('{"model_type": "strata", "hidden_size": "wide"}', "hidden_size"),
         ('{"model_type": "llama", "hidden_size": 65536, "intermediate_size": 9000000}', "GiB"),
     ],
@@ -232,3 +233,16 @@ def test_a_bad_config_is_named(command, tmp_path, text, message):
         (tmp_path / "shape.json").write_text(text)
     status, _, err = command("profile", "shape.json", "--out", "speed")
     assert (status, message in err, (tmp_path / "speed").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "lfm2", "gpt_oss"])
+def test_a_hosted_model_is_timed_beside_its_stock_model(family, tmp_path):
+    stock_of(family).save_pretrained(tmp_path)
+    result = strata.profile(tmp_path, fraction=0.5, window=8, random_weights=family == "gpt_oss", **SMALL)
+    stock, dense, planned = (result.cell(40, 3, name) for name in result.variants)
+    assert list(result.variants) == ["stock", "dense", "Q50"]
+    assert planned.decode.over_stock.median > 0
+    assert planned.kv_bytes < dense.kv_bytes
+    assert planned.step_bytes < dense.step_bytes == stock.step_bytes
+    assert stock.kv_bytes >= 3 * result.variants["stock"].dense_bytes * 0.9
+    assert any("every expert" in note for note in result.notes) == (family == "gpt_oss")
