@@ -225,6 +225,8 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         if (backbone := self.strata_model.backbone) is not None:
             backbone.write_config(self.config)
+        if getattr(getattr(self, "hf_quantizer", None), "pre_quantized", False):
+            kwargs.setdefault("save_original_format", False)  # transformers cannot undo its reading of such weights
         super().save_pretrained(*args, **kwargs)
 
     def train(self: _Model, mode: bool = True) -> _Model:
