@@ -32,8 +32,12 @@ def code_files() -> list[Path]:
 def write_model(model: Any, folder: Path) -> None:
     """transformers loads some generation configs that it refuses to save, such as a temperature without sampling."""
     generation_config, model.generation_config = model.generation_config, GenerationConfig()
+    # It also cannot undo its reading of weights that were stored quantized.
+    options = (
+        {"save_original_format": False} if getattr(getattr(model, "hf_quantizer", None), "pre_quantized", False) else {}
+    )
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **options)
     finally:
         model.generation_config = generation_config
     generation_config.to_json_file(folder / "generation_config.json")

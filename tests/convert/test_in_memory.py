@@ -39,7 +39,7 @@ def test_a_model_in_memory_gives_the_folder_that_its_files_give(source, data, lo
     assert "as it stood in memory" in (tmp_path / "out" / "README.md").read_text()
 
 
-@pytest.mark.parametrize("model_type", ["llama"])
+@pytest.mark.parametrize("model_type", ["llama", "olmo2"])
 def test_a_stock_model_and_its_tokenizer_are_left_as_they_were(model_type, data, tmp_path):
     model, tokenizer, calls = stock_model(model_type, head_dim=8).bfloat16().train(), tiny_tokenizer(), []
     model.get_input_embeddings().requires_grad_(False)
@@ -69,7 +69,7 @@ def test_a_strata_model_is_confirmed_under_its_present_plan_and_left_as_it_was(
         strata.evaluate_perplexity(model.set_head_modes(None), data=fresh)
 
 
-@pytest.mark.parametrize("model_type", ["llama"])
+@pytest.mark.parametrize("model_type", ["llama", "olmo2"])
 def test_the_weights_are_shared_and_not_copied(model_type):
     model = stock_model(model_type, head_dim=8)
     ours = load_converted(open_source(model)).model
