@@ -308,7 +308,7 @@ class StrataCacheLayer(CacheLayerMixin):
         self.stores = [part.stores for part in parts]
 
     @property
-    def is_initialized(self) -> bool:  # type: ignore[override]
+    def is_initialized(self) -> bool:
         return self.history.seen > 0
 
     @property
@@ -320,7 +320,7 @@ class StrataCacheLayer(CacheLayerMixin):
                 "or `values` tensor. Use the cache's own `nbytes`, `crop`, `reorder_cache`, `reset` and `save`."
             )
 
-    values = keys  # type: ignore[assignment]
+    values = keys
 
     @property
     def record_past(self) -> bool:

@@ -123,10 +123,10 @@ class StrataGenerationMixin(GenerationMixin):
         if len(caches) > 1:
             raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
         if not caches:
-            return super().generate(*args, **kwargs)  # type: ignore[misc]
+            return super().generate(*args, **kwargs)
         check_cache(caches[0], self.config)
         with _kept_if_refused(caches[0]):
-            return super().generate(*args, **kwargs, **{CACHE_KEY: caches[0]})  # type: ignore[misc]
+            return super().generate(*args, **kwargs, **{CACHE_KEY: caches[0]})
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Padding gets the position before it, since the first new token counts on from the last column."""
@@ -234,7 +234,7 @@ class StrataGenerationMixin(GenerationMixin):
         return _read_in_chunks(self, inputs, size)
 
     @wraps(GenerationMixin._assisted_decoding)
-    def _assisted_decoding(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _assisted_decoding(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         _count_unseen(input_ids, kwargs["generation_config"], kwargs)
         if _ends_in_padding(kwargs.get("attention_mask")):
             raise StrataError("Drafts cannot follow right padding. Leave it out, or set padding_side='left'.")

@@ -150,7 +150,7 @@ class _Trial(_InPlaceOfMask):
         return window if window and window < self.context else None
 
     def attend(self, module: Any, query: torch.Tensor, states: list[torch.Tensor], **given: Any) -> torch.Tensor:
-        (keys, values), index = states, getattr(module, "layer_idx", None)
+        (keys, values), index = states, getattr(module, "layer_idx", -1)
         used = {name for name, value in given.items() if value is not None and not name.startswith("output_")}
         if given.get("is_causal") is False or not getattr(module, "is_causal", True):
             raise StrataError("Its attention is not causal.")
@@ -194,7 +194,8 @@ def _find_layers(stock: Any, context: int) -> list[AttentionLayer]:
         raise StrataError("It has no attention, or computes it outside transformers' attention interface.")
     cached = dict(enumerate(cache.layers))
     for index, layer in trial.layers.items():
-        if layer.kv_heads and (held := getattr(cached.get(index), "keys", None)) is None:
+        held: Any = getattr(cached.get(index), "keys", None)
+        if layer.kv_heads and held is None:
             raise StrataError("It keeps its keys outside transformers' cache, or keeps none.")
         if layer.kv_heads and (held.shape[1], held.shape[3]) != (layer.kv_heads, layer.head_dim):
             raise StrataError("It caches fewer keys than its heads read, so a local head would free nothing.")
@@ -265,10 +266,14 @@ def stock_config_of(config: StrataConfig) -> Any:
     return kind.from_dict(fields | {"dtype": config.dtype or fields.get("dtype")})
 
 
+def _causal_lm_of(stock_config: PreTrainedConfig) -> Any:
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]
+
+
 def build_stock(config: StrataConfig) -> Any:
     """The stock causal LM of a hosted config, with fresh weights."""
     stock_config = stock_config_of(config)
-    return MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]._from_config(stock_config, attn_implementation="eager")
+    return _causal_lm_of(stock_config)._from_config(stock_config, attn_implementation="eager")
 
 
 def peek_config(path: Any, given: Mapping[str, Any]) -> tuple[StrataConfig, dict[str, Any]] | None:
@@ -295,7 +300,7 @@ def load_stock(path: Any, config: StrataConfig, keywords: dict[str, Any]) -> tup
     """The stock causal LM of a hosted checkpoint, with any graph adapter, and then any loading info asked for."""
     config.check()
     stock_config = stock_config_of(config)
-    kind = loader = MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]
+    kind = loader = _causal_lm_of(stock_config)
     if config.programs:
 
         def with_adapter(self: Any, *args: Any) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import repeat
 from operator import attrgetter, contains, is_, itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -295,7 +295,7 @@ def run_layers(
         return None
     if step.breaks or (step.layout.windows and "groups" not in getattr(kernels, "EXTENSIONS", ())):
         return None
-    if any(getattr(config, name) != default for name, default in _unknown_fields(type(config))):
+    if any(getattr(config, name) != default for name, default in _unknown_fields(cast(Any, type(config)))):
         return None
     shape, hidden, dtype = _shape(kernels, config, step), hidden_states.shape[-1], hidden_states.dtype
     if rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim:

@@ -239,7 +239,7 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         return super().get_input_embeddings() if self.stock is None else self.stock.get_input_embeddings()
 
     def set_input_embeddings(self, value: nn.Module) -> None:
-        (super() if self.stock is None else self.stock).set_input_embeddings(value)
+        (super().set_input_embeddings if self.stock is None else self.stock.set_input_embeddings)(value)
 
     def set_head_windows(self: _Model, head_windows: Sequence[Sequence[int | None]] | None) -> _Model:
         """Give local heads windows of their own. None gives them all `local_window`."""
@@ -598,7 +598,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
         return super().get_output_embeddings() if self.stock is None else self.stock.get_output_embeddings()
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        (super() if self.stock is None else self.stock).set_output_embeddings(new_embeddings)
+        (super().set_output_embeddings if self.stock is None else self.stock.set_output_embeddings)(new_embeddings)
 
     def logits_of(self, states: torch.Tensor) -> torch.Tensor:
         """From final hidden states, `[..., hidden]`, with whatever cap or scale the family puts on its logits."""

@@ -30,7 +30,7 @@ def printable_warnings_and_logs() -> Iterator[None]:
             record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
         return record
 
-    warnings.showwarning = show_printable  # type: ignore[assignment]
+    warnings.showwarning = show_printable
     logging.setLogRecordFactory(make_printable)
     try:
         yield
