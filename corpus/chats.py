@@ -241,7 +241,7 @@ def encode_chat(
     scored, spans = np.zeros(len(ids), dtype=bool), np.reshape(encoded.get("offset_mapping", [])[:limit], (-1, 2))
     for start, end in _answers(tokenizer, chat, text, origin):
         if has_offsets:
-            first, last = np.searchsorted(spans[:, 1], start, "right"), np.searchsorted(spans[:, 0], end)
+            first, last = int(np.searchsorted(spans[:, 1], start, "right")), int(np.searchsorted(spans[:, 0], end))
         else:
             first, last = (_shared(ids, token_ids(tokenizer, text[: min(stop, characters)])) for stop in (start, end))
         if first >= len(ids):

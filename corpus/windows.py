@@ -247,7 +247,8 @@ class WindowMaker:
         self._seen.difference_update(digest for window in windows for digest in window.hashes)
 
     def supply(self, data: Data) -> _Supply:
-        return _Supply(self, self._windows(self._opened.pop(data, None) or data.documents(self.note)))
+        documents = self._opened.pop(data) if data in self._opened else data.documents(self.note)
+        return _Supply(self, self._windows(documents))
 
     def check_found(self, found: int, at_least: int, because: str, data: Data) -> None:
         if found >= at_least:

@@ -69,7 +69,7 @@ def should_pass(report: Report, measured: Estimate, other: Estimate, blames_head
         if max(foreseen, _still_lost(unforeseen, allowed, share)) > _USED * allowed:
             return False
     if (tasks := report.tasks) and tasks.passed is not None and blames_heads:
-        kept = [row.retained for row in (tasks, *tasks.by_task) if row is tasks or row.passed is False]
+        kept = [tasks.retained, *(row.retained for row in tasks.by_task if row.passed is False)]
         lost, allowed = max([0, *(1 - own for own in kept if own is not None)]), 1 - tasks.threshold
         return _still_lost(lost, allowed, share) <= _USED * allowed
     return True

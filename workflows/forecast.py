@@ -14,7 +14,7 @@ import torch
 
 from strata.configuration_strata import GLOBAL, HeadModes
 from strata.corpus import Window
-from strata.defaults import DEFAULT_QUESTIONS, MIN_DOCUMENTS, MIN_QUESTIONS
+from strata.defaults import DEFAULT_QUESTIONS, KL_DOCUMENTS, MIN_DOCUMENTS, MIN_QUESTIONS
 from strata.eval import recall
 from strata.eval.runner import Runner
 from strata.eval.scoring import LOGIT_BLOCK, Pair, Scorer, StrataScorer, log_probabilities
@@ -117,18 +117,19 @@ class Forecast:
 
         return tokens / min(len(self._tokens), LOGIT_BLOCK) * self._rate("logits", self.dense, work)
 
-    def gradients(self, lengths: np.ndarray) -> float:
-        """Seconds for the gates' gradients over each length. Labels cost the logits, their gradient and a draw."""
+    def _labels(self, lengths: np.ndarray) -> float:
+        """The logits beyond the window, their gradient and a draw."""
+        return 3 * self.logits(float(np.maximum(lengths - self.dense.model.config.layout.local_slots, 0).sum()))
+
+    def _backward(self, lengths: np.ndarray) -> float:
         model, generator = self.dense.model, torch.Generator()
         seconds = self._rate("gradient", self.dense, lambda n: gate_gradients(model, self._tokens[:n], generator))
+        return max(seconds - self._labels(np.array([len(self._tokens)])), seconds / 4) * self._probes(lengths)
 
-        def labels(tokens: np.ndarray) -> float:
-            return 3 * self.logits(float(np.maximum(tokens - model.config.layout.local_slots, 0).sum()))
-
+    def gradients(self, lengths: np.ndarray) -> float:
+        """Seconds for the gates' gradients over each length."""
         self._hold(lengths, self._inputs + 4 * self._layer)
-        return max(seconds - labels(np.array([len(self._tokens)])), seconds / 4) * self._probes(lengths) + labels(
-            lengths
-        )
+        return self._backward(lengths) + self._labels(lengths)
 
     def add(self, words: str, seconds: float) -> None:
         self.steps.append((words, seconds / self.runner.processes.count))
@@ -143,10 +144,9 @@ class Forecast:
         lengths, (grid, scored) = _lengths(windows), self._grid(windows)
         lengths = np.minimum(lengths, audit_length(self.dense.model.config, int(lengths.max())))
         self.add(f"audit the heads on {_documents(lengths)}", self.gradients(lengths))
-        # A replay goes forward and back over the repeats alone, and each of them attends to the whole probe.
-        whole = np.full(probes, grid.context)
-        attention = 2 * self._per_pair * grid.context / self._per_token
-        replays = (3 + attention) * self.passes(np.full(probes * PATH_STEPS, scored))
+        # A replay goes forward and back over the repeats, too few tokens to beat the probe, and they attend to all.
+        whole, attention = np.full(probes, grid.context), self._per_pair * grid.context / self._per_token
+        replays = (1 + attention) * self._backward(np.full(probes * PATH_STEPS, len(self._tokens)))
         self.add(f"audit recall on {probes} probes", self.passes(whole) + replays + self.logits(7 * probes * scored))
         self._hold(whole, self._kv + self._layer)
 
@@ -187,7 +187,7 @@ class Forecast:
 
     def perplexity(self, windows: Sequence[Window], local: float, reference: Scorer | None = None) -> None:
         lengths = _lengths(windows)
-        seconds = self._both(lengths, local, reference) + 2 * self.logits(lengths.sum())
+        seconds = self._both(lengths, local, reference) + self.logits(2 * lengths.sum() + lengths[:KL_DOCUMENTS].sum())
         self.add(f"confirm perplexity on {_documents(lengths)}", seconds)
 
     def recall(
