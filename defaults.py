@@ -14,6 +14,7 @@ DEFAULT_FRACTION = 0.25
 # Above the 0.95 that a verdict needs, since this is held against an estimate.
 DEFAULT_MIN_RECALL = 0.97
 DEFAULT_POOL = 32
+CALIBRATION_QUESTIONS = 96
 DEFAULT_TIME_LIMIT = 60.0
 RELEASE_POOL, RELEASE_TRIPLES = 118, 128
 

@@ -169,7 +169,7 @@ class RecallAudit:
     parts: list[float] | None  # one for each head, with a sum of 1. None if the model has no recall to lose.
 
 
-def _masked_attention(query: torch.Tensor, states: States, mask: torch.Tensor, scoring: Scoring | None) -> torch.Tensor:
+def masked_attention(query: torch.Tensor, states: States, mask: torch.Tensor, scoring: Scoring | None) -> torch.Tensor:
     """For a few queries. `mask` is `[queries, keys]`."""
     if scoring is None:
         return fused_attention(query, states, 0.0, mask[None])
@@ -215,10 +215,10 @@ class Replay:
         for rows, queries in zip(repeats[:, :, None], query.split(repeats.shape[1], dim=2), strict=True):
             keys = torch.arange(int(rows[-1]) + 1, device=query.device)
             band = (near := is_visible(rows, keys, *rule)).any(0)
-            output = _masked_attention(queries, [s[:, :, keys[band]] for s in states], near[:, band], scoring)
+            output = masked_attention(queries, [s[:, :, keys[band]] for s in states], near[:, band], scoring)
             if source_window is None:
                 seen = [s[:, :, : len(keys)] for s in states]
-                whole = _masked_attention(queries, seen, is_visible(rows, keys), scoring)
+                whole = masked_attention(queries, seen, is_visible(rows, keys), scoring)
                 output = whole + gates * (output - whole)
             outputs.append(output)
         return torch.cat(outputs, dim=2)

@@ -132,7 +132,7 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
             words = ["centered keys"]
         elif not words and kv.exact_window and 4 * kv.exact_window <= kv.context:
             words, flags["exact_window"] = ["more exact tokens"], 2 * kv.exact_window
-        return (" and ".join(words), flags | {"fraction": 0}) if words else None
+        return (" and ".join(words), flags | {"fraction": 0, "selection_rounds": None}) if words else None
 
     flags["graph_heads"] = kv.graph_heads or None
     shape = {"window": kv.local_window, "sinks": kv.sink_tokens}
@@ -149,9 +149,9 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
             flags |= {"audit": folder, "fraction": _fraction(size, audit), "context": None, "window": None}
             return f"{' and '.join([*words, f'{size} local heads'])}, with the audit reused", flags | {"sinks": None}
     elif words and (plan := options.plan or _beside(options, "plan.json")):
-        return " and ".join(words), flags | {"plan": plan, "graph_heads": None}
+        return " and ".join(words), flags | {"plan": plan, "graph_heads": None, "selection_rounds": None}
     elif margin > 1:
-        flags |= shape | {"max_ratio": margin, "margin": None, "refine_documents": None}
+        flags |= shape | {"max_ratio": margin, "margin": None, "refine_documents": None, "selection_rounds": None}
         return " and ".join([*words, "a search for the most local heads that pass"]), flags
     if 4 * kv.local_window > kv.context:
         return None

@@ -28,6 +28,7 @@ from strata.workflows.questions import TasksCheck, plant_questions
 
 _PROBE = 256  # tokens: enough to keep a processor busy
 _WARM_UP = 32
+_REPLAYED = 40  # tokens of a question and its answer
 _REPLY = 8  # tokens, since most replies end well before their limit
 clock = time.perf_counter
 
@@ -156,6 +157,19 @@ class Forecast:
 
     def refinement(self, windows: Sequence[Window]) -> None:
         self.add(f"refine the plan on {_documents(lengths := _lengths(windows))}", self.gradients(lengths))
+
+    def pricing(self, windows: Sequence[Window], contexts: Sequence[Context], probes: int, rounds: int) -> None:
+        """Each round reads the contexts again, and replays about half of the questions: those answered right."""
+        (grid, scored), each = self._grid(windows), -(-probes // 2)
+        seconds = self.passes(np.full(rounds * each + 2 * probes, grid.context))
+        replayed = [scored] * each
+        if contexts:
+            seconds += self.answers(contexts) + rounds * self.passes(np.array([own.shared for own in contexts]))
+            replayed += [_REPLAYED * len(own.questions) // 2 for own in contexts]
+        attention = 2 * self._per_pair * grid.context / self._per_token
+        seconds += (3 + attention) * self.passes(np.tile(replayed, rounds * PATH_STEPS))
+        self.add(f"price the heads on {count_questions(contexts)} questions and on recall, {rounds} times", seconds)
+        self.optional += self.steps[-1][1]
 
     def _recall_probes(self, windows: Sequence[Window], documents: int | None) -> np.ndarray:
         grid, scored = self._grid(windows)

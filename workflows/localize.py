@@ -28,6 +28,7 @@ from strata.eval.runner import Runner
 from strata.eval.scoring import check_reads_packed
 from strata.selection.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
+from strata.selection.questions import Pricing
 from strata.selection.search import Search, refine_plan
 from strata.selection.select import also_chosen_on, select_plan
 from strata.selection.shape import Shape
@@ -79,12 +80,14 @@ class Texts:
     counts: dict[str, tuple[int, int]]  # for each purpose, the documents found and those asked for
 
 
-def share_texts(maker: WindowMaker, data: Data, options: LocalizeOptions, centers_keys: bool) -> Texts:
+def share_texts(maker: WindowMaker, data: Data, options: LocalizeOptions, centers_keys: bool, rounds: int = 0) -> Texts:
     """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
     wanted = np.tile([options.calibration_documents, options.further_documents], options.replications + 1)
     if options.audit is not None or not options.chooses_heads:
         wanted[0] = min(wanted[0], CENTER_DOCUMENTS) if centers_keys else 0
     least = np.minimum(wanted, np.tile([1, MIN_DOCUMENTS], options.replications + 1))
+    if rounds:  # beside a given audit, they take documents only if there are any to spare
+        wanted[0] = options.calibration_documents
     other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
     confirmation, pool = split_comparably(
         maker,
@@ -125,6 +128,46 @@ def _record_centers(plan: Plan, subject: Subject, windows: Sequence[Window], see
     return also_chosen_on(plan, windows)
 
 
+def _count_rounds(check: TasksCheck, options: LocalizeOptions) -> int:
+    """Of pricing heads around the plan. The audit holds well for a small plan, but knows no question of the user's."""
+    if options.selection_rounds is not None or not options.allows_rounds:
+        return options.selection_rounds or 0
+    return int(bool(check.given and check.given.calibration and options.calibration_questions))
+
+
+def _select(
+    subject: Subject,
+    audit: Audit,
+    texts: Calibration,
+    check: TasksCheck,
+    options: LocalizeOptions,
+    runner: Runner,
+    seed: int,
+) -> Plan:
+    """A plan of the size that was asked for."""
+    asked, rounds, can_copy = (
+        constraints_of(options),
+        _count_rounds(check, options),
+        bool(audit.recall.parts),
+    )
+
+    def solve(priced: Audit) -> Plan:
+        if texts.further:
+            return refine_plan(priced, asked, subject.dense, texts.further, runner, seed)
+        return select_plan(priced, asked, asked.count(subject.shape), seed)
+
+    if rounds and not texts.auditing:
+        runner.say("No calibration document is left beside the audit's, so the heads are chosen by the audit alone.")
+    if not (rounds and texts.auditing):
+        return solve(audit)
+    contexts = check.for_selection(texts.auditing, options.calibration_questions, can_copy, seed)
+    probing = texts.auditing, subject.vocabulary, options.recall_probes
+    pricing = Pricing(subject.dense, subject.source.tokenizer, contexts, *probing, runner, seed)
+    if not (can_copy or pricing.questions):
+        return solve(audit)
+    return pricing.record(solve(pricing.reprice(audit, asked, rounds)), audit, rounds)
+
+
 def run_campaign(
     number: int,
     subject: Subject,
@@ -146,15 +189,12 @@ def run_campaign(
         audit, plan = None, given
     else:
         audit = given or take_audit(subject, texts.calibration_data, auditing, runner, options.recall_probes, seed)
-        asked = constraints_of(options)
         if options.max_ratio is not None:
-            goal = options.max_ratio, len(texts.confirmation)
+            asked, goal = constraints_of(options), (options.max_ratio, len(texts.confirmation))
             search = Search(audit, asked, subject.pair_under, further, subject.vocabulary, runner, seed, *goal)
             plan, frontier = search.run()
-        elif further:
-            plan = refine_plan(audit, asked, subject.dense, further, runner, seed)
         else:
-            plan = select_plan(audit, asked, asked.count(subject.shape), seed)
+            plan = _select(subject, audit, texts.calibration[number], check, options, runner, seed)
     plan = replace(plan, compression=config.compression, key_centers=config.key_centers)
     if config.compression.is_packed:
         plan = _record_centers(plan, subject, centering, seed)
@@ -224,7 +264,7 @@ def _tasks_check(source: Source, shape: Shape, given: Plan | None, options: Loca
     if options.tasks is not None:
         used = given.selection.document_hashes if given and given.selection else []
         questions = read_questions(source, options, given is None or given.has_local_heads, used, skips_selection=True)
-        questions = questions.first(options.questions)
+        questions = (questions.set_aside() if options.chooses_heads else questions).first(options.questions)
     return TasksCheck(source, shape.context, questions, options.questions, stops_early=True)
 
 
@@ -250,6 +290,9 @@ def _forecast(
         forecast.search(further, len(asked.counts(shape)))
     else:
         local = asked.count(shape) / shape.heads
+        if auditing and (rounds := _count_rounds(check, options)):
+            contexts = check.for_selection(auditing, options.calibration_questions, can_copy=True, seed=options.seed)
+            forecast.pricing(auditing, contexts, options.recall_probes, rounds)
         if further:
             forecast.refinement(further)
     forecast.perplexity(texts.confirmation, local)
@@ -304,8 +347,8 @@ def localize(options: LocalizeOptions) -> Report:
     if has_local_heads:
         shape = cover_system_prompt(source, shape, maker, data, is_given=(options.sinks, audit, given) != (None,) * 3)
     maker.beyond = unaffected_tokens(config, has_local_heads)
-    texts = share_texts(maker, data, options, centers_keys=config.compression.is_packed)
     check = _tasks_check(source, shape, given, options)
+    texts = share_texts(maker, data, options, config.compression.is_packed, _count_rounds(check, options))
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)

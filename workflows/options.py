@@ -344,6 +344,21 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
             Group.CALIBRATION,
         ),
     ] = None
+    selection_rounds: Annotated[
+        int | None,
+        Option(
+            "Price the heads N times on questions and recall, around the plan as it grows. 0 takes the audit as it is.",
+            Count(0, 100),
+            Group.CALIBRATION,
+            "1 with enough --tasks, or else 0",
+        ),
+    ] = None
+    calibration_questions: Annotated[
+        int,
+        Option(
+            "The most questions to price heads on. With 0, only recall counts.", Count(0, MAX_CASES), Group.CALIBRATION
+        ),
+    ] = defaults.CALIBRATION_QUESTIONS
     replications: Annotated[
         int, Option("Repeat the selection N times with other seeds and text.", Count(0, 100), Group.CALIBRATION)
     ] = 0
@@ -358,6 +373,8 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
             raise StrataError(
                 "--refine-documents needs a plan of one size: pass --fraction or --kv-saved, not --max-ratio."
             )
+        if self.selection_rounds and not self.allows_rounds:
+            raise StrataError("--selection-rounds does not go with --max-ratio, --min-recall, --plan or --fraction 0.")
         if self.max_ratio is not None and self.margin is not None:
             raise StrataError("--max-ratio is also the confirmation's margin, so leave out --margin.")
         if not self.chooses_heads:
@@ -367,6 +384,11 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
     def chooses_heads(self) -> bool:
         """With a plan file, or with no head to be local, there is no audit."""
         return self.plan is None and (self.fraction != 0 or not self.compression)
+
+    @property
+    def allows_rounds(self) -> bool:
+        """They need a plan of one size, and replace the audit's parts in recall, of which --min-recall speaks."""
+        return self.chooses_heads and (self.max_ratio, self.min_recall) == (None, None)
 
     def _refuse_choosing(self) -> None:
         names = ["kv_saved", "max_ratio", "refine_documents", "audit", "force_global", "force_local", "min_recall"]

@@ -1,6 +1,7 @@
-"""The tasks check as `confirm`, `localize` and `eval tasks` run it: which questions are asked, and what is said."""
+"""Questions in the commands: which go to the verdict, which to selection, and what is said of them."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from strata.eval.scoring import Pair
 from strata.eval.tasks.answering import Context, count_questions, first_questions
 from strata.eval.tasks.confirmation import Examination, TasksResult
 from strata.eval.tasks.grading import MIN_RIGHT, MIN_SHARE
-from strata.eval.tasks.planted import CONFIRMATION, NoRoomError, Planter
+from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter
 from strata.eval.tasks.reading import TasksFile
 from strata.workflows.options import TaskOptions
 
@@ -156,3 +157,12 @@ class TasksCheck:
         if (result := examination.compare_where_able(questions.confirmation, first)) is None:
             return Checked(notes=["The reference itself fails every built-in task, so they get no verdict."])
         return Checked(result, _notes(result), {"tasks": questions.description})
+
+    def for_selection(self, windows: Sequence[Window], count: int, can_copy: bool, seed: int) -> Sequence[Context]:
+        """The user's that were set aside, or else built-in ones in the wordings that no verdict asks."""
+        if self.given is not None and self.given.calibration:
+            return first_questions(self.given.calibration, count)
+        if count and can_copy and self.source.tokenizer is not None:
+            with suppress(NoRoomError):
+                return planter_for(self.source, self.context).contexts(windows, count, CALIBRATION, seed)
+        return []

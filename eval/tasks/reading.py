@@ -62,7 +62,7 @@ def _answers(value: Any, origin: str) -> tuple[str, ...]:
 
 def _messages(record: Mapping[str, Any], column: str, origin: str) -> chats.Conversation:
     chat = chats.read_conversation(record, [column], origin)
-    if not chat.messages or chat.messages[-1]["role"] == "assistant":
+    if not chat.messages or chat.messages[-1]["role"] == "assistant" or not chat.messages[-1]["content"].strip():
         raise StrataError(f"{origin}: its turns must end with the question. Put the assistant's reply in `answer`.")
     return chat
 

@@ -161,6 +161,7 @@ def test_a_tasks_file_reads_the_same_in_any_form(tmp_path):
         ({"prompt": "w1", "answer": {"text": "w2"}}, "must be a string or a list"),
         ({"question": "w1", "answer": "w2"}, "needs either `messages` or `prompt`"),
         ({"messages": [{"role": "assistant", "content": "w1"}], "answer": "w2"}, "must end with the question"),
+        ({"messages": [{"role": "user", "content": ""}], "answer": "w2"}, "must end with the question"),
         ({"messages": [{"role": "system", "content": "w1"}], "answer": "w2"}, "template refuses.*No system role"),
     ],
 )

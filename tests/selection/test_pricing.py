@@ -1,0 +1,91 @@
+"""Pricing heads on questions, around a plan."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import strata
+from strata import StrataError
+from strata.eval.tasks.answering import Question
+from strata.selection.passes import frozen
+from strata.selection.questions import Answered, AnswerReplay
+from strata.selection.shape import Shape
+
+from helpers.answering import KEEPS_COPYING, filler_texts, records, save_answering
+from helpers.commands import small_samples  # noqa: F401
+from helpers.hosted import hosted_model
+from helpers.tiny import random_ids, tiny_model
+
+
+def answered(shared, lengths=(3, 9, 6)):
+    rows = [torch.cat([shared, random_ids(length, seed=length)]) for length in lengths]
+    return [Answered(Question("", row, (), "", "", None, 3), random_ids(3, seed=len(row)), 1) for row in rows]
+
+
+@torch.no_grad()
+def true_margins(model, own):
+    logits = model(torch.cat([own.question.tokens, own.reply[:-1]])[None]).logits[0, -2:]
+    labels = own.reply[1:, None]
+    return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).max(1).values
+
+
+@pytest.mark.parametrize("family", [None, "gemma2", "gpt_oss", "gemma4_text", "lfm2"])
+def test_gates_at_a_plan_give_that_plans_own_logits(family):
+    model, shared = tiny_model() if family is None else hosted_model(family).set_head_windows(None), random_ids(20)
+    shape = Shape.of(model.config, 40)
+    local = np.arange(shape.heads) % 2 == 0
+    replay, questions = AnswerReplay(model, shape.head_modes(local), shared), answered(shared)
+    batches = [[own] for own in questions] if replay.is_whole else [questions]
+    margins = [own for batch in batches for own in replay.margins(batch, torch.tensor(local, dtype=model.dtype))]
+    with frozen(model):
+        assert replay.lost(questions[:1], local, 0.5).any()
+    model.set_head_modes(shape.head_modes(local))
+    torch.testing.assert_close(margins, [true_margins(model, own) for own in questions], atol=1e-4, rtol=0)
+
+
+def test_the_local_heads_parts_add_up_to_what_the_plan_loses_and_the_others_to_the_rest():
+    model, shared = tiny_model(initializer_range=0.1), random_ids(20)
+    local = np.arange(12) % 3 == 0
+    replay, questions = AnswerReplay(model, Shape.of(model.config, 40).head_modes(local), shared), answered(shared)
+
+    def right(gates):
+        return replay.right(questions, torch.tensor(gates, dtype=model.dtype)).item()
+
+    with frozen(model):
+        parts = np.mean([replay.lost(questions, local, offset) for offset in (np.arange(12) + 0.5) / 12], axis=0)
+        drops = -np.diff([right(np.zeros(12)), right(local), right(np.ones(12))])
+    assert [parts[local].sum(), parts[~local].sum()] == pytest.approx(drops.tolist(), rel=0.05)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_answering(tmp_path_factory.mktemp("pricing") / "model")
+
+
+def test_the_users_questions_keep_a_head_that_the_audit_gives_up(model, tmp_path):
+    audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
+    audit = replace(audit, recall=replace(audit.recall, parts=None))  # as if the probes had not found that head
+    assert strata.select(audit, fraction=7 / 8).head_modes != KEEPS_COPYING
+    rows = records(contexts=6, each=8)
+    options = {"data": filler_texts(9), "documents": 8, "tasks": rows, "reply_tokens": 0, "fraction": 7 / 8}
+    report = strata.localize(model, tmp_path / "out", audit=audit, selection_rounds=2, **options)
+    assert (report.tasks.questions, report.tasks.retained) == (32, 1)
+    assert "priced on 16 questions in 2 rounds" in report.selection.method
+    with pytest.raises(StrataError, match="document 17 was used to select this plan"):
+        strata.evaluate_tasks(tmp_path / "out", tasks=rows)
+    again = strata.evaluate_tasks(tmp_path / "out", tasks=rows, reply_tokens=0, skip_selection_documents=True)
+    assert again.tasks == report.tasks
+
+
+def test_a_large_plans_estimate_of_recall_is_taken_at_that_plan(model, tmp_path):
+    options = {"data": filler_texts(10), "documents": 8, "calibration_documents": 2, "recall_probes": 2}
+    report = strata.localize(
+        model, tmp_path / "out", fraction=7 / 8, selection_rounds=3, questions=0, calibration_questions=16, **options
+    )
+    assert "in 3 rounds around the plan" in report.selection.method
+    assert report.selection.estimated_recall == pytest.approx(report.retrieval.retained, abs=0.05)
+    assert report.retrieval.retained > 0.95
+    with pytest.raises(StrataError, match="--selection-rounds does not go with"):
+        strata.localize(model, tmp_path / "other", selection_rounds=1, min_recall=0.9)
