@@ -21,7 +21,9 @@ from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Pl
 from strata.eval.tasks.reading import TasksFile
 
 from helpers.answering import TEMPLATE, filler_texts, records, word_tokenizer, write_records
+from helpers.hosted import hosted_model
 from helpers.sources import stock_model, tiny_tokenizer
+from helpers.tiny import random_ids
 
 KINDS = {"literal", "distractors", "reworded", "chained", "gathered", "instruction"}
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + TEMPLATE
@@ -211,6 +213,17 @@ def test_replies_are_those_of_stock_generate_and_a_context_is_read_once(source, 
     assert replies(StrataScorer(model)) == generated(model) != expected
     widths.clear()
     assert (replies(StrataScorer(model, dense=True)), widths) == (expected, [])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "lfm2"])
+def test_a_hosted_models_reference_replies_as_its_stock_model(family):
+    model = hosted_model(family)
+    context = Context.of([question(tokens=torch.cat([random_ids(30), random_ids(n, seed=n)])) for n in (4, 1)])
+    answerer = Answerer(StrataScorer(model, dense=True), tiny_tokenizer(), frozenset())
+    for own, reply in answerer.replies([context], Runner(), "").items():
+        with model.as_stock() as stock:
+            expected = stock.generate(own.tokens[None], max_new_tokens=6, do_sample=False, eos_token_id=None)
+        assert reply.tolist() == expected[0, -6:].tolist()
 
 
 def test_the_evaluate_module_compares_replies_in_pairs():
