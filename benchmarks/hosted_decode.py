@@ -18,14 +18,14 @@ from strata.convert.plan import read_plan
 from strata.eval.speed.profiler import time_prefill
 from strata.eval.speed.variants import STOCK, make_variants
 from strata.generation_strata import CACHE_KEY
-from strata.hosted_strata import host
+from strata.modeling_strata import StrataForCausalLM
 
 
 @torch.no_grad()
 def main(source: str, plan: Path, prefix: int = 8160, batch: list[int] = [1], new_tokens: int = 32) -> None:  # noqa: B006
     """Print each model's median call of `forward`, and the hosted one's gain in the same turn."""
     stock = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
-    hosted = host(copy.deepcopy(stock))
+    hosted = StrataForCausalLM.host(copy.deepcopy(stock))
     first, *_, last = make_variants(hosted, stock, {"hosted": read_plan(plan, hosted.config)}, prefix + new_tokens)
     generator, vocabulary = torch.Generator().manual_seed(0), stock.config.get_text_config().vocab_size
     ids = torch.randint(vocabulary, (1, prefix), generator=generator)

@@ -149,7 +149,13 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
             flags |= {"audit": folder, "fraction": _fraction(size, audit), "context": None, "window": None}
             return f"{' and '.join([*words, f'{size} local heads'])}, with the audit reused", flags | {"sinks": None}
     elif words and (plan := options.plan or _beside(options, "plan.json")):
-        return " and ".join(words), flags | {"plan": plan, "graph_heads": None, "selection_rounds": None}
+        fraction = options.fraction if options.plan else None  # of DuoAttention's scores
+        return " and ".join(words), flags | {
+            "plan": plan,
+            "fraction": fraction,
+            "graph_heads": None,
+            "selection_rounds": None,
+        }
     elif margin > 1:
         flags |= shape | {"max_ratio": margin, "margin": None, "refine_documents": None, "selection_rounds": None}
         return " and ".join([*words, "a search for the most local heads that pass"]), flags

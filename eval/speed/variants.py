@@ -87,7 +87,7 @@ def weight_bytes(model: torch.nn.Module) -> int:
 
 def streamed_bytes(model: StrataForCausalLM) -> int:
     """The weights that a decoding step reads whole. Of the embeddings it reads only a row."""
-    unread = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    unread: list[torch.nn.Module] = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
     unread += filter(None, [model.strata_model.graph_adapter])
     read = set(model.parameters()).difference(*(module.parameters() for module in unread))
     return sum(parameter.nbytes for parameter in read.union(model.get_output_embeddings().parameters()))

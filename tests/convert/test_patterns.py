@@ -11,6 +11,7 @@ from strata import StrataError
 from strata.convert.patterns import open_plan
 
 from helpers.commands import load, report_of, small_samples  # noqa: F401
+from helpers.hosted import hosted_model
 from helpers.sources import save_source, stock_model, texts
 from helpers.tiny import tiny_config
 
@@ -98,6 +99,15 @@ def test_a_pattern_that_does_not_fit_is_refused_with_its_file(read, content, opt
     assert any(name in str(caught.value) for name in (".tsv", ".json"))
 
 
+def test_a_pattern_leaves_alone_the_layers_that_slide_or_have_no_keys(tmp_path):
+    config = hosted_model("gemma4_text").config  # a sliding layer, a full one, and two that read their keys
+    heads, queries = config.kv_heads, config.num_attention_heads
+    np.savetxt(scores := tmp_path / "scores.tsv", [[0] * heads, [1] * heads], delimiter="\t")
+    (spans := tmp_path / "spans.json").write_text(json.dumps(dict.fromkeys(SPANS, [[0.5] * queries] * 2)))
+    for plan in (open_plan(scores, config, 512, 1), open_plan(spans, config, 512)):
+        assert plan.head_modes == [[G] * heads, [L] * heads, [], []]
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("patterns")
@@ -120,6 +130,8 @@ def test_scores_serve_in_every_command(command, files):
     assert {name: kv["local_heads"] for name, kv in timed.items() if kv["local_heads"]} == {"duo Q50": 3, "duo Q100": 6}
     few = ["--documents", 8, "--causal-documents", 0, "--recall-probes", 0, "--bootstraps", 2, "--metric", "l2"]
     assert report_of(command, "modules", *given, *text, *few)["head_modes"] == HALF
+    failed = report_of(command, "eval", "ppl", *given, *text, "--key-bits", 3, "--exact-window", 1, "--margin", 1)
+    assert "duo.tsv --fraction 0.5" in failed["verdict"]["advice"][0]
     assert "--fraction applies only" in command("confirm", "converted", "--fraction", 0.5)[2]
 
 
