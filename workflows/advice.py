@@ -125,7 +125,7 @@ def _stored_audit(options: LocalizeOptions | ConfirmOptions, report: Report) -> 
 def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audit | None) -> tuple[str, Flags] | None:
     """What to change, in words and as the flags of `localize`."""
     kv, (words, flags), margin = report.kv, _eased(report), options.verdict_margin
-    heads = kv.local_heads + kv.graph_heads
+    heads, reach = kv.local_heads + kv.graph_heads, report.perplexity.reach if report.perplexity else None
     flags |= {"margin": margin if options.margin or getattr(options, "max_ratio", None) else None}
     if not heads:
         if not words and kv.key_bits and not kv.keys_centered:
@@ -159,7 +159,7 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
     elif margin > 1:
         flags |= shape | {"max_ratio": margin, "margin": None, "refine_documents": None, "selection_rounds": None}
         return " and ".join([*words, "a search for the most local heads that pass"]), flags
-    if 4 * kv.local_window > kv.context:
+    if 4 * kv.local_window > (reach or kv.context):  # documents must outlast it
         return None
     flags |= shape | {"window": 2 * kv.local_window, "fraction": round(share * ((heads + 1) // 2) / heads, 4)}
     return "no plan is likely to pass with this window, so a longer one", flags | {"force_local": None}

@@ -148,7 +148,10 @@ class Forecast:
         # A replay goes forward and back over the repeats, too few tokens to beat the probe, and they attend to all.
         whole, attention = np.full(probes, grid.context), self._per_pair * grid.context / self._per_token
         replays = (1 + attention) * self._backward(np.full(probes * PATH_STEPS, len(self._tokens)))
-        self.add(f"audit recall on {probes} probes", self.passes(whole) + replays + self.logits(7 * probes * scored))
+        self.add(
+            f"audit recall on {probes} probe{'s' * (probes > 1)}",
+            self.passes(whole) + replays + self.logits(7 * probes * scored),
+        )
         self._hold(whole, self._kv + self._layer)
 
     def centers(self, windows: Sequence[Window]) -> None:
@@ -203,6 +206,7 @@ class Forecast:
         lengths = _lengths(windows)
         seconds = self._both(lengths, local, reference) + self.logits(2 * lengths.sum() + lengths[:KL_DOCUMENTS].sum())
         self.add(f"confirm perplexity on {_documents(lengths)}", seconds)
+        self._held = max(self._held, 4 * 4 * LOGIT_BLOCK * self.dense.vocab_size)  # KL's four blocks in float32
 
     def recall(
         self, windows: Sequence[Window], documents: int | None, local: float, reference: Scorer | None = None
