@@ -45,7 +45,8 @@ def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
 def is_captured() -> bool:
     """Whether torch records this call, to replay it without the Python. `torch.compile` can still return to Python."""
     if torch.compiler.is_dynamo_compiling():
-        return getattr(torch.compiler, "_is_exporting_flag", False)  # in torch 2.11, `is_exporting` is always true here
+        # In torch 2.11 `is_exporting` is always true here, and the newest versions no longer have the flag behind it.
+        return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
     return (
         torch.compiler.is_exporting()
         or torch.jit.is_tracing()
