@@ -17,6 +17,8 @@ LOCAL = "LOCAL"
 LOCAL_GRAPH = "LOCAL_GRAPH"
 MODES = (GLOBAL, LOCAL, LOCAL_GRAPH)
 
+_LARGEST_WINDOW = 2**62  # an index minus it must fit 64 bits
+
 HeadModes = list[list[str]]
 
 
@@ -163,10 +165,10 @@ def check_head_windows(head_windows: Any, kv_heads: Sequence[int]) -> None:
     _check_shape("head_windows", "window", head_windows, kv_heads)
     for layer_idx, row in enumerate(head_windows):
         for head, window in enumerate(row):
-            if window is not None and (type(window) is not int or window < 1):
+            if window is not None and (type(window) is not int or not 1 <= window <= _LARGEST_WINDOW):
                 raise StrataError(
-                    f"head_windows: layer {layer_idx}, head {head} has {window!r:.40}. A window is a whole number of "
-                    "at least 1, or null for local_window."
+                    f"head_windows: layer {layer_idx}, head {head} has {window!r:.40}. A window is a whole number "
+                    "from 1 to 2**62, or null for local_window."
                 )
 
 

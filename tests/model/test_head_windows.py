@@ -75,6 +75,7 @@ def test_only_a_checkpoint_with_windows_gets_the_higher_format(tmp_path):
         ([[3, 3, 3]], "lists 1 layers"),
         ([[3], [3]], "layer 0 lists 1 heads"),
         ([[3, 0, 3]] * 2, "head 1 has 0"),
+        ([[3, 2**70, 3]] * 2, "from 1 to"),
         (3, "one list"),
     ],
 )
