@@ -6,6 +6,7 @@ under gradient checkpointing, finds its own step. No code here is for one family
 """
 
 import copy
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -39,6 +40,7 @@ _HONOURED = {"scaling", "dropout", "softcap", "s_aux", "sliding_window"}
 # What a model passes down for other kinds of attention, or for itself.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "cache_position", "return_dict", "deterministic", "logits_to_keep"}
 _TRIAL_TOKENS = 5
+_OWN_MASK = "It makes or applies its own attention mask or bias, which the head modes cannot be applied under."
 # What transformers, accelerate and the quantizers keep on a model about its modules.
 _ADOPTED = (
     *("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "base_model_prefix", "name_or_path"),
@@ -103,7 +105,7 @@ def _attention(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **given: Any
 ) -> tuple[torch.Tensor, None]:
     if isinstance(attention_mask, torch.Tensor):
-        raise StrataError("It makes its own attention mask or bias, which the head modes cannot be applied under.")
+        raise StrataError(_OWN_MASK)
     call = _current_call() if attention_mask is None else attention_mask
     return call.attend(module, query, [key, value], **given).transpose(1, 2).contiguous(), None
 
@@ -223,12 +225,15 @@ def describe(stock: Any) -> dict[str, Any]:
             raise StrataError(f"{type(stock).__name__} is not one of transformers' own causal language models.")
         if config.get_text_config(decoder=True) is not config and not config.is_encoder_decoder:
             raise StrataError("It has several towers, of which only the text decoder can be hosted.")
-        if not getattr(config, "max_position_embeddings", None):
+        context = max_context(config) if (getattr(config, "max_position_embeddings", None) or 0) > 0 else sys.maxsize
+        layers = _find_layers(stock, context)
+        if context == sys.maxsize:
             raise StrataError("It states no context length (max_position_embeddings).")
-        layers = _find_layers(stock, context := max_context(config))
     except StrataError as error:
         raise StrataError(f"{config.model_type} cannot be hosted. {error}") from None
     except Exception as error:  # a stock model can fail in any way, on inputs that it does not expect
+        if _Trial.__name__ in str(error):  # it took the call for a tensor
+            raise StrataError(f"{config.model_type} cannot be hosted. {_OWN_MASK}") from error
         raise StrataError(
             f"{config.model_type} cannot be hosted. It does not run as a plain decoder under another attention "
             f"function ({type(error).__name__}: {str(error)[:200]})."
@@ -325,8 +330,8 @@ def adopt(outer: nn.Module, inner: nn.Module) -> None:
 class _Finished:
     """Stands for a decoder that has run already, and for its output: the states that it is given as embeddings."""
 
-    def __init__(self, last_hidden_state: torch.Tensor | None = None) -> None:
-        self.last_hidden_state = last_hidden_state
+    def __init__(self, last_hidden_state: torch.Tensor | None = None, decoder: nn.Module | None = None) -> None:
+        self.last_hidden_state, self._decoder = last_hidden_state, decoder
 
     def __call__(self, *args: Any, inputs_embeds: torch.Tensor, **kwargs: Any) -> "_Finished":
         return _Finished(inputs_embeds)
@@ -337,7 +342,7 @@ class _Finished:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self if name == "decoder" else None
+        return self if name == "decoder" else getattr(self._decoder, name, None)  # such as a scale for the logits
 
 
 class _Head:
@@ -345,7 +350,7 @@ class _Head:
 
     def __init__(self, stock: Any) -> None:
         self._shell = object.__new__(type(stock))
-        vars(self._shell).update(vars(stock) | {stock.base_model_prefix: _Finished()})
+        vars(self._shell).update(vars(stock) | {stock.base_model_prefix: _Finished(decoder=stock.base_model)})
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         rows = states.reshape(1, -1, states.shape[-1])
