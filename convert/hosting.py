@@ -90,9 +90,10 @@ def check_own_code(config: Any) -> None:
     """Many checkpoints still carry the code that their family had before transformers took it in, under its name."""
     if (theirs := (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")) is None:
         return
-    if family_of(config.model_type) or str(theirs).rpartition(".")[2] != stock_class(config).__name__:
+    names = stock_class(config).__name__, type(config).__name__.replace("Config", "ForCausalLM")
+    if family_of(config.model_type) or str(theirs).rpartition(".")[2] not in names:
         raise StrataError(f"Its auto_map names model code of its own, {theirs}. {OWN_CODE}")
-    warnings.warn(f"The source's own {theirs} is not run. transformers' class of that name is used.", stacklevel=2)
+    warnings.warn(f"The source's own {theirs} is not run. transformers' {names[0]} is used.", stacklevel=2)
 
 
 def _describe(stock: Any) -> dict[str, Any]:

@@ -391,7 +391,8 @@ def _load_strata(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCa
 
 def _load_hosted(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCausalLM, list[Probe]]:
     """Only eager attention computes all of a family: sdpa leaves out Gemma 2's softcap."""
-    whole = source.read_model(dtype, kind=stock_class(source.stock_config), attn_implementation="eager")
+    config = source.stock_config  # a class that serves several families would read the file as its own
+    whole = source.read_model(dtype, kind=stock_class(config), config=config, attn_implementation="eager")
     with reading("weights", source.location):
         whole.set_attn_implementation("eager")
         probes = take_probes(whole)

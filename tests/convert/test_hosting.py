@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import strata
 from strata import StrataError, VerificationError, hosted_strata
@@ -191,3 +191,16 @@ def test_code_from_before_transformers_had_the_family_is_not_run(tmp_path):
     with pytest.warns(UserWarning, match="modeling_phi3.Phi3ForCausalLM is not run"):
         strata.convert_model(tmp_path / "source", tmp_path / "out")
     assert "modeling_phi3" not in (tmp_path / "out" / "config.json").read_text()
+
+
+@pytest.mark.skipif("exaone" not in CONFIG_MAPPING, reason="this transformers has no family on another's class")
+def test_a_family_that_runs_on_anothers_class_keeps_its_own_config(tmp_path):
+    stock_of("exaone").save_pretrained(tmp_path / "source")
+    strata.convert_model(tmp_path / "source", tmp_path / "out")
+    assert strata.StrataConfig.from_pretrained(tmp_path / "out").backbone_config["model_type"] == "exaone"
+
+
+def test_a_scale_that_the_head_reads_from_the_decoder_is_applied():
+    mamba = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 16}
+    stock = stock_of("falcon_h1", lm_head_multiplier=0.3, **mamba)
+    assert_same(load_converted(open_source(stock)).model(IDS).logits, stock(IDS).logits, 2e-4)
