@@ -16,6 +16,7 @@ DISTANCES = 4
 MAX_CHANGES = 50  # of lost answers that a report shows, and of gained ones
 
 _TRIAL = 3  # contexts on which the reference shows which tasks it can do
+_HARDLY = 0.1  # of the replies. A plan that loses answers changes many more replies than it loses.
 
 
 @dataclass(frozen=True)
@@ -189,12 +190,16 @@ class Examination:
     def compare_where_able(self, contexts: Sequence[Context], first: int | None = None) -> TasksResult | None:
         """The built-in tasks that the reference can do. None if there is none.
 
-        With `first`, the contexts after so many are asked only if the result is not settled by then.
+        With `first`, the contexts after so many are asked only if the result is not settled by then. Half as
+        many suffice for a plan that loses no answer and changes hardly a reply.
         """
         failed = self._failed_in_trial(contexts)
         kept = [context.only([own for own in context.questions if own.task not in failed]) for context in contexts]
         if not (kept := [context for context in kept if context.questions]):
             return None
-        if not (result := self.compare(kept[:first], built_in=True)).is_settled:
+        result = self.compare(kept[: first and first // 2], built_in=True)
+        if not result.passed or result.lost or result.changed > _HARDLY * result.questions:
+            result = self.compare(kept[:first], built_in=True)
+        if not result.is_settled:
             result = self.compare(kept, built_in=True)
         return replace(result, not_asked=failed)

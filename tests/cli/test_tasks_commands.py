@@ -74,13 +74,15 @@ def test_the_built_in_tasks_join_the_verdict_where_the_reference_can_do_them(mod
     assert "of the right answers are retained" in report.verdict.reasons[-1]
 
 
-@pytest.mark.parametrize(("head_modes", "asked"), [(KEEPS_COPYING, 8), (ALL_LOCAL, 8), (ALL_LOCAL, 4)])
-def test_a_trial_drops_what_the_reference_fails_and_only_an_open_result_gets_more_questions(model, head_modes, asked):
+@pytest.mark.parametrize(
+    ("modes", "first", "asked"), [(KEEPS_COPYING, 16, 8), (ALL_LOCAL, 16, 10), (ALL_LOCAL, 8, 8), (ALL_LOCAL, 4, 10)]
+)
+def test_a_trial_drops_what_the_reference_fails_and_only_an_open_result_gets_more_questions(model, modes, first, asked):
     rows = [row | {"answer": "Lisbon", "task": "hard"} if i % 2 else row for i, row in enumerate(records(10))]
     contexts = TasksFile(Data(rows), word_tokenizer(), 36, 256, 0).read()
-    pair = Pair.of(strata.StrataForCausalLM.from_pretrained(model).set_head_modes(head_modes))
-    result = Examination(pair, word_tokenizer(), Runner()).compare_where_able(contexts, first=asked)
-    assert (result.not_asked, result.reference, result.questions) == (["hard"], 1, 8 if asked == 8 else 10)
+    pair = Pair.of(strata.StrataForCausalLM.from_pretrained(model).set_head_modes(modes))
+    result = Examination(pair, word_tokenizer(), Runner()).compare_where_able(contexts, first)
+    assert (result.not_asked, result.reference, result.questions) == (["hard"], 1, asked)
 
 
 def test_a_reference_that_cannot_copy_is_asked_nothing(localized, fresh, monkeypatch):
