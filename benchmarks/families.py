@@ -73,7 +73,8 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
 
 def tiny_settings(kind: Any) -> dict[str, Any]:
     default, names = kind(), {field.name for field in fields(kind)}
-    settings = {own: value for name, value in SETTINGS.items() if (own := kind.attribute_map.get(name, name)) in names}
+    aliases = {name: name if name in names else kind.attribute_map.get(name) for name in SETTINGS}
+    settings = {own: SETTINGS[name] for name, own in aliases.items() if own in names}
     if "qk_rope_head_dim" in names:
         settings = {name: value for name, value in settings.items() if name != "head_dim"} | {"num_key_value_heads": 4}
     if getattr(default, "sliding_window", 0) is None:
@@ -196,12 +197,13 @@ def main(families: list[str]) -> int:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 outcome, remark = try_family(family, Path(folder))
-        except KeyboardInterrupt:
-            if signal.getitimer(signal.ITIMER_PROF)[0]:
+        except (Exception, KeyboardInterrupt) as error:  # torch may turn the timer's interrupt into another error
+            if not signal.getitimer(signal.ITIMER_PROF)[0]:
+                outcome, remark = "not tried", f"It took over {SECONDS} s of CPU."
+            elif isinstance(error, Exception):
+                outcome, remark = "CRASHED", _first_line(error)
+            else:
                 raise
-            outcome, remark = "not tried", f"It took over {SECONDS} s of CPU."
-        except Exception as error:
-            outcome, remark = "CRASHED", _first_line(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(family, outcome, remark, file=sys.stderr, flush=True)
         rows[outcome, remark].append(family)
