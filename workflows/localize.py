@@ -17,7 +17,7 @@ from strata.convert.plan import Plan, Selection, check_plan_weights, tensors_of
 from strata.convert.save import gather_credit
 from strata.convert.source import Source
 from strata.corpus import Data, Window, WindowMaker, split_comparably
-from strata.defaults import MIN_DOCUMENTS
+from strata.defaults import MIN_DOCUMENTS, ROUNDS, ROUNDS_ABOVE
 from strata.errors_strata import StrataError
 from strata.eval.device import dtype_name
 from strata.eval.kv_size import KVResult, kv_size
@@ -128,10 +128,12 @@ def _record_centers(plan: Plan, subject: Subject, windows: Sequence[Window], see
     return also_chosen_on(plan, windows)
 
 
-def _count_rounds(check: TasksCheck, options: LocalizeOptions) -> int:
+def _count_rounds(shape: Shape, check: TasksCheck, options: LocalizeOptions) -> int:
     """Of pricing heads around the plan. The audit holds well for a small plan, but knows no question of the user's."""
     if options.selection_rounds is not None or not options.allows_rounds:
         return options.selection_rounds or 0
+    if ROUNDS_ABOVE * shape.heads < constraints_of(options).count(shape) < shape.heads:
+        return ROUNDS
     return int(bool(check.given and check.given.calibration and options.calibration_questions))
 
 
@@ -147,7 +149,7 @@ def _select(
     """A plan of the size that was asked for."""
     asked, rounds, can_copy = (
         constraints_of(options),
-        _count_rounds(check, options),
+        _count_rounds(subject.shape, check, options),
         bool(audit.recall.parts),
     )
 
@@ -290,7 +292,7 @@ def _forecast(
         forecast.search(further, len(asked.counts(shape)))
     else:
         local = asked.count(shape) / shape.heads
-        if auditing and (rounds := _count_rounds(check, options)):
+        if auditing and (rounds := _count_rounds(shape, check, options)):
             contexts = check.for_selection(auditing, options.calibration_questions, can_copy=True, seed=options.seed)
             forecast.pricing(auditing, contexts, options.recall_probes, rounds)
         if further:
@@ -348,7 +350,7 @@ def localize(options: LocalizeOptions) -> Report:
         shape = cover_system_prompt(source, shape, maker, data, is_given=(options.sinks, audit, given) != (None,) * 3)
     maker.beyond = unaffected_tokens(config, has_local_heads)
     check = _tasks_check(source, shape, given, options)
-    texts = share_texts(maker, data, options, config.compression.is_packed, _count_rounds(check, options))
+    texts = share_texts(maker, data, options, config.compression.is_packed, _count_rounds(shape, check, options))
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)

@@ -350,7 +350,7 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
             "Price the heads N times on questions and recall, around the plan as it grows. 0 takes the audit as it is.",
             Count(0, 100),
             Group.CALIBRATION,
-            "1 with enough --tasks, or else 0",
+            f"{defaults.ROUNDS} above {defaults.ROUNDS_ABOVE} of the heads; else 1 with enough --tasks, or 0",
         ),
     ] = None
     calibration_questions: Annotated[

@@ -81,9 +81,7 @@ def test_the_users_questions_keep_a_head_that_the_audit_gives_up(model, tmp_path
 
 def test_a_large_plans_estimate_of_recall_is_taken_at_that_plan(model, tmp_path):
     options = {"data": filler_texts(10), "documents": 8, "calibration_documents": 2, "recall_probes": 2}
-    report = strata.localize(
-        model, tmp_path / "out", fraction=7 / 8, selection_rounds=3, questions=0, calibration_questions=16, **options
-    )
+    report = strata.localize(model, tmp_path / "out", fraction=7 / 8, questions=0, calibration_questions=16, **options)
     assert "in 3 rounds around the plan" in report.selection.method
     assert report.selection.estimated_recall == pytest.approx(report.retrieval.retained, abs=0.05)
     assert report.retrieval.retained > 0.95
