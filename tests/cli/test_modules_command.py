@@ -108,7 +108,8 @@ def test_heads_are_drawn_in_their_modules_order_and_beside_the_plan(
     assert min(matrix[0, 1], matrix[2, 3]) > 0.8 > np.abs(matrix[:2, 2:]).max()
     left, right = pictures["module_map.png"].axes
     assert {label.get_position(): label.get_text() for label in left.texts} == {(1, h): str(h % 2) for h in range(4)}
-    assert np.array_equal(right.collections[0].get_array().T, np.array(plan) == "LOCAL")
+    is_colored = np.ptp(right.collections[0].get_array(), axis=-1) > 0  # a global head is grey
+    assert np.array_equal(is_colored.T, np.array(plan) == "LOCAL")
 
 
 def test_a_dead_layer_has_no_module_and_its_invariance_is_flagged(text, command, tmp_path):
