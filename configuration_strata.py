@@ -212,12 +212,12 @@ class Compression(NamedTuple):
     sparse_v_threshold: float = 0.0
 
     @property
-    def is_packed(self) -> bool:
+    def is_quantized(self) -> bool:
         return (self.key_bits, self.value_bits) != (None, None)
 
     @property
-    def is_lossy(self) -> bool:
-        return self.is_packed or self.sparse_v_threshold > 0
+    def is_compressed(self) -> bool:
+        return self.is_quantized or self.sparse_v_threshold > 0
 
     def check(self, spell: Callable[[str], str] = str) -> None:
         """`spell` gives a field the name that the user knows it by."""
@@ -234,7 +234,7 @@ class Compression(NamedTuple):
     def resolved(self, local_window: int) -> "Compression":
         """Checked, and with the defaults spelled out. Either width switches the low-bit cache on."""
         self.check()
-        if not self.is_packed:
+        if not self.is_quantized:
             return Compression(sparse_v_threshold=float(self.sparse_v_threshold))
         return Compression(
             self.key_bits or DEFAULT_KEY_BITS,

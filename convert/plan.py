@@ -150,9 +150,9 @@ class Plan:
     @property
     def compression_settings(self) -> dict[str, Any]:
         """What the compression does, by the config's names. Nothing if it is off."""
-        if not self.compression.is_lossy:
+        if not self.compression.is_compressed:
             return {}
-        centers = self.key_centers if self.compression.is_packed else None
+        centers = self.key_centers if self.compression.is_quantized else None
         return self.compression.resolved(self.local_window)._asdict() | {"key_centers": centers}
 
     def with_window(self, window: int | None, sinks: int | None) -> "Plan":

@@ -95,6 +95,6 @@ def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
         ratio_16bit=needed / (2 * dense // dtype.itemsize),
         **compression._asdict(),
         packed_token_bytes=sum(row_bytes(config.head_size, bits) for bits in compression[:2] if bits),
-        keys_centered=compression.is_packed and config.key_centers is not None,
+        keys_centered=compression.is_quantized and config.key_centers is not None,
         layers=plan.layers(config),
     )

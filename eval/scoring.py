@@ -168,7 +168,7 @@ class StrataScorer(Scorer):
             self.layout = model.config.layout
         self._compression = Compression() if dense else model.config.compression
         self._compression_settings = {} if dense else Plan.of(self.model.config).compression_settings
-        if self._compression.is_packed:
+        if self._compression.is_quantized:
             self.exact_tokens = model.config.layout.lag
 
     def _settings(self) -> dict[str, Any]:
@@ -212,7 +212,7 @@ def scorer_for(model: PreTrainedModel, weights: str | None = None) -> Scorer:
     return (StrataScorer if model.config.model_type == StrataConfig.model_type else Scorer)(model, weights)
 
 
-def check_reads_packed(exact_tokens: int, context: int) -> None:
+def check_reads_quantized(exact_tokens: int, context: int) -> None:
     """`exact_tokens` is 0 without a quantized cache."""
     if exact_tokens and context - 1 <= exact_tokens:
         raise StrataError(
@@ -269,7 +269,7 @@ class Pair:
                     f"No scored position of a {len(window.tokens)}-token document lies beyond the window of "
                     f"{layout.local_windows[0]} and {layout.sinks} sinks. Raise --context, or use a shorter window."
                 )
-            check_reads_packed(self.candidate.exact_tokens, len(window.tokens))
+            check_reads_quantized(self.candidate.exact_tokens, len(window.tokens))
             if not self.selection_hashes.isdisjoint(window.hashes):
                 raise StrataError(
                     f"{window.origin} was used to select this plan, so it cannot confirm it. Confirm on other text, "

@@ -98,7 +98,7 @@ def plan_rows(plan: Plan) -> Rows:
     windows, compression = count_windows(plan.layers()), plan.compression.resolved(plan.local_window)
     seen = f"{describe_windows(list(windows) or [plan.local_window])}, {plan.sink_tokens} sinks"
     rows = [("Heads", f"{sum(windows.values())} of {sum(map(len, plan.head_modes))} local, {seen}")]
-    if compression.is_packed:
+    if compression.is_quantized:
         rows.append(("Low-bit", bits_text(compression, plan.sink_tokens)))
     return (
         rows + _sparse_rows(compression.sparse_v_threshold) + (selection_rows(plan.selection) if plan.selection else [])

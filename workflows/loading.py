@@ -98,7 +98,7 @@ def compressed(plan: Plan, options: CompressionOptions) -> Plan:
     """`plan` with the settings that `options` gives."""
     if not (given := options.compression):
         return plan
-    if not (chosen := plan.compression._replace(**given)).is_packed and options.exact_window is not None:
+    if not (chosen := plan.compression._replace(**given)).is_quantized and options.exact_window is not None:
         raise StrataError("--exact-window applies only to a low-bit cache. Pass --key-bits or --value-bits.")
     return replace(plan, compression=chosen.resolved(plan.local_window))
 

@@ -25,7 +25,7 @@ from strata.eval.perplexity import PerplexityResult, confirm_perplexity
 from strata.eval.recall import RecallResult, confirm_recall
 from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report, Verdict
 from strata.eval.runner import Runner
-from strata.eval.scoring import check_reads_packed
+from strata.eval.scoring import check_reads_quantized
 from strata.selection.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.questions import Pricing
@@ -185,7 +185,7 @@ def run_campaign(
     """
     seed, (auditing, further), frontier = options.seed + number, texts.calibration[number], None
     config, centering = subject.source.config, auditing[:CENTER_DOCUMENTS]
-    if config.compression.is_packed:
+    if config.compression.is_quantized:
         config.key_centers = calibrate_centers(subject.dense, centering, runner)
     if isinstance(given, Plan):
         audit, plan = None, given
@@ -198,7 +198,7 @@ def run_campaign(
         else:
             plan = _select(subject, audit, texts.calibration[number], check, options, runner, seed)
     plan = replace(plan, compression=config.compression, key_centers=config.key_centers)
-    if config.compression.is_packed:
+    if config.compression.is_quantized:
         plan = _record_centers(plan, subject, centering, seed)
     pair, windows = subject.pair_under(plan), texts.confirmation
     perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
@@ -281,7 +281,7 @@ def _forecast(
     """The steps of `run_campaign`."""
     shape, config, (auditing, further) = subject.shape, subject.source.config, texts.calibration[0]
     forecast, asked = Forecast(subject.dense, shape.context, runner), constraints_of(options)
-    if config.compression.is_packed:
+    if config.compression.is_quantized:
         forecast.centers(auditing[:CENTER_DOCUMENTS])
     if given is None:
         forecast.audit(auditing, options.recall_probes)
@@ -340,9 +340,9 @@ def localize(options: LocalizeOptions) -> Report:
     else:
         given, shape = _give_heads(source, options)
     compressed(Plan.of(config), options).apply(config)
-    if given and not (given.has_local_heads or config.compression.is_lossy):
+    if given and not (given.has_local_heads or config.compression.is_compressed):
         raise StrataError("No head is local and nothing is compressed, so there is nothing to confirm.")
-    check_reads_packed(config.layout.lag, shape.context)
+    check_reads_quantized(config.layout.lag, shape.context)
     record = given.selection if given else audit
     maker = WindowMaker(source.tokenizer, shape.context, config.vocab_size, record.document_hashes if record else ())
     data, has_local_heads = text_of(options), given is None or given.has_local_heads
@@ -350,7 +350,7 @@ def localize(options: LocalizeOptions) -> Report:
         shape = cover_system_prompt(source, shape, maker, data, is_given=(options.sinks, audit, given) != (None,) * 3)
     maker.beyond = unaffected_tokens(config, has_local_heads)
     check = _tasks_check(source, shape, given, options)
-    texts = share_texts(maker, data, options, config.compression.is_packed, _count_rounds(shape, check, options))
+    texts = share_texts(maker, data, options, config.compression.is_quantized, _count_rounds(shape, check, options))
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)
@@ -378,7 +378,7 @@ def localize(options: LocalizeOptions) -> Report:
         "calibration": own.audit.provenance.get("data", {}) if own.audit else {},
         "passed_over": dict(maker.passed_over),
     }
-    if config.compression.is_packed:
+    if config.compression.is_quantized:
         read["centers"] = describe_documents(texts.calibration_data, texts.calibration[0].auditing[:CENTER_DOCUMENTS])
     if further := texts.calibration[0].further:
         read["search" if own.frontier else "refinement"] = describe_documents(texts.calibration_data, further)

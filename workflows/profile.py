@@ -96,7 +96,7 @@ def choose_plans(config: StrataConfig, options: ProfileOptions, context: int) ->
     if scores:
         fractions = []
     elif not files and not fractions:
-        has_own = config.layout.has_local_heads or config.compression.is_lossy
+        has_own = config.layout.has_local_heads or config.compression.is_compressed
         named, fractions = ([("plan", Plan.of(config))], []) if has_own else ([], [DEFAULT_FRACTION])
     named += [(f"Q{100 * fraction:g}", _spread_evenly(config, fraction)) for fraction in fractions]
     plans: dict[str, Plan] = {}

@@ -69,14 +69,14 @@ def make_variants(
         variants.append(Variant(PLAIN, model, dense, size(dense)))
     for name, plan in {DENSE: dense, **plans}.items():
         asked, before = plan.compression.resolved(plan.local_window), None
-        steps = {name: Compression()} if plan.has_local_heads or not asked.is_lossy else {}
-        if asked.is_packed:
+        steps = {name: Compression()} if plan.has_local_heads or not asked.is_compressed else {}
+        if asked.is_quantized:
             steps[name := f"{name}, {asked.key_bits}/{asked.value_bits} bits"] = asked._replace(sparse_v_threshold=0.0)
         if asked.sparse_v_threshold:
             steps[f"{name}, sparse V"] = asked
         for label, compression in steps.items():
             step = replace(plan, compression=compression)
-            baseline = (before or DENSE) if compression.is_lossy else None
+            baseline = (before or DENSE) if compression.is_compressed else None
             variants.append(Variant(before := label, model, step, size(step), compiled, baseline))
     return variants
 

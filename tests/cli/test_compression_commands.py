@@ -176,7 +176,7 @@ def test_the_release_is_imported_before_it_is_compressed(releases, imported, tmp
     assert strata.convert_model(imported, tmp_path / "out", plan=plan).kv.key_bits == 4
 
 
-def test_the_sweep_scores_through_the_lossy_path(command, source, fresh):
+def test_the_sweep_scores_through_the_compressed_path(command, source, fresh):
     report = report_of(command, "eval", "sparse-v", source, "--data", fresh, "--out", "out", "--batch", 2)
     sweep = report["sparse_v"]
     assert [row["tau"] for row in sweep] == list(TAUS)

@@ -48,7 +48,7 @@ def attention(config, layer, query, keys, values, tally):
 
 
 @torch.no_grad()
-def lossy_logits(model, row, tally=None):
+def compressed_logits(model, row, tally=None):
     """For one unpadded row of a float64 model."""
     tally = Tally() if tally is None else tally
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from strata import StrataError, StrataForCausalLM
 from strata.cache_strata import planned_bytes
 
-from helpers.quantization import lossy_logits
+from helpers.quantization import compressed_logits
 from helpers.tiny import assert_same, chunked_logits, random_ids, random_plan, random_windows, tiny_config, tiny_model
 
 MODES = [["LOCAL", "GLOBAL", "LOCAL"], ["LOCAL", "LOCAL", "LOCAL"]]
@@ -36,7 +36,7 @@ def test_every_path_equals_the_oracle(seed, sinks, sizes, compression, static):
     cache = model.set_compression(*compression).new_cache(24, static=static)
     for logits in (chunked_logits(model, ids, sizes, mask, cache), model(ids, mask, use_cache=False).logits):
         for row, real in enumerate(mask):
-            assert_same(logits[row, real], lossy_logits(model, ids[row, real]))
+            assert_same(logits[row, real], compressed_logits(model, ids[row, real]))
 
 
 def test_each_head_holds_its_own_window_and_heads_of_one_window_share_a_store():

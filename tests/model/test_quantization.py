@@ -15,7 +15,7 @@ from strata.eval.kv_size import kv_size
 from strata.quantization_strata import Codec
 from strata.step_strata import Tally
 
-from helpers.quantization import lossy_logits, with_centers
+from helpers.quantization import compressed_logits, with_centers
 from helpers.tiny import (
     ALL_LOCAL,
     assert_same,
@@ -65,7 +65,7 @@ def test_every_path_equals_the_oracle(sizes, padding, head_dim, position, fixed,
     whole = model(ids, attention_mask=mask, use_cache=False).logits
     chunked = chunked_logits(model, ids, sizes, mask.long(), model.new_cache(30, fixed=True) if fixed else None)
     for row, real in enumerate(mask):
-        expected = lossy_logits(model, ids[row, real])
+        expected = compressed_logits(model, ids[row, real])
         assert_same(whole[row, real], expected)
         assert_same(chunked[row, real], expected)
 
@@ -77,7 +77,7 @@ def test_blocks_and_pieces_equal_the_oracle_and_the_cache_is_never_expanded_whol
     monkeypatch.setattr(Codec, "decode", lambda codec, rows: expanded.append(rows.shape[2]) or decode(codec, rows))
     ids, mask = left_pad([random_ids(400), random_ids(260, seed=1)])
     for row, real, logits in zip(ids, mask.bool(), chunked_logits(model, ids, sizes, mask), strict=True):
-        assert_same(logits[real], lossy_logits(model, row[real]))
+        assert_same(logits[real], compressed_logits(model, row[real]))
     assert max(expanded) == 48
 
 
@@ -109,7 +109,7 @@ def test_the_counts_are_the_oracles(sizes, **drawn):
     with model.counting_sparse_v() as tally:
         chunked_logits(model, ids, sizes, mask)
     for row in rows:
-        lossy_logits(model, row, expected)
+        compressed_logits(model, row, expected)
     assert vars(tally) == pytest.approx(vars(expected))
     assert model.model.tally is None
 
@@ -128,7 +128,7 @@ def test_drafts_are_taken_back_whole(rounds, **drawn):
         seen += kept
     logits = chunked_logits(model, ids[:, : seen + 3], [1], mask, cache)
     for row, real, actual in zip(ids[:, : seen + 3], mask[:, : seen + 3].bool(), logits, strict=True):
-        assert_same(actual, lossy_logits(model, row[real])[-3:])
+        assert_same(actual, compressed_logits(model, row[real])[-3:])
 
 
 def test_a_packed_token_cannot_be_taken_back_unless_it_was_recorded():
@@ -156,7 +156,7 @@ def test_a_fixed_step_compiles_once_and_whole(prompt):
     step = torch.compile(model.forward, backend=counter, fullgraph=True)
     model(ids[:, :prompt], cache=cache)
     logits = torch.cat([step(token.clone(), cache=cache).logits for token in ids[:, prompt:].split(1, dim=1)], dim=1)
-    assert_same(logits[0], lossy_logits(model, ids[0])[prompt:])
+    assert_same(logits[0], compressed_logits(model, ids[0])[prompt:])
     assert counter.frame_count == 1
 
 
@@ -190,11 +190,11 @@ def test_gradients_pass_through_the_exact_tokens():
 
 def test_the_settings_are_off_by_default_and_travel_with_a_checkpoint(tmp_path):
     assert StrataConfig().layout.quantization is None
-    assert not StrataConfig().compression.is_lossy
+    assert not StrataConfig().compression.is_compressed
     model, ids = with_centers(tiny_model(**LOSSY)), random_ids(1, 20)
     model.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text()).items() >= LOSSY.items()
-    assert_same(StrataForCausalLM.from_pretrained(tmp_path)(ids).logits[0], lossy_logits(model, ids[0]))
+    assert_same(StrataForCausalLM.from_pretrained(tmp_path)(ids).logits[0], compressed_logits(model, ids[0]))
     off = StrataForCausalLM.from_pretrained(tmp_path, key_bits=None, value_bits=None, sparse_v_threshold=0)
     assert_same(off(ids).logits, oracle_logits(model, ids))
     with model.using_compression():
