@@ -181,7 +181,7 @@ class StrataScorer(Scorer):
         left_out = _PLAN | (unused - _FIRST_FIELDS)
         settings = {name: value for name, value in super()._settings().items() if name not in left_out} | {"plan": plan}
         settings["strata_format"] = 1  # it follows from the other fields, the plan's among them
-        if backbone := settings.get("backbone_config"):
+        if backbone := config.backbone_config:
             settings["backbone_config"] = {name: value for name, value in backbone.items() if name not in _INCIDENTAL}
         if self._compression_settings:
             # The name is part of the keys of stored scores.

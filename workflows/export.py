@@ -56,10 +56,10 @@ def _stock_of(source: Source, converted: Converted) -> Any:
 
 
 def _notes(source: Source, plan: Plan) -> list[str]:
-    compression = " and the cache's compression" if plan.compression.is_compressed else ""
+    also = " and the cache's compression" if plan.compression.is_compressed else ""
     hosted = " --hosted" * source.config.is_hosted
     notes = [
-        f"The plan ({describe_counts(count_modes(plan.head_modes))}){compression} is dropped: every head keeps what a stock "
+        f"The plan ({describe_counts(count_modes(plan.head_modes))}){also} is dropped: every head keeps what a stock "
         f"one does. plan.json lies beside the weights, and `strata convert{hosted} --plan` applies it again."
     ]
     if source.config.programs:

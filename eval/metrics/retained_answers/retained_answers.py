@@ -58,7 +58,7 @@ class RetainedAnswers(evaluate.Comparison):
         for number, (reference, prediction, own) in enumerate(rows, 1):
             if None in (reference, prediction) or not own or not all(answer and answer.strip() for answer in own):
                 raise StrataError(f"Question {number} lacks a reply or an answer. Leave it out of every list.")
-        right = [[find_answer(row[side], row[2]) for row in rows] for side in (0, 1)]
+        right = [list(map(find_answer, replies, answers)) for replies in (references, predictions)]
         result = compare_answers(right[0], right[1], range(count) if contexts is None else contexts, seed)
         changed = sum(reference != prediction for reference, prediction, _ in rows)
         return asdict(result) | {"changed": changed, "threshold": MIN_RETAINED, "passed": result.is_enough}
