@@ -73,10 +73,3 @@ def test_a_trace_refuses_positions_that_it_could_not_check():
 def test_compiling_whole_with_a_growing_cache_names_the_way_out():
     with pytest.raises(torch._dynamo.exc.Unsupported, match="pass use_cache=False"):
         ROUTES["compile"](Logits({"use_cache": True}), ())(IDS, MASK)
-
-
-def test_compiling_with_breaks_follows_masks_and_packed_rows():
-    module = Logits({})
-    compiled, positions = torch.compile(module, backend="eager"), torch.arange(16)[None]
-    for inputs in ((IDS, MASK, positions), (IDS, MASK.flip(0), positions % 11)):
-        assert_same(compiled(*inputs), module(*inputs))

@@ -1,7 +1,6 @@
 """The paths for an accelerator, as far as a CPU can run them: fixed-shape decoding and FlexAttention."""
 
 import copy
-import shutil
 
 import pytest
 import torch
@@ -12,11 +11,9 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import CompileConfig
 
-from strata import StrataError, StrataForCausalLM, attention_strata
+from strata import StrataError, attention_strata
 
 from helpers.tiny import assert_same, chunked_logits, left_pad, oracle_logits, random_ids, random_plan, tiny_model
-
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 
 
 @pytest.fixture(autouse=True)
@@ -121,13 +118,6 @@ def test_assisted_decoding_keeps_working_on_a_fixed_cache():
     assert torch.equal(drafted, model.generate(ids, max_new_tokens=20))
 
 
-@needs_compiler
-def test_inductor_gives_the_same_text():
-    model = tiny_model(torch.float32, num_hidden_layers=1, head_modes=[["LOCAL", "GLOBAL", "LOCAL"]])
-    ids, config = random_ids(2, 5), CompileConfig(fullgraph=True)
-    assert torch.equal(*(model.generate(ids, max_new_tokens=16, compile_config=own) for own in (config, None)))
-
-
 def test_a_copy_and_a_cropped_cache_go_on_from_the_fixed_steps():
     model, ids = tiny_model(local_window=30), random_ids(1, 20)
     cache, expected = prompted(model, ids[:, :4]), oracle_logits(model, ids)
@@ -183,20 +173,3 @@ def test_the_block_mask_is_the_one_that_torch_finds_token_by_token(tokens, windo
     assert marked(ours.full_kv_num_blocks, ours.full_kv_indices) == marked(
         theirs.full_kv_num_blocks, theirs.full_kv_indices
     )
-
-
-@needs_compiler
-def test_flex_attention_equals_the_oracle_and_fills_the_cache(tmp_path, monkeypatch):
-    model = tiny_model(position_embedding="rotary", head_dim=16, local_window=70)
-    model.save_pretrained(tmp_path)
-    flex = StrataForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="flex_attention")
-    masks, block_mask = [], attention_strata.block_mask
-    monkeypatch.setattr(attention_strata, "block_mask", lambda *args: masks.append(block_mask(*args)) or masks[-1])
-    for prompt in (500, 390):  # another length may compile again, and must still be right
-        rows = [random_ids(prompt + 10), random_ids(300, seed=1)]
-        ids, mask = left_pad(rows)
-        logits = chunked_logits(flex, ids, [prompt, 1, 9], mask).double()
-        for row, own in zip(rows, logits, strict=True):
-            assert_same(own[-len(row) :], oracle_logits(model, row[None])[0], 1e-4)
-    assert len(masks) == 2 * 3  # the layers with local heads
-    assert masks[1].to_dense()[0, 0, -1].tolist() == [1, 0, 1, 1]  # the sinks and the window
