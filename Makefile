@@ -17,8 +17,8 @@ demo: $(READY)
 test: $(DEV)
 	$(PYTEST) $(TESTS)
 
-test-all: test
-	$(PYTEST) tests/slow
+test-all: $(DEV)
+	STRATA_TEST_PROFILE=full $(PYTEST)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt EXTRA=test TESTS="tests/model tests/kernels"

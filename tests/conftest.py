@@ -15,9 +15,10 @@ from helpers.releases import build_published, build_release
 from helpers.sources import save_source, texts
 
 settings.register_profile(
-    "quick", max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "quick", max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("quick")
+settings.register_profile("full", settings.get_profile("quick"), max_examples=60)
+settings.load_profile(os.environ.get("STRATA_TEST_PROFILE", "quick"))
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 

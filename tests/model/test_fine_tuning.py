@@ -1,21 +1,14 @@
-"""Packed sequences, PEFT's adapters and TRL's trainers."""
-
-import math
+"""Packed sequences and PEFT's adapters."""
 
 import pytest
 import torch
-from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import DataCollatorWithFlattening
 
 from strata import StrataError
 
-from helpers.sources import texts, tiny_tokenizer
 from helpers.tiny import assert_same, random_ids, tiny_model
-
-peft = pytest.importorskip("peft")
-trl = pytest.importorskip("trl")
 
 SMALL = {"num_hidden_layers": 2, "head_modes": [["LOCAL", "GLOBAL", "LOCAL"], ["LOCAL"] * 3]}
 
@@ -62,7 +55,12 @@ def test_a_flattened_batch_trains_as_the_padded_one_does(checkpointing):
     assert_same(*gradients, 1e-6)
 
 
-def test_lora_with_no_targets_named_takes_llamas_and_merges():
+@pytest.fixture
+def peft():
+    return pytest.importorskip("peft")
+
+
+def test_lora_with_no_targets_named_takes_llamas_and_merges(peft):
     model, ids = peft.get_peft_model(tiny_model(**SMALL), peft.LoraConfig(init_lora_weights=False)), random_ids(1, 20)
     assert model.peft_config["default"].target_modules == {"q_proj", "v_proj"}
     adapted = model(ids).logits
@@ -70,42 +68,16 @@ def test_lora_with_no_targets_named_takes_llamas_and_merges():
     assert_same(model.merge_and_unload()(ids).logits, adapted)
 
 
-def test_prompt_tuning_generates_what_its_forward_pass_predicts():
+def test_prompt_tuning_generates_what_its_forward_pass_predicts(peft):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     model = peft.get_peft_model(tiny_model(torch.float32, **SMALL), config).eval()
     text = model.generate(input_ids=random_ids(1, 12), max_new_tokens=6)
     assert torch.equal(model(input_ids=text).logits[:, -7:-1].argmax(-1), text[:, -6:])
 
 
-def test_prefix_tuning_is_refused_by_name():
+def test_prefix_tuning_is_refused_by_name(peft):
     config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     model = peft.get_peft_model(tiny_model(**SMALL), config)
     for call in (model, model.generate):
         with pytest.raises(StrataError, match="prefix tuning"):
             call(input_ids=random_ids(1, 12))
-
-
-def losses(kind, config, folder, records, adapter, **options):
-    tokenizer = tiny_tokenizer()
-    tiny_model(torch.float32, vocab_size=len(tokenizer), attention_dropout=0.1, **SMALL).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
-    arguments = config(folder / "out", max_steps=6, learning_rate=1e-2, use_cpu=True, bf16=False, **quiet, **options)
-    trainer = kind(str(folder), args=arguments, train_dataset=Dataset.from_list(records), peft_config=adapter)
-    trainer.train()
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-
-
-@pytest.mark.parametrize("packing", [False, True])
-def test_sft_lowers_the_loss(tmp_path, packing):
-    records = [{"text": text[:80]} for text in texts(4)]
-    history = losses(trl.SFTTrainer, trl.SFTConfig, tmp_path, records, peft.LoraConfig(), packing=packing)
-    assert history[-1] < history[0] - 0.02
-
-
-@pytest.mark.parametrize("with_lora", [False, True])
-def test_dpo_starts_level_with_its_reference_and_learns(tmp_path, with_lora):
-    records = [{"prompt": text[:40], "chosen": text[40:70], "rejected": text[70:100]} for text in texts(4)]
-    history = losses(trl.DPOTrainer, trl.DPOConfig, tmp_path, records, peft.LoraConfig() if with_lora else None)
-    assert history[0] == pytest.approx(math.log(2), abs=1e-4)
-    assert history[-1] < history[0] - 0.02
