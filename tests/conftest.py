@@ -91,7 +91,8 @@ def passes(monkeypatch):
     seen, states = [], StrataScorer.states
 
     def counted(scorer, tokens):
-        seen.append("plan" if scorer.layout else "dense")
+        if tokens.tolist() != list(range(len(tokens))):  # as in the forecast's probes
+            seen.append("plan" if scorer.layout else "dense")
         return states(scorer, tokens)
 
     monkeypatch.setattr(StrataScorer, "states", counted)

@@ -4,6 +4,7 @@ Its tensors also refuse to mix with the CPU's or to become numpy arrays, as thos
 """
 
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -97,5 +98,11 @@ class _Constructing(TorchFunctionMode):
 @contextmanager
 def stand_in_device():
     """Within this block, tensors and models can be moved to the device that it gives."""
-    with _Constructing(), _Dispatching(), torch.autograd.set_multithreading_enabled(False):
+    # A real device has a module, as torch.mps.
+    with (
+        mock.patch.object(torch, "lazy", torch.cpu, create=True),
+        _Constructing(),
+        _Dispatching(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         yield DEVICE

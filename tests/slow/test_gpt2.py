@@ -58,7 +58,8 @@ def test_all_heads_local_fails_on_recall_even_when_perplexity_is_excused(tmp_pat
 def test_confirm_shows_where_an_all_local_plan_loses(tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps([["LOCAL"] * 12] * 12))
     report = strata.confirm(NAME, plan=tmp_path / "plan.json", context=256, documents=8, out=tmp_path / "out")
-    assert (report.perplexity.passed, report.retrieval.passed, len(report.verdict.reasons)) == (False, False, 2)
+    assert (report.perplexity.passed, report.retrieval.passed, report.tasks.passed) == (False, False, False)
+    assert len(report.verdict.reasons) >= 3
     inside, *_, last = report.perplexity.by_position
     assert inside.ratio == pytest.approx(1, abs=1e-5)
     assert last.interval[0] > 1.03

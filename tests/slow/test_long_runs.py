@@ -27,7 +27,11 @@ from strata.cli.main import main
 from strata.eval.scoring import StrataScorer
 
 states, count = StrataScorer.states, itertools.count(1)
-StrataScorer.states = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(count) == 10 else states(*args)
+def killing(scorer, tokens):
+    if tokens.tolist() != list(range(len(tokens))) and next(count) == 10:  # the forecast's probes do not count
+        os.kill(os.getpid(), signal.SIGKILL)
+    return states(scorer, tokens)
+StrataScorer.states = killing
 main()
 """
 

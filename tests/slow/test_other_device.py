@@ -53,7 +53,9 @@ def test_the_sweep_of_sparse_v(source, fresh, monkeypatch):
 
 
 @pytest.mark.parametrize(("atoms", "metric"), [("heads", "l2"), ("neurons", "fisher")])
-def test_functional_modules(source, atoms, metric):
+def test_functional_modules(source, atoms, metric, monkeypatch):
+    # The stand-in's tensors are of a class of their own, as otherwise only quantized ones are.
+    monkeypatch.setattr("strata.functional_modules.invariance.is_plain", lambda linear: True)
     options = {"data": texts(16), "documents": 8, "atoms": atoms, "metric": metric, "bootstraps": 2, "significance": 1}
     options |= {"context": 64, "random_sets": 1, "max_clusters": 2, "invariance": True, "store": False}
     expected, found = on_both(lambda device: strata.find_modules(source, device=device, **options))
