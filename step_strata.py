@@ -5,7 +5,7 @@ back. All padding is then right padding, which causal attention ignores without 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -61,7 +61,8 @@ def making_constants() -> Iterator[None]:
     if torch.compiler.is_dynamo_compiling():
         yield
         return
-    with torch.inference_mode(False), _disable_current_modes():
+    is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    with torch.inference_mode(False), _disable_current_modes() if is_fake or is_captured() else nullcontext():
         yield
 
 

@@ -27,10 +27,9 @@ from strata.cli.main import main
 from strata.eval.scoring import StrataScorer
 
 states, count = StrataScorer.states, itertools.count(1)
-def killing(scorer, tokens):
-    if tokens.tolist() != list(range(len(tokens))) and next(count) == 10:  # the forecast's probes do not count
-        os.kill(os.getpid(), signal.SIGKILL)
-    return states(scorer, tokens)
+def killing(*args):
+    is_probe = hasattr(args[1], "tolist") and args[1].tolist() == list(range(len(args[1])))  # of the forecast
+    return os.kill(os.getpid(), signal.SIGKILL) if not is_probe and next(count) == 10 else states(*args)
 StrataScorer.states = killing
 main()
 """
