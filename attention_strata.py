@@ -333,7 +333,7 @@ def _group_attention(
 def _head_order(groups: tuple[HeadGroup, ...], device: torch.device) -> tuple[torch.Tensor, ...]:
     """Each group's KV heads, and last the order that restores the source's from all of them joined."""
     with making_constants():
-        order = torch.tensor([head for group in groups for head in group.heads], device=device)
+        order = torch.tensor([head for group in groups for head in group.heads], device="cpu").to(device)
         return *order.split([len(group.heads) for group in groups]), order.argsort()
 
 

@@ -16,7 +16,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from strata import StrataForCausalLM
 
-PROMPT, PROMPTS, TOKENS = 1280, 5, 120
+PROMPT, PROMPTS, TOKENS = 1280, 4, 100
 
 
 def timed(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> float:
