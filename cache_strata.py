@@ -5,7 +5,6 @@ Whatever changes a cache marks it as interrupted until it is done, so after Ctrl
 further use.
 """
 
-import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -349,12 +348,6 @@ class StrataCacheLayer(CacheLayerMixin):
     lazy_initialization = update
 
 
-def _plan_fields(config: StrataConfig) -> list[Any]:
-    """All that a layout follows from and that may be assigned. Comparing these is quicker than making it."""
-    names = ("head_modes", "head_windows", "local_window", "sink_tokens", "key_bits", "value_bits", "exact_window")
-    return [getattr(config, name) for name in (*names, "key_centers", "backbone_layers", "head_dim")]
-
-
 class StrataCache(Cache):
     """The KV cache of a Strata model, for the plan that `config` has now.
 
@@ -369,7 +362,7 @@ class StrataCache(Cache):
         if max_cache_len is not None and max_cache_len < 1:
             raise StrataError(f"max_cache_len must be at least 1; got {max_cache_len}.")
         super().__init__(layers=[])
-        self.layout, self.plan_fields = config.layout, copy.deepcopy(_plan_fields(config))
+        self.layout = config.layout
         self._context, self._intact = config.max_position_embeddings, self.layout.intact_tokens
         self._shared = {layer.shares for layer in config.attention_layers} - {None}
         self._is_recurrent = config.has_recurrent_layers
@@ -661,7 +654,7 @@ def check_cache(cache: Any, config: StrataConfig) -> None:
             f"A {type(cache).__name__} cannot hold global and local heads apart. Pass `model.new_cache()`, or no "
             "cache. PEFT's prefix tuning passes its own, so use prompt tuning or LoRA instead."
         )
-    if getattr(cache, "plan_fields", None) != _plan_fields(config) and cache.layout != config.layout:
+    if cache.layout != config.layout:
         raise StrataError(
             "This cache was made for other head modes, another window, other sinks or other low-bit settings. "
             "Use `model.new_cache()`."
