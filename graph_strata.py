@@ -85,7 +85,7 @@ GRAPH_FORMAT = "strata-graph"
 GRAPH_VERSION = 1
 MAX_ITEMS = 65_536  # nodes, events and scopes, each
 MAX_EDGES = 64  # of one event
-MAX_BYTES = 256 << 20  # of the JSON form. A graph at both limits above takes less than half of that
+MAX_BYTES = 256 << 20  # of the JSON form
 
 
 def _read_id(value: Any, what: str) -> str:
