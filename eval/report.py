@@ -51,6 +51,33 @@ class FrontierResult:
 
 
 @dataclass(frozen=True)
+class SizePoint:
+    """One plan of `strata shrink`, on calibration text. A check that it has no figure for is None."""
+
+    bytes: int  # of one sequence's cache, at the context
+    times: float  # smaller than the source's cache in 16 bits
+    measured: bool  # or else estimated from the audit
+    chosen: bool
+    ratio: float | None
+    recall: float | None
+    tasks: float | None
+    passed: bool | None
+
+
+@dataclass(frozen=True)
+class ShrinkResult:
+    goal: float | None  # the times smaller that were asked for. None asks for the smallest cache that passes.
+    times: float
+    bytes: int
+    source_bytes: int  # in 16 bits
+    weight_bytes: int
+    memory: int
+    sequences: int  # of the context, that fit beside the weights in `memory` bytes
+    source_sequences: int
+    frontier: list[SizePoint]
+
+
+@dataclass(frozen=True)
 class CampaignResult:
     """One audit, selection and confirmation."""
 
@@ -115,10 +142,13 @@ class Report:
     replication: ReplicationResult | None = None
     sparse_v: list[SparseVResult] | None = None
     tasks: TasksResult | None = None
+    shrink: ShrinkResult | None = None
 
     def __repr__(self) -> str:
         kv, local = self.kv, self.kv.local_heads + self.kv.graph_heads
         parts = [f"{local} of {local + kv.global_heads} heads local", f"{1 - kv.ratio:.1%} of KV saved"]
+        if self.shrink:
+            parts.append(f"{self.shrink.times:.2f} times smaller")
         if self.perplexity:
             parts.append(f"perplexity ratio {self.perplexity.ratio:.4f}")
         if self.retrieval and self.retrieval.retained is not None:

@@ -9,7 +9,7 @@ from strata.convert.plan import Plan
 from strata.eval.report import Report
 from strata.eval.speed.report import Profile
 from strata.model_card.escaping import plain
-from strata.model_card.plots import cost_map, head_map
+from strata.model_card.plots import cost_map, head_map, size_frontier
 from strata.model_card.summary import Rows, audit_rows, plan_rows, profile_rows, profile_tables, summarize
 from strata.selection.audit import Audit
 from strata.terminal import printable
@@ -37,6 +37,8 @@ def _page(rows: Rows, *more: str) -> str:
 
 def report_html(report: Report) -> str:
     pictures = [_picture(head_map(report.kv.layers), "The head map")] if report.kv.layers else []
+    if report.shrink and report.shrink.frontier:
+        pictures.append(_picture(size_frontier(report, report.shrink), "Quality against size"))
     return _page(summarize(report), *pictures)
 
 

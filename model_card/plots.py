@@ -13,9 +13,10 @@ import numpy as np
 
 from strata.configuration_strata import LOCAL, MODES, HeadModes
 from strata.convert.plan import LayerHeads, count_windows
+from strata.defaults import DEFAULT_MARGIN
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import MIN_RETAINED, RecallResult
-from strata.eval.report import Report
+from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.semantic.confirmation import SemanticResult
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
@@ -140,11 +141,63 @@ def cost_map(audit: Audit) -> "Figure":
 FRONTIER_PLOT = "frontier.png"
 
 
+_SIZE_SERIES: dict[str, tuple[Callable[[SizePoint], bool], dict[str, Any]]] = {
+    "Estimated": (lambda p: not p.measured, {"marker": ".", "color": "grey", "linestyle": "--", "linewidth": 0.8}),
+    "Measured": (lambda p: p.measured and p.passed is not False, {"marker": "o", "color": "#0072b2"}),
+    "Measured, and ruled out": (lambda p: p.measured and p.passed is False, {"marker": "x", "color": "#d55e00"}),
+    "Chosen": (lambda p: p.chosen, {"marker": "o", "color": "black", "fillstyle": "none", "markersize": 13}),
+}
+
+
+def size_frontier(report: Report, shrink: ShrinkResult) -> "Figure":
+    """A panel for each check that has any figure, with the bytes of a sequence's cache along it."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+
+    ppl, recall, tasks = report.perplexity, report.retrieval, report.tasks
+    points = sorted(shrink.frontier, key=lambda point: point.bytes)
+    checks = {  # by the points' field: the label, the limit, and what the confirmation found
+        "ratio": ("Perplexity ratio", ppl.margin if ppl else DEFAULT_MARGIN, ppl and ppl.ratio),
+        "recall": ("Recall retained", recall.threshold if recall else MIN_RETAINED, recall and recall.retained),
+        "tasks": ("Answers retained", tasks.threshold if tasks else MIN_RETAINED, tasks and tasks.retained),
+    }
+    names = [name for name in checks if any(getattr(point, name) is not None for point in points)] or ["ratio"]
+    figure = Figure(figsize=(7, 1.8 + 2 * len(names)), layout="constrained")
+    panels, legend = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0], {}
+    for name, axes in zip(names, panels, strict=True):
+        label, limit, confirmed = checks[name]
+        for series, (holds, style) in _SIZE_SERIES.items():
+            if rows := [(p.bytes, getattr(p, name)) for p in points if holds(p) and getattr(p, name) is not None]:
+                axes.plot(*np.array(rows).T, **{"linestyle": ""} | style, label=series)
+        if confirmed is not None:
+            axes.plot(shrink.bytes, confirmed, "D", color="#e69f00", label="Confirmed on other text")
+        axes.axhline(limit, color="black", linestyle=":", label="Limit")
+        axes.set(xscale="log", ylabel=label)
+        axes.ticklabel_format(axis="y", useOffset=False)
+        legend |= {text: handle for handle, text in zip(*axes.get_legend_handles_labels(), strict=True)}
+
+    def times(size: Any) -> Any:  # which is its own inverse
+        return shrink.source_bytes / np.maximum(size, 1e-9)
+
+    top = panels[0].secondary_xaxis("top", functions=(times, times))
+    top.set_xlabel("Times smaller than the source's cache in 16 bits")
+    panels[-1].set_xlabel(f"One sequence's cache at {report.kv.context} tokens")
+    for axis, formatter in ((top.xaxis, "{x:g}"), (panels[-1].xaxis, EngFormatter(unit="B"))):
+        axis.set(major_locator=LogLocator(subs=(1, 1.5, 2, 3, 5, 7)), minor_formatter=NullFormatter())
+        axis.set_major_formatter(formatter)
+    figure.suptitle("Quality against size, on calibration text")
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
 def draw_frontier(report: Report, folder: Path) -> None:
     """Draws nothing if the report has no search."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
+    if report.shrink and report.shrink.frontier:
+        size_frontier(report, report.shrink).savefig(folder / FRONTIER_PLOT, dpi=110)
+        return
     if not (frontier := report.frontier) or not (ppl := report.perplexity):
         return
     figure = Figure(figsize=(7, 6), layout="constrained")

@@ -15,7 +15,7 @@ from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import MIN_RETAINED, RecallResult
 from strata.eval.release import ReleaseResult
-from strata.eval.report import AdapterRecord, FrontierResult, ReplicationResult, Report
+from strata.eval.report import AdapterRecord, FrontierResult, ReplicationResult, Report, ShrinkResult, SizePoint
 from strata.eval.semantic.confirmation import MAX_WRONG, MIN_TYPED, Attribution, Counts, GraphEffect, SemanticResult
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
@@ -114,6 +114,30 @@ def frontier_rows(frontier: FrontierResult) -> Rows:
     ]
     goal = f"for a ratio below {frontier.max_ratio}, on {frontier.documents} calibration documents"
     return [("Search", f"{goal}; local heads tried: {', '.join(tried)}")]
+
+
+def gigabytes(count: int) -> str:
+    return f"{np.format_float_positional(count / 1e9, precision=3, fractional=False, trim='-')} GB"
+
+
+def _size_point(point: SizePoint) -> str:
+    checks = (("ratio", point.ratio, ".4f"), ("recall", point.recall, ".3f"), ("answers", point.tasks, ".3f"))
+    figures = [f"{name} {value:{form}}" for name, value, form in checks if value is not None]
+    figures += ["chosen"] * point.chosen + ["ruled out"] * (point.passed is False and not point.chosen)
+    return f"{point.times:.2f} times" + f" ({', '.join(figures)})" * bool(figures)
+
+
+def shrink_rows(result: ShrinkResult, context: int) -> Rows:
+    goal = "the smallest cache that passes" if result.goal is None else f"{result.goal:g} times"
+    sizes = f"{gigabytes(result.source_bytes)} to {gigabytes(result.bytes)} a sequence of {context} tokens"
+    room = f"in {gigabytes(result.memory)}, beside {gigabytes(result.weight_bytes)} of weights"
+    rows = [
+        ("Shrunk", f"{result.times:.2f} times smaller than the source's cache in 16 bits, {sizes}. The goal: {goal}"),
+        ("Sequences", f"{result.sequences:,} fit {room}; of the source's, {result.source_sequences:,}"),
+    ]
+    if measured := sorted((point for point in result.frontier if point.measured), key=lambda point: point.times):
+        rows.append(("Search", f"measured on calibration text: {', '.join(map(_size_point, measured))}"))
+    return rows
 
 
 def replication_rows(result: ReplicationResult, heads: int) -> Rows:
@@ -417,6 +441,8 @@ def summarize(report: Report) -> Rows:
             f"{kv.dtype})",
         ),
     ]
+    if report.shrink:
+        rows = shrink_rows(report.shrink, kv.context) + rows
     rows += _source_rows(kv) + compression_rows(kv)
     if kv.graph_node_bytes:
         rows.append(("Graph state", _graph_state(report)))
