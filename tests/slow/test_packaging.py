@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Each imports only later ones.
-LEVELS = ["cli", "workflows", "model_card", "functional_modules", "graph_training", "selection"]
+LEVELS = ["cli", "workflows", "model_card", "serving", "functional_modules", "graph_training", "selection"]
 LEVELS += ["eval", "convert", "corpus", "kernels"]
 
 

@@ -1,0 +1,1 @@
+"""The vLLM plugin. Only `limits` and `slabs` can be imported without vLLM."""

@@ -1,0 +1,81 @@
+"""What the vLLM plugin can serve, judged from a config alone. It loads neither vLLM nor torch."""
+
+import json
+from typing import TYPE_CHECKING
+
+from strata.errors_strata import StrataError
+
+if TYPE_CHECKING:
+    from strata.configuration_strata import StrataConfig
+
+BLOCK_SIZE = 32  # tokens in a block of the engine's cache: the least that both its CPU and its GPU kernels take
+SERVING_SINKS = BLOCK_SIZE
+SERVED_FORMAT = 3  # the newest whose every field is served or refused here. It does not follow STRATA_FORMAT
+
+# With the value that switches each off.
+_UNSERVED = {"key_bits": None, "value_bits": None, "head_bits": None, "calibration": None, "sparse_v_threshold": 0}
+_OTHER_ENGINE = "`strata serve --engine transformers`"
+
+
+def fits_blocks(window: int | None, sinks: int, block_size: int) -> bool:
+    """Whether the engine's own kernel can attend over this window and these sinks."""
+    return window is None or sinks == 0 or (sinks % block_size == 0 and window >= block_size)
+
+
+def _check_compression(config: "StrataConfig") -> None:
+    used = {name: off for name, off in _UNSERVED.items() if getattr(config, name, None)}
+    if not used:
+        return
+    features = {"sparse V" if name == "sparse_v_threshold" else "the low-bit cache": None for name in used}
+    raise StrataError(
+        f"vLLM cannot reproduce {' or '.join(features)}, which this model has on ({', '.join(used)}). Use "
+        f"{_OTHER_ENGINE}. Or set {json.dumps(used)[1:-1]} in a copy of its plan.json, and serve what "
+        "`strata convert MODEL --plan FILE --out DIR` writes. vLLM's own `--kv-cache-dtype fp8` works with any plan."
+    )
+
+
+def _check_layers(config: "StrataConfig") -> None:
+    layers = config.attention_layers
+    refused = {
+        "recurrent layers": any(layer.is_recurrent for layer in layers),
+        "layers that read another layer's keys": any(layer.shares is not None for layer in layers),
+        "heads of several widths": len({layer.head_dim for layer in layers if layer.kv_heads}) > 1,
+    }
+    if found := [name for name, is_present in refused.items() if is_present]:
+        raise StrataError(f"The vLLM plugin cannot serve {' or '.join(found)}, as this model has. Use {_OTHER_ENGINE}.")
+
+
+def _slow_path_note(config: "StrataConfig", block_size: int) -> str | None:
+    layout = config.layout
+    if not layout.has_local_heads or fits_blocks(window := layout.local_windows[0], layout.sinks, block_size):
+        return None
+    if layout.sinks % block_size:
+        cause, flag = (
+            f"{layout.sinks} sinks do not fill whole blocks",
+            f"--sinks {layout.sinks + -layout.sinks % block_size}",
+        )
+    else:
+        cause, flag = f"A window of {window} with sinks is shorter than a block", f"--window {block_size}"
+    return (
+        f"{cause} of {block_size} tokens, so in vLLM such heads take a slower path, with the same results. "
+        f"For the engine's own kernel, choose the plan with `strata localize --engine vllm`, or keep its heads with "
+        f"`strata convert MODEL {flag} --out DIR`."
+    )
+
+
+def check_servable(config: "StrataConfig", block_size: int = BLOCK_SIZE) -> list[str]:
+    """Refuse what the plugin cannot reproduce, and return what a user should know about the rest."""
+    if config.strata_format not in range(1, SERVED_FORMAT + 1):
+        raise StrataError(
+            f"This checkpoint has strata_format {config.strata_format}, but the vLLM plugin serves 1 to "
+            f"{SERVED_FORMAT}. Upgrade strata-headquotient."
+        )
+    _check_compression(config)
+    _check_layers(config)
+    notes = [_slow_path_note(config, block_size)]
+    if count := sum(row.count("LOCAL_GRAPH") for row in config.resolve_modes(config.head_modes)):
+        notes.append(
+            f"A request to vLLM carries no graph, so the graph heads ({count}) run as local heads, as they do in any "
+            "call without a graph."
+        )
+    return [note for note in notes if note]
