@@ -49,11 +49,8 @@ def _slow_path_note(config: "StrataConfig", block_size: int) -> str | None:
     layout = config.layout
     if not layout.has_local_heads or fits_blocks(window := layout.local_windows[0], layout.sinks, block_size):
         return None
-    if layout.sinks % block_size:
-        cause, flag = (
-            f"{layout.sinks} sinks do not fill whole blocks",
-            f"--sinks {layout.sinks + -layout.sinks % block_size}",
-        )
+    if missing := -layout.sinks % block_size:
+        cause, flag = f"{layout.sinks} sinks do not fill whole blocks", f"--sinks {layout.sinks + missing}"
     else:
         cause, flag = f"A window of {window} with sinks is shorter than a block", f"--window {block_size}"
     return (
