@@ -64,6 +64,7 @@ def of_audit(audit: Audit) -> Output:
 
 def of_plan(audit: Audit, plan: Plan) -> Output:
     from strata.model_card.summary import selection_rows
+    from strata.selection.ranks import imbalance_notes, selected_heads
 
     assert plan.selection is not None
     shape = audit.shape
@@ -71,6 +72,7 @@ def of_plan(audit: Audit, plan: Plan) -> Output:
     rows = [
         ("Heads", f"{local.sum()} of {shape.heads} local, window {plan.local_window}, {plan.sink_tokens} sinks"),
         ("KV saved", f"{shape.kv_saved(local):.1%} at {shape.context} tokens"),
+        *(("Ranks", note) for note in imbalance_notes(selected_heads(shape, plan.head_modes), shape.context)),
         *selection_rows(plan.selection),
         *([("Undecided", " ".join(solver.pool))] if (solver := plan.selection.solver) and solver.pool else []),
         ("Note", "These are estimates. `strata confirm MODEL --plan` measures the plan."),

@@ -242,9 +242,10 @@ class Pricing:
 
         The plan grows from half of its size. Each round counts as much as all those before it.
         """
-        count, least = constraints.count(audit.shape), constraints.counts(audit.shape)[0]
+        count, possible = constraints.count(audit.shape), constraints.counts(audit.shape)
         parts = {} if audit.recall.parts is None else {"recall": np.array(audit.recall.parts)}
-        for number, size in enumerate(np.linspace(count, max(count // 2, least), rounds).round().astype(int)[::-1]):
+        steps = np.linspace(count, max(count // 2, possible[0]), rounds) / possible.step
+        for number, size in enumerate(steps.round().astype(int)[::-1] * possible.step):
             asked = constraints if size == count else replace(constraints, kv_saved=None)
             self.runner.say(f"Round {number + 1} of {rounds}: pricing heads around a plan of {size} local ones.")
             (local, _), shift, found = greedy_plan(asked.problem(audit, int(size))), (number + 0.5) / rounds, {}

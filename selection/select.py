@@ -13,8 +13,9 @@ from strata.corpus import Window
 from strata.defaults import DEFAULT_FRACTION, DEFAULT_MIN_RECALL, DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.errors_strata import StrataError
 from strata.selection.audit import Audit
+from strata.selection.ranks import head_ranks
 from strata.selection.shape import Place, Shape
-from strata.selection.solve import ROUNDING, Problem, count_for_width, no_costs, safest, solve
+from strata.selection.solve import ROUNDING, Problem, Quotas, count_for_width, no_costs, safest, solve
 
 # The default stays this far below the best there is, which localizes the costliest heads for their tiny parts.
 _LEEWAY = 0.02
@@ -71,6 +72,7 @@ class Constraints:
     min_recall: float | None = None
     pool: int = DEFAULT_POOL
     time_limit: float = DEFAULT_TIME_LIMIT
+    ranks: int = 1
 
     def _forced(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         kept = parse_heads("--force-global", self.force_global, shape)
@@ -80,7 +82,7 @@ class Constraints:
         return kept, local
 
     def counts(self, shape: Shape) -> range:
-        """The numbers of local heads that the forced and the graph heads leave possible."""
+        """The numbers of local heads that the forced heads, the graph heads and the ranks leave possible."""
         shape.check_any()
         (kept, local), final = self._forced(shape), shape.final
         if self.graph_heads > (room := int((final & ~kept).sum())):
@@ -90,8 +92,25 @@ class Constraints:
             )
         if kept.all():
             raise StrataError("--force-global names every head, so none can be local.")
+        if self.ranks > 1:
+            return self._balanced_counts(shape, kept, local)
         least = int((local & ~final).sum()) + max(int((local & final).sum()), self.graph_heads)
         return range(max(least, 1), int((~kept).sum()) + 1)
+
+    def _balanced_counts(self, shape: Shape, kept: np.ndarray, local: np.ndarray) -> range:
+        """Every rank has as many local heads as the others: one more on some of them would free nothing."""
+        ranks, final = head_ranks(shape, self.ranks), shape.final
+        forced, possible = np.bincount(ranks, local), np.bincount(ranks, ~kept)
+        earlier, readers = np.bincount(ranks, local & ~final), np.bincount(ranks, final & ~kept)
+        quotas = range(max(int(forced.max()), 1), int(possible.min()) + 1)
+        allowed = [quota for quota in quotas if np.minimum(quota - earlier, readers).sum() >= self.graph_heads]
+        if not allowed:
+            needs = "--graph-heads needs more" if quotas else f"each needs at least {quotas.start}"
+            raise StrataError(
+                f"--ranks {self.ranks} gives every rank as many local heads. --force-global leaves one of them "
+                f"{quotas.stop - 1}, and {needs}. Force fewer heads, or leave out --ranks."
+            )
+        return range(allowed[0] * len(forced), allowed[-1] * len(forced) + 1, len(forced))
 
     def _fewest(self, shape: Shape, width: int) -> int:
         """The required heads come first, then the widest, and last those that must stay global."""
@@ -101,27 +120,38 @@ class Constraints:
         return int(np.searchsorted(widths[np.lexsort((-widths, ~required, kept))].cumsum(), width)) + 1
 
     def count(self, shape: Shape) -> int:
-        """The number of local heads that the budget stands for. Of heads that differ in width, the fewest."""
+        """The number of local heads that the budget stands for. Of heads that differ in width, the fewest.
+
+        Over several ranks, a fraction is rounded to the nearest equal shares, and a saving up to the next.
+        """
         shape.check_any()
         if self.kv_saved is None:
             fraction = DEFAULT_FRACTION if self.fraction is None else self.fraction
             budget, count = f"--fraction {fraction}", local_head_count(fraction, shape.heads)
         else:
             budget, count = f"--kv-saved {self.kv_saved}", self._fewest(shape, _width_to_save(self.kv_saved, shape))
-        possible = self.counts(shape)
+        possible, shared = self.counts(shape), f" over --ranks {self.ranks}" * (self.ranks > 1)
+        if (step := possible.step) > 1:
+            nearest = math.floor(fraction * shape.heads / step + 0.5) if self.kv_saved is None else -(-count // step)
+            count = step * max(nearest, 1)
         if self.graph_heads > count:
             raise StrataError(f"--graph-heads {self.graph_heads} is more than the {count} local heads of {budget}.")
         if count < possible[0]:
             asking = "--force-local and --graph-heads need" if self.graph_heads else "--force-local needs"
-            raise StrataError(f"{asking} {possible[0]} local heads, but {budget} gives {count}.")
+            raise StrataError(f"{asking} {possible[0]} local heads{shared}, but {budget} gives {count}.")
         if count > possible[-1]:
-            raise StrataError(f"{budget} needs {count} local heads, but --force-global leaves {possible[-1]}.")
+            raise StrataError(f"{budget} needs {count} local heads, but --force-global leaves {possible[-1]}{shared}.")
         return count
 
     def _without_recall(self, audit: Audit, count: int, costs: np.ndarray) -> Problem:
         shape = audit.shape
         (kept, local), parts = self._forced(shape), np.array(audit.recall.parts or np.zeros(shape.heads))
         problem = Problem(costs, count, local, ~kept & ~local, shape.final, self.graph_heads, parts)
+        if self.ranks > 1:
+            distinct = int((ranks := head_ranks(shape, self.ranks)).max()) + 1
+            if count % distinct:
+                raise StrataError(f"{count} local heads cannot be shared equally over --ranks {self.ranks}.")
+            return replace(problem, balance=Quotas(ranks, np.full(distinct, count // distinct)))
         if self.kv_saved is None or not np.ptp(shape.widths):
             return problem
         return replace(problem, widths=shape.widths, least_width=_width_to_save(self.kv_saved, shape))
@@ -142,7 +172,8 @@ class Constraints:
         if best is None or self.min_recall == 0:
             return problem
         if self.min_recall is not None and best < self.min_recall - ROUNDING:
-            forced = " under the other constraints" if self.graph_heads or not problem.free.all() else ""
+            is_constrained = self.graph_heads or self.ranks > 1 or not problem.free.all()
+            forced = " under the other constraints" if is_constrained else ""
             raise StrataError(
                 f"--min-recall {self.min_recall} is impossible with {count} local heads{forced}: the best plan keeps "
                 f"an estimated {max(best, 0):.3f}. Lower it, or the budget."
@@ -166,8 +197,9 @@ def _kept(lost: float) -> float:
 def solved_plan(audit: Audit, constraints: Constraints, problem: Problem, seed: int, method: str) -> Plan:
     shape, parts = audit.shape, audit.recall.parts
     solved = solve(problem, constraints.pool, constraints.time_limit, seed)
+    balanced = f", balanced over {constraints.ranks} ranks" * (constraints.ranks > 1)
     selection = Selection(
-        method=f"{method}, mixed-integer program",
+        method=f"{method}, mixed-integer program{balanced}",
         fraction=problem.count / shape.heads,
         estimated_kl=problem.cost(solved.local),
         seed=seed,

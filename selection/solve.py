@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,16 @@ def joint_cost(costs: np.ndarray, local: np.ndarray) -> float:
     return float(sum(costs[rows].take(heads, axis=1).sum() for rows in _blocks(heads, len(heads))) / 2)
 
 
+class Quotas(NamedTuple):
+    """Each head is on one rank, and each rank must have exactly its number of local heads."""
+
+    ranks: np.ndarray  # of each head
+    counts: np.ndarray  # for each rank. They sum to the problem's count
+
+    def missing(self, local: np.ndarray) -> np.ndarray:
+        return self.counts - np.bincount(self.ranks[local], minlength=len(self.counts))
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     costs: np.ndarray  # F
@@ -51,6 +62,7 @@ class Problem:
     linear: np.ndarray | float = 0.0  # c
     widths: np.ndarray | None = None  # whole numbers, where heads differ in size and the budget is in bytes
     least_width: int = 0  # what the local heads' widths must sum to
+    balance: Quotas | None = None  # not beside `widths`
 
     @property
     def alone(self) -> np.ndarray:
@@ -93,6 +105,7 @@ class Problem:
             linear=rows @ settled + np.broadcast_to(self.linear, len(local))[heads],
             widths=None if self.widths is None else self.widths[heads],
             least_width=0 if self.widths is None else self.least_width - int(self.widths @ settled),
+            balance=self.balance and Quotas(self.balance.ranks[heads], self.balance.missing(settled)),
         )
 
     def allows(self, local: np.ndarray) -> bool:
@@ -102,6 +115,7 @@ class Problem:
             and (local & self.reserved).sum() >= self.at_least
             and self.parts @ local <= self.allowance + ROUNDING
             and (self.widths is None or self.widths @ local >= self.least_width)
+            and (self.balance is None or not self.balance.missing(local).any())
         )
 
     def may_allow(self) -> bool:
@@ -135,7 +149,32 @@ def _fill_required(problem: Problem) -> np.ndarray:
     return add_heads(problem.costs, problem.forced, problem.free & problem.reserved, missing, problem.linear)
 
 
+def _fill_quotas(problem: Problem, quotas: Quotas) -> np.ndarray:
+    """The cheapest heads of ranks with room, then the cheapest exchanges within a rank that gain a reserved head.
+
+    Taking the reserved heads first could fill the wrong rank. Quotas that cannot be met are left unmet.
+    """
+    local, missing = problem.forced.copy(), quotas.missing(problem.forced)
+    added = problem.alone + problem.costs[local].sum(0)
+    while (is_open := problem.free & ~local & (missing[quotas.ranks] > 0)).any():
+        head = np.where(is_open, added, np.inf).argmin()
+        local[head], added = True, added + problem.costs[head]
+        missing[quotas.ranks[head]] -= 1
+    for _ in range(problem.at_least - int((local & problem.reserved).sum())):
+        inside = np.flatnonzero(problem.free & local & ~problem.reserved)
+        outside = np.flatnonzero(problem.free & ~local & problem.reserved)
+        if not (is_allowed := quotas.ranks[inside, None] == quotas.ranks[outside]).any():
+            break
+        flips = problem.flips(local)
+        change = flips[inside, None] + flips[outside] - problem.costs[np.ix_(inside, outside)]
+        row, column = np.unravel_index(np.where(is_allowed, change, np.inf).argmin(), change.shape)
+        local[[inside[row], outside[column]]] = False, True
+    return local
+
+
 def _fill(problem: Problem) -> np.ndarray:
+    if problem.balance is not None:
+        return _fill_quotas(problem, problem.balance)
     local, widths = _fill_required(problem), problem.widths
     if widths is None:
         return add_heads(problem.costs, local, problem.free, problem.count - int(local.sum()), problem.linear)
@@ -184,6 +223,8 @@ def _exchanges(problem: Problem, local: np.ndarray) -> Iterator[tuple[np.ndarray
             change[np.outer(reserved[rows], ~reserved[outside])] = np.inf
         if (widths := problem.widths) is not None:
             change[widths @ local - widths[rows, None] + widths[outside] < problem.least_width] = np.inf
+        if problem.balance is not None:
+            change[problem.balance.ranks[rows, None] != problem.balance.ranks[outside]] = np.inf
         yield rows, outside, change
 
 
@@ -279,10 +320,13 @@ class _Relaxation:
 
 
 def _limits(pool: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """`A` and `b` of `A x <= b`: the limits on recall, reserved heads and width, where they can rule out a plan."""
+    """`A` and `b` of `A x <= b`: the limits that can rule out a plan. If no rank exceeds its quota, all meet it."""
     rows, most = np.array([pool.parts, -1.0 * pool.reserved]), np.array([pool.allowance + ROUNDING, -pool.at_least])
     if pool.widths is not None:
         rows, most = np.vstack([rows, -pool.widths]), np.append(most, -pool.least_width)
+    if pool.balance is not None:
+        ranks, counts = pool.balance
+        rows, most = np.vstack([rows, ranks == np.arange(len(counts))[:, None]]), np.append(most, counts)
     binding = np.sort(rows)[:, -pool.count :].sum(1) > most
     return rows[binding], most[binding]
 

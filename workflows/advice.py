@@ -80,8 +80,9 @@ def largest_likely(report: Report, audit: Audit, was: Constraints, asked: Constr
     heads = report.kv.local_heads + report.kv.graph_heads
     with suppress(StrataError):  # of a plan that was not chosen so
         measured = Estimate.of(audit, was, heads)
-        most, least = heads - (asked is was and not eased), asked.counts(audit.shape)[0]
-        for size in range(most, least - 1, -math.ceil(heads / _SIZES)):
+        most = heads - (asked is was and not eased)
+        sizes = [size for size in asked.counts(audit.shape) if size <= most]
+        for size in sizes[:: -math.ceil(heads / _SIZES)]:
             if should_pass(report, measured, Estimate.of(audit, asked, size), blames_heads=not eased):
                 return size
     return None

@@ -271,6 +271,9 @@ class BudgetOptions(Options):
         str | Sequence[str | Sequence[int]] | None,
         Option("Heads that become local, in the same form.", group=Group.HEADS, value="HEADS"),
     ] = None
+    ranks: Annotated[
+        int, Option("Balance the global heads over so many tensor-parallel ranks.", Count(1, MAX_HEADS), Group.HEADS)
+    ] = 1
     min_recall: Annotated[
         float | None,
         Option(
@@ -393,7 +396,8 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
     def _refuse_choosing(self) -> None:
         names = ["kv_saved", "max_ratio", "refine_documents", "audit", "force_global", "force_local", "min_recall"]
         given = [name for name in names if getattr(self, name) is not None]
-        if given := given + [name for name in ("replications", "graph_heads") if getattr(self, name)]:
+        given += [name for name in ("replications", "graph_heads") if getattr(self, name)]
+        if given := given + ["ranks"] * (self.ranks > 1):
             cause = "--fraction 0" if self.plan is None else "--plan"
             raise StrataError(f"{cause} settles which heads are local, so leave out {flag_of(given[0])}.")
 

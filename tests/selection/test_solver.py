@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from strata.selection import solve as solver
-from strata.selection.solve import Problem, greedy_plan, safest, solve
+from strata.selection.solve import Problem, Quotas, greedy_plan, safest, solve
 
 
 def final_layer(heads, layers):
@@ -47,6 +47,12 @@ def allowed_plans(problem):
         if all(problem.free[head] or problem.forced[head] == (head in chosen) for head in heads)
         and sum(problem.reserved[head] for head in chosen) >= problem.at_least
         and sum(problem.parts[head] for head in chosen) <= problem.allowance + 1e-12
+        and (
+            problem.balance is None
+            or all(
+                sum(problem.balance.ranks[h] == r for h in chosen) == n for r, n in enumerate(problem.balance.counts)
+            )
+        )
     ]
 
 
@@ -77,6 +83,48 @@ def test_heads_of_different_widths_reach_their_bytes_at_the_least_cost(monkeypat
         assert solve(problem).local.tolist() == best.tolist(), seed
         bound += problem.cost(best) > min(map(problem.cost, plans))
     assert bound >= 4
+
+
+def balanced(problem, ranks, slack):
+    """Layers of `ranks` heads, or of four for two ranks."""
+    heads = np.arange(len(problem.costs))
+    quotas = Quotas(heads % 4 // 2 if ranks == 2 else heads % ranks, np.full(ranks, problem.count // ranks))
+    problem = replace(problem, balance=quotas, allowance=math.inf)
+    return replace(problem, allowance=problem.parts @ safest(problem) + slack)
+
+
+@pytest.mark.parametrize("partial_plans", [8, 2**17], ids=["branching", "one bound"])
+def test_a_balanced_plan_is_the_cheapest_that_gives_each_rank_its_quota(monkeypatch, partial_plans):
+    monkeypatch.setattr(solver, "_PARTIAL_PLANS", partial_plans)
+    bound = improved = 0
+    for seed in range(24):
+        ranks = 2 + seed % 3
+        free = hard_problem(seed, count=8 if ranks == 4 else 6)
+        problem = balanced(replace(free, at_least=free.at_least * 3 // 2), ranks, [0, 0.2, 0.4, math.inf][seed // 6])
+        solved, plans = solve(problem), allowed_plans(problem)
+        assert problem.parts @ safest(problem) == pytest.approx(min(problem.parts @ plan for plan in plans)), seed
+        assert (solved.local.tolist(), solved.gap) == (min(plans, key=problem.cost).tolist(), 0), seed
+        assert problem.allows(solved.start)
+        bound += not problem.allows(solve(replace(problem, balance=None)).local)
+        improved += problem.cost(solved.local) < problem.cost(solved.start)
+    assert (bound >= 12, improved >= 2) == (True, True), (bound, improved)
+
+
+def test_reserved_heads_go_to_the_rank_where_they_displace_the_least():
+    parts, reserved = np.array([0.0, 0.5, 0.1, 0.2]), np.array([False, False, True, True])
+    quotas = Quotas(np.array([0, 1, 0, 1]), np.array([1, 1]))
+    problem = replace(plain(np.eye(4), 2), parts=parts, reserved=reserved, at_least=1, balance=quotas)
+    assert np.flatnonzero(safest(problem)).tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_small_pools_and_shortlists_keep_the_balance(monkeypatch, seed):
+    monkeypatch.setattr(solver, "_SHORTLIST_ABOVE", 0)
+    monkeypatch.setattr(solver, "_SHORTLIST", 6)
+    problem = balanced(hard_problem(seed, heads=48, count=20), 4, 0.3)
+    solved = solve(problem, pool_size=10)
+    assert (np.bincount(np.flatnonzero(solved.local) % 4).tolist(), problem.allows(solved.local)) == ([5] * 4, True)
+    assert problem.cost(solved.local) <= problem.cost(solved.start)
 
 
 @pytest.mark.parametrize("seed", range(12))
