@@ -12,6 +12,7 @@ from strata.convert.release.layout import RELEASE_ID
 from strata.convert.save import NOTICES, Credit
 from strata.convert.tokenizer import FAST_FOLDER
 from strata.defaults import MIN_DOCUMENTS
+from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report
 from strata.eval.semantic.scoring import CONTROLS
@@ -32,6 +33,7 @@ from strata.model_card.summary import (
     task_outcome,
     tasks_name,
 )
+from strata.serving.limits import check_servable
 
 
 def _results(report: Report) -> list[EvalResult]:
@@ -110,6 +112,14 @@ def _quantizer(config: StrataConfig) -> str | None:
     return method and plain(str(getattr(method, "value", method)))
 
 
+def _vllm_notes(config: StrataConfig) -> list[str] | None:
+    """None if the plugin refuses the model."""
+    try:
+        return check_servable(config)
+    except StrataError:
+        return None
+
+
 def render_card(report: Report, config: StrataConfig, files: Collection[str]) -> ModelCard:
     """`files` are the names in the folder. Every text that a user or a source chose goes through `plain`."""
     credit, facts, kv = Credit.of(config), report.provenance, report.kv
@@ -144,6 +154,8 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         head_map=HEAD_MAP,
         frontier=FRONTIER_PLOT if FRONTIER_PLOT in files else None,
         has_tokenizer="tokenizer_config.json" in files,
+        has_chat_template="chat_template.jinja" in files,
+        vllm_notes=_vllm_notes(config),
         has_sentencepiece="tokenizer.model" in files and "tokenizer.json" not in files,
         fast_folder=FAST_FOLDER if FAST_FOLDER in files else None,
     )
