@@ -321,6 +321,13 @@ def _introduce_to_peft(family: str) -> None:
             table["strata"] = table.get(family, table["llama"])
 
 
+def _introduce_to_server() -> None:
+    """`transformers serve` looks `architectures` up among transformers' own names. The Auto class finds ours."""
+    if server := sys.modules.get("transformers.cli.serving.model_manager"):
+        names = server.transformers  # importing a processor puts another copy of this module in `sys.modules`
+        vars(names).setdefault("StrataForCausalLM", names.AutoModelForCausalLM)
+
+
 def _check_format(version: Any) -> None:
     if isinstance(version, int) and version > STRATA_FORMAT:
         raise StrataError(
@@ -422,6 +429,7 @@ class StrataConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         # First, since a newer format may also have changed the type of a field.
         _check_format(config_dict.get("strata_format"))
+        _introduce_to_server()
         return super().from_dict(config_dict, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
