@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import strata
 from strata.cli import printing
-from strata.cli.flags import REQUIRED, flags_of
+from strata.cli.flags import PASSED_ON, REQUIRED, flags_of
 from strata.cli.printing import Output
 from strata.errors_strata import StrataError
 from strata.workflows import options
@@ -92,6 +92,17 @@ def verify(keywords: Keywords) -> Output:
 def push(keywords: Keywords) -> Output:
     """Verify a folder, and upload it to the Hub in one commit."""
     return printing.of_upload(strata.push(**keywords))
+
+
+@command("serve", options.ServeOptions, without=["json"], more=[PASSED_ON])
+def serve(keywords: Keywords) -> Output:
+    """Answer OpenAI clients, through vLLM or `transformers serve`."""
+    from strata.workflows.serve import prepare
+
+    arguments = keywords.pop(PASSED_ON.name, [])
+    launch = prepare(options.ServeOptions(**keywords), arguments)
+    printing.show(printing.of_launch(launch), None, as_json=False)
+    launch.start()
 
 
 @command("confirm", options.ConfirmOptions)

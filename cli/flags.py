@@ -12,6 +12,9 @@ from strata.workflows.option_types import Count, Declared, Group, Number, Option
 
 REQUIRED = inspect.Parameter.empty
 JSON = Declared("json", bool, False, Option("Print the result as one JSON object."))
+PASSED_ON = Declared(
+    "arguments", str, None, Option("Passed on to the engine.", value="[ARGUMENTS]...", repeats=True), is_positional=True
+)
 _NO_STORE = Declared("no_store", bool, False, Option("Neither save scores nor reuse them.", group=Group.RUNNING))
 _FIRST, _LAST = ("out", "fraction", "plan", "data", "documents"), ("overwrite", "json")
 
@@ -64,7 +67,8 @@ def _place(own: Declared) -> tuple[int, int]:
 def flags_of(options: type[Options], without: Collection[str] = (), more: Sequence[Declared] = ()) -> list[Declared]:
     """A command's arguments and flags, in the order of its help. Those in `more` replace any of their names."""
     flags = {own.name: own for own in options.declared() if own.option.flag and own.name not in without}
-    flags |= {own.name: own for own in [*more, *[_NO_STORE] * ("store" in flags), JSON]}
+    shared = [_NO_STORE] * ("store" in flags) + [JSON] * (JSON.name not in without)
+    flags |= {own.name: own for own in [*more, *shared]}
     return sorted(flags.values(), key=_place)
 
 

@@ -90,7 +90,7 @@ def _dispatch(args: Sequence[str], before_work: Callable[[], None]) -> int:
     import typer
 
     from strata.cli.commands import COMMANDS, GROUPS
-    from strata.cli.flags import Command, Commands, with_flags
+    from strata.cli.flags import PASSED_ON, Command, Commands, with_flags
 
     def print_version(asked: bool) -> None:
         if asked:
@@ -112,7 +112,8 @@ def _dispatch(args: Sequence[str], before_work: Callable[[], None]) -> int:
         group, _, name = words.rpartition(" ")
         flags = entry.flags if name in args else []  # the others are only listed
         function = with_flags(flags, partial(_act, entry, before_work))
-        apps[group].command(name, cls=Command, help=entry.run.__doc__)(function)
+        settings = {"ignore_unknown_options": PASSED_ON in flags}
+        apps[group].command(name, cls=Command, help=entry.run.__doc__, context_settings=settings)(function)
     for name in GROUPS:
         apps[""].add_typer(apps[name], name=name)
     try:

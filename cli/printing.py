@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from strata.selection.audit import Audit
     from strata.workflows.convert import Preview
     from strata.workflows.export import Export
+    from strata.workflows.serve import Launch
 
 _OUTCOMES = {True: "ok", False: "FAILED", None: "not checked"}
 
@@ -98,6 +99,11 @@ def of_export(export: Export) -> Output:
     difference = export.conversion.max_logit_difference
     rows = [("Model", export.architecture), ("Logits", f"within {difference:.1e} of the Strata model's, all global")]
     return Output(export, [*rows, *(("Note", note) for note in export.notes)])
+
+
+def of_launch(launch: Launch) -> Output:
+    rows = [("Engine", launch.engine), ("Address", launch.url), ("Model", launch.model)]
+    return Output(launch, [*rows, *(("Note", note) for note in launch.notes)])
 
 
 def of_verification(result: Verification) -> Output:

@@ -147,7 +147,7 @@ class Declared(NamedTuple):
         option, has_default = self.option, self.default not in (None, inspect.Parameter.empty) and not self.is_switch
         allowed = str(option.range or "")
         sentences = [allowed if isinstance(option.range, Choice) else allowed.capitalize()]
-        sentences += ["Repeat it for more"] * option.repeats
+        sentences += ["Repeat it for more"] * (option.repeats and not self.is_positional)
         if default := option.shown or (str(self.default) if has_default else ""):
             sentences.append(f"Default: {default}")
         return " ".join([option.help, *(f"{sentence}." for sentence in sentences if sentence)])

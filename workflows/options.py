@@ -523,6 +523,18 @@ class VerifyOptions(ModelOptions):
 
 
 @dataclass(frozen=True, eq=False)
+class ServeOptions(ModelOptions):
+    model: Annotated[Location, Option("A Strata model: a folder or a Hub id.", reads="MODEL")]
+    _: KW_ONLY
+    engine: Annotated[
+        str,
+        Option("What serves it.", Choice("auto", "vllm", "transformers"), shown="auto, which is vLLM if installed"),
+    ] = "auto"
+    host: Annotated[str, Option("The address to listen on.", value="HOST")] = "127.0.0.1"
+    port: Annotated[int, Option("The port to listen on.", Count(1, 65_535))] = 8000
+
+
+@dataclass(frozen=True, eq=False)
 class PushOptions(Options):
     folder: Annotated[Location, Option("The checkpoint's folder.", reads="FOLDER")]
     repo: Annotated[str, Option("The Hub id, such as owner/name.", value="REPO")]

@@ -1,0 +1,150 @@
+"""`strata serve` up to the moment at which it becomes the engine."""
+
+import importlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from strata.workflows.options import ServeOptions
+from strata.workflows.serve import Launch, on_loopback, prepare
+
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+@pytest.fixture
+def launch(command, monkeypatch, port):
+    """The output of `strata serve`, and what it would start: None after a refusal."""
+
+    def call(*arguments):
+        started = []
+
+        def start(own):
+            started.append(own)
+            raise SystemExit(0)
+
+        monkeypatch.setattr(Launch, "start", start)
+        status, out, err = command("serve", "--port", port, *arguments)
+        assert status == (0 if started else 2), err
+        return " ".join((out + err).split()), next(iter(started), None)
+
+    return call
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A folder with a stand-in for vLLM, whose server prints how it was started and exits with 7."""
+    (server := tmp_path / "site/vllm/entrypoints/launchers/api_server").mkdir(parents=True)
+    (tmp_path / "site/vllm/__init__.py").touch()
+    (server / "entry.py").write_text(
+        "import json, os, sys; print(json.dumps([os.getpid(), sys.argv[1:], os.environ['VLLM_HOST_IP']])); sys.exit(7)"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    for name in [*LOOPBACK, "GLOO_SOCKET_IFNAME"]:
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "site"
+
+
+def hide(monkeypatch, *names):
+    for name in names:
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+def changed(folder, to, **fields):
+    shutil.copytree(folder, to)
+    (to / "config.json").write_text(json.dumps(json.loads((to / "config.json").read_text()) | fields))
+    return to
+
+
+def test_auto_takes_vllm_if_it_is_installed_and_else_transformers(launch, localized, site, monkeypatch, port):
+    said, started = launch(localized)
+    assert (started.engine, f"http://127.0.0.1:{port}/v1" in said) == ("vllm", True)
+    assert started.environment.items() >= LOOPBACK.items()
+    hide(monkeypatch, "vllm")
+    started = launch(localized)[1]
+    assert (started.engine, started.environment) == ("transformers", dict(os.environ))
+
+
+def test_a_missing_engine_is_refused_with_its_extra(launch, localized, monkeypatch):
+    hide(monkeypatch, "vllm", "uvicorn")
+    assert 'pip install ".[vllm]"' in launch(localized, "--engine", "vllm")[0]
+    assert 'needs uvicorn. In Strata\'s checkout, run `pip install ".[serve]"`, or' in launch(localized)[0]
+
+
+def test_further_arguments_reach_the_engine_as_they_were_given(launch, localized, site, port):
+    further = ["-tp", "2", "--max-model-len=64", "--override-generation-config", '{"top_k": 1}', "--json"]
+    started = launch(localized, *further[:2], "--host", "localhost", *further[2:], "--", "--help")[1]
+    assert started.command[4:] == [
+        "--model",
+        str(localized),
+        "--host",
+        "localhost",
+        "--port",
+        str(port),
+        *further,
+        "--help",
+    ]
+
+
+def test_the_makers_package_is_started_as_vllm_serve(launch, localized, site):
+    (site / "vllm-0.32.0.dist-info").mkdir()
+    importlib.invalidate_caches()
+    assert launch(localized)[1].command[3:6] == ["vllm.entrypoints.cli.main", "serve", str(localized)]
+
+
+def test_the_engine_takes_over_the_process_and_gives_the_exit_status(localized, site, port):
+    """So it also gets that process's signals."""
+    started = prepare(ServeOptions(localized, port=port), ["--seed", "3"])
+    started.environment["PYTHONPATH"] = str(site)
+    # `preexec_fn` runs in a forked copy of this process, which has the libraries loaded already.
+    with subprocess.Popen(["false"], preexec_fn=started.start, stdout=subprocess.PIPE) as process:
+        pid, arguments, address = json.load(process.stdout)
+    assert (process.returncode, pid, arguments[-2:], address) == (7, process.pid, ["--seed", "3"], "127.0.0.1")
+
+
+def test_the_users_own_variables_stand():
+    own = {"VLLM_NO_USAGE_STATS": "0", "GLOO_SOCKET_IFNAME": "mine"}
+    assert on_loopback(own | {"VLLM_HOST_IP": ""}) == LOOPBACK | own
+    assert on_loopback({"VLLM_HOST_IP": "127.0.0.2"}) == LOOPBACK | {"VLLM_HOST_IP": "127.0.0.2"}
+    assert on_loopback({})["GLOO_SOCKET_IFNAME"] in dict(socket.if_nameindex()).values()
+
+
+def test_what_the_plugin_refuses_is_refused_before_vllm_starts(launch, localized, site, tmp_path):
+    folder = changed(localized, tmp_path / "low-bit", key_bits=8)
+    said, started = launch(folder)
+    assert (started, "low-bit cache" in said, "--engine transformers" in said) == (None, True, True)
+    assert launch(folder, "--engine", "transformers")[1].engine == "transformers"
+
+
+@pytest.mark.parametrize(
+    "flags", ["--continuous-batching", "--cb-block-size=16", "--compile", "--attn-implementation flash_attention_2"]
+)
+def test_what_transformers_cannot_do_with_a_plan_is_refused_by_name(launch, localized, flags):
+    said, started = launch(localized, "--engine", "transformers", *flags.split())
+    assert (started, f"with {flags.split()[0].split('=')[0]}:" in said) == (None, True)
+    assert launch(localized, "--engine=transformers", "--no-compile", "--attn-implementation=sdpa")[1]
+
+
+def test_a_model_or_a_port_that_cannot_be_served_is_refused(launch, localized, source, site, tmp_path, port):
+    bare = shutil.copytree(localized, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert "is a stock model" in launch(source)[0]
+    assert "has no tokenizer" in launch(bare)[0]
+    assert "Name the model first" in launch("--max-model-len", 64, localized)[0]
+    with socket.create_server(("127.0.0.1", port)):
+        assert "Choose another --host or --port" in launch(localized)[0]
+
+
+def test_a_tokenizer_that_cannot_chat_or_stream_gets_notes(launch, localized, imported):
+    assert not launch(localized, "--engine", "transformers")[1].notes
+    said = launch(imported, "--engine", "transformers")[0]
+    assert ("cannot stream" in said, "no chat template" in said) == (True, True)
