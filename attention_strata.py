@@ -16,8 +16,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .cache_strata import GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
 from .configuration_strata import HeadGroup, is_visible
-from .quantization_strata import Codec, Coder, find_coder
-from .step_strata import StaticStep, Step, at_least_float32, making_constants
+from .quantization_strata import Code, Float8, find_coder
+from .step_strata import StaticStep, Step, at_least_float32, making_constants, per_row
 
 _MAX_EXPONENT = 80.0  # its power still fits a float32
 PIECE = 1024  # quantized tokens that are expanded at once
@@ -44,7 +44,7 @@ class Part(NamedTuple):
     low: int | None = None
     window: int | None = None
     sinks: int = 0
-    codecs: Sequence[Codec] = ()  # none for exact states
+    codecs: Sequence[Code] = ()  # none for exact states
 
     def pieces(self, first: int, last: int) -> Iterator[slice]:
         keys = self.key_index.shape[1]
@@ -57,11 +57,28 @@ class Part(NamedTuple):
     def read(self, which: int, piece: slice, dtype: torch.dtype) -> torch.Tensor:
         """Keys for 0, and values for 1."""
         rows = self.states[which][:, :, piece]
-        return self.codecs[which].decode(rows) if self.codecs else rows.to(dtype)
+        return (self.codecs[which].decode(rows, self.key_index[:, piece]) if self.codecs else rows).to(dtype)
+
+    def expanded(self, dtype: torch.dtype) -> "Part":
+        pieces = [slice(first, first + PIECE) for first in range(0, self.key_index.shape[1], PIECE)]
+        if not (self.codecs and pieces):
+            return self
+        states = [torch.cat([self.read(which, piece, dtype) for piece in pieces], dim=2) for which in (0, 1)]
+        return self._replace(states=states, codecs=())
 
 
 def _slots(states: States) -> torch.Tensor:
     return torch.arange(states[0].shape[2], device=states[0].device)[None]
+
+
+def _held(states: States, newest: torch.Tensor, window: int | None) -> torch.Tensor:
+    """The number of the token in each slot of a quantized store. Its rows have reached `newest`, a column."""
+    slots = _slots(states)
+    return slots if window is None else slots + ((newest - slots) // window).clamp(min=0) * window
+
+
+def _encode(codecs: Sequence[Code], states: States, index: torch.Tensor) -> States:
+    return [codec.encode(state, index) for codec, state in zip(codecs, states, strict=True)]
 
 
 def _add(store: Store, step: Step, new: States, cache: GroupCache) -> tuple[States, torch.Tensor | None]:
@@ -83,7 +100,9 @@ def _exact_part(states: States, step: Step, group: HeadGroup, cache: GroupCache 
     return Part(visible, index, key_index, offset, window and offset - window + 1, window, group.sinks)
 
 
-def _quantized_part(states: States, step: Step, group: HeadGroup, cache: GroupCache | None, coder: Coder) -> Part:
+def _quantized_part(
+    states: States, step: Step, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
+) -> Part:
     """The tokens that leave the exact window in this step are encoded. They form a step of their own, which lags."""
     late, window, device = step.delayed(group), group.quantized_window, states[0].device
     query_index = step.index.to(device) - group.lag
@@ -91,39 +110,48 @@ def _quantized_part(states: States, step: Step, group: HeadGroup, cache: GroupCa
         leaving = [state[:, :, group.sinks : group.sinks + late.width] for state in states]
     else:
         leaving = cache.ring.read(step.starts, states, late.index.to(device) + group.sinks)
-    rows, key_index = coder.encode(leaving), late.index.to(device)
+    rows = _encode(codecs, leaving, key_index := late.index.to(device))
     if cache is not None and late.width:
         rows, listed = _add(cache.stores[1], late, rows, cache)
         if listed is None:
-            return Part(rows, query_index, _slots(rows), max(step.starts) - group.lag, codecs=coder.codecs)
+            held = _held(rows, per_row(late.ends, device) - 1, window)
+            return Part(rows, query_index, held, max(step.starts) - group.lag, codecs=codecs)
         key_index = listed
     elif cache is not None:
         cache.stores[1].reserve(max(late.ends), forms_of(rows))  # a prompt allocates a static cache
     # A row that has not yet quantized a token reaches its first one only some way into the step.
     offset, waits = key_index.shape[1] - late.width, [max(group.lag - start, 0) for start in step.starts]
     low = window and offset - max(waits) - window + 1
-    return Part(rows, query_index, key_index, offset - min(waits), low, window, codecs=coder.codecs)
+    return Part(rows, query_index, key_index, offset - min(waits), low, window, codecs=codecs)
 
 
-def _static_parts(states: States, step: StaticStep, cache: GroupCache, coder: Coder | None) -> list[Part]:
+def _static_parts(states: States, step: StaticStep, cache: GroupCache, codecs: Sequence[Code]) -> list[Part]:
     (exact, *quantized), index, parts = cache.stores, step.index.to(states[0].device), []
-    if quantized and coder is not None:
-        rows = quantized[0].write_static(step.delayed(cache.group), coder.encode(exact.read_static(step)))
-        parts.append(Part(rows, index - cache.group.lag, _slots(rows), codecs=coder.codecs))
+    if codecs:
+        late, newest = step.delayed(cache.group), index - cache.group.lag
+        rows = quantized[0].write_static(late, _encode(codecs, exact.read_static(step), late.index.to(index.device)))
+        parts.append(Part(rows, newest, _held(rows, newest, cache.group.quantized_window), codecs=codecs))
     stored = exact.write_static(step, states)
     return [*parts, Part(stored, index, _slots(stored))]
 
 
 def add_states(
-    states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, coder: Coder | None
+    states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
 ) -> list[Part]:
-    """Add the step's `states` of one group to the cache. Returns all that their queries can see."""
+    """Add the step's `states` of one group to the cache. Returns all that their queries can see.
+
+    `codecs` are those of the group's quantized store, if it has one.
+    """
+    float8 = [Float8(name)] * 2 if (name := step.layout.cache_dtype) else []
+    states = _encode(float8, states, step.index) if float8 else states
     if isinstance(step, StaticStep):
         assert cache is not None
-        return _static_parts(states, step, cache, coder)
-    # First, since the step's tokens overwrite those that are leaving.
-    parts = [_quantized_part(states, step, group, cache, coder)] if coder and group.quantized_window != 0 else []
-    return [*parts, _exact_part(states, step, group, cache)]
+        *parts, exact = _static_parts(states, step, cache, codecs)
+    else:
+        # First, since the step's tokens overwrite those that are leaving.
+        parts = [_quantized_part(states, step, group, cache, codecs)] if codecs else []
+        exact = _exact_part(states, step, group, cache)
+    return [*parts, exact._replace(codecs=float8)]
 
 
 def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep, tokens: slice) -> torch.Tensor:
@@ -152,17 +180,25 @@ def _attend_to_parts(
     """
     block, (softcap, sink_logits) = _query_block(query), scoring
     groups = query.unflatten(1, (parts[0].states[0].shape[1], -1)) * query.shape[-1] ** -0.5
+    if isinstance(step, Step) and step.is_first:  # whose keys and values are all in memory anyway
+        parts = [part.expanded(query.dtype) for part in parts]
+    is_fused = query.shape[2] > block and not (step.threshold or softcap or sink_logits is not None)
     outputs = []
     for first in range(0, query.shape[2], block):
         tokens = slice(first, min(first + block, query.shape[2]))
         pieces = [(part, piece) for part in parts for piece in part.pieces(tokens.start, tokens.stop)]
-        queries = groups[:, :, :, tokens].flatten(2, 3)
-        scores = torch.cat([queries @ part.read(0, piece, query.dtype).mT for part, piece in pieces], dim=-1)
         masks = [
             is_visible(part.query_index[:, tokens, None], part.key_index[:, None, piece], part.window, part.sinks)
             for part, piece in pieces
         ]
         visible = torch.cat([mask.expand(max(map(len, masks)), -1, -1) for mask in masks], dim=-1)[:, None, None]
+        if is_fused and not any(part.codecs for part in parts):
+            seen = [torch.cat([part.read(which, piece, query.dtype) for part, piece in pieces], 2) for which in (0, 1)]
+            output = fused_attention(query[:, :, tokens], seen, dropout, visible[:, 0, 0])
+            outputs.append(output.unflatten(1, groups.shape[1:3]))
+            continue
+        queries = groups[:, :, :, tokens].flatten(2, 3)
+        scores = torch.cat([queries @ part.read(0, piece, query.dtype).mT for part, piece in pieces], dim=-1)
         scores = scores.to(query.dtype).unflatten(2, (groups.shape[2], -1))
         if centers is not None:
             scores = scores + groups[:, :, :, tokens] @ centers[:, None, :, None]
@@ -377,11 +413,15 @@ def _scored_attention(
     dropout: float,
     scoring: Scoring | None,
 ) -> torch.Tensor:
-    """For all that must see the scores: a low-bit cache, sparse V, a softcap and learned sinks."""
+    """For all that must see the scores: a low-bit or FP8 cache, sparse V, a softcap and learned sinks."""
     dtype, coder, extras = query.dtype, None, {}
-    if (quantization := step.layout.quantization) is not None:
-        pinned = caches[0].coder if caches[0] and isinstance(step, StaticStep) else None
-        coder = pinned or find_coder(quantization, query.shape[3], query.device, dtype)
+    codecs: list[Sequence[Code]] = [()] * len(groups)
+    if caches[0] and caches[0].coder and isinstance(step, StaticStep):
+        coder, codecs = caches[0].coder, [cast(GroupCache, cache).codecs for cache in caches]
+    elif (quantization := step.layout.quantization) is not None:
+        coder = find_coder(quantization, query.shape[3], query.device, dtype)
+        codecs = [coder.codecs(layer_idx, group) for group in groups]
+    if coder is not None and not coder.is_calibrated:
         query, states = coder.rotate(query), coder.rotate_states(layer_idx, states)
         if scoring is not None:
             extras["centers"] = coder.rotate(coder.centers[None, layer_idx, : states[0].shape[1]])
@@ -391,12 +431,12 @@ def _scored_attention(
 
     def attend(number: int, tensors: States) -> torch.Tensor:
         cache, own = caches[number], {name: tensor[0] for name, tensor in zip(extras, tensors[3:], strict=True)}
-        add = partial(add_states, tensors[1:3], step, groups[number], cache, coder)
+        add = partial(add_states, tensors[1:3], step, groups[number], cache, codecs[number])
         parts, own_scoring = add() if cache is None else cache.once(add), Scoring(softcap, own.get("sink_logits"))
         return _attend_to_parts(tensors[0], parts, step, dropout, own_scoring, own.get("centers"))
 
     output = _by_group([query, *states, *extras.values()], step, groups, attend)
-    return (output if coder is None else output @ coder.rotation.T).to(dtype)
+    return (output if coder is None or coder.is_calibrated else output @ coder.rotation.T).to(dtype)
 
 
 def _attend(
@@ -410,7 +450,7 @@ def _attend(
 ) -> torch.Tensor:
     groups = step.layout.groups(layer_idx) if cache is None else cache.groups
     caches: Sequence[GroupCache | None] = [None] * len(groups) if cache is None else cache.parts
-    if step.layout.quantization is not None or step.threshold or scoring is not None:
+    if step.layout.quantization is not None or step.layout.cache_dtype or step.threshold or scoring is not None:
         return _scored_attention(query, states, step, groups, caches, layer_idx, dropout, scoring)
     if isinstance(step, Step) and suits_flex(query, step, groups, dropout):
         for part, heads in zip(cache.parts if cache else (), _head_order(groups, query.device), strict=False):

@@ -20,7 +20,7 @@ from .configuration_strata import HeadGroup, HeadLayout, StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import GraphMemory, Memories, TokenVectors
 from .graph_strata import PredicateGraph
-from .quantization_strata import Coder, find_coder, row_bytes
+from .quantization_strata import Code, Coder, find_coder, row_bytes
 from .saving_strata import Author, Tensors, read_cache, write_cache
 from .step_strata import StaticStep, Step, per_row
 
@@ -253,9 +253,9 @@ class History:
 
 def store_forms(layout: HeadLayout, group: HeadGroup, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
     """For a group's exact and any quantized store: how many of `tokens` reach it, and its keys' and values' forms."""
-    tiers = [(tokens, [exact, exact])]
-    if (quantization := layout.quantization) is not None and group.quantized_window != 0:
-        sizes = [row_bytes(exact.size, bits) for bits in (quantization.key_bits, quantization.value_bits)]
+    tiers = [(tokens, [exact._replace(dtype=torch.uint8) if layout.cache_dtype else exact] * 2)]
+    if group.bits is not None and group.quantized_window != 0:
+        sizes = [row_bytes(exact.size, bits) for bits in group.bits]
         tiers.append((max(tokens - group.lag, 0), [exact._replace(size=size, dtype=torch.uint8) for size in sizes]))
     return tiers
 
@@ -275,6 +275,7 @@ class GroupCache:
             context, reserved = max(context - group.lag, 1), reserved and max(reserved - group.lag, 1)
             self.stores.append(Store(context, reserved) if quantized is None else RingStore(context, quantized, 0))
         self.coder: Coder | None = None  # for static steps, which cannot look one up
+        self.codecs: Sequence[Code] = ()  # likewise
         self.visible: Any = None  # during a step, what its queries can see, if later layers read these keys too
 
     @property
@@ -791,9 +792,11 @@ class StaticStrataCache(StrataCache):
         for store, homes in zip(self._stores(), self._homes, strict=True):
             homes[:] = map(_pinned, store.states, homes or repeat(None))
             store.states = list(homes)
-        for part in (part for layer in self.layers for part in layer.parts):
-            like, quantization = part.stores[0].states[0], self.layout.quantization
-            part.coder = quantization and find_coder(quantization, like.shape[3], like.device, like.dtype)
+        if (quantization := self.layout.quantization) is not None:
+            for index, part in ((index, part) for index, layer in enumerate(self.layers) for part in layer.parts):
+                like = part.stores[0].states[0]
+                part.coder = find_coder(quantization, like.shape[3], like.device, like.dtype)
+                part.codecs = part.coder.codecs(index, part.group)
         history, device = self._history, next(homes[0].device for homes in self._homes if homes)
         columns = [F.pad(held, (0, self._reserved - history.seen)) for held in (history.mask(), history.tokens)]
         values = (torch.tensor([history.seen]), torch.tensor(history.counts)[:, None], *columns)

@@ -1,6 +1,7 @@
 """StrataConfig, and what it is made of: head modes, the visibility rule and the compression settings."""
 
 import base64
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ MODES = (GLOBAL, LOCAL, LOCAL_GRAPH)
 _LARGEST_WINDOW = 2**62  # an index minus it must fit 64 bits
 
 HeadModes = list[list[str]]
+Bits = tuple[int, int]  # of the keys, and of the values
+HeadBits = tuple[tuple[Bits | None, ...], ...]
 
 
 def is_visible(
@@ -38,11 +41,18 @@ def is_visible(
 class Quantization(NamedTuple):
     """What attention and the cache need of the low-bit settings."""
 
-    key_bits: int
-    value_bits: int
+    key_bits: int | None
+    value_bits: int | None
     exact_window: int
     centers: str | None
     shape: tuple[int, int, int]  # layers, and the most KV heads and channels of any
+    head_bits: HeadBits = ()  # [layer][kv_head], if any head has widths of its own
+    calibration: str | None = None  # None for the plain code
+
+    def bits(self, layer: int, head: int) -> Bits | None:
+        """None for a head that is not quantized."""
+        common = (self.key_bits, self.value_bits) if self.key_bits and self.value_bits else None
+        return (self.head_bits and self.head_bits[layer][head]) or common
 
 
 class AttentionLayer(NamedTuple):
@@ -57,12 +67,13 @@ class AttentionLayer(NamedTuple):
 
 
 class HeadGroup(NamedTuple):
-    """The KV heads of a layer that keep the same tokens, and so share their stores."""
+    """The KV heads of a layer that keep the same tokens in the same bits, and so share their stores."""
 
     heads: tuple[int, ...]
     window: int | None  # None keeps every token
     sinks: int
     exact: int | None = None  # in a low-bit cache, the latest tokens that are not quantized
+    bits: Bits | None = None  # of the others
 
     @property
     def exact_window(self) -> int | None:
@@ -95,17 +106,21 @@ class HeadLayout(NamedTuple):
     quantization: Quantization | None = None
     windows: tuple[tuple[int | None, ...], ...] = ()  # [layer][kv_head], if any local head has one of its own
     slides: tuple[int | None, ...] = ()  # the source's window for each layer, if any has one
+    cache_dtype: str | None = None
 
     def groups(self, layer: int) -> tuple[HeadGroup, ...]:
-        """The heads that keep everything first, then by rising window."""
-        local, exact = self.local[layer], self.quantization and self.quantization.exact_window
-        if local and self.slides and self.slides[layer]:
-            return (HeadGroup(tuple(range(len(local))), self.slides[layer], 0, exact),)
-        heads: dict[int, list[int]] = {}
-        for head, is_local in enumerate(local):
+        """The heads that keep everything first, then by rising window, and within a window by rising bits."""
+        quantization, slides = self.quantization, self.slides[layer] if self.slides else None
+        sinks, exact = 0 if slides else self.sinks, quantization and quantization.exact_window
+        heads: dict[tuple[int, Any], list[int]] = {}
+        for head, is_local in enumerate(self.local[layer]):
             own = self.windows[layer][head] if self.windows else None
-            heads.setdefault((own or self.window) if is_local else 0, []).append(head)
-        return tuple(HeadGroup(tuple(heads[window]), window or None, self.sinks, exact) for window in sorted(heads))
+            window = slides or ((own or self.window) if is_local else 0)
+            heads.setdefault((window, (quantization and quantization.bits(layer, head)) or ()), []).append(head)
+        return tuple(
+            HeadGroup(tuple(heads[window, bits]), window or None, sinks, exact if bits else None, bits or None)
+            for window, bits in sorted(heads)
+        )
 
     @property
     def has_local_heads(self) -> bool:
@@ -193,7 +208,9 @@ def check_head_modes(head_modes: Any, layers: int, kv_heads: int | Sequence[int]
                 )
 
 
-WIDTHS = (3, 4, 8)
+WIDTHS = (2, 3, 4, 5, 6, 8)
+CACHE_DTYPES = ("float8_e4m3fn", "float8_e5m2")
+CALIBRATION_FILE = "calibration.safetensors"
 DEFAULT_KEY_BITS = 8  # keys are far more fragile than values
 DEFAULT_EXACT_WINDOW = 128
 
@@ -203,6 +220,19 @@ def check_threshold(threshold: Any, name: str = "sparse_v_threshold") -> None:
         raise StrataError(f"{name} must be at least 0 and below 1, as in 1e-6; got {threshold!r}.")
 
 
+def check_head_bits(head_bits: Any, kv_heads: Sequence[int]) -> None:
+    """Refuse anything but a pair of widths or None for each of the layers' `kv_heads`."""
+    _check_shape("head_bits", "pair of widths", head_bits, kv_heads)
+    for layer_idx, row in enumerate(head_bits):
+        for head, pair in enumerate(row):
+            is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+            if pair is not None and not (is_pair and all(type(bits) is int and bits in WIDTHS for bits in pair)):
+                raise StrataError(
+                    f"head_bits: layer {layer_idx}, head {head} has {pair!r:.40}. Give [key bits, value bits], each "
+                    "2, 3, 4, 5, 6 or 8, or null for the model's setting."
+                )
+
+
 class Compression(NamedTuple):
     """The config's fields of these names. The defaults are lossless."""
 
@@ -210,37 +240,47 @@ class Compression(NamedTuple):
     value_bits: int | None = None
     exact_window: int | None = None
     sparse_v_threshold: float = 0.0
+    head_bits: HeadBits | None = None
+    cache_dtype: str | None = None
 
     @property
     def is_quantized(self) -> bool:
-        return (self.key_bits, self.value_bits) != (None, None)
+        """Whether any head has bits."""
+        return (self.key_bits, self.value_bits) != (None, None) or any(map(any, self.head_bits or ()))
 
     @property
     def is_compressed(self) -> bool:
-        return self.is_quantized or self.sparse_v_threshold > 0
+        return self.is_quantized or self.sparse_v_threshold > 0 or self.cache_dtype is not None
 
     def check(self, spell: Callable[[str], str] = str) -> None:
         """`spell` gives a field the name that the user knows it by."""
         for name, bits in (("key_bits", self.key_bits), ("value_bits", self.value_bits)):
             if bits is not None and (type(bits) is not int or bits not in WIDTHS):
-                raise StrataError(f"{spell(name)} must be 3, 4 or 8; got {bits!r}.")
+                raise StrataError(f"{spell(name)} must be 2, 3, 4, 5, 6 or 8; got {bits!r}.")
         if self.exact_window is not None and (type(self.exact_window) is not int or self.exact_window < 1):
             raise StrataError(
                 f"{spell('exact_window')} must be a whole number of at least 1, as it includes the current token; "
                 f"got {self.exact_window!r}."
             )
         check_threshold(self.sparse_v_threshold, spell("sparse_v_threshold"))
+        if self.cache_dtype is not None and self.cache_dtype not in CACHE_DTYPES:
+            raise StrataError(
+                f"{spell('cache_dtype')} must be {' or '.join(CACHE_DTYPES)}; got {self.cache_dtype!r:.40}."
+            )
+        if self.cache_dtype is not None and self.is_quantized:
+            raise StrataError(f"{spell('cache_dtype')} stores every token in FP8, so it does not go with bits.")
 
     def resolved(self, local_window: int) -> "Compression":
         """Checked, and with the defaults spelled out. Either width switches the low-bit cache on."""
         self.check()
         if not self.is_quantized:
-            return Compression(sparse_v_threshold=float(self.sparse_v_threshold))
+            return Compression(sparse_v_threshold=float(self.sparse_v_threshold), cache_dtype=self.cache_dtype)
         return Compression(
-            self.key_bits or DEFAULT_KEY_BITS,
+            self.key_bits or (self.value_bits and DEFAULT_KEY_BITS),
             self.value_bits or self.key_bits,
             self.exact_window or min(DEFAULT_EXACT_WINDOW, local_window),
             float(self.sparse_v_threshold),
+            self.head_bits if any(map(any, self.head_bits or ())) else None,
         )
 
 
@@ -269,8 +309,12 @@ def read_centers(text: Any, shape: tuple[int, int, int]) -> torch.Tensor:
     return centers.view(shape)
 
 
-STRATA_FORMAT = 2  # the newest. A config that has none of _FORMAT_2_FIELDS is still written as 1
-_FORMAT_2_FIELDS = ("head_windows", "backbone_config", "backbone_layers")
+STRATA_FORMAT = 3  # the newest. A config is written in the oldest format that has all that it uses
+_FORMAT_OF_FIELD = {
+    **dict.fromkeys(("head_windows", "backbone_config", "backbone_layers"), 2),
+    **dict.fromkeys(("head_bits", "calibration", "cache_dtype"), 3),
+}
+FORMAT_1_WIDTHS = (3, 4, 8)
 MAX_PROGRAM_STEPS = 2
 QUESTION_TOKENS = 32  # the latest tokens of its own scope that a reader's gate sees, itself included
 
@@ -348,10 +392,15 @@ class StrataConfig(PreTrainedConfig):
         local_window: Tokens that a local head sees, the current one included.
         head_windows: Shaped like `head_modes`: a local head's own window, or None for `local_window`.
         sink_tokens: First real tokens of each row that a local head also keeps.
-        key_bits, value_bits: 3, 4 or 8, for a low-bit cache. With only one given, keys get 8 and values the keys'.
+        key_bits, value_bits: 2, 3, 4, 5, 6 or 8, for a low-bit cache. With only one given, keys get 8 and values
+            the keys'.
+        head_bits: Shaped like `head_modes`: a head's own `[key bits, value bits]`, or None for those above.
+        calibration: For the calibrated code, the SHA-256 of `calibration.safetensors`. `from_pretrained` replaces it
+            by a `Calibration`, which also has the file's tensors.
+        cache_dtype: "float8_e4m3fn" or "float8_e5m2", to store every key and value as a serving engine's FP8 cache.
         exact_window: The latest tokens that a low-bit cache keeps exact, beside the sinks. By default 128, or
             `local_window` if that is less.
-        key_centers: A calibrated vector for each KV head, which a low-bit cache takes from its keys.
+        key_centers: A calibrated vector for each KV head, which the plain code takes from its keys.
         sparse_v_threshold: A value is skipped if its attention weight is below this share of the query's largest.
         graph_programs: For each query head of the final layer, a path of one or two roles, or None. With any
             program, the model has a graph adapter.
@@ -386,6 +435,9 @@ class StrataConfig(PreTrainedConfig):
     head_windows: list | tuple | None = None
     backbone_config: dict | None = None
     backbone_layers: list | None = None
+    head_bits: list | tuple | None = None
+    calibration: str | None = None
+    cache_dtype: str | None = None
 
     vocab_size: int = 48000
     hidden_size: int = 1024
@@ -435,10 +487,19 @@ class StrataConfig(PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         # PEFT asks for this just before it looks the model type up, whenever it was imported.
         _introduce_to_peft((self.backbone_config or {}).get("model_type", "llama"))
-        unused = [name for name in _FORMAT_2_FIELDS if getattr(self, name) is None]
-        fields = super().to_dict() | {"strata_format": 1 if len(unused) == len(_FORMAT_2_FIELDS) else 2}
+        unused = [name for name in _FORMAT_OF_FIELD if getattr(self, name) is None]
+        formats = [1, *(version for name, version in _FORMAT_OF_FIELD.items() if name not in unused)]
+        formats += [3 for bits in (self.key_bits, self.value_bits) if bits and bits not in FORMAT_1_WIDTHS]
+        fields = super().to_dict() | {"strata_format": max(formats)}
         unused += _DECODER_FIELDS if self.is_hosted else ()
         return {name: value for name, value in fields.items() if name not in unused}
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """The calibration first, so that no config names a file that is not there."""
+        if (write := getattr(self.calibration, "write", None)) and not os.path.isfile(save_directory):
+            os.makedirs(save_directory, exist_ok=True)
+            write(os.path.join(save_directory, CALIBRATION_FILE))
+        super().save_pretrained(save_directory, *args, **kwargs)
 
     def validate_rope(self) -> None:
         # transformers fills in `rope_parameters` for learned positions too, and would refuse an odd head size.
@@ -511,13 +572,14 @@ class StrataConfig(PreTrainedConfig):
         """The plan as it stands now, checked: fields can be assigned at any time."""
         check_window(self.local_window, self.sink_tokens)
         local = tuple(tuple(mode != GLOBAL for mode in row) for row in self.resolve_modes(self.head_modes))
-        key_bits, value_bits, exact_window, _ = self.compression.resolved(self.local_window)
-        quantization = None
-        if key_bits and value_bits and exact_window:
-            quantization = Quantization(key_bits, value_bits, exact_window, self.key_centers, self.centers_shape)
+        key_bits, value_bits, exact_window, _, head_bits, cache_dtype = self.compression.resolved(self.local_window)
+        quantization, centers = None, None if self.calibration else self.key_centers
+        if exact_window:
+            code = centers, self.centers_shape, head_bits or (), self.calibration
+            quantization = Quantization(key_bits, value_bits, exact_window, *code)
         slides = tuple(layer.get("window") for layer in self.backbone_layers or ())
         windows, slides = self._own_windows(local), slides if any(slides) else ()
-        return HeadLayout(local, self.local_window, self.sink_tokens, quantization, windows, slides)
+        return HeadLayout(local, self.local_window, self.sink_tokens, quantization, windows, slides, cache_dtype)
 
     def _own_windows(self, local: Sequence[Sequence[bool]]) -> tuple[tuple[int | None, ...], ...]:
         """Only those that change something, so that equal plans have equal layouts."""
@@ -532,11 +594,18 @@ class StrataConfig(PreTrainedConfig):
     @property
     def compression(self) -> Compression:
         """As it was set, with no default spelled out."""
-        return Compression(self.key_bits, self.value_bits, self.exact_window, self.sparse_v_threshold)
+        common = self.key_bits, self.value_bits, self.exact_window, self.sparse_v_threshold
+        return Compression(*common, self.resolve_bits(self.head_bits), self.cache_dtype)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.compression.is_quantized
 
     def compress(self, compression: Compression) -> None:
+        head_bits = self.resolve_bits(compression.head_bits)
         compression.check()
-        self.key_bits, self.value_bits, self.exact_window, self.sparse_v_threshold = compression
+        self.key_bits, self.value_bits, self.exact_window, self.sparse_v_threshold, _, self.cache_dtype = compression
+        self.head_bits = head_bits and [[pair and list(pair) for pair in row] for row in head_bits]
 
     @property
     def centers_shape(self) -> tuple[int, int, int]:
@@ -573,6 +642,14 @@ class StrataConfig(PreTrainedConfig):
         check_head_windows(head_windows, [layer.kv_heads for layer in self.attention_layers])
         return [list(row) for row in head_windows]
 
+    def resolve_bits(self, head_bits: Any) -> HeadBits | None:
+        """A checked copy of `head_bits`. None if no head has any."""
+        if head_bits is None:
+            return None
+        check_head_bits(head_bits, [layer.kv_heads for layer in self.attention_layers])
+        rows = tuple(tuple(pair and (pair[0], pair[1]) for pair in row) for row in head_bits)
+        return rows if any(map(any, rows)) else None
+
     def check(self) -> None:
         """Refuse a config that no model can be built from. Overrides in `from_pretrained` bypass the constructor."""
         _check_format(self.strata_format)
@@ -596,7 +673,7 @@ class StrataConfig(PreTrainedConfig):
             self.resolve_modes(self.head_modes),
             self.resolve_windows(self.head_windows),
         )
-        self.compression.check()
+        self.compress(self.compression)
         if self.key_centers is not None:
             read_centers(self.key_centers, self.centers_shape)
         self._check_programs()

@@ -49,7 +49,7 @@ _ADOPTED = (
     *("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit"),
     *("_hf_peft_config_loaded", "peft_config", "generation_config"),
 )
-_HUB_KEYS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+HUB_KEYS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 _thread = threading.local()  # a call waits here until the model asks for its mask
 
@@ -291,7 +291,7 @@ def peek_config(path: Any, given: Mapping[str, Any]) -> tuple[StrataConfig, dict
         return None
     try:
         fields, _ = StrataConfig.get_config_dict(
-            config or path, **{key: given[key] for key in _HUB_KEYS if key in given}
+            config or path, **{key: given[key] for key in HUB_KEYS if key in given}
         )
     except OSError:  # `from_pretrained` says it better, and knows folders that hold only an adapter
         return None

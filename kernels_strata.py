@@ -28,7 +28,7 @@ from transformers.activations import ACT2FN
 
 from .attention_strata import HeadRouter, add_states
 from .cache_strata import Form, States, StrataCache, store_forms
-from .configuration_strata import HeadLayout, StrataConfig
+from .configuration_strata import FORMAT_1_WIDTHS, HeadLayout, StrataConfig
 from .quantization_strata import find_coder
 from .step_strata import Rotation, Step
 
@@ -308,10 +308,13 @@ def run_layers(
 
     quantization, coder, low_bit = step.layout.quantization, None, None
     if quantization is not None:
-        if quantization.shape != (len(layers), shape.kv_heads, shape.head_dim):
+        widths = [bits for bits in quantization[:2] if bits in FORMAT_1_WIDTHS]
+        if quantization.shape != (len(layers), shape.kv_heads, shape.head_dim) or len(widths) < 2:
             return None
         coder = find_coder(quantization, shape.head_dim, hidden_states.device, dtype)
-        low_bit = kernels.LowBit(quantization.exact_window, coder.rotation, [codec.levels for codec in coder.codecs])
+        low_bit = kernels.LowBit(
+            quantization.exact_window, coder.rotation, [coder.by_width[bits].levels for bits in widths]
+        )
     described = []
     for index, (numbers, stores, groups) in enumerate(_reserve(kernels, cache, step, hidden_states, shape.head_dim)):
         layer = kernels.Layer(weights[index], numbers, stores, coder.centers[index].data_ptr() if coder else 0)
@@ -331,7 +334,7 @@ def run_layers(
         for part in () if cache is None else cache.layers[index].parts:
             if not writes[part.group.window is not None]:
                 new = [states[:, :, part.group.heads].transpose(1, 2).to(dtype) for states in (run.keys, run.values)]
-                add_states(new, step, part.group, part, coder)
+                add_states(new, step, part.group, part, coder.codecs(index, part.group) if coder else ())
     if step.tally is not None and sparse is not None:
         step.tally.add(*run.attention.tally())
     return step.restore(run.hidden.to(dtype))

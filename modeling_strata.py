@@ -23,8 +23,9 @@ from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_static_steps
 from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
-from .hosted_strata import Backbone, adopt, build_stock, describe, load_stock, peek_config
+from .hosted_strata import HUB_KEYS, Backbone, adopt, build_stock, describe, load_stock, peek_config
 from .kernels_strata import LayerClasses, run_layers, run_linear
+from .quantization_strata import load_calibration
 from .saving_strata import CardMixin
 from .step_strata import (
     BOUNDARY_KEYS,
@@ -216,9 +217,12 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """A hosted backbone is loaded by its stock class, which knows its tensors' names and how to quantize them."""
         if (found := peek_config(pretrained_model_name_or_path, kwargs)) is None:
-            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        stock, *loading_info = load_stock(pretrained_model_name_or_path, *found)
-        model = cls(found[0], stock).eval()
+            loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+            model, *loading_info = loaded if isinstance(loaded, tuple) else (loaded,)
+        else:
+            stock, *loading_info = load_stock(pretrained_model_name_or_path, *found)
+            model = cls(found[0], stock).eval()
+        load_calibration(model.config, **{key: kwargs[key] for key in HUB_KEYS if key in kwargs})
         return (model, *loading_info) if loading_info else model
 
     @wraps(PreTrainedModel.save_pretrained)
@@ -266,9 +270,13 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         value_bits: int | None = None,
         exact_window: int | None = None,
         sparse_v_threshold: float = 0.0,
+        head_bits: Any = None,
+        cache_dtype: str | None = None,
     ) -> _Model:
-        """Set these four fields of the config. With no argument, the low-bit cache and sparse V are both off."""
-        self.config.compress(Compression(key_bits, value_bits, exact_window, sparse_v_threshold))
+        """Set these fields of the config. With no argument, all compression is off."""
+        self.config.compress(
+            Compression(key_bits, value_bits, exact_window, sparse_v_threshold, head_bits, cache_dtype)
+        )
         return self
 
     @contextmanager

@@ -1,23 +1,43 @@
-"""The low-bit code of one token's key or value, after TurboQuant (Zandieh and others, arXiv 2504.19874).
+"""The low-bit codes of one token's key or value.
 
-A fixed rotation spreads a vector's energy, so that its channels look Gaussian. Each is then rounded to the best levels
-for a Gaussian. A row of bytes holds the codes, lowest bits first, and then one bfloat16 scale. A code's top bit is its
-sign. float16 would not do for the scale, since a large outlier overflows it.
+The plain code follows TurboQuant (Zandieh and others, arXiv 2504.19874). A fixed rotation spreads a vector's energy, so
+that its channels look Gaussian. Each is then rounded to the best levels for a Gaussian. A row of bytes holds the codes,
+lowest bits first, and then one bfloat16 scale. A code's top bit is its sign. float16 would not do for the scale, since
+a large outlier overflows it.
+
+The calibrated code has the same rows. It first takes out the head's mean, which turns with the token's position, and
+has a basis for each head in place of the rotation.
 """
 
+import hashlib
 import math
+import os
+from collections.abc import Sequence
 from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
 from torch.nn import functional as F
+from transformers.utils import cached_file
 
-from .configuration_strata import Quantization, read_centers
+from .configuration_strata import CALIBRATION_FILE, WIDTHS, Bits, HeadGroup, Quantization, StrataConfig, read_centers
+from .errors_strata import StrataError
+from .saving_strata import Tensors, written_whole
 from .step_strata import making_constants
 
 SCALE_BYTES = 2
 _SEED = 0
 _NEWTON_STEPS = 12
 _FAR = 40.0  # stands for infinity: the Gaussian's density is 0 there
+_EVEN_STEP = 0.0308  # between 256 evenly spaced levels that round a unit Gaussian best
+TURN = 2**32  # angles are whole parts of a turn, so that every device finds the same at any position
+
+CALIBRATION_VERSION = 1
+_VERSION_KEY = "strata_calibration"  # the only one: the order of several would change the file's hash at random
+MAX_CALIBRATION_BYTES = 2**31
 
 
 def row_bytes(head_dim: int, bits: int) -> int:
@@ -46,6 +66,16 @@ def lloyd_max_levels(bits: int) -> torch.Tensor:
 
 
 @cache
+def integer_levels(bits: int) -> tuple[torch.Tensor, float]:
+    """The calibrated code's positive levels, as whole numbers that suit integer dot products, and their unit."""
+    with making_constants(), torch.device("cpu"):
+        if bits == 8:
+            return torch.arange(1, 256, 2), _EVEN_STEP / 2
+        unit = float(lloyd_max_levels(bits)[-1]) / 127
+        return (lloyd_max_levels(bits) / unit).round().long(), unit
+
+
+@cache
 def rotation_matrix(head_dim: int) -> torch.Tensor:
     """To multiply rows by: random signs and a Hadamard transform, or for other widths a random orthogonal matrix."""
     with making_constants(), torch.device("cpu"):
@@ -68,10 +98,11 @@ def _regroup(parts: torch.Tensor, count: int, width: int, new_count: int, new_wi
     """Join each `count` parts of `width` bits to a word, and cut that up anew."""
     if width == new_width:
         return parts.int()
-    parts = F.pad(parts.int(), (0, -parts.shape[-1] % count)).unflatten(-1, (-1, count))
-    places = torch.arange(max(count, new_count), dtype=torch.int32, device=parts.device)
-    words = (parts << width * places[:count]).sum(-1, keepdim=True, dtype=torch.int32)
-    return (words >> new_width * places[:new_count] & 2**new_width - 1).flatten(-2)
+    dtype = torch.int32 if count * width < 32 else torch.int64
+    parts = F.pad(parts.to(dtype), (0, -parts.shape[-1] % count)).unflatten(-1, (-1, count))
+    places = torch.arange(max(count, new_count), dtype=dtype, device=parts.device)
+    words = (parts << width * places[:count]).sum(-1, keepdim=True, dtype=dtype)
+    return (words >> new_width * places[:new_count] & 2**new_width - 1).flatten(-2).int()
 
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -85,16 +116,41 @@ def unpack(packed: torch.Tensor, bits: int, channels: int) -> torch.Tensor:
     return _regroup(packed, size, 8, count, bits)[..., :channels]
 
 
+class Code(Protocol):
+    """`[batch, heads, tokens, head_dim]` as rows of bytes, and back. `index` is `[batch or 1, tokens]`."""
+
+    def encode(self, vectors: torch.Tensor, index: torch.Tensor) -> torch.Tensor: ...
+
+    def decode(self, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor: ...
+
+
+class Float8:
+    """As a serving engine stores FP8 with a scale of 1: what is out of range becomes the largest value."""
+
+    def __init__(self, name: str) -> None:
+        self.dtype = getattr(torch, name)
+
+    def encode(self, vectors: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
+        largest = torch.finfo(self.dtype).max
+        return vectors.detach().clamp(-largest, largest).to(self.dtype).view(torch.uint8)
+
+    def decode(self, rows: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
+        return rows.view(self.dtype).float()
+
+
 class Codec:
     """For vectors that are rotated already. It computes in `dtype`, which is at least float32."""
 
-    def __init__(self, bits: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, bits: int, head_dim: int, device: torch.device, dtype: torch.dtype, has_integer_levels: bool = False
+    ) -> None:
         self.bits, self.head_dim = bits, head_dim
-        positive = (lloyd_max_levels(bits) / math.sqrt(head_dim)).to(device, dtype)
+        numbers, unit = integer_levels(bits) if has_integer_levels else (lloyd_max_levels(bits), 1.0)
+        positive = (numbers.double() * unit / math.sqrt(head_dim)).to(device, dtype)
         self.edges = (positive[1:] + positive[:-1]) / 2
         self.levels = torch.cat([positive, -positive])  # by code
 
-    def encode(self, vectors: torch.Tensor) -> torch.Tensor:
+    def encode(self, vectors: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
         """`[..., head_dim]` as rows of bytes. A row keeps its vector's length. No gradient passes."""
         vectors = vectors.detach().to(self.levels.dtype)
         peak = vectors.abs().amax(-1, keepdim=True)  # divided out first, or the squares could overflow
@@ -106,36 +162,198 @@ class Codec:
         codes = pack(sizes + (vectors < 0) * 2 ** (self.bits - 1), self.bits)
         return torch.cat([codes, (word & 255).to(torch.uint8), (word >> 8 & 255).to(torch.uint8)], dim=-1)
 
-    def decode(self, rows: torch.Tensor) -> torch.Tensor:
+    def decode(self, rows: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
         scale = (rows[..., -2:-1].int() << 16 | rows[..., -1:].int() << 24).view(torch.float32)
         return self.levels[unpack(rows[..., :-SCALE_BYTES], self.bits, self.head_dim)] * scale
 
 
+class Calibration(str):
+    """The calibrated code's tensors. As a string it is their file's SHA-256, which is all that a config writes.
+
+    A layer `L` with KV heads has `L.frequencies`, `[head_dim]`, `L.key_means`, `[kv_heads, 2, head_dim]`, which are
+    the factors of each channel's cosine and sine, `L.value_means`, `[kv_heads, head_dim]`, and `L.key_bases` and
+    `L.value_bases`, `[kv_heads, head_dim, head_dim]`.
+    """
+
+    data: bytes
+    tensors: Tensors
+
+    def __new__(cls, data: bytes) -> "Calibration":
+        self = super().__new__(cls, hashlib.sha256(data).hexdigest())
+        with making_constants(), torch.device("cpu"):
+            self.data, self.tensors = data, load(data)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.data,)
+
+    def __deepcopy__(self, memo: Any) -> "Calibration":
+        return self
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> "Calibration":
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        return cls(save(tensors, {_VERSION_KEY: str(CALIBRATION_VERSION)}))
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], sha256: str | None = None) -> "Calibration":
+        """`sha256` is the hash that a config or a plan expects of the file."""
+        try:
+            if Path(path).stat().st_size > MAX_CALIBRATION_BYTES:
+                raise StrataError(f"{path} is larger than a calibration may be, {MAX_CALIBRATION_BYTES >> 30} GiB.")
+            with safe_open(path, framework="pt") as file:
+                version = (file.metadata() or {}).get(_VERSION_KEY)
+            if version is None:
+                raise StrataError(f"{path} is no calibration. `strata shrink` writes one beside its plan.")
+            if version != str(CALIBRATION_VERSION):
+                raise StrataError(
+                    f"{path} has version {version!r:.20}, but this code reads {CALIBRATION_VERSION}. "
+                    "Upgrade strata-headquotient."
+                )
+            calibration = cls(Path(path).read_bytes())
+        except (OSError, SafetensorError) as error:
+            raise StrataError(
+                f"{path} cannot be read as a calibration: {error}. Copy the one that was written with the plan."
+            ) from error
+        if sha256 not in (None, calibration):
+            raise StrataError(
+                f"{path} is damaged, or belongs to another plan: its SHA-256 begins with {calibration[:12]}, and not "
+                f"with {sha256!r:.14}. Copy the one that was written with the plan."
+            )
+        return calibration
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        with written_whole(path) as partial:
+            partial.write_bytes(self.data)
+
+    def check(self, config: StrataConfig) -> None:
+        """Refuse one that was made for another shape of model, or that no code can be built from."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for index, (heads, _, size, *_) in enumerate(config.attention_layers):
+            own = {"frequencies": (size,), "key_means": (heads, 2, size), "value_means": (heads, size)}
+            own |= dict.fromkeys(("key_bases", "value_bases"), (heads, size, size))
+            shapes |= {f"{index}.{name}": shape for name, shape in own.items() if heads}
+        found = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+        if wrong := sorted(name for name in shapes | found if shapes.get(name) != found.get(name)):
+            raise StrataError(
+                f"The calibration's {wrong[0]!r:.40} has the shape {found.get(wrong[0])}, where this model needs "
+                f"{shapes.get(wrong[0])}. Was it made for another model?"
+            )
+        for name, tensor in self.tensors.items():
+            if not tensor.isfinite().all() or ("bases" in name and torch.linalg.inv_ex(tensor.double())[1].any()):
+                raise StrataError(f"The calibration's {name} is not finite, or has no inverse. Calibrate again.")
+            if "frequencies" in name and len(tensor.unique()) > len(tensor) // 2 + 1:
+                raise StrataError(f"The calibration's {name} do not come in pairs. Calibrate again.")
+
+
+def load_calibration(config: StrataConfig, **hub_options: Any) -> None:
+    """If `config` only names its calibration, read that from the folder or the repository that it came from."""
+    if config.calibration is None:
+        return
+    calibration: Any = config.calibration
+    if not hasattr(calibration, "tensors"):
+        try:
+            path = cached_file(config.name_or_path, CALIBRATION_FILE, **hub_options)
+        except OSError as error:
+            raise StrataError(
+                f"The config names a calibration, but {config.name_or_path} has no {CALIBRATION_FILE} that can be "
+                "read. Copy the one that was written with the model."
+            ) from error
+        calibration = Calibration.read(str(path), calibration)
+    calibration.check(config)
+    config.calibration = calibration
+
+
+class CalibratedCodec:
+    """For the keys or the values of one group. A row holds `vector @ basis - phases(index) @ means`.
+
+    Args:
+        basis: `[heads, head_dim, head_dim]`.
+        frequencies: `[head_dim]`, in radians a token.
+        means: `[heads, 2, head_dim]`: the factors of each channel's cosine and sine.
+        first: The index in its row of the token that a quantized store numbers 0.
+    """
+
+    def __init__(
+        self, codec: Codec, basis: torch.Tensor, frequencies: torch.Tensor, means: torch.Tensor, first: int
+    ) -> None:
+        turns, places = (frequencies.double() * (TURN / math.tau)).round().long().unique(return_inverse=True)
+        by_frequency = (means.double()[:, :, None] * F.one_hot(places).T).flatten(1, 2)
+        self.codec, self.first, self.turns = codec, first, (turns % TURN).to(codec.levels.device)
+        self.basis, self.inverse, self.means = (
+            matrix.to(codec.levels).contiguous()
+            for matrix in (basis, basis.double().inverse(), by_frequency @ basis.double())
+        )
+
+    def phases(self, index: torch.Tensor) -> torch.Tensor:
+        """`[..., 2 * frequencies]` for the tokens at `index` of their rows: all cosines, then all sines."""
+        angles = (index[..., None] * self.turns % TURN).to(self.means.dtype) * (math.tau / TURN)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+    def _mean(self, number: torch.Tensor) -> torch.Tensor:
+        return self.phases(number + self.first)[:, None] @ self.means
+
+    def encode(self, vectors: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        return self.codec.encode(vectors.detach().to(self.basis.dtype) @ self.basis - self._mean(index))
+
+    def decode(self, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        return (self.codec.decode(rows) + self._mean(index)) @ self.inverse
+
+
 class Coder:
-    """The basis that a model's attention works in, and its two codecs.
+    """A model's codecs, and for the plain code the basis that its attention works in.
 
     Rotating queries and keys alike leaves the scores as they are, and a center that is taken from all of a head's keys
-    leaves their softmax. So exact tokens are stored in this basis too, and no key or value is ever rotated back.
+    leaves their softmax. So the plain code stores exact tokens in this basis too, and never rotates a key or a value
+    back. The calibrated code's bases are not orthogonal, so it leaves exact tokens as they are.
     """
 
     def __init__(self, quantization: Quantization, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.is_calibrated = quantization.calibration is not None
+        self._tensors: Tensors = getattr(quantization.calibration, "tensors", {})
+        if self.is_calibrated and not self._tensors:
+            raise StrataError(
+                f"The config names a calibration, but its tensors are not loaded. `from_pretrained` reads them from "
+                f"{CALIBRATION_FILE}; otherwise set `config.calibration = Calibration.read(path)`."
+            )
         self.rotation = rotation_matrix(head_dim).to(device, dtype)
         self.centers = read_centers(quantization.centers, quantization.shape)[..., :head_dim].to(device, dtype)
-        self.codecs = [
-            Codec(bits, head_dim, device, dtype) for bits in (quantization.key_bits, quantization.value_bits)
-        ]
+        self.by_width = {bits: Codec(bits, head_dim, device, dtype, self.is_calibrated) for bits in WIDTHS}
+        self._calibrated: dict[tuple[int, HeadGroup], list[CalibratedCodec]] = {}
 
     def rotate(self, states: torch.Tensor) -> torch.Tensor:
         return states.to(self.rotation.dtype) @ self.rotation
 
     def rotate_states(self, layer_idx: int, states: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Keys and values as the cache stores them exact."""
+        """Keys and values as the plain code stores them exact."""
         keys, values = states
         centers = self.centers[layer_idx, : keys.shape[1], None]
         return [self.rotate(state).to(values.dtype) for state in (keys - centers, values)]
 
-    def encode(self, states: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [codec.encode(state) for codec, state in zip(self.codecs, states, strict=True)]
+    def codecs(self, layer_idx: int, group: HeadGroup) -> Sequence[Code]:
+        """For a group's keys and its values. Empty if it quantizes no token."""
+        if group.bits is None or group.quantized_window == 0:
+            return ()
+        if not self.is_calibrated:
+            return [self.by_width[bits] for bits in group.bits]
+        if (layer_idx, group) not in self._calibrated:
+            with making_constants():
+                self._calibrated[layer_idx, group] = self._calibrate(layer_idx, group, group.bits)
+        return self._calibrated[layer_idx, group]
+
+    def _calibrate(self, layer_idx: int, group: HeadGroup, bits: Bits) -> list[CalibratedCodec]:
+        def own(name: str) -> torch.Tensor:
+            return self._tensors[f"{layer_idx}.{name}"][list(group.heads)]
+
+        (for_keys, for_values), frequencies = (
+            map(self.by_width.__getitem__, bits),
+            self._tensors[f"{layer_idx}.frequencies"],
+        )
+        still = F.pad(own("value_means")[:, None], (0, 0, 0, 1))
+        return [
+            CalibratedCodec(for_keys, own("key_bases"), frequencies, own("key_means"), group.sinks),
+            CalibratedCodec(for_values, own("value_bases"), torch.zeros_like(frequencies), still, group.sinks),
+        ]
 
 
 @lru_cache(maxsize=32)

@@ -122,6 +122,13 @@ class Author:
         return _weights_digest(decoder)
 
 
+def _plan_text(layout: HeadLayout) -> str:
+    """Fields that a plan does not use are left out where the first saved caches did not have them."""
+    if layout.quantization is not None and not (layout.quantization.head_bits or layout.quantization.calibration):
+        layout = layout._replace(quantization=layout.quantization[:5])  # type: ignore[arg-type]
+    return json.dumps(layout if layout.cache_dtype else layout[:6])
+
+
 def write_cache(
     path: str | os.PathLike[str], author: Author, layout: HeadLayout, fields: Mapping[str, Any], tensors: Tensors
 ) -> None:
@@ -130,7 +137,7 @@ def write_cache(
         "format": CACHE_FORMAT,
         "version": str(CACHE_VERSION),
         "weights": author.digest(),
-        "plan": json.dumps(layout),
+        "plan": _plan_text(layout),
         "fields": json.dumps(fields),
     }
     try:
@@ -148,7 +155,7 @@ def _check_header(path: str | os.PathLike[str], metadata: Mapping[str, str], dec
             f"{path} has version {metadata.get('version')!r:.20}, but this code reads {CACHE_VERSION}. "
             "Upgrade strata-headquotient."
         )
-    if metadata.get("plan") != json.dumps(decoder.config.layout):
+    if metadata.get("plan") != _plan_text(decoder.config.layout):
         raise StrataError(
             f"{path} was filled under another plan: other head modes, window, sinks or low-bit settings. "
             "Set that plan, or read the prompt again."

@@ -153,7 +153,8 @@ class Plan:
         if not self.compression.is_compressed:
             return {}
         centers = self.key_centers if self.compression.is_quantized else None
-        return self.compression.resolved(self.local_window)._asdict() | {"key_centers": centers}
+        settings = self.compression.resolved(self.local_window)._asdict() | {"key_centers": centers}
+        return {name: own for name, own in settings.items() if own or name not in ("head_bits", "cache_dtype")}
 
     def with_window(self, window: int | None, sinks: int | None) -> "Plan":
         """This plan with another window or other sinks. None keeps what it has."""

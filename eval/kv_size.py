@@ -93,7 +93,7 @@ def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
         allocated_bytes=allocated,
         graph_node_bytes=config.graph_state_size * dtype.itemsize if config.programs else 0,
         ratio_16bit=needed / (2 * dense // dtype.itemsize),
-        **compression._asdict(),
+        **dict(zip(compression._fields[:4], compression, strict=False)),
         packed_token_bytes=sum(row_bytes(config.head_size, bits) for bits in compression[:2] if bits),
         keys_centered=compression.is_quantized and config.key_centers is not None,
         layers=plan.layers(config),

@@ -155,13 +155,13 @@ def test_verify_notices_a_config_that_left_its_plan(compressed, localized, tmp_p
         (["localize", "--fraction", 0, "--sparse-v-threshold", 0], "nothing to confirm"),
         (["localize", "--fraction", 0, "--key-bits", 4, "--replications", 1], "leave out --replications"),
         (["localize", "--plan", "plan.json", "--fraction", 0.5], "leave out --fraction"),
-        (["confirm", "--plan", "plan.json"], "plan.json: value_bits must be 3, 4 or 8; got 2"),
+        (["confirm", "--plan", "plan.json"], "plan.json: value_bits must be 2, 3, 4, 5, 6 or 8; got 7"),
         (["eval sparse-v", "--tau", -1], "--tau must be at least 0"),
         (["eval sparse-v", "--batch", 0], "--batch must be"),
     ],
 )
 def test_bad_settings_are_refused_and_nothing_is_written(command, source, data, args, message):
-    Path("plan.json").write_text(json.dumps({"head_modes": [["LOCAL"] * 2] * 3, "value_bits": 2}))
+    Path("plan.json").write_text(json.dumps({"head_modes": [["LOCAL"] * 2] * 3, "value_bits": 7}))
     text = [] if args[0] in ("convert", "profile") else ["--data", data]
     status, out, err = command(*args[0].split(), source, *args[1:], *text, "--out", "out")
     assert (status, out, Path("out").exists()) == (2, "", False)

@@ -1,11 +1,13 @@
 """The oracle for a low-bit cache and sparse V: both rules spelled out over whole matrices, apart from the product's."""
 
+import math
+import random
 from contextlib import ExitStack
 
 import torch
 
-from strata.configuration_strata import read_centers, write_centers
-from strata.quantization_strata import lloyd_max_levels, rotation_matrix
+from strata.configuration_strata import WIDTHS, read_centers, write_centers
+from strata.quantization_strata import Calibration, integer_levels, lloyd_max_levels, rotation_matrix
 from strata.step_strata import Tally
 
 from helpers.tiny import head_windows
@@ -25,17 +27,68 @@ def rounded(vectors, bits):
     return chosen * (length / chosen.norm(dim=-1, keepdim=True)).bfloat16() @ rotation.T
 
 
+def random_bits(config, seed=0):
+    """Some heads get none."""
+    rng = random.Random(seed)
+    pairs = [None, *([rng.choice(WIDTHS), rng.choice(WIDTHS)] for _ in range(3))]
+    rows = [[rng.choice(pairs) for _ in row] for row in config.head_modes]
+    next(filter(None, rows))[0] = pairs[1]
+    return rows
+
+
+def with_calibration(model, seed=0):
+    """Random bases and means. The last channel does not turn, nor for an even width the one before it."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for index, (heads, _, size, *_) in enumerate(model.config.attention_layers):
+        if heads:
+            frequencies = 0.6 ** torch.arange((size - 1) // 2).repeat(2)
+            tensors[f"{index}.frequencies"] = torch.cat([frequencies, torch.zeros(size - len(frequencies))])
+            tensors[f"{index}.key_means"] = 0.5 * torch.randn(heads, 2, size, generator=generator)
+            tensors[f"{index}.value_means"] = 0.5 * torch.randn(heads, size, generator=generator)
+            for name in ("key_bases", "value_bases"):
+                turned = torch.linalg.qr(torch.randn(heads, size, size, generator=generator))[0]
+                tensors[f"{index}.{name}"] = ((0.5 + torch.rand(heads, size, 1, generator=generator)) * turned).half()
+    model.config.calibration = Calibration.of(tensors)
+    return model
+
+
+def rounded_by_calibration(vectors, mean, basis, bits):
+    numbers, unit = integer_levels(bits)
+    rows, levels = (vectors - mean) @ basis.double(), torch.cat([numbers, -numbers]).double() * unit / len(basis) ** 0.5
+    length = rows.norm(dim=-1, keepdim=True)
+    chosen = levels[((rows / length)[..., None] - levels).abs().argmin(-1)]
+    return chosen * (length / chosen.norm(dim=-1, keepdim=True)).bfloat16() @ basis.double().inverse() + mean
+
+
+def coarse_states(config, layer, head, key, value, bits):
+    if config.calibration is None:
+        center = read_centers(config.key_centers, config.centers_shape)[layer, head, : key.shape[1]]
+        return rounded(key - center, bits[0]) + center, rounded(value, bits[1])
+    own = {name.split(".")[1]: t for name, t in config.calibration.tensors.items() if name.startswith(f"{layer}.")}
+    frequencies = (own["frequencies"].double() / math.tau * 2**32).round() * math.tau / 2**32
+    angles = torch.arange(len(key))[:, None] * frequencies
+    turning = own["key_means"][head, 0] * angles.cos() + own["key_means"][head, 1] * angles.sin()
+    return (
+        rounded_by_calibration(key, turning, own["key_bases"][head], bits[0]),
+        rounded_by_calibration(value, own["value_means"][head], own["value_bases"][head], bits[1]),
+    )
+
+
 def attention(config, layer, query, keys, values, tally):
-    key_bits, value_bits, exact_window, tau = config.compression.resolved(config.local_window)
+    key_bits, value_bits, exact_window, tau, head_bits, cache_dtype = config.compression.resolved(config.local_window)
+    if cache_dtype:
+        largest = torch.finfo(dtype := getattr(torch, cache_dtype)).max
+        keys, values = (own.clamp(-largest, largest).to(dtype).double() for own in (keys, values))
     i = torch.arange(query.shape[2])[:, None]
     j, group = i.T, query.shape[1] // keys.shape[1]
     is_sink, outputs, windows = j < config.sink_tokens, [], head_windows(config, layer)
     for head, mode in enumerate(config.head_modes[layer]):
         own, key, value = query[0, head * group : (head + 1) * group], keys[0, head], values[0, head]
         visible, exact, coarse = (j <= i) & ((mode == "GLOBAL") | (i - j < windows[head]) | is_sink), j <= i, key
-        if key_bits:
-            center = read_centers(config.key_centers, config.centers_shape)[layer, head]
-            exact, coarse = (i - j < exact_window) | is_sink, rounded(key - center, key_bits) + center
+        coarse_value = value
+        if bits := (head_bits and head_bits[layer][head]) or (key_bits and (key_bits, value_bits)):
+            exact = (i - j < exact_window) | is_sink
+            coarse, coarse_value = coarse_states(config, layer, head, key, value, bits)
         scores = torch.where(exact, own @ key.T, own @ coarse.T) / key.shape[-1] ** 0.5
         weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
         skipped = weights < tau * weights.amax(-1, keepdim=True)
@@ -43,7 +96,7 @@ def attention(config, layer, query, keys, values, tally):
             tally.add(int(visible.sum()), int((visible & skipped.all(0)).sum()), float(weights[skipped].sum()))
         tally.queries += skipped[..., 0].numel()
         kept = weights * ~skipped
-        outputs.append((kept * exact) @ value + (kept * ~exact) @ (rounded(value, value_bits) if key_bits else value))
+        outputs.append((kept * exact) @ value + (kept * ~exact) @ coarse_value)
     return torch.cat(outputs)[None]
 
 

@@ -12,9 +12,9 @@ from strata.quantization_strata import Codec, lloyd_max_levels, pack, rotation_m
 
 from helpers.quantization import rounded
 
-WIDTHS = [3, 4, 8]
-# Of a unit Gaussian. The last is the limit for many levels, sqrt(3) pi / 2 over their number squared.
-ERRORS = {3: 0.0345, 4: 0.0095, 8: math.sqrt(3) * math.pi / 2 / 4**8}
+WIDTHS = [2, 3, 4, 5, 6, 8]
+# Of a unit Gaussian, after Max (1960). The last is the limit for many levels, sqrt(3) pi / 2 over their number squared.
+ERRORS = {2: 0.1175, 3: 0.0345, 4: 0.0095, 5: 0.0025, 6: 0.000644, 8: math.sqrt(3) * math.pi / 2 / 4**8}
 
 
 def codec(bits, head_dim=64, dtype=torch.float32):

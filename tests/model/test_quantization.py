@@ -74,7 +74,7 @@ def test_every_path_equals_the_oracle(sizes, padding, head_dim, position, fixed,
 def test_blocks_and_pieces_equal_the_oracle_and_the_cache_is_never_expanded_whole(sizes, monkeypatch):
     model, expanded, decode = with_centers(tiny_model(local_window=70, **LOSSY)), [], Codec.decode
     monkeypatch.setattr(attention_strata, "PIECE", 48)
-    monkeypatch.setattr(Codec, "decode", lambda codec, rows: expanded.append(rows.shape[2]) or decode(codec, rows))
+    monkeypatch.setattr(Codec, "decode", lambda codec, rows, _: expanded.append(rows.shape[2]) or decode(codec, rows))
     ids, mask = left_pad([random_ids(400), random_ids(260, seed=1)])
     for row, real, logits in zip(ids, mask.bool(), chunked_logits(model, ids, sizes, mask), strict=True):
         assert_same(logits[real], compressed_logits(model, row[real]))
@@ -199,7 +199,7 @@ def test_the_settings_are_off_by_default_and_travel_with_a_checkpoint(tmp_path):
     assert_same(off(ids).logits, oracle_logits(model, ids))
     with model.using_compression():
         assert_same(model(ids).logits, oracle_logits(model, ids))
-    assert model.config.compression._asdict() == LOSSY
+    assert model.config.compression._asdict().items() >= LOSSY.items()
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_what_is_left_out_has_a_default(given, expected):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        *((name, bits, "must be 3, 4 or 8") for name in ("key_bits", "value_bits") for bits in (0, 2, 5, 16, -4)),
+        *((name, bits, "must be 2, 3, 4, 5, 6") for name in ("key_bits", "value_bits") for bits in (0, 1, 7, 16, -4)),
         *(("exact_window", window, "at least 1") for window in (0, -1)),
         *(("sparse_v_threshold", tau, "below 1") for tau in (-1e-6, 1, 2.0, float("nan"), float("inf"))),
         ("key_centers", "not base64!", "must be base64"),
