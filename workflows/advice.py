@@ -20,6 +20,7 @@ from strata.eval.report import Report
 from strata.selection.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.select import Constraints
 from strata.selection.solve import greedy_plan
+from strata.serving.limits import SERVING_SINKS
 from strata.workflows.loading import DEFAULT_SINKS
 from strata.workflows.option_types import Declared, flag_of
 from strata.workflows.options import BudgetOptions, ConfirmOptions, LocalizeOptions
@@ -139,7 +140,8 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
     shape = {"window": kv.local_window, "sinks": kv.sink_tokens}
     share = report.selection.fraction if report.selection else heads / (heads + kv.global_heads)
     if not kv.sink_tokens:
-        return "sinks, which need a new audit", flags | shape | {"fraction": round(share, 4), "sinks": DEFAULT_SINKS}
+        sinks = SERVING_SINKS if getattr(options, "engine", None) == "vllm" else DEFAULT_SINKS
+        return "sinks, which need a new audit", flags | shape | {"fraction": round(share, 4), "sinks": sinks}
     audit, folder = (audit, options.out) if audit else _stored_audit(options, report)
     if audit is not None:
         was = constraints_of(options) if isinstance(options, BudgetOptions) else Constraints()

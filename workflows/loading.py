@@ -153,18 +153,24 @@ def unaffected_tokens(config: StrataConfig, has_local_heads: bool) -> int:
     return lag if lag and not has_local_heads else max(config.layout.local_slots, lag)
 
 
-def cover_system_prompt(source: Source, shape: Shape, maker: WindowMaker, data: Data, is_given: bool) -> Shape:
-    """Raise the sinks over a system prompt that the chats share, unless their number `is_given`. Says either."""
+def cover_system_prompt(
+    source: Source, shape: Shape, maker: WindowMaker, data: Data, is_given: bool, block: int = 1
+) -> Shape:
+    """Raise the sinks over a system prompt that the chats share, unless their number `is_given`. Says either.
+
+    They are raised to a multiple of `block`.
+    """
     if (tokens := maker.shared_prompt(data)) <= shape.sink_tokens:
         return shape
     shared = f"The chats share a system prompt in their first {tokens} tokens"
+    sinks = tokens + -tokens % block
     if not is_given and tokens <= shape.context // 4:
         with suppress(StrataError):
-            ProbeGrid(shape.context, shape.local_window, tokens)  # which needs room beside them
-            maker.note(f"{shared}, so local heads keep {tokens} sinks. --sinks sets another number.")
-            return set_shape(source, shape.context, shape.local_window, tokens)
+            ProbeGrid(shape.context, shape.local_window, sinks)  # which needs room beside them
+            maker.note(f"{shared}, so local heads keep {sinks} sinks. --sinks sets another number.")
+            return set_shape(source, shape.context, shape.local_window, sinks)
     cause = "" if is_given else f", too many to keep unasked at a context of {shape.context}"
-    maker.note(f"{shared}{cause}. Local heads keep only {shape.sink_tokens}, and --sinks {tokens} would cover it.")
+    maker.note(f"{shared}{cause}. Local heads keep only {shape.sink_tokens}, and --sinks {sinks} would cover it.")
     return shape
 
 

@@ -34,6 +34,7 @@ from strata.selection.select import also_chosen_on, select_plan
 from strata.selection.shape import Shape
 from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
+from strata.workflows.for_serving import check_for_engine, rank_notes, shape_for_engine, sink_block
 from strata.workflows.forecast import Forecast, local_share
 from strata.workflows.loading import (
     Job,
@@ -333,7 +334,7 @@ def localize(options: LocalizeOptions) -> Report:
     source, shape = _open(audit, options)
     config, given, shape_notes = source.config, None, list[str]()
     if options.chooses_heads:
-        asked = constraints_of(options)
+        asked, shape = constraints_of(options), shape if audit else shape_for_engine(source, shape, options)
         (asked.count if options.max_ratio is None else asked.counts)(shape)
         for note in (shape_notes := shape.savings_notes()):
             runner.say(note)
@@ -347,7 +348,11 @@ def localize(options: LocalizeOptions) -> Report:
     maker = WindowMaker(source.tokenizer, shape.context, config.vocab_size, record.document_hashes if record else ())
     data, has_local_heads = text_of(options), given is None or given.has_local_heads
     if has_local_heads:
-        shape = cover_system_prompt(source, shape, maker, data, is_given=(options.sinks, audit, given) != (None,) * 3)
+        is_given = (options.sinks, audit, given) != (None,) * 3
+        shape = cover_system_prompt(source, shape, maker, data, is_given, sink_block(options))
+    for note in check_for_engine(config, has_local_heads, options):
+        runner.say(note)
+        shape_notes.append(note)
     maker.beyond = unaffected_tokens(config, has_local_heads)
     check = _tasks_check(source, shape, given, options)
     texts = share_texts(maker, data, options, config.compression.is_quantized, _count_rounds(shape, check, options))
@@ -394,6 +399,7 @@ def localize(options: LocalizeOptions) -> Report:
         replication=replication,
         notes=text_notes(text_of(options), maker, texts.counts)
         + shape_notes
+        + rank_notes(config, shape.context, options)
         + recall_notes(own.retrieval)
         + campaign_notes(own.frontier, replication)
         + adapter_notes(config),

@@ -316,6 +316,10 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
     plan: Annotated[
         Location | None, Option("Take the heads from this plan file, with no audit.", group=Group.HEADS, reads="FILE")
     ] = None
+    engine: Annotated[
+        str,
+        Option("What will serve it. vllm gets sinks in whole blocks.", Choice("transformers", "vllm"), Group.HEADS),
+    ] = "transformers"
     calibration_data: Annotated[
         "DocumentSource",
         Option("Text to choose the heads on.", None, Group.CALIBRATION, "other documents of --data", reads="SRC"),
@@ -380,6 +384,12 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
             raise StrataError("--selection-rounds does not go with --max-ratio, --min-recall, --plan or --fraction 0.")
         if self.max_ratio is not None and self.margin is not None:
             raise StrataError("--max-ratio is also the confirmation's margin, so leave out --margin.")
+        unserved = [name for name in ("key_bits", "value_bits", "sparse_v_threshold") if getattr(self, name)]
+        if unserved and self.engine == "vllm":
+            raise StrataError(
+                f"vLLM cannot reproduce {flag_of(unserved[0])}. Leave it out, or leave out --engine vllm and serve "
+                "the folder with `strata serve --engine transformers`."
+            )
         if not self.chooses_heads:
             self._refuse_choosing()
 

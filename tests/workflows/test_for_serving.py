@@ -1,0 +1,112 @@
+"""`localize --engine vllm` and `--ranks`."""
+
+import numpy as np
+import pytest
+from transformers import AutoConfig
+
+import strata
+from strata import StrataError
+from strata.selection import questions, search
+from strata.serving.limits import check_servable
+from strata.workflows.loading import Subject
+
+from helpers.chats import chat_tokenizer, chats
+from helpers.commands import small_samples  # noqa: F401
+from helpers.hosted import stock_of
+from helpers.recalling import documents
+from helpers.sources import save_source, stock_model
+
+FEW = {"documents": 8, "calibration_documents": 1, "recall_probes": 1, "questions": 0, "store": False}
+
+
+class OpenedError(Exception):
+    """The weights were about to be read, with this shape."""
+
+
+@pytest.fixture
+def chosen(monkeypatch, tmp_path):
+    """The window and the sinks that `localize` settles on."""
+
+    def stop(source, shape, *_):
+        raise OpenedError(shape.local_window, shape.sink_tokens)
+
+    def call(model, **keywords):
+        monkeypatch.setattr(Subject, "load", stop)
+        with pytest.raises(OpenedError) as stopped:
+            strata.localize(model, tmp_path / "out", engine="vllm", **FEW, **keywords)
+        return stopped.value.args
+
+    return call
+
+
+def test_a_plan_for_vllm_takes_its_fast_kernel_and_says_what_ranks_would_cost(source, data, tmp_path):
+    report = strata.localize(source, tmp_path / "out", engine="vllm", fraction=1 / 6, data=data, margin=9, **FEW)
+    config = AutoConfig.from_pretrained(tmp_path / "out")
+    assert (config.local_window, config.sink_tokens, check_servable(config)) == (32, 32, [])
+    assert "times over 2 ranks" in " ".join(report.notes)
+
+
+def test_a_window_and_sinks_that_were_given_stand_with_a_note(chosen, source, data, localized, capsys):
+    assert chosen(localized, data=data, progress=True) == (32, 32)  # a Strata source's own are only defaults
+    assert chosen(source, data=data, sinks=0, window=8, progress=True) == (8, 0)
+    assert "slower path" not in capsys.readouterr().err
+    for given, expected in (({"sinks": 4}, (32, 4)), ({"window": 8}, (8, 32)), ({"audit": localized}, (16, 4))):
+        assert chosen(source, data=data, progress=True, **given) == expected
+        assert "take vLLM's slower path" in capsys.readouterr().err
+
+
+def test_the_sinks_cover_a_system_prompt_in_whole_blocks(chosen, tmp_path):
+    folder = save_source(tmp_path / "chat", stock_model(max_position_embeddings=256))
+    (tokenizer := chat_tokenizer()).save_pretrained(folder)
+    system = "You are Ada, and you answer briefly."
+    assert 32 < len(tokenizer(f"[system] {system}<eos>\n[user] ").input_ids) < 64
+    assert chosen(folder, data=chats(12, lambda _: 8, system=system)) == (32, 64)
+
+
+def test_what_could_not_be_served_is_refused_before_the_weights_are_read(source, data, tmp_path, monkeypatch):
+    strata.convert_model(source, tmp_path / "low-bit", key_bits=8)
+    recurrent = save_source(tmp_path / "recurrent", stock_of("lfm2", vocab_size=320))
+    monkeypatch.setattr(Subject, "load", None)
+    cases = [
+        (source, {"engine": "vllm", "value_bits": 4}, "vLLM cannot reproduce --value-bits"),
+        (source, {"engine": "vllm", "sparse_v_threshold": 1e-4}, "vLLM cannot reproduce --sparse-v-threshold"),
+        (tmp_path / "low-bit", {"engine": "vllm"}, "vLLM cannot reproduce the low-bit cache"),
+        (recurrent, {"engine": "vllm", "fraction": 0.5}, "cannot serve recurrent layers"),
+        (source, {"ranks": 8}, "4 query heads cannot be split over 8 ranks"),
+        (source, {"ranks": 2, "plan": "plan.json"}, "so leave out --ranks"),
+    ]
+    for model, keywords, message in cases:
+        with pytest.raises(StrataError, match=message):
+            strata.localize(model, tmp_path / "out", data=data, **FEW, **keywords)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        {"fraction": 0.75, "selection_rounds": 3, "calibration_questions": 0, "refine_documents": 8, "margin": 9},
+        {"max_ratio": 9, "search_documents": 8},
+    ],
+    ids=["rounds and refinement", "search"],
+)
+def test_every_plan_on_the_way_is_balanced(recalling, tmp_path, monkeypatch, way):
+    tried = []
+
+    def record(module, name, local_of):
+        original = getattr(module, name)
+
+        def recorded(*args):
+            tried.append(local_of(found := original(*args)))
+            return found
+
+        monkeypatch.setattr(module, name, recorded)
+
+    record(questions, "greedy_plan", lambda found: found[0])
+    record(search, "greedy_plan", lambda found: found[0])
+    record(search, "select_plan", lambda plan: np.ravel(plan.head_modes) != "GLOBAL")
+    text = {"data": documents(8, seed=1), "calibration_data": documents(9, seed=2)}
+    strata.localize(
+        recalling / "model", tmp_path / "out", audit=recalling / "audit.json", ranks=2, **text, **FEW, **way
+    )
+    plans = [*tried, np.ravel(AutoConfig.from_pretrained(tmp_path / "out").head_modes) != "GLOBAL"]
+    shares = np.reshape(plans, (-1, 2, 2, 2)).sum((1, 3))  # of plans, layers, ranks and heads
+    assert (len(set(shares[:, 0])) > 1, shares[:, 0].tolist()) == (True, shares[:, 1].tolist())

@@ -1,0 +1,49 @@
+"""What `localize` chooses, refuses and says for the engine that will serve its folder."""
+
+from strata.configuration_strata import StrataConfig
+from strata.convert.source import Source
+from strata.errors_strata import StrataError
+from strata.selection.ranks import imbalance_notes, stored_heads
+from strata.selection.shape import Shape
+from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable, fits_blocks
+from strata.workflows.loading import set_shape
+from strata.workflows.options import LocalizeOptions
+
+
+def sink_block(options: LocalizeOptions) -> int:
+    """Sinks that Strata chooses come in multiples of this."""
+    return BLOCK_SIZE if options.engine == "vllm" else 1
+
+
+def shape_for_engine(source: Source, shape: Shape, options: LocalizeOptions) -> Shape:
+    """Raise the default window and sinks to what vLLM's own kernel takes. Those that were given stand."""
+    if options.engine != "vllm":
+        return shape
+    window = options.window or max(shape.local_window, BLOCK_SIZE)
+    sinks = max(shape.sink_tokens + -shape.sink_tokens % BLOCK_SIZE, SERVING_SINKS)
+    return set_shape(source, shape.context, window, sinks if options.sinks is None else options.sinks)
+
+
+def check_for_engine(config: StrataConfig, has_local_heads: bool, options: LocalizeOptions) -> list[str]:
+    """Before the weights are read: refuse what could not be served, and say what would be served slowly."""
+    if uneven := [layer.heads for layer in config.attention_layers if layer.heads % options.ranks]:
+        raise StrataError(
+            f"A layer's {uneven[0]} query heads cannot be split over {options.ranks} ranks. Pass a --ranks that "
+            f"divides {uneven[0]}."
+        )
+    if options.engine != "vllm":
+        return []
+    check_servable(config)
+    window, sinks = config.layout.local_windows[0], config.sink_tokens
+    if not has_local_heads or fits_blocks(window, sinks, BLOCK_SIZE):
+        return []
+    return [
+        f"The window of {window} and the {sinks} sinks stay as they were given, and take vLLM's slower path. Its own "
+        f"kernel needs sinks in multiples of {BLOCK_SIZE}, and a window of at least {BLOCK_SIZE}."
+    ]
+
+
+def rank_notes(config: StrataConfig, context: int, options: LocalizeOptions) -> list[str]:
+    """Of the finished plan."""
+    is_open = options.engine == "vllm" and options.ranks == 1
+    return imbalance_notes(stored_heads(config), context) if is_open else []
