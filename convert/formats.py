@@ -118,6 +118,13 @@ def write_shards(
     return {name: folder / file for name, file in split.tensor_to_filename.items()}
 
 
+def index_weights(folder: Path) -> None:
+    """Make a sole file of weights a shard. Some loaders take every safetensors file that no index rules out."""
+    if (folder / WEIGHTS).exists():
+        shard = (folder / WEIGHTS).rename(folder / "model-00001-of-00001.safetensors")
+        write_json(folder / INDEX, {"metadata": {}, "weight_map": dict.fromkeys(read_header(shard), shard.name)})
+
+
 def read_tensors(files: Mapping[str, Path], names: Iterable[str]) -> Iterator[torch.Tensor]:
     """One at a time, each from a mapping of its own."""
     for name in names:

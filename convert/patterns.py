@@ -42,7 +42,7 @@ def open_plan(path: Path, config: StrataConfig, context: int, fraction: float | 
             raise StrataError("this plan settles which heads are local, so leave out --fraction.")
         if isinstance(content, dict) and "head_modes" not in content and content.keys() & {"alphas", "betas"}:
             return _from_spans(content, config, context)
-        return parse_plan(content, config)
+        return parse_plan(content, config, path.parent)
     except StrataError as error:
         raise StrataError(f"{path}: {error}") from error
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -13,10 +14,14 @@ from typing import Any
 import torch
 
 from strata.configuration_strata import (
+    CALIBRATION_FILE,
+    FORMAT_1_WIDTHS,
     GLOBAL,
     LOCAL,
     LOCAL_GRAPH,
+    Bits,
     Compression,
+    HeadBits,
     HeadModes,
     StrataConfig,
     check_window,
@@ -25,11 +30,15 @@ from strata.configuration_strata import (
 from strata.convert.formats import MAX_PLAN_SIZE, build_record, check_format, read_json
 from strata.convert.weights import is_quantized, plain_tensors
 from strata.errors_strata import StrataError
+from strata.quantization_strata import Calibration
 
 PLAN_FORMAT = "strata-plan"
-PLAN_VERSION = 2  # only a plan with `head_windows` is written as that
+PLAN_VERSION = 3  # the newest. A plan is written in the oldest version that has all that it uses
+PLAN_FILE = "plan.json"
+PLAIN, CALIBRATED = "plain", "calibrated"  # the low-bit codes
 _HEAD_KEYS = ("head_modes", "local_window", "sink_tokens", "selection")
-COMPRESSION_KEYS = (*Compression._fields, "key_centers")
+COMPRESSION_KEYS = (*Compression._fields, "key_centers", "calibration")
+_VERSION_3_KEYS = ("head_bits", "cache_dtype", "calibration")  # stored and hashed only where they are used
 _LISTED_WINDOWS = 4
 
 HeadWindows = list[list[int | None]]
@@ -69,6 +78,12 @@ class LayerHeads:
     head_dim: int | None = None  # these three are the model's, and a plan alone does not know them
     source_window: int | None = None  # of a layer that slides in the source
     shares: int | None = None  # the layer whose keys it reads
+    bits: list[Bits | None] | None = None  # None, here or for a head, is not quantized
+
+
+def count_bits(layers: Sequence[LayerHeads]) -> dict[Bits, int]:
+    """The quantized heads that have each pair of widths, from the narrowest keys up."""
+    return dict(sorted(Counter(bits for layer in layers for bits in layer.bits or () if bits).items()))
 
 
 def count_windows(layers: Sequence[LayerHeads]) -> dict[int, int]:
@@ -93,9 +108,13 @@ class Plan:
     compression: Compression = field(default_factory=Compression)
     key_centers: str | None = None
     head_windows: HeadWindows | None = None  # None, here or for a head, is `local_window`
+    calibration: str | None = None  # a `Calibration`, or only its hash while its file has not been read
 
     def __post_init__(self) -> None:
-        """A global head's window means nothing, so it is not kept."""
+        """A global head's window means nothing, so it is not kept. Equal bits are equal tuples."""
+        bits = tuple(tuple(own and (own[0], own[1]) for own in row) for row in self.head_bits or ())
+        compression = self.compression._replace(head_bits=bits if any(map(any, bits)) else None)
+        object.__setattr__(self, "compression", compression)
         rows = zip(self.head_modes, self.head_windows, strict=True) if self.head_windows else ()
         windows = [[None if mode == GLOBAL else own for mode, own in zip(*row, strict=True)] for row in rows]
         object.__setattr__(self, "head_windows", windows if any(map(any, windows)) else None)
@@ -113,8 +132,41 @@ class Plan:
     @classmethod
     def of(cls, config: StrataConfig, selection: Selection | None = None) -> "Plan":
         heads = config.resolve_modes(config.head_modes), config.local_window, config.sink_tokens
-        return cls(
-            *heads, selection, config.compression, config.key_centers, config.resolve_windows(config.head_windows)
+        windows = config.resolve_windows(config.head_windows)
+        return cls(*heads, selection, config.compression, config.key_centers, windows, config.calibration)
+
+    @property
+    def head_bits(self) -> HeadBits | None:
+        return self.compression.head_bits
+
+    @property
+    def cache_dtype(self) -> str | None:
+        return self.compression.cache_dtype
+
+    @property
+    def code(self) -> str | None:
+        """Of the low-bit cache, if there is one."""
+        return (CALIBRATED if self.calibration else PLAIN) if self.compression.is_quantized else None
+
+    @property
+    def bits(self) -> list[list[Bits | None]]:
+        """Each head's, spelled out. None for a head that is not quantized."""
+        keys, values, *_ = self.compression.resolved(self.local_window)
+        common = (keys, values) if keys and values else None
+        return [[own or common for own in row] for row in self.head_bits or [[None] * len(m) for m in self.head_modes]]
+
+    @property
+    def packed_bits(self) -> list[list[Bits | None]]:
+        """As `bits`, with None also for a local head whose whole window stays exact."""
+        exact = self.compression.resolved(self.local_window).exact_window or 0
+        return [
+            [None if window and window <= exact else bits for bits, window in zip(*row, strict=True)]
+            for row in zip(self.bits, self.windows, strict=True)
+        ]
+
+    def compressed_as(self, other: "Plan") -> "Plan":
+        return replace(
+            self, compression=other.compression, key_centers=other.key_centers, calibration=other.calibration
         )
 
     @property
@@ -134,7 +186,8 @@ class Plan:
     def layers(self, config: StrataConfig | None = None) -> list[LayerHeads]:
         """With `config`, they also say what the model's own layers are like."""
         layers = [
-            LayerHeads(list(modes), windows) for modes, windows in zip(self.head_modes, self.windows, strict=True)
+            LayerHeads(list(modes), windows, bits=bits if self.compression.is_quantized else None)
+            for modes, windows, bits in zip(self.head_modes, self.windows, self.bits, strict=True)
         ]
         if config is None:
             return layers
@@ -152,9 +205,11 @@ class Plan:
         """What the compression does, by the config's names. Nothing if it is off."""
         if not self.compression.is_compressed:
             return {}
-        centers = self.key_centers if self.compression.is_quantized else None
-        settings = self.compression.resolved(self.local_window)._asdict() | {"key_centers": centers}
-        return {name: own for name, own in settings.items() if own or name not in ("head_bits", "cache_dtype")}
+        settings = self.compression.resolved(self.local_window)._asdict()
+        settings["head_bits"] = self.head_bits and [[own and list(own) for own in row] for row in self.head_bits]
+        settings["key_centers"] = self.key_centers if self.code == PLAIN else None
+        settings["calibration"] = str(self.calibration) if self.code == CALIBRATED else None
+        return {name: own for name, own in settings.items() if own or name not in _VERSION_3_KEYS}
 
     def with_window(self, window: int | None, sinks: int | None) -> "Plan":
         """This plan with another window or other sinks. None keeps what it has."""
@@ -173,7 +228,7 @@ class Plan:
         config.head_windows = config.resolve_windows(self.head_windows)
         config.local_window, config.sink_tokens = self.local_window, self.sink_tokens
         config.compress(self.compression)
-        config.key_centers = self.key_centers
+        config.key_centers, config.calibration = self.key_centers, self.calibration
 
     @property
     def sha256(self) -> str:
@@ -183,21 +238,69 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         heads = {name: value for name, value in asdict(self).items() if name in _HEAD_KEYS}
-        windows = {"version": PLAN_VERSION, "head_windows": self.head_windows} if self.head_windows else {}
-        return {"format": PLAN_FORMAT, "version": 1, **heads, **windows, **self.compression_settings}
+        windows, settings = {"head_windows": self.head_windows} if self.head_windows else {}, self.compression_settings
+        has_new_widths = any(bits not in (None, *FORMAT_1_WIDTHS) for bits in self.compression[:2])
+        version = 3 if has_new_widths or settings.keys() & _VERSION_3_KEYS else 2 if windows else 1
+        return {"format": PLAN_FORMAT, "version": version, **heads, **windows, **settings}
+
+    def files(self) -> dict[str, bytes]:
+        """By name: the plan file, and the calibration that must lie beside it."""
+        files = {PLAN_FILE: f"{json.dumps(self.to_dict(), indent=2, allow_nan=False)}\n".encode()}
+        if self.code == CALIBRATED:
+            if (data := getattr(self.calibration, "data", None)) is None:
+                raise StrataError("This plan has only the hash of its calibration. Give it `Calibration.read(path)`.")
+            files[CALIBRATION_FILE] = data
+        return files
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files().items():
+            (folder / name).write_bytes(content)
 
 
-def read_plan(path: Path, config: StrataConfig) -> Plan:
+def read_calibration(path: Path | None, sha256: str, config: StrataConfig) -> Calibration:
+    """The one that a plan or a config names, for the model of `config`."""
+    if path is None or not path.is_file():
+        raise StrataError(
+            f"it names a calibration, but no {CALIBRATION_FILE} lies beside it. Copy the one that was written with it."
+        )
+    (calibration := Calibration.read(path, sha256)).check(config)
+    return calibration
+
+
+def read_plan(path: Path, config: StrataConfig, with_calibration: bool = True) -> Plan:
     """Read a plan for the model of `config`, whose own settings stand where the file gives none."""
     content = read_json(path, MAX_PLAN_SIZE, "a plan")
     try:
-        return parse_plan(content, config)
+        return parse_plan(content, config, path.parent if with_calibration else None)
     except StrataError as error:
         raise StrataError(f"{path}: {error}") from error
 
 
-def parse_plan(content: Any, config: StrataConfig) -> Plan:
-    """Heads' own windows go with their modes, so the model's never stand in for the file's."""
+def _settings(content: dict[str, Any], config: StrataConfig) -> dict[str, Any]:
+    """The model's stand where the file gives none, unless they would override what it does give."""
+    own = {name: getattr(config, name) for name in COMPRESSION_KEYS}
+    if content.keys() & {"key_bits", "value_bits"}:
+        own["head_bits"] = own["cache_dtype"] = None
+    if "key_centers" in content:
+        own["calibration"] = None
+    return {name: content.get(name, own[name]) for name in COMPRESSION_KEYS}
+
+
+def _calibration(named: Any, config: StrataConfig, folder: Path | None) -> str | None:
+    if named is None:
+        return None
+    if not isinstance(named, str) or not re.fullmatch("[0-9a-fA-F]{64}", named):
+        raise StrataError(f'"calibration" must be the SHA-256 of {CALIBRATION_FILE}, or null; got {named!r:.40}.')
+    if (sha256 := named.lower()) == config.calibration and hasattr(config.calibration, "tensors"):
+        return config.calibration
+    return sha256 if folder is None else read_calibration(folder / CALIBRATION_FILE, sha256, config)
+
+
+def parse_plan(content: Any, config: StrataConfig, folder: Path | None = None) -> Plan:
+    """Heads' own windows go with their modes, so the model's never stand in for the file's.
+
+    A calibration that the model does not have already is read from `folder`. Without one, it stays a hash.
+    """
     content = {"head_modes": content} if isinstance(content, list) else content
     if not isinstance(content, dict) or content.get("head_modes") is None:
         raise StrataError('a plan needs "head_modes": one list per layer, with one mode per KV head.')
@@ -213,17 +316,13 @@ def parse_plan(content: Any, config: StrataConfig) -> Plan:
     except StrataError as error:
         raise StrataError(f'{error} Repair or remove "selection".') from error
     head_modes = config.resolve_modes(content["head_modes"])
-    *settings, centers = (content.get(name, getattr(config, name)) for name in COMPRESSION_KEYS)
-    (compression := Compression(*settings)).check()
+    settings, windows = _settings(content, config), config.resolve_windows(content.get("head_windows"))
+    settings["head_bits"] = config.resolve_bits(settings["head_bits"])
+    centers, named = settings.pop("key_centers"), settings.pop("calibration")
+    (compression := Compression(**settings)).check()
     read_centers(centers, config.centers_shape)
     return Plan(
-        head_modes,
-        window,
-        sinks,
-        selection,
-        compression,
-        centers,
-        config.resolve_windows(content.get("head_windows")),
+        head_modes, window, sinks, selection, compression, centers, windows, _calibration(named, config, folder)
     )
 
 

@@ -18,7 +18,7 @@ PUSH_VERSION = 1
 _CHECKPOINT_FILE = re.compile(
     r"model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?|\w+_strata\.py|(?:head_map|frontier)\.png|merges\.txt"
     r"|(?:manifest|plan|report|generation_config|vocab|added_tokens|special_tokens_map|adapter_config)\.json"
-    r"|adapter_model\.safetensors"
+    r"|(?:adapter_model|calibration)\.safetensors"
     r"|(?:fast_tokenizer/)?(?:tokenizer(?:_config)?\.json|tokenizer\.model|chat_template\.jinja)"
 )
 

@@ -24,7 +24,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from strata.configuration_strata import StrataConfig, max_context
+from strata.configuration_strata import CALIBRATION_FILE, StrataConfig, max_context
 from strata.convert.families import (
     STALE_BUFFERS,
     OwnDecoderError,
@@ -46,6 +46,7 @@ from strata.convert.hosting import (
     unhosted,
 )
 from strata.convert.hub import HubError, NotCachedError, expand, explain, find_on_hub, is_folder, using_hub
+from strata.convert.plan import read_calibration
 from strata.convert.proof import Probe, all_global, check_logits, take_probes
 from strata.convert.tokenizer import read_tekken, split_as_tekken
 from strata.convert.weights import MERGE_FIRST, borrow, check_in_memory, is_quantized, keep_unpacked
@@ -334,6 +335,15 @@ def own_config(config: Any) -> StrataConfig | None:
     return None
 
 
+def _load_calibration(found: Pretrained, config: StrataConfig) -> None:
+    """A config file has only its hash."""
+    if config.calibration is None or hasattr(config.calibration, "tensors"):
+        return
+    is_local = found.config_file is not None and found.commit is None  # `location` may be a bare config file
+    path = found.config_file.with_name(CALIBRATION_FILE) if found.config_file and is_local else None
+    config.calibration = read_calibration(path or found.find_file(CALIBRATION_FILE), config.calibration, config)
+
+
 def _source_of(found: Pretrained, config: Any, hosted: bool) -> Source:
     """Chooses the backbone."""
     with reading("config", found.location):
@@ -344,6 +354,7 @@ def _source_of(found: Pretrained, config: Any, hosted: bool) -> Source:
                     "--hosted applies to a stock model, and this one is on Strata's own decoder. Run `strata export`, "
                     "and give its folder with --hosted and its plan.json as --plan."
                 )
+            _load_calibration(found, config)
         else:
             check_own_code(config)
             ours = own_config(config)

@@ -1,6 +1,7 @@
 """Verifying a checkpoint folder from its hashes and tensors. No weights are built, and none of its code is run."""
 
 import copy
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 
-from strata.configuration_strata import Compression, StrataConfig
+from strata.cache_strata import planned_bytes
+from strata.configuration_strata import CALIBRATION_FILE, Compression, StrataConfig
 from strata.convert.families import (
     EMBEDDING,
     FAMILIES,
@@ -32,6 +34,7 @@ from strata.errors_strata import StrataError
 from strata.graph_adapter_strata import GraphAdapter
 from strata.hosted_strata import stock_config_of
 from strata.modeling_strata import StrataForCausalLM
+from strata.quantization_strata import Calibration
 from strata.saving_strata import CARD, MANIFEST, REPORT, without_claims
 
 VERIFICATION_VERSION = 1
@@ -137,6 +140,8 @@ class Findings:
 
 CONFIG = "config.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
+_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_LONGEST_CONTEXT = 2**32
 _SIBLING = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
 
 
@@ -374,10 +379,19 @@ def _check_tensors(found: Findings, source: tuple[str, Any] | None, report: dict
     return found.done("tensors", f"{len(tensors)}, by the safetensors headers")
 
 
+def _compare_rows(found: Findings, noun: str, *plans: Iterable[Any]) -> None:
+    for layer, (stored, actual) in enumerate(zip(*plans, strict=True)):
+        if stored != actual:
+            rows = f"{json.dumps(stored)}, but {json.dumps(actual)}"
+            return found.fail("plan", "plan.json", f"layer {layer} has the {noun} {rows} in {CONFIG}")
+    return None
+
+
 def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
     actual, uncompressed = Plan.of(config), copy.copy(config)
     uncompressed.compress(Compression())  # or a plan that says nothing of it would take the config's
-    stored = read_plan(path, uncompressed)
+    uncompressed.calibration = None
+    stored = read_plan(path, uncompressed, with_calibration=False)
     differing = [
         f"layer {layer}, head {head} is {mode}, but {other} in {CONFIG}"
         for layer, rows in enumerate(zip(stored.head_modes, actual.head_modes, strict=True))
@@ -388,16 +402,15 @@ def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
         more = f"; {len(differing) - 1} more heads differ" if len(differing) > 1 else ""
         found.fail("plan", "plan.json", differing[0] + more)
     elif stored.head_windows or actual.head_windows:
-        for layer, rows in enumerate(zip(stored.windows, actual.windows, strict=True)):
-            if rows[0] != rows[1]:
-                found.fail("plan", "plan.json", f"layer {layer} has the windows {rows[0]}, but {rows[1]} in {CONFIG}")
-                break
+        _compare_rows(found, "windows", stored.windows, actual.windows)
+    if stored.head_bits != actual.head_bits:
+        _compare_rows(found, "head_bits", *(plan.head_bits or [None] * len(plan.bits) for plan in (stored, actual)))
     for key in ("local_window", "sink_tokens"):
         if (value := getattr(stored, key)) != getattr(actual, key):
             found.fail("plan", "plan.json", f"{key} is {value}, but {getattr(actual, key)} in {CONFIG}")
     for key in COMPRESSION_KEYS:
         value, other = (plan.compression_settings.get(key) or None for plan in (stored, actual))
-        if value != other:
+        if value != other and key != "head_bits":
             found.fail("plan", "plan.json", f"{key} is {value!s:.20}, but {other!s:.20} in {CONFIG}")
 
 
@@ -410,6 +423,24 @@ def _check_plan(found: Findings, config: StrataConfig) -> None:
     return found.done("plan", f"plan.json against the modes, windows, sinks and compression of {CONFIG}")
 
 
+def _check_calibration(found: Findings, config: StrataConfig) -> None:
+    if config.calibration is None:
+        return
+    if path := found.fetch("calibration", CALIBRATION_FILE):
+        with found.reading("calibration", CALIBRATION_FILE):
+            Calibration.read(path, config.calibration).check(config)
+    found.done("calibration", f"{CALIBRATION_FILE} against the hash and the shapes of {CONFIG}")
+
+
+def _check_bytes(found: Findings, config: StrataConfig, kv: dict[str, Any]) -> None:
+    """Against the stores that a cache of this config really makes."""
+    context, dtype, told = kv.get("context"), kv.get("dtype"), kv.get("needed_bytes")
+    if type(context) is not int or not 1 <= context <= _LONGEST_CONTEXT or dtype not in _DTYPES:
+        found.fail("modes", REPORT, "gives no context or no dtype for its bytes")
+    elif told != (needed := planned_bytes(config, context, getattr(torch, dtype))[0]):
+        found.fail("modes", REPORT, f"gives {told!r:.20} bytes at {context} tokens, but the cache stores {needed}")
+
+
 def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] | None) -> None:
     """The report, and so the card, must speak of the plan that the model runs."""
     plan = Plan.of(config)
@@ -419,6 +450,8 @@ def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] |
             found.fail("modes", REPORT, f"counts {describe_counts(told)}, which {CONFIG} does not have")
         elif _section(report, "provenance").get("plan_sha256") != plan.sha256:
             found.fail("modes", REPORT, f"was made for another plan than that of {CONFIG}")
+        else:
+            _check_bytes(found, config, _section(report, "kv"))
     found.done("modes", describe_counts(counts))
 
 
@@ -442,5 +475,6 @@ def verify_checkpoint(files: Files, hashes: bool = True) -> Verification:
     else:
         _check_code(found)
         _check_plan(found, source[1])
+        _check_calibration(found, source[1])
         _check_modes(found, source[1], report)
     return found.result("strata")

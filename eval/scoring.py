@@ -77,6 +77,7 @@ class Scorer:
 
     layout: HeadLayout | None = None  # set when some heads are local
     exact_tokens = 0  # set for a quantized cache: a row's tokens before the first is packed
+    has_idle_bits = False  # set if heads' own bits are all the compression, and those heads keep only exact tokens
 
     def __init__(self, model: PreTrainedModel, weights: str | None = None) -> None:
         self.model: Any = model
@@ -168,8 +169,13 @@ class StrataScorer(Scorer):
             self.layout = model.config.layout
         self._compression = Compression() if dense else model.config.compression
         self._compression_settings = {} if dense else Plan.of(self.model.config).compression_settings
+        self._code = None if dense else (model.config.key_centers, model.config.calibration)
         if self._compression.is_quantized:
-            self.exact_tokens = model.config.layout.lag
+            layout = model.config.layout
+            groups = [group for layer in range(len(layout.local)) for group in layout.groups(layer)]
+            self.exact_tokens = layout.lag
+            is_all = self._compression.head_bits is not None and not self._compression.sparse_v_threshold
+            self.has_idle_bits = is_all and all(group.quantized_window == 0 for group in groups)
 
     def _settings(self) -> dict[str, Any]:
         """Without local heads the window does not matter, so every plan has the same dense reference."""
@@ -194,8 +200,14 @@ class StrataScorer(Scorer):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with using_heads(self.model, *self._heads), self.model.using_compression(*self._compression):
-            yield
+        config = self.model.config
+        before = config.key_centers, config.calibration
+        try:
+            config.key_centers, config.calibration = self._code or before
+            with using_heads(self.model, *self._heads), self.model.using_compression(*self._compression):
+                yield
+        finally:
+            config.key_centers, config.calibration = before
 
     @torch.no_grad()
     def states(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -260,6 +272,11 @@ class Pair:
         """Refuse a confirmation that would pass whatever the plan is worth."""
         self.check_differs()
         layout = self.candidate.layout
+        if self.candidate.has_idle_bits and not layout and not self.is_control:
+            raise StrataError(
+                "No head is local, and those with bits slide within the exact window, so no token is packed. "
+                "Lower --exact-window, or give bits to other heads."
+            )
         if len(windows) < MIN_DOCUMENTS:
             raise StrataError(f"A verdict needs at least {MIN_DOCUMENTS} documents; got {len(windows)}.")
         for window in windows:

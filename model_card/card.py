@@ -148,9 +148,12 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         kv=kv,
         dtype=plain(kv.dtype),
         positions=config.max_context,
-        lengths=_saved_by_length(kv, config.max_context) if has_local_heads or kv.key_bits else [],
+        lengths=_saved_by_length(kv, config.max_context)
+        if has_local_heads or kv.is_quantized or kv.cache_dtype
+        else [],
         has_local_heads=has_local_heads,
-        bits=bits_text(kv, kv.sink_tokens) if kv.key_bits else None,
+        bits=bits_text(kv.heads, kv.exact_window, kv.sink_tokens) if kv.is_quantized else None,
+        cache_dtype=kv.cache_dtype and plain(kv.cache_dtype),
         head_map=HEAD_MAP,
         frontier=FRONTIER_PLOT if FRONTIER_PLOT in files else None,
         has_tokenizer="tokenizer_config.json" in files,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from strata.configuration_strata import LOCAL, MODES, HeadModes
-from strata.convert.plan import LayerHeads, count_windows
+from strata.convert.plan import LayerHeads, count_bits, count_windows
 from strata.defaults import DEFAULT_MARGIN
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import MIN_RETAINED, RecallResult
@@ -108,9 +108,26 @@ def _map_figure(layers: int, heads: int) -> "Figure":
     return Figure(figsize=(7, 1.3 + min(max(6 * heads / layers, 0.8), 4)), layout="constrained")
 
 
+def _write_bits(axes: "Axes", layers: Sequence[LayerHeads]) -> None:
+    """In each quantized head's cell, in a colour that stands out from it."""
+    cells = np.asarray(axes.collections[0].get_array())
+    for index, layer in enumerate(layers):
+        for head, bits in enumerate(layer.bits or ()):
+            if bits:
+                colour = "black" if cells[head, index] @ (0.3, 0.59, 0.11) > 0.55 else "white"
+                axes.text(index, head, "{}/{}".format(*bits), ha="center", va="center", fontsize=7, color=colour)
+    axes.set_title("Key bits / value bits. A head without them is not quantized", fontsize=9)
+
+
 def head_map(layers: Sequence[LayerHeads]) -> "Figure":
-    figure = _map_figure(len(layers), max(len(layer.modes) for layer in layers))
-    handles = paint_layers(figure.subplots(), layers)
+    heads, widths = max(len(layer.modes) for layer in layers), count_bits(layers)
+    figure = _map_figure(len(layers), heads)
+    handles = paint_layers(axes := figure.subplots(), layers)
+    if list(widths.values()) == [sum(len(layer.modes) for layer in layers)]:
+        axes.set_title("{}-bit keys and {}-bit values in every head".format(*min(widths)), fontsize=9)
+    elif widths:
+        _write_bits(axes, layers)
+        figure.set_size_inches(np.maximum(figure.get_size_inches(), (0.8 + 0.25 * len(layers), 1.5 + 0.16 * heads)))
     columns = 2 if max(len(str(handle.get_label())) for handle in handles) > 24 else 3
     figure.set_figheight(figure.get_figheight() + 0.22 * ((len(handles) - 1) // columns))
     figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False)

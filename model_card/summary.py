@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from strata.configuration_strata import LOCAL_GRAPH, Compression
-from strata.convert.plan import Plan, Selection, count_windows, describe_windows
+from strata.configuration_strata import LOCAL_GRAPH
+from strata.convert.plan import CALIBRATED, LayerHeads, Plan, Selection, count_bits, count_windows, describe_windows
 from strata.convert.release.importer import Comparison, ImportResult
 from strata.convert.tokenizer import FAST_FOLDER, FastForm
 from strata.defaults import MIN_DOCUMENTS
@@ -99,10 +99,10 @@ def plan_rows(plan: Plan) -> Rows:
     seen = f"{describe_windows(list(windows) or [plan.local_window])}, {plan.sink_tokens} sinks"
     rows = [("Heads", f"{sum(windows.values())} of {sum(map(len, plan.head_modes))} local, {seen}")]
     if compression.is_quantized:
-        rows.append(("Low-bit", bits_text(compression, plan.sink_tokens)))
-    return (
-        rows + _sparse_rows(compression.sparse_v_threshold) + (selection_rows(plan.selection) if plan.selection else [])
-    )
+        bits = bits_text(plan.layers(), compression.exact_window, plan.sink_tokens)
+        rows += [("Low-bit", f"{bits}; the {plan.code} code"), *_width_rows(plan.layers())]
+    rows += _fp8_rows(plan.cache_dtype) + _sparse_rows(compression.sparse_v_threshold)
+    return rows + (selection_rows(plan.selection) if plan.selection else [])
 
 
 def frontier_rows(frontier: FrontierResult) -> Rows:
@@ -157,20 +157,42 @@ def replication_rows(result: ReplicationResult, heads: int) -> Rows:
 # A low-bit cache, sparse V and its sweep
 
 
-def bits_text(kv: KVResult | Compression, sinks: int) -> str:
+def bits_text(layers: Sequence[LayerHeads], exact_window: int | None, sinks: int) -> str:
+    counts, heads = count_bits(layers), sum(len(layer.modes) for layer in layers)
+    keys, values = (
+        f"{min(widths)}- to {max(widths)}-bit" if len(set(widths)) > 1 else f"{widths[0]}-bit"
+        for widths in zip(*counts, strict=True)
+    )
+    where = "" if (quantized := sum(counts.values())) == heads else f" in {quantized} of {heads} heads"
     return (
-        f"{kv.key_bits}-bit keys and {kv.value_bits}-bit values, but for the last {kv.exact_window} tokens"
+        f"{keys} keys and {values} values{where}, but for the last {exact_window} tokens"
         f"{' and the sinks' if sinks else ''}"
     )
 
 
+def _width_rows(layers: Sequence[LayerHeads]) -> Rows:
+    """Only where heads differ."""
+    parts = [f"{count} at {keys}/{values}" for (keys, values), count in count_bits(layers).items()]
+    if exact := sum(bits is None for layer in layers for bits in layer.bits or ()):
+        parts.append(f"{exact} not quantized")
+    return [("Bits", f"heads, by their keys' and values' bits: {', '.join(parts)}")] * (len(parts) > 1)
+
+
+def _fp8_rows(cache_dtype: str | None) -> Rows:
+    return [("FP8", f"every key and value in {cache_dtype}, with a scale of 1")] if cache_dtype else []
+
+
 def compression_rows(kv: KVResult) -> Rows:
     rows = []
-    if kv.key_bits and kv.ratio_16bit:
+    if kv.is_quantized and kv.ratio_16bit:
         centers = "keys centered" if kv.keys_centered else "keys not centered, which `strata localize` does"
+        code = "the calibrated code" if kv.code == CALIBRATED else centers
         share = f"{kv.ratio_16bit:.1%} of a dense 16-bit cache"
-        rows.append(("Low-bit", f"{bits_text(kv, kv.sink_tokens)}; {centers}; {share}, scales included"))
-    return rows + _sparse_rows(kv.sparse_v_threshold)
+        bits = bits_text(kv.heads, kv.exact_window, kv.sink_tokens)
+        rows += [("Low-bit", f"{bits}; {code}; {share}, scales included"), *_width_rows(kv.heads)]
+    if kv.calibration_bytes:
+        rows.append(("Calibration", f"{size(kv.calibration_bytes)} beside the cache, held once for all sequences"))
+    return rows + _fp8_rows(kv.cache_dtype) + _sparse_rows(kv.sparse_v_threshold)
 
 
 def _sparse_rows(threshold: float) -> Rows:
@@ -341,7 +363,7 @@ def size(count: int) -> str:
 
 
 def own_reference(report: Report) -> str:
-    is_compressed = report.kv.key_bits or report.kv.sparse_v_threshold or report.sparse_v
+    is_compressed = report.kv.is_compressed or report.sparse_v
     return "the same weights with every head global" + (" and no compression" if is_compressed else "")
 
 
@@ -443,6 +465,9 @@ def summarize(report: Report) -> Rows:
     ]
     if report.shrink:
         rows = shrink_rows(report.shrink, kv.context) + rows
+    elif (kv.is_quantized or kv.cache_dtype) and (times := kv.times_smaller or 0) > 1:
+        smaller = f"{times:.2f} times smaller than the source's cache in 16 bits"
+        rows.append(("Size", f"{gigabytes(kv.needed_bytes)} a sequence of {kv.context} tokens, {smaller}"))
     rows += _source_rows(kv) + compression_rows(kv)
     if kv.graph_node_bytes:
         rows.append(("Graph state", _graph_state(report)))
@@ -559,7 +584,7 @@ def profile_rows(profile: Profile) -> Rows:
         *(
             ("Plan", f"{name}: {local} of {local + kv.global_heads} heads local, {describe_windows(kv.windows)}")
             for name, kv in profile.variants.items()
-            if (local := kv.local_heads + kv.graph_heads) and not (kv.key_bits or kv.sparse_v_threshold)
+            if (local := kv.local_heads + kv.graph_heads) and not kv.is_compressed
         ),
         *((label, f"{name}: {text}") for name, kv in profile.variants.items() for label, text in compression_rows(kv)),
         *(("Skipped", f"{s.variant}, prefix {s.prefix}, batch {s.batch}: {s.reason}") for s in profile.skipped),

@@ -101,6 +101,8 @@ def _eased(report: Report) -> tuple[list[str], Flags]:
     if kv.key_bits and kv.value_bits:  # keys need more bits than values
         words = ["more bits"] if min(kv.key_bits, kv.value_bits) < 8 else []
         flags = {"key_bits": 8, "value_bits": max(kv.value_bits, 4) if kv.key_bits < 8 else 8}
+    if kv.cache_dtype == "float8_e5m2":
+        words, flags = ["the finer FP8"], {"cache_dtype": "fp8"}
     if kv.sparse_v_threshold:
         words.append("a lower threshold")
         flags["sparse_v_threshold"] = float(f"{kv.sparse_v_threshold / 100:.2g}")
@@ -220,7 +222,7 @@ def advise(report: Report, options: LocalizeOptions | ConfirmOptions, audit: Aud
     """The report with the next command in its verdict, if that failed. `audit` is the one that goes into `out`."""
     if report.verdict is None or report.verdict.passed or "reference" in report.provenance:
         return report  # against another model, the plan need not be the cause
-    if not (found := _next(options, report, audit)):
+    if report.kv.has_head_bits or not (found := _next(options, report, audit)):
         return report
     words, changes = found
     changes["out"] = _free_name(options, changes.get("fraction"))

@@ -38,6 +38,7 @@ from strata.workflows.reporting import (
     provenance,
     recall_notes,
     text_notes,
+    warn_if_uncalibrated,
     write_results,
 )
 from strata.workflows.semantic import add_semantic, cases_for_adapter, run_semantic
@@ -71,7 +72,7 @@ def _open_candidate(options: ConfirmOptions, sweeps: bool) -> tuple[Source, Plan
     ):
         raise StrataError(
             f"Every head of {source.location} is global, so it is its own reference and there is nothing to confirm. "
-            "Give a --plan, a --reference or --key-bits, or run `strata localize`."
+            "Give a --plan, a --reference, --key-bits or --cache-dtype, or run `strata localize`."
         )
     return source, plan
 
@@ -143,6 +144,7 @@ def prepare(
     held_out = None
     if semantic and config.programs:
         held_out = cases_for_adapter(source, data, windows, context, options)
+    warned = warn_if_uncalibrated(plan)
     pair, loaded_dtype = _load_pair(source, reference, used, device, job.dtype)
     check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
 
@@ -165,7 +167,7 @@ def prepare(
         notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
     if held_out is not None:
         facts["data"]["semantic"], notes = held_out.description, notes + held_out.notes
-    report = Report(kv=kv_size(config, context, loaded_dtype), provenance=facts, notes=notes)
+    report = Report(kv=kv_size(config, context, loaded_dtype), provenance=facts, notes=warned + notes)
     cases = held_out.cases if held_out else None
     tasks = TasksCheck(source, context, given, options.questions)
     return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases, tasks)

@@ -42,7 +42,14 @@ from strata.tokenization_strata import StrataTokenizer
 from strata.workflows.loading import choose_plan, compressed, inherited_sections, open_model, set_default_window
 from strata.workflows.option_types import takes
 from strata.workflows.options import ConvertOptions, ImportOptions, PreviewOptions
-from strata.workflows.reporting import describe_source, finish, import_notes, provenance, write_folder
+from strata.workflows.reporting import (
+    describe_source,
+    finish,
+    import_notes,
+    provenance,
+    warn_if_uncalibrated,
+    write_folder,
+)
 
 PREVIEW_VERSION = 1
 IMPORT_FIRST = (
@@ -156,7 +163,7 @@ def _import_release(
 def convert_model(options: ConvertOptions) -> Report:
     """Write `model` as a Strata folder. It is a transformers model or the published release, as a folder or a Hub id.
 
-    Only `localize` calibrates the centers of low-bit keys.
+    It calibrates nothing: low-bit keys get the calibration or the centers of the plan, or a warning.
 
     Raises:
         StrataError: On bad input, or as VerificationError if a check fails. Nothing is written then.
@@ -177,7 +184,7 @@ def convert_model(options: ConvertOptions) -> Report:
     chosen = compressed(chosen.with_window(options.window, options.sinks), options)
     chosen.apply(source.config)
     source.check_savable()
-    notices = gather_credit(source)
+    notices, notes = gather_credit(source), warn_if_uncalibrated(chosen)
 
     converted = load_converted(source, stored_dtype)
     weights = weights_sha256(converted.model)
@@ -186,7 +193,7 @@ def convert_model(options: ConvertOptions) -> Report:
     result = Report(
         kv=kv_size(source.config, source.choose_context(options.context), converted.model.dtype),
         provenance=facts,
-        notes=[] if source.tokenizer is not None else ["The source has no tokenizer, so this folder has none."],
+        notes=notes + ["The source has no tokenizer, so this folder has none."] * (source.tokenizer is None),
         **inherited_sections(source),
     )
     return write_folder(destination, converted, chosen, result, notices, confirmation)

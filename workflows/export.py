@@ -7,9 +7,10 @@ from huggingface_hub import ModelCard, ModelCardData
 from transformers import AutoModelForCausalLM
 
 from strata.convert.families import FAMILIES, as_stock
+from strata.convert.formats import index_weights
 from strata.convert.hosting import unhosted
-from strata.convert.output import Destination, write_json
-from strata.convert.plan import Plan, count_modes, describe_counts
+from strata.convert.output import Destination
+from strata.convert.plan import CALIBRATED, Plan, count_modes, describe_counts
 from strata.convert.proof import Agreement, all_global, check_stock_logits, take_probes
 from strata.convert.save import Credit, gather_credit, write_model, write_tokenizer
 from strata.convert.source import Converted, Source, load_converted, open_source
@@ -58,9 +59,10 @@ def _stock_of(source: Source, converted: Converted) -> Any:
 def _notes(source: Source, plan: Plan) -> list[str]:
     also = " and the cache's compression" if plan.compression.is_compressed else ""
     hosted = " --hosted" * source.config.is_hosted
+    files = "plan.json and its calibration lie" if plan.code == CALIBRATED else "plan.json lies"
     notes = [
         f"The plan ({describe_counts(count_modes(plan.head_modes))}){also} is dropped: every head keeps what a stock "
-        f"one does. plan.json lies beside the weights, and `strata convert{hosted} --plan` applies it again."
+        f"one does. {files} beside the weights, and `strata convert{hosted} --plan` applies it again."
     ]
     if source.config.programs:
         notes.append("The graph adapter is dropped, since a stock model has no place for it.")
@@ -97,6 +99,8 @@ def export(options: ExportOptions) -> Export:
     stock = _stock_of(source, converted)
     with destination.staged() as folder:
         write_model(stock, folder)
+        if plan.code == CALIBRATED:
+            index_weights(folder)
         write_tokenizer(converted.tokenizer, folder)
         written = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
         keep_unpacked(written)
@@ -104,6 +108,6 @@ def export(options: ExportOptions) -> Export:
         result = Export(written.config.model_type, type(written).__name__, agreement, _notes(source, plan))
         for name, content in notices.items():
             (folder / name).write_bytes(content)
-        write_json(folder / "plan.json", plan.to_dict())
+        plan.write(folder)
         _card(source, result).save(folder / "README.md")
     return result

@@ -45,6 +45,7 @@ from strata.workflows.reporting import (
     provenance,
     recall_notes,
     text_notes,
+    warn_if_uncalibrated,
     write_folder,
 )
 from strata.workflows.semantic import (
@@ -255,7 +256,7 @@ def train_graph(options: GraphOptions) -> Report:
         inputs = read_inputs(source, source_plan, context, given, options)
     texts, held_out, missing = inputs.texts, inputs.held_out, inputs.missing
     source.check_savable()
-    notices, earlier = gather_credit(source), stored_report(source)
+    notices, earlier, warned = gather_credit(source), stored_report(source), warn_if_uncalibrated(source_plan)
 
     converted = load_converted(source, dtype)
     network, stored_dtype = converted.model, converted.model.dtype
@@ -306,7 +307,7 @@ def train_graph(options: GraphOptions) -> Report:
         provenance=report.provenance | facts,
         imported=earlier.imported if earlier else None,
         adapter=record,
-        notes=list(dict.fromkeys(report.notes + held_out.notes)),
+        notes=list(dict.fromkeys(warned + report.notes + held_out.notes)),
     )
     report, scores = add_semantic(report, network, held_out.cases, runner, seed)
     if dense_scores is not None:

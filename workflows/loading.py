@@ -3,13 +3,14 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from strata.configuration_strata import StrataConfig
+from strata.configuration_strata import Compression, StrataConfig
 from strata.convert.output import Destination, FileDestination
 from strata.convert.patterns import open_plan
 from strata.convert.plan import Plan, backbone_sha256, read_plan, tensors_of, weights_sha256
@@ -89,18 +90,30 @@ def choose_plan(
         return open_plan(Path(plan_file).expanduser(), source.config, source.choose_context(context), fraction)
     if source.is_strata and (inherited := source.find_file("plan.json")):
         # The config rules, but the record of which documents chose these heads must not get lost.
-        stored, plan = read_plan(inherited, source.config), Plan.of(source.config)
+        stored, plan = read_plan(inherited, source.config, with_calibration=False), Plan.of(source.config)
         return Plan.of(source.config, stored.selection) if stored.head_modes == plan.head_modes else plan
     return Plan.of(source.config)
 
 
 def compressed(plan: Plan, options: CompressionOptions) -> Plan:
-    """`plan` with the settings that `options` gives."""
-    if not (given := options.compression):
-        return plan
-    if not (chosen := plan.compression._replace(**given)).is_quantized and options.exact_window is not None:
+    """`plan` with the settings that `options` gives. Bits take the place of its FP8, and FP8 that of its bits."""
+    own, has_widths = plan.compression, (options.key_bits, options.value_bits) != (None, None)
+    if options.cache_dtype is not None:
+        own = Compression(sparse_v_threshold=own.sparse_v_threshold)
+    elif has_widths:
+        own = own._replace(cache_dtype=None)
+    if not (chosen := own._replace(**options.compression)).is_quantized and options.exact_window is not None:
         raise StrataError("--exact-window applies only to a low-bit cache. Pass --key-bits or --value-bits.")
-    return replace(plan, compression=chosen.resolved(plan.local_window))
+    if options.compression:
+        plan = replace(plan, compression=chosen.resolved(plan.local_window))
+    if has_widths and plan.head_bits:
+        heads = zip(chain(*plan.head_bits), chain(*plan.packed_bits), strict=True)
+        if not any(packed and not bits for bits, packed in heads):
+            raise StrataError(
+                "Every head of this plan that keeps more than the exact window has bits of its own, so leave out "
+                '--key-bits and --value-bits. To replace them, give a --plan with "key_bits" and no "head_bits".'
+            )
+    return plan if plan.compression.is_quantized else replace(plan, calibration=None)
 
 
 def open_model(options: RunOptions | ConvertOptions) -> Source:
@@ -199,7 +212,7 @@ class Subject:
         return StrataScorer(self.converted.model, self.weights, dense=True)
 
     def pair_under(self, plan: Plan) -> Pair:
-        """Give the model this plan, and hold it against its dense self."""
+        """Give the model this plan whole, with its compression, and hold it against its dense self."""
         used = plan.selection.document_hashes if plan.selection else ()
-        model = self.converted.model.set_head_modes(plan.head_modes).set_head_windows(plan.head_windows)
-        return Pair.of(model, weights=self.weights, selection_hashes=used)
+        plan.apply(self.converted.model.config)
+        return Pair.of(self.converted.model, weights=self.weights, selection_hashes=used)

@@ -25,7 +25,7 @@ from strata.eval.perplexity import PerplexityResult, confirm_perplexity
 from strata.eval.recall import RecallResult, confirm_recall
 from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report, Verdict
 from strata.eval.runner import Runner
-from strata.eval.scoring import check_reads_quantized
+from strata.eval.scoring import Pair, check_reads_quantized
 from strata.selection.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.questions import Pricing
@@ -188,17 +188,22 @@ def run_campaign(
     config, centering = subject.source.config, auditing[:CENTER_DOCUMENTS]
     if config.compression.is_quantized:
         config.key_centers = calibrate_centers(subject.dense, centering, runner)
+    compression = Plan.of(config)
+
+    def pair_under(plan: Plan) -> Pair:
+        return subject.pair_under(plan.compressed_as(compression))
+
     if isinstance(given, Plan):
         audit, plan = None, given
     else:
         audit = given or take_audit(subject, texts.calibration_data, auditing, runner, options.recall_probes, seed)
         if options.max_ratio is not None:
             asked, goal = constraints_of(options), (options.max_ratio, len(texts.confirmation))
-            search = Search(audit, asked, subject.pair_under, further, subject.vocabulary, runner, seed, *goal)
+            search = Search(audit, asked, pair_under, further, subject.vocabulary, runner, seed, *goal)
             plan, frontier = search.run()
         else:
             plan = _select(subject, audit, texts.calibration[number], check, options, runner, seed)
-    plan = replace(plan, compression=config.compression, key_centers=config.key_centers)
+    plan = plan.compressed_as(compression)
     if config.compression.is_quantized:
         plan = _record_centers(plan, subject, centering, seed)
     pair, windows = subject.pair_under(plan), texts.confirmation
@@ -310,10 +315,10 @@ def _records(campaigns: list[Campaign]) -> dict[str, bytes]:
     for number, campaign in enumerate(campaigns):
         folder = f"replications/seed-{campaign.seed}/" if number else ""
         if campaign.audit is not None:
-            files[folder + AUDIT_FILE] = json.dumps(campaign.audit.to_dict())
+            files[folder + AUDIT_FILE] = f"{json.dumps(campaign.audit.to_dict())}\n".encode()
         if number:
-            files[f"{folder}plan.json"] = json.dumps(campaign.plan.to_dict(), indent=2)
-    return {name: f"{text}\n".encode() for name, text in files.items()}
+            files |= {folder + name: content for name, content in campaign.plan.files().items()}
+    return files
 
 
 @takes(LocalizeOptions)

@@ -39,7 +39,9 @@ RECALL_PROBES = 8
 NEURON_CONTEXT = 256
 
 _SEEDS = Count(0, 2**63 - 1)
-_BITS = Choice(3, 4, 8)
+_BITS = Choice(2, 3, 4, 5, 6, 8)
+# By vLLM's names, and torch's.
+_CACHE_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _FRACTION = Number(at_least=0, at_most=1, example="0.25 for a quarter")
 _SHARE = Number(above=0, at_most=1)
 _THRESHOLD = Number(at_least=0, below=1, example="1e-6")
@@ -127,11 +129,23 @@ class CompressionOptions(Options):
         float | None,
         Option("Skip values below this share of the largest weight.", _THRESHOLD, Group.COMPRESSION, "off"),
     ] = None
+    cache_dtype: Annotated[
+        str | None,
+        Option("In place of bits, a serving engine's FP8 cache.", Choice(*_CACHE_DTYPES), Group.COMPRESSION, "off"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cache_dtype is not None and (self.key_bits, self.value_bits, self.exact_window) != (None, None, None):
+            raise StrataError(
+                "--cache-dtype stores every token in FP8, so leave out --key-bits, --value-bits and --exact-window."
+            )
 
     @property
     def compression(self) -> dict[str, Any]:
-        """Those that were given."""
+        """Those that were given, as the config has them."""
         given = {field.name: getattr(self, field.name) for field in fields(CompressionOptions)}
+        given["cache_dtype"] = self.cache_dtype and _CACHE_DTYPES[self.cache_dtype]
         return {name: value for name, value in given.items() if value is not None}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from strata.configuration_strata import LOCAL, StrataConfig
+from strata.configuration_strata import CALIBRATION_FILE, LOCAL, StrataConfig
 from strata.convert.hub import expand
 from strata.convert.output import Destination, write_json
 from strata.convert.patterns import is_scores, open_plan
@@ -38,6 +38,7 @@ from strata.terminal import printable
 from strata.workflows.loading import compressed, open_model, set_default_window
 from strata.workflows.option_types import check_product, several, takes
 from strata.workflows.options import ProfileOptions
+from strata.workflows.reporting import warn_if_uncalibrated
 
 _MAX_PROMPT_TOKENS = 2**26  # of one batch
 _MAX_TIMINGS = 100_000
@@ -118,9 +119,8 @@ def _open(options: ProfileOptions) -> tuple[Source, bool]:
         return open_config(Pretrained(str(path), None, path), options.hosted), True
     if path.suffix == ".json" and not path.exists():
         raise StrataError(f"The config file {model} does not exist.")
-    if random_weights or (
-        path.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in path.iterdir())
-    ):
+    files = [file for file in path.iterdir() if file.name != CALIBRATION_FILE] if path.is_dir() else None
+    if random_weights or (files is not None and not any(file.suffix in (".safetensors", ".bin") for file in files)):
         return open_config(Pretrained.find(model, revision), options.hosted), True
     return open_model(options), False
 
@@ -195,6 +195,7 @@ def profile(options: ProfileOptions) -> Profile:
     grid = choose_grid(source.config, options)
     context = grid.prefixes[-1] + grid.new_tokens
     plans, is_made_up = choose_plans(source.config, options, context)
+    warned = dict.fromkeys(note for plan in plans.values() for note in warn_if_uncalibrated(plan))
 
     if is_random:
         ours = _random_model(source, dtype or parse_dtype(source.config.dtype), seed)
@@ -217,7 +218,7 @@ def profile(options: ProfileOptions) -> Profile:
         bandwidth=bandwidth,
         cells=cells,
         skipped=skipped,
-        notes=list(_notes(variants, is_random, is_made_up)),
+        notes=[*warned, *_notes(variants, is_random, is_made_up)],
         provenance=_provenance(source, ours, random_weights=is_random, compiled=compile, seed=seed),
     )
     if destination is not None:

@@ -1,8 +1,10 @@
 """What a job reports: where its figures come from, how far they reach, the verdict, and the folder that holds them."""
 
 import shutil
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.formats import write_manifest
 from strata.convert.hub import Files
 from strata.convert.output import Destination, write_json
-from strata.convert.plan import Plan, count_modes
+from strata.convert.plan import PLAIN, Plan, count_modes
 from strata.convert.proof import Agreement
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
@@ -90,6 +92,19 @@ def adapter_notes(config: StrataConfig) -> list[str]:
     return []
 
 
+def warn_if_uncalibrated(plan: Plan) -> list[str]:
+    """For a job that takes a plan's bits as they are. It warns before the work, and returns the report's note."""
+    narrowest = min((bits[0] for bits in chain(*plan.packed_bits) if bits), default=8)
+    if narrowest == 8 or plan.code != PLAIN or plan.key_centers is not None:
+        return []
+    note = (
+        f"Keys are stored in {narrowest} bits with no calibration, which can ruin a model whose keys have outliers. "
+        "`strata shrink` and `strata localize` calibrate them, and --key-bits 8 needs none."
+    )
+    warnings.warn(note, stacklevel=2)
+    return [note]
+
+
 def hosting_notes(config: StrataConfig, source: dict[str, Any], agreement: Agreement) -> list[str]:
     notes = []
     if towers := source.get("left_out"):
@@ -140,7 +155,9 @@ def judge(
     if all(check is None or check.passed is None for check in (perplexity, retrieval, tasks)):
         return None
     reasons, advice = [], []
-    if kv.local_heads + kv.graph_heads:
+    if kv.has_head_bits:
+        advice = ["A larger cache: `strata shrink` without --times finds the smallest that passes on your --data."]
+    elif kv.local_heads + kv.graph_heads:
         advice = ["Fewer local heads: `strata localize --max-ratio` searches for the most that pass."]
     if perplexity is not None and not perplexity.passed:
         reasons.append(
@@ -230,14 +247,14 @@ def finish(
         report = _with_confirmation(report, confirmation)
     report = replace(report, tasks=report.tasks and report.tasks.without_text())
     if not has_own_tensors(config):
-        stored = {"stored_sha256": stored_sha256(folder.glob("*.safetensors"))}
+        stored = {"stored_sha256": stored_sha256(folder.glob("model*.safetensors"))}
         report = replace(report, provenance=report.provenance | stored)
     for path in code_files():
         shutil.copyfile(path, folder / path.name)
     for name, content in extras.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-    write_json(folder / "plan.json", plan.to_dict())
+    plan.write(folder)
     write_json(folder / "report.json", report.to_dict())
     draw_head_map(plan.layers(config), folder)
     draw_frontier(report, folder)

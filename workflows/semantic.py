@@ -31,6 +31,7 @@ from strata.workflows.reporting import (
     provenance,
     semantic_notes,
     text_notes,
+    warn_if_uncalibrated,
 )
 
 # What cases are made of: documents for generated events, or the sentences of a treebank.
@@ -122,6 +123,7 @@ def run_semantic(options: ConfirmOptions, job: Job) -> Report:
             else maker.take(data, options.documents, 1, "semantic cases need one")
         )
         cases, description, notes = cases_for_adapter(source, data, material, context, options)
+    notes = warn_if_uncalibrated(plan) + notes
     network = load_converted(source, dtype).model
     weights, kv = weights_sha256(network), kv_size(source.config, context, network.dtype)
     place(network, device, dtype)

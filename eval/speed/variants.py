@@ -70,12 +70,15 @@ def make_variants(
     for name, plan in {DENSE: dense, **plans}.items():
         asked, before = plan.compression.resolved(plan.local_window), None
         steps = {name: Compression()} if plan.has_local_heads or not asked.is_compressed else {}
-        if asked.is_quantized:
-            steps[name := f"{name}, {asked.key_bits}/{asked.value_bits} bits"] = asked._replace(sparse_v_threshold=0.0)
+        if asked.is_quantized or asked.cache_dtype:
+            bits = "each head's bits" if asked.head_bits else f"{asked.key_bits}/{asked.value_bits} bits"
+            steps[name := f"{name}, {'FP8' if asked.cache_dtype else bits}"] = asked._replace(sparse_v_threshold=0.0)
         if asked.sparse_v_threshold:
             steps[f"{name}, sparse V"] = asked
         for label, compression in steps.items():
-            step = replace(plan, compression=compression)
+            step = replace(
+                plan, compression=compression, calibration=plan.calibration if compression.is_quantized else None
+            )
             baseline = (before or DENSE) if compression.is_compressed else None
             variants.append(Variant(before := label, model, step, size(step), compiled, baseline))
     return variants

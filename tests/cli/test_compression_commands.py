@@ -144,8 +144,10 @@ def test_verify_notices_a_config_that_left_its_plan(compressed, localized, tmp_p
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["localize", "--key-bits", 5], "--key-bits must be 3, 4 or 8; got 5"),
-        (["convert", "--value-bits", 0], "--value-bits must be 3, 4 or 8"),
+        (["localize", "--key-bits", 7], "--key-bits must be 2, 3, 4, 5, 6 or 8; got 7"),
+        (["confirm", "--cache-dtype", "int8"], "--cache-dtype must be fp8, fp8_e4m3 or fp8_e5m2"),
+        (["confirm", "--cache-dtype", "fp8", "--value-bits", 4], "in FP8, so leave out --key-bits"),
+        (["convert", "--value-bits", 0], "--value-bits must be 2, 3, 4, 5, 6 or 8"),
         (["confirm", "--sparse-v-threshold", 1], "--sparse-v-threshold must be at least 0 and below 1"),
         (["profile", "--sparse-v-threshold", "nan"], "--sparse-v-threshold must be"),
         (["localize", "--exact-window", 8], "applies only to a low-bit cache"),

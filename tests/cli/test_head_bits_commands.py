@@ -1,0 +1,241 @@
+"""Bits for each head, the calibrated code and an FP8 cache, through plan files and the commands."""
+
+import json
+import os
+import shutil
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import strata
+from strata import StrataError, quantization_strata
+from strata.configuration_strata import Compression
+from strata.convert.plan import Plan, parse_plan, read_plan
+from strata.convert.source import open_source
+from strata.eval.report import read_report
+from strata.eval.scoring import StrataScorer
+from strata.model_card.plots import head_map
+from strata.model_card.summary import plan_rows, summarize
+from strata.workflows.loading import compressed
+from strata.workflows.options import CompressionOptions
+from strata.workflows.reporting import warn_if_uncalibrated
+
+from helpers.commands import load, report_of, small_samples  # noqa: F401
+from helpers.quantization import with_calibration
+from helpers.shrunk import HEAD_BITS, MODES, calibration_for, shrunk_plan, written
+from helpers.tiny import random_ids, tiny_model
+
+CALIBRATION = "calibration.safetensors"
+
+
+@pytest.fixture(scope="module")
+def plan(source):
+    return shrunk_plan(source)
+
+
+@pytest.fixture(scope="module")
+def shrunk(source, plan, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shrunk")
+    strata.convert_model(source, folder / "out", plan=written(plan, folder))
+    return folder / "out"
+
+
+@torch.no_grad()
+def logits(folder):
+    return AutoModelForCausalLM.from_pretrained(folder)(random_ids(1, 60)).logits
+
+
+@pytest.mark.parametrize(
+    ("compression", "version", "more"),
+    [
+        (Compression(4), 1, set()),
+        (Compression(5), 3, set()),
+        (Compression(head_bits=[[None] * 2] * 3, key_bits=4), 1, set()),
+        (Compression(head_bits=HEAD_BITS), 3, {"head_bits"}),
+        (Compression(cache_dtype="float8_e5m2"), 3, {"cache_dtype"}),
+    ],
+)
+def test_a_plan_gets_version_3_and_new_keys_only_if_it_uses_them(source, compression, version, more):
+    plan = Plan(MODES, 16, 4, compression=compression.resolved(16))
+    content = json.loads(plan.files()["plan.json"])
+    assert (content["version"], content.keys() & {"head_bits", "cache_dtype", "calibration"}) == (version, more)
+    assert parse_plan(content, open_source(source).config) == plan
+
+
+def test_every_setting_has_its_own_hash_and_scores_but_one_dense_reference(source, shrunk, plan):
+    model, other_bits = AutoModelForCausalLM.from_pretrained(shrunk), [[[4, 5], [3, 2]], *HEAD_BITS[1:]]
+    plans = [plan, replace(plan, calibration=None), replace(plan, calibration=calibration_for(source, seed=1))]
+    plans += [
+        replace(plan, compression=Compression(**own))
+        for own in ({"exact_window": 4, "head_bits": other_bits}, {"cache_dtype": "float8_e4m3fn"}, {})
+    ]
+    scorers, dense = [], set()
+    for own in plans:
+        own.apply(model.config)
+        scorers.append(StrataScorer(model, "weights"))
+        dense.add(StrataScorer(model, "weights", dense=True).key)
+    losses = {float(scorer.losses(random_ids(40)).sum()) for scorer in scorers}  # each under the plan that it was given
+    assert [len({own.sha256 for own in plans}), len({own.key for own in scorers}), len(losses), len(dense)] == [
+        6,
+        6,
+        6,
+        1,
+    ]
+
+
+def test_a_folders_plan_rebuilds_it_and_replaces_all_of_anothers_bits(source, shrunk, plan, tmp_path):
+    strata.convert_model(source, tmp_path / "again", plan=shrunk / "plan.json")
+    for name in ("config.json", "plan.json", CALIBRATION):
+        assert (tmp_path / "again" / name).read_bytes() == (shrunk / name).read_bytes()
+    assert (shrunk / CALIBRATION).read_bytes() == plan.calibration.data
+    assert CALIBRATION in load(shrunk / "manifest.json")["sha256"]
+    config = open_source(shrunk).config
+    assert parse_plan(MODES, config).compressed_as(plan) == parse_plan(MODES, config)
+    for other in (Compression(4), Compression(cache_dtype="float8_e4m3fn")):
+        assert parse_plan((own := Plan(MODES, 16, 4, None, other)).to_dict(), config).sha256 == own.sha256
+
+
+def test_the_report_counts_the_bytes_that_the_cache_holds(shrunk, plan):
+    kv, model = read_report(shrunk).kv, AutoModelForCausalLM.from_pretrained(shrunk)
+    # 64 bytes an exact token, of which a quantized head keeps 8. A packed one has a byte for each bit, and two scales.
+    needed = 64 * (4 * 8 + 20 + 8) + 120 * (9 + 4) + 28 * (5 + 4) + 12 * (9 + 4) + 120 * (16 + 4)
+    with torch.no_grad():
+        model(random_ids(1, 128), cache=(cache := model.new_cache()))
+    assert (kv.needed_bytes, kv.allocated_bytes, kv.bytes_at(128)[1]) == (needed, cache.nbytes, needed)
+    assert (kv.gigabytes, kv.times_smaller) == (needed / 1e9, 6 * 128 * 32 / needed)
+    assert (kv.code, kv.calibration_bytes) == ("calibrated", (shrunk / CALIBRATION).stat().st_size)
+    assert [layer.bits for layer in kv.layers] == [list(row) for row in plan.head_bits]
+
+
+def test_the_card_the_notebook_and_the_map_describe_each_heads_bits(shrunk, plan):
+    report, card = read_report(shrunk), (shrunk / "README.md").read_text()
+    for rows in (dict(summarize(report)), dict(plan_rows(plan))):
+        assert rows["Low-bit"].startswith("3- to 8-bit keys and 2- to 8-bit values in 4 of 6 heads, but for the last 4")
+        assert "the calibrated code" in rows["Low-bit"]
+        assert rows["Bits"].endswith("1 at 3/2, 1 at 5/4, 1 at 6/3, 1 at 8/8, 2 not quantized")
+    for text in ("held once for all sequences", "times smaller than", CALIBRATION, "| 128 | 48.0 KiB | 8.0 KiB |"):
+        assert text in card
+    written_in = {text.get_position(): text.get_text() for text in head_map(report.kv.layers).axes[0].texts}
+    assert written_in == {(0, 0): "5/4", (0, 1): "3/2", (1, 1): "6/3", (2, 0): "8/8"}
+
+
+def test_a_folder_a_plan_file_and_a_model_in_memory_confirm_alike(source, shrunk, fresh):
+    given = [(shrunk, None), (source, shrunk / "plan.json"), (AutoModelForCausalLM.from_pretrained(shrunk), None)]
+    options = {"data": fresh, "documents": 8, "margin": 1, "store": False}
+    first, *others = [strata.evaluate_perplexity(model, plan=plan, **options) for model, plan in given]
+    assert [(own.perplexity, own.kv) for own in others] == [(first.perplexity, first.kv)] * 2
+    assert "`strata shrink`" in first.verdict.advice[0]
+
+
+def _foreign(path, source):
+    with_calibration(tiny_model()).config.calibration.write(path)
+    named = quantization_strata.Calibration.read(path)
+    for file in (path.with_name("plan.json"), path.with_name("config.json")):
+        file.write_text(json.dumps(load(file) | {"calibration": named}))
+
+
+DAMAGE = {
+    "is missing|no calibration.safetensors lies beside it": lambda path, _: path.unlink(),
+    "cannot be read as a calibration": lambda path, _: path.write_bytes(path.read_bytes()[:-9]),
+    "is damaged": lambda path, _: path.write_bytes(path.read_bytes()[:-2] + b"\1\1"),
+    "belongs to another plan": lambda path, source: calibration_for(source, seed=1).write(path),
+    "is no calibration": lambda path, source: shutil.copy(source / "model.safetensors", path),
+    "larger than a calibration may be": lambda path, _: os.truncate(path, 2**31 + 1),
+    "made for another model": _foreign,
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_calibration_that_cannot_be_used_is_named_by_a_plan_a_folder_and_verify(source, shrunk, tmp_path, message):
+    folder = shutil.copytree(shrunk, tmp_path / "copy")
+    (folder / "manifest.json").unlink()
+    DAMAGE[message](folder / CALIBRATION, source)
+    for model, plan in ((source, folder / "plan.json"), (folder, None)):
+        with pytest.raises(StrataError, match=message):
+            strata.convert_model(model, tmp_path / "out", plan=plan)
+    (failure,) = [failure for failure in strata.verify(folder).failures if failure.check == "calibration"]
+    assert (failure.file, any(part in failure.problem for part in message.split("|"))) == (CALIBRATION, True)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "problem"),
+    [
+        (
+            "config",
+            {"head_bits": [[[5, 5], [3, 2]], *HEAD_BITS[1:]]},
+            "layer 0 has the head_bits [[5, 4], [3, 2]], but",
+        ),
+        ("plan", {"calibration": None}, "calibration is None, but"),
+        ("plan", {"calibration": "../other"}, '"calibration" must be the SHA-256'),
+        ("report", {"needed_bytes": 100}, "gives 100 bytes at 128 tokens, but the cache stores 8208"),
+        ("report", {"context": "long"}, "gives no context"),
+    ],
+)
+def test_verify_notices_files_that_disagree(shrunk, tmp_path, name, change, problem):
+    content = load(path := shutil.copytree(shrunk, tmp_path / "copy") / f"{name}.json")
+    content.get("kv", content).update(change)
+    path.write_text(json.dumps(content))
+    assert any(problem in failure.problem for failure in strata.verify(path.parent).failures)
+
+
+def test_the_flags_give_bits_to_heads_without_any_or_are_refused(plan):
+    assert compressed(plan, CompressionOptions(key_bits=6)).bits[1] == [(6, 6), (6, 3)]
+    bits = [HEAD_BITS[0], [[4, 4], [6, 3]], HEAD_BITS[2]]
+    with pytest.raises(StrataError, match="has bits of its own, so leave out --key-bits"):
+        compressed(replace(plan, compression=Compression(None, None, 4, 0, bits)), CompressionOptions(value_bits=4))
+
+
+def test_fp8_replaces_the_bits_and_is_measured_and_counted(command, source, shrunk, fresh):
+    flags = ["--data", fresh, "--documents", 8, "--cache-dtype"]
+    fine, coarse = (report_of(command, "eval", "ppl", source, *flags, name) for name in ("fp8", "fp8_e5m2"))
+    assert 0 < fine["perplexity"]["kl"] < coarse["perplexity"]["kl"]
+    assert (fine["kv"]["cache_dtype"], fine["kv"]["ratio"], fine["kv"]["times_smaller"]) == ("float8_e4m3fn", 0.25, 2)
+    assert command("convert", shrunk, "--cache-dtype", "fp8_e4m3", "--out", "out")[0] == 0
+    kv, config = read_report(Path("out")).kv, open_source("out").config
+    assert kv.bytes_at(50)[1] == 16 * (2 * 50 + 36 + 2 * 20 + 8)
+    assert (config.head_bits, config.calibration, Path("out", CALIBRATION).exists()) == (None, None, False)
+    assert "every key and value in float8" in Path("out/README.md").read_text()
+    stored = read_plan(Path("out/plan.json"), config)
+    assert compressed(stored, CompressionOptions(key_bits=8)).compression == Compression(8, 8, 16)
+
+
+@pytest.mark.parametrize("job", ["convert_model", "evaluate_perplexity", "profile"])
+def test_narrow_keys_with_no_calibration_get_a_warning_and_a_note(source, fresh, tmp_path, job):
+    options = {
+        "evaluate_perplexity": {"data": fresh, "documents": 8},
+        "profile": {"prefix": 30, "batch": 1, "new_tokens": 2, "repeats": 1},
+    }.get(job, {"out": tmp_path / "out"})
+    with pytest.warns(UserWarning, match="Keys are stored in 6 bits with no calibration") as caught:
+        notes = getattr(strata, job)(source, key_bits=6, **options).notes
+    assert notes[0] in [str(warning.message) for warning in caught]
+
+
+def test_only_packed_keys_without_centers_or_a_calibration_are_warned_of(plan):
+    idle = Compression(exact_window=4, head_bits=[[[8, 2], None], [None] * 2, [None, [2, 2]]])
+    with warnings.catch_warnings(action="error"):
+        for change in ({}, {"calibration": None, "key_centers": "AAAA"}, {"calibration": None, "compression": idle}):
+            assert warn_if_uncalibrated(replace(plan, **change)) == []
+    with pytest.warns(UserWarning, match="in 3 bits"):
+        warn_if_uncalibrated(replace(plan, calibration=None))
+
+
+def test_an_export_keeps_the_calibration_out_of_its_weights_and_can_be_shrunk_again(shrunk, tmp_path):
+    strata.export(shrunk, stock := tmp_path / "stock")
+    shards = set(load(stock / "model.safetensors.index.json")["weight_map"].values())
+    assert {path.name for path in stock.glob("*.safetensors")} - shards == {CALIBRATION}
+    strata.convert_model(stock, tmp_path / "again", plan=stock / "plan.json")
+    assert torch.equal(logits(tmp_path / "again"), logits(shrunk))
+
+
+def test_a_profile_of_a_config_and_its_calibration_times_the_bits_over_the_plan(shrunk, tmp_path):
+    for name in ("config.json", CALIBRATION):
+        shutil.copy(shrunk / name, tmp_path)
+    result = strata.profile(tmp_path, prefix=126, batch=1, new_tokens=2, repeats=1, device="cpu")
+    assert [cell.variant for cell in result.cells[-2:]] == ["plan", "plan, each head's bits"]
+    assert result.cells[-1].decode.compression_gain is not None
+    assert result.variants["plan, each head's bits"].needed_bytes == read_report(shrunk).kv.needed_bytes
