@@ -99,7 +99,7 @@ def warn_if_uncalibrated(plan: Plan) -> list[str]:
         return []
     note = (
         f"Keys are stored in {narrowest} bits with no calibration, which can ruin a model whose keys have outliers. "
-        "`strata shrink` and `strata localize` calibrate them, and --key-bits 8 needs none."
+        "`strata shrink` and `strata localize` calibrate them, and 8-bit keys need none."
     )
     warnings.warn(note, stacklevel=2)
     return [note]
