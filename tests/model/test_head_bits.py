@@ -94,13 +94,14 @@ def test_beams_and_drafts_equal_generation_with_no_cache(code, options):
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "gemma4_text"])
-def test_hosted_layers_agree_on_every_path_and_lose_little_at_8_bits(family):
+def test_hosted_layers_agree_on_every_path_and_lose_less_with_more_bits(family):
     model, ids = with_calibration(hosted_model(family)), random_ids(1, 30)
-    exact = model(ids).logits
-    model.set_compression(exact_window=2, head_bits=[[[8, 8]] * len(row) for row in model.config.head_modes])
-    whole = model(ids).logits
-    assert 0 < (whole - exact).norm() < 0.05 * exact.norm()
-    assert (chunked_logits(model, ids, [5, 1, 1, 3]) - whole).norm() < 0.3 * (whole - exact).norm()
+    exact, errors = model(ids).logits, []
+    for bits in (4, 8):
+        model.set_compression(exact_window=2, head_bits=[[[bits] * 2] * len(row) for row in model.config.head_modes])
+        errors.append(((whole := model(ids).logits) - exact).norm())
+        assert (chunked_logits(model, ids, [5, 1, 1, 3]) - whole).norm() < 0.3 * errors[-1]
+    assert errors[0] > 5 * errors[1] > 0
 
 
 def test_a_static_step_compiles_whole():

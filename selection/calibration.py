@@ -1,0 +1,151 @@
+"""The calibrated code's means and bases, from calibration text.
+
+Only `q·k` and what later layers make of a value matter. So each head's basis balances the spread of its keys or values
+against the second moment of what reads them: its queries, or the gradient that comes back through the output
+projection. Moments are taken before the rotary turn, and then averaged over the context's positions, so short pieces
+of text calibrate a long context.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from strata.corpus import Window
+from strata.errors_strata import StrataError
+from strata.eval.runner import Runner, digest, naming, track
+from strata.eval.scoring import StrataScorer
+from strata.quantization_strata import Calibration, rotation_matrix
+from strata.selection.estimate import sample_labels
+from strata.selection.passes import Backward
+
+CALIBRATION_DOCUMENTS = 8
+_PIECE = 1024  # tokens of each document, where positions are rotary
+_EVEN_SHARE = 0.03  # of each moment that is spread over all directions, since other text uses others
+
+
+class Turn(NamedTuple):
+    """Rotary positions: at position `p`, channel `c` is `x[c] cos(w[c] p) + x[partners[c]] sin(w[c] p)`."""
+
+    frequencies: torch.Tensor  # `w`, with the signs
+    partners: torch.Tensor
+
+    def _phases(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        angles = positions[:, None] * self.frequencies.double()
+        return angles.cos(), angles.sin()
+
+    def undo(self, states: torch.Tensor) -> torch.Tensor:
+        cos, sin = self._phases(torch.arange(states.shape[-2]))
+        return states * cos - states[..., self.partners] * sin
+
+    def averaged(self, moment: torch.Tensor, context: int) -> torch.Tensor:
+        """A second moment of unturned vectors, as it is once they stand anywhere in the context."""
+        cos, sin = self._phases(torch.arange(context))
+        sides = ((cos, torch.arange(len(self.partners))), (sin, self.partners))
+        terms = [moment[:, rows][:, :, columns] * (one.T @ other) for one, rows in sides for other, columns in sides]
+        return torch.stack(terms).sum(0) / context
+
+
+def _turns(model: Any, head_dim: int) -> Iterator[Turn]:
+    """None, and each way in which a family may apply any of its frequencies. A layer's keys tell which it is."""
+    channels = torch.arange(head_dim)
+    yield Turn(torch.zeros(head_dim), channels)
+    tables = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
+    if model.stock is None and model.strata_model.rotary:
+        tables.append(model.strata_model.rotary.frequencies)
+    for table in (table.float().cpu() for table in tables if table.ndim == 1 and 2 * len(table) <= head_dim):
+        turned = channels[: 2 * len(table)]
+        for first, second in (turned.view(2, -1), turned.view(-1, 2).T):
+            for sign in (1, -1):
+                frequencies, partners = torch.zeros(head_dim), channels.clone()
+                frequencies[first], frequencies[second] = -sign * table, sign * table
+                partners[first], partners[second] = second, first
+                yield Turn(frequencies, partners)
+
+
+class _Moments:
+    """Sums over tokens, for each KV head of one layer. The sinks are left out, since they are never quantized."""
+
+    def __init__(self, turn: Turn, sinks: int) -> None:
+        self.turn, self.sinks = turn, sinks
+        self.sums: dict[str, list[Any]] = {}
+
+    def add(self, name: str, states: torch.Tensor, kv_heads: int, turns: bool) -> None:
+        rows = (self.turn.undo(states) if turns else states)[:, self.sinks :].reshape(kv_heads, -1, states.shape[-1])
+        new = [rows.shape[1], rows.sum(1), rows.mT @ rows]
+        self.sums[name] = [old + own for old, own in zip(self.sums.get(name, [0, 0, 0]), new, strict=True)]
+
+    def mean(self, name: str) -> torch.Tensor:
+        return self.sums[name][1] / self.sums[name][0]
+
+    def second(self, name: str) -> torch.Tensor:
+        return self.sums[name][2] / self.sums[name][0]
+
+    def spread(self, name: str) -> torch.Tensor:
+        return self.second(name) - self.mean(name)[:, :, None] * self.mean(name)[:, None]
+
+    def tensors(self, context: int) -> dict[str, torch.Tensor]:
+        (frequencies, partners), mean = self.turn, self.mean("keys")
+        for_keys = (self.turn.averaged(moment, context) for moment in (self.spread("keys"), self.second("queries")))
+        return {
+            "frequencies": frequencies.abs(),
+            "key_means": torch.stack([mean, mean[:, partners] * frequencies.sign()], dim=1).float(),
+            "value_means": self.mean("values").float(),
+            "key_bases": balanced_basis(*for_keys).half(),
+            "value_bases": balanced_basis(self.spread("values"), self.second("gradients")).half(),
+        }
+
+
+def _evened(moment: torch.Tensor) -> torch.Tensor:
+    """With a mean eigenvalue of about 1. A head that nothing reads gets the identity."""
+    size = moment.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    return moment / size.clamp(min=1e-30) + _EVEN_SHARE * torch.eye(moment.shape[1])
+
+
+def balanced_basis(spread: torch.Tensor, readers: torch.Tensor) -> torch.Tensor:
+    """To multiply rows by. Of all bases, it lets equal noise in every channel change the readers' products least."""
+    sizes, axes = torch.linalg.eigh(_evened(readers))
+    root = (axes * sizes.sqrt()[:, None]) @ axes.mT
+    sizes, axes = torch.linalg.eigh(root @ _evened(spread) @ root)
+    return root @ (axes * sizes[:, None] ** -0.25) @ rotation_matrix(spread.shape[1])
+
+
+def calibration_length(config: Any, context: int) -> int:
+    return context if config.position_embedding == "learned" else min(context, _PIECE + config.sink_tokens)
+
+
+def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runner: Runner) -> Calibration:
+    """From one backward pass over the start of each window, for caches of `context` tokens."""
+    model, layers = dense.model, dict[int, _Moments]()
+    length = calibration_length(model.config, context)
+    sinks = min(max(model.config.sink_tokens, 1), min(len(window.tokens) for window in windows) - 1)
+
+    def tap(backward: Backward, router: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+        def receive(gradient: torch.Tensor, _: torch.Tensor, *given: torch.Tensor) -> None:
+            gradient, query, keys, values = (states[0].cpu().double() for states in (gradient, *given))
+            if not all(states.isfinite().all() for states in (gradient, query, keys, values)):
+                raise StrataError(f"The model's states are not finite in {model.dtype}. Try --dtype float32.")
+            if router.layer_idx not in layers:
+                turn = max(_turns(model, keys.shape[-1]), key=lambda own: own.undo(keys)[:, sinks:].mean(1).norm())
+                layers[router.layer_idx] = _Moments(turn, sinks)
+            named = {"queries": query, "keys": keys, "values": values, "gradients": gradient}
+            for name, states in named.items():
+                layers[router.layer_idx].add(name, states, len(keys), turns=name in ("queries", "keys"))
+
+        return backward.tap(receive, output, args[0], *args[1])
+
+    def measure() -> np.ndarray:
+        backward, generator = Backward(model), torch.Generator().manual_seed(0)
+        with ExitStack() as hooks:
+            for router in filter(None, model.strata_model.routers):
+                hooks.enter_context(router.register_forward_hook(lambda *call: tap(backward, *call)))
+            for window in track(windows, "Calibrating the code", runner.progress):
+                with naming(window.origin):
+                    backward.run(window.tokens[:length], lambda log_probs, _: sample_labels(log_probs, generator))
+        tensors = {f"{i}.{name}": own for i, layer in layers.items() for name, own in layer.tensors(context).items()}
+        return np.frombuffer(Calibration.of(tensors).data, dtype=np.uint8)
+
+    key = ["calibration", dense.key, digest([window.tokens_sha256 for window in windows], length, context, sinks)]
+    return Calibration(runner.store.remember(key, measure).tobytes())

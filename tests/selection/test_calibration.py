@@ -1,0 +1,60 @@
+"""The calibrated code finds each family's turning mean, and loses less than the plain one."""
+
+import pytest
+import torch
+
+from strata.eval.runner import Runner, ScoreStore
+from strata.eval.scoring import StrataScorer
+from strata.selection.calibration import balanced_basis, calibrate
+from strata.selection.key_centers import calibrate_centers
+
+from helpers.hosted import hosted_model
+from helpers.tiny import random_ids, tiny_model, windows
+
+
+def biased(model):
+    """Keys with a large mean before the rotary turn, as many trained models have."""
+    generator = torch.Generator().manual_seed(0)
+    for name, bias in model.named_parameters():
+        if name.endswith(("k_proj.bias", "query_key_value.bias")):
+            bias.data.normal_(0, 6, generator=generator)
+    return model.set_head_modes(None)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tiny_model(torch.float32, qkv_bias=True, position_embedding="rotary", head_dim=16),
+        lambda: hosted_model("qwen2"),
+        lambda: hosted_model("gpt_neox"),  # which turns only some channels
+    ],
+)
+def test_it_takes_out_a_mean_that_turns_where_a_center_cannot(make):
+    model, ids = biased(make()), random_ids(1, 64, seed=9)
+    dense = StrataScorer(model, dense=True)
+    centers, calibration = calibrate_centers(dense, windows(2), Runner()), calibrate(dense, windows(2), 64, Runner())
+    calibration.check(model.config)
+    with torch.no_grad():
+        exact, model.config.key_centers = model(ids).logits, centers
+        plain = model.set_compression(4, 8, 2)(ids).logits
+        model.config.calibration = calibration
+        assert (model(ids).logits - exact).norm() < 0.7 * (plain - exact).norm()
+
+
+def test_layers_that_slide_or_share_keys_are_calibrated_and_the_store_gives_the_same_file(tmp_path):
+    dense, runner = StrataScorer(hosted_model("gemma4_text"), dense=True), Runner(ScoreStore(tmp_path))
+    (first := calibrate(dense, windows(1), 64, runner)).check(dense.model.config)
+    assert calibrate(dense, windows(1), 64, runner) == first
+    assert runner.store.reused == 1
+
+
+def test_the_balanced_basis_beats_a_rotation_and_whitening():
+    generator = torch.Generator().manual_seed(0)
+    factors = torch.randn(2, 1, 16, 16, generator=generator).double() * torch.logspace(0, -1, 16)
+    spread, readers = factors @ factors.mT
+
+    def error(basis):
+        return (basis.T @ spread[0] @ basis).trace() * (basis.inverse() @ readers[0] @ basis.inverse().T).trace()
+
+    others = torch.eye(16).double(), torch.linalg.cholesky(spread[0].inverse())
+    assert error(balanced_basis(spread, readers)[0]) < 0.8 * min(map(error, others))
