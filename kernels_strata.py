@@ -12,8 +12,8 @@ import dataclasses
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache
 from itertools import repeat
 from operator import attrgetter, contains, is_, itemgetter
 from typing import Any, NamedTuple, cast
@@ -27,18 +27,19 @@ from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
 from .attention_strata import HeadRouter, add_states
-from .cache_strata import Form, States, StrataCache, store_forms
-from .configuration_strata import FORMAT_1_WIDTHS, HeadLayout, StrataConfig
-from .quantization_strata import find_coder
+from .cache_strata import Form, StrataCache, StrataCacheLayer, store_forms
+from .configuration_strata import HeadGroup, HeadLayout, StrataConfig
+from .quantization_strata import Coder, find_coder
 from .step_strata import Rotation, Step
 
 KERNEL_INTERFACE = 1
+KERNEL_EXTENSIONS = frozenset({"codecs"})
 _KERNELS = "strata.kernels.interface"
 
 # The config's fields that the kernels implement, or step aside for by looking at the modules.
 IMPLEMENTED_FIELDS = frozenset({
     "head_modes", "head_windows", "local_window", "sink_tokens",
-    "key_bits", "value_bits", "exact_window", "key_centers", "sparse_v_threshold",
+    "key_bits", "value_bits", "exact_window", "key_centers", "sparse_v_threshold", "head_bits", "calibration",
     "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim",
     "position_embedding", "rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qk_norm",
     "qkv_bias", "output_bias", "mlp_bias", "attention_dropout", "residual_dropout",
@@ -61,6 +62,9 @@ _FORM = attrgetter("dtype", "shape", "is_cpu", "layout")
 Column = Sequence[int]  # an address for each module, or 0 where it has no such tensor
 Fields = list[dict[str, Any]]  # each module's attributes
 Held = list[Any]  # the storages behind the addresses, which another thread could otherwise free during the step
+Needs = frozenset[str | int]  # kits of kernels and widths of codes, which are compiled when a step first has them
+
+_LAYERS: Needs = frozenset({"layers"})
 
 
 class LayerClasses(NamedTuple):
@@ -182,15 +186,16 @@ def _import_kernels() -> Any:
         if getattr(error, "name", None) not in ("strata", "strata.kernels", _KERNELS):
             warnings.warn(f"Strata's CPU kernels cannot be loaded, so plain torch runs: {error}", stacklevel=2)
         return None
-    return kernels if getattr(kernels, "INTERFACE", None) == KERNEL_INTERFACE else None
+    fits = getattr(kernels, "INTERFACE", None) == KERNEL_INTERFACE
+    return kernels if fits and KERNEL_EXTENSIONS.issubset(getattr(kernels, "EXTENSIONS", ())) else None
 
 
-def find_kernels(device: torch.device, dtype: torch.dtype, tokens: int) -> Any:
+def find_kernels(device: torch.device, dtype: torch.dtype, tokens: int, needs: Needs = _LAYERS) -> Any:
     """The kernels, if they are installed, switched on, and suit a step of this many tokens. Otherwise None."""
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16) or os.environ.get("STRATA_KERNELS") == "0":
         return None
     kernels = _import_kernels()
-    return kernels if kernels is not None and kernels.suits(dtype, tokens) else None
+    return kernels if kernels is not None and kernels.takes(dtype, tokens, needs) else None
 
 
 def _has_function_mode() -> bool:
@@ -205,7 +210,7 @@ def _unknown_fields(kind: Any) -> list[tuple[str, Any]]:
     return [(field.name, field.default) for field in dataclasses.fields(kind) if field.name not in known]
 
 
-def _kernels_for(states: torch.Tensor) -> Any:
+def _kernels_for(states: torch.Tensor, needs: Needs = _LAYERS) -> Any:
     is_watched = (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
@@ -220,7 +225,7 @@ def _kernels_for(states: torch.Tensor) -> Any:
     )
     if is_watched or type(states) is not torch.Tensor or not states.numel():
         return None
-    return find_kernels(states.device, states.dtype, states.numel() // states.shape[-1])
+    return find_kernels(states.device, states.dtype, states.numel() // states.shape[-1], needs)
 
 
 def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
@@ -239,42 +244,70 @@ def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
     )
 
 
-def _number_groups(layout: HeadLayout, index: int) -> tuple[Sequence[int], list[int]]:
-    """The kernels' number for each head's group, and the windows of the groups from 2 on.
+class _Plan:
+    """A layout as the kernels take it, for heads of one size."""
 
-    Group 0 is global, and group 1 has the layout's own window.
-    """
-    if not layout.windows:
-        return layout.local[index], []
-    windows = {head: group.window for group in layout.groups(index) for head in group.heads}
-    further = sorted(set(filter(None, windows.values())) - {layout.window})
-    return [[None, layout.window, *further].index(windows[head]) for head in sorted(windows)], further
+    def __init__(self, layout: HeadLayout, head_dim: int, dtype: torch.dtype) -> None:
+        self.layout, self.head_dim, self.dtype = layout, head_dim, dtype
+        self.groups = [layout.groups(index) for index in range(len(layout.local))]
+        self.coder: Coder | None = None
+        self.needs: Needs = frozenset({"attention"})
+        if layout.quantization is not None:
+            self.coder = find_coder(layout.quantization, head_dim, torch.device("cpu"), dtype)
+            self.needs |= {"low-bit"} if self.coder.is_calibrated else {"low-bit", "rotation"}
+            self.needs |= {bits for groups in self.groups for group in groups for bits in group.bits or ()}
+        self.evicts = layout.intact_tokens is not None
+        self._layers: dict[int, tuple[list[int], list[Any], int]] = {}
+
+    def needs_of(self, step: Step) -> Needs:
+        return self.needs | {"sparse"} if step.threshold else self.needs
+
+    def codes(self, kernels: Any) -> Any:
+        return self.coder and kernels.Codes(None if self.coder.is_calibrated else self.coder.rotation)
+
+    def codecs(self, index: int, group: HeadGroup) -> Sequence[Any]:
+        return self.coder.codecs(index, group) if self.coder else ()
+
+    def _describe(self, kernels: Any, index: int) -> tuple[list[int], list[Any], int]:
+        def translate(codec: Any) -> Any:
+            if not hasattr(codec, "basis"):
+                return kernels.Codec(codec.levels)
+            calibrated = kernels.Calibrated(codec.basis, codec.inverse, codec.means, codec.turns)
+            return kernels.Codec(codec.codec.levels, calibrated)
+
+        groups = self.groups[index]
+        places = {head: place for place, group in enumerate(groups) for head in group.heads}
+        heads = [
+            kernels.Heads(group.window, (), (), group.exact, list(map(translate, self.codecs(index, group))))
+            for group in groups
+        ]
+        return (
+            [places[head] for head in sorted(places)],
+            heads,
+            self.coder.centers[index].data_ptr() if self.coder else 0,
+        )
+
+    def reserve(
+        self, kernels: Any, index: int, cache: StrataCacheLayer | None, step: Step
+    ) -> tuple[list[int], list[Any], int]:
+        """A layer's group for each head, its groups with room for the step, and the address of its keys' centers."""
+        if index not in self._layers:
+            self._layers[index] = self._describe(kernels, index)
+        numbers, groups, centers = self._layers[index]
+        if cache is None:
+            return numbers, groups, centers
+        filled = []
+        for heads, part in zip(groups, cache.parts, strict=True):
+            exact = Form(len(step.ends), len(part.group.heads), self.head_dim, self.dtype, step.device)
+            tiers = zip(part.stores, store_forms(self.layout, part.group, max(step.ends), exact), strict=True)
+            stores = [store.reserve(*tier) for store, tier in tiers]
+            filled.append(kernels.Heads(heads.window, *[*stores, ()][:2], heads.exact_window, heads.codecs))
+            for store in () if cache.record_past else part.stores:
+                store.evicted = []
+        return numbers, filled, centers
 
 
-def _reserve(
-    kernels: Any, cache: StrataCache | None, step: Step, hidden: torch.Tensor, head_dim: int
-) -> Iterator[tuple[Sequence[int], list[States], list[Any]]]:
-    """For each layer: its heads' groups, the stores of the first two with room for the step, and any others."""
-    layout, keeps_evicted = step.layout, cache is not None and cache.record_past
-    tiers: dict[tuple[int, int | None], Any] = {}  # by the heads and the window, which many groups have in common
-    for index in range(len(layout.local)):
-        numbers, further = _number_groups(layout, index)
-        states: list[States] = [[], [], [], []]
-        others: list[list[States]] = [[[], []] for _ in further]
-        for part in () if cache is None else cache.layers[index].parts:
-            group = part.group
-            if (key := (len(group.heads), group.window)) not in tiers:
-                exact = Form(len(step.ends), len(group.heads), head_dim, hidden.dtype, hidden.device)
-                tiers[key] = store_forms(layout, group, max(step.ends), exact)
-            number = numbers[group.heads[0]]
-            for tier, store in enumerate(part.stores):
-                if number < 2:
-                    states[2 * tier + number] = store.reserve(*tiers[key][tier])
-                else:
-                    others[number - 2][tier] = store.reserve(*tiers[key][tier])
-                if store.evicted and not keeps_evicted:
-                    store.evicted = []
-        yield numbers, states, [kernels.Group(window, *own) for window, own in zip(further, others, strict=True)]
+_find_plan = lru_cache(maxsize=8)(_Plan)
 
 
 def run_layers(
@@ -291,13 +324,19 @@ def run_layers(
 
     `on_input` is shown each layer's input. All states are in the caller's columns, and compact only in the kernels.
     """
-    if (kernels := _kernels_for(hidden_states)) is None or len(layers) != len(step.layout.local):
-        return None
-    if step.breaks or (step.layout.windows and "groups" not in getattr(kernels, "EXTENSIONS", ())):
+    if _kernels_for(hidden_states) is None or len(layers) != len(step.layout.local) or step.breaks:
         return None
     if any(getattr(config, name) != default for name, default in _unknown_fields(cast(Any, type(config)))):
         return None
-    shape, hidden, dtype = _shape(kernels, config, step), hidden_states.shape[-1], hidden_states.dtype
+    hidden, dtype, quantization = hidden_states.shape[-1], hidden_states.dtype, step.layout.quantization
+    if step.layout.cache_dtype or (
+        quantization and quantization.shape != (len(layers), config.kv_heads, config.head_size)
+    ):
+        return None
+    plan = _find_plan(step.layout, config.head_size, dtype)
+    if (kernels := _kernels_for(hidden_states, _LAYERS | plan.needs_of(step))) is None:
+        return None
+    shape = _shape(kernels, config, step)
     if rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim:
         return None
     held: Held = []
@@ -306,25 +345,18 @@ def run_layers(
     except UnsuitedError:
         return None
 
-    quantization, coder, low_bit = step.layout.quantization, None, None
-    if quantization is not None:
-        widths = [bits for bits in quantization[:2] if bits in FORMAT_1_WIDTHS]
-        if quantization.shape != (len(layers), shape.kv_heads, shape.head_dim) or len(widths) < 2:
-            return None
-        coder = find_coder(quantization, shape.head_dim, hidden_states.device, dtype)
-        low_bit = kernels.LowBit(
-            quantization.exact_window, coder.rotation, [coder.by_width[bits].levels for bits in widths]
-        )
     described = []
-    for index, (numbers, stores, groups) in enumerate(_reserve(kernels, cache, step, hidden_states, shape.head_dim)):
-        layer = kernels.Layer(weights[index], numbers, stores, coder.centers[index].data_ptr() if coder else 0)
-        described.append(layer._replace(groups=groups) if groups else layer)  # an older package has no such field
+    for index, row in enumerate(weights):
+        numbers, heads, centers = plan.reserve(kernels, index, None if cache is None else cache.layers[index], step)
+        described.append(kernels.Layer(row, numbers, (), centers, (), heads))
     # A ring that records keeps what it evicts, which only torch does.
-    records = cache is not None and cache.record_past and step.layout.intact_tokens is not None
-    writes = (cache is not None and not (records and coder), cache is not None and not records)
+    records = cache is not None and cache.record_past and plan.evicts
+    writes = (cache is not None and not (records and plan.coder), cache is not None and not records)
     sparse = kernels.Sparse(step.threshold, step.tally is not None) if step.threshold else None
     angles = rotation and [step.compact(part, dim=2) for part in rotation]
-    run = kernels.Pass(shape, step.compact(hidden_states), angles, step.starts, step.ends, *writes, low_bit, sparse)
+    run = kernels.Pass(
+        shape, step.compact(hidden_states), angles, step.starts, step.ends, *writes, plan.codes(kernels), sparse
+    )
     if not records and on_input is None:
         run.run(described)
     for index, layer in enumerate(described if records or on_input else []):
@@ -334,7 +366,7 @@ def run_layers(
         for part in () if cache is None else cache.layers[index].parts:
             if not writes[part.group.window is not None]:
                 new = [states[:, :, part.group.heads].transpose(1, 2).to(dtype) for states in (run.keys, run.values)]
-                add_states(new, step, part.group, part, coder.codecs(index, part.group) if coder else ())
+                add_states(new, step, part.group, part, plan.codecs(index, part.group))
     if step.tally is not None and sparse is not None:
         step.tally.add(*run.attention.tally())
     return step.restore(run.hidden.to(dtype))

@@ -25,13 +25,20 @@ _compiled: dict[tuple[Any, str], Any] = {}
 # `layer` a row of the layer table, and `scratch` the thread's own memory. `stored` points nowhere: its type is the
 # dtype of the weights and the cache.
 Kernel = Callable[[int, Any, int, Any, Any], None]
-KERNELS: list[Kernel] = []
+KERNELS: dict[str, list[Kernel]] = {}  # by kit: those that are compiled together, before the first step that needs any
+_DTYPE_FREE: set[Kernel] = set()
 
 
-def kernel(function: Kernel) -> Kernel:
-    """Lists `function` among those that are compiled before the first step."""
-    KERNELS.append(function)
-    return function
+def kernel(kit: str, reads_stored: bool = True) -> Callable[[Kernel], Kernel]:
+    """Lists a function in a kit. One that reads neither weights nor exact tokens is compiled once for all dtypes."""
+
+    def register(function: Kernel) -> Kernel:
+        KERNELS.setdefault(kit, []).append(function)
+        if not reads_stored:
+            _DTYPE_FREE.add(function)
+        return function
+
+    return register
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -84,5 +91,5 @@ def address_of(function: Any, signature: Any, variant: str = "any") -> int:
 
 @cache
 def kernel_address(function: Kernel, dtype: torch.dtype) -> int:
-    name = str(dtype).removeprefix("torch.")
+    name = "float32" if function in _DTYPE_FREE else str(dtype).removeprefix("torch.")
     return address_of(function, VOID(INT, INTEGERS, INT, FLOATS, PointerType(name)), name)

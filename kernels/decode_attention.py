@@ -7,11 +7,13 @@ needs each query's final peak before it can leave out a value, so there the two 
 from typing import Any
 
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.decode_quantized import attend_quantized_chunk
+from strata.kernels.decode_quantized import quantized_chunk_stage
 from strata.kernels.decode_softmax import (
     CHUNK,
     STRIDE,
     begin_chunk,
+    count_chunks,
+    exact_slots,
     exponentiate,
     find_partial,
     find_scores,
@@ -22,42 +24,16 @@ from strata.kernels.decode_softmax import (
     span,
 )
 from strata.kernels.intrinsics import Pointer, integers_in
-from strata.kernels.kv_cache import Attention, exact_window, find_head, read_attention
-from strata.kernels.linear import add_products
+from strata.kernels.kv_cache import Attention, find_exact, find_head, read_attention
+from strata.kernels.linear import add_products, add_weighted
 from strata.kernels.machine import LANES, READS_IN_ORDER, ROWS
 from strata.kernels.schedule import Stage, floats
-from strata.kernels.tiles import listed_tile, outer_tile
+from strata.kernels.tiles import listed_tile
 
 _RUNS = ROWS  # of values, read side by side as the keys are, since the processor then fetches more at once
 
-_three, _two, _one = (outer_tile(rows, 4, adds=True) for rows in (3, 2, 1))
-_narrow = outer_tile(1, 1, adds=True)
 _listed_three, _listed_two, _listed_one = (listed_tile(queries, 4) for queries in (3, 2, 1))
 _listed_narrow = listed_tile(1, 1)
-
-
-@helper
-def _add_values(
-    out: Pointer, weights: Pointer, group: int, values: Pointer, head_dim: int, count: int, gap: int
-) -> None:
-    """Add `count` weighted values that lie `gap` slots apart."""
-    wide, whole, stride = head_dim - head_dim % (4 * LANES), head_dim - head_dim % LANES, gap * head_dim
-    for query in range(0, group, 3):
-        target, factors = out + query * head_dim, weights + query * STRIDE
-        for channel in range(0, wide, 4 * LANES):
-            if group - query >= 3:
-                _three(target + channel, head_dim, factors, STRIDE, gap, values + channel, stride, count)
-            elif group - query == 2:
-                _two(target + channel, head_dim, factors, STRIDE, gap, values + channel, stride, count)
-            else:
-                _one(target + channel, head_dim, factors, STRIDE, gap, values + channel, stride, count)
-    for query in range(group if wide < head_dim else 0):
-        target, factors = out + query * head_dim, weights + query * STRIDE
-        for channel in range(wide, whole, LANES):
-            _narrow(target + channel, head_dim, factors, STRIDE, gap, values + channel, stride, count)
-        for key in range(count):
-            for channel in range(whole, head_dim):
-                target[channel] += factors[key * gap] * values[key * stride + channel]
 
 
 @helper
@@ -65,13 +41,15 @@ def _add_all(out: Pointer, weights: Pointer, group: int, values: Pointer, head_d
     if READS_IN_ORDER and head_dim == 4 * LANES:  # any other row takes several passes, which are out of order
         block = CHUNK if group <= 3 else _RUNS
         for key in range(0, count, block):
-            _add_values(out, weights + key, group, values + key * head_dim, head_dim, min(block, count - key), 1)
+            add_weighted(
+                out, weights + key, STRIDE, group, values + key * head_dim, head_dim, min(block, count - key), 1
+            )
         return
     gap, rest = divmod(count, _RUNS)
     for key in range(gap):
-        _add_values(out, weights + key, group, values + key * head_dim, head_dim, _RUNS, gap)
+        add_weighted(out, weights + key, STRIDE, group, values + key * head_dim, head_dim, _RUNS, gap)
     last = count - rest
-    _add_values(out, weights + last, group, values + last * head_dim, head_dim, rest, 1)
+    add_weighted(out, weights + last, STRIDE, group, values + last * head_dim, head_dim, rest, 1)
 
 
 @helper
@@ -99,19 +77,21 @@ def _add_listed(
 
 
 @helper
-def _find_chunk(job: Attention, layer: Any, task: int, stored: Pointer) -> tuple[int, int, Pointer, Pointer, int]:
-    """Its row and head as one number, its own number, its keys, its values, and how many those are."""
-    pair, chunk = divmod(task, job.exact_chunks)
-    row, head = divmod(pair, job.kv_heads)
-    window, keys, values = find_head(job, layer, row, head, stored)
-    first, count = span(min(job.ends[row], job.sinks + exact_window(job, window)), chunk)
-    return pair, chunk, keys + first * job.head_dim, values + first * job.head_dim, count
+def _find_chunk(job: Attention, layer: Any, task: int, stored: Pointer) -> tuple[int, int, int, Pointer, Pointer, int]:
+    """Its row and head as one number, its own number, the head's chunks, and its keys, values and their count."""
+    pair, number = divmod(task, job.chunk_tasks)
+    head = find_head(job, layer, pair)
+    (keys, values), (quantized, chunks) = find_exact(job, layer, head, stored), count_chunks(job, head)
+    first, count = span(exact_slots(job, head), number)
+    return pair, quantized + number, chunks, keys + first * job.head_dim, values + first * job.head_dim, count
 
 
-@kernel
+@kernel("attention")
 def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    pair, chunk, keys, values, count = _find_chunk(job, layer, task, stored)
+    pair, chunk, chunks, keys, values, count = _find_chunk(job, layer, task, stored)
+    if chunk >= chunks:
+        return
     scores, partial = find_scores(job, pair, chunk, scratch), find_partial(job, pair, chunk)
     for query in range(job.group):
         for key in range(count):
@@ -120,27 +100,28 @@ def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, store
     begin_chunk(job, pair, chunk, scores, count)
     if not job.sums_values:
         return
-    exponentiate(job, pair, chunk, scores, count)
+    exponentiate(job, pair, chunk, chunks, scores, count)
     _add_all(partial, scores, job.group, values, job.head_dim, count)
 
 
-@kernel
+@kernel("sparse")
 def _sum_sparse_values(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    pair, chunk, _, values, count = _find_chunk(job, layer, task, stored)
+    pair, chunk, chunks, _, values, count = _find_chunk(job, layer, task, stored)
+    if chunk >= chunks:
+        return
     weights = find_scores(job, pair, chunk, scratch)
-    exponentiate(job, pair, chunk, weights, count)
+    exponentiate(job, pair, chunk, chunks, weights, count)
     needed = list_rows(job, pair, chunk, weights, count, scratch)
     _add_listed(find_partial(job, pair, chunk), weights, job.group, values, job.head_dim, integers_in(scratch), needed)
 
 
 def decode_stages(job: Attention, longest: int) -> list[Stage]:
     """`longest` is the most tokens that any row has. The last stage's tasks are those that count."""
-    pairs, exact = job.batch * job.kv_heads, min(longest, job.sinks + job.exact)
-    exact_chunks, quantized_chunks = max(-(-exact // CHUNK), 1), -(-(longest - exact) // CHUNK)
-    chunks, scratch = exact_chunks + quantized_chunks, scratch_size(job.group)
+    pairs, each, is_quantized = job.batch * job.kv_heads, max(-(-longest // CHUNK), 1), bool(job.leaving)
+    chunks, scratch = each + is_quantized, scratch_size(job.group)
     partials = floats(pairs, chunks, partial_size(job.group, job.head_dim))
-    job = job._replace(partials=partials, chunks=chunks, exact_chunks=exact_chunks)
+    job = job._replace(partials=partials, chunks=chunks, chunk_tasks=each)
     halves = [(_attend_chunk, job)]
     if job.threshold:
         job = job._replace(scores=floats(pairs, chunks, job.group, STRIDE))
@@ -150,7 +131,7 @@ def decode_stages(job: Attention, longest: int) -> list[Stage]:
         ]
     stages = []
     for function, half in halves:
-        if quantized_chunks:  # first, as the longer tasks
-            stages.append(Stage(attend_quantized_chunk, half, pairs * quantized_chunks, scratch))
-        stages.append(Stage(function, half, pairs * exact_chunks, scratch, waits=not quantized_chunks))
+        if is_quantized:  # first, as the longer tasks
+            stages.append(quantized_chunk_stage(half))
+        stages.append(Stage(function, half, pairs * each, scratch, waits=not is_quantized))
     return [*stages, Stage(join_chunks, job, pairs, chunks)]

@@ -1,6 +1,7 @@
 """A decoding step's softmax, over chunks of a head's keys.
 
 The chunks let a few heads keep many threads busy, and they do not depend on the threads, so neither does the result.
+A head's quantized chunks come first, and then at least one of exact tokens.
 Each leaves a partial result: its queries' weighted values, their peaks, their sums of weights, the parts of those
 that sparse V dropped, and last its rows and how many of them it skipped.
 """
@@ -22,7 +23,7 @@ from strata.kernels.intrinsics import (
     total,
     zero_below,
 )
-from strata.kernels.kv_cache import Attention, read_attention
+from strata.kernels.kv_cache import Attention, Head, find_head, quantized_count, read_attention
 from strata.kernels.machine import LANES
 from strata.kernels.tiles import AHEAD
 
@@ -36,6 +37,7 @@ def partial_size(group: int, head_dim: int) -> int:
     return group * (head_dim + _ROWS) + 2
 
 
+@helper
 def scratch_size(group: int) -> int:
     """The list of rows, and then the scores."""
     return (2 + group) * STRIDE + 2 * AHEAD
@@ -65,6 +67,28 @@ def span(slots: int, chunk: int) -> tuple[int, int]:
 
 
 @helper
+def exact_slots(job: Attention, head: Head) -> int:
+    return min(job.ends[head.row], job.sinks + head.exact)
+
+
+@helper
+def quantized_slots(job: Attention, head: Head) -> int:
+    return min(quantized_count(job, head, job.ends[head.row]), head.quantized)
+
+
+@helper
+def count_chunks(job: Attention, head: Head) -> tuple[int, int]:
+    """Its quantized chunks, and all of them."""
+    quantized = -(-quantized_slots(job, head) // CHUNK)
+    return quantized, quantized + max(-(-exact_slots(job, head) // CHUNK), 1)
+
+
+@helper
+def kept_weight(job: Attention, pair: int, chunk: int, query: int) -> np.float32:
+    return _field(job, pair, chunk, _SUMS)[query] - _field(job, pair, chunk, _DROPPED)[query]
+
+
+@helper
 def begin_chunk(job: Attention, pair: int, chunk: int, scores: Pointer, count: int) -> None:
     """Note the peaks of its scores, and clear the rest of its result."""
     partial = find_partial(job, pair, chunk)
@@ -80,18 +104,18 @@ def begin_chunk(job: Attention, pair: int, chunk: int, scores: Pointer, count: i
 
 
 @helper
-def _final_peak(job: Attention, pair: int, query: int) -> np.float32:
+def _final_peak(job: Attention, pair: int, chunks: int, query: int) -> np.float32:
     peak = np.float32(-np.inf)
-    for chunk in range(job.chunks):
+    for chunk in range(chunks):
         peak = max(peak, _field(job, pair, chunk, _PEAKS)[query])
     return peak
 
 
 @helper
-def exponentiate(job: Attention, pair: int, chunk: int, scores: Pointer, count: int) -> None:
+def exponentiate(job: Attention, pair: int, chunk: int, chunks: int, scores: Pointer, count: int) -> None:
     """Turn scores into weights, relative to the chunk's peak. Sparse V takes the final peak, and zeroes small ones."""
     for query in range(job.group):
-        peak = _final_peak(job, pair, query) if job.threshold else _field(job, pair, chunk, _PEAKS)[query]
+        peak = _final_peak(job, pair, chunks, query) if job.threshold else _field(job, pair, chunk, _PEAKS)[query]
         own, sums, dropped = scores + query * STRIDE, splat(0.0), splat(0.0)
         for first in range(0, count, LANES):
             weights = exp2((load(own + first) - splat(peak)) * splat(job.scale))
@@ -126,27 +150,27 @@ def list_rows(job: Attention, pair: int, chunk: int, weights: Pointer, count: in
     return needed
 
 
-@kernel
+@kernel("attention", reads_stored=False)
 def join_chunks(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    row = task // job.kv_heads
+    row, chunks = task // job.kv_heads, count_chunks(job, find_head(job, layer, task))[1]
     counts = job.counts and job.ends[row] > job.starts[row]
     for query in range(job.group):
-        out, peak = job.out + (task * job.group + query) * job.head_dim, _final_peak(job, task, query)
+        out, peak = job.out + (task * job.group + query) * job.head_dim, _final_peak(job, task, chunks, query)
         weights = dropped = np.float32(0)
-        for chunk in range(job.chunks):
+        for chunk in range(chunks):
             below = np.float32(0) if job.threshold else _field(job, task, chunk, _PEAKS)[query] - peak
             scratch[chunk] = largest(exp2(splat(below * job.scale)))
             weights += scratch[chunk] * _field(job, task, chunk, _SUMS)[query]
             dropped += _field(job, task, chunk, _DROPPED)[query]
         for channel in range(job.head_dim):
             out[channel] = 0.0
-        for chunk in range(job.chunks if job.ends[row] else 0):
+        for chunk in range(chunks if job.ends[row] else 0):
             factor, partial = scratch[chunk] / weights, find_partial(job, task, chunk) + query * job.head_dim
             for channel in range(job.head_dim):
                 out[channel] += factor * partial[channel]
         if counts:
             job.dropped[task] += dropped / weights
-    for chunk in range(job.chunks if counts else 0):
+    for chunk in range(chunks if counts else 0):
         for kind in range(2):
             job.rows[2 * task + kind] += int(_field(job, task, chunk, _ROWS)[kind])

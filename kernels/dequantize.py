@@ -1,12 +1,11 @@
 """Reading quantized rows: from codes to their levels, in registers.
 
 A row has its codes, lowest bits first, and then a bfloat16 scale. A code's top bit is its sign.
-Addresses of rows are plain integers. A table holds the level of each code, repeated until it fills a vector.
+A table holds the level of each code, repeated until it fills a vector.
 That of 8 bits goes on with four planes: the first byte of each positive level, the second byte of each, and so on.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from llvmlite import ir
@@ -26,20 +25,21 @@ from strata.kernels.intrinsics import (
     WORDS,
     Memory,
     Pointer,
+    PointerType,
     Value,
+    address_in,
+    bits_of,
     call,
     primitive,
     shuffle,
-    splat,
-    store,
 )
 from strata.kernels.machine import FEATURES, IS_AMD, LANES
 
-WIDTHS = (3, 4, 8)
 SCALE_BYTES = 2
 _HAS_512 = LANES == 16 and "avx512f" in FEATURES
 # The largest table that is quicker to search in registers than in memory.
-_IN_REGISTERS = 128 if _HAS_512 else 16 if LANES == 8 and "avx2" in FEATURES else 0
+_IN_REGISTERS = 128 if _HAS_512 else 32 if LANES == 8 and "avx2" in FEATURES else 0
+_WITH_SIGNS = 32 if _HAS_512 else 16  # of a larger table only the positive half is searched
 HAS_BYTE_LOOKUP = _HAS_512 and "avx512vbmi" in FEATURES
 _BYTES, _PAIRS = ir.VectorType(I8, 64), ir.VectorType(I16, 32)
 
@@ -114,22 +114,33 @@ class Codes:
         offset = I64(offset) if isinstance(offset, int) else offset
         return replace(self, channel=self.builder.add(self.channel, offset))
 
-    def _word(self, lane: int) -> Value:
-        """32 bits that begin with a lane's code. They may reach into the scale, and never past it."""
-        builder = self.builder
-        bit = builder.mul(builder.add(self.channel, I64(lane)), I64(self.bits))
-        word = _read(builder, builder.add(self.row, builder.lshr(bit, I64(3))), I32)
-        return word if LANES >= 8 else builder.lshr(word, builder.trunc(builder.and_(bit, I64(7)), I32))
+    @property
+    def _per_word(self) -> int:
+        """Codes that are read at once."""
+        return min(LANES, 16 if self.bits == 2 else 8 if self.bits <= 4 else 4)
+
+    def _word(self, first: int) -> tuple[Value, list[int]]:
+        """32 bits with the codes from a lane on, and where each begins. They never reach past the row's scale."""
+        builder, count = self.builder, self._per_word
+        bit = builder.mul(builder.add(self.channel, I64(first)), I64(self.bits))
+        address = builder.add(self.row, builder.lshr(bit, I64(3)))
+        word = _read(builder, address, I32) if count * self.bits > 8 else builder.zext(_read(builder, address, I8), I32)
+        if LANES < 8:  # a vector may then begin within a byte
+            word = builder.lshr(word, builder.trunc(builder.and_(bit, I64(7)), I32))
+        return word, [first * self.bits % 8 + place * self.bits for place in range(count)]
 
     def _spread(self) -> Value:
         """A code in the low bits of each lane. A byte's sign fills the bits above it, and otherwise they are junk."""
-        builder = self.builder
+        builder, joined, shifts = self.builder, None, []
         if self.bits == 8:
             return builder.sext(_read(builder, builder.add(self.row, self.channel), ir.VectorType(I8, LANES)), WORDS)
-        singles = [builder.insert_element(WORDS(None), self._word(lane), I32(0)) for lane in range(0, LANES, 8)]
-        words = [shuffle(builder, single, single, [0] * LANES) for single in singles]
-        joined = shuffle(builder, words[0], words[-1], [lane + LANES * (lane >= 8) for lane in range(LANES)])
-        return builder.lshr(joined, WORDS([lane % 8 * self.bits for lane in range(LANES)]))
+        for first in range(0, LANES, self._per_word):
+            word, places = self._word(first)
+            single = builder.insert_element(WORDS(None), word, I32(0))
+            words = shuffle(builder, single, single, [0] * LANES)
+            picks = [lane + LANES * (lane >= first) for lane in range(LANES)]
+            joined, shifts = words if joined is None else shuffle(builder, joined, words, picks), shifts + places
+        return builder.lshr(joined, WORDS(shifts))
 
     def _from_memory(self) -> Value:
         builder, levels = self.builder, WIDE(None)
@@ -137,25 +148,26 @@ class Codes:
             if self.bits == 8:
                 code = _read(builder, builder.add(self.row, builder.add(self.channel, I64(lane))), I8)
             else:
-                word = builder.lshr(self._word(lane - lane % 8), I32(lane % 8 * self.bits))
-                code = builder.and_(word, I32(2**self.bits - 1))
+                word, places = self._word(lane - lane % self._per_word)
+                code = builder.and_(builder.lshr(word, I32(places[lane % self._per_word])), I32(2**self.bits - 1))
             levels = builder.insert_element(levels, (self.levels + builder.zext(code, I64)).load(), I32(lane))
         return levels
 
     def load(self, lanes: int) -> Value:
         """The levels of `LANES` codes, from a channel that is a multiple of that."""
         assert lanes == LANES
-        builder, size = self.builder, min(2**self.bits, 128)
+        builder, has_signs = self.builder, 2**self.bits <= _WITH_SIGNS
+        size = 2 ** (self.bits if has_signs else self.bits - 1)
         if size > _IN_REGISTERS:
             return self._from_memory()
         levels = _permute(builder, self.levels, size, codes := self._spread())
-        if self.bits < 8:
+        if has_signs:
             return levels
-        signs = builder.and_(codes, WORDS(-(2**31)))  # only the positive half of the table was searched
+        signs = builder.and_(codes if self.bits == 8 else builder.shl(codes, WORDS(32 - self.bits)), WORDS(-(2**31)))
         return builder.bitcast(builder.or_(builder.bitcast(levels, WORDS), signs), WIDE)
 
     def prefetch(self, distance: Value) -> None:
-        Memory(self.builder, self.builder.inttoptr(self.row, I8.as_pointer()), 1).prefetch(distance)
+        Memory(self.builder, self.builder.inttoptr(self.row, I8.as_pointer()), 8).prefetch(distance)
 
     def load_run(self, lanes: int, vectors: int) -> list[Value]:
         if HAS_BYTE_LOOKUP and (self.bits, vectors) == (8, 4):
@@ -173,15 +185,9 @@ def byte_at(builder: ir.IRBuilder, address: Value) -> Value:
     return builder.zext(_read(builder, address, I8), I64)
 
 
-def _vector_reader(bits: int) -> Any:
-    @primitive(VECTOR, INT, FLOATS, INT)
-    def read(builder: ir.IRBuilder, row: Value, levels: Memory, channel: Value) -> Value:
-        return Codes(builder, row, levels, bits, channel).load(LANES)
-
-    return read
-
-
-_three_bits, _four_bits, _eight_bits = map(_vector_reader, WIDTHS)
+@primitive(VECTOR, PointerType, FLOATS, INT)
+def levels_at(builder: ir.IRBuilder, row: Memory, levels: Memory, channel: Value) -> Value:
+    return Codes(builder, address_in(builder, row), levels, row.bits, channel).load(LANES)
 
 
 @helper
@@ -190,22 +196,13 @@ def row_bytes(head_dim: int, bits: int) -> int:
 
 
 @helper
-def value_at(row: int, levels: Pointer, bits: int, head_dim: int, channel: int) -> float:
-    """One channel of a row, with its scale."""
-    byte, shift = divmod(channel * bits, 8)
-    code = (byte_at(row + byte) | byte_at(row + byte + 1) << 8) >> shift & (1 << bits) - 1
-    return levels[code] * scale_at(row + row_bytes(head_dim, bits) - SCALE_BYTES)
+def scale_of(row: Pointer, head_dim: int) -> float:
+    return scale_at(address_in(row) + row_bytes(head_dim, bits_of(row)) - SCALE_BYTES)
 
 
 @helper
-def dequantize_row(target: Pointer, row: int, levels: Pointer, bits: int, head_dim: int) -> None:
-    scale, whole = splat(scale_at(row + row_bytes(head_dim, bits) - SCALE_BYTES)), head_dim - head_dim % LANES
-    for channel in range(0, whole, LANES):
-        if bits == 3:
-            store(target + channel, _three_bits(row, levels, channel) * scale)
-        elif bits == 4:
-            store(target + channel, _four_bits(row, levels, channel) * scale)
-        else:
-            store(target + channel, _eight_bits(row, levels, channel) * scale)
-    for channel in range(whole, head_dim):
-        target[channel] = value_at(row, levels, bits, head_dim, channel)
+def value_at(row: Pointer, levels: Pointer, head_dim: int, channel: int) -> float:
+    """One channel of a row, with its scale."""
+    bits = bits_of(row)
+    byte, shift = address_in(row) + channel * bits // 8, channel * bits % 8
+    return levels[(byte_at(byte) | byte_at(byte + 1) << 8) >> shift & (1 << bits) - 1] * scale_of(row, head_dim)

@@ -8,9 +8,18 @@ This folder must have no `__init__.py`. With one, a Python that starts in the ch
 `kernels` package, which transformers imports.
 """
 
-from strata.kernels.decoder import Group, Layer, LowBit, Pass, Shape, Sparse, linear, suits
+from strata.kernels.attention import Codes, Heads, Sparse
+from strata.kernels.codec import Calibrated, Codec
+from strata.kernels.decoder import Group, Layer, LowBit, Pass, Shape, linear
+from strata.kernels.readiness import suits, takes
 
 INTERFACE = 1
-EXTENSIONS = frozenset({"groups"})  # `Group`, and `Layer.groups`
+EXTENSIONS = frozenset({
+    "groups",  # `Group`, and `Layer.groups`
+    "codecs",  # `Heads` and `Layer.heads`, `Codes`, `Codec` and `Calibrated`, and `takes`
+})  # fmt: skip
 
-__all__ = ["EXTENSIONS", "INTERFACE", "Group", "Layer", "LowBit", "Pass", "Shape", "Sparse", "linear", "suits"]
+__all__ = [
+    "EXTENSIONS", "INTERFACE", "Calibrated", "Codec", "Codes", "Group", "Heads", "Layer", "LowBit", "Pass", "Shape",
+    "Sparse", "linear", "suits", "takes",
+]  # fmt: skip

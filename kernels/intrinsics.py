@@ -26,10 +26,13 @@ ADDRESS = I8.as_pointer()
 
 
 class PointerType(types.Type):
-    """Points at float32 or bfloat16 values. Either kind is read and written as float32."""
+    """Points at float32 or bfloat16 values, which are read and written as float32.
+
+    Or, as in "codes5", at the bytes of quantized rows. Their width is then a constant of the compiled code.
+    """
 
     def __init__(self, element: str) -> None:
-        self.itemsize = {"float32": 4, "bfloat16": 2}[element]
+        self.bits = {"float32": 32, "bfloat16": 16}.get(element) or int(element.removeprefix("codes"))
         super().__init__(f"strata.Pointer({element})")
 
 
@@ -80,11 +83,15 @@ class Memory:
 
     builder: ir.IRBuilder
     address: Value
-    itemsize: int
+    bits: int
+
+    @property
+    def itemsize(self) -> int:
+        return -(-self.bits // 8)
 
     def __add__(self, offset: Value) -> "Memory":
         size = self.builder.mul(I64(offset) if isinstance(offset, int) else offset, I64(self.itemsize))
-        return Memory(self.builder, self.builder.gep(self.address, [size]), self.itemsize)
+        return Memory(self.builder, self.builder.gep(self.address, [size]), self.bits)
 
     def _as(self, kind: ir.Type) -> Value:
         return self.builder.bitcast(self.address, kind.as_pointer())
@@ -135,7 +142,7 @@ def primitive(result: Any, *parameters: Any, operator: Any = None) -> Callable[[
 
         def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: list[Value]) -> Value:
             args = [
-                Memory(builder, arg, kind.itemsize) if isinstance(kind, PointerType) else arg
+                Memory(builder, arg, kind.bits) if isinstance(kind, PointerType) else arg
                 for arg, kind in zip(args, signature.args, strict=True)
             ]
             emitted = emit(builder, *args)
@@ -194,6 +201,30 @@ def itemsize(builder: ir.IRBuilder, memory: Memory) -> Value:
     return I64(memory.itemsize)
 
 
+@primitive(INT, PointerType)
+def bits_of(builder: ir.IRBuilder, memory: Memory) -> Value:
+    return I64(memory.bits)
+
+
+@primitive(INT, PointerType)
+def address_in(builder: ir.IRBuilder, memory: Memory) -> Value:
+    return builder.ptrtoint(memory.address, I64)
+
+
+def call_at(builder: ir.IRBuilder, address: Value, *args: Value) -> None:
+    """Call compiled code that returns nothing."""
+    args = tuple(arg.address if isinstance(arg, Memory) else arg for arg in args)
+    kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    builder.call(builder.inttoptr(address, kind.as_pointer()), args)
+
+
+@primitive(VOID, INT, INT, INTEGERS, INT, FLOATS)
+def call_kernel(
+    builder: ir.IRBuilder, address: Value, arguments: Value, layer: Value, task: Value, scratch: Memory
+) -> None:
+    call_at(builder, address, arguments, layer, task, scratch, ADDRESS(None))
+
+
 @primitive(FLOAT, PointerType, FLOAT)
 def rounded_like(builder: ir.IRBuilder, like: Memory, value: Value) -> Value:
     """What would be read back after storing `value` there."""
@@ -247,6 +278,14 @@ _SMALLEST, _LARGEST = -100.0, 126.0  # exponents. Smaller results would breed su
 
 def multiply_add(builder: ir.IRBuilder, first: Value, second: Value, addend: Value) -> Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", WIDE, first, second, addend)
+
+
+def polynomial(builder: ir.IRBuilder, coefficients: Any, vector: Value) -> Value:
+    """The lowest power comes first."""
+    result = WIDE(float(coefficients[-1]))
+    for coefficient in coefficients[-2::-1]:
+        result = multiply_add(builder, result, vector, WIDE(float(coefficient)))
+    return result
 
 
 def _larger(builder: ir.IRBuilder, first: Value, second: Value) -> Value:
@@ -307,8 +346,6 @@ def exp2(builder: ir.IRBuilder, exponent: Value) -> Value:
     exponent = builder.select(builder.fcmp_ordered("<", WIDE(_LARGEST), exponent), WIDE(_LARGEST), exponent)
     shifted = builder.fadd(exponent, WIDE(_ROUNDER + 127))  # 127 is the bias of float32's exponent
     fraction = builder.fsub(exponent, builder.fsub(shifted, WIDE(_ROUNDER + 127)))
-    power = WIDE(float(_POWER[-1]))
-    for coefficient in _POWER[-2::-1]:
-        power = multiply_add(builder, power, fraction, WIDE(float(coefficient)))
+    power = polynomial(builder, _POWER, fraction)
     whole = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS(23)), WIDE)
     return builder.select(builder.fcmp_ordered("<", exponent, WIDE(_SMALLEST)), WIDE(0.0), builder.fmul(power, whole))

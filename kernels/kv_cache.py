@@ -3,18 +3,20 @@
 from typing import Any, NamedTuple
 
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import Floats, Integers, Pointer, pointer_like, reader
+from strata.kernels.intrinsics import Floats, Integers, Pointer, pointer_like, reader, rounded_like
 from strata.kernels.schedule import Stage
 
-_EXACT, _QUANTIZED, _GROUP_FIELDS = 1, 4, 7  # places in the description of a group, and its length
+UNBOUNDED = 2**40  # tokens: a window that hides nothing. A larger one might overflow.
+
+# From `part` on, a layer's row holds the address of the plain code's centers, and the number of each KV head's group.
+CENTERS, _NUMBERS = range(2)
+# Then it describes each group: its window, which is 0 for global heads, the windows of its exact and its quantized
+# tokens, the addresses of its keys' and its values' `Code`, and the keys, values and slots of each store.
+_WINDOWS, _CODECS, _EXACT, _QUANTIZED, _GROUP_FIELDS = 0, 3, 5, 8, 11
 
 
 class Attention(NamedTuple):
-    """One step's attention. Its states are `[batch, width, heads or kv_heads, head_dim]`.
-
-    From `part` on, a layer's row holds the number of each KV head's group, and then it describes each group: its
-    window, at most `reach` and 0 for global heads, and the keys, values and slots of its exact and its quantized store.
-    """
+    """One step's attention. Its states are `[batch, width, heads or kv_heads, head_dim]`."""
 
     query: Floats
     keys: Floats
@@ -28,26 +30,22 @@ class Attention(NamedTuple):
     group: int
     head_dim: int
     sinks: int
-    reach: int  # a window that hides nothing in this step
     part: int
     scale: float  # of the scores, for a softmax in powers of two
     writes_rings: bool
-    exact: int  # the window beyond which tokens are quantized, or `reach`
-    key_bits: int = 0  # 0 without a quantized cache
-    value_bits: int = 0
-    key_levels: Floats = 0
-    value_levels: Floats = 0
-    leaving: int = (
-        0  # address of the tokens that this step quantizes: [batch, kv_heads, width], a key's and a value's row
-    )
+    leaving: int = 0  # address of the tokens that this step quantizes: [batch, kv_heads, width], a key and a value
+    expander: int = 0  # for a long step: the address of the kernel that expands a block of quantized tokens,
+    expanded_blocks: int = 0  # the most blocks that a head has,
+    expanded: Floats = 0  # and where they wait,
+    shares_expanded: bool = False  # if more than one task reads each
     threshold: float = 0.0  # of sparse V
     counts: bool = False  # whether each task adds to its own entries of these two:
     rows: Integers = 0  # the visible rows of values, and the skipped ones
     dropped: Floats = 0  # attention mass
     partials: Floats = 0  # for decoding: the results of each head's chunks
     scores: Floats = 0  # and with sparse V their scores, which wait there for the final peak
-    chunks: int = 0
-    exact_chunks: int = 0  # the others are quantized
+    chunks: int = 0  # the most that a head has
+    chunk_tasks: int = 0  # and of one kind, exact or quantized
     scores_keys: bool = True  # the halves of a chunk's work that a stage does
     sums_values: bool = True
 
@@ -55,74 +53,107 @@ class Attention(NamedTuple):
 read_attention = reader(Attention)
 
 
+class Head(NamedTuple):
+    """A KV head in one row of the batch."""
+
+    row: int
+    number: int
+    window: int  # 0 if it is global
+    exact: int  # the latest tokens that it reads exact, beside the sinks
+    quantized: int  # and the tokens before those that it reads quantized
+    group: int  # where the layer's row describes its group
+    place: int  # among the heads of that
+    rank: int  # among the rows and heads of its stores
+
+
 @helper
-def _find_group(job: Attention, layer: Any, row: int, head: int) -> tuple[int, int]:
-    """Where the layer's row describes the head's group, and the head's rank among the rows and heads of its stores."""
-    own, peers, before = layer[job.part + head], 0, 0
+def find_head(job: Attention, layer: Any, pair: int) -> Head:
+    """`pair` counts through the rows, and the heads of each."""
+    (row, head), numbers = divmod(pair, job.kv_heads), job.part + _NUMBERS
+    own, peers, before = layer[numbers + head], 0, 0
     for other in range(job.kv_heads):
-        if layer[job.part + other] == own:
+        if layer[numbers + other] == own:
             peers += 1
             before += other < head
-    return job.part + job.kv_heads + own * _GROUP_FIELDS, row * peers + before
+    group = numbers + job.kv_heads + own * _GROUP_FIELDS
+    at = group + _WINDOWS
+    return Head(row, head, layer[at], layer[at + 1], layer[at + 2], group, before, row * peers + before)
 
 
 @helper
-def find_head(job: Attention, layer: Any, row: int, head: int, stored: Pointer) -> tuple[int, Pointer, Pointer]:
-    """A KV head's window, which is 0 if it is global, and its exact keys and values in one row of the batch."""
-    group, rank = _find_group(job, layer, row, head)
-    store = group + _EXACT
-    offset = rank * layer[store + 2] * job.head_dim
-    keys, values = pointer_like(stored, layer[store]), pointer_like(stored, layer[store + 1])
-    return layer[group], keys + offset, values + offset
+def find_exact(job: Attention, layer: Any, head: Head, stored: Pointer) -> tuple[Pointer, Pointer]:
+    """Its exact keys and values."""
+    store = head.group + _EXACT
+    offset = head.rank * layer[store + 2] * job.head_dim
+    return pointer_like(stored, layer[store]) + offset, pointer_like(stored, layer[store + 1]) + offset
 
 
 @helper
-def find_quantized(job: Attention, layer: Any, row: int, head: int, key_size: int, value_size: int) -> tuple[int, int]:
-    """The addresses of its quantized keys and values, whose rows have so many bytes."""
-    group, rank = _find_group(job, layer, row, head)
-    store = group + _QUANTIZED
-    offset = rank * layer[store + 2]
-    return layer[store] + offset * key_size, layer[store + 1] + offset * value_size
+def find_codec(layer: Any, head: Head, which: int) -> int:
+    """The address of its keys' code for 0, and its values' for 1."""
+    return layer[head.group + _CODECS + which]
 
 
 @helper
-def exact_window(job: Attention, window: int) -> int:
-    return min(window, job.exact) if window else job.exact
+def find_quantized(layer: Any, head: Head, which: int, size: int) -> int:
+    """Likewise, the address of its quantized rows, which have `size` bytes."""
+    store = head.group + _QUANTIZED
+    return layer[store + which] + head.rank * layer[store + 2] * size
 
 
 @helper
-def quantized_window(job: Attention, window: int) -> int:
-    return max((window if window else job.reach) - job.exact, 0)
+def quantized_count(job: Attention, head: Head, tokens: int) -> int:
+    """Of so many tokens, those that have left the exact window for the quantized one. They are numbered from 0."""
+    return max(tokens - job.sinks - head.exact, 0) if head.quantized else 0
 
 
 @helper
-def quantized_count(job: Attention, tokens: int) -> int:
-    """Of so many tokens, those that have left the exact window. They are numbered from 0."""
-    return max(tokens - job.sinks - job.exact, 0)
+def slot_of(job: Attention, head: Head, index: int) -> int:
+    return job.sinks + (index - job.sinks) % head.exact if index >= job.sinks + head.exact else index
 
 
 @helper
-def slot_of(job: Attention, window: int, index: int) -> int:
-    exact = exact_window(job, window)
-    return job.sinks + (index - job.sinks) % exact if index >= job.sinks + exact else index
-
-
-@helper
-def place_of(job: Attention, row: int, head: int, index: int) -> int:
+def place_of(job: Attention, head: Head, index: int) -> int:
     """Of a new token's key or value in the step's states."""
-    return ((row * job.width + index - job.starts[row]) * job.kv_heads + head) * job.head_dim
+    return ((head.row * job.width + index - job.starts[head.row]) * job.kv_heads + head.number) * job.head_dim
 
 
-@kernel
+@helper
+def _copy(target: Pointer, source: Pointer, head_dim: int, stored: Pointer) -> None:
+    for channel in range(head_dim):
+        target[channel] = rounded_like(stored, source[channel])
+
+
+@helper
+def gather(
+    job: Attention, layer: Any, head: Head, low: int, high: int, keys: Pointer, values: Pointer, stored: Pointer
+) -> None:
+    """The exact tokens from `low` up to `high`, from the cache or from the step.
+
+    A new token is rounded as the cache will round it, so that it reads the same now and later.
+    """
+    cached_keys, cached_values = find_exact(job, layer, head, stored)
+    for index in range(low, high):
+        key, value = keys + (index - low) * job.head_dim, values + (index - low) * job.head_dim
+        if index < job.starts[head.row]:
+            slot = slot_of(job, head, index) * job.head_dim
+            _copy(key, cached_keys + slot, job.head_dim, keys)
+            _copy(value, cached_values + slot, job.head_dim, keys)
+        else:
+            _copy(key, job.keys + place_of(job, head, index), job.head_dim, stored)
+            _copy(value, job.values + place_of(job, head, index), job.head_dim, stored)
+
+
+@kernel("attention")
 def _write(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    row, head = divmod(task, job.kv_heads)
-    window, keys, values = find_head(job, layer, row, head, stored)
-    if window and not job.writes_rings:
+    head = find_head(job, layer, task)
+    keys, values = find_exact(job, layer, head, stored)
+    if head.window and not job.writes_rings:
         return
-    for index in range(job.starts[row], job.ends[row]):
-        if index < job.sinks or index >= job.ends[row] - exact_window(job, window):
-            source, target = place_of(job, row, head, index), slot_of(job, window, index) * job.head_dim
+    for index in range(job.starts[head.row], job.ends[head.row]):
+        if index < job.sinks or index >= job.ends[head.row] - head.exact:
+            source, target = place_of(job, head, index), slot_of(job, head, index) * job.head_dim
             for channel in range(job.head_dim):
                 keys[target + channel] = job.keys[source + channel]
             for channel in range(job.head_dim):

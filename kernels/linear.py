@@ -9,7 +9,7 @@ from strata.kernels.compiling import helper, kernel
 from strata.kernels.intrinsics import Floats, Pointer, itemsize, pointer_like, reader
 from strata.kernels.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
 from strata.kernels.schedule import Stage
-from strata.kernels.tiles import dot_tile, ordered_tile, stream_tile
+from strata.kernels.tiles import dot_tile, ordered_tile, outer_tile, stream_tile
 
 _DEPTH = 1024  # columns of a tile of weights that stay in the first-level cache while the tokens pass
 _TOKEN_BYTES = 256 * 1024  # of inputs, which stay in the second-level cache while the weights pass
@@ -23,6 +23,8 @@ _SHORT, _LONG = 4 * LANES, 16 * LANES
 _one, _two, _three = (dot_tile(tokens, _LINES) for tokens in range(1, COLUMNS + 1))
 _stream_one, _stream_two, _stream_three = (stream_tile(tokens) for tokens in range(1, COLUMNS + 1))
 _ordered_one, _ordered_two, _ordered_three, _ordered_four = map(ordered_tile, (1, 2, 3, 4))
+_outer_three, _outer_two, _outer_one = (outer_tile(rows, 4, adds=True) for rows in (3, 2, 1))
+_outer_narrow = outer_tile(1, 1, adds=True)
 
 
 @helper
@@ -107,6 +109,36 @@ def add_products(
             out[token * out_stride + row] += rest
 
 
+@helper
+def add_weighted(
+    out: Pointer, weights: Pointer, weight_stride: int, lines: int, matrix: Pointer, size: int, count: int, gap: int
+) -> None:
+    """`out[t] += weights[t, k] * matrix[k]`, for `count` rows of `size` values that lie `gap` rows apart."""
+    wide, whole, stride = size - size % (4 * LANES), size - size % LANES, gap * size
+    for line in range(0, lines, 3):
+        target, factors = out + line * size, weights + line * weight_stride
+        for column in range(0, wide, 4 * LANES):
+            if lines - line >= 3:
+                _outer_three(target + column, size, factors, weight_stride, gap, matrix + column, stride, count)
+            elif lines - line == 2:
+                _outer_two(target + column, size, factors, weight_stride, gap, matrix + column, stride, count)
+            else:
+                _outer_one(target + column, size, factors, weight_stride, gap, matrix + column, stride, count)
+    for line in range(lines if wide < size else 0):
+        target, factors = out + line * size, weights + line * weight_stride
+        for column in range(wide, whole, LANES):
+            _outer_narrow(target + column, size, factors, weight_stride, gap, matrix + column, stride, count)
+        for row in range(count):
+            for column in range(whole, size):
+                target[column] += factors[row * gap] * matrix[row * stride + column]
+
+
+@helper
+def clear(values: Pointer, count: int) -> None:
+    for place in range(count):
+        values[place] = 0.0
+
+
 class _Linear(NamedTuple):
     inputs: Floats
     out: Floats
@@ -122,7 +154,7 @@ class _Linear(NamedTuple):
 _read_linear = reader(_Linear)
 
 
-@kernel
+@kernel("layers")
 def _linear(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_linear(arguments)
     token_task, row_task = divmod(task, -(-job.rows // job.row_block))

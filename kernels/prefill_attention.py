@@ -10,20 +10,11 @@ from typing import Any
 import numpy as np
 
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.dequantize import dequantize_row, row_bytes
-from strata.kernels.intrinsics import Pointer, rounded_like
-from strata.kernels.kv_cache import (
-    Attention,
-    exact_window,
-    find_head,
-    find_quantized,
-    place_of,
-    quantized_count,
-    quantized_window,
-    read_attention,
-    slot_of,
-)
+from strata.kernels.intrinsics import Pointer, call_kernel
+from strata.kernels.kv_cache import UNBOUNDED, Attention, find_head, gather, read_attention
+from strata.kernels.linear import clear
 from strata.kernels.machine import COLUMNS, ROWS
+from strata.kernels.prefill_quantized import BLOCK, expand_scratch, find_expanded, oldest_quantized, with_expansion
 from strata.kernels.prefill_softmax import (
     DROPPED,
     NO_PEAK,
@@ -35,62 +26,23 @@ from strata.kernels.prefill_softmax import (
     mask_key,
     raise_peaks,
 )
-from strata.kernels.quantize import find_leaving
 from strata.kernels.schedule import Stage
 from strata.kernels.tiles import outer_tile
 
 _QUERIES = 384  # of a task, about
-_KEYS = 128  # of a block
 
 _score, _weigh = outer_tile(ROWS, COLUMNS, adds=False), outer_tile(ROWS, COLUMNS, adds=True)
 
 
 @helper
 def _padded(head_dim: int) -> int:
-    """Channels in a gathered key or value: whole tiles, and whole cache lines."""
+    """Channels in a panel: whole tiles."""
     return -(-head_dim // 16) * 16
 
 
 @helper
 def _task_tokens(group: int) -> int:
     return max(_QUERIES // group, 1)
-
-
-@helper
-def _copy(target: Pointer, source: Pointer, head_dim: int, stored: Pointer) -> None:
-    """A new token is rounded as the cache will round it, so that it reads the same now and later."""
-    for channel in range(head_dim):
-        target[channel] = rounded_like(stored, source[channel])
-
-
-@helper
-def _gather(job: Attention, layer: Any, pair: int, low: int, high: int, keys: Pointer, stored: Pointer) -> None:
-    """The exact tokens from `low` up to `high`. Their values go `_KEYS` rows after their keys."""
-    row, head = divmod(pair, job.kv_heads)
-    (window, cached_keys, cached_values), channels = find_head(job, layer, row, head, stored), _padded(job.head_dim)
-    for index in range(low, high):
-        key, value = keys + (index - low) * channels, keys + (index - low + _KEYS) * channels
-        if index < job.starts[row]:
-            slot = slot_of(job, window, index) * job.head_dim
-            _copy(key, cached_keys + slot, job.head_dim, keys)
-            _copy(value, cached_values + slot, job.head_dim, keys)
-        else:
-            _copy(key, job.keys + place_of(job, row, head, index), job.head_dim, stored)
-            _copy(value, job.values + place_of(job, row, head, index), job.head_dim, stored)
-
-
-@helper
-def _gather_quantized(job: Attention, layer: Any, pair: int, low: int, high: int, keys: Pointer, window: int) -> None:
-    (row, head), channels = divmod(pair, job.kv_heads), _padded(job.head_dim)
-    key_size, value_size = row_bytes(job.head_dim, job.key_bits), row_bytes(job.head_dim, job.value_bits)
-    cached_keys, cached_values = find_quantized(job, layer, row, head, key_size, value_size)
-    for index in range(low, high):
-        number = index - job.sinks
-        key, value = cached_keys + number % window * key_size, cached_values + number % window * value_size
-        if number >= quantized_count(job, job.starts[row]):
-            key, value = find_leaving(job, row, head, number)
-        dequantize_row(keys + (index - low) * channels, key, job.key_levels, job.key_bits, job.head_dim)
-        dequantize_row(keys + (index - low + _KEYS) * channels, value, job.value_levels, job.value_bits, job.head_dim)
 
 
 @helper
@@ -113,13 +65,13 @@ def _count_needed(needed: Pointer, keys: int, tokens: int, stride: int, group: i
     return count
 
 
-@kernel
+@kernel("attention")
 def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     size, group, head_dim, channels = _task_tokens(job.group), job.group, job.head_dim, _padded(job.head_dim)
     pair, block = divmod(task, -(-job.width // size))
-    row, head = divmod(pair, job.kv_heads)
-    window, start = find_head(job, layer, row, head, stored)[0], job.starts[row]
+    head = find_head(job, layer, pair)
+    row, start = head.row, job.starts[head.row]
     # The last queries see the most keys. They go first, so that the threads finish together.
     token = ((job.width - 1) // size - block) * size
     tokens = max(min(size, job.ends[row] - start - token), 0)
@@ -129,11 +81,13 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
             job.out[_place(job, pair, query) + channel] = 0.0
 
     # Scratch holds a block's keys, values and scores, each panel's queries and running sums, and a block's weights.
-    keys, values, scores = scratch, scratch + _KEYS * channels, scratch + 2 * _KEYS * channels
-    panels, rows = scores + _KEYS * PANEL, 2 * channels + TALLIES
+    scores = scratch + expand_scratch(head_dim)
+    panels, rows = scores + BLOCK * PANEL, 2 * channels + TALLIES
     needed, read = panels + lanes * rows, 0
-    for place in range(_KEYS * (2 * channels + PANEL) + lanes * (rows + _KEYS * job.counts)):
-        scratch[place] = 0.0
+    clear(
+        scratch, 2 * BLOCK * head_dim + channels
+    )  # tiles read past a block, and subnormal numbers there would be slow
+    clear(panels, lanes * (rows + BLOCK * job.counts))
     for query in range(end - first):
         lane, source = panels + (query // PANEL * PANEL * rows + query % PANEL), _place(job, pair, first + query)
         for channel in range(head_dim):
@@ -141,31 +95,47 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
         lane[(2 * channels + PEAKS) * PANEL] = NO_PEAK
 
     # The sinks, the quantized tokens and the exact ones. A query sees a key from `near` tokens back, up to `far`.
-    exact, quantized = exact_window(job, window), quantized_window(job, window)
-    sinks = job.sinks if window or job.key_bits else 0  # or they would change the rounding of a dense model
+    exact, quantized = head.exact, head.quantized
+    sinks = job.sinks if exact < UNBOUNDED else 0  # or they would change the rounding of a dense model
     for turn in range((0 if job.threshold else 3) if tokens else 6, 6):
         is_sinks, is_quantized, weighs = turn % 3 == 0, turn % 3 == 1, turn >= 3
-        near, far = (0, job.reach) if is_sinks else (exact, exact + quantized) if is_quantized else (0, exact)
+        near, far = (0, UNBOUNDED) if is_sinks else (exact, exact + quantized) if is_quantized else (0, exact)
         begin, stop = 0 if is_sinks else max(start + token - far + 1, sinks), start + token + tokens - near
         stop = min(stop, sinks) if is_sinks else stop if near < far else begin
-        for low in range(begin, stop, _KEYS):
-            high = min(low + _KEYS, stop)
-            if is_quantized:
-                _gather_quantized(job, layer, pair, low, high, keys, quantized)
+        for low in range(begin, stop, BLOCK):
+            high = min(low + BLOCK, stop)
+            keys, values, place = scratch, scratch + BLOCK * head_dim, low - sinks - oldest_quantized(job, head)
+            if not is_quantized:
+                gather(job, layer, head, low, high, keys, values, stored)
+            elif job.shares_expanded:
+                keys, values = (
+                    find_expanded(job, pair, 0) + place * head_dim,
+                    find_expanded(job, pair, 1) + place * head_dim,
+                )
             else:
-                _gather(job, layer, pair, low, high, keys, stored)
+                call_kernel(job.expander, arguments, layer, pair * job.expanded_blocks + place // BLOCK, scratch)
             for query in range(first, end, PANEL):
                 earliest, latest = start + query // group, start + (query + PANEL - 1) // group
-                count = min(high, latest - near + 1) - low
-                if count <= 0 or high <= earliest - far + 1:
+                oldest = max(low, earliest - far + 1)
+                count, skipped = min(high, latest - near + 1) - oldest, (oldest - low) * head_dim
+                if count <= 0:
                     continue
                 queries, tiled = panels + (query - first) * rows, -(-count // ROWS) * ROWS
                 sums = queries + channels * PANEL
                 for key in range(0, tiled, ROWS):
-                    _score(scores + key * PANEL, PANEL, keys + key * channels, channels, 1, queries, PANEL, head_dim)
-                if low + count > earliest - near + 1 or low <= latest - far:
+                    _score(
+                        scores + key * PANEL,
+                        PANEL,
+                        keys + (skipped + key * head_dim),
+                        head_dim,
+                        1,
+                        queries,
+                        PANEL,
+                        head_dim,
+                    )
+                if oldest + count > earliest - near + 1 or oldest <= latest - far:
                     for key in range(count):
-                        own = (low + key - start) * group - query
+                        own = (oldest + key - start) * group - query
                         mask_key(scores + key * PANEL, own + near * group, own + far * group)
                 for place in range(count * PANEL, tiled * PANEL):
                     scores[place] = -np.inf
@@ -175,10 +145,12 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                     continue
                 exponentiate(scores, tiled, sums, channels, job.threshold)
                 for channel in range(0, head_dim, ROWS):
-                    _weigh(sums + channel * PANEL, PANEL, values + channel, 1, channels, scores, PANEL, count)
+                    _weigh(
+                        sums + channel * PANEL, PANEL, values + (skipped + channel), 1, head_dim, scores, PANEL, count
+                    )
                 for key in range(count if job.counts else 0):
                     for place in range(PANEL):
-                        needed[key * lanes + query - first + place] = scores[key * PANEL + place]
+                        needed[(oldest - low + key) * lanes + query - first + place] = scores[key * PANEL + place]
             if job.counts and weighs:
                 read += _count_needed(needed, high - low, tokens, lanes, group)
 
@@ -197,8 +169,14 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
         job.rows[2 * task + 1] += visible - read
 
 
-def prefill_stage(job: Attention) -> Stage:
+def prefill_tasks(job: Attention) -> int:
+    return job.batch * job.kv_heads * -(-job.width // _task_tokens(job.group))
+
+
+def prefill_stages(job: Attention, longest: int) -> list[Stage]:
+    """`longest` is the most tokens that any row has. The last stage's tasks are those that count."""
     channels, size = _padded(job.head_dim), _task_tokens(job.group)
+    job, before = with_expansion(job, longest, job.width > size) if job.leaving else (job, [])
     lanes = -(-size * job.group // PANEL) * PANEL
-    scratch = _KEYS * (2 * channels + PANEL) + lanes * (2 * channels + TALLIES + _KEYS * job.counts)
-    return Stage(_attend_panels, job, job.batch * job.kv_heads * -(-job.width // size), scratch)
+    scratch = expand_scratch(job.head_dim) + BLOCK * PANEL + lanes * (2 * channels + TALLIES + BLOCK * job.counts)
+    return [*before, Stage(_attend_panels, job, prefill_tasks(job), scratch)]

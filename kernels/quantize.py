@@ -6,36 +6,38 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from llvmlite import ir
+from numba.core import cgutils
 
+from strata.kernels.codec import Code, find_code, find_matrices
 from strata.kernels.compiling import helper, kernel
 from strata.kernels.dequantize import SCALE_BYTES, byte_at, row_bytes
 from strata.kernels.intrinsics import (
     FLOAT,
+    FLOATS,
     I8,
     I16,
     INT,
+    VECTOR,
     VOID,
+    WIDE,
+    WORDS,
     Floats,
+    Memory,
     Pointer,
     Value,
     bfloat16_bits,
+    load,
     pointer_like,
     primitive,
     reader,
-    rounded_like,
+    splat,
+    store,
 )
-from strata.kernels.kv_cache import (
-    Attention,
-    find_head,
-    find_quantized,
-    place_of,
-    quantized_count,
-    quantized_window,
-    read_attention,
-    slot_of,
-)
-from strata.kernels.linear import add_products
+from strata.kernels.kv_cache import Attention, Head, find_head, find_quantized, gather, quantized_count, read_attention
+from strata.kernels.linear import add_products, add_weighted, clear
+from strata.kernels.machine import LANES
 from strata.kernels.schedule import Stage
+from strata.kernels.turning import write_phases
 
 _VECTORS = 48  # of a task
 _LARGEST_SCALE = torch.finfo(torch.bfloat16).max
@@ -53,7 +55,7 @@ class _BasisChange(NamedTuple):
 _read_basis_change = reader(_BasisChange)
 
 
-@kernel
+@kernel("rotation", reads_stored=False)
 def _change_basis(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_basis_change(arguments)
     count, states = min(_VECTORS, job.vectors - task * _VECTORS), job.states + task * _VECTORS * job.head_dim
@@ -89,81 +91,111 @@ def _set_byte(builder: ir.IRBuilder, address: Value, value: Value) -> None:
     builder.store(builder.trunc(value, I8), builder.inttoptr(address, I8.as_pointer()))
 
 
+@primitive(VECTOR, VECTOR, FLOATS, INT)
+def _count_below(builder: ir.IRBuilder, vector: Value, edges: Memory, count: Value) -> Value:
+    """For each lane, how many of the `edges` are smaller."""
+    counts = cgutils.alloca_once_value(builder, WORDS(0))
+    with cgutils.for_range(builder, count) as loop:
+        is_above = builder.fcmp_ordered(">", vector, splat(builder, (edges + loop.index).load()))
+        builder.store(builder.add(builder.load(counts), builder.zext(is_above, WORDS)), counts)
+    return builder.sitofp(builder.load(counts), WIDE)
+
+
 @helper
-def _quantize_row(row: int, vector: Pointer, levels: Pointer, bits: int, head_dim: int) -> None:
-    """The lengths are taken in float64, where no square overflows."""
+def _quantize_row(row: int, vector: Pointer, code: Code, head_dim: int, sizes: Pointer) -> None:
+    """The lengths are taken in float64, where no square overflows. `sizes` is working memory."""
     squares = chosen = 0.0
     for channel in range(head_dim):
         squares += np.float64(vector[channel]) ** 2
-    factor, word, filled, byte = 2 / math.sqrt(squares) if squares > 0 else 0.0, 0, 0, row
+    factor, word, filled, byte = 1 / math.sqrt(squares) if squares > 0 else 0.0, 0, 0, row
     for channel in range(head_dim):
-        twice, size = np.float32(abs(vector[channel]) * factor), 0
-        for bit in range(bits - 2, -1, -1):
-            size += (twice > levels[size + (1 << bit) - 1] + levels[size + (1 << bit)]) << bit
-        chosen += levels[size] ** 2
-        word |= (size + ((vector[channel] < 0) << bits - 1)) << filled
-        filled += bits
+        sizes[channel] = np.float32(abs(vector[channel]) * factor)
+    for channel in range(0, head_dim, LANES):
+        store(sizes + channel, _count_below(load(sizes + channel), code.edges, (1 << code.bits - 1) - 1))
+    for channel in range(head_dim):
+        size = int(sizes[channel])
+        chosen += code.levels[size] ** 2
+        word |= (size + ((vector[channel] < 0) << code.bits - 1)) << filled
+        filled += code.bits
         _set_byte(byte, word)
         if filled >= 8:
             word, filled, byte = word >> 8, filled - 8, byte + 1
     _set_byte(byte, word)  # what is left. If nothing is, the scale overwrites it.
     scale = math.sqrt(squares / chosen)
-    _set_scale(row + row_bytes(head_dim, bits) - SCALE_BYTES, _LARGEST_SCALE if scale > _LARGEST_SCALE else scale)
+    _set_scale(row + row_bytes(head_dim, code.bits) - SCALE_BYTES, _LARGEST_SCALE if scale > _LARGEST_SCALE else scale)
 
 
 @helper
-def find_leaving(job: Attention, row: int, head: int, number: int) -> tuple[int, int]:
-    """The key and the value of a token that this step quantizes."""
-    key_size, value_size = row_bytes(job.head_dim, job.key_bits), row_bytes(job.head_dim, job.value_bits)
-    place = (row * job.kv_heads + head) * job.width + number - quantized_count(job, job.starts[row])
-    return job.leaving + place * (key_size + value_size), job.leaving + place * (key_size + value_size) + key_size
+def leaving_size(head_dim: int) -> int:
+    """The bytes that `leaving` has for a row of any width."""
+    return row_bytes(head_dim, 8)
 
 
-@kernel
+@helper
+def find_leaving(job: Attention, head: Head, number: int, which: int) -> int:
+    """Of a token that this step quantizes: its key for 0, and its value for 1."""
+    pair, token = head.row * job.kv_heads + head.number, number - quantized_count(job, head, job.starts[head.row])
+    return job.leaving + ((pair * job.width + token) * 2 + which) * leaving_size(job.head_dim)
+
+
+@helper
+def phases_size(tokens: int, head_dim: int) -> int:
+    return tokens * (head_dim + 2) + LANES
+
+
+@helper
+def add_means(
+    job: Attention, code: Code, head: Head, rows: Pointer, first: int, count: int, sign: float, phases: Pointer
+) -> None:
+    """To the `rows` of so many quantized tokens, from the number `first` on. `phases` is working memory."""
+    size = 2 * code.frequencies
+    for token in range(count):
+        write_phases(phases + token * size, code.turns, code.frequencies, job.sinks + first + token)
+    for place in range(count * size):
+        phases[place] *= np.float32(sign)
+    add_weighted(rows, phases, size, count, find_matrices(job, code, head)[2], job.head_dim, size, 1)
+
+
+@kernel("low-bit")
 def _quantize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
     pair, block = divmod(task, -(-job.width // _VECTORS))
-    row, head = divmod(pair, job.kv_heads)
-    window, keys, values = find_head(job, layer, row, head, stored)
-    first = quantized_count(job, job.starts[row]) + block * _VECTORS
-    end = min(first + _VECTORS, quantized_count(job, job.ends[row])) if quantized_window(job, window) else first
-    for number in range(first, end):
-        index, key, value = number + job.sinks, scratch, scratch + job.head_dim
-        if index < job.starts[row]:
-            slot = slot_of(job, window, index) * job.head_dim
-            for channel in range(job.head_dim):
-                key[channel], value[channel] = keys[slot + channel], values[slot + channel]
-        else:  # it leaves in the step that brings it, and is rounded as if it had been stored
-            slot = place_of(job, row, head, index)
-            for channel in range(job.head_dim):
-                key[channel] = rounded_like(stored, job.keys[slot + channel])
-                value[channel] = rounded_like(stored, job.values[slot + channel])
-        key_row, value_row = find_leaving(job, row, head, number)
-        _quantize_row(key_row, key, job.key_levels, job.key_bits, job.head_dim)
-        _quantize_row(value_row, value, job.value_levels, job.value_bits, job.head_dim)
+    head, depth = find_head(job, layer, pair), job.head_dim
+    first = quantized_count(job, head, job.starts[head.row]) + block * _VECTORS
+    count = min(_VECTORS, quantized_count(job, head, job.ends[head.row]) - first)
+    if count <= 0:
+        return
+    changed, spare = scratch + 2 * count * depth, scratch + 3 * count * depth
+    gather(job, layer, head, job.sinks + first, job.sinks + first + count, scratch, scratch + count * depth, stored)
+    for which in range(2):
+        code, vectors = find_code(job, layer, head, which)[0], scratch + which * count * depth
+        if code.frequencies:
+            clear(changed, count * depth)
+            add_weighted(changed, vectors, depth, count, find_matrices(job, code, head)[0], depth, depth, 1)
+            add_means(job, code, head, changed, first, count, -1.0, spare)
+            vectors = changed
+        for token in range(count):
+            _quantize_row(find_leaving(job, head, first + token, which), vectors + token * depth, code, depth, spare)
 
 
 def quantize_stage(job: Attention) -> Stage:
     """Encode the tokens that leave the exact window into `leaving`. It must come before the cache is written."""
-    return Stage(_quantize, job, job.batch * job.kv_heads * -(-job.width // _VECTORS), 2 * job.head_dim)
+    scratch = 3 * _VECTORS * job.head_dim + phases_size(_VECTORS, job.head_dim)
+    return Stage(_quantize, job, job.batch * job.kv_heads * -(-job.width // _VECTORS), scratch)
 
 
-@kernel
+@kernel("low-bit", reads_stored=False)
 def _write_quantized(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    row, head = divmod(task, job.kv_heads)
-    window, end = (
-        quantized_window(job, find_head(job, layer, row, head, stored)[0]),
-        quantized_count(job, job.ends[row]),
-    )
-    key_size, value_size = row_bytes(job.head_dim, job.key_bits), row_bytes(job.head_dim, job.value_bits)
-    keys, values = find_quantized(job, layer, row, head, key_size, value_size)
-    for number in range(max(quantized_count(job, job.starts[row]), end - window), end):
-        key, value = find_leaving(job, row, head, number)
-        for byte in range(key_size):
-            _set_byte(keys + number % window * key_size + byte, byte_at(key + byte))
-        for byte in range(value_size):
-            _set_byte(values + number % window * value_size + byte, byte_at(value + byte))
+    head = find_head(job, layer, task)
+    end = quantized_count(job, head, job.ends[head.row])
+    for which in range(2 if end else 0):
+        size = find_code(job, layer, head, which)[1]
+        rows = find_quantized(layer, head, which, size)
+        for number in range(max(quantized_count(job, head, job.starts[head.row]), end - head.quantized), end):
+            source, target = find_leaving(job, head, number, which), rows + number % head.quantized * size
+            for byte in range(size):
+                _set_byte(target + byte, byte_at(source + byte))
 
 
 def write_quantized_stage(job: Attention) -> Stage:

@@ -10,7 +10,6 @@ them for the cores.
 import ctypes
 import os
 import sys
-import warnings
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -18,20 +17,18 @@ from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numba
 import torch
 from llvmlite import ir
 
-from strata.kernels.compiling import KERNELS, Kernel, address_of, kernel_address
+from strata.kernels.compiling import Kernel, address_of, kernel_address
 from strata.kernels.intrinsics import (
-    ADDRESS,
-    FLOATS,
     I64,
     INT,
     VOID,
     Floats,
-    Memory,
     Value,
+    call_at,
+    call_kernel,
     integers_at,
     pack,
     primitive,
@@ -85,21 +82,9 @@ def _look(builder: ir.IRBuilder, address: Value) -> Value:
     return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
 
 
-def _call_at(builder: ir.IRBuilder, address: Value, *args: Value) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
-    builder.call(builder.inttoptr(address, kind.as_pointer()), args)
-
-
 @primitive(VOID, INT)
 def _call(builder: ir.IRBuilder, address: Value) -> None:
-    _call_at(builder, address)
-
-
-@primitive(VOID, INT, INT, INT, INT, FLOATS)
-def _call_kernel(
-    builder: ir.IRBuilder, address: Value, arguments: Value, layer: Value, task: Value, scratch: Memory
-) -> None:
-    _call_at(builder, address, arguments, integers_at(builder, layer), task, scratch.address, ADDRESS(None))
+    call_at(builder, address)
 
 
 def _work(address: int) -> None:
@@ -117,7 +102,8 @@ def _work(address: int) -> None:
             spins += 1
             if spins > _SPINS:
                 _call(job.give_way)
-        _call_kernel(entry.kernel, entry.arguments, job.table + layer * job.row_bytes, task - entry.first, scratch)
+        row = integers_at(job.table + layer * job.row_bytes)
+        call_kernel(entry.kernel, entry.arguments, row, task - entry.first, scratch)
         _count(job.counters + _FINISHED)
 
 
@@ -164,25 +150,10 @@ def floats(*shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
-@cache
-def is_ready(dtype: torch.dtype) -> bool:
-    """Compiles all that any step could need, since one that has begun to write the cache cannot go back to torch."""
-    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
-        return False
-    try:
-        for function in KERNELS:
-            kernel_address(function, dtype)
-        address_of(_work, VOID(INT))
-        _yield_address()
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        warnings.warn(
-            f"Strata's CPU kernels cannot be compiled for {dtype}, so plain torch runs. Set STRATA_KERNELS=0 to skip "
-            f"the attempt. {cause}",
-            stacklevel=2,
-        )
-        return False
-    return True
+def prepare_threads() -> None:
+    """Compile the loop in which they draw their tasks."""
+    address_of(_work, VOID(INT))
+    _yield_address()
 
 
 def run_stages(stages: Sequence[Stage], table: Sequence[Sequence[int]], dtype: torch.dtype) -> None:

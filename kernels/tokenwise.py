@@ -51,7 +51,7 @@ class _Activation(NamedTuple):
 _read_norm, _read_rotary, _read_activation = reader(_Norm), reader(_Rotary), reader(_Activation)
 
 
-@kernel
+@kernel("layers")
 def _normalize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_norm(arguments)
     weight, bias = pointer_like(stored, layer[job.part]), pointer_like(stored, layer[job.part + 1])
@@ -80,7 +80,7 @@ def norm_stage(
     return Stage(_normalize, _Norm(inputs, out, rows, size, block, part, subtracts_mean, eps), -(-rows // block))
 
 
-@kernel
+@kernel("layers", reads_stored=False)
 def _rotate(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_rotary(arguments)
     for token in range(task * job.block, min((task + 1) * job.block, job.tokens)):
@@ -101,7 +101,7 @@ def rotary_stage(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, wai
     return Stage(_rotate, job, -(-tokens // block), waits=waits)
 
 
-@kernel
+@kernel("layers", reads_stored=False)
 def _activate(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_activation(arguments)
     linear, cubic, one = splat(job.linear), splat(job.cubic), splat(1.0)

@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strata.kernels import decoder, interface
+from strata.kernels import decoder, readiness
 
-from helpers.quantization import with_centers
+from helpers.quantization import random_bits, with_calibration, with_centers
 from helpers.tiny import (
     assert_same,
     chunked_logits,
@@ -26,7 +26,7 @@ FORMS = [
     {"norm_type": "layer", "gated_mlp": False, "hidden_act": "gelu_new", "output_bias": True, "mlp_bias": True},
     {"norm_type": "layer", "qk_norm": True},
 ]
-BITS = [(3, 3), (4, 3), (3, 8), (4, 4), (8, 4)]
+BITS = [(3, 3), (4, 2), (5, 8), (2, 6), (8, 4), (6, 5)]
 DTYPES = [torch.float32, torch.bfloat16]
 
 
@@ -34,7 +34,7 @@ DTYPES = [torch.float32, torch.bfloat16]
 def on_any_processor(monkeypatch):
     """Some processors leave long steps to torch, and their kernels must be tested all the same."""
     monkeypatch.delenv("STRATA_KERNELS", raising=False)
-    monkeypatch.setattr(interface, "suits", lambda dtype, tokens: True)
+    monkeypatch.setattr(readiness, "is_faster", lambda dtype, tokens: True)
     with torch.no_grad():
         yield
 
@@ -80,16 +80,16 @@ def assert_follows_plain_torch(model, ids, sizes, mask):
     assert (actual - exact).norm() <= 1.5 * (plain - exact).norm()
 
 
-def assert_reads_a_cache_as_plain_torch(model, ids, mask):
+def assert_reads_a_cache_as_plain_torch(model, ids, mask, sizes=(1, 1, 4, 1), last=7):
     """Both paths go on from one cache for less than its exact window, so no code that they read can differ."""
-    cache, sizes = model.new_cache(), [1, 1, 4, 1]
-    model(ids[:, :-7], attention_mask=mask[:, :-7], cache=cache)
+    cache = model.new_cache()
+    model(ids[:, :-last], attention_mask=mask[:, :-last], cache=cache)
     with model.using_plain_torch():
         expected = chunked_logits(model, ids, sizes, mask, copy.deepcopy(cache))
     with counting_passes() as passes:
         actual = chunked_logits(model, ids, sizes, mask, cache)
     assert passes
-    assert_same(actual[mask[:, -7:].bool()], expected[mask[:, -7:].bool()], 2e-4)
+    assert_same(actual[mask[:, -last:].bool()], expected[mask[:, -last:].bool()], 2e-4)
 
 
 def random_windows(kv_heads, seed):
@@ -140,7 +140,9 @@ def assert_random_layers_follow_plain_torch(examples):
     settings(max_examples=examples)(cases(_check_layers))()
 
 
-def _check_compression(seed, bits, exact, tau, head_dim, heads, window, sinks, sizes, padding, thread_count):
+def _check_compression(
+    seed, is_calibrated, bits, exact, tau, head_dim, heads, window, sinks, sizes, padding, thread_count
+):
     """Rounding can flip a code or a skip. So most logits must be equal, and all far nearer than the loss itself."""
     model = busy_model(
         seed=seed,
@@ -156,7 +158,8 @@ def _check_compression(seed, bits, exact, tau, head_dim, heads, window, sinks, s
     ids = random_ids(2, 200, seed=seed)
     mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) >= padding
     uncompressed = model(ids, attention_mask=mask).logits[mask]
-    with_centers(model.set_compression(*bits, exact, tau))
+    own_bits = random_bits(model.config, seed) if seed % 2 else None
+    (with_calibration if is_calibrated else with_centers)(model.set_compression(*bits, exact, tau, own_bits))
     with on_threads(thread_count), counting_passes() as passes, model.counting_sparse_v() as tally:
         actual = chunked_logits(model, ids, sizes, mask.long())[mask]
     with model.using_plain_torch(), model.counting_sparse_v() as expected_tally:
@@ -171,6 +174,7 @@ def _check_compression(seed, bits, exact, tau, head_dim, heads, window, sinks, s
 def assert_random_compression_follows_plain_torch(examples):
     cases = given(
         seed=st.integers(0, 999),
+        is_calibrated=st.booleans(),
         bits=st.sampled_from([*BITS, (None, None)]),
         exact=st.sampled_from([1, 4, 40, 2**62]),
         tau=st.sampled_from([0, 0, 1e-300, 0.2, 0.6]),

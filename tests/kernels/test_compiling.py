@@ -6,8 +6,9 @@ import numba
 import pytest
 import torch
 
-from strata.kernels import compiling, interface, schedule, tokenwise
+from strata.kernels import compiling, interface, readiness, schedule, tokenwise
 from strata.kernels.machine import LANES
+from strata.kernels.prefill_quantized import _expand_block
 
 from helpers.kernels import DAMAGES, busy_model, counting_passes, damage
 from helpers.tiny import assert_same, chunked_logits, oracle_logits, random_ids
@@ -15,7 +16,8 @@ from helpers.tiny import assert_same, chunked_logits, oracle_logits, random_ids
 
 def forget():
     compiling.kernel_address.cache_clear()
-    schedule.is_ready.cache_clear()
+    readiness.is_ready.cache_clear()
+    readiness._failures.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +79,7 @@ def test_a_kernel_that_does_not_compile_leaves_every_step_to_torch_with_one_warn
     def broken(arguments, layer, task, scratch, stored):
         scratch.no_such_method()
 
-    monkeypatch.setattr(schedule, "KERNELS", [broken, *compiling.KERNELS])
+    monkeypatch.setitem(compiling.KERNELS, "attention", [broken, *compiling.KERNELS["attention"]])
     with pytest.warns(UserWarning, match="cannot be compiled.*STRATA_KERNELS=0") as warnings:
         assert_plain_torch_runs()
     assert len(warnings) == 1
@@ -98,4 +100,16 @@ def test_no_step_compiles_anything_once_the_kernels_have_said_that_they_suit(mon
     monkeypatch.setattr(schedule, "kernel_address", lambda kernel, dtype: used.add(kernel) or address(kernel, dtype))
     model = busy_model(position_embedding="rotary").set_compression(4, 4, 2, 0.1)
     chunked_logits(model, random_ids(1, 12), [11, 1])
-    assert used == set(compiling.KERNELS)
+    assert used == {kernel for kit in compiling.KERNELS.values() for kernel in kit} - {_expand_block}
+
+
+@pytest.mark.parametrize(
+    ("settings", "needs"),
+    [({}, set()), ({"sparse_v_threshold": 0.1}, {"sparse"}), ({"key_bits": 5}, {"low-bit", "rotation", 5})],
+)
+def test_a_model_waits_only_for_the_kernels_that_its_plan_needs(monkeypatch, settings, needs):
+    asked, is_ready = set(), readiness.is_ready
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(readiness, "is_ready", lambda dtype, own: asked.update(own) or is_ready(dtype, own))
+        busy_model().set_compression(**settings)(random_ids(1, 12))
+    assert asked == {"layers", "attention"} | needs

@@ -1,11 +1,10 @@
 """The CPU kernels with a window for each head, against plain torch."""
 
-from collections import namedtuple
-
 import pytest
 import torch
 
 from strata.kernels import interface
+from strata.quantization_strata import find_coder
 
 from helpers.kernels import (
     DTYPES,
@@ -16,7 +15,7 @@ from helpers.kernels import (
     on_any_processor,  # noqa: F401
 )
 from helpers.quantization import with_centers
-from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
+from helpers.tiny import chunked_logits, left_pad, random_ids
 
 # Layers with three, one and no group beyond the two that every layer can have. One group's heads lie apart.
 MIXED = {
@@ -52,15 +51,19 @@ def test_every_way_to_generate_gives_plain_torchs_text(options, bits):
         assert torch.equal(actual, model.generate(ids, max_new_tokens=12, **options))
 
 
-def test_an_older_package_still_runs_one_window_and_leaves_several_to_torch(monkeypatch):
-    model, ids = busy_model(**MIXED), random_ids(1, 30)
-    expected = chunked_logits(model, ids, [20, 1])
-    first = type("Layer", (namedtuple("Layer", "weights local stores centers"),), {"groups": ()})
-    monkeypatch.setattr(interface, "Layer", first)
-    for name in ("EXTENSIONS", "Group"):
-        monkeypatch.delattr(interface, name)
-    with counting_passes() as passes:
-        assert_same(chunked_logits(model, ids, [20, 1]), expected, 2e-4)
-        assert not passes
-        model.set_head_windows(None)(ids)
-        assert passes
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_checkpoint_that_describes_its_groups_in_their_first_form_gets_the_same(bits, monkeypatch):
+    model, ids = with_centers(busy_model(**MIXED).set_compression(bits, bits, 9)), random_ids(1, 30)
+    expected, make, layer = chunked_logits(model, ids, [20, 1]), interface.Pass, interface.Layer
+    coder = bits and find_coder(model.config.layout.quantization, model.config.head_size, ids.device, torch.float32)
+    low_bit = bits and interface.LowBit(9, coder.rotation, [coder.by_width[bits].levels] * 2)
+
+    def first_form(weights, numbers, stores, centers, groups, heads):
+        further = [interface.Group(*own[:3]) for own in heads if own.window]
+        whole = next((own for own in heads if not own.window), interface.Heads(None, ()))
+        numbers = [heads[own].window and 2 + own - (len(heads) - len(further)) for own in numbers]
+        return layer(weights, [own or 0 for own in numbers], [whole.exact, (), whole.quantized, ()], centers, further)
+
+    monkeypatch.setattr(interface, "Layer", first_form)
+    monkeypatch.setattr(interface, "Pass", lambda *args: make(*args[:7], low_bit))
+    assert torch.equal(chunked_logits(model, ids, [20, 1]), expected)

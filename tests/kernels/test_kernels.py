@@ -216,8 +216,9 @@ def test_autograd_autocast_and_the_switches_keep_plain_torch(monkeypatch):
     assert all(parameter.grad.any() for parameter in model.parameters())
 
 
-def test_kernels_of_another_interface_are_not_used(monkeypatch):
-    monkeypatch.setattr(interface, "INTERFACE", interface.INTERFACE + 1)
+@pytest.mark.parametrize(("name", "value"), [("INTERFACE", interface.INTERFACE + 1), ("EXTENSIONS", {"groups"})])
+def test_kernels_of_another_interface_or_an_older_package_are_not_used(monkeypatch, name, value):
+    monkeypatch.setattr(interface, name, value)
     assert kernels_strata._import_kernels.__wrapped__() is None
 
 

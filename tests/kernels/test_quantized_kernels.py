@@ -15,9 +15,10 @@ from helpers.kernels import (
     counting_passes,
     on_any_processor,  # noqa: F401
 )
-from helpers.quantization import with_centers
+from helpers.quantization import with_calibration, with_centers
 from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
 
+CODES = [with_centers, with_calibration]
 ONE_LAYER = {"num_hidden_layers": 1, "head_modes": [["LOCAL", "GLOBAL", "LOCAL"]], "position_embedding": "rotary"}
 
 
@@ -25,10 +26,22 @@ def test_layers_and_counts_equal_plain_torch():
     assert_random_compression_follows_plain_torch(examples=12)
 
 
-@pytest.mark.parametrize(("bits", "tau"), [*zip(BITS, [0, 0.3, 0, 0.3, 0], strict=True), ((None, None), 0.3)])
-def test_a_long_cache_is_read_in_chunks_under_the_final_peak(bits, tau):
-    model = with_centers(busy_model(local_window=1100, head_dim=80, **ONE_LAYER).set_compression(*bits, 9, tau))
+@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize(("bits", "tau"), [*zip(BITS, [0, 0.3, 0, 0.3, 0, 0], strict=True), ((None, None), 0.3)])
+def test_a_long_cache_is_read_in_chunks_under_the_final_peak(bits, tau, code):
+    model = code(busy_model(local_window=1100, head_dim=80, **ONE_LAYER).set_compression(*bits, 9, tau))
     assert_reads_a_cache_as_plain_torch(model, *left_pad([random_ids(2200), random_ids(1040), random_ids(3)]))
+
+
+@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("sizes", [[150, 1, 1], [1], [3, 140]])
+def test_heads_with_one_window_and_other_bits_or_none_are_each_read_in_their_own(code, sizes):
+    modes, windows = [["GLOBAL"] * 3 + ["LOCAL"] * 5], [[None] * 3 + [200, 200, 200, 200, 30]]
+    bits = [[(5, 4), None, (2, 8), (6, 3), None, (4, 4), (6, 3), (3, 3)]]
+    settings = {"num_key_value_heads": 8, "num_attention_heads": 16, "head_modes": modes, "head_windows": windows}
+    model = code(busy_model(head_dim=24, **ONE_LAYER | settings).set_compression(exact_window=160, head_bits=bits))
+    ids, mask = left_pad([random_ids(500), random_ids(250, seed=1)])
+    assert_reads_a_cache_as_plain_torch(model, ids, mask, sizes, 152)
 
 
 @pytest.mark.parametrize("head_dim", [64, 80, 128])
@@ -48,9 +61,9 @@ def test_every_code_of_8_bits_is_read_as_its_level(head_dim, packed):
     assert passes
 
 
-@pytest.mark.parametrize("bits", BITS)
-def test_bfloat16_does_as_well_as_torchs(bits):
-    model = with_centers(busy_model(torch.bfloat16, local_window=50, head_dim=72, **ONE_LAYER))
+@pytest.mark.parametrize(("bits", "code"), list(zip(BITS, CODES * 3, strict=True)))
+def test_bfloat16_does_as_well_as_torchs(bits, code):
+    model = code(busy_model(torch.bfloat16, local_window=50, head_dim=72, **ONE_LAYER))
     ids, mask = left_pad([random_ids(150), random_ids(90, seed=1)])
     assert_follows_plain_torch(model.set_compression(*bits, 5, 0.01), ids, [70, 1, 1, 1, 9], mask)
 
@@ -105,9 +118,9 @@ def test_the_largest_weight_is_kept_at_any_threshold():
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 4}, {"use_cache": False}])
-@pytest.mark.parametrize("bits", [None, 4])
-def test_every_way_to_generate_gives_plain_torchs_text(options, bits):
-    model = with_centers(busy_model(position_embedding="rotary").set_compression(bits, bits, 3, 0.05))
+@pytest.mark.parametrize(("bits", "code"), [(None, with_centers), (4, with_centers), (5, with_calibration)])
+def test_every_way_to_generate_gives_plain_torchs_text(options, bits, code):
+    model = code(busy_model(position_embedding="rotary").set_compression(bits, bits, 3, 0.05))
     ids = random_ids(1, 10).repeat(1, 3)
     with counting_passes() as passes:
         actual = model.generate(ids, max_new_tokens=25, **options)

@@ -32,16 +32,19 @@ from strata.kernels import machine
 if sys.argv[1] == "wide":
     machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"wide"}
     machine.IS_AMD = machine.READS_IN_ORDER = not machine.READS_IN_ORDER
-from strata.kernels import interface
-interface.suits = lambda dtype, tokens: True
+from strata.kernels import readiness
+readiness.is_faster = lambda dtype, tokens: True
 from helpers.kernels import assert_follows_plain_torch, assert_reads_a_cache_as_plain_torch, busy_model, on_threads
+from helpers.quantization import with_calibration
 from helpers.tiny import left_pad, random_ids
 with torch.no_grad(), on_threads(2):
     model = busy_model(position_embedding="rotary", head_dim=86, hidden_size=41, local_window=50)
     ids, mask = left_pad([random_ids(180), random_ids(77, seed=1)])
     assert_follows_plain_torch(model, ids, [150, 1, 1, 2, 9], mask)
-    for bits in [(3, 4), (4, 8), (8, 3)] * (sys.argv[2] == "quantized"):
-        assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
+    for is_calibrated in [False, True] * (sys.argv[2] == "quantized"):
+        for bits in [(2, 3), (3, 4), (4, 5), (5, 6), (6, 8), (8, 2)]:
+            model = with_calibration(model) if is_calibrated else model
+            assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
     for group in [1, 2, 3, 4, 7] * (sys.argv[1] == "wide"):
         model = busy_model(head_dim=64, num_attention_heads=2 * group, num_key_value_heads=2, head_modes=None)
         assert_follows_plain_torch(model, ids[:1], [170, 1, 1, 2, 3], mask[:1])

@@ -1,0 +1,88 @@
+"""A layer's attention as a list of stages, and its groups of heads as a row of the layer table."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from strata.kernels.codec import Codec
+from strata.kernels.decode_attention import decode_stages
+from strata.kernels.kv_cache import CENTERS, UNBOUNDED, Attention, write_stage
+from strata.kernels.prefill_attention import prefill_stages, prefill_tasks
+from strata.kernels.quantize import basis_stage, leaving_size, quantize_stage, write_quantized_stage
+from strata.kernels.schedule import Stage
+
+
+class Heads(NamedTuple):
+    """The KV heads of a layer that share their stores. A store is keys and values with room for the step, or empty."""
+
+    window: int | None  # None keeps every token
+    exact: Sequence[torch.Tensor]
+    quantized: Sequence[torch.Tensor] = ()
+    exact_window: int | None = None  # the latest tokens that are not quantized. None is all.
+    codecs: Sequence[Codec] = ()  # of the keys and of the values, if any token is
+
+
+class Codes(NamedTuple):
+    """Says that some heads have codecs."""
+
+    rotation: torch.Tensor | None  # float32. In the plain code, all heads work in this basis.
+
+
+class Sparse(NamedTuple):
+    threshold: float
+    counts: bool
+
+
+def _describe_store(states: Sequence[torch.Tensor]) -> tuple[int, int, int]:
+    return (states[0].data_ptr(), states[1].data_ptr(), states[0].shape[2]) if states else (0, 0, 0)
+
+
+def describe_heads(centers: int, numbers: Sequence[int], groups: Sequence[Heads]) -> list[int]:
+    """A layer's row from `part` on. `numbers` has each KV head's place in `groups`."""
+    row = [centers, *numbers]
+    for window, exact, quantized, exact_window, codecs in groups:
+        visible = min(window or UNBOUNDED, UNBOUNDED)
+        latest = min(exact_window or visible, visible)
+        row += (visible if window else 0, latest, visible - latest, *([codec.address for codec in codecs] or (0, 0)))
+        row += (*_describe_store(exact), *_describe_store(quantized))
+    return row
+
+
+class AttentionStages:
+    """From the queries, keys and values of `job` to its `out`. The first three are left in the cache's basis.
+
+    Args:
+        longest: The most tokens that any row has after the step.
+        writes: Whether to update the cache.
+    """
+
+    def __init__(self, job: Attention, longest: int, writes: bool, codes: Codes | None, sparse: Sparse | None) -> None:
+        decodes, before, after = job.width == 1 and job.writes_rings, [], []
+        if sparse is not None:
+            tasks = job.batch * job.kv_heads if decodes else prefill_tasks(job)
+            self._rows = torch.zeros(tasks, 2, dtype=torch.int64, device="cpu")
+            self._dropped = torch.zeros(tasks, dtype=torch.float32, device="cpu")
+            threshold = max(sparse.threshold, torch.finfo(torch.float32).tiny)  # the kernels take 0 for "off"
+            job = job._replace(threshold=threshold, counts=sparse.counts, rows=self._rows, dropped=self._dropped)
+        if codes is not None and codes.rotation is not None:
+            forward = codes.rotation.T.contiguous()
+            before = [basis_stage(job.query, forward), basis_stage(job.keys, forward, job.part + CENTERS, waits=False)]
+            before.append(basis_stage(job.values, forward, waits=False))
+            after = [basis_stage(job.out, codes.rotation.contiguous())]
+        if codes is not None:
+            size = job.batch * job.kv_heads * job.width * 2 * leaving_size(job.head_dim)
+            self._leaving = torch.empty(size, dtype=torch.uint8, device="cpu")
+            job = job._replace(leaving=self._leaving.data_ptr())
+            before.append(quantize_stage(job))
+        storing = [write_stage(job)] if codes is None else [write_quantized_stage(job), write_stage(job, waits=False)]
+        self.stages: list[Stage]
+        if decodes:
+            self.stages = [*before, *storing, *decode_stages(job, longest), *after]
+        else:  # a longer step overwrites tokens in a ring that its first queries see
+            self.stages = [*before, *prefill_stages(job, longest), *(storing if writes else ()), *after]
+
+    def tally(self) -> tuple[int, int, float]:
+        """Over the layers so far: the visible rows of values, the skipped ones, and the attention mass dropped."""
+        rows, skipped = self._rows.sum(0).tolist()
+        return rows, skipped, float(self._dropped.double().sum())

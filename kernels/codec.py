@@ -1,0 +1,109 @@
+"""One group's code for its keys or its values, as the kernels find it."""
+
+from array import array
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+
+from strata.kernels.compiling import address_of, helper
+from strata.kernels.dequantize import row_bytes, table
+from strata.kernels.intrinsics import (
+    ADDRESS,
+    FLOATS,
+    INT,
+    VOID,
+    Floats,
+    Memory,
+    Pointer,
+    PointerType,
+    Value,
+    call_at,
+    pack,
+    primitive,
+    reader,
+)
+from strata.kernels.kv_cache import Attention, Head, find_codec
+from strata.kernels.readers import add, expand, score
+from strata.kernels.turning import phase_tables
+
+
+class Calibrated(NamedTuple):
+    """A row holds `vector @ basis - phases(index) @ means`. The first three are contiguous and float32."""
+
+    basis: torch.Tensor  # [heads of the group, head_dim, head_dim]
+    inverse: torch.Tensor
+    means: torch.Tensor  # [heads of the group, 2 * frequencies, head_dim]
+    turns: torch.Tensor  # [frequencies], in 2**32 parts of a turn. For values, just 0.
+
+
+class Code(NamedTuple):
+    bits: int
+    levels: Floats  # their `table`
+    edges: Floats  # between the positive ones
+    score: int  # the addresses of its readers
+    add: int
+    expand: int
+    frequencies: int = 0  # the plain code has none, nor any of the fields that follow
+    basis: Floats = 0
+    inverse: Floats = 0
+    means: Floats = 0
+    turns: Floats = 0
+    phases: Floats = 0
+
+
+def compile_readers(bits: int) -> list[int]:
+    signature = VOID(FLOATS, FLOATS, INT, PointerType(variant := f"codes{bits}"), FLOATS, INT, INT, FLOATS)
+    return [address_of(function, signature, variant) for function in (score, add, expand)]
+
+
+@lru_cache(maxsize=256)
+def _plain_code(levels: torch.Tensor) -> Code:
+    bits, positive = len(levels).bit_length() - 1, levels[: len(levels) // 2]
+    return Code(bits, table(levels), (positive[1:] + positive[:-1]) / 2, *compile_readers(bits))
+
+
+class Codec:
+    """For float32 `levels`, by code."""
+
+    def __init__(self, levels: torch.Tensor, calibrated: Calibrated | None = None) -> None:
+        self.code = _plain_code(levels)
+        if calibrated is not None:
+            *matrices, turns = calibrated
+            self.code = Code(*self.code[:6], len(turns), *matrices, *phase_tables(tuple(turns.tolist())))
+        self._record = array("q", pack(self.code))
+        self.address = self._record.buffer_info()[0]
+
+
+_read_code = reader(Code)
+
+
+@helper
+def find_code(job: Attention, layer: Any, head: Head, which: int) -> tuple[Code, int]:
+    """The code of a head's keys for 0, or of its values for 1, and the bytes of a row."""
+    code = _read_code(find_codec(layer, head, which))
+    return code, row_bytes(job.head_dim, code.bits)
+
+
+@helper
+def find_matrices(job: Attention, code: Code, head: Head) -> tuple[Pointer, Pointer, Pointer]:
+    """Its basis, the inverse of that, and its means."""
+    square = head.place * job.head_dim * job.head_dim
+    return code.basis + square, code.inverse + square, code.means + head.place * 2 * code.frequencies * job.head_dim
+
+
+@primitive(VOID, INT, FLOATS, FLOATS, INT, INT, FLOATS, INT, INT, FLOATS)
+def call_reader(
+    builder: ir.IRBuilder,
+    function: Value,
+    out: Memory,
+    inputs: Memory,
+    group: Value,
+    rows: Value,
+    levels: Memory,
+    depth: Value,
+    count: Value,
+    scratch: Memory,
+) -> None:
+    call_at(builder, function, out, inputs, group, builder.inttoptr(rows, ADDRESS), levels, depth, count, scratch)

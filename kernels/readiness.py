@@ -1,0 +1,67 @@
+"""Whether the kernels should take a step, and compiling what it needs before it begins.
+
+A step that has begun to write the cache cannot go back to torch. Each user waits for the first compilation, so it
+covers only the kits of kernels, and the widths of codes, that a caller names.
+"""
+
+import warnings
+from functools import cache
+
+import numba
+import torch
+
+from strata.kernels.codec import compile_readers
+from strata.kernels.compiling import KERNELS, kernel_address
+from strata.kernels.machine import FEATURES
+from strata.kernels.schedule import prepare_threads
+
+FEW_TOKENS = 32  # up to here, a step waits for memory more than for arithmetic
+
+
+def is_faster(dtype: torch.dtype, tokens: int) -> bool:
+    """The kernels leave long steps to torch where it has matrix units that they do not use."""
+    has_units = dtype == torch.bfloat16 and bool(FEATURES & {"avx512bf16", "amx-bf16"})
+    return tokens <= FEW_TOKENS or ("avx2" in FEATURES and not has_units)
+
+
+@cache
+def _failures(dtype: torch.dtype) -> list[Exception]:
+    return []
+
+
+@cache
+def is_ready(dtype: torch.dtype, needs: frozenset[str | int]) -> bool:
+    """Compiles these kits and widths. After one failure, nothing more is tried for that dtype."""
+    if numba.config.DISABLE_JIT or _failures(dtype):  # type: ignore[attr-defined]
+        return False
+    try:
+        for need in needs:
+            if isinstance(need, int):
+                compile_readers(need)
+            else:
+                for function in KERNELS[need]:
+                    kernel_address(function, dtype)
+        prepare_threads()
+    except Exception as error:
+        _failures(dtype).append(error.with_traceback(None))
+        cause = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"Strata's CPU kernels cannot be compiled for {dtype}, so plain torch runs. Set STRATA_KERNELS=0 to skip "
+            f"the attempt. {cause}",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def takes(dtype: torch.dtype, tokens: int, needs: frozenset[str | int]) -> bool:
+    """Whether to use the kernels for a step of so many `tokens`. The first call that says so has compiled its `needs`.
+
+    Those are widths of codes, and the kits "layers", "attention", "sparse", "low-bit" and "rotation".
+    """
+    return dtype in (torch.float32, torch.bfloat16) and is_faster(dtype, tokens) and is_ready(dtype, needs)
+
+
+def suits(dtype: torch.dtype, tokens: int) -> bool:
+    """For a caller that does not name its needs, and so may have any that the first interface had."""
+    return takes(dtype, tokens, frozenset({"layers", "attention", "sparse", "low-bit", "rotation", 3, 4, 8}))
