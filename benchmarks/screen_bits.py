@@ -43,8 +43,8 @@ def main(model: str, data: str, plan_file: Path, settings: list[str], documents:
     )
     for setting in settings:
         bits = Compression(*map(int, setting.split("/")[:2])) if setting != "none" else Compression()
-        replace(plan, compression=bits, key_centers=None if "uncentered" in setting else centers).apply(source.config)
-        pair, kv = subject.pair_under(plan), kv_size(source.config, shape.context, torch.float32)
+        tried = replace(plan, compression=bits, key_centers=None if "uncentered" in setting else centers)
+        pair, kv = subject.pair_under(tried), kv_size(source.config, shape.context, torch.float32)
         losses = [paired_losses(pair, window, runner.store, with_kl=True) for window in screened]
         ratio, kl = (
             np.exp(np.mean([own.candidate - own.reference for own in losses])),

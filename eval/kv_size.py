@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -111,9 +112,10 @@ def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
     (needed, allocated), (dense, _) = planned_bytes(config, context, dtype), planned_bytes(source, context, dtype)
     layers, dense_16bit = plan.layers(config), 2 * dense // dtype.itemsize
     packed = [_packed_bytes(layer.head_dim or 0, bits) for layer in layers for bits in layer.bits or ()]
+    counts: dict[str, Any] = count_modes(plan.head_modes)
     return KVResult(
         ratio=needed / dense,
-        **count_modes(plan.head_modes),
+        **counts,
         context=context,
         local_window=config.local_window,
         sink_tokens=config.sink_tokens,

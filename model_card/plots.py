@@ -128,7 +128,7 @@ def head_map(layers: Sequence[LayerHeads]) -> "Figure":
     elif widths:
         _write_bits(axes, layers)
         figure.set_size_inches(np.maximum(figure.get_size_inches(), (0.8 + 0.25 * len(layers), 1.5 + 0.16 * heads)))
-    columns = 2 if max(len(str(handle.get_label())) for handle in handles) > 24 else 3
+    columns = 2 if max(len(str(handle.get_label())) for handle in handles) > 20 else 3
     figure.set_figheight(figure.get_figheight() + 0.22 * ((len(handles) - 1) // columns))
     figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False)
     return figure
@@ -180,7 +180,7 @@ def size_frontier(report: Report, shrink: ShrinkResult) -> "Figure":
     }
     names = [name for name in checks if any(getattr(point, name) is not None for point in points)] or ["ratio"]
     figure = Figure(figsize=(7, 1.8 + 2 * len(names)), layout="constrained")
-    panels, legend = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0], {}
+    panels, legend = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0], dict[str, Any]()
     for name, axes in zip(names, panels, strict=True):
         label, limit, confirmed = checks[name]
         for series, (holds, style) in _SIZE_SERIES.items():
@@ -203,7 +203,7 @@ def size_frontier(report: Report, shrink: ShrinkResult) -> "Figure":
         axis.set(major_locator=LogLocator(subs=(1, 1.5, 2, 3, 5, 7)), minor_formatter=NullFormatter())
         axis.set_major_formatter(formatter)
     figure.suptitle("Quality against size, on calibration text")
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(handles=legend.values(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
