@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from strata.convert.plan import CALIBRATED
 from strata.defaults import DEFAULT_MIN_RECALL
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
@@ -101,6 +102,8 @@ def _eased(report: Report) -> tuple[list[str], Flags]:
     if kv.key_bits and kv.value_bits:  # keys need more bits than values
         words = ["more bits"] if min(kv.key_bits, kv.value_bits) < 8 else []
         flags = {"key_bits": 8, "value_bits": max(kv.value_bits, 4) if kv.key_bits < 8 else 8}
+    if kv.code == CALIBRATED:
+        flags["calibrated_code"] = True
     if kv.cache_dtype == "float8_e5m2":
         words, flags = ["the finer FP8"], {"cache_dtype": "fp8"}
     if kv.sparse_v_threshold:

@@ -23,6 +23,7 @@ from strata.eval.tasks.answering import Context, count_questions
 from strata.eval.tasks.planted import NoRoomError
 from strata.model_card.summary import size
 from strata.selection.ablate import Protocol
+from strata.selection.calibration import calibration_length
 from strata.selection.estimate import PATH_STEPS, audit_length, gate_gradients
 from strata.workflows.questions import TasksCheck, plant_questions
 
@@ -157,6 +158,10 @@ class Forecast:
     def centers(self, windows: Sequence[Window]) -> None:
         self.add(f"center the keys on {_documents(lengths := _lengths(windows))}", self.passes(lengths))
         self._hold(lengths, self._kv + self._layer)
+
+    def calibration(self, windows: Sequence[Window]) -> None:
+        lengths = np.minimum(_lengths(windows), calibration_length(self.dense.model.config, self.context))
+        self.add(f"calibrate the code on {_documents(lengths)}", self.gradients(lengths))
 
     def refinement(self, windows: Sequence[Window]) -> None:
         self.add(f"refine the plan on {_documents(lengths := _lengths(windows))}", self.gradients(lengths))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata.configuration_strata import GLOBAL
+from strata.configuration_strata import GLOBAL, StrataConfig
 from strata.convert.output import Destination
-from strata.convert.plan import Plan, Selection, check_plan_weights, tensors_of
+from strata.convert.plan import CALIBRATED, PLAIN, Plan, Selection, check_plan_weights, tensors_of
 from strata.convert.save import gather_credit
 from strata.convert.source import Source
 from strata.corpus import Data, Window, WindowMaker, split_comparably
@@ -27,6 +27,7 @@ from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult
 from strata.eval.runner import Runner
 from strata.eval.scoring import Pair, check_reads_quantized
 from strata.selection.audit import AUDIT_FILE, Audit, read_audit
+from strata.selection.calibration import calibrate
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.questions import Pricing
 from strata.selection.search import Search, refine_plan
@@ -66,26 +67,29 @@ from strata.workflows.reporting import (
 from strata.workflows.select import constraints_of
 
 
-class Calibration(NamedTuple):
+class CampaignTexts(NamedTuple):
     """One campaign's own documents. Each part is empty where it is not needed."""
 
-    auditing: Sequence[Window]  # the first few also center the keys
+    auditing: Sequence[Window]  # they also calibrate a low-bit code
     further: Sequence[Window]  # for a search or a refinement
 
 
 @dataclass(frozen=True, eq=False)
 class Texts:
     confirmation: Sequence[Window]
-    calibration: list[Calibration]  # one for each campaign
+    calibration: list[CampaignTexts]  # one for each campaign
     calibration_data: Data
     counts: dict[str, tuple[int, int]]  # for each purpose, the documents found and those asked for
 
 
-def share_texts(maker: WindowMaker, data: Data, options: LocalizeOptions, centers_keys: bool, rounds: int = 0) -> Texts:
-    """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
+def share_texts(maker: WindowMaker, data: Data, options: LocalizeOptions, for_code: int, rounds: int = 0) -> Texts:
+    """No document serves twice. A short supply gives each part its least, and the rest in proportion.
+
+    `for_code` counts the documents that calibrate a low-bit code, which an audit may share.
+    """
     wanted = np.tile([options.calibration_documents, options.further_documents], options.replications + 1)
     if options.audit is not None or not options.chooses_heads:
-        wanted[0] = min(wanted[0], CENTER_DOCUMENTS) if centers_keys else 0
+        wanted[0] = min(wanted[0], for_code)
     least = np.minimum(wanted, np.tile([1, MIN_DOCUMENTS], options.replications + 1))
     if rounds:  # beside a given audit, they take documents only if there are any to spare
         wanted[0] = options.calibration_documents
@@ -103,7 +107,7 @@ def share_texts(maker: WindowMaker, data: Data, options: LocalizeOptions, center
     sizes = least + np.diff(spare * (len(pool) - least.sum()) // max(spare[-1], 1))
     parts = [pool[start:end] for start, end in pairwise(accumulate(sizes.tolist(), initial=0))]
     counts = {"confirm": (len(confirmation), options.documents), "calibrate": (len(pool), int(wanted.sum()))}
-    return Texts(confirmation, list(map(Calibration, parts[::2], parts[1::2])), other or data, counts)
+    return Texts(confirmation, list(map(CampaignTexts, parts[::2], parts[1::2])), other or data, counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +123,17 @@ class Campaign:
     verdict: Verdict
 
 
-def _record_centers(plan: Plan, subject: Subject, windows: Sequence[Window], seed: int) -> Plan:
-    """No confirmation may take the documents that centered the keys, even if the heads came with no record."""
+def _code_to_calibrate(config: StrataConfig, options: LocalizeOptions) -> tuple[str | None, int]:
+    """And on how many documents. A plan file's calibration is kept, since the file records its documents."""
+    if not config.is_quantized:
+        return None, 0
+    if options.calibrated_code or (config.calibration is not None and options.plan is None):
+        return CALIBRATED, options.calibration_documents
+    return (PLAIN, CENTER_DOCUMENTS) if config.calibration is None else (None, 0)
+
+
+def _record_code(plan: Plan, subject: Subject, windows: Sequence[Window], seed: int) -> Plan:
+    """No confirmation may take the documents that calibrated the code, even if the heads came with no record."""
     if plan.selection is None:
         share = int(subject.shape.local(plan.head_modes).sum()) / max(subject.shape.heads, 1)
         context = subject.shape.context
@@ -141,7 +154,7 @@ def _count_rounds(shape: Shape, check: TasksCheck, options: LocalizeOptions) -> 
 def _select(
     subject: Subject,
     audit: Audit,
-    texts: Calibration,
+    texts: CampaignTexts,
     check: TasksCheck,
     options: LocalizeOptions,
     runner: Runner,
@@ -185,9 +198,12 @@ def run_campaign(
     The model has its compression already. The audit leaves that out, and a search and the confirmation measure it.
     """
     seed, (auditing, further), frontier = options.seed + number, texts.calibration[number], None
-    config, centering = subject.source.config, auditing[:CENTER_DOCUMENTS]
-    if config.compression.is_quantized:
-        config.key_centers = calibrate_centers(subject.dense, centering, runner)
+    code, for_code = _code_to_calibrate(config := subject.source.config, options)
+    if code == PLAIN:
+        config.key_centers = calibrate_centers(subject.dense, auditing[:for_code], runner)
+    elif code == CALIBRATED:
+        config.key_centers = None
+        config.calibration = calibrate(subject.dense, auditing[:for_code], subject.shape.context, runner)
     compression = Plan.of(config)
 
     def pair_under(plan: Plan) -> Pair:
@@ -204,8 +220,8 @@ def run_campaign(
         else:
             plan = _select(subject, audit, texts.calibration[number], check, options, runner, seed)
     plan = plan.compressed_as(compression)
-    if config.compression.is_quantized:
-        plan = _record_centers(plan, subject, centering, seed)
+    if code is not None:
+        plan = _record_code(plan, subject, auditing[:for_code], seed)
     pair, windows = subject.pair_under(plan), texts.confirmation
     perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
     retrieval = confirm_recall(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
@@ -287,8 +303,9 @@ def _forecast(
     """The steps of `run_campaign`."""
     shape, config, (auditing, further) = subject.shape, subject.source.config, texts.calibration[0]
     forecast, asked = Forecast(subject.dense, shape.context, runner), constraints_of(options)
-    if config.compression.is_quantized:
-        forecast.centers(auditing[:CENTER_DOCUMENTS])
+    code, for_code = _code_to_calibrate(config, options)
+    if code is not None:
+        (forecast.centers if code == PLAIN else forecast.calibration)(auditing[:for_code])
     if given is None:
         forecast.audit(auditing, options.recall_probes)
     if isinstance(given, Plan):
@@ -348,6 +365,9 @@ def localize(options: LocalizeOptions) -> Report:
     compressed(Plan.of(config), options).apply(config)
     if given and not (given.has_local_heads or config.compression.is_compressed):
         raise StrataError("No head is local and nothing is compressed, so there is nothing to confirm.")
+    if options.calibrated_code and not config.is_quantized:
+        raise StrataError("--calibrated-code applies only to a low-bit cache. Pass --key-bits or --value-bits.")
+    code, for_code = _code_to_calibrate(config, options)
     check_reads_quantized(config.layout.lag, shape.context)
     record = given.selection if given else audit
     maker = WindowMaker(source.tokenizer, shape.context, config.vocab_size, record.document_hashes if record else ())
@@ -360,7 +380,7 @@ def localize(options: LocalizeOptions) -> Report:
         shape_notes.append(note)
     maker.beyond = unaffected_tokens(config, has_local_heads)
     check = _tasks_check(source, shape, given, options)
-    texts = share_texts(maker, data, options, config.compression.is_quantized, _count_rounds(shape, check, options))
+    texts = share_texts(maker, data, options, for_code, _count_rounds(shape, check, options))
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)
@@ -388,8 +408,9 @@ def localize(options: LocalizeOptions) -> Report:
         "calibration": own.audit.provenance.get("data", {}) if own.audit else {},
         "passed_over": dict(maker.passed_over),
     }
-    if config.compression.is_quantized:
-        read["centers"] = describe_documents(texts.calibration_data, texts.calibration[0].auditing[:CENTER_DOCUMENTS])
+    if code is not None:
+        coding = texts.calibration[0].auditing[:for_code]
+        read["centers" if code == PLAIN else "code"] = describe_documents(texts.calibration_data, coding)
     if further := texts.calibration[0].further:
         read["search" if own.frontier else "refinement"] = describe_documents(texts.calibration_data, further)
     report = Report(

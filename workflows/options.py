@@ -334,6 +334,10 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
         str,
         Option("What will serve it. vllm gets sinks in whole blocks.", Choice("transformers", "vllm"), Group.HEADS),
     ] = "transformers"
+    calibrated_code: Annotated[
+        bool,
+        Option("Fit the low-bit code to each head, in place of centering its keys.", group=Group.COMPRESSION),
+    ] = False
     calibration_data: Annotated[
         "DocumentSource",
         Option("Text to choose the heads on.", None, Group.CALIBRATION, "other documents of --data", reads="SRC"),
@@ -410,7 +414,7 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
     @property
     def chooses_heads(self) -> bool:
         """With a plan file, or with no head to be local, there is no audit."""
-        return self.plan is None and (self.fraction != 0 or not self.compression)
+        return self.plan is None and (self.fraction != 0 or not (self.compression or self.calibrated_code))
 
     @property
     def allows_rounds(self) -> bool:

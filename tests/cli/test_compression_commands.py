@@ -150,6 +150,7 @@ def test_verify_notices_a_config_that_left_its_plan(compressed, localized, tmp_p
         (["convert", "--value-bits", 0], "--value-bits must be 2, 3, 4, 5, 6 or 8"),
         (["confirm", "--sparse-v-threshold", 1], "--sparse-v-threshold must be at least 0 and below 1"),
         (["profile", "--sparse-v-threshold", "nan"], "--sparse-v-threshold must be"),
+        (["localize", "--calibrated-code"], "--calibrated-code applies only to a low-bit cache"),
         (["localize", "--exact-window", 8], "applies only to a low-bit cache"),
         (["localize", "--key-bits", 4, "--exact-window", 0], "--exact-window must be"),
         (["localize", "--key-bits", 4, "--exact-window", 123], "reads a packed token"),

@@ -27,6 +27,7 @@ from strata.workflows.reporting import warn_if_uncalibrated
 from helpers.commands import load, report_of, small_samples  # noqa: F401
 from helpers.quantization import with_calibration
 from helpers.shrunk import HEAD_BITS, MODES, calibration_for, shrunk_plan, written
+from helpers.sources import texts
 from helpers.tiny import random_ids, tiny_model
 
 CALIBRATION = "calibration.safetensors"
@@ -239,3 +240,33 @@ def test_a_profile_of_a_config_and_its_calibration_times_the_bits_over_the_plan(
     assert [cell.variant for cell in result.cells[-2:]] == ["plan", "plan, each head's bits"]
     assert result.cells[-1].decode.compression_gain is not None
     assert result.variants["plan, each head's bits"].needed_bytes == read_report(shrunk).kv.needed_bytes
+
+
+def test_localize_calibrates_the_code_of_each_campaign_on_documents_that_its_plan_records(command, source, tmp_path):
+    calibration = texts(4, seed=3)
+    for name, own in (("calibrate", calibration), ("confirm", texts(8, seed=4))):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in own))
+    flags = ["--data", "confirm.jsonl", "--calibration-data", "calibrate.jsonl", "--calibration-documents", 2]
+    flags += ["--key-bits", 2, "--calibrated-code", "--replications", 1, "--margin", 1, "--out", "out"]
+    status, out, err = command("localize", source, *flags)
+    assert (status, "calibrate the code on 2 documents" in err, "no calibration" in out) == (1, True, False), err
+    assert "--calibrated-code" in read_report(Path("out")).verdict.advice[0]
+    config = open_source(source).config
+    own, other = (read_plan(path, config) for path in sorted(Path("out").rglob("plan.json")))
+    assert (own.code, own.key_centers, other.code) == ("calibrated", None, "calibrated")
+    assert own.calibration != other.calibration
+    assert load("out/report.json")["provenance"]["data"]["code"]["documents"] == 2
+    with pytest.raises(StrataError, match="was used to select this plan"):
+        strata.confirm("out", data=calibration + texts(8, seed=4))
+
+
+@pytest.mark.parametrize(
+    ("takes_plan", "asks", "is_kept"), [(True, False, True), (True, True, False), (False, False, False)]
+)
+def test_localize_keeps_only_a_plan_files_calibration(shrunk, plan, data, tmp_path, takes_plan, asks, is_kept):
+    heads = {"plan": shrunk / "plan.json"} if takes_plan else {"fraction": 0.5}
+    options = {"data": data, "documents": 8, "calibration_documents": 1, "calibrated_code": asks}
+    strata.localize(shrunk, tmp_path / "out", **heads, **options)
+    new = read_plan(tmp_path / "out/plan.json", open_source(tmp_path / "out").config)
+    assert (new.code, new.head_bits, new.calibration == plan.calibration) == ("calibrated", plan.head_bits, is_kept)
+    assert (new.selection is None) == is_kept
