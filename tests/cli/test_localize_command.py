@@ -113,7 +113,7 @@ def test_a_bad_option_gets_one_message_and_no_folder(command, source, options, m
         ([["LOCAL", "SLIDING"]] * 3, "unknown mode 'SLIDING'"),
         ({"head_modes": [["LOCAL"] * 2] * 3, "local_window": 0}, "local_window must be"),
         ({"head_modes": [["LOCAL"] * 2] * 3, "window": 8}, "unknown keys ['window']"),
-        ({"head_modes": [["LOCAL"] * 2] * 3, "version": 3}, "Upgrade"),
+        ({"head_modes": [["LOCAL"] * 2] * 3, "version": 4}, "Upgrade"),
         ({"head_modes": [["LOCAL"] * 2] * 3, "version": "1"}, '"version" must be a whole number'),
         ({"head_modes": [["LOCAL"] * 2] * 3, "selection": 3}, 'selection cannot be 3. Repair or remove "selection"'),
         ({}, 'needs "head_modes"'),
