@@ -1,1 +1,1 @@
-"""The vLLM plugin. Only `limits` and `slabs` can be imported without vLLM."""
+"""The vLLM plugin. `limits`, `slabs`, `sink_blocks` and `gathering` need no vLLM."""

@@ -1,6 +1,7 @@
-"""What the vLLM plugin can serve, judged from a config alone. It loads neither vLLM nor torch."""
+"""What the vLLM plugin can serve, judged from a config or a version alone. It loads neither vLLM nor torch."""
 
 import json
+import os
 from typing import TYPE_CHECKING
 
 from strata.errors_strata import StrataError
@@ -11,6 +12,10 @@ if TYPE_CHECKING:
 BLOCK_SIZE = 32  # tokens in a block of the engine's cache: the least that both its CPU and its GPU kernels take
 SERVING_SINKS = BLOCK_SIZE
 SERVED_FORMAT = 3  # the newest whose every field is served or refused here. It does not follow STRATA_FORMAT
+
+TESTED_VLLM = "0.32"  # it ran as a whole engine
+OPT_IN_VLLM = "0.36"  # its scheduler, layers and GPU kernel ran, each alone
+OPT_IN = "STRATA_ALLOW_UNTESTED_VLLM"
 
 # With the value that switches each off.
 _UNSERVED = {"key_bits": None, "value_bits": None, "head_bits": None, "calibration": None, "sparse_v_threshold": 0}
@@ -76,3 +81,22 @@ def check_servable(config: "StrataConfig", block_size: int = BLOCK_SIZE) -> list
             "call without a graph."
         )
     return [note for note in notes if note]
+
+
+def release_of(version: str) -> str:
+    """The first two numbers, as in 0.32 for 0.32.1+cpu."""
+    return ".".join(version.split(".")[:2])
+
+
+def check_vllm_version(version: str) -> list[str]:
+    """Refuse a vLLM that the plugin was not tested on. It subclasses internals, which change in any release."""
+    release = release_of(version)
+    if release == TESTED_VLLM:
+        return []
+    way_out = f'Install {TESTED_VLLM} with `pip install ".[vllm]"` in Strata\'s checkout'
+    if release != OPT_IN_VLLM:
+        raise StrataError(f"Strata's plugin does not support vLLM {version}. {way_out}.")
+    partly = f"Strata's plugin was tested on parts of vLLM {release}, but never in its whole engine."
+    if os.environ.get(OPT_IN) != "1":
+        raise StrataError(f"{partly} {way_out}, or set {OPT_IN}=1 to try this one.")
+    return [f"{partly} Compare some greedy answers with those of {_OTHER_ENGINE}."]

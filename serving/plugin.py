@@ -1,0 +1,88 @@
+"""What vLLM loads at every start, whatever the model. The rest is imported only for a Strata model."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import vllm
+from torch import nn
+
+from strata.errors_strata import StrataError
+from strata.serving.limits import OPT_IN_VLLM, TESTED_VLLM, check_vllm_version, release_of
+
+ARCHITECTURE = "StrataForCausalLM"
+
+
+def _served(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in weights:
+        if name.endswith((".k_scale", ".v_scale", ".kv_scale")):
+            raise StrataError(
+                f"This checkpoint has scales for an FP8 cache ({name}), but the plugin's FP8 cache has scale 1. "
+                "Convert a checkpoint without them."
+            )
+        if "graph_adapter" not in name.split("."):  # without a graph it has no effect
+            yield name, tensor
+
+
+class StrataForCausalLM(nn.Module):
+    """Either backbone, and the slabs that hold its cache."""
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        check_vllm_version(vllm.__version__)  # before any of its internals is imported
+        from strata.serving.attention import SlabLayers
+        from strata.serving.decoder import OwnDecoder
+        from strata.serving.hosted import build_hosted
+        from strata.serving.settings import check_settings, log_cache
+
+        check_settings(vllm_config)  # again, now that the engine has settled them all
+        self.slabs = SlabLayers(vllm_config)
+        log_cache(vllm_config, self.slabs.slabs)
+        build = build_hosted if vllm_config.model_config.hf_config.is_hosted else OwnDecoder
+        self.backbone: Any = build(vllm_config, self.slabs)
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.backbone.embed_input_ids(input_ids)
+
+    def forward(self, input_ids: torch.Tensor | None, positions: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        return self.backbone(input_ids=input_ids, positions=positions, **inputs)
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
+        return self.backbone.compute_logits(hidden_states)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str] | None:
+        loaded = self.backbone.load_weights(_served(weights))
+        return None if loaded is None else {f"backbone.{name}" for name in loaded}
+
+    def process_weights_after_loading(self) -> None:
+        if hasattr(self.backbone, "process_weights_after_loading"):
+            self.backbone.process_weights_after_loading()
+
+
+class _Hooks:
+    """The engine calls these while it makes the config of a Strata model."""
+
+    @staticmethod
+    def verify_and_update_model_config(model_config: Any) -> None:
+        check_vllm_version(vllm.__version__)
+        if model_config.hf_config.is_hosted:
+            from strata.serving.hosted import source_model_config
+
+            # The engine sets up its process groups for experts by this count.
+            source = source_model_config(model_config)
+            model_config.model_arch_config.num_experts = source.model_arch_config.num_experts
+
+    @staticmethod
+    def verify_and_update_config(vllm_config: Any) -> None:
+        from strata.serving.settings import configure
+
+        configure(vllm_config)
+
+
+def register() -> None:
+    """On an unknown version it uses only the public registry, so that the model can refuse that version by name."""
+    vllm.ModelRegistry.register_model(ARCHITECTURE, StrataForCausalLM)
+    if release_of(vllm.__version__) in (TESTED_VLLM, OPT_IN_VLLM):
+        from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+        MODELS_CONFIG_MAP[ARCHITECTURE] = _Hooks
