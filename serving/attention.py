@@ -32,11 +32,11 @@ class PartAttention(_Heads):
         self.kv_sharing_target_layer_name, self.offset = slab, offset
         self._learned = learned, query_heads  # in a tuple, so that it is not listed as a second parameter
 
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+    def process_weights_after_loading(self, *args: Any) -> None:
         learned, query_heads = self._learned
         if learned is not None:
             self.impl.sinks = learned.detach()[query_heads]
-        super().process_weights_after_loading(act_dtype)
+        super().process_weights_after_loading(*args)
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         super().bind_kv_cache(kv_cache[:, self.offset : self.offset + self.num_kv_heads])

@@ -70,9 +70,10 @@ def _form(stock: Any, name: str, builder: type, impl: type | None = None) -> Any
 
 @cache
 def kernel_backend(stock: Any, kind: Kind, kv_heads: int) -> Any:
-    base: Any = stock.get_builder_cls()
+    stock_builder: Any = stock.get_builder_cls()
+    stock_impl: Any = stock.get_impl_cls()
 
-    class Builder(base):
+    class Builder(stock_builder):
         supports_update_block_table = False
 
         def __init__(self, kv_cache_spec: Any, *args: Any, **kwargs: Any) -> None:
@@ -86,7 +87,13 @@ def kernel_backend(stock: Any, kind: Kind, kv_heads: int) -> Any:
             batch = _with_moved_sinks(common_attn_metadata, kind, self.kv_cache_spec.block_size)
             return super().build(0, batch, fast_build)
 
-    return _form(stock, f"Kernel{kind}x{kv_heads}", Builder)
+    class Impl(stock_impl):
+        def do_kv_cache_update(self, layer: Any, key: torch.Tensor, value: torch.Tensor, *place: torch.Tensor) -> None:
+            if fp8 := FP8.get(self.kv_cache_dtype):  # the CPU kernel would round toward zero, with twice the error
+                key, value = (gathering.to_fp8(states, fp8).to(states.dtype) for states in (key, value))
+            super().do_kv_cache_update(layer, key, value, *place)
+
+    return _form(stock, f"Kernel{kind}x{kv_heads}", Builder, Impl)
 
 
 class _Idle(AttentionMetadataBuilder):
@@ -105,13 +112,13 @@ def slab_backend(stock: Any) -> Any:
 
 @cache
 def gathering_backend(stock: Any, kind: Kind) -> Any:
-    base: Any = stock.get_impl_cls()
+    stock_impl: Any = stock.get_impl_cls()
 
     class Builder(_Idle):
         def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Gathers:
             return _as_gathers(common_attn_metadata, kind, self.kv_cache_spec.block_size)
 
-    class Impl(base):
+    class Impl(stock_impl):
         def do_kv_cache_update(
             self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
         ) -> None:

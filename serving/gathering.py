@@ -52,6 +52,11 @@ def plan_gathers(
             yield Gather(rows + queries, blocks, keys % block_size, mask[:, None])
 
 
+def to_fp8(states: torch.Tensor, fp8: torch.dtype) -> torch.Tensor:
+    """To the nearest, and saturated, as Strata's own model stores them."""
+    return states.clamp(torch.finfo(fp8).min, torch.finfo(fp8).max).to(fp8)
+
+
 def write(
     pages: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor, fp8: torch.dtype | None
 ) -> None:
@@ -59,8 +64,7 @@ def write(
     count = min(len(slots), len(keys))
     rows, slots = torch.cat([keys[:count], values[:count]], dim=-1), slots[:count]
     rows, slots = rows.masked_fill_((slots < 0)[:, None, None], 0), slots.clamp(min=0)
-    if fp8 is not None:
-        rows = rows.clamp_(torch.finfo(fp8).min, torch.finfo(fp8).max).to(fp8).view(pages.dtype)
+    rows = rows if fp8 is None else to_fp8(rows, fp8).view(pages.dtype)
     pages[slots // pages.shape[2], :, slots % pages.shape[2]] = rows
 
 

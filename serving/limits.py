@@ -28,7 +28,7 @@ def fits_blocks(window: int | None, sinks: int, block_size: int) -> bool:
 
 
 def _check_compression(config: "StrataConfig") -> None:
-    used = {name: off for name, off in _UNSERVED.items() if getattr(config, name, None)}
+    used = {name: off for name, off in _UNSERVED.items() if getattr(config, name)}
     if not used:
         return
     features = {"sparse V" if name == "sparse_v_threshold" else "the low-bit cache": None for name in used}

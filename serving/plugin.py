@@ -55,8 +55,9 @@ class StrataForCausalLM(nn.Module):
         return None if loaded is None else {f"backbone.{name}" for name in loaded}
 
     def process_weights_after_loading(self) -> None:
-        if hasattr(self.backbone, "process_weights_after_loading"):
-            self.backbone.process_weights_after_loading()
+        from strata.serving.versions import finish_loading
+
+        finish_loading(self.backbone)
 
 
 class _Hooks:

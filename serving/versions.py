@@ -1,6 +1,7 @@
-"""All that differs between the supported versions of vLLM: how a layer tells the scheduler what it keeps.
+"""All that differs between the supported versions of vLLM.
 
-In 0.32 it gives a spec, whose class is registered with a manager. In 0.36 it names the manager and its parameters.
+To tell the scheduler what it keeps, a layer in 0.32 gives a spec, whose class is registered with a manager.
+In 0.36 it names the manager and its parameters.
 """
 
 from dataclasses import dataclass, fields
@@ -62,6 +63,11 @@ if release_of(vllm.__version__) == "0.32":
             stock = {field.name: getattr(spec, field.name) for field in fields(spec)}
             return SinkWindowSpec(**stock | {"sliding_window": self.kind.window, "sinks": self.kind.sinks})
 
+    def finish_loading(backbone: Any) -> None:
+        """The engine calls this hook only on the outermost model."""
+        if hasattr(backbone, "process_weights_after_loading"):
+            backbone.process_weights_after_loading()
+
 else:
 
     def _sink_blocks(manager_config: Any, block_size: int) -> int:
@@ -98,3 +104,6 @@ else:
             if window is None:
                 return stock
             return SinkWindowManager.layer_config(stock.spec, sliding_window=window, sinks=sinks)
+
+    def finish_loading(backbone: Any) -> None:
+        """The engine has called the hook of every module."""

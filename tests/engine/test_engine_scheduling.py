@@ -6,6 +6,7 @@ from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 from strata import StrataForCausalLM
 
 from helpers.engine import (
+    TOLERANCE,
     disturbed,
     engine,
     free_blocks,
@@ -19,8 +20,6 @@ from helpers.engine import (
     with_plan,
 )
 from helpers.hosted import stock_of
-
-TOLERANCE = 5e-4
 
 
 def hosted_with_sliding_layers(sinks):

@@ -12,6 +12,7 @@ from .hosted import eager_logits
 from .tiny import VOCAB, oracle_logits, tiny_model
 
 WINDOWS = (32, 50, 96)
+TOLERANCE = 5e-4
 SETTINGS = {
     "dtype": "float32",
     "enforce_eager": True,

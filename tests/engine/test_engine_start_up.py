@@ -1,0 +1,128 @@
+"""What the engine refuses and notes while it makes its config, before any weights are read."""
+
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+import vllm
+from vllm.engine.arg_utils import EngineArgs
+
+from strata import StrataError
+from strata.serving import plugin
+
+from helpers.engine import SETTINGS, own_model, saved
+from helpers.hosted import hosted_model
+from helpers.sources import save_source, stock_model
+
+
+@pytest.fixture
+def configure(tmp_path):
+    """The engine's config, for a model whose config.json has these `fields`."""
+
+    def make(model=None, fields=(), **settings):
+        path = saved(model or own_model(32), tmp_path) / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | dict(fields)))
+        return EngineArgs(model=str(tmp_path), **SETTINGS | settings).create_engine_config()
+
+    return make
+
+
+@pytest.fixture
+def notes(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "vllm.strata"]
+
+
+def test_a_balanced_plan_with_whole_blocks_of_sinks_starts_without_a_note(configure, notes):
+    assert configure().cache_config.block_size == 32
+    assert notes() == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "noted"),
+    [
+        ({"sink_tokens": 4}, {}, "4 sinks do not fill whole blocks of 32"),
+        ({}, {"block_size": 64}, "32 sinks do not fill whole blocks of 64"),
+        ({"head_dim": 8}, {}, "no kernel for heads of 8 dimensions"),
+        ({"head_modes": [["LOCAL_GRAPH" if i == 2 else "LOCAL"] * 4 for i in range(3)]}, {}, "graph heads (4)"),
+        (
+            {"head_modes": [["LOCAL", "LOCAL", "GLOBAL", "GLOBAL"]] * 3, "head_windows": None},
+            {"tensor_parallel_size": 2},
+            "hold 0 to 6 global heads, and each needs the room of the fullest. At 512 tokens that is 2.00 times",
+        ),
+    ],
+)
+def test_what_costs_speed_memory_or_a_feature_is_noted_once(fields, settings, noted, configure, notes):
+    configure(fields=fields, **settings)
+    (note,) = notes()
+    assert noted in note
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "named"),
+    [
+        ({"key_bits": 8}, {}, "key_bits"),
+        ({"head_bits": [[[4, 4]] * 4] * 3}, {}, "head_bits"),
+        ({"calibration": "0" * 64}, {}, "calibration"),
+        ({"sparse_v_threshold": 1e-4}, {}, "sparse V"),
+        ({"strata_format": 99}, {}, "strata_format 99"),
+        ({}, {"hf_overrides": {"value_bits": 4}}, "value_bits"),
+        ({"cache_dtype": "float8_e5m2"}, {"kv_cache_dtype": "fp8"}, "float8_e5m2.*Leave that flag out"),
+        ({}, {"kv_cache_dtype": "int8_per_token_head"}, "no cache in int8_per_token_head"),
+        ({}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
+        ({}, {"kv_offloading_size": 1}, "--kv-offloading-size"),
+        ({}, {"enable_lora": True}, "--enable-lora"),
+        ({}, {"pipeline_parallel_size": 2}, "[Pp]ipeline.parallel"),
+        ({}, {"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager"),
+        ({}, {"attention_backend": "FLASHINFER"}, "--attention-backend other than CPU_ATTN"),
+        ({}, {"runner": "pooling"}, "--runner pooling"),
+        ({}, {"model_impl": "transformers"}, "Strata"),
+    ],
+)
+def test_what_the_plugin_cannot_reproduce_is_refused_by_name(fields, settings, named, configure):
+    with pytest.raises((ValueError, NotImplementedError), match=named):
+        configure(fields=fields, **settings)
+
+
+def test_recurrent_layers_are_refused_by_name(configure):
+    with pytest.raises(ValueError, match="recurrent layers"):
+        configure(hosted_model("lfm2"))
+
+
+def test_a_context_beyond_the_learned_positions_is_refused(configure, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    with pytest.raises(ValueError, match="has positions for 512 tokens"):
+        configure(max_model_len=600)
+
+
+def test_a_cache_dtype_is_refused_where_the_backend_has_no_fp8(configure, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: False)
+    with pytest.raises(ValueError, match=r"no cache in float8_e4m3fn .*--engine transformers"):
+        configure(fields={"cache_dtype": "float8_e4m3fn"})
+
+
+def test_scales_for_an_fp8_cache_are_refused():
+    with pytest.raises(StrataError, match=r"attn\.k_scale"):
+        list(plugin._served([("model.layers.0.self_attn.k_scale", torch.ones(()))]))
+
+
+def test_an_unknown_version_is_refused_only_for_a_strata_model(monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    plugin.register()
+    with pytest.raises(StrataError, match=r"does not support vLLM 0\.99\.0"):
+        plugin.StrataForCausalLM(vllm_config=None)
+
+
+def test_a_stock_model_keeps_its_settings_and_loads_only_the_entry_point(tmp_path):
+    script = (
+        "import sys; from vllm.engine.arg_utils import EngineArgs\n"
+        "config = EngineArgs(model=sys.argv[1]).create_engine_config()\n"
+        "print(config.cache_config.user_specified_block_size, config.attention_config.backend, end=' ')\n"
+        "print(*sorted(name for name in sys.modules if name.startswith(('strata.serving.', 'strata.kernels.'))))"
+    )
+    folder = save_source(tmp_path, stock_model())
+    printed = subprocess.check_output([sys.executable, "-P", "-c", script, folder], text=True)
+    assert printed.splitlines()[-1] == "False None strata.serving.limits strata.serving.plugin"
