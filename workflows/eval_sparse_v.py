@@ -63,7 +63,8 @@ def evaluate_sparse_v(options: SweepOptions) -> Report:
     for prefix in prefixes(len(tokens), len(taus)) if processes.is_main else ():
         speeds = time_thresholds(network, tokens, taus, prefix, options.batch, seed, options.progress)
         rows = [replace(row, decode=[*row.decode, speed]) for row, speed in zip(rows, speeds, strict=True)]
-    notes = [] if find_kernels(network.device, network.dtype, options.batch) else [_PLAIN_TORCH]
+    has_kernels = find_kernels(network.device, network.dtype, options.batch) and not report.kv.cache_dtype
+    notes = [] if has_kernels else [_PLAIN_TORCH]
     report = replace(report, sparse_v=rows, notes=report.notes + notes)
     if destination is not None:
         write_results(destination, report)

@@ -154,6 +154,8 @@ def _notes(variants: Sequence[Variant], is_random: bool, is_made_up: bool) -> It
         yield "The bandwidth limit counts the weights of every expert, though a step reads only some."
     if last.model.config.has_recurrent_layers:
         yield "The cache's bytes are those of keys and values, without the states of recurrent layers."
+    if any(variant.kv.cache_dtype for variant in variants):
+        yield "An FP8 cache runs in plain torch, so its speed says nothing of a serving engine's."
     if any(variant.kv.sparse_v_threshold for variant in variants):
         yield "The prompts are random tokens, and what sparse V skips depends on the text. See `strata eval sparse-v`."
     if last.is_compiled:

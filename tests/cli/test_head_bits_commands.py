@@ -270,3 +270,10 @@ def test_localize_keeps_only_a_plan_files_calibration(shrunk, plan, data, tmp_pa
     new = read_plan(tmp_path / "out/plan.json", open_source(tmp_path / "out").config)
     assert (new.code, new.head_bits, new.calibration == plan.calibration) == ("calibrated", plan.head_bits, is_kept)
     assert (new.selection is None) == is_kept
+
+
+def test_a_profile_of_fp8_counts_a_byte_a_channel_and_says_that_it_is_plain_torch(source):
+    result = strata.profile(source, cache_dtype="fp8", prefix=30, batch=1, new_tokens=2, repeats=1, device="cpu")
+    plain, fp8 = result.cells[-2:]
+    assert (fp8.variant, 4 * fp8.kv_bytes) == ("Q25, FP8", plain.kv_bytes)
+    assert any("FP8 cache runs in plain torch" in note for note in result.notes)
