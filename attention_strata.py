@@ -1,10 +1,12 @@
 """Attention over global and local heads, with no mask or scores larger than one block of queries.
 
-In order: attention over a quantized cache or with sparse V, FlexAttention, fused global and banded attention, and
-`HeadRouter`, which chooses among them. Queries are `[batch, heads, tokens, head_dim]`, keys and values
-`[batch, kv_heads, keys, head_dim]`. Below the router, all columns are compact.
+In order: attention over a quantized cache or with sparse V, FlexAttention, fused global and banded attention, the
+hand-over to the GPU kernels, and `HeadRouter`, which chooses among them. Queries are
+`[batch, heads, tokens, head_dim]`, keys and values `[batch, kv_heads, keys, head_dim]`.
+Below the router, all columns are compact.
 """
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, cast
@@ -14,9 +16,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from .cache_strata import GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
+from .cache_strata import Form, GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
 from .configuration_strata import HeadGroup, is_visible
-from .quantization_strata import Code, Float8, find_coder
+from .errors_strata import StrataError
+from .quantization_strata import CalibratedCodec, Code, Coder, Float8, find_coder
 from .step_strata import StaticStep, Step, at_least_float32, making_constants, per_row
 
 _MAX_EXPONENT = 80.0  # its power still fits a float32
@@ -125,14 +128,18 @@ def _quantized_part(
     return Part(rows, query_index, key_index, offset - min(waits), low, window, codecs=codecs)
 
 
+def _static_quantized_part(step: StaticStep, cache: GroupCache, codecs: Sequence[Code]) -> Part:
+    (exact, quantized), late = cache.stores, step.delayed(cache.group)
+    device = exact.states[0].device
+    rows = quantized.write_static(late, _encode(codecs, exact.read_static(step), late.index.to(device)))
+    newest = step.index.to(device) - cache.group.lag
+    return Part(rows, newest, _held(rows, newest, cache.group.quantized_window), codecs=codecs)
+
+
 def _static_parts(states: States, step: StaticStep, cache: GroupCache, codecs: Sequence[Code]) -> list[Part]:
-    (exact, *quantized), index, parts = cache.stores, step.index.to(states[0].device), []
-    if codecs:
-        late, newest = step.delayed(cache.group), index - cache.group.lag
-        rows = quantized[0].write_static(late, _encode(codecs, exact.read_static(step), late.index.to(index.device)))
-        parts.append(Part(rows, newest, _held(rows, newest, cache.group.quantized_window), codecs=codecs))
-    stored = exact.write_static(step, states)
-    return [*parts, Part(stored, index, _slots(stored))]
+    parts = [_static_quantized_part(step, cache, codecs)] if codecs else []
+    stored = cache.stores[0].write_static(step, states)
+    return [*parts, Part(stored, step.index.to(states[0].device), _slots(stored))]
 
 
 def add_states(
@@ -403,6 +410,22 @@ def _by_group(
     return _take_heads(torch.cat(outputs, dim=1), order[-1], len(joined))
 
 
+def _find_codecs(
+    query: torch.Tensor,
+    step: Step | StaticStep,
+    groups: Sequence[HeadGroup],
+    caches: Sequence[GroupCache | None],
+    layer_idx: int,
+) -> tuple[Coder | None, list[Sequence[Code]]]:
+    """The coder of a low-bit cache, and each group's codecs."""
+    if caches[0] and caches[0].coder and isinstance(step, StaticStep):
+        return caches[0].coder, [cast(GroupCache, cache).codecs for cache in caches]
+    if (quantization := step.layout.quantization) is None:
+        return None, [()] * len(groups)
+    coder = find_coder(quantization, query.shape[3], query.device, query.dtype)
+    return coder, [coder.codecs(layer_idx, group) for group in groups]
+
+
 def _scored_attention(
     query: torch.Tensor,
     states: States,
@@ -414,13 +437,8 @@ def _scored_attention(
     scoring: Scoring | None,
 ) -> torch.Tensor:
     """For all that must see the scores: a low-bit or FP8 cache, sparse V, a softcap and learned sinks."""
-    dtype, coder, extras = query.dtype, None, {}
-    codecs: list[Sequence[Code]] = [()] * len(groups)
-    if caches[0] and caches[0].coder and isinstance(step, StaticStep):
-        coder, codecs = caches[0].coder, [cast(GroupCache, cache).codecs for cache in caches]
-    elif (quantization := step.layout.quantization) is not None:
-        coder = find_coder(quantization, query.shape[3], query.device, dtype)
-        codecs = [coder.codecs(layer_idx, group) for group in groups]
+    dtype, extras = query.dtype, {}
+    coder, codecs = _find_codecs(query, step, groups, caches, layer_idx)
     if coder is not None and not coder.is_calibrated:
         query, states = coder.rotate(query), coder.rotate_states(layer_idx, states)
         if scoring is not None:
@@ -439,6 +457,154 @@ def _scored_attention(
     return (output if coder is None or coder.is_calibrated else output @ coder.rotation.T).to(dtype)
 
 
+TRITON = "strata_triton"  # as an `attn_implementation`
+GPU_INTERFACE = 1
+_gpu_kernels: Any = None
+
+
+def find_gpu_kernels() -> Any:
+    """The `strata` package's Triton kernels. They are asked for by name, so their absence is an error."""
+    global _gpu_kernels  # `torch.compile` reads a global, but would trace an import through `functools.cache`
+    if _gpu_kernels is None:
+        try:
+            kernels = importlib.import_module("strata.kernels.gpu.interface")
+        except ImportError as error:
+            raise StrataError(
+                f"attn_implementation={TRITON!r} needs the strata-headquotient package and Triton 3.6 or later, which "
+                f"comes with torch for CUDA on Linux: {error}. Install them, or leave attn_implementation out."
+            ) from error
+        if kernels.INTERFACE != GPU_INTERFACE:
+            raise StrataError(
+                f"attn_implementation={TRITON!r} cannot run: this checkpoint's code is for version {GPU_INTERFACE} of "
+                f"the kernels, and the package has {kernels.INTERFACE}. Run `import strata` before loading the model."
+            )
+        _gpu_kernels = kernels
+    return _gpu_kernels
+
+
+def _decodes(step: Step | StaticStep, cache: GroupCache | None) -> bool:
+    """Whether the step is one token, which may overwrite the oldest."""
+    if isinstance(step, StaticStep):
+        return True
+    return cache is not None and step.width == 1 and not (step.is_first or cache.history.is_recording)
+
+
+def _suits_triton(
+    query: torch.Tensor, states: States, step: Step | StaticStep, caches: Sequence[GroupCache | None], dropout: float
+) -> bool:
+    if step.threshold or step.layout.cache_dtype or dropout:
+        return False
+    if torch.is_grad_enabled() or torch.is_autocast_enabled(query.device.type):
+        return False
+    held = [cache for cache in caches if cache is not None]
+    if isinstance(step, StaticStep):
+        is_alike = held[0].stores[0].states[0].dtype == query.dtype
+        return is_alike and find_gpu_kernels().suits(query, *states, held[0].group.sinks, held[0].stores[0].reserved)
+    if torch.compiler.is_compiling():
+        return False
+    # A later chunk reads the exact stores as they were before it, which a layer that shares them has missed.
+    if not (step.is_first or _decodes(step, caches[0])) and any(own.is_shared or len(own.stores) > 1 for own in held):
+        return False
+    return find_gpu_kernels().suits(query, *states, step.layout.sinks, max(step.ends))
+
+
+def _reserve(keys: torch.Tensor, step: Step | StaticStep, cache: GroupCache) -> States:
+    """A group's exact buffers, with room for the step."""
+    store = cache.stores[0]
+    if isinstance(step, StaticStep):
+        return store.states
+    if not cache.history.is_recording:
+        store.evicted = []
+    form = Form(len(keys), len(cache.group.heads), keys.shape[3], keys.dtype, keys.device)
+    return store.reserve(max(step.ends), [form, form])
+
+
+def _heads_of(states: States, group: HeadGroup) -> States:
+    return [_take_heads(state, group.heads, state.shape[1]) for state in states]
+
+
+def _rounded(states: States, groups: Sequence[HeadGroup], parts: Sequence[Part | None]) -> States:
+    """A first step's keys and values as its later queries read them, where `parts` has them quantized."""
+    rounded = [state.new_zeros(state.shape) for state in states]
+    for group, part, heads in zip(groups, parts, _head_order(tuple(groups), states[0].device), strict=False):
+        if part is not None and part.key_index.shape[1]:
+            for whole, own in zip(rounded, part.expanded(states[0].dtype).states, strict=True):
+                whole[:, heads, group.sinks : group.sinks + own.shape[2]] = own
+    return rounded
+
+
+def _calibration(coder: Coder, layer_idx: int, groups: Sequence[HeadGroup]) -> list[torch.Tensor]:
+    """The calibrated code's tensors for all of a layer's heads, which do not depend on their bits."""
+    heads = tuple(range(sum(len(group.heads) for group in groups)))
+    keys, values = cast("Sequence[CalibratedCodec]", coder.codecs(layer_idx, HeadGroup(heads, None, 0, 1, (8, 8))))
+    return [keys.turns, keys.inverse, keys.means, values.inverse, values.means]
+
+
+def _quantize_leaving(
+    states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
+) -> Part:
+    """Encode and store the tokens that leave a group's exact window. `states` has all of the layer's heads."""
+    if isinstance(step, StaticStep):
+        add = partial(_static_quantized_part, step, cast(GroupCache, cache), codecs)
+    else:
+        add = partial(_quantized_part, _heads_of(states, group), step, group, cache, codecs)
+    return add() if cache is None else cache.once(add)
+
+
+def _quantized_stores(coder: Coder, caches: Sequence[GroupCache]) -> tuple[States, list[torch.Tensor]]:
+    """Each group's rows of keys and of values, and their levels. A group that has none gets empty ones."""
+    empty = [coder.rotation.new_empty(0, 0, 0, 0, dtype=torch.uint8)] * 2
+    rows = [state for own in caches for state in (own.stores[1].states if own.stores[1:] else empty)]
+    return rows, [coder.by_width[bits].levels for own in caches for bits in own.group.bits or (8, 8)]
+
+
+def _triton_attention(
+    query: torch.Tensor,
+    states: States,
+    step: Step | StaticStep,
+    groups: tuple[HeadGroup, ...],
+    caches: Sequence[GroupCache | None],
+    layer_idx: int,
+    scoring: Scoring | None,
+) -> torch.Tensor:
+    """All groups in one launch. The kernels write the exact stores, and torch encodes the tokens that leave those."""
+    kernels, centers, is_static = find_gpu_kernels(), None, isinstance(step, StaticStep)
+    coder, codecs = _find_codecs(query, step, groups, caches, layer_idx)
+    if coder is not None and not coder.is_calibrated:
+        query, states = coder.rotate(query).to(query.dtype), coder.rotate_states(layer_idx, states)
+        centers = None if scoring is None else coder.rotate(coder.centers[layer_idx, : states[0].shape[1]])
+    parts = [
+        _quantize_leaving(states, step, *own) if own[2] else None for own in zip(groups, caches, codecs, strict=True)
+    ]
+    # Made in a prompt too, since a compiled step can only look them up.
+    calibration = _calibration(coder, layer_idx, groups) if coder and coder.is_calibrated and any(codecs) else []
+
+    held = [own for own in caches if own is not None]
+    stores = [state for own in held for state in _reserve(states[0], step, own)]
+    numbers = {head: number for number, group in enumerate(groups) for head in group.heads}
+    owners, sinks = [numbers[head] for head in range(len(numbers))], groups[0].sinks
+    index = step.index.to(query.device)
+    real = (step.real if isinstance(step, StaticStep) else step.is_real).to(query.device)
+    softcap, sink_logits = scoring or Scoring()
+    scores = float(softcap) if softcap else None, None if sink_logits is None else sink_logits.flatten(), centers
+
+    if isinstance(step, StaticStep) or _decodes(step, caches[0]):
+        rows, levels = _quantized_stores(coder, held) if coder and any(codecs) else ([], [])
+        decode, lags = kernels.decode_operator if is_static else kernels.decode, [group.lag for group in groups]
+        output = decode(query, *states, index, real, owners, stores, sinks, *scores, rows, levels, lags, calibration)
+    else:
+        windows = [(group.window, group.exact_window) for group in groups]
+        rounded = _rounded(states, groups, parts) if any(codecs) else []
+        before = [] if step.is_first else stores
+        output = kernels.prefill(query, *states, index, owners, before, sinks, *scores, windows, rounded)
+        if held and held[0].history.is_recording:
+            for own in held:
+                _add(own.stores[0], step, _heads_of(states, own.group), own)
+        elif held:
+            kernels.write(*states, index, real, owners, stores, sinks)
+    return output if coder is None or coder.is_calibrated else (output.float() @ coder.rotation.T).to(output.dtype)
+
+
 def _attend(
     query: torch.Tensor,
     states: States,
@@ -450,6 +616,8 @@ def _attend(
 ) -> torch.Tensor:
     groups = step.layout.groups(layer_idx) if cache is None else cache.groups
     caches: Sequence[GroupCache | None] = [None] * len(groups) if cache is None else cache.parts
+    if step.triton and _suits_triton(query, states, step, caches, dropout):
+        return _triton_attention(query, states, step, groups, caches, layer_idx, scoring)
     if step.layout.quantization is not None or step.layout.cache_dtype or step.threshold or scoring is not None:
         return _scored_attention(query, states, step, groups, caches, layer_idx, dropout, scoring)
     if isinstance(step, Step) and suits_flex(query, step, groups, dropout):

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import can_return_tuple
 
-from .attention_strata import HeadRouter
+from .attention_strata import TRITON, HeadRouter, find_gpu_kernels
 from .cache_strata import UNKNOWN_TOKEN, StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
 from .configuration_strata import Compression, StrataConfig, check_threshold
 from .errors_strata import StrataError
@@ -232,6 +232,19 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         if getattr(getattr(self, "hf_quantizer", None), "pre_quantized", False):
             kwargs.setdefault("save_original_format", False)  # transformers cannot undo its reading of such weights
         super().save_pretrained(*args, **kwargs)
+
+    def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
+        if requested_attention != TRITON:
+            return super().get_correct_attn_implementation(requested_attention, is_init_check)
+        find_gpu_kernels()
+        return TRITON
+
+    def set_attn_implementation(self, attn_implementation: str | dict, *args: Any, **kwargs: Any) -> None:
+        """transformers' own would leave our config as it is, and reach into a hosted backbone's layers."""
+        if attn_implementation in ("eager", "sdpa", "flex_attention", TRITON):
+            self.config._attn_implementation = self.get_correct_attn_implementation(cast(str, attn_implementation))
+        else:
+            super().set_attn_implementation(attn_implementation, *args, **kwargs)
 
     def train(self: _Model, mode: bool = True) -> _Model:
         for outside in (self.strata_model, self.stock, getattr(self.stock, "base_model", None)):
@@ -478,7 +491,7 @@ class StrataModel(StrataPreTrainedModel):
         if self.embed_positions is not None:
             hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
         hidden_states = self.dropout(hidden_states)
-        if self.uses_kernels and isinstance(step, Step) and not (step.flex and step.is_first):
+        if self.uses_kernels and isinstance(step, Step) and not (step.triton or (step.flex and step.is_first)):
             output = run_layers(self.layers, _CLASSES, self.config, hidden_states, step, rotation, cache, on_input)
             if output is not None:
                 return output
@@ -518,9 +531,10 @@ class StrataModel(StrataPreTrainedModel):
         check_threshold(threshold := self.config.sparse_v_threshold)
         has_boundaries = any(keywords.get(key) is not None for key in BOUNDARY_KEYS)
         needs_host = has_graph or has_boundaries or self.tally is not None
+        triton = self.config._attn_implementation == TRITON and find_gpu_kernels().runs_on(embeds.device)
         if cache is not None and not needs_host and cache.takes_static_step(width, dtype):
             column = cast(StaticStrataCache, cache).next_column(batch, attention_mask)
-            return StaticStep(cache.layout, *column, threshold)
+            return StaticStep(cache.layout, *column, threshold, triton)
 
         seen, layout = (0, self.config.layout) if cache is None else (cache.get_seq_length(), cache.layout)
         check_inputs(attention_mask, position_ids, batch, seen, width)
@@ -532,7 +546,7 @@ class StrataModel(StrataPreTrainedModel):
         mask = None if attention_mask is None else attention_mask.to("cpu", torch.bool)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
         starts = (0,) * batch if cache is None else cache.starts(batch, mask)
-        step = Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally)
+        step = Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally, triton=triton)
         return step.with_sequences(position_ids, keywords)
 
 

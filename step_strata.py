@@ -146,6 +146,7 @@ class Step:
     threshold: float = 0.0  # of sparse V
     tally: Tally | None = None
     breaks: tuple[tuple[int, ...], ...] = ()  # if any row is packed: the compact columns where a new sequence begins
+    triton: bool = False  # whether the GPU kernels are asked for, and run on this device
     _computed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def delayed(self, group: HeadGroup) -> "Step":
@@ -199,7 +200,9 @@ class Step:
 
         def sequence(width: int, tokens: int) -> Step:
             real = None if tokens >= width else torch.arange(width)[None] < tokens
-            return Step(self.layout, (0,), width, real, self.device, False, self.threshold, self.tally)
+            return Step(
+                self.layout, (0,), width, real, self.device, False, self.threshold, self.tally, triton=self.triton
+            )
 
         return [
             [sequence(last - first, end - first) for first, last in pairwise((0, *breaks, self.width))]
@@ -325,6 +328,7 @@ class StaticStep:
     index: torch.Tensor  # [batch, 1]
     real: torch.Tensor  # [batch, 1]
     threshold: float = 0.0
+    triton: bool = False
 
     def delayed(self, group: HeadGroup) -> "StaticStep":
         lag = group.lag

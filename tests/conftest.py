@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported, which transformers brings about
+
 import strata
 from strata.cli.main import run
 from strata.eval.scoring import StrataScorer

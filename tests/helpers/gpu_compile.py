@@ -1,0 +1,61 @@
+"""Compiles every kernel that a model launches for a GPU that need not be there, and prints what each needs.
+
+TRITON_INTERPRET=0 python -m helpers.gpu_compile '[[90, "bfloat16", 128, 4, "plain", [600, 1]]]'
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from strata.attention_strata import TRITON, Scoring
+from strata.kernels.gpu import interface
+
+from helpers.gpu import one_layer
+
+
+class Driver:
+    """All that Triton asks of a device before it launches."""
+
+    capability = 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps its compiled code by device
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@torch.no_grad()
+def compiled_kernels(driver, capability, dtype, head_dim, repeats, code, widths):
+    """With the very arguments of the model's launches. The plain code comes with a softcap and learned sinks."""
+    found, run, driver.capability = [], triton.JITFunction.run, capability
+
+    def only_compile(function, *args, grid, warmup, **keywords):
+        kernel = run(function, *args, grid=grid, warmup=True, **keywords)
+        found.append({"name": kernel.name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])})
+
+    model = one_layer(
+        [None, 300], code, repeats, getattr(torch, dtype), head_dim=head_dim, attn_implementation=TRITON
+    ).cpu()
+    scoring = Scoring(30.0, torch.zeros(2 * repeats, dtype=model.dtype)) if code == "plain" else None
+    cache = model.new_cache()
+    with (
+        mock.patch.object(triton.JITFunction, "run", only_compile),
+        mock.patch.object(interface, "runs_on", return_value=True),
+        model.model.layers[0].self_attn.router.register_forward_pre_hook(lambda _, given: (*given[:4], scoring)),
+    ):
+        for width in widths:
+            model(torch.ones(1, width, dtype=torch.long), cache=cache)
+    return found
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(driver := Driver())
+    print(json.dumps([compiled_kernels(driver, *case) for case in json.loads(sys.argv[1])]))
