@@ -25,6 +25,7 @@ class Variant:
     kv: KVResult
     is_compiled: bool = False
     uncompressed: str | None = None  # the variant that differs from this one in a step of compression alone
+    attention: str | None = None  # an `attn_implementation` in place of the usual one
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -35,7 +36,7 @@ class Variant:
                 stack.callback(Plan.of(config).apply, config)
                 self.plan.apply(config)
                 stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-                config._attn_implementation = "flex_attention" if self.is_compiled else "sdpa"
+                config._attn_implementation = self.attention or ("flex_attention" if self.is_compiled else "sdpa")
             if self.name == PLAIN:
                 stack.enter_context(self.model.using_plain_torch())
             yield
