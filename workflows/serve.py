@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from strata.configuration_strata import StrataConfig
 from strata.convert.source import Pretrained, read_plain_config
 from strata.errors_strata import StrataError
-from strata.serving.limits import check_servable
+from strata.serving.limits import check_servable, check_vllm_version
 from strata.workflows.options import ServeOptions
 
 _PACKAGES = {"vllm": ("vllm",), "transformers": ("fastapi", "openai", "uvicorn")}
@@ -121,7 +121,9 @@ def prepare(options: ServeOptions, arguments: Sequence[str] = ()) -> Launch:
     found, config, tokenizer = _open(options)
     model, notes, environment = found.location, [], dict(os.environ)
     if engine == "vllm":
-        check_servable(config)  # the plugin gives its notes itself, once it knows the size of a block
+        # The plugin gives their notes itself, once it knows the size of a block.
+        check_vllm_version(importlib.import_module("vllm").__version__)
+        check_servable(config)
         module = _vllm_command(found)
     else:
         _check_for_transformers(arguments)

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from strata.serving.limits import TESTED_VLLM
 from strata.workflows.options import ServeOptions
 from strata.workflows.serve import Launch, on_loopback, prepare
 
@@ -45,14 +46,15 @@ def launch(command, monkeypatch, port):
 def site(tmp_path, monkeypatch):
     """A folder with a stand-in for vLLM, whose server prints how it was started and exits with 7."""
     (server := tmp_path / "site/vllm/entrypoints/launchers/api_server").mkdir(parents=True)
-    (tmp_path / "site/vllm/__init__.py").touch()
+    (tmp_path / "site/vllm/__init__.py").write_text(f"__version__ = '{TESTED_VLLM}.0'")
     (server / "entry.py").write_text(
         "import json, os, sys; print(json.dumps([os.getpid(), sys.argv[1:], os.environ['VLLM_HOST_IP']])); sys.exit(7)"
     )
     monkeypatch.syspath_prepend(tmp_path / "site")
     for name in [*LOOPBACK, "GLOO_SOCKET_IFNAME"]:
         monkeypatch.delenv(name, raising=False)
-    return tmp_path / "site"
+    yield tmp_path / "site"
+    sys.modules.pop("vllm", None)
 
 
 def hide(monkeypatch, *names):
@@ -124,6 +126,12 @@ def test_what_the_plugin_refuses_is_refused_before_vllm_starts(launch, localized
     said, started = launch(folder)
     assert (started, "low-bit cache" in said, "--engine transformers" in said) == (None, True, True)
     assert launch(folder, "--engine", "transformers")[1].engine == "transformers"
+
+
+def test_an_untested_vllm_is_refused_before_it_starts(launch, localized, site):
+    (site / "vllm/__init__.py").write_text("__version__ = '0.1.0'")
+    said, started = launch(localized)
+    assert (started, "does not support vLLM 0.1.0" in said) == (None, True)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,16 @@
 import signal
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 
 import openai
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+STRATA = [sys.executable, "-P", "-c", "from strata.cli.main import main; main()"]
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+TOKENS = 24
 
 
 def free_port():
@@ -36,9 +42,24 @@ def serving(command, log, **settings):
         process.wait()
 
 
-def streamed_chat(client, model, messages, tokens):
-    """The greedy reply's pieces."""
+def _whole_characters(text):
+    """A stream may hold back the bytes of an unfinished one."""
+    return text.rstrip("\ufffd")
+
+
+def streamed_chat(client, model, messages):
+    """The greedy reply, which must come in several pieces."""
     stream = client.chat.completions.create(
-        model=str(model), messages=messages, max_tokens=tokens, temperature=0, stream=True
+        model=str(model), messages=messages, max_tokens=TOKENS, temperature=0, stream=True
     )
-    return [piece for chunk in stream if chunk.choices and (piece := chunk.choices[0].delta.content)]
+    pieces = [piece for chunk in stream if chunk.choices and (piece := chunk.choices[0].delta.content)]
+    assert len(pieces) > 1, pieces
+    return _whole_characters("".join(pieces))
+
+
+def generated(folder, messages, **overrides):
+    """The same from `generate`, in this process."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ids = AutoModelForCausalLM.from_pretrained(folder, **overrides).generate(**inputs, max_new_tokens=TOKENS)
+    return _whole_characters(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))

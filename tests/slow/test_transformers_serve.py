@@ -7,16 +7,13 @@ import sys
 
 import psutil
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import strata
 
-from helpers.servers import serving, streamed_chat
+from helpers.servers import OFFLINE, STRATA, generated, serving, streamed_chat
 from helpers.sources import texts
 
-MESSAGES, TOKENS = [{"role": "user", "content": texts(1, words=12)[0]}], 24
-STRATA = [sys.executable, "-P", "-c", "from strata.cli.main import main; main()"]
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+MESSAGES = [{"role": "user", "content": texts(1, words=12)[0]}]
 WITHOUT_STRATA = """
 import sys
 sys.modules["strata"] = None  # makes `import strata` fail, in the model's process too
@@ -24,14 +21,6 @@ if __name__ == "__main__":
     from transformers.cli.transformers import main
     main()
 """
-
-
-def generated(folder, **overrides):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    inputs = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_tensors="pt")
-    ids = AutoModelForCausalLM.from_pretrained(folder, **overrides).generate(**inputs, max_new_tokens=TOKENS)
-    # A stream holds back the bytes of an unfinished character.
-    return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).rstrip("\ufffd")
 
 
 def converted(source, tmp_path, **keywords):
@@ -42,20 +31,15 @@ def converted(source, tmp_path, **keywords):
     return folder
 
 
-def assert_streams_what_generate_gives(client, folder, expected):
-    pieces = streamed_chat(client, folder, MESSAGES, TOKENS)
-    assert ("".join(pieces).rstrip("\ufffd"), len(pieces) > 1) == (expected, True)
-
-
 @pytest.mark.parametrize("keywords", [{"key_bits": 8}, {"hosted": True}], ids=["own decoder, low-bit", "hosted"])
 def test_strata_serve_streams_a_chat_on_loopback_and_stops_on_a_signal(source, tmp_path, keywords):
     folder = converted(source, tmp_path, **keywords)
-    expected = generated(folder)
-    assert expected != generated(folder, head_modes=None)
+    expected = generated(folder, MESSAGES)
+    assert expected != generated(folder, MESSAGES, head_modes=None)
     (folder / "configuration_strata.py").write_text("raise SystemExit('the code in the folder ran')")
     command = [*STRATA, "serve", folder, "--engine", "transformers", "--device", "cpu"]
     with serving(command, tmp_path / "log", env=os.environ | OFFLINE) as (process, client):
-        assert_streams_what_generate_gives(client, folder, expected)
+        assert streamed_chat(client, folder, MESSAGES) == expected
         server = psutil.Process(process.pid)
         assert {own.laddr.ip for own in server.net_connections()} == {"127.0.0.1"}
         children = server.children()
@@ -67,4 +51,4 @@ def test_plain_transformers_serve_runs_a_folder_without_the_package(source, tmp_
     (script := tmp_path / "transformers_command.py").write_text(WITHOUT_STRATA)
     command = [sys.executable, script, "serve", folder, "--trust-remote-code", "--host", "127.0.0.1"]
     with serving(command, tmp_path / "log", env=os.environ | OFFLINE | {"HF_HOME": str(tmp_path)}) as (_, client):
-        assert_streams_what_generate_gives(client, folder, generated(folder))
+        assert streamed_chat(client, folder, MESSAGES) == generated(folder, MESSAGES)
