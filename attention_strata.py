@@ -669,4 +669,7 @@ class HeadRouter(nn.Module):
         query, *states = (step.compact(tensor, dim=2) for tensor in (query, *states))
         if step.breaks:
             return step.restore(_attend_by_sequence([query, *states], step, *settings), dim=2)
-        return step.restore(_attend(query, states, step, cache, *settings), dim=2)
+        output = (
+            None if dropout or not step.attend else step.attend(query, states, step, cache, self.layer_idx, scoring)
+        )
+        return step.restore(_attend(query, states, step, cache, *settings) if output is None else output, dim=2)

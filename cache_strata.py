@@ -5,7 +5,9 @@ Whatever changes a cache marks it as interrupted until it is done, so after Ctrl
 further use.
 """
 
+import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -57,6 +59,11 @@ class Store:
     @property
     def slots(self) -> int:
         return self.states[0].shape[2] if self.states else 0
+
+    @property
+    def room(self) -> float:
+        """The most tokens that it takes without growing."""
+        return self.slots
 
     def tensors(self) -> States:
         return self.states + self.evicted
@@ -150,6 +157,10 @@ class RingStore(Store):
         self.window = window
         self.sinks = sinks
 
+    @property
+    def room(self) -> float:
+        return math.inf if self.slots >= self.sinks + self.window else self.slots
+
     def select_rows(self, rows: torch.Tensor) -> None:
         super().select_rows(rows)
         self.evicted = [state.index_select(0, rows.to(state.device)) for state in self.evicted]
@@ -232,6 +243,7 @@ PROMPT_ROLLBACK = 32
 
 
 _Visible = TypeVar("_Visible")
+_Derived = TypeVar("_Derived")
 UNKNOWN_TOKEN = -1  # in a history, for a column that came as an embedding
 
 
@@ -648,6 +660,32 @@ def _recall(fields: dict[str, Any], name: str, tensors: Tensors) -> GraphMemory:
     return replace(GraphMemory.of(PredicateGraph.of(fields["graph"])), states=states, words=words)
 
 
+def _copy_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copy_containers(own) for key, own in value.items()}
+    return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
+
+
+def by_fields(derive: Callable[[StrataConfig], _Derived]) -> Callable[[StrataConfig], _Derived]:
+    """Remember what follows from the latest configs' fields. Those can change, so each call compares them."""
+    known: deque[tuple[Any, _Derived]] = deque(maxlen=4)
+
+    def find(config: StrataConfig) -> _Derived:
+        if torch.compiler.is_compiling():
+            return derive(config)
+        given = type(config), vars(config)
+        for fields, derived in tuple(known):
+            if fields == given:
+                return derived
+        known.appendleft((_copy_containers(given), derived := derive(config)))
+        return derived
+
+    return find
+
+
+_layout_of = by_fields(lambda config: config.layout)
+
+
 def check_cache(cache: Any, config: StrataConfig) -> None:
     """Refuse a cache that cannot hold this config's heads. No `isinstance`: remote code has its own classes."""
     if not hasattr(cache, "layout"):
@@ -655,7 +693,7 @@ def check_cache(cache: Any, config: StrataConfig) -> None:
             f"A {type(cache).__name__} cannot hold global and local heads apart. Pass `model.new_cache()`, or no "
             "cache. PEFT's prefix tuning passes its own, so use prompt tuning or LoRA instead."
         )
-    if cache.layout != config.layout:
+    if cache.layout != _layout_of(config):
         raise StrataError(
             "This cache was made for other head modes, another window, other sinks or other low-bit settings. "
             "Use `model.new_cache()`."

@@ -1,39 +1,42 @@
 """Hands a step to the compiled CPU kernels of the `strata` package, if it is installed and nobody could tell.
 
-The kernels run whole layers from raw addresses. So they step aside for whatever would watch or change the operators
-in between (autograd, hooks, modes, autocast, tracing), for any module or tensor that is not as the model built it, and
-for any field of the config that they do not know.
+The kernels run whole layers from raw addresses, or else only their attention. They step aside for whatever would watch
+or change the operators in between (autograd, modes, autocast, tracing). Whole layers also do for hooks, for any module
+or tensor that is not as the model built it, and for any field of the config that they do not know.
 
-Anything may have changed since the last token, so all this is checked for each, and with cold processor caches. Hence
-the checks take one part of all layers at a time, in loops that `map` keeps out of the interpreter.
+Anything may have changed since the last token, and by then the weights have pushed all else out of the processor's
+caches. So what was found is remembered, and each token checks it in a few flat loops that `map` keeps out of the
+interpreter.
 """
 
 import dataclasses
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from itertools import repeat
-from operator import attrgetter, contains, is_, itemgetter
+from itertools import chain
+from operator import attrgetter, getitem, is_, itemgetter
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
+from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
-from .attention_strata import HeadRouter, add_states
-from .cache_strata import Form, StrataCache, StrataCacheLayer, store_forms
+from .attention_strata import HeadRouter, Scoring, add_states
+from .cache_strata import Form, States, StrataCache, StrataCacheLayer, by_fields, store_forms
 from .configuration_strata import HeadGroup, HeadLayout, StrataConfig
 from .quantization_strata import Coder, find_coder
 from .step_strata import Rotation, Step
 
 KERNEL_INTERFACE = 1
-KERNEL_EXTENSIONS = frozenset({"codecs"})
+KERNEL_EXTENSIONS = frozenset({"codecs", "tables", "attention", "int8"})
 _KERNELS = "strata.kernels.interface"
 
 # The config's fields that the kernels implement, or step aside for by looking at the modules.
@@ -57,10 +60,10 @@ _ACTIVATIONS = {
     type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh",
 }
 _PLAIN_TENSORS = {torch.Tensor, nn.Parameter}
-_FORM = attrgetter("dtype", "shape", "is_cpu", "layout")
+_SIZE, _STATES, _EVICTED = attrgetter("dtype", "nbytes"), attrgetter("states"), attrgetter("evicted")
+_FOLLOW, _INT8_PARTS = weakref.ref.__call__, itemgetter("qdata", "scale")
 
-Column = Sequence[int]  # an address for each module, or 0 where it has no such tensor
-Fields = list[dict[str, Any]]  # each module's attributes
+Row = tuple[int, ...]  # addresses, with 0 where a module has no such tensor
 Held = list[Any]  # the storages behind the addresses, which another thread could otherwise free during the step
 Needs = frozenset[str | int]  # kits of kernels and widths of codes, which are compiled when a step first has them
 
@@ -85,97 +88,176 @@ def _require(condition: object) -> None:
         raise UnsuitedError
 
 
-def _each(name: str, mappings: Iterable[dict[str, Any]]) -> list[Any]:
-    return list(map(dict.get, mappings, repeat(name)))
+class _Weights:
+    """Finds the addresses of modules' tensors, and notes all that they rest on. It keeps no module or tensor alive."""
 
+    def __init__(self, dtype: torch.dtype, on_loss: Callable[[Any], None]) -> None:
+        self.dtype, self._on_loss = dtype, on_loss
+        self.rows: list[Row] = []
+        self.needs = _LAYERS
+        self._modules: list[Any] = []
+        self._kinds: list[type] = []
+        self._hooks: list[Any] = []
+        self._dicts: list[dict[str, Any]] = []
+        self._versions: list[int] = []
+        self._owners: list[dict[str, Any]] = []  # each has a tensor under one of the names
+        self._names: list[str] = []
+        self._int8_owners: list[dict[str, Any]] = []  # each has a weight of torchao's, which has two tensors
+        self._int8_marks: list[tuple[type, int]] = []
+        # Of all those tensors, with torchao's last.
+        self._sizes: list[tuple[torch.dtype, int]] = []
+        self._addresses: list[int] = []
 
-def _fields(modules: Sequence[Any], *kinds: type[nn.Module]) -> Fields:
-    """Of modules that do just what one of these classes says."""
-    _require(set(map(type, modules)).issubset(kinds))
-    fields: list[Any] = list(map(vars, modules))
-    _require(not any(map(itemgetter("_forward_hooks"), fields)))
-    _require(not any(map(itemgetter("_forward_pre_hooks"), fields)))
-    _require(not any(map(contains, fields, repeat("forward"))))
-    return fields
+    def _watch(self, mapping: dict[str, Any]) -> dict[str, Any]:
+        self._dicts.append(mapping)
+        self._versions.append(dict_version(mapping))
+        return mapping
 
+    def fields(self, module: Any, *kinds: type[nn.Module]) -> dict[str, Any]:
+        """Of a module that does just what one of these classes says."""
+        _require(type(module) in kinds)
+        fields = self._watch(vars(module))
+        hooks = [fields["_forward_hooks"], fields["_forward_pre_hooks"]]
+        _require(not any(hooks) and "forward" not in fields)
+        self._modules.append(weakref.ref(module, self._on_loss))
+        self._kinds.append(type(module))
+        self._hooks += hooks
+        return fields
 
-def _parts(modules: Sequence[Any], kind: type[nn.Module]) -> Fields:
-    return _each("_modules", _fields(modules, kind))
+    def parts(self, module: Any, kind: type[nn.Module]) -> dict[str, Any]:
+        return self._watch(self.fields(module, kind)["_modules"])
 
+    def _note(self, place: int, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+        _require(type(tensor) in _PLAIN_TENSORS)
+        _require((tensor.dtype, tensor.shape, tensor.is_cpu, tensor.layout) == (dtype, shape, True, torch.strided))
+        _require(address := tensor.data_ptr())  # sharded training frees a weight's storage, and leaves its shape
+        self._sizes.insert(place, _SIZE(tensor))
+        self._addresses.insert(place, address)
+        return address
 
-def _column(tensors: Sequence[Any], held: Held, dtype: torch.dtype, shape: tuple[int, ...]) -> Column:
-    _require(set(map(type, tensors)) <= _PLAIN_TENSORS)
-    try:
-        storages = list(map(torch.Tensor.untyped_storage, tensors))
-    except RuntimeError:  # a sparse tensor has none
-        raise UnsuitedError from None
-    _require(list(map(_FORM, tensors)).count((dtype, shape, True, torch.strided)) == len(tensors))
-    _require(all(map(torch.Tensor.is_contiguous, tensors)))
-    addresses = list(map(torch.Tensor.data_ptr, tensors))
-    _require(all(addresses))  # sharded training frees a weight's storage, and leaves its shape
-    _require(all(map(is_, storages, map(torch.Tensor.untyped_storage, tensors))))  # no `.data` was set meanwhile
-    held += storages
-    return addresses
+    def _address(self, owner: dict[str, Any], name: str, shape: tuple[int, ...]) -> int:
+        self._owners.append(owner)
+        self._names.append(name)
+        return self._note(len(self._owners) - 1, owner.get(name), self.dtype, shape)
 
+    def _int8(self, owner: dict[str, Any], outputs: int, inputs: int) -> tuple[int, int]:
+        """The addresses of the integers and of their scales, if a row has one scale and the inputs stay as they are."""
+        fields = vars(weight := owner["weight"])
+        self._int8_owners.append(owner)
+        self._int8_marks.append((type(weight), dict_version(fields)))
+        self.needs |= {"int8"}
+        _require(list(fields.get("block_size", ())) == [1, inputs])
+        _require(fields.get("act_quant_kwargs") is None and fields.get("act_pre_scale") is None)
+        integers = self._note(len(self._sizes), fields.get("qdata"), torch.int8, (outputs, inputs))
+        return integers, self._note(len(self._sizes), fields.get("scale"), torch.float32, (outputs, 1))
 
-def _weights_and_biases(fields: Fields, held: Held, dtype: torch.dtype, *shape: int) -> tuple[Column, Column]:
-    parameters = _each("_parameters", fields)
-    weights, biases = _column(_each("weight", parameters), held, dtype, shape), _each("bias", parameters)
-    if not all(map(contains, parameters, repeat("bias"))):  # it may have become a buffer, or a plain attribute
-        biases = [
-            own["_buffers"].get("bias", own.get("bias")) if bias is None else bias
-            for own, bias in zip(fields, biases, strict=True)
+    def _bias(self, fields: dict[str, Any], size: int) -> int:
+        if "bias" not in (owner := fields["_parameters"]):  # it may have become a plain attribute, or a buffer
+            owner = fields if "bias" in fields else self._watch(fields["_buffers"])
+        return 0 if owner.get("bias") is None else self._address(owner, "bias", (size,))
+
+    def linear(self, module: Any, outputs: int, inputs: int) -> Row:
+        """Of the weight, the bias and any scales."""
+        fields = self.fields(module, nn.Linear)
+        kind = type((owner := self._watch(fields["_parameters"])).get("weight"))
+        if kind.__name__ == "Int8Tensor" and kind.__module__.startswith("torchao."):
+            weight, scales = self._int8(owner, outputs, inputs)
+        else:
+            weight, scales = self._address(owner, "weight", (outputs, inputs)), 0
+        return weight, self._bias(fields, outputs), scales
+
+    def norm(self, module: Any, classes: LayerClasses, shape: Any, size: int) -> Row:
+        fields = self.fields(module, nn.LayerNorm if shape.centers else classes.rms_norm)
+        _require(fields.get("eps") == shape.eps)
+        weight = self._address(self._watch(fields["_parameters"]), "weight", (size,))
+        return weight, self._bias(fields, size) if shape.centers else 0, 0
+
+    def layer(self, module: Any, classes: LayerClasses, shape: Any, hidden: int) -> Row:
+        """In the order of a row of the kernels. `shape` is their `Shape`."""
+
+        def absent(part: Any) -> Row:
+            _require(part is None)
+            return 0, 0, 0
+
+        parts = self.parts(module, classes.layer)
+        attention, mlp = (
+            self.parts(parts.get("self_attn"), classes.attention),
+            self.parts(parts.get("mlp"), classes.mlp),
+        )
+        self.fields(mlp.get("act_fn"), *(kind for kind, name in _ACTIVATIONS.items() if name == shape.activation))
+        for parent in (parts, self.parts(attention.get("router"), HeadRouter)):
+            dropout = self.fields(parent.get("dropout"), nn.Dropout)
+            _require(not (dropout["training"] and dropout["p"]))
+        queries, keys, gate = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim, mlp.get("gate_proj")
+        head_norms = [
+            self.norm(own, classes, shape, shape.head_dim) if shape.qk_norm else absent(own)
+            for own in map(attention.get, ("q_norm", "k_norm"))
         ]
-    if not (present := [bias for bias in biases if bias is not None]):
-        return weights, [0] * len(fields)
-    addresses = iter(_column(present, held, dtype, shape[:1]))
-    return weights, [0 if bias is None else next(addresses) for bias in biases]
+        found = [
+            self.norm(parts.get("input_layernorm"), classes, shape, hidden),
+            self.linear(attention.get("q_proj"), queries, hidden),
+            self.linear(attention.get("k_proj"), keys, hidden),
+            self.linear(attention.get("v_proj"), keys, hidden),
+            *head_norms,
+            self.linear(attention.get("o_proj"), hidden, queries),
+            self.norm(parts.get("post_attention_layernorm"), classes, shape, hidden),
+            self.linear(gate, shape.inner, hidden) if shape.is_gated else absent(gate),
+            self.linear(mlp.get("up_proj"), shape.inner, hidden),
+            self.linear(mlp.get("down_proj"), hidden, shape.inner),
+        ]
+        return *(address for own in found for address in own[:2]), *(own[2] for own in found)
+
+    def hold(self) -> Held | None:
+        """The storages behind the addresses, or None if anything has changed since those were found."""
+        if list(map(dict_version, self._dicts)) != self._versions or any(self._hooks):
+            return None
+        if list(map(type, map(_FOLLOW, self._modules))) != self._kinds:
+            return None
+        try:
+            tensors = list(map(getitem, self._owners, self._names))
+            if quantized := list(map(itemgetter("weight"), self._int8_owners)):
+                fields = list(map(vars, quantized))
+                if list(zip(map(type, quantized), map(dict_version, fields), strict=True)) != self._int8_marks:
+                    return None
+                tensors += chain(*map(_INT8_PARTS, fields))
+            if not _PLAIN_TENSORS.issuperset(map(type, tensors)):
+                return None
+            held = list(map(torch.Tensor.untyped_storage, tensors))
+        except (KeyError, RuntimeError):  # another thread has just removed one, or one has become sparse
+            return None
+        is_same = (
+            list(map(torch.Tensor.data_ptr, tensors)) == self._addresses and list(map(_SIZE, tensors)) == self._sizes
+        )
+        return held if is_same and all(map(torch.Tensor.is_contiguous, tensors)) else None
 
 
-def linear_addresses(
-    modules: Sequence[Any], held: Held, dtype: torch.dtype, outputs: int, inputs: int
-) -> tuple[Column, Column]:
-    """Of the weights, and of the biases."""
-    return _weights_and_biases(_fields(modules, nn.Linear), held, dtype, outputs, inputs)
+class Addresses:
+    """What a model remembers of its weights for the kernels. A copy of it remembers nothing."""
 
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[Any, _Weights]] = {}
 
-def layer_addresses(
-    layers: Sequence[Any], classes: LayerClasses, held: Held, shape: Any, hidden: int, dtype: torch.dtype
-) -> list[tuple[int, ...]]:
-    """For each layer, in the order of a row of the kernels. `shape` is their `Shape`."""
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Addresses, ()
 
-    def norm(name: str, parents: Fields, size: int) -> tuple[Column, Column]:
-        fields = _fields(_each(name, parents), nn.LayerNorm if shape.centers else classes.rms_norm)
-        _require(_each("eps", fields).count(shape.eps) == len(fields))
-        return _weights_and_biases(fields, held, dtype, size)
-
-    def linear(name: str, parents: Fields, outputs: int, inputs: int) -> tuple[Column, Column]:
-        return linear_addresses(_each(name, parents), held, dtype, outputs, inputs)
-
-    def absent(name: str, parents: Fields) -> tuple[Column, Column]:
-        _require(_each(name, parents).count(None) == len(parents))
-        return [0] * len(parents), [0] * len(parents)
-
-    parts = _parts(layers, classes.layer)
-    attention, mlp = _parts(_each("self_attn", parts), classes.attention), _parts(_each("mlp", parts), classes.mlp)
-    _fields(_each("act_fn", mlp), *(kind for kind, name in _ACTIVATIONS.items() if name == shape.activation))
-    dropouts = _each("dropout", parts + _parts(_each("router", attention), HeadRouter))
-    _require(not any(own["training"] and own["p"] for own in _fields(dropouts, nn.Dropout)))
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    columns = (
-        *norm("input_layernorm", parts, hidden),
-        *linear("q_proj", attention, queries, hidden),
-        *linear("k_proj", attention, keys, hidden),
-        *linear("v_proj", attention, keys, hidden),
-        *(norm("q_norm", attention, shape.head_dim) if shape.qk_norm else absent("q_norm", attention)),
-        *(norm("k_norm", attention, shape.head_dim) if shape.qk_norm else absent("k_norm", attention)),
-        *linear("o_proj", attention, hidden, queries),
-        *norm("post_attention_layernorm", parts, hidden),
-        *(linear("gate_proj", mlp, shape.inner, hidden) if shape.is_gated else absent("gate_proj", mlp)),
-        *linear("up_proj", mlp, shape.inner, hidden),
-        *linear("down_proj", mlp, hidden, shape.inner),
-    )
-    return list(zip(*columns, strict=True))
+    def find(
+        self, name: str, module: nn.Module, dtype: torch.dtype, form: Any, walk: Callable[[_Weights], list[Row]]
+    ) -> tuple[_Weights, Held] | None:
+        """For a part of the model, whose rows `walk` gives and which depend on `form`. None if it does not suit."""
+        known, key = self._known, (id(module), dtype, form)
+        last, weights = known.get(name, (None, None))
+        if weights is not None and last == key and (held := weights.hold()) is not None:
+            return weights, held
+        known.pop(name, None)
+        weights = _Weights(dtype, lambda module: known.pop(name, None))
+        try:
+            weights.rows = walk(weights)
+        except UnsuitedError:
+            return None
+        if (held := weights.hold()) is None:
+            return None
+        known[name] = key, weights
+        return weights, held
 
 
 @cache
@@ -210,8 +292,8 @@ def _unknown_fields(kind: Any) -> list[tuple[str, Any]]:
     return [(field.name, field.default) for field in dataclasses.fields(kind) if field.name not in known]
 
 
-def _kernels_for(states: torch.Tensor, needs: Needs = _LAYERS) -> Any:
-    is_watched = (
+def _is_watched() -> bool:
+    return bool(
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
         or torch.is_autocast_enabled("cpu")
@@ -220,16 +302,24 @@ def _kernels_for(states: torch.Tensor, needs: Needs = _LAYERS) -> Any:
         or (torch._C._len_torch_function_stack() and _has_function_mode())
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
     )
-    if is_watched or type(states) is not torch.Tensor or not states.numel():
+
+
+def _kernels_for(states: torch.Tensor) -> Any:
+    """For whole modules. They have yet to say whether they take the step."""
+    if _is_watched() or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return None
-    return find_kernels(states.device, states.dtype, states.numel() // states.shape[-1], needs)
+    if type(states) is not torch.Tensor or not states.numel():
+        return None
+    return find_kernels(states.device, states.dtype, 1, frozenset())
 
 
-def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
-    return kernels.Shape(
+@by_fields
+def _shape(config: StrataConfig) -> Any:
+    """The kernels' `Shape`, or None if the config sets a field that they do not know."""
+    if any(getattr(config, name) != default for name, default in _unknown_fields(cast(Any, type(config)))):
+        return None
+    return _import_kernels().Shape(
         inner=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.kv_heads,
@@ -239,9 +329,34 @@ def _shape(kernels: Any, config: StrataConfig, step: Step) -> Any:
         qk_norm=config.qk_norm,
         is_gated=config.gated_mlp,
         activation="silu" if config.hidden_act in ("silu", "swish") else "gelu_tanh",
-        window=step.layout.window,
-        sinks=step.layout.sinks,
+        window=config.local_window,
+        sinks=config.sink_tokens,
     )
+
+
+class _Room:
+    """A table of the kernels for some layers of a cache. It serves until one of their stores is full or replaced."""
+
+    def __init__(self, key: Any, caches: Sequence[StrataCacheLayer], table: Any) -> None:
+        parts = [part for layer in caches for part in layer.parts]
+        self.key, self.table, self._stores = key, table, [store for part in parts for store in part.stores]
+        self._tokens = min(
+            store.room + tier * part.group.lag for part in parts for tier, store in enumerate(part.stores)
+        )
+        states = list(chain(*map(_STATES, self._stores)))
+        self._states, self._addresses = list(map(weakref.ref, states)), list(map(torch.Tensor.data_ptr, states))
+
+    def takes(self, tokens: int) -> bool:
+        states = list(chain(*map(_STATES, self._stores)))
+        if tokens > self._tokens or any(map(_EVICTED, self._stores)):
+            return False
+        return (
+            all(map(is_, states, map(_FOLLOW, self._states)))
+            and list(map(torch.Tensor.data_ptr, states)) == self._addresses
+        )
+
+
+_rooms: weakref.WeakKeyDictionary[StrataCacheLayer, _Room] = weakref.WeakKeyDictionary()  # by their first layer
 
 
 class _Plan:
@@ -251,24 +366,35 @@ class _Plan:
         self.layout, self.head_dim, self.dtype = layout, head_dim, dtype
         self.groups = [layout.groups(index) for index in range(len(layout.local))]
         self.coder: Coder | None = None
-        self.needs: Needs = frozenset({"attention"})
+        self._needs: Needs = frozenset({"attention"})
         if layout.quantization is not None:
             self.coder = find_coder(layout.quantization, head_dim, torch.device("cpu"), dtype)
-            self.needs |= {"low-bit"} if self.coder.is_calibrated else {"low-bit", "rotation"}
-            self.needs |= {bits for groups in self.groups for group in groups for bits in group.bits or ()}
-        self.evicts = layout.intact_tokens is not None
-        self._layers: dict[int, tuple[list[int], list[Any], int]] = {}
+            self._centers = self.coder.centers.contiguous()
+            self._needs |= {"low-bit"} if self.coder.is_calibrated else {"low-bit", "rotation"}
+            self._needs |= {bits for groups in self.groups for group in groups for bits in group.bits or ()}
+        self._evicts = layout.intact_tokens is not None
+        self._described: dict[int, Any] = {}
 
-    def needs_of(self, step: Step) -> Needs:
-        return self.needs | {"sparse"} if step.threshold else self.needs
+    def needs(self, step: Step) -> Needs:
+        return self._needs | {"sparse"} if step.threshold else self._needs
 
-    def codes(self, kernels: Any) -> Any:
-        return self.coder and kernels.Codes(None if self.coder.is_calibrated else self.coder.rotation)
+    def writes(self, cache: StrataCacheLayer | None) -> tuple[bool, bool]:
+        """Whether the kernels store global heads, and local ones. Only torch keeps what a recording ring evicts."""
+        records = cache is not None and cache.record_past and self._evicts
+        return cache is not None and not (records and self.coder), cache is not None and not records
 
-    def codecs(self, index: int, group: HeadGroup) -> Sequence[Any]:
+    def settings(self, kernels: Any, step: Step, cache: StrataCacheLayer | None) -> tuple[Any, ...]:
+        """The last arguments of a pass of either kind."""
+        codes = self.coder and kernels.Codes(None if self.coder.is_calibrated else self.coder.rotation)
+        sparse = kernels.Sparse(step.threshold, step.tally is not None) if step.threshold else None
+        return step.starts, step.ends, *self.writes(cache), codes, sparse
+
+    def _codecs(self, index: int, group: HeadGroup) -> Sequence[Any]:
         return self.coder.codecs(index, group) if self.coder else ()
 
-    def _describe(self, kernels: Any, index: int) -> tuple[list[int], list[Any], int]:
+    def _describe(self, kernels: Any, index: int) -> Any:
+        """The kernels' `Layer`, with no weights and no stores."""
+
         def translate(codec: Any) -> Any:
             if not hasattr(codec, "basis"):
                 return kernels.Codec(codec.levels)
@@ -278,39 +404,52 @@ class _Plan:
         groups = self.groups[index]
         places = {head: place for place, group in enumerate(groups) for head in group.heads}
         heads = [
-            kernels.Heads(group.window, (), (), group.exact, list(map(translate, self.codecs(index, group))))
+            kernels.Heads(group.window, (), (), group.exact, list(map(translate, self._codecs(index, group))))
             for group in groups
         ]
-        return (
-            [places[head] for head in sorted(places)],
-            heads,
-            self.coder.centers[index].data_ptr() if self.coder else 0,
-        )
+        centers = self._centers[index].data_ptr() if self.coder else 0
+        return kernels.Layer((), [places[head] for head in sorted(places)], (), centers, heads=heads)
 
-    def reserve(
-        self, kernels: Any, index: int, cache: StrataCacheLayer | None, step: Step
-    ) -> tuple[list[int], list[Any], int]:
-        """A layer's group for each head, its groups with room for the step, and the address of its keys' centers."""
-        if index not in self._layers:
-            self._layers[index] = self._describe(kernels, index)
-        numbers, groups, centers = self._layers[index]
+    def _reserve(self, kernels: Any, index: int, weights: Row, cache: StrataCacheLayer | None, step: Step) -> Any:
+        """The kernels' `Layer`, with room in its stores for the step."""
+        layer = self._described.get(index) or self._described.setdefault(index, self._describe(kernels, index))
         if cache is None:
-            return numbers, groups, centers
+            return layer._replace(weights=weights)
         filled = []
-        for heads, part in zip(groups, cache.parts, strict=True):
-            exact = Form(len(step.ends), len(part.group.heads), self.head_dim, self.dtype, step.device)
+        for heads, part in zip(layer.heads, cache.parts, strict=True):
+            exact = Form(len(step.ends), len(part.group.heads), self.head_dim, self.dtype, torch.device("cpu"))
             tiers = zip(part.stores, store_forms(self.layout, part.group, max(step.ends), exact), strict=True)
-            stores = [store.reserve(*tier) for store, tier in tiers]
-            filled.append(kernels.Heads(heads.window, *[*stores, ()][:2], heads.exact_window, heads.codecs))
+            states, *rows = (store.reserve(*tier) for store, tier in tiers)
+            filled.append(heads._replace(exact=states, quantized=rows[0] if rows else ()))
             for store in () if cache.record_past else part.stores:
                 store.evicted = []
-        return numbers, filled, centers
+        return layer._replace(weights=weights, heads=filled)
+
+    def table(self, kernels: Any, first: int, rows: list[Row], caches: Sequence[StrataCacheLayer], step: Step) -> Any:
+        """For a layer with each of these `rows` of weights, from the `first` on. `caches` has theirs, or is empty."""
+        key = self, rows, len(step.ends), torch.is_inference_mode_enabled()
+        if caches and (room := _rooms.get(caches[0])) is not None and room.key == key and room.takes(max(step.ends)):
+            return room.table
+        pairs = enumerate(zip(rows, caches or [None] * len(rows), strict=True), first)
+        table = kernels.tabulate([self._reserve(kernels, index, *pair, step) for index, pair in pairs])
+        if caches:
+            _rooms[caches[0]] = _Room(key, caches, table)
+        return table
+
+    def store_rest(self, index: int, states: States, step: Step, cache: StrataCacheLayer) -> None:
+        """Store what the kernels did not, from the keys and values that they left."""
+        writes = self.writes(cache)
+        for part in cache.parts:
+            if not writes[part.group.window is not None]:
+                new = [own[:, part.group.heads].to(self.dtype) for own in states]
+                add_states(new, step, part.group, part, self._codecs(index, part.group))
 
 
 _find_plan = lru_cache(maxsize=8)(_Plan)
 
 
 def run_layers(
+    addresses: Addresses,
     layers: nn.ModuleList,
     classes: LayerClasses,
     config: StrataConfig,
@@ -320,65 +459,101 @@ def run_layers(
     cache: StrataCache | None,
     on_input: Callable[[torch.Tensor], None] | None,
 ) -> torch.Tensor | None:
-    """The last layer's output, with the cache written. None, with nothing changed, if plain torch must do it.
+    """The last layer's output, with the cache written. None, with nothing changed, if torch must run the layers.
 
     `on_input` is shown each layer's input. All states are in the caller's columns, and compact only in the kernels.
     """
-    if _kernels_for(hidden_states) is None or len(layers) != len(step.layout.local) or step.breaks:
+    if (kernels := _kernels_for(hidden_states)) is None or (shape := _shape(config)) is None:
         return None
-    if any(getattr(config, name) != default for name, default in _unknown_fields(cast(Any, type(config)))):
+    (batch, width, hidden), dtype, layout = hidden_states.shape, hidden_states.dtype, step.layout
+    if step.breaks or layout.cache_dtype or (rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim):
         return None
-    hidden, dtype, quantization = hidden_states.shape[-1], hidden_states.dtype, step.layout.quantization
-    if step.layout.cache_dtype or (
-        quantization and quantization.shape != (len(layers), config.kv_heads, config.head_size)
-    ):
-        return None
-    plan = _find_plan(step.layout, config.head_size, dtype)
-    if (kernels := _kernels_for(hidden_states, _LAYERS | plan.needs_of(step))) is None:
-        return None
-    shape = _shape(kernels, config, step)
-    if rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim:
-        return None
-    held: Held = []
-    try:
-        weights = layer_addresses(list(layers), classes, held, shape, hidden, dtype)
-    except UnsuitedError:
+    if layout.quantization and layout.quantization.shape != (len(layout.local), shape.kv_heads, shape.head_dim):
         return None
 
-    described = []
-    for index, row in enumerate(weights):
-        numbers, heads, centers = plan.reserve(kernels, index, None if cache is None else cache.layers[index], step)
-        described.append(kernels.Layer(row, numbers, (), centers, (), heads))
-    # A ring that records keeps what it evicts, which only torch does.
-    records = cache is not None and cache.record_past and plan.evicts
-    writes = (cache is not None and not (records and plan.coder), cache is not None and not records)
-    sparse = kernels.Sparse(step.threshold, step.tally is not None) if step.threshold else None
+    def walk(weights: _Weights) -> list[Row]:
+        return [weights.layer(own, classes, shape, hidden) for own in weights.parts(layers, nn.ModuleList).values()]
+
+    found = addresses.find("layers", layers, dtype, (shape, hidden), walk)
+    if found is None or len(rows := found[0].rows) != len(layout.local):
+        return None
+    plan, caches = _find_plan(layout, shape.head_dim, dtype), [] if cache is None else cache.layers
+    if not kernels.takes(dtype, batch * width, found[0].needs | plan.needs(step)):
+        return None
+    shape = shape._replace(has_int8=True) if "int8" in found[0].needs else shape
+
+    table, first = plan.table(kernels, 0, rows, caches, step), caches[0] if caches else None
     angles = rotation and [step.compact(part, dim=2) for part in rotation]
-    run = kernels.Pass(
-        shape, step.compact(hidden_states), angles, step.starts, step.ends, *writes, plan.codes(kernels), sparse
-    )
-    if not records and on_input is None:
-        run.run(described)
-    for index, layer in enumerate(described if records or on_input else []):
-        if on_input is not None:
-            on_input(step.restore(run.hidden.to(dtype, copy=True)))
-        run.run([layer])
-        for part in () if cache is None else cache.layers[index].parts:
-            if not writes[part.group.window is not None]:
-                new = [states[:, :, part.group.heads].transpose(1, 2).to(dtype) for states in (run.keys, run.values)]
-                add_states(new, step, part.group, part, plan.codecs(index, part.group))
-    if step.tally is not None and sparse is not None:
+    run = kernels.Pass(shape, step.compact(hidden_states), angles, *plan.settings(kernels, step, first))
+    if on_input is None and (first is None or all(plan.writes(first))):
+        run.run(table)
+    else:
+        for index in range(len(rows)):
+            if on_input is not None:
+                on_input(step.restore(run.hidden.to(dtype, copy=True)))
+            run.run(table, index, 1)
+            if caches:
+                plan.store_rest(index, [run.keys.transpose(1, 2), run.values.transpose(1, 2)], step, caches[index])
+    if step.tally is not None and step.threshold:
         step.tally.add(*run.attention.tally())
     return step.restore(run.hidden.to(dtype))
 
 
-def run_linear(module: nn.Module, states: torch.Tensor) -> torch.Tensor:
-    """`module(states)`, by the kernels if they can."""
+def run_attention(
+    query: torch.Tensor, states: States, step: Step, cache: StrataCacheLayer | None, index: int, scoring: Scoring | None
+) -> torch.Tensor | None:
+    """As `run_layers`, for the attention of a layer that is otherwise torch's. All columns are compact."""
+    (keys, values), layout, (softcap, sink_logits) = states, step.layout, scoring or Scoring()
+    (batch, heads, width, head_dim), kv_heads = query.shape, len(layout.local[index])
+    if _is_watched() or layout.cache_dtype or (cache is not None and any(part.is_shared for part in cache.parts)):
+        return None
+    for own, count in ((query, heads), (keys, kv_heads), (values, kv_heads)):
+        form = torch.Tensor, query.dtype, True, (len(step.ends), count, step.width, head_dim)
+        if (type(own), own.dtype, own.is_cpu, own.shape) != form:
+            return None
+    if heads % kv_heads or (scoring is not None and layout.quantization and layout.quantization.centers):
+        return None  # only a plain softmax does not notice that centers were taken from the keys
+    sinks = 0 if layout.slides and layout.slides[index] else layout.sinks
+    key = run_attention, query.shape, query.dtype, kv_heads, sinks, softcap, sink_logits is None, cache is None
+    if key not in step.shared:
+        step.shared[key], tokens = None, batch * width
+        if (kernels := find_kernels(query.device, query.dtype, 1, frozenset())) is not None:
+            plan = _find_plan(layout, head_dim, query.dtype)
+            if kernels.takes(query.dtype, tokens, plan.needs(step) | ({"scores"} if scoring else set())):
+                settings = kv_heads, sinks, softcap, sink_logits is not None, *plan.settings(kernels, step, cache)
+                step.shared[key] = kernels, plan, kernels.AttentionPass(query, *settings)
+    if step.shared[key] is None:
+        return None
+    kernels, plan, run = step.shared[key]
+    output = run.run(query, keys, values, sink_logits, plan.table(kernels, index, [()], [cache] if cache else [], step))
+    if cache is not None:
+        plan.store_rest(index, [run.keys, run.values], step, cache)
+    if step.tally is not None and step.threshold:
+        step.tally.add(*run.attention.tally())
+    return output
+
+
+def run_norm(
+    addresses: Addresses, module: nn.Module, classes: LayerClasses, config: StrataConfig, states: torch.Tensor
+) -> torch.Tensor:
+    """`module(states)` for the final norm, by the kernels if they can."""
+    if (kernels := _kernels_for(states)) is None or (shape := _shape(config)) is None:
+        return module(states)
+    size = states.shape[-1]
+    found = addresses.find(
+        "norm", module, states.dtype, (shape, size), lambda own: [own.norm(module, classes, shape, size)]
+    )
+    if found is None or not kernels.takes(states.dtype, states.numel() // size, _LAYERS):
+        return module(states)
+    return kernels.norm(states, *found[0].rows[0][:2], shape.centers, shape.eps)
+
+
+def run_linear(addresses: Addresses, module: nn.Module, states: torch.Tensor) -> torch.Tensor:
+    """Likewise for the output head."""
     if (kernels := _kernels_for(states)) is None or type(module) is not nn.Linear:
         return module(states)
-    held: Held = []
-    try:
-        (weight,), (bias,) = linear_addresses([module], held, states.dtype, module.out_features, states.shape[-1])
-    except UnsuitedError:
+    sizes = module.out_features, states.shape[-1]
+    found = addresses.find("head", module, states.dtype, sizes, lambda own: [own.linear(module, *sizes)])
+    if found is None or not kernels.takes(states.dtype, states.numel() // sizes[1], found[0].needs):
         return module(states)
-    return kernels.linear(states, module.out_features, weight, bias)
+    return kernels.linear(states, sizes[0], *found[0].rows[0])

@@ -24,7 +24,7 @@ from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_st
 from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
 from .hosted_strata import HUB_KEYS, Backbone, adopt, build_stock, describe, load_stock, peek_config
-from .kernels_strata import LayerClasses, run_layers, run_linear
+from .kernels_strata import Addresses, LayerClasses, run_attention, run_layers, run_linear, run_norm
 from .quantization_strata import load_calibration
 from .saving_strata import CardMixin
 from .step_strata import (
@@ -351,7 +351,7 @@ class StrataModel(StrataPreTrainedModel):
     def __init__(self, config: StrataConfig, stock: Any = None) -> None:
         config.check()
         super().__init__(config)
-        self.uses_kernels = not config.is_hosted
+        self.uses_kernels = True
         self.tally: Tally | None = None
         self.backbone = Backbone(stock or build_stock(config), config) if config.is_hosted else None
         if self.backbone is None:
@@ -371,7 +371,7 @@ class StrataModel(StrataPreTrainedModel):
         self.layers = nn.ModuleList(StrataDecoderLayer(config, i) for i in range(config.num_hidden_layers))
         self.graph_adapter = GraphAdapter(config) if config.programs else None
         self.norm = make_norm(config, config.hidden_size)
-        self.gradient_checkpointing = False
+        self.gradient_checkpointing, self.addresses = False, Addresses()
         self.post_init()
 
     @property
@@ -391,7 +391,11 @@ class StrataModel(StrataPreTrainedModel):
 
     def after_adapter(self, hidden_states: torch.Tensor) -> torch.Tensor:
         """The final norm. A hosted backbone has applied its own before the graph adapter."""
-        return self.norm(hidden_states) if self.backbone is None else hidden_states
+        if self.backbone is not None:
+            return hidden_states
+        if self.uses_kernels:
+            return run_norm(self.addresses, self.norm, _CLASSES, self.config, hidden_states)
+        return self.norm(hidden_states)
 
     @can_return_tuple
     def forward(
@@ -491,8 +495,10 @@ class StrataModel(StrataPreTrainedModel):
         if self.embed_positions is not None:
             hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
         hidden_states = self.dropout(hidden_states)
-        if self.uses_kernels and isinstance(step, Step) and not (step.triton or (step.flex and step.is_first)):
-            output = run_layers(self.layers, _CLASSES, self.config, hidden_states, step, rotation, cache, on_input)
+        if isinstance(step, Step) and step.attend is not None:
+            output = run_layers(
+                self.addresses, self.layers, _CLASSES, self.config, hidden_states, step, rotation, cache, on_input
+            )
             if output is not None:
                 return output
         for layer_idx, layer in enumerate(self.layers):
@@ -546,7 +552,10 @@ class StrataModel(StrataPreTrainedModel):
         mask = None if attention_mask is None else attention_mask.to("cpu", torch.bool)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
         starts = (0,) * batch if cache is None else cache.starts(batch, mask)
-        step = Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally, triton=triton)
+        # Gradients count from here: checkpointing runs a layer first without them, and must get the same again.
+        is_plain = not self.uses_kernels or torch.is_grad_enabled() or torch.compiler.is_compiling()
+        attend = None if is_plain or triton or (flex and not any(starts)) else run_attention
+        step = Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally, (), triton, attend)
         return step.with_sequences(position_ids, keywords)
 
 
@@ -627,7 +636,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
         decoder = self.strata_model
         if decoder.backbone is not None:
             return decoder.backbone.logits_of(states)
-        return run_linear(self.lm_head, states) if decoder.uses_kernels else self.lm_head(states)
+        return run_linear(decoder.addresses, self.lm_head, states) if decoder.uses_kernels else self.lm_head(states)
 
     def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
         """For `generate`, which would also send prompts and drafts through the compiled call."""

@@ -4,7 +4,7 @@ Layers see the caller's columns. Attention compacts them: it moves each row's re
 back. All padding is then right padding, which causal attention ignores without a mask and the cache never stores.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -147,6 +147,9 @@ class Step:
     tally: Tally | None = None
     breaks: tuple[tuple[int, ...], ...] = ()  # if any row is packed: the compact columns where a new sequence begins
     triton: bool = False  # whether the GPU kernels are asked for, and run on this device
+    # The CPU kernels' attention, if the model may use it, and what that keeps from one layer to the next.
+    attend: Callable[..., torch.Tensor | None] | None = None
+    shared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     _computed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def delayed(self, group: HeadGroup) -> "Step":

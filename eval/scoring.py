@@ -194,8 +194,12 @@ class StrataScorer(Scorer):
             settings["lossy"] = self._compression_settings | {"exact_tokens": self.exact_tokens}
         # The CPU kernels keep float32 between operators, so their scores must not be paired with torch's bfloat16.
         if self.model.dtype == torch.bfloat16 and self.model.strata_model.uses_kernels:
-            tokens = self.model.config.max_position_embeddings
-            settings["kernels"] = find_kernels(self.model.device, torch.bfloat16, tokens) is not None
+            step = self.model.device, torch.bfloat16, self.model.config.max_position_embeddings
+            if not config.is_hosted:
+                settings["kernels"] = find_kernels(*step) is not None
+            is_whole = settings.get("kernels") and not getattr(self.model, "is_quantized", False)
+            if not is_whole and find_kernels(*step, frozenset({"attention"})) is not None:
+                settings["kernels"] = "attention"
         return settings
 
     @contextmanager

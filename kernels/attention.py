@@ -1,5 +1,6 @@
-"""A layer's attention as a list of stages, and its groups of heads as a row of the layer table."""
+"""A layer's attention as a list of stages, its groups of heads as a row of the layer table, and attention alone."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,10 +8,11 @@ import torch
 
 from strata.kernels.codec import Codec
 from strata.kernels.decode_attention import decode_stages
+from strata.kernels.intrinsics import LOG2_E
 from strata.kernels.kv_cache import CENTERS, UNBOUNDED, Attention, write_stage
 from strata.kernels.prefill_attention import prefill_stages, prefill_tasks
 from strata.kernels.quantize import basis_stage, leaving_size, quantize_stage, write_quantized_stage
-from strata.kernels.schedule import Stage
+from strata.kernels.schedule import Program, Stage, Table, floats
 
 
 class Heads(NamedTuple):
@@ -49,6 +51,20 @@ def describe_heads(centers: int, numbers: Sequence[int], groups: Sequence[Heads]
     return row
 
 
+def make_job(
+    batch: int, width: int, heads: int, kv_heads: int, head_dim: int, sinks: int, part: int, writes_rings: bool
+) -> Attention:
+    """With unset states, `[batch * width, heads or kv_heads * head_dim]`, and unset counts of tokens."""
+    query, keys, values, out = (floats(batch * width, own * head_dim) for own in (heads, kv_heads, kv_heads, heads))
+    starts, ends = torch.empty(2, batch, dtype=torch.int64, device="cpu")
+    sizes = batch, width, kv_heads, heads // kv_heads, head_dim, min(sinks, UNBOUNDED)
+    return Attention(query, keys, values, out, starts, ends, *sizes, part, LOG2_E * head_dim**-0.5, writes_rings)
+
+
+def set_counts(job: Attention, starts: Sequence[int], ends: Sequence[int]) -> None:
+    (ctypes.c_int64 * (2 * job.batch)).from_address(job.starts.data_ptr())[:] = [*starts, *ends]
+
+
 class AttentionStages:
     """From the queries, keys and values of `job` to its `out`. The first three are left in the cache's basis.
 
@@ -83,6 +99,63 @@ class AttentionStages:
             self.stages = [*before, *prefill_stages(job, longest), *(storing if writes else ()), *after]
 
     def tally(self) -> tuple[int, int, float]:
-        """Over the layers so far: the visible rows of values, the skipped ones, and the attention mass dropped."""
+        """Since it was last asked: the visible rows of values, the skipped ones, and the attention mass dropped."""
         rows, skipped = self._rows.sum(0).tolist()
-        return rows, skipped, float(self._dropped.double().sum())
+        dropped = float(self._dropped.double().sum())
+        self._rows.zero_()
+        self._dropped.zero_()
+        return rows, skipped, dropped
+
+
+class AttentionPass:
+    """One step's attention, for layers that are otherwise torch's. It serves all that have the same shape.
+
+    Args:
+        query: One of theirs, `[batch, heads, width, head_dim]`, for its shape and dtype.
+        softcap: Of the scaled scores, if any.
+        The others are as for a `Pass`.
+    """
+
+    def __init__(
+        self,
+        query: torch.Tensor,
+        kv_heads: int,
+        sinks: int,
+        softcap: float | None,
+        has_sink_logits: bool,
+        starts: Sequence[int],
+        ends: Sequence[int],
+        writes_globals: bool,
+        writes_rings: bool,
+        codes: Codes | None,
+        sparse: Sparse | None,
+    ) -> None:
+        batch, heads, width, head_dim = query.shape
+        job = make_job(batch, width, heads, kv_heads, head_dim, sinks, 0, writes_rings)
+        job = job._replace(softcap=LOG2_E * (softcap or 0), has_sink_logits=has_sink_logits, sink_logits=floats(heads))
+        set_counts(job, starts, ends)
+        self._query, self.keys, self.values, self._out = (
+            states.view(batch, width, -1, head_dim).transpose(1, 2) for states in job[:4]
+        )
+        self._sink_logits, self.attention = (
+            job.sink_logits,
+            AttentionStages(job, max(ends), writes_globals, codes, sparse),
+        )
+        self._program = Program(self.attention.stages, query.dtype)
+
+    def run(
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        sink_logits: torch.Tensor | None,
+        table: Table,
+    ) -> torch.Tensor:
+        """For the one layer of `table`. It leaves `keys` and `values` in the cache's basis."""
+        self._query.copy_(query)
+        self.keys.copy_(keys)
+        self.values.copy_(values)
+        if sink_logits is not None:
+            self._sink_logits.copy_(sink_logits.flatten()).mul_(LOG2_E)
+        self._program.run(table)
+        return self._out.to(query.dtype, copy=True)

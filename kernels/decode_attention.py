@@ -25,7 +25,7 @@ from strata.kernels.decode_softmax import (
 )
 from strata.kernels.intrinsics import Pointer, integers_in
 from strata.kernels.kv_cache import Attention, find_exact, find_head, read_attention
-from strata.kernels.linear import add_products, add_weighted
+from strata.kernels.linear import add_products, add_weighted, spare_size
 from strata.kernels.machine import LANES, READS_IN_ORDER, ROWS
 from strata.kernels.schedule import Stage, floats
 from strata.kernels.tiles import listed_tile
@@ -96,7 +96,8 @@ def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, store
     for query in range(job.group):
         for key in range(count):
             scores[query * STRIDE + key] = 0.0
-    add_products(scores, STRIDE, job.query + pair * job.group * job.head_dim, job.group, keys, count, job.head_dim)
+    queries, spare = job.query + pair * job.group * job.head_dim, scratch + scratch_size(job.group)
+    add_products(scores, STRIDE, queries, job.group, keys, count, job.head_dim, spare)
     begin_chunk(job, pair, chunk, scores, count)
     if not job.sums_values:
         return
@@ -119,7 +120,7 @@ def _sum_sparse_values(arguments: int, layer: Any, task: int, scratch: Pointer, 
 def decode_stages(job: Attention, longest: int) -> list[Stage]:
     """`longest` is the most tokens that any row has. The last stage's tasks are those that count."""
     pairs, each, is_quantized = job.batch * job.kv_heads, max(-(-longest // CHUNK), 1), bool(job.leaving)
-    chunks, scratch = each + is_quantized, scratch_size(job.group)
+    chunks, scratch = each + is_quantized, scratch_size(job.group) + spare_size(job.head_dim)
     partials = floats(pairs, chunks, partial_size(job.group, job.head_dim))
     job = job._replace(partials=partials, chunks=chunks, chunk_tasks=each)
     halves = [(_attend_chunk, job)]

@@ -36,8 +36,8 @@ def _score(
     if code.frequencies:
         _, inverse, means = find_matrices(job, code, head)
         clear(spare, group * (depth + 2 * code.frequencies))
-        add_products(spare, depth, queries, group, inverse, depth, depth)
-        add_products(factors, 2 * code.frequencies, spare, group, means, 2 * code.frequencies, depth)
+        add_products(spare, depth, queries, group, inverse, depth, depth, rest)
+        add_products(factors, 2 * code.frequencies, spare, group, means, 2 * code.frequencies, depth, rest)
         queries = spare
     rows = find_quantized(layer, head, 0, size) + first * size
     call_reader(code.score, scores, queries, group, rows, code.levels, depth, count, rest)

@@ -23,9 +23,10 @@ from strata.kernels.intrinsics import (
     total,
     zero_below,
 )
-from strata.kernels.kv_cache import Attention, Head, find_head, quantized_count, read_attention
+from strata.kernels.kv_cache import Attention, Head, find_head, quantized_count, read_attention, sink_weight
 from strata.kernels.machine import LANES
 from strata.kernels.tiles import AHEAD
+from strata.kernels.tokenwise import cap
 
 CHUNK = 1024  # keys, at most
 STRIDE = CHUNK + 16  # between two queries' scores
@@ -90,12 +91,14 @@ def kept_weight(job: Attention, pair: int, chunk: int, query: int) -> np.float32
 
 @helper
 def begin_chunk(job: Attention, pair: int, chunk: int, scores: Pointer, count: int) -> None:
-    """Note the peaks of its scores, and clear the rest of its result."""
+    """Cap its scores, note their peaks, and clear the rest of its result."""
     partial = find_partial(job, pair, chunk)
     for place in range(partial_size(job.group, job.head_dim)):
         partial[place] = 0.0
     for query in range(job.group):
         own, peaks = scores + query * STRIDE, splat(-np.inf)
+        if job.softcap:
+            cap(own, count, job.softcap / job.scale)
         for spare in range(count, count + LANES):
             own[spare] = -np.inf
         for first in range(0, count, LANES):
@@ -163,10 +166,11 @@ def join_chunks(arguments: int, layer: Any, task: int, scratch: Pointer, stored:
             scratch[chunk] = largest(exp2(splat(below * job.scale)))
             weights += scratch[chunk] * _field(job, task, chunk, _SUMS)[query]
             dropped += _field(job, task, chunk, _DROPPED)[query]
+        whole = weights + sink_weight(job, task, query, peak * job.scale)
         for channel in range(job.head_dim):
             out[channel] = 0.0
         for chunk in range(chunks if job.ends[row] else 0):
-            factor, partial = scratch[chunk] / weights, find_partial(job, task, chunk) + query * job.head_dim
+            factor, partial = scratch[chunk] / whole, find_partial(job, task, chunk) + query * job.head_dim
             for channel in range(job.head_dim):
                 out[channel] += factor * partial[channel]
         if counts:

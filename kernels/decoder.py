@@ -1,23 +1,26 @@
 """Decoder layers as lists of stages. Between the stages everything is float32, whatever the weights' dtype."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from strata.kernels.attention import AttentionStages, Codes, Heads, Sparse, describe_heads
+from strata.kernels.attention import AttentionStages, Codes, Heads, Sparse, describe_heads, make_job, set_counts
 from strata.kernels.codec import Codec
-from strata.kernels.intrinsics import LOG2_E
-from strata.kernels.kv_cache import UNBOUNDED, Attention
+from strata.kernels.decode_softmax import CHUNK
 from strata.kernels.linear import linear_stage
 from strata.kernels.machine import LANES
 from strata.kernels.readiness import FEW_TOKENS
-from strata.kernels.schedule import Stage, floats, run_stages
+from strata.kernels.schedule import Program, Stage, Table, floats, reused
 from strata.kernels.tokenwise import activation_stage, norm_stage, rotary_stage
 
 # A layer's row begins with the addresses of a weight and a bias for each of these, or 0 where it has none.
 _NORM, _QUERY, _KEY, _VALUE, _QUERY_NORM, _KEY_NORM, _OUTPUT, _MLP_NORM, _GATE, _UP, _DOWN = range(0, 22, 2)
-_ATTENTION = 22
+# Then, for each of them, that of its scales if its weight is int8.
+_SCALES, _ATTENTION = 22, 33
+_KEPT_VALUES = 2**20  # the largest output whose buffer outlives the call
 
 
 class Shape(NamedTuple):
@@ -34,6 +37,7 @@ class Shape(NamedTuple):
     activation: str
     window: int
     sinks: int
+    has_int8: bool = False  # whether any layer has scales
 
 
 class Group(NamedTuple):
@@ -47,7 +51,7 @@ class Group(NamedTuple):
 class Layer(NamedTuple):
     """The kernels check none of this: every tensor is contiguous, on the CPU, and of the model's dtype and shape."""
 
-    weights: Sequence[int]  # addresses, in the order of a row
+    weights: Sequence[int]  # addresses, in the order of a row. The scales may be left out.
     local: Sequence[int]  # for each KV head: 0 if it is global, 1 if it is local, or 2 + its place in `groups`
     # Keys and values with room for the step, or nothing: global, local, quantized global and quantized local.
     stores: Sequence[Sequence[torch.Tensor]]
@@ -64,14 +68,79 @@ class LowBit(NamedTuple):
     levels: Sequence[torch.Tensor]  # of the keys and of the values, by code
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous float32 copy."""
-    return floats(*tensor.shape).copy_(tensor)
-
-
 def _states(tokens: int, size: int) -> torch.Tensor:
     """With spare values behind them."""
     return floats(tokens * size + LANES).resize_(tokens, size)
+
+
+def _row(layer: Layer, window: int, code: tuple[Any, ...]) -> list[int]:
+    """In its first form a layer has a global group, one with this `window` and any others, all in one `code`."""
+    groups = layer.heads
+    if layer.stores:
+        whole, ring, quantized_whole, quantized_ring = layer.stores
+        listed = [(None, whole, quantized_whole), (window, ring, quantized_ring), *layer.groups]
+        groups = [Heads(*group, *code) for group in listed]
+    unscaled = [0] * (_ATTENTION - len(layer.weights) if layer.weights else 0)
+    return [*layer.weights, *unscaled, *describe_heads(layer.centers, layer.local, groups)]
+
+
+def tabulate(layers: Sequence[Layer]) -> Table:
+    """For layers with `heads`. It serves while their tensors and codecs live. Attention alone takes no `weights`."""
+    return Table([_row(layer, 0, ()) for layer in layers])
+
+
+class _Layers:
+    """A `Pass`'s buffers and program. `angles` is the shape of its cosines, and `longest` a bound on its ends."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        sizes: Sequence[int],
+        dtype: torch.dtype,
+        angles: Sequence[int] | None,
+        longest: int,
+        writes: tuple[bool, bool],
+        codes: Codes | None,
+        sparse: Sparse | None,
+    ) -> None:
+        (batch, width, size), self.codes = sizes, codes
+        self.hidden, self.angles, tokens = (
+            floats(*sizes),
+            [floats(*angles) for _ in range(2)] if angles else [],
+            batch * width,
+        )
+        residual, normed, inner = self.hidden.view(tokens, size), _states(tokens, size), _states(tokens, shape.inner)
+        gate = _states(tokens, shape.inner) if shape.is_gated else None
+        self.job = make_job(
+            batch, width, shape.heads, shape.kv_heads, shape.head_dim, shape.sinks, _ATTENTION, writes[1]
+        )
+        self.attention = AttentionStages(self.job, longest, writes[0], codes, sparse)
+        query, keys, values, attended = self.job[:4]
+        self.keys, self.values = (states.view(batch, width, shape.kv_heads, -1) for states in (keys, values))
+
+        def normalize(inputs: torch.Tensor, out: torch.Tensor, size: int, part: int) -> Stage:
+            return norm_stage(inputs, out, size, part, shape.centers, shape.eps)
+
+        def project(
+            inputs: torch.Tensor, out: torch.Tensor, part: int, adds: bool = False, waits: bool = True
+        ) -> Stage:
+            return linear_stage(inputs, out, part, adds, waits, _SCALES + part // 2 if shape.has_int8 else 0)
+
+        stages = [normalize(residual, normed, size, _NORM), project(normed, query, _QUERY)]
+        stages += [project(normed, keys, _KEY, waits=False), project(normed, values, _VALUE, waits=False)]
+        if shape.qk_norm:
+            stages.append(normalize(query, query, shape.head_dim, _QUERY_NORM))
+            stages.append(normalize(keys, keys, shape.head_dim, _KEY_NORM))
+        if angles:
+            cos, sin = self.angles
+            stages += [rotary_stage(query, cos, sin), rotary_stage(keys, cos, sin, waits=False)]
+        stages += self.attention.stages
+        stages += [project(attended, residual, _OUTPUT, adds=True), normalize(residual, normed, size, _MLP_NORM)]
+        stages.append(project(normed, inner, _UP))
+        if gate is not None:
+            stages.append(project(normed, gate, _GATE, waits=False))
+        stages += [activation_stage(inner, gate, shape.activation), project(inner, residual, _DOWN, adds=True)]
+        self.program = Program(stages, dtype)
 
 
 class Pass:
@@ -98,79 +167,67 @@ class Pass:
         low_bit: LowBit | Codes | None = None,
         sparse: Sparse | None = None,
     ) -> None:
-        batch, width, size = hidden.shape
-        self.hidden, self._dtype, tokens = _widened(hidden), hidden.dtype, batch * width
-        residual, normed, inner = self.hidden.view(tokens, size), _states(tokens, size), _states(tokens, shape.inner)
-        query, attended = (_states(tokens, shape.heads * shape.head_dim) for _ in range(2))
-        keys, values = (_states(tokens, shape.kv_heads * shape.head_dim) for _ in range(2))
-        gate = _states(tokens, shape.inner) if shape.is_gated else None
-        self.keys, self.values = (states.view(batch, width, shape.kv_heads, -1) for states in (keys, values))
         self._window, self._code = shape.window, cast(tuple[Any, ...], ())
         if isinstance(low_bit, LowBit):
             self._code, low_bit = (low_bit.exact_window, list(map(Codec, low_bit.levels))), Codes(low_bit.rotation)
-        job = Attention(
-            query=query,
-            keys=keys,
-            values=values,
-            out=attended,
-            starts=torch.tensor(starts, device="cpu"),
-            ends=torch.tensor(ends, device="cpu"),
-            batch=batch,
-            width=width,
-            kv_heads=shape.kv_heads,
-            group=shape.heads // shape.kv_heads,
-            head_dim=shape.head_dim,
-            sinks=min(shape.sinks, UNBOUNDED),
-            part=_ATTENTION,
-            scale=LOG2_E * shape.head_dim**-0.5,
-            writes_rings=writes_rings,
-        )
-        self.attention = AttentionStages(job, max(ends), writes_globals, low_bit, sparse)
+        sizes, longest = hidden.shape, -(-max(ends) // CHUNK) * CHUNK
+        form = shape, sizes, hidden.dtype, angles[0].shape if angles else None, longest, (writes_globals, writes_rings)
+        make, self._is_brief = partial(_Layers, *form, low_bit, sparse), sizes[0] * sizes[1] <= FEW_TOKENS
+        if self._is_brief and sizes[1] == 1 and writes_rings and not (sparse and sparse.counts):
+            self._layers = reused((form, low_bit and id(low_bit.rotation), sparse), make)
+            self.hidden = floats(*sizes).copy_(hidden)
+        else:
+            self._layers = make()
+            self.hidden = self._layers.hidden.copy_(hidden)
+        self._angles, self._counts = angles or (), (starts, ends)
+        self.attention, self.keys, self.values = self._layers.attention, self._layers.keys, self._layers.values
 
-        def normalize(inputs: torch.Tensor, out: torch.Tensor, size: int, part: int) -> Stage:
-            return norm_stage(inputs, out, size, part, shape.centers, shape.eps)
-
-        stages = [normalize(residual, normed, size, _NORM), linear_stage(normed, query, _QUERY)]
-        stages += [linear_stage(normed, keys, _KEY, waits=False), linear_stage(normed, values, _VALUE, waits=False)]
-        if shape.qk_norm:
-            stages.append(normalize(query, query, shape.head_dim, _QUERY_NORM))
-            stages.append(normalize(keys, keys, shape.head_dim, _KEY_NORM))
-        if angles is not None:
-            cos, sin = map(_widened, angles)
-            stages += [rotary_stage(query, cos, sin), rotary_stage(keys, cos, sin, waits=False)]
-        stages += self.attention.stages
-        stages += [linear_stage(attended, residual, _OUTPUT, adds=True), normalize(residual, normed, size, _MLP_NORM)]
-        stages.append(linear_stage(normed, inner, _UP))
-        if gate is not None:
-            stages.append(linear_stage(normed, gate, _GATE, waits=False))
-        self._stages = [
-            *stages,
-            activation_stage(inner, gate, shape.activation),
-            linear_stage(inner, residual, _DOWN, adds=True),
-        ]
-
-    def _row(self, layer: Layer) -> list[int]:
-        """In its first form a layer has a global group, a local one and any others, all in the code of the pass."""
-        groups = layer.heads
-        if layer.stores:
-            whole, ring, quantized_whole, quantized_ring = layer.stores
-            listed = [(None, whole, quantized_whole), (self._window, ring, quantized_ring), *layer.groups]
-            groups = [Heads(*group, *self._code) for group in listed]
-        return [*layer.weights, *describe_heads(layer.centers, layer.local, groups)]
-
-    def run(self, layers: Sequence[Layer]) -> None:
-        """Take `hidden` through these layers."""
-        table = list(map(self._row, layers))
-        if len(lengths := set(map(len, table))) > 1:
-            table = [row + [0] * (max(lengths) - len(row)) for row in table]
-        is_brief = self.hidden.shape[0] * self.hidden.shape[1] <= FEW_TOKENS
-        for rows in [table] if is_brief else [[row] for row in table]:  # between two calls, Ctrl-C gets through
-            run_stages(self._stages, rows, self._dtype)
+    def run(self, layers: Sequence[Layer] | Table, first: int = 0, count: int | None = None) -> None:
+        """Take `hidden` through these layers, or through `count` of them from the `first` on."""
+        table = layers if isinstance(layers, Table) else Table([_row(own, self._window, self._code) for own in layers])
+        own, count = self._layers, count or table.layers
+        set_counts(own.job, *self._counts)
+        for buffer, given in zip(own.angles, self._angles, strict=True):
+            buffer.copy_(given)
+        _move(own.hidden, self.hidden)
+        stride = count if self._is_brief else 1  # between two calls, Ctrl-C gets through
+        for layer in range(first, first + count, stride):
+            own.program.run(table, layer, stride)
+        _move(self.hidden, own.hidden)
 
 
-def linear(inputs: torch.Tensor, outputs: int, weight: int, bias: int) -> torch.Tensor:
-    """A linear layer with this many `outputs`, whose tensors have the dtype of `inputs` and lie at these addresses."""
-    rows = _widened(inputs).flatten(0, -2)
-    out = floats(len(rows), outputs)
-    run_stages([linear_stage(rows, out, 0)], [(weight, bias)], inputs.dtype)
-    return out.view(*inputs.shape[:-1], outputs).to(inputs.dtype)
+def _move(target: torch.Tensor, source: torch.Tensor) -> None:
+    if target is not source:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+
+
+def _apply(
+    key: Hashable, stage: Callable[..., Stage], inputs: torch.Tensor, outputs: int, row: Sequence[int]
+) -> torch.Tensor:
+    """Put each token through one `stage`, with this `row` of addresses."""
+
+    def make() -> tuple[torch.Tensor, torch.Tensor, Program]:
+        given, out = floats(*inputs.shape), floats(*inputs.shape[:-1], outputs)
+        return given, out, Program([stage(given.view(tokens, -1), out.view(tokens, -1))], inputs.dtype)
+
+    tokens = inputs.numel() // inputs.shape[-1]
+    is_kept = tokens <= FEW_TOKENS and tokens * outputs <= _KEPT_VALUES
+    given, out, program = reused((key, inputs.shape, inputs.dtype, outputs), make) if is_kept else make()
+    given.copy_(inputs)
+    program.run(Table([row]))
+    return out.to(inputs.dtype, copy=is_kept)
+
+
+def linear(inputs: torch.Tensor, outputs: int, weight: int, bias: int, scales: int = 0) -> torch.Tensor:
+    """A linear layer with this many `outputs`, whose tensors have the dtype of `inputs` and lie at these addresses.
+
+    With `scales`, float32 and one for each output, the weight is int8.
+    """
+    stage = partial(linear_stage, part=0, scales=2 if scales else 0)
+    return _apply(bool(scales), stage, inputs, outputs, (weight, bias, scales))
+
+
+def norm(inputs: torch.Tensor, weight: int, bias: int, centers: bool, eps: float) -> torch.Tensor:
+    """Likewise a layer norm if it `centers`, and otherwise a root mean square."""
+    stage = partial(norm_stage, size=inputs.shape[-1], part=0, subtracts_mean=centers, eps=eps, rounds=not centers)
+    return _apply((centers, eps), stage, inputs, inputs.shape[-1], (weight, bias))

@@ -8,18 +8,21 @@ This folder must have no `__init__.py`. With one, a Python that starts in the ch
 `kernels` package, which transformers imports.
 """
 
-from strata.kernels.attention import Codes, Heads, Sparse
+from strata.kernels.attention import AttentionPass, Codes, Heads, Sparse
 from strata.kernels.codec import Calibrated, Codec
-from strata.kernels.decoder import Group, Layer, LowBit, Pass, Shape, linear
+from strata.kernels.decoder import Group, Layer, LowBit, Pass, Shape, linear, norm, tabulate
 from strata.kernels.readiness import suits, takes
 
 INTERFACE = 1
 EXTENSIONS = frozenset({
     "groups",  # `Group`, and `Layer.groups`
     "codecs",  # `Heads` and `Layer.heads`, `Codes`, `Codec` and `Calibrated`, and `takes`
+    "tables",  # `tabulate`, a table and a range of its layers in `Pass.run`, and `norm`
+    "attention",  # `AttentionPass`
+    "int8",  # scales in `Layer.weights` and in `linear`, and `Shape.has_int8`
 })  # fmt: skip
 
 __all__ = [
-    "EXTENSIONS", "INTERFACE", "Calibrated", "Codec", "Codes", "Group", "Heads", "Layer", "LowBit", "Pass", "Shape",
-    "Sparse", "linear", "suits", "takes",
+    "EXTENSIONS", "INTERFACE", "AttentionPass", "Calibrated", "Codec", "Codes", "Group", "Heads", "Layer", "LowBit",
+    "Pass", "Shape", "Sparse", "linear", "norm", "suits", "tabulate", "takes",
 ]  # fmt: skip

@@ -26,13 +26,13 @@ ADDRESS = I8.as_pointer()
 
 
 class PointerType(types.Type):
-    """Points at float32 or bfloat16 values, which are read and written as float32.
+    """Points at float32, bfloat16 or int8 values, which are read as float32. The first two are also written so.
 
     Or, as in "codes5", at the bytes of quantized rows. Their width is then a constant of the compiled code.
     """
 
     def __init__(self, element: str) -> None:
-        self.bits = {"float32": 32, "bfloat16": 16}.get(element) or int(element.removeprefix("codes"))
+        self.bits = {"float32": 32, "bfloat16": 16, "int8": 8}.get(element) or int(element.removeprefix("codes"))
         super().__init__(f"strata.Pointer({element})")
 
 
@@ -100,6 +100,8 @@ class Memory:
         builder, floats, words = self.builder, shaped(F32, lanes), shaped(I32, lanes)
         if self.itemsize == 4:
             return builder.load(self._as(floats), align=4)
+        if self.itemsize == 1:
+            return builder.sitofp(builder.load(self._as(shaped(I8, lanes)), align=1), floats)
         halves = builder.load(self._as(shaped(I16, lanes)), align=2)
         return builder.bitcast(builder.shl(builder.zext(halves, words), words(16)), floats)
 
@@ -162,7 +164,7 @@ def primitive(result: Any, *parameters: Any, operator: Any = None) -> Callable[[
 # Fields of a record. Python puts a contiguous tensor there, and the kernel finds a pointer to its values.
 Floats = Annotated[Any, FLOATS]
 Integers = Annotated[Any, INTEGERS]
-Pointer = Any  # to float32 or bfloat16 values
+Pointer = Any  # to values of any of those kinds
 
 
 @primitive(PointerType, PointerType, INT, operator=operator.add)
@@ -182,6 +184,11 @@ def _set(builder: ir.IRBuilder, memory: Memory, offset: Value, value: Value) -> 
 
 @primitive(PointerType, PointerType, INT)
 def pointer_like(builder: ir.IRBuilder, like: Memory, address: Value) -> Value:
+    return builder.inttoptr(address, ADDRESS)
+
+
+@primitive(PointerType("int8"), INT)
+def int8_at(builder: ir.IRBuilder, address: Value) -> Value:
     return builder.inttoptr(address, ADDRESS)
 
 

@@ -2,8 +2,20 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import Floats, Integers, Pointer, pointer_like, reader, rounded_like
+from strata.kernels.intrinsics import (
+    Floats,
+    Integers,
+    Pointer,
+    exp2,
+    largest,
+    pointer_like,
+    reader,
+    rounded_like,
+    splat,
+)
 from strata.kernels.schedule import Stage
 
 UNBOUNDED = 2**40  # tokens: a window that hides nothing. A larger one might overflow.
@@ -33,6 +45,9 @@ class Attention(NamedTuple):
     part: int
     scale: float  # of the scores, for a softmax in powers of two
     writes_rings: bool
+    softcap: float = 0.0  # of the scaled scores, or 0
+    has_sink_logits: bool = False
+    sink_logits: Floats = 0  # [heads], scaled likewise: one more logit in each softmax, which has no value
     leaving: int = 0  # address of the tokens that this step quantizes: [batch, kv_heads, width], a key and a value
     expander: int = 0  # for a long step: the address of the kernel that expands a block of quantized tokens,
     expanded_blocks: int = 0  # the most blocks that a head has,
@@ -116,6 +131,14 @@ def slot_of(job: Attention, head: Head, index: int) -> int:
 def place_of(job: Attention, head: Head, index: int) -> int:
     """Of a new token's key or value in the step's states."""
     return ((head.row * job.width + index - job.starts[head.row]) * job.kv_heads + head.number) * job.head_dim
+
+
+@helper
+def sink_weight(job: Attention, pair: int, member: int, peak: float) -> float:
+    """What a learned sink adds to the weights of a query of the head's group, whose largest scaled score is `peak`."""
+    if not job.has_sink_logits:
+        return np.float32(0)  # type: ignore[return-value]
+    return largest(exp2(splat(job.sink_logits[pair % job.kv_heads * job.group + member] - peak)))
 
 
 @helper

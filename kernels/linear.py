@@ -5,8 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import Floats, Pointer, itemsize, pointer_like, reader
+from strata.kernels.compiling import helper, kernel, kernel_address
+from strata.kernels.intrinsics import (
+    Floats,
+    Pointer,
+    address_in,
+    call_kernel,
+    int8_at,
+    itemsize,
+    load,
+    pointer_like,
+    reader,
+    store,
+)
 from strata.kernels.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
 from strata.kernels.schedule import Stage
 from strata.kernels.tiles import dot_tile, ordered_tile, outer_tile, stream_tile
@@ -15,6 +26,7 @@ _DEPTH = 1024  # columns of a tile of weights that stay in the first-level cache
 _TOKEN_BYTES = 256 * 1024  # of inputs, which stay in the second-level cache while the weights pass
 _LEAST_TOKENS = 16 * COLUMNS  # fewer would wait for the weights to arrive
 _STREAMED = 2 * COLUMNS  # tokens
+_SCALED = 1024  # rows of int8 weights whose sums wait for their scales
 _AHEAD = 4096  # bytes; the least distance at which a prefetch arrives in time
 _LINES = ROWS if READS_IN_ORDER else 1  # to prefetch at once
 # Columns. With READS_IN_ORDER, short rows are read in order for more tokens, and long ones in blocks for fewer.
@@ -65,32 +77,51 @@ def _add_streamed(
 
 
 @helper
+def _widen(target: Pointer, tile: Pointer, depth: int, span: int) -> None:
+    for row in range(0, ROWS * depth, depth):
+        for column in range(row, row + span, LANES):
+            store(target + column, load(tile + column))
+
+
+@helper
 def _add_blocked(
-    out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
+    out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int, spare: Pointer
 ) -> None:
-    """For more tokens. While they pass one tile of the matrix, the next is fetched at an even pace."""
+    """For more tokens. While they pass one tile of the matrix, the next is fetched at an even pace.
+
+    A tile that is not float32 is widened once, into `spare`, and not for every few tokens.
+    """
     tiled_depth, size = depth - depth % LANES, itemsize(matrix)
     blocks, passes = max(-(-tiled_depth // _DEPTH), 1), -(-tokens // COLUMNS)
     block, pace = -(-tiled_depth // (blocks * LANES)) * LANES, -(-ROWS * LANES * size // passes)
     for row in range(0, rows - rows % ROWS, ROWS):
-        ahead, first = max(ROWS * depth * size, _AHEAD), 0
+        wanted, first = address_in(matrix + row * depth) + max(ROWS * depth * size, _AHEAD), 0
         while first < tiled_depth:
-            span, tile = min(block, tiled_depth - first), matrix + (row * depth + first)
+            span, source = min(block, tiled_depth - first), matrix + (row * depth + first)
+            tile = pointer_like(spare, address_in(source)) if size == 4 else spare
+            if size < 4:
+                _widen(tile, source, depth, span)
             for token in range(0, tokens, COLUMNS):
                 target, given = out + (token * out_stride + row), inputs + (token * depth + first)
                 if tokens - token >= 3:
-                    _three(target, out_stride, given, tile, depth, span, ahead - first * size, pace)
+                    _three(target, out_stride, given, tile, depth, span, wanted - address_in(tile), pace)
                 elif tokens - token == 2:
-                    _two(target, out_stride, given, tile, depth, span, ahead - first * size, pace)
+                    _two(target, out_stride, given, tile, depth, span, wanted - address_in(tile), pace)
                 else:
-                    _one(target, out_stride, given, tile, depth, span, ahead - first * size, pace)
-                ahead += span // LANES * pace
+                    _one(target, out_stride, given, tile, depth, span, wanted - address_in(tile), pace)
+                wanted += span // LANES * pace
             first += block
 
 
 @helper
+def spare_size(depth: int) -> int:
+    """The working memory of `add_products`, unless the matrix is float32."""
+    return ROWS * depth
+
+
+@helper
 def add_products(
-    out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
+    out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int, spare: Pointer
 ) -> None:
     """`out[t, r] += inputs[t] . matrix[r]`. The matrix is read once."""
     if READS_IN_ORDER and tokens <= (4 if depth <= _SHORT else 2):
@@ -98,7 +129,7 @@ def add_products(
     elif tokens <= (COLUMNS if READS_IN_ORDER and depth > _LONG else _STREAMED):
         _add_streamed(out, out_stride, inputs, tokens, matrix, rows, depth)
     else:
-        _add_blocked(out, out_stride, inputs, tokens, matrix, rows, depth)
+        _add_blocked(out, out_stride, inputs, tokens, matrix, rows, depth, spare)
     tiled_rows, tiled_depth = rows - rows % ROWS, depth - depth % LANES
     # What fills no tile: the last columns of every row, and the last rows.
     for row in range(tiled_rows if tiled_depth == depth else 0, rows):
@@ -149,36 +180,72 @@ class _Linear(NamedTuple):
     adds: bool
     token_block: int
     row_block: int
+    scales: int = 0  # where the layer's row has the address of int8 weights' scales, or 0 for other weights
+    int8: int = 0  # the address of their kernel
 
 
 _read_linear = reader(_Linear)
 
 
+@helper
+def _find_block(job: _Linear, task: int) -> tuple[int, int, int, int]:
+    """A task's first token and row, and how many it has of each."""
+    token_task, row_task = divmod(task, -(-job.rows // job.row_block))
+    token, row = token_task * job.token_block, row_task * job.row_block
+    return token, row, min(job.token_block, job.tokens - token), min(job.row_block, job.rows - row)
+
+
 @kernel("layers")
 def _linear(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_linear(arguments)
-    token_task, row_task = divmod(task, -(-job.rows // job.row_block))
-    token, row = token_task * job.token_block, row_task * job.row_block
-    tokens, rows = min(job.token_block, job.tokens - token), min(job.row_block, job.rows - row)
+    token, row, tokens, rows = _find_block(job, task)
     out, bias = job.out + (token * job.rows + row), pointer_like(stored, layer[job.part + 1]) + row
     for line in range(tokens):
         target = out + line * job.rows
         if not job.adds:
-            for column in range(rows):
-                target[column] = 0.0
+            clear(target, rows)
         if layer[job.part + 1]:
             for column in range(rows):
                 target[column] += bias[column]
-    matrix = pointer_like(stored, layer[job.part]) + row * job.depth
-    add_products(out, job.rows, job.inputs + token * job.depth, tokens, matrix, rows, job.depth)
+    if job.int8 and layer[job.scales]:
+        call_kernel(job.int8, arguments, layer, task, scratch)
+    else:
+        matrix = pointer_like(stored, layer[job.part]) + row * job.depth
+        add_products(out, job.rows, job.inputs + token * job.depth, tokens, matrix, rows, job.depth, scratch)
 
 
-def linear_stage(inputs: torch.Tensor, out: torch.Tensor, part: int, adds: bool = False, waits: bool = True) -> Stage:
-    """Put `inputs` through the linear layer whose weight and bias stand at `part` of the layer's row."""
+@kernel("int8", reads_stored=False)
+def _add_int8(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+    """The products of a task of `_linear`, for int8 weights with a float32 scale for each row."""
+    job = _read_linear(arguments)
+    token, row, tokens, rows = _find_block(job, task)
+    inputs, sums = job.inputs + token * job.depth, scratch + spare_size(job.depth)
+    for first in range(row, row + rows, _SCALED):
+        count, scales = min(_SCALED, row + rows - first), pointer_like(scratch, layer[job.scales]) + first
+        clear(sums, tokens * count)
+        add_products(
+            sums, count, inputs, tokens, int8_at(layer[job.part]) + first * job.depth, count, job.depth, scratch
+        )
+        for line in range(tokens):
+            target, own = job.out + ((token + line) * job.rows + first), sums + line * count
+            for column in range(count):
+                target[column] += own[column] * scales[column]
+
+
+def linear_stage(
+    inputs: torch.Tensor, out: torch.Tensor, part: int, adds: bool = False, waits: bool = True, scales: int = 0
+) -> Stage:
+    """Put `inputs` through the linear layer whose weight and bias stand at `part` of the layer's row.
+
+    If any weight may be int8, `scales` is where the row has theirs.
+    """
     (tokens, depth), rows, threads = inputs.shape, out.shape[1], torch.get_num_threads()
     token_blocks = -(-tokens // max(_TOKEN_BYTES // (4 * depth), _LEAST_TOKENS))
     token_block = -(-tokens // (token_blocks * COLUMNS)) * COLUMNS
     # With few tokens, each thread streams one long run of the weights.
     row_block = rows if token_blocks >= 16 * threads else -(-rows // (threads * 16)) * 16
-    job = _Linear(inputs, out, tokens, depth, rows, part, adds, token_block, row_block)
-    return Stage(_linear, job, -(-tokens // token_block) * -(-rows // row_block), waits=waits)
+    job, scratch = _Linear(inputs, out, tokens, depth, rows, part, adds, token_block, row_block), spare_size(depth)
+    if scales:
+        job = job._replace(scales=scales, int8=kernel_address(_add_int8, torch.float32))
+        scratch += token_block * _SCALED
+    return Stage(_linear, job, -(-tokens // token_block) * -(-rows // row_block), scratch, waits)

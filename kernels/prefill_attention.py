@@ -11,7 +11,7 @@ import numpy as np
 
 from strata.kernels.compiling import helper, kernel
 from strata.kernels.intrinsics import Pointer, call_kernel
-from strata.kernels.kv_cache import UNBOUNDED, Attention, find_head, gather, read_attention
+from strata.kernels.kv_cache import UNBOUNDED, Attention, find_head, gather, read_attention, sink_weight
 from strata.kernels.linear import clear
 from strata.kernels.machine import COLUMNS, ROWS
 from strata.kernels.prefill_quantized import BLOCK, expand_scratch, find_expanded, oldest_quantized, with_expansion
@@ -28,6 +28,7 @@ from strata.kernels.prefill_softmax import (
 )
 from strata.kernels.schedule import Stage
 from strata.kernels.tiles import outer_tile
+from strata.kernels.tokenwise import cap
 
 _QUERIES = 384  # of a task, about
 
@@ -133,6 +134,8 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                         PANEL,
                         head_dim,
                     )
+                if job.softcap:
+                    cap(scores, tiled * PANEL, job.softcap)
                 if oldest + count > earliest - near + 1 or oldest <= latest - far:
                     for key in range(count):
                         own = (oldest + key - start) * group - query
@@ -156,11 +159,12 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
 
     for query in range(end - first):
         lane = panels + ((query // PANEL * rows + channels) * PANEL + query % PANEL)
-        out, factor = job.out + _place(job, pair, first + query), np.float32(1) / lane[(channels + TOTALS) * PANEL]
+        out, weights = job.out + _place(job, pair, first + query), lane[(channels + TOTALS) * PANEL]
+        factor = np.float32(1) / (weights + sink_weight(job, pair, query % group, lane[(channels + PEAKS) * PANEL]))
         for channel in range(head_dim):
             out[channel] = lane[channel * PANEL] * factor
         if job.counts:
-            job.dropped[task] += lane[(channels + DROPPED) * PANEL] * factor
+            job.dropped[task] += lane[(channels + DROPPED) * PANEL] / weights
     if job.counts:
         visible = 0
         for index in range(start + token, start + token + tokens):

@@ -66,7 +66,7 @@ def _change_basis(arguments: int, layer: Any, task: int, scratch: Pointer, store
         center = pointer_like(scratch, layer[job.part]) + head * job.head_dim
         for channel in range(job.head_dim):
             given[channel] -= center[channel]
-    add_products(states, job.head_dim, scratch, count, job.matrix, job.head_dim, job.head_dim)
+    add_products(states, job.head_dim, scratch, count, job.matrix, job.head_dim, job.head_dim, scratch)
 
 
 def basis_stage(states: torch.Tensor, matrix: torch.Tensor, centers: int | None = None, waits: bool = True) -> Stage:

@@ -18,10 +18,21 @@ from strata.kernels.schedule import prepare_threads
 FEW_TOKENS = 32  # up to here, a step waits for memory more than for arithmetic
 
 
-def is_faster(dtype: torch.dtype, tokens: int) -> bool:
-    """The kernels leave long steps to torch where it has matrix units that they do not use."""
-    has_units = dtype == torch.bfloat16 and bool(FEATURES & {"avx512bf16", "amx-bf16"})
-    return tokens <= FEW_TOKENS or ("avx2" in FEATURES and not has_units)
+def is_faster(dtype: torch.dtype, tokens: int, needs: frozenset[str | int]) -> bool:
+    """The kernels compute in float32, so they leave a long bfloat16 step to torch where that has quicker units.
+
+    For linear layers any bfloat16 instructions are. For attention only matrix units are, and only if it can be fused.
+    """
+    if tokens <= FEW_TOKENS:
+        return True
+    units = (
+        {"avx512bf16", "amx-bf16"}
+        if "layers" in needs and "int8" not in needs
+        else {"amx-bf16"}
+        if needs == {"attention"}
+        else set()
+    )
+    return "avx2" in FEATURES and not (dtype == torch.bfloat16 and FEATURES & units)
 
 
 @cache
@@ -39,7 +50,7 @@ def is_ready(dtype: torch.dtype, needs: frozenset[str | int]) -> bool:
             if isinstance(need, int):
                 compile_readers(need)
             else:
-                for function in KERNELS[need]:
+                for function in KERNELS.get(need, ()):
                     kernel_address(function, dtype)
         prepare_threads()
     except Exception as error:
@@ -57,9 +68,10 @@ def is_ready(dtype: torch.dtype, needs: frozenset[str | int]) -> bool:
 def takes(dtype: torch.dtype, tokens: int, needs: frozenset[str | int]) -> bool:
     """Whether to use the kernels for a step of so many `tokens`. The first call that says so has compiled its `needs`.
 
-    Those are widths of codes, and the kits "layers", "attention", "sparse", "low-bit" and "rotation".
+    Those are widths of codes, and the kits "layers", "int8", "attention", "sparse", "low-bit" and "rotation". "scores"
+    is no kit: it says that a softcap or learned sinks would keep torch from fusing attention.
     """
-    return dtype in (torch.float32, torch.bfloat16) and is_faster(dtype, tokens) and is_ready(dtype, needs)
+    return dtype in (torch.float32, torch.bfloat16) and is_faster(dtype, tokens, needs) and is_ready(dtype, needs)
 
 
 def suits(dtype: torch.dtype, tokens: int) -> bool:

@@ -10,12 +10,13 @@ them for the cores.
 import ctypes
 import os
 import sys
+import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from llvmlite import ir
@@ -38,6 +39,8 @@ from strata.kernels.machine import LINE
 
 _SPINS = 20_000  # looks at the counter before a waiting thread starts to offer its core to others
 _DRAWN, _FINISHED, _THREADS = 0, 2 * LINE, 4 * LINE  # the counters' offsets, apart so that they share no line
+_RECENT = 8  # programs that a thread keeps
+_Made = TypeVar("_Made")
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -60,16 +63,20 @@ class _Entry(NamedTuple):
 class _Job(NamedTuple):
     entries: int
     layer_tasks: int
-    table: int
-    row_bytes: int
-    layers: int
     scratch: Floats
     scratch_size: int
-    counters: int
     give_way: int
 
 
-_read_entry, _read_job, _ENTRY_BYTES = reader(_Entry), reader(_Job), 8 * len(_Entry._fields)
+class _Call(NamedTuple):
+    job: int
+    table: int
+    row_bytes: int
+    layers: int
+    counters: int
+
+
+_read_entry, _read_job, _read_call, _ENTRY_BYTES = reader(_Entry), reader(_Job), reader(_Call), 8 * len(_Entry._fields)
 
 
 @primitive(INT, INT)
@@ -88,23 +95,24 @@ def _call(builder: ir.IRBuilder, address: Value) -> None:
 
 
 def _work(address: int) -> None:
-    job = _read_job(address)
-    scratch = job.scratch + _count(job.counters + _THREADS) * job.scratch_size
+    call = _read_call(address)
+    job = _read_job(call.job)
+    scratch = job.scratch + _count(call.counters + _THREADS) * job.scratch_size
     while True:
-        layer, task = divmod(_count(job.counters + _DRAWN), job.layer_tasks)
-        if layer >= job.layers:
+        layer, task = divmod(_count(call.counters + _DRAWN), job.layer_tasks)
+        if layer >= call.layers:
             return
         place = job.entries
         while task >= _read_entry(place).end:
             place += _ENTRY_BYTES
         entry, spins = _read_entry(place), 0
-        while _look(job.counters + _FINISHED) < layer * job.layer_tasks + entry.needs:
+        while _look(call.counters + _FINISHED) < layer * job.layer_tasks + entry.needs:
             spins += 1
             if spins > _SPINS:
                 _call(job.give_way)
-        row = integers_at(job.table + layer * job.row_bytes)
+        row = integers_at(call.table + layer * call.row_bytes)
         call_kernel(entry.kernel, entry.arguments, row, task - entry.first, scratch)
-        _count(job.counters + _FINISHED)
+        _count(call.counters + _FINISHED)
 
 
 @cache
@@ -156,27 +164,55 @@ def prepare_threads() -> None:
     _yield_address()
 
 
-def run_stages(stages: Sequence[Stage], table: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
-    """Run all `stages` for the first row of `table`, then for the next, on as many threads as torch may use."""
-    records = [pack(stage.arguments) for stage in stages]
-    arguments, entries = array("q", b"".join(records)), array("q")
-    place, tasks, needs = _address(arguments), 0, 0
-    for stage, record in zip(stages, records, strict=True):
-        needs = tasks if stage.waits else needs
-        entries.extend(_Entry(kernel_address(stage.kernel, dtype), place, tasks, tasks + stage.tasks, needs))
-        place, tasks = place + len(record), tasks + stage.tasks
-    threads, size = torch.get_num_threads(), -(-max(stage.scratch for stage in stages) // LINE) * LINE
-    rows, counters = array("q", list(chain(*table))), array("q", bytes(6 * LINE))
-    job = _Job(
-        entries=_address(entries),
-        layer_tasks=tasks,
-        table=_address(rows),
-        row_bytes=8 * len(table[0]),
-        layers=len(table),
-        scratch=floats(threads, size),
-        scratch_size=size,
-        counters=_address(counters),
-        give_way=_yield_address(),
-    )
-    packed = array("q", pack(job))
-    run_together(address_of(_work, VOID(INT)), _address(packed), threads)
+class Table:
+    """A row of integers for each layer, which tells the stages where its tensors lie."""
+
+    def __init__(self, rows: Sequence[Sequence[int]]) -> None:
+        self.layers, self.size = len(rows), max(map(len, rows))
+        self.values = array("q", chain(*([*row, *[0] * (self.size - len(row))] for row in rows)))
+
+
+class Program:
+    """Stages, packed for the threads. It can run again and again, in one call at a time."""
+
+    def __init__(self, stages: Sequence[Stage], dtype: torch.dtype) -> None:
+        records, self._stages = [pack(stage.arguments) for stage in stages], stages  # which keep their tensors alive
+        self._arguments, self._entries = array("q", b"".join(records)), array("q")
+        place, tasks, needs = _address(self._arguments), 0, 0
+        for stage, record in zip(stages, records, strict=True):
+            needs = tasks if stage.waits else needs
+            self._entries.extend(_Entry(kernel_address(stage.kernel, dtype), place, tasks, tasks + stage.tasks, needs))
+            place, tasks = place + len(record), tasks + stage.tasks
+        self._threads, size = torch.get_num_threads(), -(-max(stage.scratch for stage in stages) // LINE) * LINE
+        self._scratch, self._work = floats(self._threads, size), address_of(_work, VOID(INT))
+        self._job = array("q", pack(_Job(_address(self._entries), tasks, self._scratch, size, _yield_address())))
+
+    def run(self, table: Table, first: int = 0, layers: int | None = None) -> None:
+        """Run all stages for one row of `table`, then for the next: for so many `layers`, or for all."""
+        counters, row_bytes = array("q", bytes(6 * LINE)), 8 * table.size
+        rows = _address(table.values) + first * row_bytes
+        call = array("q", _Call(_address(self._job), rows, row_bytes, layers or table.layers, _address(counters)))
+        run_together(self._work, _address(call), self._threads)
+
+
+def run_stages(stages: Sequence[Stage], rows: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
+    Program(stages, dtype).run(Table(rows))
+
+
+class _Recent(threading.local):
+    def __init__(self) -> None:
+        self.made: dict[Hashable, Any] = {}
+
+
+_recent = _Recent()
+
+
+def reused(key: Hashable, make: Callable[[], _Made]) -> _Made:
+    """What `make` last gave this thread for `key`. For the programs of brief steps, which take long to build."""
+    made, key = _recent.made, (key, torch.get_num_threads())
+    if (found := made.get(key)) is None:
+        if len(made) >= _RECENT:
+            del made[next(iter(made))]
+        with torch.inference_mode(False):  # or a later step, outside that mode, could not write its buffers
+            found = made[key] = make()
+    return found

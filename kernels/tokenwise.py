@@ -6,8 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.kernels.compiling import kernel
-from strata.kernels.intrinsics import LOG2_E, Floats, Pointer, exp2, load, pointer_like, reader, splat, store
+from strata.kernels.compiling import helper, kernel
+from strata.kernels.intrinsics import (
+    LOG2_E,
+    Floats,
+    Pointer,
+    exp2,
+    load,
+    pointer_like,
+    reader,
+    rounded_like,
+    splat,
+    store,
+)
 from strata.kernels.machine import LANES
 from strata.kernels.schedule import Stage
 
@@ -26,6 +37,7 @@ class _Norm(NamedTuple):
     part: int
     subtracts_mean: bool
     eps: float
+    rounds: bool
 
 
 class _Rotary(NamedTuple):
@@ -66,18 +78,30 @@ def _normalize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: 
             squares += (given[column] - mean) * (given[column] - mean)
         scale = np.float32(1 / math.sqrt(squares / job.size + job.eps))
         for column in range(job.size):
-            out[column] = (given[column] - mean) * scale * weight[column]
+            normed = (given[column] - mean) * scale
+            out[column] = (rounded_like(stored, normed) if job.rounds else normed) * weight[column]
         if layer[job.part + 1]:
             for column in range(job.size):
                 out[column] += bias[column]
 
 
 def norm_stage(
-    inputs: torch.Tensor, out: torch.Tensor, size: int, part: int, subtracts_mean: bool, eps: float
+    inputs: torch.Tensor,
+    out: torch.Tensor,
+    size: int,
+    part: int,
+    subtracts_mean: bool,
+    eps: float,
+    rounds: bool = False,
 ) -> Stage:
-    """Normalize each run of `size` values, by a layer norm if it `subtracts_mean`, or by the root mean square."""
+    """Normalize each run of `size` values, by a layer norm if it `subtracts_mean`, or by the root mean square.
+
+    If it `rounds`, it does so to the weights' dtype before it applies them, as torch's steps do.
+    """
     rows, block = inputs.numel() // size, -(-_TASK // size)
-    return Stage(_normalize, _Norm(inputs, out, rows, size, block, part, subtracts_mean, eps), -(-rows // block))
+    return Stage(
+        _normalize, _Norm(inputs, out, rows, size, block, part, subtracts_mean, eps, rounds), -(-rows // block)
+    )
 
 
 @kernel("layers", reads_stored=False)
@@ -99,6 +123,15 @@ def rotary_stage(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, wai
     block = -(-_TASK // size)
     job = _Rotary(states, cos, sin, tokens, cos.numel() // half, size // (2 * half), half, block)
     return Stage(_rotate, job, -(-tokens // block), waits=waits)
+
+
+@helper
+def cap(scores: Pointer, count: int, limit: float) -> None:
+    """`limit * tanh(score / limit)`, for whole vectors."""
+    bound, slope, one = splat(limit), splat(2 * LOG2_E / limit), splat(1.0)
+    for first in range(0, count, LANES):
+        power = exp2(load(scores + first) * slope)
+        store(scores + first, bound * ((power - one) / (power + one)))
 
 
 @kernel("layers", reads_stored=False)

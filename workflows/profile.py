@@ -146,10 +146,10 @@ def _notes(variants: Sequence[Variant], is_random: bool, is_made_up: bool) -> It
         yield "A plan named Q and a share has its local heads spread evenly. It shows speed, and is not one to use."
     if STOCK not in names:
         yield "No stock transformers model has this architecture, so there is none to compare with."
-    if last.model.config.is_hosted:
-        yield "A hosted model runs its source's own layers, in plain torch. The CPU kernels are for Strata's decoder."
-    elif PLAIN not in names:
+    if PLAIN not in names:
         yield "The CPU kernels do not run on this device, in this dtype or with STRATA_KERNELS=0. All is plain torch."
+    elif last.model.config.is_hosted:
+        yield "A hosted model runs its source's own layers, so the kernel gain is that of attention alone."
     if any(".experts." in name for name, _ in last.model.named_parameters()):
         yield "The bandwidth limit counts the weights of every expert, though a step reads only some."
     if last.model.config.has_recurrent_layers:

@@ -66,7 +66,7 @@ def make_variants(
             own.apply(config)
 
     variants = [] if stock is None else [Variant(STOCK, stock, None, size(dense))]
-    if compiled or (not config.is_hosted and find_kernels(model.device, model.dtype, 1) is not None):
+    if compiled or find_kernels(model.device, model.dtype, 1) is not None:
         variants.append(Variant(PLAIN, model, dense, size(dense)))
     for name, plan in {DENSE: dense, **plans}.items():
         asked, before = plan.compression.resolved(plan.local_window), None

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strata.kernels import decoder, readiness
+from strata.kernels import attention, decoder, readiness
 
 from helpers.quantization import random_bits, with_calibration, with_centers
 from helpers.tiny import (
@@ -34,17 +34,21 @@ DTYPES = [torch.float32, torch.bfloat16]
 def on_any_processor(monkeypatch):
     """Some processors leave long steps to torch, and their kernels must be tested all the same."""
     monkeypatch.delenv("STRATA_KERNELS", raising=False)
-    monkeypatch.setattr(readiness, "is_faster", lambda dtype, tokens: True)
+    monkeypatch.setattr(readiness, "is_faster", lambda *step: True)
     with torch.no_grad():
         yield
 
 
 @contextmanager
-def counting_passes():
-    passes, run = [], decoder.Pass.run
+def counting_passes(kind=decoder.Pass):
+    passes, run = [], kind.run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoder.Pass, "run", lambda *args: passes.append(1) or run(*args))
+        patch.setattr(kind, "run", lambda *args: passes.append(1) or run(*args))
         yield passes
+
+
+def counting_attention():
+    return counting_passes(attention.AttentionPass)
 
 
 @contextmanager
@@ -67,9 +71,9 @@ def busy_model(dtype=torch.float32, **overrides):
     return model.to(dtype)
 
 
-def assert_follows_plain_torch(model, ids, sizes, mask):
+def assert_follows_plain_torch(model, ids, sizes, mask, counting=counting_passes):
     """Against float64 on the same weights. In bfloat16, the kernels must do about as well as torch does."""
-    with counting_passes() as passes:
+    with counting() as passes:
         actual = chunked_logits(model, ids, sizes, mask)[mask.bool()].double()
     assert passes
     exact = chunked_logits(copy.deepcopy(model).double(), ids, sizes, mask)[mask.bool()]
@@ -80,13 +84,13 @@ def assert_follows_plain_torch(model, ids, sizes, mask):
     assert (actual - exact).norm() <= 1.5 * (plain - exact).norm()
 
 
-def assert_reads_a_cache_as_plain_torch(model, ids, mask, sizes=(1, 1, 4, 1), last=7):
+def assert_reads_a_cache_as_plain_torch(model, ids, mask, sizes=(1, 1, 4, 1), last=7, counting=counting_passes):
     """Both paths go on from one cache for less than its exact window, so no code that they read can differ."""
     cache = model.new_cache()
     model(ids[:, :-last], attention_mask=mask[:, :-last], cache=cache)
     with model.using_plain_torch():
         expected = chunked_logits(model, ids, sizes, mask, copy.deepcopy(cache))
-    with counting_passes() as passes:
+    with counting() as passes:
         actual = chunked_logits(model, ids, sizes, mask, cache)
     assert passes
     assert_same(actual[mask[:, -last:].bool()], expected[mask[:, -last:].bool()], 2e-4)

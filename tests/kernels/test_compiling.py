@@ -6,7 +6,7 @@ import numba
 import pytest
 import torch
 
-from strata.kernels import compiling, interface, readiness, schedule, tokenwise
+from strata.kernels import compiling, interface, linear, readiness, schedule, tokenwise
 from strata.kernels.machine import LANES
 from strata.kernels.prefill_quantized import _expand_block
 
@@ -18,6 +18,7 @@ def forget():
     compiling.kernel_address.cache_clear()
     readiness.is_ready.cache_clear()
     readiness._failures.cache_clear()
+    schedule._recent.made.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +101,7 @@ def test_no_step_compiles_anything_once_the_kernels_have_said_that_they_suit(mon
     monkeypatch.setattr(schedule, "kernel_address", lambda kernel, dtype: used.add(kernel) or address(kernel, dtype))
     model = busy_model(position_embedding="rotary").set_compression(4, 4, 2, 0.1)
     chunked_logits(model, random_ids(1, 12), [11, 1])
-    assert used == {kernel for kit in compiling.KERNELS.values() for kernel in kit} - {_expand_block}
+    assert used == {kernel for kit in compiling.KERNELS.values() for kernel in kit} - {_expand_block, linear._add_int8}
 
 
 @pytest.mark.parametrize(

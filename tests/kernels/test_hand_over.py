@@ -1,18 +1,20 @@
 """What the model's side of the kernels guards: other people's modes, new fields, and weights that change meanwhile."""
 
+import copy
 import dataclasses
 import gc
+import pickle
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from strata import StrataConfig, StrataForCausalLM, kernels_strata
-from strata.kernels import decoder
+from strata import StrataConfig, StrataError, StrataForCausalLM, kernels_strata
+from strata.kernels import decoder, interface
 
 from helpers.kernels import busy_model, counting_passes, on_any_processor  # noqa: F401
-from helpers.tiny import assert_same, left_pad, random_ids, tiny_config
+from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids, tiny_config
 
 IDS = random_ids(1, 9)
 
@@ -79,3 +81,80 @@ def test_hidden_states_leave_the_kernels_in_the_callers_columns():
         expected = model(ids, mask, output_hidden_states=True).hidden_states
     assert passes
     assert_same(*([states[mask.bool()] for states in own] for own in (actual, expected)), 2e-4)
+
+
+def _swap(model):
+    weight = model.model.layers[1].mlp.up_proj.weight
+    torch.utils.swap_tensors(weight, torch.nn.Parameter(2 * weight))
+
+
+def _exchange(model):
+    model.model.layers[0].mlp, model.model.layers[1].mlp = model.model.layers[1].mlp, model.model.layers[0].mlp
+
+
+def _replace_store(model, cache):
+    states = cache.layers[2].parts[0].stores[0].states
+    states[1] = 2 * states[1]
+
+
+BETWEEN_TOKENS = {
+    "written": lambda model, cache: model.model.layers[1].mlp.up_proj.weight.mul_(2),
+    "data": lambda model, cache: setattr(model.model.norm.weight, "data", 2 * model.model.norm.weight),
+    "swapped": lambda model, cache: _swap(model),
+    "exchanged": lambda model, cache: _exchange(model),
+    "head": lambda model, cache: setattr(model, "lm_head", torch.nn.Linear(*model.lm_head.weight.shape[::-1])),
+    "norm's hook": lambda model, cache: model.model.norm.register_forward_hook(lambda module, args, output: -output),
+    "store": _replace_store,
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN_TOKENS)
+def test_a_change_between_two_tokens_is_seen(change):
+    model = busy_model()
+    chunked_logits(model, IDS, [7, 1], cache=(cache := model.new_cache()))
+    unchanged = copy.deepcopy(model)(IDS[:, :1], cache=copy.deepcopy(cache)).logits
+    BETWEEN_TOKENS[change](model, cache)
+    with model.using_plain_torch():
+        expected = model(IDS[:, :1], cache=copy.deepcopy(cache)).logits
+    with counting_passes() as passes:
+        assert_same(model(IDS[:, :1], cache=cache).logits, expected, 1e-4)
+    assert passes
+    assert not torch.allclose(expected, unchanged, atol=1e-3)
+
+
+def test_a_plan_that_is_edited_in_place_between_two_tokens_is_refused():
+    model = busy_model()
+    chunked_logits(model, IDS, [7, 1], cache=(cache := model.new_cache()))
+    modes = model.config.head_modes[0]
+    modes[0] = "LOCAL" if modes[0] == "GLOBAL" else "GLOBAL"
+    with pytest.raises(StrataError, match="other head modes"):
+        model(IDS[:, :1], cache=cache)
+
+
+def test_a_later_token_neither_walks_the_layers_nor_builds_a_program(monkeypatch):
+    model = busy_model()
+    chunked_logits(model, IDS, [7, 1], cache=(cache := model.new_cache()))
+    for owner, name in [(kernels_strata._Weights, "fields"), (decoder, "Program"), (interface, "tabulate")]:
+        monkeypatch.setattr(owner, name, None)
+    with counting_passes() as passes:
+        model(IDS[:, :1], cache=cache)
+    assert passes
+
+
+def test_what_is_remembered_keeps_no_module_or_cache_alive_and_is_not_copied():
+    model = busy_model()
+    chunked_logits(model, IDS, [7, 1], cache=(cache := model.new_cache()))
+    assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, model(IDS).logits)
+    tensors = [model.model.layers[0].mlp.up_proj.weight, cache.layers[0].parts[0].stores[0].states[0]]
+    storages = [StorageWeakRef(tensors.pop().untyped_storage()) for _ in range(2)]
+    model.model.layers[0].mlp = torch.nn.Identity()
+    cache.reset()
+    assert all(storage.expired() for storage in storages)
+
+
+def test_logits_of_one_token_outlive_the_next():
+    model, cache = busy_model(), busy_model().new_cache()
+    first = model(IDS[:, :1], cache=cache, output_hidden_states=True)
+    kept = [own.clone() for own in (first.logits, *first.hidden_states)]
+    model(IDS[:, 1:2], cache=cache)
+    assert all(map(torch.equal, kept, (first.logits, *first.hidden_states)))

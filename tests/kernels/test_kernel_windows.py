@@ -54,16 +54,17 @@ def test_every_way_to_generate_gives_plain_torchs_text(options, bits):
 @pytest.mark.parametrize("bits", [None, 4])
 def test_a_checkpoint_that_describes_its_groups_in_their_first_form_gets_the_same(bits, monkeypatch):
     model, ids = with_centers(busy_model(**MIXED).set_compression(bits, bits, 9)), random_ids(1, 30)
-    expected, make, layer = chunked_logits(model, ids, [20, 1]), interface.Pass, interface.Layer
+    expected, make = chunked_logits(model, ids, [20, 1]), interface.Pass
     coder = bits and find_coder(model.config.layout.quantization, model.config.head_size, ids.device, torch.float32)
     low_bit = bits and interface.LowBit(9, coder.rotation, [coder.by_width[bits].levels] * 2)
 
-    def first_form(weights, numbers, stores, centers, groups, heads):
-        further = [interface.Group(*own[:3]) for own in heads if own.window]
-        whole = next((own for own in heads if not own.window), interface.Heads(None, ()))
-        numbers = [heads[own].window and 2 + own - (len(heads) - len(further)) for own in numbers]
-        return layer(weights, [own or 0 for own in numbers], [whole.exact, (), whole.quantized, ()], centers, further)
+    def first_form(layer):
+        rings = [own for own in layer.heads if own.window]
+        whole = next((own for own in layer.heads if not own.window), interface.Heads(None, ()))
+        numbers = [own + 2 + len(rings) - len(layer.heads) if layer.heads[own].window else 0 for own in layer.local]
+        stores, groups = [whole.exact, (), whole.quantized, ()], [interface.Group(*own[:3]) for own in rings]
+        return interface.Layer(layer.weights[:22], numbers, stores, layer.centers, groups)
 
-    monkeypatch.setattr(interface, "Layer", first_form)
+    monkeypatch.setattr(interface, "tabulate", lambda layers: list(map(first_form, layers)))
     monkeypatch.setattr(interface, "Pass", lambda *args: make(*args[:7], low_bit))
     assert torch.equal(chunked_logits(model, ids, [20, 1]), expected)

@@ -160,6 +160,10 @@ CHANGES = {
     "eps": lambda layer: setattr(layer.input_layernorm, "eps", 0.5),
     "strides": lambda layer: setattr(layer.mlp.up_proj.weight, "data", layer.mlp.up_proj.weight.T.contiguous().T),
     "parametrization": lambda layer: nn.utils.parametrizations.weight_norm(layer.mlp.down_proj),
+    "hook without a handle": lambda layer: layer.mlp._forward_hooks.update(
+        {-1: lambda module, args, output: 2 * output}
+    ),
+    "wrapped": lambda layer: setattr(layer.mlp, "up_proj", nn.Sequential(layer.mlp.up_proj, nn.Tanh())),
     "dropout": lambda layer: setattr(layer.dropout.train(), "p", 1.0),
 }
 

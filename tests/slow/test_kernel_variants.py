@@ -33,7 +33,7 @@ if sys.argv[1] == "wide":
     machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"wide"}
     machine.IS_AMD = machine.READS_IN_ORDER = not machine.READS_IN_ORDER
 from strata.kernels import readiness
-readiness.is_faster = lambda dtype, tokens: True
+readiness.is_faster = lambda *step: True
 from helpers.kernels import assert_follows_plain_torch, assert_reads_a_cache_as_plain_torch, busy_model, on_threads
 from helpers.quantization import with_calibration
 from helpers.tiny import left_pad, random_ids

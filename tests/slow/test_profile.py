@@ -239,8 +239,9 @@ def test_a_bad_config_is_named(command, tmp_path, text, message):
 def test_a_hosted_model_is_timed_beside_its_stock_model(family, tmp_path):
     stock_of(family).save_pretrained(tmp_path)
     result = strata.profile(tmp_path, fraction=0.5, window=8, random_weights=family == "gpt_oss", **SMALL)
-    stock, dense, planned = (result.cell(40, 3, name) for name in result.variants)
-    assert list(result.variants) == ["stock", "dense", "Q50"]
+    stock, _, dense, planned = (result.cell(40, 3, name) for name in result.variants)
+    assert list(result.variants) == [*NAMES, "Q50"]
+    assert dense.decode.kernel_gain.median > 0
     assert planned.decode.over_stock.median > 0
     assert planned.kv_bytes < dense.kv_bytes
     assert planned.step_bytes < dense.step_bytes == stock.step_bytes
