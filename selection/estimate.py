@@ -38,6 +38,7 @@ from strata.selection.passes import (
     lossless,
     recomputing,
 )
+from strata.selection.reading import margins_of
 from strata.selection.shape import Shape
 from strata.step_strata import at_least_float32
 
@@ -246,8 +247,7 @@ class Replay:
         logits = at_least_float32(
             plain_logits(model, states[torch.isin(positions + 1, probe.scored).to(states.device)])
         )
-        labels = probe.tokens[probe.scored.sort().values, None].to(logits.device)
-        return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).max(1).values
+        return margins_of(logits, probe.tokens[probe.scored.sort().values])
 
     def lost(self, point: float) -> np.ndarray:
         """What each head takes from the smoothed count of hits, where every gate stands at `point`."""

@@ -39,9 +39,9 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def lossless(model: Any, head_modes: HeadModes | None = None) -> Iterator[None]:
-    """In plain torch, with no compression, one window for all local heads, and by default every head global."""
-    with using_heads(model, head_modes), model.using_compression(), model.using_plain_torch():
+def lossless(model: Any, head_modes: HeadModes | None = None, head_windows: Any = None) -> Iterator[None]:
+    """In plain torch, with no compression. By default every head is global, and local ones have one window."""
+    with using_heads(model, head_modes, head_windows), model.using_compression(), model.using_plain_torch():
         yield
 
 
@@ -145,6 +145,10 @@ class Backward:
     def tap(self, receive: Callable[..., None], values: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:
         """Use the result in place of `values`. `receive(gradient, values, *more)` is called on the way back."""
         return _Tap.apply(self._anchor, receive, values, *more)
+
+    def start_at(self, value: torch.Tensor) -> None:
+        """For a number of the caller's own, in place of `run`."""
+        torch.autograd.grad(value, self._anchor)
 
     def run(
         self,

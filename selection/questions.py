@@ -7,34 +7,32 @@ The local heads' parts then add up to what the plan loses, and the others' to wh
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from strata.attention_strata import Scoring
 from strata.cache_strata import States
-from strata.configuration_strata import HeadModes, is_visible
+from strata.configuration_strata import HeadModes
 from strata.convert.plan import Plan
 from strata.corpus import Window, tokens_sha256
 from strata.eval.recall import AUDITING, SEARCHING, ProbeGrid, probe_hits
 from strata.eval.runner import Runner, naming
-from strata.eval.scoring import StrataScorer, plain_logits
+from strata.eval.scoring import StrataScorer
 from strata.eval.tasks.answering import Answerer, Context, Question, end_tokens
 from strata.eval.tasks.grading import MIN_RIGHT, find_answer
 from strata.selection.audit import Audit
 from strata.selection.estimate import Replay, audit_key, check_finite, masked_attention
-from strata.selection.passes import around_layers, final_states, frozen, lossless, recomputing
+from strata.selection.passes import frozen, lossless
+from strata.selection.reading import Reading, margins_of, seen_by
 from strata.selection.select import Constraints, also_chosen_on
 from strata.selection.shape import Shape
 from strata.selection.solve import greedy_plan
-from strata.step_strata import at_least_float32
 
 _LEAST_GATED, _MOST_GATED = 24, 128  # of a prompt's last tokens
 _TOKENS_AT_ONCE = 512  # whose activations a backward pass holds
@@ -58,72 +56,41 @@ class Answered(NamedTuple):
         end = next(end for end in range(1, len(reply) + 1) if holds(0, end))
         return cls(question, torch.tensor(reply[:end]), max(start for start in range(end) if holds(start, end)))
 
+    def row(self, shared: int) -> torch.Tensor:
+        """The tokens after the first `shared`, whose last ones predict `label`."""
+        return torch.cat([self.question.tokens[shared:], self.reply[:-1]])
+
+    @property
+    def label(self) -> torch.Tensor:
+        return self.reply[self.first :]
+
 
 class AnswerReplay:
-    """Questions and their answers, run with gates. The `shared` tokens keep their keys and values from one pass.
-
-    A recurrent layer's state cannot skip tokens, so a model with such layers reads them again, for one question.
-    """
+    """Questions and their answers, run with gates after the `shared` tokens."""
 
     def __init__(self, model: Any, head_modes: HeadModes, shared: torch.Tensor) -> None:
-        self.model, self.head_modes, self.shared, self.kept = model, head_modes, len(shared), dict[Any, States]()
-        self.shape, self.is_whole = Shape.of(model.config, len(shared)), model.config.has_recurrent_layers
-        self.routers = model.strata_model.routers
-        if not self.is_whole:
-            with torch.no_grad(), lossless(model, head_modes), ExitStack() as hooks:
-                for router in filter(None, self.routers):
-                    hooks.enter_context(router.register_forward_pre_hook(self._keep))
-                final_states(model, shared)
-
-    def _keep(self, router: Any, args: tuple[Any, ...]) -> None:
-        self.kept[router] = args[1]
-
-    def _attend(
-        self, query: torch.Tensor, states: States, width: int, layer: int, gates: torch.Tensor, scoring: Scoring | None
-    ) -> torch.Tensor:
-        """Rows of `width` tokens stand one after another, so that they all read one copy of the context."""
-        index = torch.arange(-self.shared, query.shape[2], device=query.device)
-        positions, rows = self.shared + torch.where(index < 0, index, index % width), index // width
-        queries, is_own = positions[self.shared :, None], (index < 0) | (rows[self.shared :, None] == rows)
-        source_window = self.shape.row(layer).window
-        rule = (self.shape.local_window, self.shape.sink_tokens) if source_window is None else (source_window, 0)
-        band = (near := is_own & is_visible(queries, positions, *rule)).any(0)
-        local = masked_attention(query, [state[:, :, band] for state in states], near[:, band], scoring)
-        if source_window is not None:
-            return local
-        whole = masked_attention(query, states, is_own & is_visible(queries, positions), scoring)
-        return whole + gates.to(query).repeat_interleave(query.shape[1] // len(gates))[:, None, None] * (local - whole)
+        self.model, self.shared, self.reading = model, len(shared), Reading(model, shared, head_modes)
+        self.shape, self.is_whole = Shape.of(model.config, len(shared)), self.reading.is_whole
 
     def margins(self, answered: Sequence[Answered], gates: torch.Tensor) -> list[torch.Tensor]:
         """For each answer, its tokens' logits less the best other ones. `gates` has one for each head."""
-        model, first = self.model, 0 if self.is_whole else self.shared
         by_layer = gates.split([self.shape.row(layer).localizable for layer in range(self.shape.layers)])
-        rows = [torch.cat([own.question.tokens[first:], own.reply[:-1]]) for own in answered]
-        ids = pad_sequence(rows, batch_first=True).to(model.device)  # nothing that is scored sees the padding
-        positions = (first + torch.arange(ids.shape[1], device=model.device)).expand_as(ids)
+        rows, counts = [own.row(self.shared) for own in answered], [len(own.label) for own in answered]
+        seen = cache(partial(seen_by, self.shared, rows))
 
-        def attend(router: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
-            query, own, _, _, scoring = args
-            rest = ids.shape[1], router.layer_idx, by_layer[router.layer_idx], scoring
-            if self.is_whole:
-                return torch.cat([output[:, :, : self.shared], self._attend(query[:, :, self.shared :], own, *rest)], 2)
-            query, *own = (tensor.transpose(0, 1).flatten(1, 2)[None] for tensor in (query, *own))
-            states = [torch.cat(both, dim=2) for both in zip(self.kept[router], own, strict=True)]
-            return self._attend(query, states, *rest)[0].unflatten(1, ids.shape).transpose(0, 1)
+        def attend(layer: int, query: torch.Tensor, states: States, scoring: Scoring | None) -> torch.Tensor:
+            source_window = self.shape.row(layer).window
+            rule = (self.shape.local_window, self.shape.sink_tokens) if source_window is None else (source_window, 0)
+            band = (near := seen(*rule).to(query.device)).any(0)
+            local = masked_attention(query, [state[:, :, band] for state in states], near[:, band], scoring)
+            if source_window is not None:
+                return local
+            whole = masked_attention(query, states, seen(None, 0).to(query.device), scoring)
+            own = by_layer[layer].to(query).repeat_interleave(query.shape[1] // len(by_layer[layer]))
+            return whole + own[:, None, None] * (local - whole)
 
-        def gated(layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if (router := self.routers[layer]) is None else router.register_forward_hook(attend):
-                return forward(*args, **kwargs)
-
-        plan = lossless(model, self.head_modes if self.is_whole else None)
-        with plan, around_layers(model, gated), recomputing(model) if self.is_whole else nullcontext():
-            states = model.strata_model(ids, position_ids=positions, use_cache=False).last_hidden_state
-        labels = [own.reply[own.first :] for own in answered]
-        scored = [own[len(row) - len(label) : len(row)] for own, row, label in zip(states, rows, labels, strict=True)]
-        logits = at_least_float32(plain_logits(model, torch.cat(scored)))
-        right = torch.cat(labels)[:, None].to(logits.device)
-        margins = logits.gather(1, right)[:, 0] - logits.scatter(1, right, -torch.inf).max(1).values
-        return list(margins.split([len(label) for label in labels]))
+        logits = self.reading.logits(self.shared, rows, counts, attend)
+        return list(margins_of(logits, torch.cat([own.label for own in answered])).split(counts))
 
     def right(self, answered: Sequence[Answered], gates: torch.Tensor) -> torch.Tensor:
         """A smoothed count. An answer counts only as far as every one of its tokens wins."""
@@ -160,6 +127,24 @@ def _batches(context: Context, answered: Sequence[Answered]) -> list[tuple[int, 
     return [(max(cut, 1), batch) for cut, batch in cuts]
 
 
+def answered_right(
+    dense: StrataScorer, tokenizer: PreTrainedTokenizerBase | None, contexts: Sequence[Context], runner: Runner
+) -> list[tuple[int, Sequence[Answered]]]:
+    """The dense model's right answers, in batches with the count of their shared tokens. None if they are too few."""
+    batches = []
+    if contexts and tokenizer is not None:
+        answerer = Answerer(dense, tokenizer, end_tokens(dense.model, tokenizer))
+        replies = answerer.replies(contexts, runner, "Asking calibration questions")
+        for context in contexts:
+            found = (Answered.of(question, replies[question], answerer) for question in context.questions)
+            batches += _batches(context, [own for own in found if own is not None])
+    if sum(len(batch) for _, batch in batches) < MIN_RIGHT:
+        return []
+    if dense.model.config.has_recurrent_layers:  # each question costs a whole pass there
+        return [(cut, [batch[i % len(batch)]]) for i, (cut, batch) in enumerate(batches)]
+    return batches
+
+
 @dataclass(eq=False)
 class Pricing:
     """Selection that goes back to the model, on calibration text and calibration questions alone."""
@@ -177,17 +162,7 @@ class Pricing:
         config = self.dense.model.config
         self._grid = ProbeGrid.over(self.windows, config.local_window, config.sink_tokens)
         self._shape = Shape.of(config, len(self.windows[0].tokens))
-        self._answered: list[tuple[int, Sequence[Answered]]] = []
-        if self.contexts and self.tokenizer is not None:
-            answerer = Answerer(self.dense, self.tokenizer, end_tokens(self.dense.model, self.tokenizer))
-            replies = answerer.replies(self.contexts, self.runner, "Asking calibration questions")
-            for context in self.contexts:
-                found = (Answered.of(question, replies[question], answerer) for question in context.questions)
-                self._answered += _batches(context, [own for own in found if own is not None])
-        if self.questions < MIN_RIGHT:
-            self._answered = []
-        elif config.has_recurrent_layers:  # each question costs a whole pass there
-            self._answered = [(cut, [batch[i % len(batch)]]) for i, (cut, batch) in enumerate(self._answered)]
+        self._answered = answered_right(self.dense, self.tokenizer, self.contexts, self.runner)
 
     @property
     def questions(self) -> int:
