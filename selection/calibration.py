@@ -4,6 +4,9 @@ Only `q·k` and what later layers make of a value matter. So each head's basis b
 against the second moment of what reads them: its queries, or the gradient that comes back through the output
 projection. Moments are taken before the rotary turn, and then averaged over the context's positions, so short pieces
 of text calibrate a long context.
+
+A key or a value counts by the attention that it gets from afar. Heads park much of that on a few kinds of token with
+almost no value, and a plain mean would give just those a large rounding error.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from strata.configuration_strata import is_visible
 from strata.corpus import Window
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, digest, naming, track
@@ -23,7 +27,9 @@ from strata.selection.passes import Backward
 
 CALIBRATION_DOCUMENTS = 8
 _PIECE = 1024  # tokens of each document, where positions are rotary
-_EVEN_SHARE = 0.03  # of each moment that is spread over all directions, since other text uses others
+_NEAR = 32  # tokens, which stay exact
+_SAMPLED_QUERIES = 256
+_EVEN_SHARE = 0.1  # of each moment that is spread over all directions, since other text uses others
 
 
 class Turn(NamedTuple):
@@ -65,6 +71,15 @@ def _turns(model: Any, head_dim: int) -> Iterator[Turn]:
                 yield Turn(frequencies, partners)
 
 
+def _attention_from_afar(query: torch.Tensor, keys: torch.Tensor, window: int | None) -> torch.Tensor:
+    """What each token gets of a sample of the queries: `[kv_heads, tokens]`. None gets nothing at all."""
+    index = torch.arange(keys.shape[1])
+    asking = index.flip(0)[:: -(-len(index) // _SAMPLED_QUERIES), None]
+    scores = query[:, asking[:, 0]].float().unflatten(0, (len(keys), -1)) @ keys[:, None].float().mT
+    weights = (scores * keys.shape[2] ** -0.5).masked_fill(~is_visible(asking, index, window), -torch.inf).softmax(-1)
+    return (weights * (asking - index >= min(_NEAR, len(index) // 8))).sum((1, 2)).double() + 1e-6
+
+
 class _Moments:
     """Sums over tokens, for each KV head of one layer. The sinks are left out, since they are never quantized."""
 
@@ -72,16 +87,19 @@ class _Moments:
         self.turn, self.sinks = turn, sinks
         self.sums: dict[str, list[Any]] = {}
 
-    def add(self, name: str, states: torch.Tensor, kv_heads: int, turns: bool) -> None:
-        rows = (self.turn.undo(states) if turns else states)[:, self.sinks :].reshape(kv_heads, -1, states.shape[-1])
-        new = [rows.shape[1], rows.sum(1), rows.mT @ rows]
+    def add(self, name: str, states: torch.Tensor, weights: torch.Tensor, turns: bool) -> None:
+        """`weights` is `[kv_heads, tokens]`, and `states` may have several heads for each of those."""
+        states = (self.turn.undo(states) if turns else states).unflatten(0, (len(weights), -1))[:, :, self.sinks :]
+        weights = weights[:, None, self.sinks :, None].expand(*states.shape[:3], 1).flatten(1, 2)
+        rows = states.flatten(1, 2)
+        new = [weights.sum(1), (weights * rows).sum(1), (weights * rows).mT @ rows]
         self.sums[name] = [old + own for old, own in zip(self.sums.get(name, [0, 0, 0]), new, strict=True)]
 
     def mean(self, name: str) -> torch.Tensor:
         return self.sums[name][1] / self.sums[name][0]
 
     def second(self, name: str) -> torch.Tensor:
-        return self.sums[name][2] / self.sums[name][0]
+        return self.sums[name][2] / self.sums[name][0][..., None]
 
     def spread(self, name: str) -> torch.Tensor:
         return self.second(name) - self.mean(name)[:, :, None] * self.mean(name)[:, None]
@@ -130,9 +148,12 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
             if router.layer_idx not in layers:
                 turn = max(_turns(model, keys.shape[-1]), key=lambda own: own.undo(keys)[:, sinks:].mean(1).norm())
                 layers[router.layer_idx] = _Moments(turn, sinks)
-            named = {"queries": query, "keys": keys, "values": values, "gradients": gradient}
-            for name, states in named.items():
-                layers[router.layer_idx].add(name, states, len(keys), turns=name in ("queries", "keys"))
+            moments, window = layers[router.layer_idx], model.config.attention_layers[router.layer_idx].window
+            weights = _attention_from_afar(query, keys, window)
+            moments.add("keys", keys, weights, turns=True)
+            moments.add("values", values, weights, turns=False)
+            moments.add("queries", query, torch.ones_like(weights), turns=True)
+            moments.add("gradients", gradient, torch.ones_like(weights), turns=False)
 
         return backward.tap(receive, output, args[0], *args[1])
 
@@ -147,5 +168,5 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
         tensors = {f"{i}.{name}": own for i, layer in layers.items() for name, own in layer.tensors(context).items()}
         return np.frombuffer(Calibration.of(tensors).data, dtype=np.uint8)
 
-    key = ["calibration", dense.key, digest([window.tokens_sha256 for window in windows], length, context, sinks)]
+    key = ["calibrated code", dense.key, digest([window.tokens_sha256 for window in windows], length, context, sinks)]
     return Calibration(runner.store.remember(key, measure).tobytes())
