@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from strata.workflows.profile import profile
     from strata.workflows.push import push
     from strata.workflows.select import select
+    from strata.workflows.shrink import shrink
     from strata.workflows.verify import verify
 
 __version__ = "0.1.0"
@@ -58,6 +59,7 @@ __all__ = [
     "profile",
     "push",
     "select",
+    "shrink",
     "train_graph",
     "verify",
 ]
@@ -87,6 +89,7 @@ _HOMES = {
     "profile": "strata.workflows.profile",
     "push": "strata.workflows.push",
     "select": "strata.workflows.select",
+    "shrink": "strata.workflows.shrink",
     "train_graph": "strata.workflows.graph_train",
     "verify": "strata.workflows.verify",
 }

@@ -3,6 +3,7 @@
 # Confirming
 MIN_DOCUMENTS = 8  # for an interval, and so for a verdict
 DEFAULT_MARGIN = 1.03
+SHRINK_MARGIN = 1.015  # a search goes near its margin, where most plans of a given size stay far from theirs
 KL_DOCUMENTS = 8
 DEFAULT_CASES = 2000
 MIN_QUESTIONS = 16

@@ -253,7 +253,7 @@ def load_calibration(config: StrataConfig, **hub_options: Any) -> None:
     calibration: Any = config.calibration
     if not hasattr(calibration, "tensors"):
         try:
-            path = cached_file(config.name_or_path, CALIBRATION_FILE, **hub_options)
+            path = cached_file(str(config.name_or_path), CALIBRATION_FILE, **hub_options)
         except OSError as error:
             raise StrataError(
                 f"The config names a calibration, but {config.name_or_path} has no {CALIBRATION_FILE} that can be "
@@ -293,8 +293,12 @@ class CalibratedCodec:
     def _mean(self, number: torch.Tensor) -> torch.Tensor:
         return self.phases(number + self.first)[:, None] @ self.means
 
+    def residual(self, vectors: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        """What is rounded."""
+        return vectors.detach().to(self.basis.dtype) @ self.basis - self._mean(index)
+
     def encode(self, vectors: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        return self.codec.encode(vectors.detach().to(self.basis.dtype) @ self.basis - self._mean(index))
+        return self.codec.encode(self.residual(vectors, index))
 
     def decode(self, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         return (self.codec.decode(rows) + self._mean(index)) @ self.inverse

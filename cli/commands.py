@@ -42,6 +42,12 @@ def _out(takes: type[Options], default: Any) -> Declared:
     return next(own for own in takes.declared() if own.name == "out")._replace(default=default)
 
 
+@command("shrink", options.ShrinkOptions)
+def shrink(keywords: Keywords) -> Output:
+    """Give each KV head the window and the bits that it needs, confirm what that costs, and write the model."""
+    return printing.of_report(strata.shrink(**keywords))
+
+
 @command("localize", options.LocalizeOptions)
 def localize(keywords: Keywords) -> Output:
     """Make some KV heads local, compress the cache if asked, confirm what that costs, and write the model."""
@@ -57,9 +63,11 @@ def audit(keywords: Keywords) -> Output:
 @command("select", options.SelectOptions, more=[_out(options.SelectOptions, REQUIRED)])
 def select(keywords: Keywords) -> Output:
     """Choose the local heads from an audit, and write a plan. It needs no model."""
-    from strata.workflows.select import read_and_select
+    from strata.workflows.select import read_and_select, select_by_prices
 
-    return printing.of_plan(*read_and_select(options.SelectOptions(**keywords)))
+    if (asked := options.SelectOptions(**keywords)).times is not None:
+        return printing.of_priced_plan(*select_by_prices(asked))
+    return printing.of_plan(*read_and_select(asked))
 
 
 _DRY_RUN = Declared("dry_run", bool, False, Option("Print where every tensor would go.", group=Group.RELEASE))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from strata.workflows.serve import Launch
 
 _OUTCOMES = {True: "ok", False: "FAILED", None: "not checked"}
+_ESTIMATES = ("Note", "These are estimates. `strata confirm MODEL --plan` measures the plan.")
 
 
 class Output(NamedTuple):
@@ -76,9 +77,17 @@ def of_plan(audit: Audit, plan: Plan) -> Output:
         *(("Ranks", note) for note in imbalance_notes(selected_heads(shape, plan.head_modes), shape.context)),
         *selection_rows(plan.selection),
         *([("Undecided", " ".join(solver.pool))] if (solver := plan.selection.solver) and solver.pool else []),
-        ("Note", "These are estimates. `strata confirm MODEL --plan` measures the plan."),
+        _ESTIMATES,
     ]
     return Output(plan, rows)
+
+
+def of_priced_plan(plan: Plan, times: float) -> Output:
+    from strata.model_card.summary import selection_rows
+
+    assert plan.selection is not None
+    size = ("KV cache", f"{times:.2f} times smaller than in 16 bits, at {plan.selection.audit_context} tokens")
+    return Output(plan, [size, *selection_rows(plan.selection), _ESTIMATES])
 
 
 def of_preview(preview: Preview) -> Output:

@@ -81,7 +81,7 @@ def ratio_text(ratio: float, interval: tuple[float, float] | None) -> str:
 def selection_rows(selection: Selection) -> Rows:
     if selection.estimated_kl is None:
         return [("Selection", selection.method)]
-    estimate, recall = f"KL {selection.estimated_kl:.2e} nats a token beyond the window", selection.estimated_recall
+    estimate, recall = f"KL {selection.estimated_kl:.2e} nats a token", selection.estimated_recall
     if recall is not None:
         short = ", too little for a verdict" if recall < MIN_RETAINED else ""
         limit = "" if selection.min_recall is None else f" (limit {selection.min_recall:.3g})"

@@ -15,6 +15,7 @@ from strata.errors_strata import StrataError
 from strata.selection.ablate import ExactAudit
 from strata.selection.estimate import RecallAudit
 from strata.selection.shape import Row, Shape
+from strata.selection.shrink.prices import PRICES_FILE
 
 AUDIT_FILE = "audit.json"
 AUDIT_FORMAT = "strata-audit"
@@ -119,6 +120,8 @@ def _parse(path: Path) -> Any:
 def read_audit(path: str | Path) -> Audit:
     """`path` is the file, or a folder of `strata localize`."""
     path = Path(path).expanduser()
+    if (path / PRICES_FILE).is_file() and not (path / AUDIT_FILE).exists():
+        raise StrataError(f"{path} is a folder of `strata shrink`, whose prices serve only `strata select --times`.")
     path = path / AUDIT_FILE if path.is_dir() else path
     content = _parse(path)
     try:

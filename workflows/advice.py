@@ -24,7 +24,7 @@ from strata.selection.solve import greedy_plan
 from strata.serving.limits import SERVING_SINKS
 from strata.workflows.loading import DEFAULT_SINKS
 from strata.workflows.option_types import Declared, flag_of
-from strata.workflows.options import BudgetOptions, ConfirmOptions, LocalizeOptions
+from strata.workflows.options import BudgetOptions, ConfirmOptions, LocalizeOptions, ShrinkOptions
 from strata.workflows.select import constraints_of
 
 _USED = 0.8  # of what a check allows. The rest is for the error of the prediction.
@@ -196,26 +196,25 @@ def _spelled(own: Declared, value: Any, public: bool) -> list[str]:
     return [*flag, str(value).removeprefix("torch.")]
 
 
-def _command(options: LocalizeOptions | ConfirmOptions, changes: Flags, public: bool) -> str:
-    """`strata localize` with the flags that were given, but for `changes`."""
+def _command(options: LocalizeOptions | ShrinkOptions | ConfirmOptions, changes: Flags, public: bool) -> str:
+    """`strata localize`, or `shrink` again, with the flags that were given, but for `changes`."""
+    name, takes = ("shrink", ShrinkOptions) if isinstance(options, ShrinkOptions) else ("localize", LocalizeOptions)
     flags = {own.name: value for own in options.declared() if not _is_default(value := getattr(options, own.name), own)}
     flags |= dict.fromkeys(_OF_BUDGET) | changes
-    first = ["model", "out", "audit", "plan", "fraction", "data"]
-    declared = sorted(LocalizeOptions.declared(), key=lambda own: [*first, own.name].index(own.name))
+    first = ["model", "out", "audit", "plan", "fraction", "times", "data"]
+    declared = sorted(takes.declared(), key=lambda own: [*first, own.name].index(own.name))
     chosen = [own for own in declared if own.option.flag and flags.get(own.name) is not None]
-    return shlex.join(
-        ["strata", "localize", *(word for own in chosen for word in _spelled(own, flags[own.name], public))]
-    )
+    return shlex.join(["strata", name, *(word for own in chosen for word in _spelled(own, flags[own.name], public))])
 
 
 def _is_default(value: Any, own: Declared) -> bool:
     return isinstance(value, int | float | str) and value == own.default
 
 
-def _free_name(options: LocalizeOptions | ConfirmOptions, fraction: float | None) -> Path:
+def _free_name(options: LocalizeOptions | ShrinkOptions | ConfirmOptions, fraction: float | None) -> Path:
     """The new folder cannot replace the one whose audit it reads."""
     model = Path(options.model).name if isinstance(options.model, str | Path) else ""
-    last = Path(options.out if isinstance(options, LocalizeOptions) else model or "model")
+    last = Path(model or "model" if isinstance(options, ConfirmOptions) else options.out)
     name = re.sub(r"(-q\d+)?(-try\d+)?$", "", last.name, count=1) + (f"-q{round(100 * fraction)}" if fraction else "")
     names = (last.with_name(name + (f"-try{number}" if number > 1 else "")) for number in count(1))
     return next(path for path in names if path != last and not path.expanduser().exists())
@@ -227,7 +226,23 @@ def advise(report: Report, options: LocalizeOptions | ConfirmOptions, audit: Aud
         return report  # against another model, the plan need not be the cause
     if report.kv.has_head_bits or not (found := _next(options, report, audit)):
         return report
-    words, changes = found
+    return _advised(report, options, *found)
+
+
+def advise_larger(report: Report, options: ShrinkOptions) -> Report:
+    """As `advise`, after `shrink`. The store has its calibration and its first round of prices."""
+    if report.verdict is None or report.verdict.passed or report.shrink is None:
+        return report
+    if options.times is not None:
+        return _advised(report, options, "the smallest cache that passes", {"times": None, "overwrite": None})
+    times = float(f"{_USED * report.shrink.times:.2g}")
+    return _advised(report, options, "a larger cache", {"times": times, "overwrite": None})
+
+
+def _advised(
+    report: Report, options: LocalizeOptions | ShrinkOptions | ConfirmOptions, words: str, changes: Flags
+) -> Report:
+    assert report.verdict is not None
     changes["out"] = _free_name(options, changes.get("fraction"))
     advice = f"{words[0].upper()}{words[1:]}: `{_command(options, changes, public=True)}`"
     verdict = replace(report.verdict, advice=[advice], command=_command(options, changes, public=False))

@@ -25,6 +25,8 @@ from strata.model_card.summary import size
 from strata.selection.ablate import Protocol
 from strata.selection.calibration import calibration_length
 from strata.selection.estimate import PATH_STEPS, audit_length, gate_gradients
+from strata.selection.shrink.pricing import TEXT_RUNS, text_length
+from strata.selection.shrink.search import ROUNDS, TRIALS
 from strata.workflows.questions import TasksCheck, plant_questions
 
 _PROBE = 256  # tokens: enough to keep a processor busy
@@ -178,6 +180,26 @@ class Forecast:
         seconds += (3 + attention) * self.passes(np.tile(replayed, rounds * PATH_STEPS))
         self.add(f"price the heads on {count_questions(contexts)} questions and on recall, {rounds} times", seconds)
         self.optional += self.steps[-1][1]
+
+    def shrinking(self, contexts: Sequence[Context], probes: int, local: float, searches: bool) -> None:
+        """A round reads half of the probes and contexts. An excerpt attends to most of one, and is looked into."""
+        config, each = self.dense.model.config, -(-probes // 2)
+        grid = recall.ProbeGrid.of(config, self.context)
+        lengths = np.array([self.context] * probes + [own.shared for own in contexts])
+        replayed = each * (TEXT_RUNS * text_length(self.context) + 3 * recall.DISTANCES * grid.run)
+        replayed += 3 * _REPLAYED * count_questions(contexts) // 5
+        attention = 4 * self._per_pair * self.context / self._per_token
+        excerpts = (3 + attention) * self.passes(np.full(-(-replayed // len(self._tokens)), len(self._tokens)))
+        seconds = (self.passes(lengths) + (ROUNDS - 1) * self.passes(lengths, local)) / 2 + ROUNDS * excerpts
+        words = f"price every window and width on text, recall and {count_questions(contexts)} questions"
+        self.add(f"{words}, {ROUNDS} times", seconds + (self.answers(contexts) if contexts else 0))
+        self._hold(lengths, 2 * self._kv + self._layer)
+        dense, planned = self.passes(lengths), self.passes(lengths, local)
+        if searches:
+            self.add(f"measure 2 to {TRIALS + 1} plans", dense + (TRIALS + 0.5) * planned)
+            self.optional += (TRIALS - 1) * planned
+        else:
+            self.add("measure a first plan", (dense + planned) / 2)
 
     def _recall_probes(self, windows: Sequence[Window], documents: int | None) -> np.ndarray:
         grid, scored = self._grid(windows)

@@ -46,6 +46,9 @@ _FRACTION = Number(at_least=0, at_most=1, example="0.25 for a quarter")
 _SHARE = Number(above=0, at_most=1)
 _THRESHOLD = Number(at_least=0, below=1, example="1e-6")
 _ENOUGH_DOCUMENTS = Count(MIN_DOCUMENTS, MAX_DOCUMENTS)
+_TIMES = Number(above=0, at_most=1e6, example="8")
+_RATIO = Number(at_least=1, below=math.inf, example="1.03 for 3%")
+_MARGIN = "The perplexity interval must end below this."
 _BUILT_IN = "Python's own docs"
 
 Location = str | Path
@@ -61,6 +64,10 @@ Tokenizer = Annotated[
 ]
 KeyMap = Annotated[
     Location | None, Option("A JSON file that places tensors with unknown names.", group=Group.RELEASE, reads="FILE")
+]
+Sinks = Annotated[
+    int | None,
+    Option("First tokens that a local head also keeps.", Count(0, MAX_TOKENS), shown="4, or the chats' system prompt"),
 ]
 RecallProbes = Annotated[
     int, Option("Windows with planted repeats, to find the heads that recall.", Count(1, MAX_PROBES), Group.CALIBRATION)
@@ -89,12 +96,7 @@ class WindowOptions(Options):
     window: Annotated[
         int | None, Option("Tokens that a local head sees.", Count(1, MAX_TOKENS), shown="context / 8")
     ] = None
-    sinks: Annotated[
-        int | None,
-        Option(
-            "First tokens that a local head also keeps.", Count(0, MAX_TOKENS), shown="4, or the chats' system prompt"
-        ),
-    ] = None
+    sinks: Sinks = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -203,14 +205,7 @@ class VerdictOptions(TextOptions):
     """What `localize`, `confirm` and `graph train` share."""
 
     documents: Annotated[int, Option("Documents to confirm on.", _ENOUGH_DOCUMENTS)] = 32
-    margin: Annotated[
-        float | None,
-        Option(
-            "The perplexity interval must end below this.",
-            Number(at_least=1, below=math.inf, example="1.03 for 3%"),
-            shown=str(defaults.DEFAULT_MARGIN),
-        ),
-    ] = None
+    margin: Annotated[float | None, Option(_MARGIN, _RATIO, shown=str(defaults.DEFAULT_MARGIN))] = None
 
     @property
     def verdict_margin(self) -> float:
@@ -311,8 +306,36 @@ class BudgetOptions(Options):
             raise StrataError(f"{' and '.join(map(flag_of, budgets))} each set the budget. Pass one of them.")
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CalibrationOptions(Options):
+    """What `localize` and `shrink` choose a plan on."""
+
+    calibration_data: Annotated[
+        "DocumentSource",
+        Option("Text to choose the heads on.", None, Group.CALIBRATION, "other documents of --data", reads="SRC"),
+    ] = None
+    calibration_documents: Annotated[
+        int, Option("Documents to choose the heads on.", Count(1, MAX_DOCUMENTS), Group.CALIBRATION)
+    ] = AUDIT_DOCUMENTS
+    calibration_split: Annotated[
+        str | None, Option("The dataset split to choose the heads on.", group=Group.CALIBRATION)
+    ] = None
+    calibration_config: Annotated[
+        str | None, Option("The Hub config to choose the heads on.", group=Group.CALIBRATION)
+    ] = None
+    recall_probes: RecallProbes = RECALL_PROBES
+    calibration_questions: Annotated[
+        int,
+        Option(
+            "The most questions to price heads on. With 0, only recall counts.", Count(0, MAX_CASES), Group.CALIBRATION
+        ),
+    ] = defaults.CALIBRATION_QUESTIONS
+
+
 @dataclass(frozen=True, eq=False)
-class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOptions, BudgetOptions):
+class LocalizeOptions(
+    CalibrationOptions, CompressionOptions, WindowOptions, TaskOptions, VerdictOptions, BudgetOptions
+):
     out: OutFolder
     _: KW_ONLY
     max_ratio: Annotated[
@@ -338,20 +361,6 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
         bool,
         Option("Fit the low-bit code to each head, in place of centering its keys.", group=Group.COMPRESSION),
     ] = False
-    calibration_data: Annotated[
-        "DocumentSource",
-        Option("Text to choose the heads on.", None, Group.CALIBRATION, "other documents of --data", reads="SRC"),
-    ] = None
-    calibration_documents: Annotated[
-        int, Option("Documents to choose the heads on.", Count(1, MAX_DOCUMENTS), Group.CALIBRATION)
-    ] = AUDIT_DOCUMENTS
-    calibration_split: Annotated[
-        str | None, Option("The dataset split to choose the heads on.", group=Group.CALIBRATION)
-    ] = None
-    calibration_config: Annotated[
-        str | None, Option("The Hub config to choose the heads on.", group=Group.CALIBRATION)
-    ] = None
-    recall_probes: RecallProbes = RECALL_PROBES
     search_documents: Annotated[
         int | None,
         Option(
@@ -378,12 +387,6 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
             f"{defaults.ROUNDS} above {defaults.ROUNDS_ABOVE} of the heads; else 1 with enough --tasks, or 0",
         ),
     ] = None
-    calibration_questions: Annotated[
-        int,
-        Option(
-            "The most questions to price heads on. With 0, only recall counts.", Count(0, MAX_CASES), Group.CALIBRATION
-        ),
-    ] = defaults.CALIBRATION_QUESTIONS
     replications: Annotated[
         int, Option("Repeat the selection N times with other seeds and text.", Count(0, 100), Group.CALIBRATION)
     ] = 0
@@ -440,6 +443,29 @@ class LocalizeOptions(CompressionOptions, WindowOptions, TaskOptions, VerdictOpt
 
 
 @dataclass(frozen=True, eq=False)
+class ShrinkOptions(CalibrationOptions, TaskOptions, VerdictOptions):
+    out: OutFolder
+    _: KW_ONLY
+    times: Annotated[
+        float | None,
+        Option("Times smaller than the source's cache in 16 bits.", _TIMES, shown="the smallest that passes"),
+    ] = None
+    margin: Annotated[float | None, Option(_MARGIN, _RATIO, shown=str(defaults.SHRINK_MARGIN))] = None
+    engine: Annotated[
+        str, Option("What will serve it. vllm gets windows and no bits.", Choice("transformers", "vllm"), Group.HEADS)
+    ] = "transformers"
+    sinks: Sinks = None
+    memory: Annotated[
+        float,
+        Option("GB in which the report counts the sequences that fit.", Number(above=0, at_most=1e6), Group.RUNNING),
+    ] = 24.0
+
+    @property
+    def verdict_margin(self) -> float:
+        return self.margin or defaults.SHRINK_MARGIN
+
+
+@dataclass(frozen=True, eq=False)
 class AuditOptions(WindowOptions, TextOptions):
     out: Annotated[Location | None, Option("The audit file to write.", value="FILE")] = None
     _: KW_ONLY
@@ -486,9 +512,18 @@ class SelectOptions(BudgetOptions):
     audit: Annotated["Audit | Location", Option("An audit file, or a folder of `strata localize`.", reads="AUDIT")]
     out: Annotated[Location | None, Option("The plan file to write.", value="FILE")] = None
     _: KW_ONLY
+    times: Annotated[
+        float | None, Option("From a folder of `strata shrink`, a plan so many times smaller than 16 bits.", _TIMES)
+    ] = None
     exact: Annotated[bool, Option("Use the audit's ablations, if it has any.", group=Group.HEADS, shown="yes")] = True
     seed: Annotated[int | None, Option("Orders heads that tie.", _SEEDS, Group.HEADS, "the audit's")] = None
     overwrite: Overwrite = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = [own.name for own in fields(BudgetOptions) if getattr(self, own.name) != own.default]
+        if self.times is not None and given:
+            raise StrataError(f"--times chooses by the prices of `strata shrink`, so leave out {flag_of(given[0])}.")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

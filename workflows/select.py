@@ -1,11 +1,19 @@
-"""`strata select`: choose the local heads from an audit."""
+"""`strata select`: choose a plan from an audit, or from the prices of `strata shrink`."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
+from pathlib import Path
 
+from strata.configuration_strata import CALIBRATION_FILE
+from strata.convert.formats import file_sha256
 from strata.convert.output import FileDestination
 from strata.convert.plan import Plan
+from strata.errors_strata import StrataError
+from strata.quantization_strata import Calibration
 from strata.selection.audit import Audit, read_audit
 from strata.selection.select import Constraints, select_plan
+from strata.selection.shrink.knapsack import Knapsack
+from strata.selection.shrink.prices import PRICES_FILE, read_prices
+from strata.selection.shrink.search import estimated
 from strata.workflows.option_types import takes
 from strata.workflows.options import BudgetOptions, SelectOptions
 
@@ -24,6 +32,35 @@ def read_and_select(options: SelectOptions) -> tuple[Audit, Plan]:
     return audit, plan
 
 
+def select_by_prices(options: SelectOptions) -> tuple[Plan, float]:
+    """With how many times smaller the plan really is. Its calibration is written beside it."""
+    destination = None if options.out is None else FileDestination(options.out, options.overwrite, options.inputs)
+    path = Path() if isinstance(options.audit, Audit) else Path(options.audit).expanduser()
+    if isinstance(options.audit, Audit) or not (path := path / PRICES_FILE if path.is_dir() else path).is_file():
+        raise StrataError(
+            f"--times needs a folder of `strata shrink`, with its {PRICES_FILE}. An audit takes --fraction."
+        )
+    prices, record, sha256 = read_prices(path)
+    choices, calibration = prices.choices, sha256 and Calibration.read(path.with_name(CALIBRATION_FILE), sha256)
+    chosen = Knapsack.of(prices).solve(choices.budget(options.times or 1))
+    plan = replace(choices.plan(chosen, calibration), selection=estimated(record, prices, chosen))
+    if destination is not None:
+        if isinstance(plan.calibration, Calibration):
+            _write_beside(destination.path, plan.calibration)
+        destination.write(plan.to_dict())
+    return plan, choices.source_bytes / choices.size(chosen)
+
+
+def _write_beside(plan_file: Path, calibration: Calibration) -> None:
+    """Another calibration there is never replaced, since other plans may need it."""
+    if (path := plan_file.with_name(CALIBRATION_FILE)).exists():
+        if not path.is_file() or file_sha256(path) != calibration:
+            raise StrataError(f"{path} exists, and is another plan's calibration. Choose an --out in another folder.")
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    calibration.write(path)
+
+
 @takes(SelectOptions)
 def select(options: SelectOptions) -> Plan:
     """Choose the local heads from an audit, without the model.
@@ -31,4 +68,4 @@ def select(options: SelectOptions) -> Plan:
     Raises:
         StrataError: On bad input, an impossible budget or conflicting constraints. `out` is not written then.
     """
-    return read_and_select(options)[1]
+    return read_and_select(options)[1] if options.times is None else select_by_prices(options)[0]

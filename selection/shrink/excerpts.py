@@ -1,0 +1,166 @@
+"""Pricing every window and width at once, on a few tokens after a context that was read once.
+
+A head's output is a mixture of what it would be under each window. On the way back, the gradient at that output meets
+the head's attention weights, band by band. That gives what each window would change, and how much of a key's or a
+value's rounding error would get through. Such errors are close to independent, so their costs add.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from strata.attention_strata import Scoring
+from strata.cache_strata import States
+from strata.quantization_strata import CalibratedCodec
+from strata.selection.estimate import check_finite, masked_attention
+from strata.selection.passes import Backward
+from strata.selection.reading import Reading, margins_of, seen_by
+from strata.selection.shrink.choices import Choices
+
+_SCORES_AT_ONCE = 2**20
+_DEEPEST = 40.0  # nats below a query's best score. Powers of anything lower are denormal, and slow.
+_LEAST_WEIGHT = 1e-8  # likewise, for squares
+
+Codecs = Callable[[int], Sequence[CalibratedCodec]]  # for all of a layer's keys, and its values
+
+
+class Excerpt(NamedTuple):
+    """Rows that each continue the first `shared` tokens of a context. A row's last tokens predict its labels."""
+
+    shared: int
+    rows: Sequence[torch.Tensor]
+    labels: Sequence[torch.Tensor]
+    is_answer: bool = False  # which counts only as far as every one of its tokens wins
+
+    def right(self, logits: torch.Tensor) -> torch.Tensor:
+        """A smoothed count."""
+        margins = margins_of(logits, torch.cat([*self.labels]))
+        if not self.is_answer:
+            return margins.sigmoid().sum()
+        return torch.stack([own.sum() for own in F.logsigmoid(margins).split([*map(len, self.labels)])]).exp().sum()
+
+
+class Slopes(NamedTuple):
+    changes: np.ndarray  # [heads, windows, queries]: of the function, if the head took that window for the source's
+    variances: np.ndarray  # [heads, windows, 2]: of the function, from its packed keys and values, at an error of 1
+    right: float
+
+
+class _Sight(NamedTuple):
+    """What an excerpt's queries see under each window."""
+
+    bands: list[tuple[torch.Tensor | slice, torch.Tensor]]  # the keys that any sees, and a mask of those
+    seen: torch.Tensor  # [queries, keys, windows]
+    packed: torch.Tensor  # those of them that are beyond the exact window
+    hidden: torch.Tensor  # [queries, keys]: what the source does not see
+
+
+class Instrument:
+    def __init__(self, reading: Reading, excerpt: Excerpt, choices: Choices, codecs: Codecs | None) -> None:
+        self.reading, self.excerpt, self.choices, self.codecs = reading, excerpt, choices, codecs
+        self._sights: dict[int | None, _Sight] = {}
+
+    def _sight(self, layer: int, device: torch.device) -> _Sight:
+        if (slides := self.choices.rows[layer].window) not in self._sights:
+            mask, sinks = cache(partial(seen_by, *self.excerpt[:2])), 0 if slides else self.choices.sinks
+            masks = [mask(slides or window, sinks).to(device) for window in (*self.choices.windows, None)]
+            bands = [(slice(None), own) if (band := own.any(0)).all() else (band, own[:, band]) for own in masks]
+            seen, exact = torch.stack(masks, dim=-1), mask(self.choices.windows[0], sinks).to(device)
+            self._sights[slides] = _Sight(bands, seen.float(), (seen & ~exact[..., None]).float(), ~masks[-1])
+        return self._sights[slides]
+
+    def _mixed(
+        self, mixture: np.ndarray, layer: int, query: torch.Tensor, states: States, scoring: Scoring | None
+    ) -> torch.Tensor:
+        shares, outputs = mixture[self.choices.layers[layer]], []
+        for window in np.flatnonzero(shares.any(0)):
+            keys, mask = self._sight(layer, query.device).bands[window]
+            own = torch.tensor(shares[:, window]).to(query).repeat_interleave(query.shape[1] // len(shares))
+            outputs.append(own[:, None, None] * masked_attention(query, [s[:, :, keys] for s in states], mask, scoring))
+        return sum(outputs[1:], outputs[0])
+
+    def _sizes(self, layer: int, readers: States, states: States) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """In the code's bases: the squared length of each query or gradient, and the mean square of each row."""
+        assert self.codecs is not None
+        shared, width = self.excerpt.shared, max(map(len, self.excerpt.rows))
+        index = torch.cat([torch.arange(shared), shared + torch.arange(width).repeat(len(self.excerpt.rows))])
+        return [
+            (
+                (reader @ codec.inverse.float().mT[:, None]).square().sum(-1),
+                codec.residual(state[None], index[None].to(state.device))[0].square().mean(-1).float(),
+            )
+            for codec, reader, state in zip(self.codecs(layer), readers, states, strict=True)
+        ]
+
+    def _look(
+        self, layer: int, scoring: Scoring | None, with_variances: bool, *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The gradient's product with each window's output, `[kv_heads, windows, queries]`, and the variances."""
+        gradient, _, query, keys, values = (own[0].float() for own in tensors)
+        gradient, query = (own.unflatten(0, (len(keys), -1)) for own in (gradient, query * query.shape[-1] ** -0.5))
+        sight, (softcap, sink_logits) = self._sight(layer, query.device), scoring or Scoring()
+        sizes = self._sizes(layer, [query, gradient], [keys, values]) if with_variances else []
+        products, variances = [], query.new_zeros(len(keys), sight.seen.shape[2], 2)
+        step = max(_SCORES_AT_ONCE // (query.shape[0] * query.shape[1] * keys.shape[1]), 8)
+
+        def dot(rows: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+            return (rows.flatten(1, 2) @ states.mT).unflatten(1, rows.shape[1:3])
+
+        def by_window(weights: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+            """From `[kv_heads, group, queries, keys]` to windows in place of keys."""
+            return (weights.flatten(0, 1).transpose(0, 1) @ masks).transpose(0, 1).unflatten(0, weights.shape[:2])
+
+        for block in (slice(first, first + step) for first in range(0, query.shape[2], step)):
+            scores, seen = dot(query[:, :, block], keys), sight.seen[block]
+            scores = (scores / softcap).tanh() * softcap if softcap else scores
+            top = scores.masked_fill_(sight.hidden[block], -torch.inf).amax(-1, keepdim=True)
+            weights, reads = scores.sub_(top).clamp_(min=-_DEEPEST).exp_(), dot(gradient[:, :, block], values)
+            mass = by_window(weights, seen)
+            if sink_logits is not None:
+                mass = mass + (sink_logits.float().view(*top.shape[:2], 1, 1) - top).clamp(max=_DEEPEST).exp()
+            products.append(product := by_window(weights * reads, seen) / mass)
+            if sizes:
+                squares = weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).square_()
+                through = reads.sub_(product[..., -1:]).square_().mul_(squares), squares
+                for which, (own, (readers, rows)) in enumerate(zip(through, sizes, strict=True)):
+                    passed = by_window(own.mul_(rows[:, None, None]), sight.packed[block])
+                    variances[..., which] += (passed * readers[:, :, block, None]).sum((1, 2))
+        return torch.cat(products, dim=2).sum(1).mT, variances
+
+    def _slopes(
+        self, mixture: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor], with_variances: bool
+    ) -> Slopes:
+        (shared, rows, labels, _), model = self.excerpt, self.reading.model
+        backward, variances = Backward(model), np.zeros((*mixture.shape, 2))
+        products = np.zeros((*mixture.shape, len(rows) * max(map(len, rows))))
+
+        def attend(layer: int, query: torch.Tensor, states: States, scoring: Scoring | None) -> torch.Tensor:
+            def receive(*tensors: torch.Tensor) -> None:
+                found = self._look(layer, scoring, with_variances, *tensors)
+                for total, own in zip((products, variances), found, strict=True):
+                    total[self.choices.layers[layer]] += own.cpu().numpy()
+
+            return backward.tap(receive, self._mixed(mixture, layer, query, states, scoring), query, *states)
+
+        with torch.enable_grad():
+            logits = self.reading.logits(shared, rows, [*map(len, labels)], attend)
+            backward.start_at(function(logits))
+        right = float(self.excerpt.right(logits.detach()))
+        return Slopes(check_finite(products - products[:, -1:], model), check_finite(variances, model), right)
+
+    def of_right(self, mixture: np.ndarray) -> np.ndarray:
+        """What each window would add to the smoothed count: `[heads, windows]`. `mixture` is of that shape too."""
+        return self._slopes(mixture, self.excerpt.right, False).changes.sum(2)
+
+    def of_predictions(self, mixture: np.ndarray, generator: torch.Generator) -> Slopes:
+        """For a random direction of the logits, so drawn that a change's mean square is twice its KL."""
+
+        def direction(logits: torch.Tensor) -> torch.Tensor:
+            signs = torch.randint(2, logits.shape, generator=generator, dtype=torch.int8).to(logits) * 2 - 1
+            return (logits.detach().softmax(-1).sqrt() * signs * logits.log_softmax(-1)).sum()
+
+        return self._slopes(mixture, direction, self.codecs is not None)

@@ -1,0 +1,138 @@
+"""The prices of windows and bits equal what really happens, and the knapsack finds the best plans."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from strata import StrataConfig, StrataError
+from strata.cache_strata import planned_bytes
+from strata.eval.runner import Runner
+from strata.eval.scoring import StrataScorer
+from strata.selection.calibration import calibrate
+from strata.selection.passes import frozen
+from strata.selection.reading import Reading
+from strata.selection.shrink.choices import Choices
+from strata.selection.shrink.excerpts import Excerpt, Instrument
+from strata.selection.shrink.knapsack import MAX_GROUPS, Knapsack
+from strata.selection.shrink.prices import KL, Prices
+from strata.selection.shrink.pricing import Auditor
+
+from helpers.gates import dense_hosted
+from helpers.tiny import random_ids, tiny_model, windows
+
+MODELS = {
+    "own": lambda: tiny_model(head_modes=None, position_embedding="rotary"),
+    **{name: lambda name=name: dense_hosted(name) for name in ("gpt_oss", "gemma2", "gemma4_text", "lfm2")},
+}
+
+
+def choices_of(model, context=48):
+    model.config.local_window, model.config.sink_tokens = 4, 2
+    return Choices.of(model.config, context, model.dtype.itemsize)
+
+
+def drawn(choices, seed):
+    rng = np.random.default_rng(seed)
+    return np.array([rng.choice(np.flatnonzero(np.isfinite(sizes))) for sizes in choices.sizes])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_choices_bytes_are_those_of_the_real_cache(name):
+    choices = choices_of(model := MODELS[name]())
+    assert choices.source_bytes == planned_bytes(model.config, 48, torch.bfloat16)[0]
+    for seed in range(3):
+        choices.plan(chosen := drawn(choices, seed)).apply(model.config)
+        assert choices.size(chosen) == planned_bytes(model.config, 48, model.dtype)[0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_excerpt_is_the_model_under_its_windows_and_its_slopes_are_finite_differences(name):
+    choices, tokens = choices_of(model := MODELS[name]()), random_ids(48)
+    own = choices.window_of(drawn(choices, 0))
+    plan, mixture = choices.plan(own * len(choices.bits)), np.eye(len(choices.windows) + 1)[own]
+    rows = [tokens[36:], tokens[:7]][: 1 if name == "lfm2" else 2]
+    with frozen(model):
+        with torch.no_grad():
+            plan.apply(model.config)
+            logits = [model(torch.cat([tokens[:36], row])[None]).logits[0, -3:] for row in rows]
+        excerpt = Excerpt(36, rows, [own.argmax(-1) for own in logits], is_answer=True)
+        instrument = Instrument(Reading(model, tokens, plan.head_modes, plan.head_windows), excerpt, choices, None)
+
+        def right(mixture):
+            return instrument.of_predictions(mixture, torch.Generator()).right
+
+        assert right(mixture) == pytest.approx(float(excerpt.right(torch.cat(logits))), rel=1e-4)
+        slopes = instrument.of_right(mixture)
+        head, window = np.unravel_index(np.abs(slopes).argmax(), slopes.shape)
+        step = np.zeros_like(mixture)
+        step[head, [window, -1]] = 1e-3, -1e-3
+        assert (right(mixture + step) - right(mixture - step)) / 2e-3 == pytest.approx(slopes[head, window], rel=0.03)
+
+
+@pytest.mark.parametrize("bits", [(5, 8), (8, 5)])
+def test_the_price_of_bits_is_the_kl_that_they_cause(bits):
+    model, documents = tiny_model(torch.float32, head_modes=None, head_dim=16, num_hidden_layers=2), windows(4)
+    choices, dense, runner = choices_of(model, 64), StrataScorer(model, dense=True), Runner()
+    code = calibrate(dense, documents, 64, runner)
+    auditor = Auditor(dense, choices, code, documents, np.arange(9), 4, runner, 0, np.ones(3))
+    auditor.probe_around(choices.source)
+    assert not auditor.can_copy
+    with torch.no_grad():
+        exact = model(ids := torch.stack([own.tokens for own in documents])).logits.log_softmax(-1)
+        choices.plan(chosen := choices.source + choices.bits.index(bits), code).apply(model.config)
+        kl = (exact.exp() * (exact - model(ids).logits.log_softmax(-1))).sum(-1).mean()
+    assert 0.5 < auditor.prices.losses(chosen)[KL] / kl < 2
+
+
+def made_up(layers, heads, seed, has_bits=True, context=512, pairs=0.0):
+    config = StrataConfig(num_hidden_layers=layers, num_attention_heads=heads, head_dim=64, local_window=32)
+    choices, rng = Choices.of(config, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
+    shape = (3, choices.heads, len(choices.windows) + 1)
+    bands = rng.lognormal(-6, 2, shape) * (np.arange(shape[2]) < shape[2] - 1)
+    dropped, rounded = bands[..., ::-1].cumsum(-1)[..., ::-1], rng.lognormal(-4, 1.5, (*shape, 2)).cumsum(2)
+    factors = pairs * dropped[KL, ..., None] ** 0.5 * rng.choice([-1, 1], (choices.heads, 1, 1))
+    return Prices(choices, dropped, rounded, factors, np.array([0.01, 0.025, 0.025]))
+
+
+@given(seed=st.integers(0, 999), times=st.floats(1.5, 12), heads=st.sampled_from([2, 9]))
+def test_a_plan_fits_its_budget_with_few_groups_in_a_layer(seed, times, heads):
+    prices = made_up(2, heads, seed, pairs=0.5)
+    chosen = Knapsack.of(prices).solve(budget := prices.choices.budget(times))
+    assert prices.choices.size(chosen) <= budget
+    assert all(len(set(chosen[layer])) <= MAX_GROUPS for layer in prices.choices.layers)
+
+
+@pytest.mark.parametrize("pairs", [0, 0.7])
+def test_small_problems_come_close_to_brute_force(pairs):
+    gaps = []
+    for seed in range(6):
+        prices = made_up(6, 1, seed, has_bits=False, pairs=pairs)
+        knapsack, budget = Knapsack.of(prices), prices.choices.budget(2)
+        plans = [own for own in map(np.array, product(range(3), repeat=6)) if prices.choices.size(own) <= budget]
+        gaps.append(knapsack.shares(knapsack.solve(budget)).max() / min(knapsack.shares(own).max() for own in plans))
+    assert 1 <= min(gaps) <= np.median(gaps) < 1.1
+
+
+def test_heads_that_stand_in_for_each_other_do_not_both_lose_their_tokens():
+    prices = made_up(3, 1, 0, has_bits=False)
+    prices.dropped[:] = 0
+    prices.dropped[KL, :, :-1] = np.array([1, 1, 1.2])[:, None]
+    budget = prices.choices.budget(2.5)
+    assert Knapsack.of(prices).solve(budget)[2] == prices.choices.source[2]
+    prices.factors[:2, :-1] = 0.9
+    assert Knapsack.of(prices).solve(budget)[2] != prices.choices.source[2]
+
+
+def test_the_smallest_plan_is_allowed_and_one_a_tenth_smaller_is_not():
+    knapsack = Knapsack.of(prices := made_up(4, 3, 1))
+    assert knapsack.shares(chosen := knapsack.smallest()).max() <= 1
+    assert knapsack.shares(knapsack.solve(int(0.9 * prices.choices.size(chosen)))).max() > 1
+
+
+def test_a_size_that_no_plan_has_is_refused_with_the_smallest():
+    with pytest.raises(StrataError, match=r"very smallest is 16\.0 times"):
+        made_up(1, 2, 0).choices.budget(17)

@@ -1,0 +1,118 @@
+"""`strata shrink`, on a model that recalls and answers through one known head."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import strata
+from strata.selection.shrink import excerpts
+from strata.serving.limits import check_servable
+
+from helpers.answering import filler_texts, records, save_answering, write_records
+from helpers.commands import load, report_of, small_samples  # noqa: F401
+
+FEW = {"documents": 8, "calibration_documents": 2, "recall_probes": 2}
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shrink")
+    data = write_records(folder / "texts.jsonl", [{"text": text} for text in filler_texts(12)])
+    tasks = write_records(folder / "tasks.jsonl", records(contexts=6, each=8, length=240))
+    return {"model": save_answering(folder / "model"), "data": data, "tasks": tasks, "store": folder / "store"}
+
+
+@pytest.fixture(scope="module")
+def small(inputs):
+    out = inputs["store"].with_name("small")
+    return out, strata.shrink(out=out, reply_tokens=0, memory=0.01, **inputs, **FEW)
+
+
+def flags(inputs, **more):
+    given = {"data": inputs["data"], "store": inputs["store"], **FEW, "questions": 0, **more}
+    return [inputs["model"], *(word for name, own in given.items() for word in (f"--{name}".replace("_", "-"), own))]
+
+
+def test_the_search_keeps_the_head_that_recalls_and_passes_every_check(small):
+    out, report = small
+    assert (report.verdict.passed, report.retrieval.passed, report.tasks.passed) == (True, True, True)
+    assert load(out / "plan.json")["head_modes"][1][2] == "GLOBAL"
+    (chosen,) = (point for point in report.shrink.frontier if point.chosen)
+    assert (chosen.measured, chosen.passed, chosen.bytes) == (True, True, report.shrink.bytes)
+    assert report.shrink.times > 3
+    assert {"frontier.png", "head_map.png", "calibration.safetensors"} <= {path.name for path in out.iterdir()}
+    assert strata.verify(out).passed
+
+
+def test_the_reported_bytes_are_those_that_a_cache_holds(small):
+    (out, report), ids = small, torch.arange(256)[None]
+    model, sizes = AutoModelForCausalLM.from_pretrained(out), report.shrink
+    with torch.no_grad():
+        model(ids, cache=(cache := model.new_cache()))
+    assert cache.nbytes == sizes.bytes == 8 * 256 * 2 * 66 * 2 / sizes.times
+    assert sizes.weight_bytes == 4 * sum(weight.numel() for weight in model.parameters())
+    left = 10**7 - sizes.weight_bytes - (out / "calibration.safetensors").stat().st_size
+    assert sizes.sequences == left // sizes.bytes > 3 * sizes.source_sequences > 0
+
+
+def test_nothing_that_chose_the_plan_confirms_it(small):
+    read, chose = small[1].provenance["data"], set(small[1].selection.document_hashes)
+    assert chose >= set(read["calibration"]["text_sha256"])
+    assert chose.isdisjoint(read["confirmation"]["text_sha256"])
+    assert small[1].tasks.questions == 32  # of 48
+
+
+def test_the_same_command_takes_every_price_from_the_store(small, inputs, tmp_path, monkeypatch):
+    monkeypatch.delattr(excerpts.Instrument, "_slopes")
+    again = strata.shrink(out=tmp_path / "again", reply_tokens=0, **inputs, **FEW)
+    assert again.provenance["plan_sha256"] == small[1].provenance["plan_sha256"]
+
+
+def test_select_gives_another_size_with_no_model_and_convert_builds_it(command, small, inputs):
+    status, out, _ = command("select", small[0], "--times", 2, "--out", "plans/plan.json")
+    assert (status, "times smaller" in out) == (0, True)
+    kv = report_of(command, "convert", inputs["model"], "--plan", "plans/plan.json", "--out", "built")["kv"]
+    assert 2 <= kv["times_smaller"] < small[1].shrink.times
+    Path("plans/calibration.safetensors").write_bytes(b"of another plan")
+    status, _, err = command("select", small[0], "--times", 3, "--out", "plans/other.json")
+    assert (status, "another plan's calibration" in err, Path("plans/other.json").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("change", "more", "message"),
+    [
+        ({}, [], "serve only `strata select --times`"),
+        ({}, ["--times", 2, "--fraction", 0.5], "leave out --fraction"),
+        ({"dropped": [0.0]}, ["--times", 2], "do not fit its choices"),
+        ({"allowed": [0, 1, 1]}, ["--times", 2], "do not fit its choices"),
+        ({"version": 2}, ["--times", 2], "Upgrade"),
+    ],
+)
+def test_select_refuses_what_the_prices_cannot_do(command, small, change, more, message):
+    shutil.copytree(small[0], "copy")
+    Path("copy/prices.json").write_text(json.dumps(load("copy/prices.json") | change))
+    status, _, err = command("select", "copy", "--out", "plan.json", *more)
+    assert (status, message in err) == (2, True)
+
+
+def test_a_size_that_loses_recall_fails_and_the_advice_is_to_search(command, inputs):
+    report = report_of(command, "shrink", *flags(inputs, times=6.3, out="tiny"))
+    assert (report["shrink"]["times"] >= 6.3, report["retrieval"]["passed"]) == (True, False)
+    advised = shlex.split(report["verdict"]["advice"][0].split("`")[1])
+    assert (advised[:2], "--times" in advised, "tiny-try2" in advised) == (["strata", "shrink"], False, True)
+
+
+def test_a_size_that_no_plan_has_is_refused_before_any_work(command, inputs):
+    status, _, err = command("shrink", *flags(inputs, times=500, out="tiny"))
+    assert (status, "the very smallest is" in err, "Pricing" in err, Path("tiny").exists()) == (2, True, False, False)
+
+
+def test_for_vllm_it_chooses_only_what_the_plugin_serves_on_its_fast_path(command, inputs):
+    report = report_of(command, "shrink", *flags(inputs, times=1.05, engine="vllm", out="served"))
+    assert check_servable(strata.StrataConfig.from_pretrained("served")) == []
+    assert (report["kv"]["sink_tokens"], report["retrieval"]["passed"]) == (32, True)

@@ -1,0 +1,224 @@
+"""`strata shrink`: calibrate, price, choose a window and bits for each head, confirm, write."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from strata.configuration_strata import CALIBRATION_FILE
+from strata.convert.output import Destination
+from strata.convert.plan import Plan, Selection
+from strata.convert.save import gather_credit
+from strata.convert.source import Source
+from strata.convert.weights import plain_tensors
+from strata.corpus import Window, WindowMaker, split_comparably
+from strata.defaults import MIN_DOCUMENTS
+from strata.eval.device import dtype_name
+from strata.eval.kv_size import KVResult, kv_size
+from strata.eval.perplexity import confirm_perplexity
+from strata.eval.recall import SEARCHING, confirm_recall
+from strata.eval.report import Report, ShrinkResult, SizePoint
+from strata.eval.runner import Runner
+from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate
+from strata.selection.questions import answered_right
+from strata.selection.shape import Shape
+from strata.selection.shrink.choices import Choices, shortest_window
+from strata.selection.shrink.prices import PRICES_FILE, prices_to_dict
+from strata.selection.shrink.pricing import Auditor, answers_of
+from strata.selection.shrink.search import ROUNDS, Search, allowed_losses, estimated
+from strata.selection.shrink.trials import Trial
+from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable
+from strata.workflows.advice import advise_larger
+from strata.workflows.forecast import Forecast
+from strata.workflows.loading import (
+    Job,
+    Subject,
+    cover_system_prompt,
+    inherited_sections,
+    open_model,
+    other_part,
+    set_shape,
+    text_of,
+)
+from strata.workflows.option_types import takes
+from strata.workflows.options import ShrinkOptions
+from strata.workflows.questions import TasksCheck, read_questions
+from strata.workflows.reporting import (
+    adapter_notes,
+    describe_documents,
+    describe_source,
+    judge,
+    provenance,
+    recall_notes,
+    text_notes,
+    write_folder,
+)
+
+_USUAL_LOCAL = 0.75  # of the heads, for the forecast
+
+
+def _open(options: ShrinkOptions) -> tuple[Source, Shape, WindowMaker]:
+    """The source under no plan, with the shortest window as its own."""
+    source, for_engine = open_model(options), options.engine == "vllm"
+    config, context = source.config, source.choose_context(options.context)
+    window, sinks = (BLOCK_SIZE, SERVING_SINKS) if for_engine else (shortest_window(context), None)
+    Plan(config.resolve_modes(None), config.local_window, config.sink_tokens).apply(config)
+    shape = set_shape(source, context, window, sinks if options.sinks is None else options.sinks)
+    maker, block = WindowMaker(source.tokenizer, context, config.vocab_size, ()), BLOCK_SIZE if for_engine else 1
+    shape = cover_system_prompt(source, shape, maker, text_of(options), options.sinks is not None, block)
+    maker.beyond = config.layout.local_slots
+    if for_engine:
+        check_servable(config)
+    return source, shape, maker
+
+
+def _forecast(
+    subject: Subject,
+    calibration: Sequence[Window],
+    confirmation: Sequence[Window],
+    check: TasksCheck,
+    options: ShrinkOptions,
+    runner: Runner,
+) -> None:
+    forecast = Forecast(subject.dense, subject.shape.context, runner)
+    contexts = check.for_selection(calibration, options.calibration_questions, can_copy=True, seed=options.seed)
+    if options.engine != "vllm":
+        forecast.calibration(calibration[:CALIBRATION_DOCUMENTS])
+    forecast.shrinking(contexts, options.recall_probes, _USUAL_LOCAL, searches=options.times is None)
+    forecast.perplexity(confirmation, _USUAL_LOCAL)
+    forecast.recall(confirmation, MIN_DOCUMENTS, _USUAL_LOCAL)
+    forecast.tasks(check, confirmation, _USUAL_LOCAL)
+    forecast.say()
+
+
+def choose(
+    subject: Subject,
+    choices: Choices,
+    windows: Sequence[Window],
+    check: TasksCheck,
+    options: ShrinkOptions,
+    runner: Runner,
+) -> tuple[Plan, list[SizePoint], dict[str, bytes]]:
+    """On calibration text alone. With the plan come its frontier, and the files that serve other sizes."""
+    seed, dense, config = options.seed, subject.dense, subject.source.config
+    code = calibrate(dense, windows[:CALIBRATION_DOCUMENTS], choices.context, runner) if choices.has_bits else None
+    probing = windows, subject.vocabulary, -(-options.recall_probes // 2)
+    auditor = Auditor(dense, choices, code, *probing, runner, seed, allowed_losses(options.verdict_margin))
+    runner.say(f"Round 1 of {ROUNDS}: pricing {choices.sizes.shape[1]} choices for each of {choices.heads} KV heads.")
+    auditor.probe_around(choices.source)
+    contexts = check.for_selection(windows, options.calibration_questions, auditor.can_copy, seed)
+    auditor.questions = [answers_of(*own) for own in answered_right(dense, subject.source.tokenizer, contexts, runner)]
+    auditor.ask_around(choices.source)
+
+    numbers, unplanned = range(options.recall_probes), Plan.of(config)
+    probes = [auditor.grid.probe(windows, number, subject.vocabulary, seed, SEARCHING) for number in numbers]
+
+    def measure(chosen: np.ndarray, is_brief: bool) -> np.ndarray:
+        trial = Trial(dense, probes[:: 1 + is_brief], auditor.questions[:: 1 + is_brief], runner)
+        try:
+            return trial.losses(subject.pair_under(choices.plan(chosen, code)).candidate)
+        finally:
+            unplanned.apply(config)
+
+    search = Search(auditor, measure)
+    chosen = search.smallest() if options.times is None else search.of_size(choices.budget(options.times))
+    used = [digest for window in windows for digest in window.hashes]
+    used += [question.sha256 for context in contexts for question in context.questions]
+    method = f"a window{' and bits' * choices.has_bits} for each head, priced in {ROUNDS} rounds"
+    record = Selection(method, 0.0, None, seed, choices.context, subject.weights, used, subject.backbone)
+    files = {PRICES_FILE: f"{json.dumps(prices_to_dict(prices := search.prices, record, code))}\n".encode()}
+    files |= {} if code is None else {CALIBRATION_FILE: code.data}
+    return (
+        replace(choices.plan(chosen, code), selection=estimated(record, prices, chosen)),
+        search.frontier(chosen),
+        files,
+    )
+
+
+def _sizes(
+    subject: Subject, choices: Choices, kv: KVResult, frontier: list[SizePoint], options: ShrinkOptions
+) -> ShrinkResult:
+    model, memory = subject.converted.model, int(options.memory * 1e9)
+    stored = {own.data_ptr(): own for _, own in plain_tensors(model.state_dict())}.values()  # tied weights count once
+    weights = sum(own.numel() * (choices.itemsize if own.dtype == model.dtype else own.itemsize) for own in stored)
+    return ShrinkResult(
+        goal=options.times,
+        times=choices.source_bytes / kv.needed_bytes,
+        bytes=kv.needed_bytes,
+        source_bytes=choices.source_bytes,
+        weight_bytes=weights,
+        memory=memory,
+        sequences=max(memory - weights - kv.calibration_bytes, 0) // kv.allocated_bytes,
+        source_sequences=max(memory - weights, 0) // choices.source_bytes,
+        frontier=frontier,
+    )
+
+
+@takes(ShrinkOptions)
+def shrink(options: ShrinkOptions) -> Report:
+    """Give each KV head of `model` the window and the bits that it needs, confirm that, and write it to `out`.
+
+    The cache is `times` smaller than the source's in 16 bits, or else the smallest that should pass.
+    A failed verdict is no error: the folder is written, and `report.verdict.passed` is False.
+
+    Raises:
+        StrataError: On bad input. Nothing is written then.
+    """
+    job = Job.start(options)
+    destination, runner, seed = job.claim(Destination, options.out), job.runner, options.seed
+
+    # Everything that can be refused without the weights comes before them.
+    source, shape, maker = _open(options)
+    config, data, for_engine = source.config, text_of(options), options.engine == "vllm"
+    if options.times is not None:
+        Choices.of(config, shape.context, 2, for_engine).budget(options.times)  # and again once the dtype is known
+    given = None
+    if options.tasks is not None:
+        given = read_questions(source, options, True, (), skips_selection=True).set_aside().first(options.questions)
+    check = TasksCheck(source, shape.context, given, options.questions, stops_early=True)
+    other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
+    wanted = {"confirm": options.documents, "calibrate": options.calibration_documents}
+    confirmation, calibration = split_comparably(
+        maker, data, other, **wanted, at_least=MIN_DOCUMENTS, calibrate_at_least=1
+    )
+    source.check_savable()
+    notices, earlier = gather_credit(source), inherited_sections(source)
+    subject = Subject.load(source, shape, job.device, job.dtype)
+    choices = Choices.of(config, shape.context, subject.stored_dtype.itemsize, for_engine)
+    if options.times is not None:
+        choices.budget(options.times)
+
+    if runner.progress:
+        _forecast(subject, calibration, confirmation, check, options, runner)
+    plan, frontier, files = choose(subject, choices, calibration, check, options, runner)
+    pair = subject.pair_under(plan)
+    perplexity = confirm_perplexity(pair, confirmation, runner, margin=options.verdict_margin, seed=seed)
+    retrieval = confirm_recall(pair, confirmation, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
+    tasks, kv = (
+        check.run(pair, confirmation, retrieval, runner, seed),
+        kv_size(config, shape.context, subject.stored_dtype),
+    )
+    sizes = _sizes(subject, choices, kv, frontier, options)
+
+    read = {
+        "confirmation": describe_documents(data, confirmation),
+        "calibration": describe_documents(other or data, calibration),
+        "passed_over": dict(maker.passed_over),
+    }
+    counts = {name: (len(own), wanted[name]) for name, own in zip(wanted, (confirmation, calibration), strict=True)}
+    report = Report(
+        kv=kv,
+        provenance=provenance(describe_source(source), subject.weights, plan, job.device)
+        | {"seed": seed, "dtype": dtype_name(subject.converted.model.dtype), "data": read},
+        perplexity=perplexity,
+        retrieval=retrieval,
+        verdict=judge(kv, perplexity, retrieval, tasks.result),
+        selection=plan.selection,
+        shrink=sizes,
+        notes=text_notes(data, maker, counts) + recall_notes(retrieval) + adapter_notes(config),
+        **earlier,
+    )
+    report = advise_larger(tasks.added_to(report), options)
+    stored = write_folder(destination, subject.converted, plan, report, notices | files)
+    return replace(stored, tasks=report.tasks)  # with the questions and replies, which the folder leaves out
