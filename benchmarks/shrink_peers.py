@@ -1,0 +1,102 @@
+"""Other ways to a small cache beside a plan of `strata shrink`, on the documents and recall probes that confirmed it.
+
+python benchmarks/shrink_peers.py MODEL PLAN TEXT --documents 16 --first 8
+
+The rows `hqq-N` are transformers' own quantized cache at N bits, and need `pip install hqq`.
+"""
+
+import argparse
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, QuantizedCache
+
+from strata.configuration_strata import LOCAL, Compression
+from strata.convert.plan import Plan
+from strata.corpus import Data, WindowMaker, split_comparably
+from strata.eval.kv_size import kv_size
+from strata.eval.perplexity import paired_losses
+from strata.eval.recall import CONFIRMING, ProbeGrid, probe_hits
+from strata.eval.runner import Runner
+from strata.eval.scoring import Pair, Scorer
+from strata.eval.statistics import compare_perplexity, ratio_of_sums
+from strata.generation_strata import CACHE_KEY
+from strata.selection.shape import Shape
+from strata.workflows.loading import Subject, open_planned, open_store
+from strata.workflows.options import TextOptions
+
+CHUNK = 512  # whose tokens see each other exact, which favours this peer: it keeps at most 128 while it decodes
+GROUP = 64  # channels that share a 16-bit scale and zero
+
+
+class QuantizedStock(Scorer):
+    def __init__(self, name: str, bits: int) -> None:
+        super().__init__(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+        self.bits = bits
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"hqq": [self.bits, CHUNK, GROUP]}
+
+    @torch.no_grad()
+    def states(self, tokens: torch.Tensor) -> torch.Tensor:
+        cache = {CACHE_KEY: QuantizedCache("hqq", self.model.config, self.bits, q_group_size=GROUP)}
+        return torch.cat([self.model.base_model(part[None], **cache)[0][0] for part in tokens.split(CHUNK)])
+
+    @torch.no_grad()
+    def head(self, block: torch.Tensor) -> torch.Tensor:
+        return self.model.get_output_embeddings()(block)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "plan", "text"):
+        parser.add_argument(name)
+    parser.add_argument("--documents", type=int, default=16, help="as `strata shrink` was given")
+    parser.add_argument("--first", type=int, default=8, help="the documents to measure, and as many probes")
+    parser.add_argument("--only", nargs="*", default=["plan", "all-local", "all-local-fp8", "fp8", "hqq-2", "hqq-4"])
+    args = parser.parse_args()
+
+    (source, plan), runner = open_planned(TextOptions(args.model), args.plan), Runner(open_store(True))
+    config, context = source.config, plan.selection.audit_context if plan.selection else source.choose_context(None)
+    maker = WindowMaker(source.tokenizer, context, config.vocab_size, ())
+    counts = {"confirm": args.documents, "calibrate": 0, "at_least": args.first, "calibrate_at_least": 0}
+    windows = split_comparably(maker, Data(args.text), None, **counts)[0][: args.first]
+    subject, grid = (
+        Subject.load(source, Shape.of(config, context), torch.device("cpu"), None),
+        ProbeGrid.of(config, context),
+    )
+    probes = [grid.probe(windows, number, subject.vocabulary, 0, CONFIRMING) for number in range(args.first)]
+
+    held = context * kv_size(config, context, torch.bfloat16).ratio_16bit
+    local, sinks, fp8 = (
+        [[LOCAL] * len(row) for row in plan.head_modes],
+        plan.sink_tokens,
+        Compression(cache_dtype="float8_e4m3fn"),
+    )
+    plans = {
+        "plan": plan,
+        "all-local": Plan(local, int(held) - sinks, sinks),
+        "all-local-fp8": Plan(local, int(2 * held) - sinks, sinks, compression=fp8),
+        "fp8": Plan(config.resolve_modes(None), plan.local_window, sinks, compression=fp8),
+    }
+    for name in args.only:
+        if name in plans:
+            pair, times = subject.pair_under(plans[name]), kv_size(config, context, torch.bfloat16).times_smaller
+        else:
+            bits = int(name.removeprefix("hqq-"))
+            pair, times = Pair(subject.dense, QuantizedStock(args.model, bits)), 16 / (bits + 32 / GROUP)
+        losses = [paired_losses(pair, window, runner.store, with_kl=False) for window in windows]
+        sums = np.array([[own.reference.sum(), own.candidate.sum(), len(own.reference)] for own in losses], dtype=float)
+        ppl = compare_perplexity(*sums.T, 0)
+        hits = (
+            np.array([probe_hits(s, own, runner.store).sum() for own in probes])
+            for s in (pair.candidate, pair.reference)
+        )
+        figures = {"times": times, "ratio": ppl.ratio, "interval": ppl.interval, "recall": ratio_of_sums(*hits, 0)}
+        print(json.dumps({"row": name, "documents": len(windows)} | figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()
