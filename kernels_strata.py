@@ -65,7 +65,7 @@ _FOLLOW, _INT8_PARTS = weakref.ref.__call__, itemgetter("qdata", "scale")
 
 Row = tuple[int, ...]  # addresses, with 0 where a module has no such tensor
 Held = list[Any]  # the storages behind the addresses, which another thread could otherwise free during the step
-Needs = frozenset[str | int]  # kits of kernels and widths of codes, which are compiled when a step first has them
+Needs = frozenset[Any]  # kits of kernels and widths of codes, which are compiled when a step first has them
 
 _LAYERS: Needs = frozenset({"layers"})
 
@@ -370,8 +370,9 @@ class _Plan:
         if layout.quantization is not None:
             self.coder = find_coder(layout.quantization, head_dim, torch.device("cpu"), dtype)
             self._centers = self.coder.centers.contiguous()
-            self._needs |= {"low-bit"} if self.coder.is_calibrated else {"low-bit", "rotation"}
-            self._needs |= {bits for groups in self.groups for group in groups for bits in group.bits or ()}
+            widths = {bits for groups in self.groups for group in groups for bits in group.bits or ()}
+            own = {(bits, head_dim) for bits in widths} if self.coder.is_calibrated else {"rotation", *widths}
+            self._needs |= {"low-bit", *own}
         self._evicts = layout.intact_tokens is not None
         self._described: dict[int, Any] = {}
 

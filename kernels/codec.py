@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import ir
 
+from strata.kernels.bytewise import HAS_BYTES, SPAN, byte_table
 from strata.kernels.compiling import address_of, helper
 from strata.kernels.dequantize import row_bytes, table
+from strata.kernels.integer_readers import add_integers, score_integers
 from strata.kernels.intrinsics import (
     ADDRESS,
     FLOATS,
@@ -41,6 +43,7 @@ class Calibrated(NamedTuple):
 class Code(NamedTuple):
     bits: int
     levels: Floats  # their `table`
+    factors: Floats  # the same, or their `byte_table`, for `score` and `add`
     edges: Floats  # between the positive ones
     score: int  # the addresses of its readers
     add: int
@@ -53,25 +56,34 @@ class Code(NamedTuple):
     phases: Floats = 0
 
 
-def compile_readers(bits: int) -> list[int]:
-    signature = VOID(FLOATS, FLOATS, INT, PointerType(variant := f"codes{bits}"), FLOATS, INT, INT, FLOATS)
-    return [address_of(function, signature, variant) for function in (score, add, expand)]
+def compile_readers(bits: int, head_dim: int | None = None) -> tuple[bool, list[int]]:
+    """Whether they take integers, and their addresses. `head_dim` is given for the calibrated code."""
+    takes_integers = HAS_BYTES and head_dim is not None and head_dim % SPAN == 0
+    variant = f"codes{bits}x{head_dim}" if takes_integers else f"codes{bits}"
+    signature = VOID(FLOATS, FLOATS, INT, PointerType(variant), FLOATS, INT, INT, FLOATS)
+    functions = (score_integers, add_integers, expand) if takes_integers else (score, add, expand)
+    return takes_integers, [address_of(function, signature, variant) for function in functions]
 
 
 @lru_cache(maxsize=256)
-def _plain_code(levels: torch.Tensor) -> Code:
-    bits, positive = len(levels).bit_length() - 1, levels[: len(levels) // 2]
-    return Code(bits, table(levels), (positive[1:] + positive[:-1]) / 2, *compile_readers(bits))
+def _bare_code(levels: torch.Tensor, head_dim: int | None) -> Code:
+    bits, positive, floats = len(levels).bit_length() - 1, levels[: len(levels) // 2], table(levels)
+    takes_integers, readers = compile_readers(bits, head_dim)
+    edges = (positive[1:] + positive[:-1]) / 2
+    return Code(bits, floats, byte_table(levels) if takes_integers else floats, edges, *readers)
 
 
 class Codec:
-    """For float32 `levels`, by code."""
+    """For float32 `levels`, by code. Calibrated ones are a unit times whole numbers to 127, or odd ones to 255."""
 
     def __init__(self, levels: torch.Tensor, calibrated: Calibrated | None = None) -> None:
-        self.code = _plain_code(levels)
+        self.code = _bare_code(levels, calibrated and calibrated.basis.shape[-1])
         if calibrated is not None:
-            *matrices, turns = calibrated
-            self.code = Code(*self.code[:6], len(turns), *matrices, *phase_tables(tuple(turns.tolist())))
+            basis, inverse, means, turns = calibrated
+            words, phases = phase_tables(tuple(turns.tolist()))
+            self.code = self.code._replace(
+                frequencies=len(turns), basis=basis, inverse=inverse, means=means, turns=words, phases=phases
+            )
         self._record = array("q", pack(self.code))
         self.address = self._record.buffer_info()[0]
 

@@ -101,7 +101,7 @@ def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, store
     begin_chunk(job, pair, chunk, scores, count)
     if not job.sums_values:
         return
-    exponentiate(job, pair, chunk, chunks, scores, count)
+    exponentiate(job, pair, chunk, chunks, scores, count, 0, 0)
     _add_all(partial, scores, job.group, values, job.head_dim, count)
 
 
@@ -112,7 +112,7 @@ def _sum_sparse_values(arguments: int, layer: Any, task: int, scratch: Pointer, 
     if chunk >= chunks:
         return
     weights = find_scores(job, pair, chunk, scratch)
-    exponentiate(job, pair, chunk, chunks, weights, count)
+    exponentiate(job, pair, chunk, chunks, weights, count, 0, 0)
     needed = list_rows(job, pair, chunk, weights, count, scratch)
     _add_listed(find_partial(job, pair, chunk), weights, job.group, values, job.head_dim, integers_in(scratch), needed)
 

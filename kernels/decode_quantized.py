@@ -20,11 +20,15 @@ from strata.kernels.decode_softmax import (
     scratch_size,
     span,
 )
-from strata.kernels.intrinsics import Pointer
+from strata.kernels.integer_readers import fetched_early, integer_scratch
+from strata.kernels.intrinsics import Pointer, load, store
 from strata.kernels.kv_cache import Attention, Head, find_head, find_quantized, quantized_count, read_attention
 from strata.kernels.linear import add_products, add_weighted, clear
+from strata.kernels.machine import LANES
 from strata.kernels.schedule import Stage
-from strata.kernels.turning import add_mean_scores, mean_scratch
+from strata.kernels.turning import SPARE, mean_scratch, score_means
+
+_MEANS = STRIDE + SPARE + 1  # between two queries' scores of the turning mean
 
 
 @helper
@@ -32,23 +36,38 @@ def _score(
     job: Attention, layer: Any, head: Head, queries: Pointer, scores: Pointer, first: int, count: int, spare: Pointer
 ) -> None:
     (code, size), group, depth = find_code(job, layer, head, 0), job.group, job.head_dim
-    factors, rest = spare + group * depth, spare + group * (depth + 2 * code.frequencies)
-    if code.frequencies:
-        _, inverse, means = find_matrices(job, code, head)
-        clear(spare, group * (depth + 2 * code.frequencies))
-        add_products(spare, depth, queries, group, inverse, depth, depth, rest)
-        add_products(factors, 2 * code.frequencies, spare, group, means, 2 * code.frequencies, depth, rest)
-        queries = spare
+    means, changed = spare, spare + group * _MEANS
+    factors, rest = changed + group * depth, changed + group * (depth + 2 * code.frequencies)
     rows = find_quantized(layer, head, 0, size) + first * size
-    call_reader(code.score, scores, queries, group, rows, code.levels, depth, count, rest)
-    newest, slot = quantized_count(job, head, job.ends[head.row]) - 1, first
-    while code.frequencies and slot < first + count:  # in a ring, the oldest token follows the newest
-        number = slot + (newest - slot) // head.quantized * head.quantized
-        run, target = min(first + count - slot, newest + 1 - number), scores + (slot - first)
-        add_mean_scores(
-            target, STRIDE, factors, group, code.turns, code.phases, code.frequencies, number + job.sinks, run, rest
-        )
-        slot += run
+    if code.frequencies:
+        _, inverse, matrix = find_matrices(job, code, head)
+        clear(changed, group * (depth + 2 * code.frequencies))
+        add_products(changed, depth, queries, group, inverse, depth, depth, rest)
+        add_products(factors, 2 * code.frequencies, changed, group, matrix, 2 * code.frequencies, depth, rest)
+        queries, newest, done = changed, quantized_count(job, head, job.ends[head.row]) - 1, 0
+        while done < count:  # in a ring, the oldest token follows the newest
+            number = first + done + (newest - first - done) // head.quantized * head.quantized
+            run, wanted = min(count - done, newest + 1 - number), rows + fetched_early(done * size)
+            score_means(
+                means + done,
+                _MEANS,
+                factors,
+                group,
+                code.turns,
+                code.phases,
+                code.frequencies,
+                number + job.sinks,
+                run,
+                rest,
+                wanted,
+                fetched_early(size),
+            )
+            done += run
+    call_reader(code.score, scores, queries, group, rows, code.factors, depth, count, rest)
+    for query in range(group if code.frequencies else 0):
+        for key in range(0, count, LANES):
+            own = scores + (query * STRIDE + key)
+            store(own, load(own) + load(means + (query * _MEANS + key)))
 
 
 @helper
@@ -77,16 +96,18 @@ def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Poin
         _score(job, layer, head, job.query + pair * job.group * job.head_dim, scores, first, count, spare)
         begin_chunk(job, pair, chunk, scores, count)
     if job.sums_values:
-        exponentiate(job, pair, chunk, chunks, scores, count)
-        (code, size), needed = find_code(job, layer, head, 1), list_rows(job, pair, chunk, scores, count, scratch)
+        code, size = find_code(job, layer, head, 1)
         out, rows = find_partial(job, pair, chunk), find_quantized(layer, head, 1, size) + first * size
-        call_reader(code.add, out, scores, job.group, rows, code.levels, job.head_dim, needed, scratch)
+        exponentiate(job, pair, chunk, chunks, scores, count, rows, 0 if job.threshold else fetched_early(size))
+        needed = list_rows(job, pair, chunk, scores, count, scratch)
+        call_reader(code.add, out, scores, job.group, rows, code.factors, job.head_dim, needed, scratch)
         if code.frequencies:
             _restore(job, code, head, pair, chunk, spare)
 
 
 def quantized_chunk_stage(job: Attention) -> Stage:
     frequencies = job.head_dim // 2 + 1
-    spare = job.group * (job.head_dim + 2 * frequencies) + mean_scratch(job.group, frequencies)
+    spare = job.group * (_MEANS + job.head_dim + 2 * frequencies) + mean_scratch(job.group, frequencies)
+    spare += integer_scratch(job.group, job.head_dim)
     tasks = job.batch * job.kv_heads * job.chunk_tasks
     return Stage(_attend_quantized_chunk, job, tasks, scratch_size(job.group) + spare)

@@ -14,6 +14,7 @@ from strata.kernels.compiling import helper, kernel
 from strata.kernels.intrinsics import (
     Pointer,
     exp2,
+    fetch,
     integers_in,
     largest,
     load,
@@ -115,16 +116,26 @@ def _final_peak(job: Attention, pair: int, chunks: int, query: int) -> np.float3
 
 
 @helper
-def exponentiate(job: Attention, pair: int, chunk: int, chunks: int, scores: Pointer, count: int) -> None:
-    """Turn scores into weights, relative to the chunk's peak. Sparse V takes the final peak, and zeroes small ones."""
+def exponentiate(
+    job: Attention, pair: int, chunk: int, chunks: int, scores: Pointer, count: int, wanted: int, each: int
+) -> None:
+    """Turn scores into weights, relative to the chunk's peak. Sparse V takes the final peak, and zeroes small ones.
+
+    Meanwhile it fetches from the address `wanted` on, so many bytes for `each` key.
+    """
+    burst = each * LANES // job.group
     for query in range(job.group):
         peak = _final_peak(job, pair, chunks, query) if job.threshold else _field(job, pair, chunk, _PEAKS)[query]
         own, sums, dropped = scores + query * STRIDE, splat(0.0), splat(0.0)
         for first in range(0, count, LANES):
+            wanted = fetch(wanted, burst)
             weights = exp2((load(own + first) - splat(peak)) * splat(job.scale))
-            kept = zero_below(weights, splat(job.threshold))
+            store(own + first, weights)
+            sums = sums + weights
+        for first in range(0, count if job.threshold else 0, LANES):
+            kept = zero_below(load(own + first), splat(job.threshold))
+            dropped = dropped + (load(own + first) - kept)
             store(own + first, kept)
-            sums, dropped = sums + weights, dropped + (weights - kept)
         _field(job, pair, chunk, _SUMS)[query] = total(sums)
         _field(job, pair, chunk, _DROPPED)[query] = total(dropped)
 

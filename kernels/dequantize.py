@@ -71,12 +71,12 @@ def _permute(builder: ir.IRBuilder, levels: Memory, size: int, codes: Value) -> 
     return builder.select(_has_bit(builder, codes, size // 2), high, low)
 
 
-def _interleave(builder: ir.IRBuilder, low: Value, high: Value, kind: ir.Type) -> list[Value]:
+def interleave(builder: ir.IRBuilder, low: Value, high: Value, kind: ir.Type) -> list[Value]:
     """Join two vectors' lanes to wider ones: from the first half of every 128 bits, and from the second."""
     lanes = low.type.count
+    size = 4 * lanes // LANES  # lanes in 128 bits
     halves = (
-        [block + lane for block in range(first, lanes, lanes // 4) for lane in range(lanes // 8)]
-        for first in (0, lanes // 8)
+        [block + lane for block in range(first, lanes, size) for lane in range(size // 2)] for first in (0, size // 2)
     )
     picks = ([lane + other for lane in half for other in (0, lanes)] for half in halves)
     return [builder.bitcast(shuffle(builder, low, high, pick), kind) for pick in picks]
@@ -96,8 +96,8 @@ def _look_up_bytes(builder: ir.IRBuilder, levels: Memory, address: Value) -> lis
             found = (call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, half, codes) for half in (high, low))
             planes.append(builder.select(is_high, *found))
     planes[3] = builder.or_(planes[3], builder.and_(codes, _BYTES(-128)))
-    lows, highs = (_interleave(builder, planes[first], planes[first + 1], _PAIRS) for first in (0, 2))
-    return [vector for pair in zip(lows, highs, strict=True) for vector in _interleave(builder, *pair, WIDE)]
+    lows, highs = (interleave(builder, planes[first], planes[first + 1], _PAIRS) for first in (0, 2))
+    return [vector for pair in zip(lows, highs, strict=True) for vector in interleave(builder, *pair, WIDE)]
 
 
 @dataclass(frozen=True)

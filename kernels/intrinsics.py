@@ -7,7 +7,7 @@ import inspect
 import operator
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Annotated, Any, get_args, get_type_hints
 
@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from strata.kernels.machine import LANES, READS_IN_ORDER
+from strata.kernels.machine import LANES, LINE, READS_IN_ORDER
 
 Value = Any  # an LLVM value while code is emitted; in a kernel, the number, vector or pointer that it stands for
 
@@ -28,11 +28,16 @@ ADDRESS = I8.as_pointer()
 class PointerType(types.Type):
     """Points at float32, bfloat16 or int8 values, which are read as float32. The first two are also written so.
 
-    Or, as in "codes5", at the bytes of quantized rows. Their width is then a constant of the compiled code.
+    Or at the bytes of quantized rows, as in "codes5" or "codes5x64". Their width, and their channels if those are
+    named, are then constants of the compiled code.
     """
 
     def __init__(self, element: str) -> None:
-        self.bits = {"float32": 32, "bfloat16": 16, "int8": 8}.get(element) or int(element.removeprefix("codes"))
+        bits, _, channels = element.removeprefix("codes").partition("x")
+        self.bits, self.channels = (
+            {"float32": 32, "bfloat16": 16, "int8": 8}.get(element) or int(bits),
+            int(channels or 0),
+        )
         super().__init__(f"strata.Pointer({element})")
 
 
@@ -84,6 +89,7 @@ class Memory:
     builder: ir.IRBuilder
     address: Value
     bits: int
+    channels: int = 0
 
     @property
     def itemsize(self) -> int:
@@ -91,7 +97,7 @@ class Memory:
 
     def __add__(self, offset: Value) -> "Memory":
         size = self.builder.mul(I64(offset) if isinstance(offset, int) else offset, I64(self.itemsize))
-        return Memory(self.builder, self.builder.gep(self.address, [size]), self.bits)
+        return replace(self, address=self.builder.gep(self.address, [size]))
 
     def _as(self, kind: ir.Type) -> Value:
         return self.builder.bitcast(self.address, kind.as_pointer())
@@ -115,10 +121,10 @@ class Memory:
             value = self.builder.trunc(bfloat16_bits(self.builder, value), I16)
         self.builder.store(value, self._as(value.type), align=self.itemsize)
 
-    def prefetch(self, distance: Value) -> None:
+    def prefetch(self, distance: Value, is_early: bool = False) -> None:
         """Ask for the line that lies `distance` bytes on. An address outside the buffer does no harm."""
         line = self.builder.gep(self.address, [distance])
-        locality = 2 if READS_IN_ORDER else 3  # into the second-level cache, or the first
+        locality = 2 if READS_IN_ORDER or is_early else 3  # into the second-level cache, or the first
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))
 
 
@@ -144,7 +150,7 @@ def primitive(result: Any, *parameters: Any, operator: Any = None) -> Callable[[
 
         def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: list[Value]) -> Value:
             args = [
-                Memory(builder, arg, kind.bits) if isinstance(kind, PointerType) else arg
+                Memory(builder, arg, kind.bits, kind.channels) if isinstance(kind, PointerType) else arg
                 for arg, kind in zip(args, signature.args, strict=True)
             ]
             emitted = emit(builder, *args)
@@ -214,8 +220,27 @@ def bits_of(builder: ir.IRBuilder, memory: Memory) -> Value:
 
 
 @primitive(INT, PointerType)
+def channels_of(builder: ir.IRBuilder, memory: Memory) -> Value:
+    return I64(memory.channels)
+
+
+@primitive(INT, PointerType)
 def address_in(builder: ir.IRBuilder, memory: Memory) -> Value:
     return builder.ptrtoint(memory.address, I64)
+
+
+@primitive(VOID, INT, INT, INT)
+def copy_bytes(builder: ir.IRBuilder, target: Value, source: Value, count: Value) -> None:
+    cgutils.raw_memcpy(builder, builder.inttoptr(target, ADDRESS), builder.inttoptr(source, ADDRESS), count, 1)
+
+
+@primitive(INT, INT, INT)
+def fetch(builder: ir.IRBuilder, address: Value, size: Value) -> Value:
+    """Ask early for the lines that begin within so many bytes. Returns the address after those."""
+    first, end = builder.and_(builder.add(address, I64(LINE - 1)), I64(-LINE)), builder.add(address, size)
+    with cgutils.for_range_slice(builder, first, end, I64(LINE)) as (line, _):
+        Memory(builder, builder.inttoptr(line, ADDRESS), 8).prefetch(I64(0), is_early=True)
+    return end
 
 
 def call_at(builder: ir.IRBuilder, address: Value, *args: Value) -> None:

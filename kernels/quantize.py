@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from strata.kernels.codec import Code, find_code, find_matrices
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.dequantize import SCALE_BYTES, byte_at, row_bytes
+from strata.kernels.dequantize import SCALE_BYTES, row_bytes
 from strata.kernels.intrinsics import (
     FLOAT,
     FLOATS,
@@ -26,6 +26,7 @@ from strata.kernels.intrinsics import (
     Pointer,
     Value,
     bfloat16_bits,
+    copy_bytes,
     load,
     pointer_like,
     primitive,
@@ -194,8 +195,7 @@ def _write_quantized(arguments: int, layer: Any, task: int, scratch: Pointer, st
         rows = find_quantized(layer, head, which, size)
         for number in range(max(quantized_count(job, head, job.starts[head.row]), end - head.quantized), end):
             source, target = find_leaving(job, head, number, which), rows + number % head.quantized * size
-            for byte in range(size):
-                _set_byte(target + byte, byte_at(source + byte))
+            copy_bytes(target, source, size)
 
 
 def write_quantized_stage(job: Attention) -> Stage:

@@ -15,10 +15,12 @@ from strata.kernels.compiling import KERNELS, kernel_address
 from strata.kernels.machine import FEATURES
 from strata.kernels.schedule import prepare_threads
 
+Needs = frozenset[str | int | tuple[int, int]]
+
 FEW_TOKENS = 32  # up to here, a step waits for memory more than for arithmetic
 
 
-def is_faster(dtype: torch.dtype, tokens: int, needs: frozenset[str | int]) -> bool:
+def is_faster(dtype: torch.dtype, tokens: int, needs: Needs) -> bool:
     """The kernels compute in float32, so they leave a long bfloat16 step to torch where that has quicker units.
 
     For linear layers any bfloat16 instructions are. For attention only matrix units are, and only if it can be fused.
@@ -41,17 +43,17 @@ def _failures(dtype: torch.dtype) -> list[Exception]:
 
 
 @cache
-def is_ready(dtype: torch.dtype, needs: frozenset[str | int]) -> bool:
+def is_ready(dtype: torch.dtype, needs: Needs) -> bool:
     """Compiles these kits and widths. After one failure, nothing more is tried for that dtype."""
     if numba.config.DISABLE_JIT or _failures(dtype):  # type: ignore[attr-defined]
         return False
     try:
         for need in needs:
-            if isinstance(need, int):
-                compile_readers(need)
-            else:
+            if isinstance(need, str):
                 for function in KERNELS.get(need, ()):
                     kernel_address(function, dtype)
+            else:
+                compile_readers(*need if isinstance(need, tuple) else (need,))
         prepare_threads()
     except Exception as error:
         _failures(dtype).append(error.with_traceback(None))
@@ -65,11 +67,12 @@ def is_ready(dtype: torch.dtype, needs: frozenset[str | int]) -> bool:
     return True
 
 
-def takes(dtype: torch.dtype, tokens: int, needs: frozenset[str | int]) -> bool:
+def takes(dtype: torch.dtype, tokens: int, needs: Needs) -> bool:
     """Whether to use the kernels for a step of so many `tokens`. The first call that says so has compiled its `needs`.
 
-    Those are widths of codes, and the kits "layers", "int8", "attention", "sparse", "low-bit" and "rotation". "scores"
-    is no kit: it says that a softcap or learned sinks would keep torch from fusing attention.
+    Those are widths of the plain code, pairs of a width and a head size for the calibrated code, and the kits "layers",
+    "int8", "attention", "sparse", "low-bit" and "rotation". "scores" is no kit: it says that a softcap or learned sinks
+    would keep torch from fusing attention.
     """
     return dtype in (torch.float32, torch.bfloat16) and is_faster(dtype, tokens, needs) and is_ready(dtype, needs)
 

@@ -22,20 +22,25 @@ from strata.kernels.intrinsics import (
     Memory,
     Pointer,
     Value,
+    fetch,
+    load,
     polynomial,
     primitive,
     shuffle,
     store,
 )
-from strata.kernels.linear import add_weighted, clear
 from strata.kernels.machine import LANES
+from strata.kernels.tiles import outer_tile
 
 TURN = 2**32
-_OFFSETS = 4 * LANES  # neighbouring tokens, which share one turn of a query's factors
+_OFFSETS = 4 * LANES  # tokens to either side of one, itself included, which share one turn of a query's factors
+SPARE = 2 * _OFFSETS - 1
 
 # sin(2 pi x) / x on [-1/4, 1/4], in powers of x squared.
 _SINE = np.polynomial.Chebyshev.interpolate(lambda square: math.tau * np.sinc(2 * np.sqrt(square)), 5, (0, 1 / 16))
 _SINE_POWERS = _SINE.convert(kind=np.polynomial.Polynomial).coef
+
+_three, _one = (outer_tile(rows, 4, adds=False) for rows in (3, 1))
 
 
 @lru_cache(maxsize=64)
@@ -43,7 +48,7 @@ def phase_tables(turns: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
     """`turns` as 32-bit words, with spare ones behind them, and the phases of the first tokens, `[phases, tokens]`."""
     angles = np.outer(turns, np.arange(_OFFSETS)) % TURN * (math.tau / TURN)
     words, phases = np.array(turns + (0,) * LANES, np.uint32), np.concatenate([np.cos(angles), np.sin(angles)])
-    return torch.from_numpy(words.view(np.int32)), torch.from_numpy(phases.astype(np.float32))
+    return torch.from_numpy(words.view(np.int32)), torch.tensor(phases, dtype=torch.float32, device="cpu")
 
 
 @primitive(VECTOR, FLOATS, INT, INT)
@@ -67,13 +72,18 @@ def write_phases(phases: Pointer, turns: Pointer, frequencies: int, index: int) 
             store(phases + (half * frequencies + first), _sines(turns + first, index, (1 - half) * TURN // 4))
 
 
+@primitive(VECTOR, VECTOR)
+def _reversed(builder: ir.IRBuilder, vector: Value) -> Value:
+    return shuffle(builder, vector, vector, list(reversed(range(LANES))))
+
+
 @helper
 def mean_scratch(group: int, frequencies: int) -> int:
-    return (group + 1) * 2 * frequencies + LANES + group * _OFFSETS
+    return 2 * (group + 1) * (frequencies + LANES) + 2 * group * _OFFSETS
 
 
 @helper
-def add_mean_scores(
+def score_means(
     scores: Pointer,
     stride: int,
     factors: Pointer,
@@ -84,29 +94,40 @@ def add_mean_scores(
     index: int,
     count: int,
     scratch: Pointer,
+    wanted: int,
+    each: int,
 ) -> None:
-    """`scores[q, k] += factors[q] . phases(index + k)`.
+    """`scores[q, k] = factors[q] . phases(index + k)`, and junk for up to `SPARE` more.
 
-    The factors are turned to the first of some tokens, and then serve for all of them with one small `table`.
+    The factors are turned to the middle one of some tokens, and then serve for all of them with one small `table`.
+    To either side the cosines are the same and the sines opposite, which halves the products. It reads `LANES` values
+    past the factors. Meanwhile it fetches from the address `wanted` on, so many bytes for `each` token.
     """
-    size = 2 * frequencies
-    sums, turned, phases = scratch, scratch + group * _OFFSETS, scratch + group * (_OFFSETS + size)
-    for first in range(0, count, _OFFSETS):
-        write_phases(phases, turns, frequencies, index + first)
-        cos, sin = phases, phases + frequencies
+    size, reach = -(-frequencies // LANES) * LANES, group * _OFFSETS
+    even, odd, by_cos = scratch, scratch + reach, scratch + 2 * reach
+    by_sin, phases, burst = by_cos + group * size, by_cos + 2 * group * size, each * min(count, SPARE) // (group + 3)
+    for first in range(0, count, SPARE):
+        wanted = fetch(wanted, burst)
+        write_phases(phases, turns, frequencies, index + first + _OFFSETS - 1)
         for query in range(group):
-            of_cos, of_sin, target = (
-                factors + query * size,
-                factors + (query * size + frequencies),
-                turned + query * size,
-            )
-            for place in range(frequencies):
-                target[place] = of_cos[place] * cos[place] + of_sin[place] * sin[place]
-            for place in range(frequencies):
-                target[frequencies + place] = of_sin[place] * cos[place] - of_cos[place] * sin[place]
-        clear(sums, group * _OFFSETS)
-        add_weighted(sums, turned, size, group, table, _OFFSETS, size, 1)
+            for place in range(0, frequencies, LANES):
+                own, cos, sin = (
+                    factors + (2 * query * frequencies + place),
+                    load(phases + place),
+                    load(phases + (frequencies + place)),
+                )
+                store(by_cos + (query * size + place), load(own) * cos + load(own + frequencies) * sin)
+                store(by_sin + (query * size + place), load(own + frequencies) * cos - load(own) * sin)
+        for half in range(2):
+            out, given, rows = even + half * reach, by_cos + half * group * size, table + half * frequencies * _OFFSETS
+            wanted = fetch(wanted, burst)
+            for query in range(0, group - 2, 3):
+                _three(out + query * _OFFSETS, _OFFSETS, given + query * size, size, 1, rows, _OFFSETS, frequencies)
+            for query in range(group - group % 3, group):
+                _one(out + query * _OFFSETS, _OFFSETS, given + query * size, size, 1, rows, _OFFSETS, frequencies)
         for query in range(group):
-            target, found = scores + (query * stride + first), sums + query * _OFFSETS
-            for key in range(min(_OFFSETS, count - first)):
-                target[key] += found[key]
+            middle, wanted = scores + (query * stride + first + _OFFSETS - 1), fetch(wanted, burst)
+            for offset in range(0, _OFFSETS, LANES):
+                same, opposite = load(even + (query * _OFFSETS + offset)), load(odd + (query * _OFFSETS + offset))
+                store(middle + offset, same + opposite)
+                store(middle + (1 - LANES - offset), _reversed(same - opposite))

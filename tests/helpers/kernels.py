@@ -3,13 +3,15 @@
 import copy
 import random
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strata.kernels import attention, decoder, readiness
+from strata.kernels import attention, bytewise, decoder, interface, readiness
+from strata.quantization_strata import CalibratedCodec, Codec
 
 from helpers.quantization import random_bits, with_calibration, with_centers
 from helpers.tiny import (
@@ -20,6 +22,7 @@ from helpers.tiny import (
     tiny_model,
 )
 
+_CODECS = cache(Codec)
 FORMS = [
     {"position_embedding": "rotary"},
     {"position_embedding": "rotary", "qk_norm": True, "qkv_bias": True},
@@ -191,6 +194,54 @@ def assert_random_compression_follows_plain_torch(examples):
         thread_count=st.integers(1, 3),
     )
     settings(max_examples=examples)(cases(_check_compression))()
+
+
+def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, thread_count):
+    """One layer's attention on random codes, so that the outer levels occur too. `size` is that of the values."""
+    torch.manual_seed(tokens)
+    cpu, heads, frequencies = torch.device("cpu"), 2, 0.7 ** torch.arange(head_dim // 2).repeat(2)
+    slots, exact = min(tokens, window or tokens), list(torch.zeros(2, 1, heads, 1, head_dim))
+    rows, decoded, codecs, new = [], [], [], [scale * torch.randn(1, heads, 1, head_dim) for scale in (1, size)]
+    numbers = torch.arange(slots) + (tokens - 1 - torch.arange(slots)) // slots * slots
+    for own, turns, scale, store in zip(bits, (frequencies, 0 * frequencies), (1, size), exact, strict=True):
+        basis, means = torch.linalg.qr(torch.randn(heads, head_dim, head_dim))[0], torch.randn(heads, 2, head_dim)
+        code = CalibratedCodec(_CODECS(own, head_dim, cpu, torch.float32, True), basis, turns, scale * means, 0)
+        rows.append(code.encode(scale * torch.randn(1, heads, slots, head_dim), numbers[None]))
+        rows[-1][..., :-2].random_(256)
+        store.copy_(scale * torch.randn_like(store))  # the token that this step quantizes
+        codecs.append((code, interface.Calibrated(code.basis, code.inverse, code.means, code.turns)))
+    kernel_codecs = [interface.Codec(code.codec.levels, calibrated) for code, calibrated in codecs]
+    layer = interface.Layer(
+        (), [0] * heads, (), heads=[interface.Heads(window and window + 1, exact, rows, 1, kernel_codecs)]
+    )
+    query, sparse = torch.randn(1, heads * group, 1, head_dim), interface.Sparse(tau, False) if tau else None
+    with on_threads(thread_count):
+        run = interface.AttentionPass(
+            query, heads, 0, None, False, [tokens], [tokens + 1], True, True, interface.Codes(None), sparse
+        )
+        actual = run.run(query, *new, None, interface.tabulate([layer]))
+    for (code, _), own, latest in zip(codecs, rows, new, strict=True):
+        decoded.append(torch.cat([code.decode(own, numbers[None]), latest], dim=2).double())
+    weights = (query.double().view(1, heads, group, -1) @ decoded[0].mT / head_dim**0.5).softmax(-1)
+    expected = weights * (weights >= tau * weights.amax(-1, keepdim=True)) @ decoded[1]
+    assert_same(actual.double().view(expected.shape) / size, expected / size, 2e-5 if bytewise.DIGIT == 8 else 5e-5)
+
+
+def assert_integer_products_are_exact(examples):
+    cases = given(
+        bits=st.just((8, 8)) | st.sampled_from(BITS),
+        head_dim=st.just(64),
+        group=st.sampled_from([1, 3, 4, 7]),
+        tokens=st.sampled_from([1, 15, 16, 130, 1100, 2300]),
+        window=st.sampled_from([None, 37, 1030]),
+        tau=st.sampled_from([0, 0, 0.05]),
+        size=st.sampled_from([1, 1e-12, 1e12]),
+        thread_count=st.integers(1, 2),
+    )
+    settings(max_examples=examples, deadline=None, derandomize=True, database=None)(cases(_check_integer_products))()
+    for bits in BITS:
+        _check_integer_products(bits, 64, 3, 200, None, 0, 1, 1)
+    _check_integer_products((5, 5), 128, 4, 300, 170, 0, 1, 2)
 
 
 # What can befall a kernel's files in Numba's cache: the suffix of the file, and the change.

@@ -84,12 +84,12 @@ def test_both_paths_pack_the_same_bytes_even_for_zero_and_huge_vectors(dtype, bi
         assert all(map(torch.equal, ours, torchs))
 
 
-@pytest.mark.parametrize("bits", [None, 3])
-@pytest.mark.parametrize("head_dim", [10, 80])
+@pytest.mark.parametrize(("bits", "head_dim"), [(None, 10), (None, 80), (3, 10), (3, 80), (3, 64)])
 def test_a_skipped_row_is_not_read(bits, head_dim):
     """A NaN would spread from any row that is read, whatever its weight."""
     settings = ONE_LAYER | {"head_modes": None, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = busy_model(head_dim=head_dim, sink_tokens=0, **settings).set_compression(bits, bits, 1, 0.1)
+    model = with_calibration(model) if head_dim == 64 else model  # for the integer dot products
     model(random_ids(1, 40), cache=(cache := model.new_cache()))
     with model.counting_sparse_v() as tally:
         expected, unread = model(random_ids(1, 1), cache=copy.deepcopy(cache)).logits, 0

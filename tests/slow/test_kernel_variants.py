@@ -35,16 +35,18 @@ if sys.argv[1] == "wide":
 from strata.kernels import readiness
 readiness.is_faster = lambda *step: True
 from helpers.kernels import assert_follows_plain_torch, assert_reads_a_cache_as_plain_torch, busy_model, on_threads
+from helpers.kernels import assert_integer_products_are_exact
 from helpers.quantization import with_calibration
 from helpers.tiny import left_pad, random_ids
 with torch.no_grad(), on_threads(2):
     model = busy_model(position_embedding="rotary", head_dim=86, hidden_size=41, local_window=50)
     ids, mask = left_pad([random_ids(180), random_ids(77, seed=1)])
     assert_follows_plain_torch(model, ids, [150, 1, 1, 2, 9], mask)
-    for is_calibrated in [False, True] * (sys.argv[2] == "quantized"):
-        for bits in [(2, 3), (3, 4), (4, 5), (5, 6), (6, 8), (8, 2)]:
-            model = with_calibration(model) if is_calibrated else model
-            assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
+    for bits in [(2, 3), (3, 4), (4, 5), (5, 6), (6, 8), (8, 2)] * (sys.argv[2] == "quantized"):
+        model = with_calibration(model) if bits == (5, 6) else model
+        assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
+    if sys.argv[2] == "quantized" and machine.LANES == 8:
+        assert_integer_products_are_exact(examples=10)
     for group in [1, 2, 3, 4, 7] * (sys.argv[1] == "wide"):
         model = busy_model(head_dim=64, num_attention_heads=2 * group, num_key_value_heads=2, head_modes=None)
         assert_follows_plain_torch(model, ids[:1], [170, 1, 1, 2, 3], mask[:1])
@@ -72,3 +74,11 @@ def test_the_narrowest_tiles_give_the_same(tmp_path):
 def test_the_tiles_and_the_lookup_of_avx2_give_the_same(tmp_path):
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     assert lanes_elsewhere("own", "quantized", tmp_path, **avx2) == 8
+
+
+@pytest.mark.skipif("avx512vbmi" not in machine.FEATURES, reason="the other tests run this processor's own")
+def test_integer_dot_products_of_the_first_avx512_give_the_same(tmp_path):
+    features = ",".join(f"+{name}" for name in ["avx", "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"])
+    variables = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": features}
+    check = "from helpers.kernels import assert_integer_products_are_exact as check; check(examples=10)"
+    subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[1], env=os.environ | variables, check=True)
