@@ -13,8 +13,8 @@ BLOCK_SIZE = 32  # tokens in a block of the engine's cache: the least that both 
 SERVING_SINKS = BLOCK_SIZE
 SERVED_FORMAT = 3  # the newest whose every field is served or refused here. It does not follow STRATA_FORMAT
 
-TESTED_VLLM = "0.32"  # it ran as a whole engine
-OPT_IN_VLLM = "0.36"  # its scheduler, layers and GPU kernel ran, each alone
+TESTED_VLLM = "0.32"  # it ran on its compiled CPU kernels, and in Triton's interpreter
+OPT_IN_VLLM = "0.36"  # it ran only in Triton's interpreter
 OPT_IN = "STRATA_ALLOW_UNTESTED_VLLM"
 
 # With the value that switches each off.
@@ -96,7 +96,7 @@ def check_vllm_version(version: str) -> list[str]:
     way_out = f'Install {TESTED_VLLM} with `pip install ".[vllm]"` in Strata\'s checkout'
     if release != OPT_IN_VLLM:
         raise StrataError(f"Strata's plugin does not support vLLM {version}. {way_out}.")
-    partly = f"Strata's plugin was tested on parts of vLLM {release}, but never in its whole engine."
+    partly = f"Strata's plugin has run in vLLM {release} only with interpreted kernels, never with compiled ones."
     if os.environ.get(OPT_IN) != "1":
         raise StrataError(f"{partly} {way_out}, or set {OPT_IN}=1 to try this one.")
     return [f"{partly} Compare some greedy answers with those of {_OTHER_ENGINE}."]

@@ -78,6 +78,15 @@ else:
         class Params(SlidingWindowManager.Params):
             sinks: int = 0
 
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.num_retained_tokens = SlidingWindowManager.sliding_window_reach(self.manager_config)
+
+        @classmethod
+        def sliding_window_reach(cls, config: Any) -> int:
+            """The worker erases all that is further back from its block table, the sinks too. 0 stops that."""
+            return 0 if config.params.sinks else super().sliding_window_reach(config)
+
         @property
         def sink_blocks(self) -> int:
             return _sink_blocks(self.manager_config, self.block_size)

@@ -1,32 +1,24 @@
 """The plan under the engine's scheduler: batching, chunks, prefix hits, preemption, aborts and capacity."""
 
 import pytest
+import torch
+from torch._dynamo.utils import counters
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
-
-from strata import StrataForCausalLM
 
 from helpers.engine import (
     TOLERANCE,
-    disturbed,
+    counting_preemptions,
     engine,
     free_blocks,
     generate,
+    hosted_with_sliding_layers,
     largest_error,
     own_model,
     prompts_of,
     sampling,
     saved,
     scheduler_of,
-    with_plan,
 )
-from helpers.hosted import stock_of
-
-
-def hosted_with_sliding_layers(sinks):
-    layers = ["full_attention", "sliding_attention", "full_attention"]
-    sizes = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 8, "num_key_value_heads": 4}
-    sizes |= {"num_hidden_layers": 3, "max_position_embeddings": 512, "layer_types": layers, "sliding_window": 50}
-    return with_plan(StrataForCausalLM.host(disturbed(stock_of("gemma3_text", **sizes))), sinks)
 
 
 @pytest.fixture(
@@ -59,13 +51,27 @@ class TestServed:
         assert [output.num_cached_tokens for output in outputs] == [256, 256]
         assert largest_error(model, outputs) < TOLERANCE
 
-    def test_preempted_requests_resume_exactly(self, served, monkeypatch):
+    def test_a_prefix_whose_sinks_were_evicted_is_no_hit(self, served):
         model, llm = served
-        scheduler, preempted = scheduler_of(llm), []
-        preempt = scheduler._preempt_request
-        monkeypatch.setattr(scheduler, "_preempt_request", lambda *a, **k: (preempted.append(a), preempt(*a, **k)))
-        outputs = generate(llm, prompts_of(*[60] * 6, seed=3), tokens=130)
-        assert preempted
+        (prompt,), manager = prompts_of(260, seed=5), scheduler_of(llm).kv_cache_manager
+        generate(llm, [prompt], tokens=1)
+        core = llm.llm_engine
+        core.add_request("holder", {"type": "token", "prompt_token_ids": prompt}, sampling(9))
+        core.step()
+        (name,) = scheduler_of(llm).requests
+        windows = [own for own in manager.coordinator.single_type_managers if hasattr(own, "sink_blocks")]
+        firsts = {own.req_to_blocks[name][0].block_id for own in windows} - {0}
+        core.abort_request(["holder"])
+        manager.evict_blocks(firsts)
+        outputs = generate(llm, [prompt], tokens=2)
+        assert outputs[0].num_cached_tokens == (0 if model.config.sink_tokens else 256)
+        assert largest_error(model, outputs) < TOLERANCE
+
+    def test_preempted_requests_resume_exactly(self, served):
+        model, llm = served
+        with counting_preemptions(llm) as preempted:
+            outputs = generate(llm, prompts_of(*[60] * 6, seed=3), tokens=130)
+        assert preempted.called
         assert largest_error(model, outputs) < TOLERANCE
 
     def test_every_block_returns_after_aborts(self, served):
@@ -83,6 +89,14 @@ class TestServed:
             assert free_blocks(llm) < everything
             core.abort_request(names)
             assert free_blocks(llm) == everything
+
+
+@pytest.mark.parametrize("make", [own_model, hosted_with_sliding_layers])
+def test_a_compiled_model_gives_the_masked_logprobs(make, tmp_path):
+    model, graphs = make(32, (40, 9)), counters["stats"]["unique_graphs"]  # the window of 9 is on the slow path
+    with torch.compiler.set_stance("default"), engine(saved(model, tmp_path), enforce_eager=False) as llm:
+        assert counters["stats"]["unique_graphs"] > graphs
+        assert largest_error(model, generate(llm, prompts_of(150, 3), tokens=8)) < TOLERANCE
 
 
 def test_a_local_head_holds_only_its_window_and_its_sinks(tmp_path):
@@ -106,7 +120,7 @@ def test_capacity_is_near_the_ideal_by_the_engines_own_count(tmp_path):
             scheduler = scheduler_of(llm)
             room[share] = get_max_concurrency_for_kv_cache_config(scheduler.vllm_config, scheduler.kv_cache_config)
     gains = {share: requests / room[0] for share, requests in room.items()}
-    print(gains)
+    print(gains)  # docs/serving.md has these
     assert room[0] == pytest.approx(1.125, rel=0.01)  # a dense request takes 1 GiB
     assert gains[0.5] >= 1.75
     for share, gain in gains.items():

@@ -80,6 +80,7 @@ def test_what_costs_speed_memory_or_a_feature_is_noted_once(fields, settings, no
         ({}, {"attention_backend": "FLASHINFER"}, "--attention-backend other than CPU_ATTN"),
         ({}, {"runner": "pooling"}, "--runner pooling"),
         ({}, {"model_impl": "transformers"}, "Strata"),
+        ({}, {"model_impl": "transformers", "trust_remote_code": True}, "Strata.*not compatible"),
     ],
 )
 def test_what_the_plugin_cannot_reproduce_is_refused_by_name(fields, settings, named, configure):

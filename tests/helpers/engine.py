@@ -3,12 +3,15 @@
 import gc
 import random
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
-from .hosted import eager_logits
+from strata import StrataForCausalLM
+
+from .hosted import eager_logits, stock_of
 from .tiny import VOCAB, oracle_logits, tiny_model
 
 WINDOWS = (32, 50, 96)
@@ -52,6 +55,13 @@ def own_model(sinks, windows=WINDOWS, share=0.6, **overrides):
     return with_plan(disturbed(model), sinks, windows, share)
 
 
+def hosted_with_sliding_layers(sinks, windows=WINDOWS):
+    layers = ["full_attention", "sliding_attention", "full_attention"]
+    sizes = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 8, "num_key_value_heads": 4}
+    sizes |= {"num_hidden_layers": 3, "max_position_embeddings": 512, "layer_types": layers, "sliding_window": 50}
+    return with_plan(StrataForCausalLM.host(disturbed(stock_of("gemma3_text", **sizes))), sinks, windows)
+
+
 def saved(model, folder):
     model.save_pretrained(folder)
     return folder
@@ -75,6 +85,13 @@ def scheduler_of(llm):
 
 def free_blocks(llm):
     return scheduler_of(llm).kv_cache_manager.block_pool.get_num_free_blocks()
+
+
+@contextmanager
+def counting_preemptions(llm):
+    scheduler = scheduler_of(llm)
+    with mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as preempt:
+        yield preempt
 
 
 def prompts_of(*lengths, seed=0, vocab=VOCAB):

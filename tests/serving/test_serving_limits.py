@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
 from strata import StrataError
-from strata.serving.limits import SERVING_SINKS, check_servable
+from strata.serving.limits import OPT_IN, SERVING_SINKS, TESTED_VLLM, check_servable, check_vllm_version
 
 from helpers.hosted import hosted_model
 from helpers.tiny import ALL_LOCAL, tiny_config
@@ -58,6 +60,25 @@ def test_what_the_engine_would_drop_is_refused_by_name(name, value):
 def test_layers_without_a_plain_cache_are_refused_by_name(family, named):
     with pytest.raises(StrataError, match=f"{named}.*--engine transformers"):
         check_servable(hosted_model(family).config)
+
+
+def test_the_extra_pins_the_tested_version():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (pin,) = project["optional-dependencies"]["vllm"]
+    assert pin.startswith(f"vllm=={TESTED_VLLM}.")
+    assert check_vllm_version(pin.removeprefix("vllm==") + "+cpu") == []
+
+
+def test_only_the_partly_tested_version_can_be_opted_into(monkeypatch):
+    monkeypatch.delenv(OPT_IN, raising=False)
+    with pytest.raises(StrataError, match=f"set {OPT_IN}=1"):
+        check_vllm_version("0.36.0")
+    monkeypatch.setenv(OPT_IN, "1")
+    (note,) = check_vllm_version("0.36.0")
+    assert "never with compiled" in note
+    for version in ("0.31.0", "0.35.0", "0.320.0", "dev"):
+        with pytest.raises(StrataError, match=f"does not support vLLM {version}"):
+            check_vllm_version(version)
 
 
 def test_the_limits_load_no_torch():
