@@ -8,8 +8,14 @@ READY := $(VENV)/.ready
 DEV := $(VENV)/.dev
 # The models are tiny, so two processes of one thread beat one process of two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+VLLM := $(abspath .venv-vllm)
+VLLM_WHEELS := 0.32.0 0.36.0
+VLLM_JOBS ?= 2
+# It keeps vLLM on loopback, and its caches in the venv. Bytecode is written only for what the tests import.
+VLLM_PYTEST := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 OMP_NUM_THREADS=1 \
+	VLLM_CACHE_ROOT=$(VLLM)/cache PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest
 
-.PHONY: demo test test-all test-oldest lint format
+.PHONY: demo test test-all test-oldest test-vllm lint format
 
 demo: $(READY)
 	$(BIN)/strata localize openai-community/gpt2 --out gpt2-q25 --overwrite
@@ -22,6 +28,13 @@ test-all: $(DEV)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt EXTRA=test TESTS="tests/model tests/kernels"
+
+# The engine on its CPU kernels, and then each of the makers' wheels with its GPU kernels in Triton's interpreter.
+test-vllm: $(VLLM)/.ready
+	$(VLLM_PYTEST) --numprocesses $(VLLM_JOBS) --dist loadfile tests/engine
+	printf '%s\n' $(VLLM_WHEELS) | xargs -P $(VLLM_JOBS) -I @ env PYTHONPATH=$(VLLM)/wheels/@ TRITON_INTERPRET=1 \
+		VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= STRATA_ALLOW_UNTESTED_VLLM=1 \
+		$(VLLM_PYTEST) -p no:cacheprovider tests/engine/test_engine_interpreted.py
 
 # mypy takes the package's name from its folder, so it gets a link with the right one.
 lint: $(DEV)
@@ -41,4 +54,16 @@ $(READY): pyproject.toml $(CONSTRAINTS)
 
 $(DEV): $(READY)
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable ".[$(EXTRA)]"
+	touch $@
+
+# The `vllm` command asks for the version of a package of that name, so the CPU build gets it as a second name.
+$(VLLM)/.ready: pyproject.toml requirements-vllm.txt
+	$(PYTHON) -m venv --clear $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-compile --no-deps --requirement requirements-vllm.txt
+	$(VLLM)/bin/pip install --quiet --no-compile --no-warn-conflicts --constraint requirements-vllm.txt --editable .
+	cd $(VLLM)/lib/python*/site-packages && mkdir vllm-0.32.0+cpu.dist-info && \
+		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
+	for version in $(VLLM_WHEELS); do \
+		$(VLLM)/bin/pip install --quiet --no-compile --no-deps --target $(VLLM)/wheels/$$version vllm==$$version || exit; \
+	done
 	touch $@
