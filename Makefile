@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.ready
 DEV := $(VENV)/.dev
 # The models are tiny, so two processes of one thread beat one process of two.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine
 VLLM := $(abspath .venv-vllm)
 VLLM_WHEELS := 0.32.0 0.36.0
 VLLM_JOBS ?= 2

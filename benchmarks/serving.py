@@ -88,6 +88,7 @@ def main(
     # The engine runs in this process, so that its scheduler can be read at every step.
     own = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     os.environ.update(own | on_loopback(os.environ))
+    os.environ["STRATA_KERNELS"] = "0"  # vLLM's CPU worker fails to start in a process that has imported Numba
     rng, longest = random.Random(0), context - new_tokens
     lengths = [rng.randint(int(0.85 * longest), longest) for _ in range(requests)]
     settings = {"max_model_len": context, "max_num_batched_tokens": chunk, "max_num_seqs": requests, "dtype": dtype}

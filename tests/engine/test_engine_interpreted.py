@@ -4,6 +4,7 @@
 """
 
 import os
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -25,7 +26,7 @@ from helpers.engine import (
     saved,
 )
 
-pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
+pytestmark = pytest.mark.skipif("cpu" in version("vllm"), reason="a CPU build of vLLM switches Triton off")
 
 
 @pytest.fixture(autouse=True)

@@ -46,11 +46,14 @@ def test_strata_serve_streams_the_same_chat_from_both_engines(tmp_path):
         assert_gives_the_masked_logprobs(client, folder, model)
         processes = [server := psutil.Process(process.pid), *server.children(recursive=True)]
         assert {own.laddr.ip for process in processes for own in process.net_connections()} == {"127.0.0.1"}
-    assert "Strata: The 2 ranks hold" in (tmp_path / "log").read_text()
+    assert psutil.wait_procs(processes, timeout=60)[1] == []
+    for logged in ("Strata: The 2 ranks hold", "Strata: A request of 512 tokens reserves"):
+        assert logged in (tmp_path / "log").read_text()
     command = [BIN / "strata", "serve", folder, "--engine", "transformers", "--device", "cpu"]
     with serving(command, tmp_path / "other log", env=ENVIRONMENT) as (_, client):
         replies["transformers"] = streamed_chat(client, folder, MESSAGES)
-    assert replies["vllm"] == replies["transformers"] != generated(folder, MESSAGES, head_modes=None)
+    assert replies["vllm"] == replies["transformers"] == generated(folder, MESSAGES)
+    assert replies["vllm"] != generated(folder, MESSAGES, head_modes=None)
 
 
 def test_plain_vllm_serve_finds_the_plugin(tmp_path):
