@@ -20,6 +20,7 @@ CACHE_KEY = (
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
 )
+_DECODING_KEYS = frozenset({CACHE_KEY, "position_ids", "attention_mask", "use_cache", "logits_to_keep"})
 
 
 def _count_unseen(input_ids: torch.Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
@@ -190,6 +191,13 @@ class StrataGenerationMixin(GenerationMixin):
     ) -> dict[str, Any]:
         cache: Any = kwargs.get(CACHE_KEY)
         positions = kwargs.get("position_ids")
+        is_next = next_sequence_length == 1 and not args and positions is not None and type(cache) is StrataCache
+        if is_next and _DECODING_KEYS.issuperset(kwargs) and self._takes_token_as_it_is(input_ids):
+            # The general case asks each layer of the cache and more, at a tenth of a token's time in Python.
+            return kwargs | {
+                "input_ids": input_ids[:, -1:].contiguous(),
+                "position_ids": positions[..., -1:].contiguous(),
+            }
         # The first call of assisted decoding passes the whole text, whatever a reused cache has seen of it.
         if (
             kwargs.get("is_first_iteration")
@@ -207,6 +215,9 @@ class StrataGenerationMixin(GenerationMixin):
             cache.crop(-cache.get_seq_length())
             next_sequence_length = None
         return super().prepare_inputs_for_generation(input_ids, next_sequence_length, *args, **kwargs)
+
+    def _takes_token_as_it_is(self: Any, input_ids: torch.Tensor) -> bool:
+        return self.config.rope_switch is None and input_ids.device == self.device
 
     def _crosses_rope_switch(self, cache: Any, input_ids: torch.Tensor) -> bool:
         """Whether the keys in the cache were rotated for a shorter text than these ids, which are all of it, make."""
