@@ -120,7 +120,7 @@ def _levels(builder: ir.IRBuilder, row: Memory, table: Memory, is_biased: bool) 
 
 def _quartets(builder: ir.IRBuilder, rows: list[Value], wider: ir.Type) -> list[Value]:
     """Within every 128 bits, the first quarter of the four rows' lanes, side by side, then the second, and so on."""
-    firsts, seconds = (interleave(builder, *rows[first : first + 2], wider) for first in (0, 2))
+    firsts, seconds = (interleave(builder, rows[first], rows[first + 1], wider) for first in (0, 2))
     return [own for pair in zip(firsts, seconds, strict=True) for own in interleave(builder, *pair, WORDS)]
 
 
@@ -223,8 +223,8 @@ def _tile(has_signed_digits: bool) -> Any:
                 for variable, vector in zip(variables, vectors, strict=True):
                     operands = (vector, factor) if has_signed_digits else (factor, vector)
                     builder.store(_add_quartets(builder, builder.load(variable), *operands), variable)
-        for place, variables in enumerate(zip(*sums, strict=True)):
-            low, middle, high = (builder.sitofp(builder.load(own), WIDE) for own in variables)
+        for place, by_digit in enumerate(zip(*sums, strict=True)):
+            low, middle, high = (builder.sitofp(builder.load(own), WIDE) for own in by_digit)
             base = WIDE(2.0**DIGIT)
             (out + place * LANES).store(multiply_add(builder, multiply_add(builder, high, base, middle), base, low))
 

@@ -131,7 +131,8 @@ class Codes:
 
     def _spread(self) -> Value:
         """A code in the low bits of each lane. A byte's sign fills the bits above it, and otherwise they are junk."""
-        builder, joined, shifts = self.builder, None, []
+        builder, joined = self.builder, None
+        shifts: list[int] = []
         if self.bits == 8:
             return builder.sext(_read(builder, builder.add(self.row, self.channel), ir.VectorType(I8, LANES)), WORDS)
         for first in range(0, LANES, self._per_word):
