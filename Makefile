@@ -15,7 +15,7 @@ VLLM_JOBS ?= 2
 VLLM_PYTEST := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 OMP_NUM_THREADS=1 \
 	VLLM_CACHE_ROOT=$(VLLM)/cache PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest
 
-.PHONY: demo test test-all test-oldest test-vllm lint format
+.PHONY: demo test test-all test-oldest test-torchao test-vllm lint format
 
 demo: $(READY)
 	$(BIN)/strata localize openai-community/gpt2 --out gpt2-q25 --overwrite
@@ -25,6 +25,11 @@ test: $(DEV)
 
 test-all: $(DEV)
 	STRATA_TEST_PROFILE=full $(PYTEST)
+
+# In a folder of its own: once torchao is installed, transformers imports it in every process, slowly and with warnings.
+test-torchao: $(DEV)
+	$(BIN)/pip install --quiet --upgrade --no-deps --constraint $(CONSTRAINTS) --target $(VENV)/torchao torchao
+	PYTHONPATH=$(abspath $(VENV))/torchao $(PYTEST) $$(grep -rl --include 'test_*.py' torchao tests)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt EXTRA=test TESTS="tests/model tests/kernels"

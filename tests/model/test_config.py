@@ -18,7 +18,7 @@ BAD = [
     ({"num_key_value_heads": 4}, "must be a multiple"),
     ({"norm_type": "batch"}, "norm_type 'batch'"),
     ({"graph_programs": [["ARG0"]]}, "each of the 6 query heads"),
-    ({"strata_format": 3}, "Upgrade"),
+    ({"strata_format": 4}, "Upgrade"),
 ]
 
 
@@ -47,7 +47,7 @@ def test_a_bad_field_is_refused_when_built_and_when_overridden(saved, overrides,
 
 
 def test_a_newer_format_asks_for_an_upgrade_even_if_its_fields_changed(tmp_path):
-    content = {"model_type": "strata", "strata_format": 3, "local_window": {"per_head": True}}
+    content = {"model_type": "strata", "strata_format": 4, "local_window": {"per_head": True}}
     (tmp_path / "config.json").write_text(json.dumps(content))
     with pytest.raises(StrataError, match="Upgrade"):
         AutoConfig.from_pretrained(tmp_path)
