@@ -190,7 +190,7 @@ class StrataGenerationMixin(GenerationMixin):
         self, input_ids: torch.Tensor, next_sequence_length: int | None = None, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
         cache: Any = kwargs.get(CACHE_KEY)
-        positions = kwargs.get("position_ids")
+        positions: Any = kwargs.get("position_ids")
         is_next = next_sequence_length == 1 and not args and positions is not None and type(cache) is StrataCache
         if is_next and _DECODING_KEYS.issuperset(kwargs) and self._takes_token_as_it_is(input_ids):
             # The general case asks each layer of the cache and more, at a tenth of a token's time in Python.

@@ -91,7 +91,7 @@ def _require(condition: object) -> None:
 class _Weights:
     """Finds the addresses of modules' tensors, and notes all that they rest on. It keeps no module or tensor alive."""
 
-    def __init__(self, dtype: torch.dtype, on_loss: Callable[[Any], None]) -> None:
+    def __init__(self, dtype: torch.dtype, on_loss: Callable[[Any], object]) -> None:
         self.dtype, self._on_loss = dtype, on_loss
         self.rows: list[Row] = []
         self.needs = _LAYERS
@@ -216,7 +216,7 @@ class _Weights:
         try:
             tensors = list(map(getitem, self._owners, self._names))
             if quantized := list(map(itemgetter("weight"), self._int8_owners)):
-                fields = list(map(vars, quantized))
+                fields: list[Any] = list(map(vars, quantized))
                 if list(zip(map(type, quantized), map(dict_version, fields), strict=True)) != self._int8_marks:
                     return None
                 tensors += chain(*map(_INT8_PARTS, fields))
@@ -431,7 +431,8 @@ class _Plan:
         key = self, rows, len(step.ends), torch.is_inference_mode_enabled()
         if caches and (room := _rooms.get(caches[0])) is not None and room.key == key and room.takes(max(step.ends)):
             return room.table
-        pairs = enumerate(zip(rows, caches or [None] * len(rows), strict=True), first)
+        each: Sequence[StrataCacheLayer | None] = caches or [None] * len(rows)
+        pairs = enumerate(zip(rows, each, strict=True), first)
         table = kernels.tabulate([self._reserve(kernels, index, *pair, step) for index, pair in pairs])
         if caches:
             _rooms[caches[0]] = _Room(key, caches, table)

@@ -57,9 +57,9 @@ def main(
                     start = time.perf_counter()
                     model(tokens, cache=caches[name])
                     times[name].append(time.perf_counter() - start)
-        for name, own in times.items():
-            low, middle, high = statistics.quantiles(a / b for a, b in zip(times["no bits"], own, strict=True))
-            cells = f"{caches[name].nbytes / 2**20:.0f} | {statistics.median(own) * 1e3:.1f} ms"
+        for name, steps in times.items():
+            low, middle, high = statistics.quantiles(a / b for a, b in zip(times["no bits"], steps, strict=True))
+            cells = f"{caches[name].nbytes / 2**20:.0f} | {statistics.median(steps) * 1e3:.1f} ms"
             print(f"| {rows} | {name} | {cells} | {middle:.2f} ({low:.2f} to {high:.2f}) |")
 
 

@@ -107,10 +107,10 @@ def compare(
         share = decode / batch * (linear_bytes(variant.model) + variant.kv_bytes(batch, ids.shape[1])) / meter.measure()
         for name, speed in enumerate([decode, prefill, *map(max, zip(*theirs, strict=True)), share]):
             speeds[name].append(speed)
-    decode, prefill, their_decode, their_prefill, shares = speeds.values()
+    our_decode, our_prefill, their_decode, their_prefill, shares = speeds.values()
     cells = [
         f"{Spread.of(ours).median:.0f} | {Spread.of(theirs).median:.0f} | {shown(Spread.of_ratios(ours, theirs), 2)}"
-        for ours, theirs in ((decode, their_decode), (prefill, their_prefill))
+        for ours, theirs in ((our_decode, their_decode), (our_prefill, their_prefill))
     ]
     return f"{cells[0]} | {Spread.of(shares).median:.0%} | {cells[1]}"
 

@@ -26,7 +26,7 @@ class Clock(BaseStreamer):
     """Notes for each token the time, and how much of that the kernels had."""
 
     def __init__(self) -> None:
-        self.native, self.marks, self._run = 0.0, [], schedule.run_together
+        self.native, self.marks, self._run = 0.0, list[tuple[float, float]](), schedule.run_together
 
     def run(self, *args: Any) -> None:
         start = time.perf_counter()

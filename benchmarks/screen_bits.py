@@ -42,7 +42,7 @@ def main(model: str, data: str, plan_file: Path, settings: list[str], documents:
         + "|"
     )
     for setting in settings:
-        bits = Compression(*map(int, setting.split("/")[:2])) if setting != "none" else Compression()
+        bits = Compression() if setting == "none" else Compression(int(setting[0]), int(setting[2]))
         tried = replace(plan, compression=bits, key_centers=None if "uncentered" in setting else centers)
         pair, kv = subject.pair_under(tried), kv_size(source.config, shape.context, torch.float32)
         losses = [paired_losses(pair, window, runner.store, with_kl=True) for window in screened]

@@ -69,7 +69,7 @@ def main() -> None:
     )
     probes = [grid.probe(windows, number, subject.vocabulary, 0, CONFIRMING) for number in range(args.first)]
 
-    held = context * kv_size(config, context, torch.bfloat16).ratio_16bit
+    held = context * kv_size(config, context, torch.bfloat16).ratio
     local, sinks, fp8 = (
         [[LOCAL] * len(row) for row in plan.head_modes],
         plan.sink_tokens,
@@ -89,12 +89,17 @@ def main() -> None:
             pair, times = Pair(subject.dense, QuantizedStock(args.model, bits)), 16 / (bits + 32 / GROUP)
         losses = [paired_losses(pair, window, runner.store, with_kl=False) for window in windows]
         sums = np.array([[own.reference.sum(), own.candidate.sum(), len(own.reference)] for own in losses], dtype=float)
-        ppl = compare_perplexity(*sums.T, 0)
-        hits = (
+        ppl = compare_perplexity(sums[:, 0], sums[:, 1], sums[:, 2])
+        kept, recalled = (
             np.array([probe_hits(s, own, runner.store).sum() for own in probes])
             for s in (pair.candidate, pair.reference)
         )
-        figures = {"times": times, "ratio": ppl.ratio, "interval": ppl.interval, "recall": ratio_of_sums(*hits, 0)}
+        figures = {
+            "times": times,
+            "ratio": ppl.ratio,
+            "interval": ppl.interval,
+            "recall": ratio_of_sums(kept, recalled, 0),
+        }
         print(json.dumps({"row": name, "documents": len(windows)} | figures), flush=True)
 
 

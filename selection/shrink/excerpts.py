@@ -53,7 +53,7 @@ class Slopes(NamedTuple):
 class _Sight(NamedTuple):
     """What an excerpt's queries see under each window."""
 
-    bands: list[tuple[torch.Tensor | slice, torch.Tensor]]  # the keys that any sees, and a mask of those
+    bands: Sequence[tuple[torch.Tensor | slice, torch.Tensor]]  # the keys that any sees, and a mask of those
     seen: torch.Tensor  # [queries, keys, windows]
     packed: torch.Tensor  # those of them that are beyond the exact window
     hidden: torch.Tensor  # [queries, keys]: what the source does not see

@@ -41,7 +41,7 @@ class Prices:
 
     @property
     def has_check(self) -> np.ndarray:
-        return self.costs.any((1, 2))
+        return self.costs.max((1, 2)) > 0
 
     def losses(self, chosen: np.ndarray) -> np.ndarray:
         heads = np.arange(len(chosen))

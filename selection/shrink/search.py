@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -30,13 +30,11 @@ def allowed_losses(margin: float) -> np.ndarray:
 def estimated(record: Selection, prices: Prices, chosen: np.ndarray) -> Selection:
     """`record`, with what it says of one plan."""
     losses, windows = prices.losses(chosen), prices.choices.window_of(chosen)
-    return Selection(
-        **vars(record)
-        | {
-            "fraction": float(np.mean(windows < len(prices.choices.windows))),
-            "estimated_kl": float(losses[KL]),
-            "estimated_recall": float(1 - losses[RECALL]) if prices.has_check[RECALL] else None,
-        }
+    return replace(
+        record,
+        fraction=float(np.mean(windows < len(prices.choices.windows))),
+        estimated_kl=float(losses[KL]),
+        estimated_recall=float(1 - losses[RECALL]) if prices.has_check[RECALL] else None,
     )
 
 
