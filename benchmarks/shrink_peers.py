@@ -21,7 +21,7 @@ from strata.eval.perplexity import paired_losses
 from strata.eval.recall import CONFIRMING, ProbeGrid, probe_hits
 from strata.eval.runner import Runner
 from strata.eval.scoring import Pair, Scorer
-from strata.eval.statistics import compare_perplexity, ratio_of_sums
+from strata.eval.statistics import compare_perplexity
 from strata.generation_strata import CACHE_KEY
 from strata.selection.shape import Shape
 from strata.workflows.loading import Subject, open_planned, open_store
@@ -98,7 +98,7 @@ def main() -> None:
             "times": times,
             "ratio": ppl.ratio,
             "interval": ppl.interval,
-            "recall": ratio_of_sums(kept, recalled, 0),
+            "recall": kept.sum() / recalled.sum(),
         }
         print(json.dumps({"row": name, "documents": len(windows)} | figures), flush=True)
 
