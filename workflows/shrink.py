@@ -129,11 +129,8 @@ def choose(
     record = Selection(method, 0.0, None, seed, choices.context, subject.weights, used, subject.backbone)
     files = {PRICES_FILE: f"{json.dumps(prices_to_dict(prices := search.prices, record, code))}\n".encode()}
     files |= {} if code is None else {CALIBRATION_FILE: code.data}
-    return (
-        replace(choices.plan(chosen, code), selection=estimated(record, prices, chosen)),
-        search.frontier(chosen),
-        files,
-    )
+    plan = replace(choices.plan(chosen, code), selection=estimated(record, prices, chosen))
+    return plan, search.frontier(chosen), files
 
 
 def _sizes(
@@ -195,10 +192,8 @@ def shrink(options: ShrinkOptions) -> Report:
     pair = subject.pair_under(plan)
     perplexity = confirm_perplexity(pair, confirmation, runner, margin=options.verdict_margin, seed=seed)
     retrieval = confirm_recall(pair, confirmation, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
-    tasks, kv = (
-        check.run(pair, confirmation, retrieval, runner, seed),
-        kv_size(config, shape.context, subject.stored_dtype),
-    )
+    tasks = check.run(pair, confirmation, retrieval, runner, seed)
+    kv = kv_size(config, shape.context, subject.stored_dtype)
     sizes = _sizes(subject, choices, kv, frontier, options)
 
     read = {
