@@ -10,9 +10,9 @@ import torch
 from strata.kernels.attention import AttentionStages, Codes, Heads, Sparse, describe_heads, make_job, set_counts
 from strata.kernels.codec import Codec
 from strata.kernels.decode_softmax import CHUNK
+from strata.kernels.integer_linear import integer_stages, suits_integers
 from strata.kernels.linear import linear_stage
-from strata.kernels.machine import LANES
-from strata.kernels.readiness import FEW_TOKENS
+from strata.kernels.machine import FEW_TOKENS, LANES
 from strata.kernels.schedule import Program, Stage, Table, floats, reused
 from strata.kernels.tokenwise import activation_stage, norm_stage, rotary_stage
 
@@ -89,6 +89,21 @@ def tabulate(layers: Sequence[Layer]) -> Table:
     return Table([_row(layer, 0, ()) for layer in layers])
 
 
+def _linear_stages(
+    dtype: torch.dtype,
+    inputs: torch.Tensor,
+    *outs: torch.Tensor,
+    parts: Sequence[int],
+    scales: Sequence[int],
+    adds: bool = False,
+) -> list[Stage]:
+    """For linear layers that read the same inputs, and so may run side by side."""
+    if not any(scales) and suits_integers(dtype, *inputs.shape, [out.shape[1] for out in outs]):
+        return integer_stages(inputs, *outs, parts=parts, adds=adds)
+    layers = enumerate(zip(outs, parts, scales, strict=True))
+    return [linear_stage(inputs, out, part, adds, not number, own) for number, (out, part, own) in layers]
+
+
 class _Layers:
     """A `Pass`'s buffers and program. `angles` is the shape of its cosines, and `longest` a bound on its ends."""
 
@@ -121,13 +136,12 @@ class _Layers:
         def normalize(inputs: torch.Tensor, out: torch.Tensor, size: int, part: int) -> Stage:
             return norm_stage(inputs, out, size, part, shape.centers, shape.eps)
 
-        def project(
-            inputs: torch.Tensor, out: torch.Tensor, part: int, adds: bool = False, waits: bool = True
-        ) -> Stage:
-            return linear_stage(inputs, out, part, adds, waits, _SCALES + part // 2 if shape.has_int8 else 0)
+        def project(inputs: torch.Tensor, outs: dict[int, torch.Tensor], adds: bool = False) -> list[Stage]:
+            scales = [_SCALES + part // 2 if shape.has_int8 else 0 for part in outs]
+            return _linear_stages(dtype, inputs, *outs.values(), parts=list(outs), scales=scales, adds=adds)
 
-        stages = [normalize(residual, normed, size, _NORM), project(normed, query, _QUERY)]
-        stages += [project(normed, keys, _KEY, waits=False), project(normed, values, _VALUE, waits=False)]
+        stages = [normalize(residual, normed, size, _NORM)]
+        stages += project(normed, {_QUERY: query, _KEY: keys, _VALUE: values})
         if shape.qk_norm:
             stages.append(normalize(query, query, shape.head_dim, _QUERY_NORM))
             stages.append(normalize(keys, keys, shape.head_dim, _KEY_NORM))
@@ -135,11 +149,9 @@ class _Layers:
             cos, sin = self.angles
             stages += [rotary_stage(query, cos, sin), rotary_stage(keys, cos, sin, waits=False)]
         stages += self.attention.stages
-        stages += [project(attended, residual, _OUTPUT, adds=True), normalize(residual, normed, size, _MLP_NORM)]
-        stages.append(project(normed, inner, _UP))
-        if gate is not None:
-            stages.append(project(normed, gate, _GATE, waits=False))
-        stages += [activation_stage(inner, gate, shape.activation), project(inner, residual, _DOWN, adds=True)]
+        stages += [*project(attended, {_OUTPUT: residual}, adds=True), normalize(residual, normed, size, _MLP_NORM)]
+        stages += project(normed, {_UP: inner} if gate is None else {_UP: inner, _GATE: gate})
+        stages += [activation_stage(inner, gate, shape.activation), *project(inner, {_DOWN: residual}, adds=True)]
         self.program = Program(stages, dtype)
 
 
@@ -201,14 +213,14 @@ def _move(target: torch.Tensor, source: torch.Tensor) -> None:
         ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
 
 
-def _apply(
-    key: Hashable, stage: Callable[..., Stage], inputs: torch.Tensor, outputs: int, row: Sequence[int]
+def apply_stages(
+    key: Hashable, stages: Callable[..., list[Stage]], inputs: torch.Tensor, outputs: int, row: Sequence[int]
 ) -> torch.Tensor:
-    """Put each token through one `stage`, with this `row` of addresses."""
+    """Put each token through the `stages` that are made for an input and an output, with this `row` of addresses."""
 
     def make() -> tuple[torch.Tensor, torch.Tensor, Program]:
         given, out = floats(*inputs.shape), floats(*inputs.shape[:-1], outputs)
-        return given, out, Program([stage(given.view(tokens, -1), out.view(tokens, -1))], inputs.dtype)
+        return given, out, Program(stages(given.view(tokens, -1), out.view(tokens, -1)), inputs.dtype)
 
     tokens = inputs.numel() // inputs.shape[-1]
     is_kept = tokens <= FEW_TOKENS and tokens * outputs <= _KEPT_VALUES
@@ -223,11 +235,11 @@ def linear(inputs: torch.Tensor, outputs: int, weight: int, bias: int, scales: i
 
     With `scales`, float32 and one for each output, the weight is int8.
     """
-    stage = partial(linear_stage, part=0, scales=2 if scales else 0)
-    return _apply(bool(scales), stage, inputs, outputs, (weight, bias, scales))
+    stages = partial(_linear_stages, inputs.dtype, parts=[0], scales=[2 if scales else 0])
+    return apply_stages(bool(scales), stages, inputs, outputs, (weight, bias, scales))
 
 
 def norm(inputs: torch.Tensor, weight: int, bias: int, centers: bool, eps: float) -> torch.Tensor:
     """Likewise a layer norm if it `centers`, and otherwise a root mean square."""
     stage = partial(norm_stage, size=inputs.shape[-1], part=0, subtracts_mean=centers, eps=eps, rounds=not centers)
-    return _apply((centers, eps), stage, inputs, inputs.shape[-1], (weight, bias))
+    return apply_stages((centers, eps), lambda *ends: [stage(*ends)], inputs, inputs.shape[-1], (weight, bias))

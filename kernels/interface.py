@@ -11,6 +11,8 @@ This folder must have no `__init__.py`. With one, a Python that starts in the ch
 from strata.kernels.attention import AttentionPass, Codes, Heads, Sparse
 from strata.kernels.codec import Calibrated, Codec
 from strata.kernels.decoder import Group, Layer, LowBit, Pass, Shape, linear, norm, tabulate
+from strata.kernels.frozen import frozen_linear
+from strata.kernels.integer_linear import takes_integers
 from strata.kernels.readiness import suits, takes
 
 INTERFACE = 1
@@ -20,9 +22,10 @@ EXTENSIONS = frozenset({
     "tables",  # `tabulate`, a table and a range of its layers in `Pass.run`, and `norm`
     "attention",  # `AttentionPass`
     "int8",  # scales in `Layer.weights` and in `linear`, and `Shape.has_int8`
+    "pairs",  # `takes_integers` and `frozen_linear`
 })  # fmt: skip
 
 __all__ = [
     "EXTENSIONS", "INTERFACE", "AttentionPass", "Calibrated", "Codec", "Codes", "Group", "Heads", "Layer", "LowBit",
-    "Pass", "Shape", "Sparse", "linear", "norm", "suits", "tabulate", "takes",
+    "Pass", "Shape", "Sparse", "frozen_linear", "linear", "norm", "suits", "tabulate", "takes", "takes_integers",
 ]  # fmt: skip

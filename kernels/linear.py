@@ -170,6 +170,21 @@ def clear(values: Pointer, count: int) -> None:
         values[place] = 0.0
 
 
+@helper
+def start_outputs(
+    out: Pointer, stride: int, tokens: int, row: int, rows: int, adds: bool, bias: int, stored: Pointer
+) -> None:
+    """What a block of outputs holds before any product is added. `bias` is an address, or 0."""
+    offsets = pointer_like(stored, bias) + row
+    for line in range(tokens):
+        target = out + line * stride
+        if not adds:
+            clear(target, rows)
+        if bias:
+            for column in range(rows):
+                target[column] += offsets[column]
+
+
 class _Linear(NamedTuple):
     inputs: Floats
     out: Floats
@@ -199,14 +214,8 @@ def _find_block(job: _Linear, task: int) -> tuple[int, int, int, int]:
 def _linear(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_linear(arguments)
     token, row, tokens, rows = _find_block(job, task)
-    out, bias = job.out + (token * job.rows + row), pointer_like(stored, layer[job.part + 1]) + row
-    for line in range(tokens):
-        target = out + line * job.rows
-        if not job.adds:
-            clear(target, rows)
-        if layer[job.part + 1]:
-            for column in range(rows):
-                target[column] += bias[column]
+    out = job.out + (token * job.rows + row)
+    start_outputs(out, job.rows, tokens, row, rows, job.adds, layer[job.part + 1], stored)
     if job.int8 and layer[job.scales]:
         call_kernel(job.int8, arguments, layer, task, scratch)
     else:

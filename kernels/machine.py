@@ -14,6 +14,8 @@ LINE = 64  # bytes in a cache line
 ROWS = 8 if FEATURES & {"avx512f", "neon"} else 4
 COLUMNS = 3
 
+FEW_TOKENS = 32  # up to here, a step waits for memory more than for arithmetic
+
 IS_AMD = "sse4a" in FEATURES
 
 # AMD's processors with AVX-512 read memory fastest as one run, strictly in order, or with a prefetch of every line into

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import Pointer, call_kernel
+from strata.kernels.intrinsics import Pointer, call_kernel, itemsize
 from strata.kernels.kv_cache import UNBOUNDED, Attention, find_head, gather, read_attention, sink_weight
 from strata.kernels.linear import clear
-from strata.kernels.machine import COLUMNS, ROWS
+from strata.kernels.machine import COLUMNS, FEW_TOKENS, LANES, ROWS
+from strata.kernels.pairwise import HAS_PAIRS
+from strata.kernels.prefill_integers import round_block, round_queries, rounded_size, score_block, weigh_block
 from strata.kernels.prefill_quantized import BLOCK, expand_scratch, find_expanded, oldest_quantized, with_expansion
 from strata.kernels.prefill_softmax import (
     DROPPED,
@@ -66,6 +68,18 @@ def _count_needed(needed: Pointer, keys: int, tokens: int, stride: int, group: i
     return count
 
 
+@helper
+def _score_floats(scores: Pointer, keys: Pointer, queries: Pointer, count: int, head_dim: int) -> None:
+    for key in range(0, count, ROWS):
+        _score(scores + key * PANEL, PANEL, keys + key * head_dim, head_dim, 1, queries, PANEL, head_dim)
+
+
+@helper
+def _weigh_floats(sums: Pointer, values: Pointer, weights: Pointer, count: int, head_dim: int) -> None:
+    for channel in range(0, head_dim, ROWS):
+        _weigh(sums + channel * PANEL, PANEL, values + channel, 1, head_dim, weights, PANEL, count)
+
+
 @kernel("attention")
 def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
@@ -81,19 +95,24 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
         for channel in range(head_dim):
             job.out[_place(job, pair, query) + channel] = 0.0
 
-    # Scratch holds a block's keys, values and scores, each panel's queries and running sums, and a block's weights.
-    scores = scratch + expand_scratch(head_dim)
+    # Scratch holds a block's keys and values, their integers, its scores, each panel's queries and running sums, and
+    # a block's weights.
+    rounded = scratch + expand_scratch(head_dim)
+    scores = rounded + rounded_size(head_dim)
+    takes_integers = HAS_PAIRS and itemsize(stored) == 2 and job.width > FEW_TOKENS and head_dim % (2 * LANES) == 0
     panels, rows = scores + BLOCK * PANEL, 2 * channels + TALLIES
     needed, read = panels + lanes * rows, 0
-    clear(
-        scratch, 2 * BLOCK * head_dim + channels
-    )  # tiles read past a block, and subnormal numbers there would be slow
+    # Tiles read past a block, and subnormal numbers there would be slow.
+    clear(scratch, 2 * BLOCK * head_dim + channels)
+    clear(rounded, rounded_size(head_dim) * takes_integers)
     clear(panels, lanes * (rows + BLOCK * job.counts))
     for query in range(end - first):
         lane, source = panels + (query // PANEL * PANEL * rows + query % PANEL), _place(job, pair, first + query)
         for channel in range(head_dim):
             lane[channel * PANEL] = job.query[source + channel] * job.scale
         lane[(2 * channels + PEAKS) * PANEL] = NO_PEAK
+    for query in range(0, lanes * takes_integers, PANEL):
+        round_queries(panels + query * rows, head_dim, scores)
 
     # The sinks, the quantized tokens and the exact ones. A query sees a key from `near` tokens back, up to `far`.
     exact, quantized = head.exact, head.quantized
@@ -115,25 +134,21 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                 )
             else:
                 call_kernel(job.expander, arguments, layer, pair * job.expanded_blocks + place // BLOCK, scratch)
+            if takes_integers:
+                round_block(rounded, keys, values, high - low, head_dim)
             for query in range(first, end, PANEL):
                 earliest, latest = start + query // group, start + (query + PANEL - 1) // group
                 oldest = max(low, earliest - far + 1)
-                count, skipped = min(high, latest - near + 1) - oldest, (oldest - low) * head_dim
+                oldest -= (oldest - low) % 2 * takes_integers  # values come in pairs
+                count = min(high, latest - near + 1) - oldest
                 if count <= 0:
                     continue
                 queries, tiled = panels + (query - first) * rows, -(-count // ROWS) * ROWS
                 sums = queries + channels * PANEL
-                for key in range(0, tiled, ROWS):
-                    _score(
-                        scores + key * PANEL,
-                        PANEL,
-                        keys + (skipped + key * head_dim),
-                        head_dim,
-                        1,
-                        queries,
-                        PANEL,
-                        head_dim,
-                    )
+                if takes_integers:
+                    score_block(scores, rounded, queries, oldest - low, count, head_dim)
+                else:
+                    _score_floats(scores, keys + (oldest - low) * head_dim, queries, count, head_dim)
                 if job.softcap:
                     cap(scores, tiled * PANEL, job.softcap)
                 if oldest + count > earliest - near + 1 or oldest <= latest - far:
@@ -147,10 +162,10 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                 if not weighs:
                     continue
                 exponentiate(scores, tiled, sums, channels, job.threshold)
-                for channel in range(0, head_dim, ROWS):
-                    _weigh(
-                        sums + channel * PANEL, PANEL, values + (skipped + channel), 1, head_dim, scores, PANEL, count
-                    )
+                if takes_integers:
+                    weigh_block(sums, rounded, scores, oldest - low, count, head_dim)
+                else:
+                    _weigh_floats(sums, values + (oldest - low) * head_dim, scores, count, head_dim)
                 for key in range(count if job.counts else 0):
                     for place in range(PANEL):
                         needed[(oldest - low + key) * lanes + query - first + place] = scores[key * PANEL + place]
@@ -182,5 +197,6 @@ def prefill_stages(job: Attention, longest: int) -> list[Stage]:
     channels, size = _padded(job.head_dim), _task_tokens(job.group)
     job, before = with_expansion(job, longest, job.width > size) if job.leaving else (job, [])
     lanes = -(-size * job.group // PANEL) * PANEL
-    scratch = expand_scratch(job.head_dim) + BLOCK * PANEL + lanes * (2 * channels + TALLIES + BLOCK * job.counts)
+    scratch = expand_scratch(job.head_dim) + rounded_size(job.head_dim) + BLOCK * PANEL
+    scratch += lanes * (2 * channels + TALLIES + BLOCK * job.counts)
     return [*before, Stage(_attend_panels, job, prefill_tasks(job), scratch)]

@@ -12,29 +12,19 @@ import torch
 
 from strata.kernels.codec import compile_readers
 from strata.kernels.compiling import KERNELS, kernel_address
-from strata.kernels.machine import FEATURES
+from strata.kernels.integer_linear import takes_integers
+from strata.kernels.machine import FEATURES, FEW_TOKENS
 from strata.kernels.schedule import prepare_threads
 
 Needs = frozenset[str | int | tuple[int, int]]
 
-FEW_TOKENS = 32  # up to here, a step waits for memory more than for arithmetic
-
 
 def is_faster(dtype: torch.dtype, tokens: int, needs: Needs) -> bool:
-    """The kernels compute in float32, so they leave a long bfloat16 step to torch where that has quicker units.
-
-    For linear layers any bfloat16 instructions are. For attention only matrix units are, and only if it can be fused.
-    """
+    """They leave a long bfloat16 step to torch where that has matrix units, and can use them."""
     if tokens <= FEW_TOKENS:
         return True
-    units = (
-        {"avx512bf16", "amx-bf16"}
-        if "layers" in needs and "int8" not in needs
-        else {"amx-bf16"}
-        if needs == {"attention"}
-        else set()
-    )
-    return "avx2" in FEATURES and not (dtype == torch.bfloat16 and FEATURES & units)
+    suits_units = ("layers" in needs and "int8" not in needs) or needs == {"attention"}
+    return "avx2" in FEATURES and not (dtype == torch.bfloat16 and "amx-bf16" in FEATURES and suits_units)
 
 
 @cache
@@ -74,6 +64,8 @@ def takes(dtype: torch.dtype, tokens: int, needs: Needs) -> bool:
     "int8", "attention", "sparse", "low-bit" and "rotation". "scores" is no kit: it says that a softcap or learned sinks
     would keep torch from fusing attention.
     """
+    if "layers" in needs and takes_integers(dtype, tokens):
+        needs |= {"pairs"}
     return dtype in (torch.float32, torch.bfloat16) and is_faster(dtype, tokens, needs) and is_ready(dtype, needs)
 
 

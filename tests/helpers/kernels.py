@@ -9,8 +9,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional as F
 
-from strata.kernels import attention, bytewise, decoder, interface, readiness
+from strata.configuration_strata import is_visible
+from strata.kernels import attention, bytewise, decoder, integer_linear, interface, readiness, schedule
 from strata.quantization_strata import CalibratedCodec, Codec
 
 from helpers.quantization import random_bits, with_calibration, with_centers
@@ -242,6 +244,50 @@ def assert_integer_products_are_exact(examples):
     for bits in BITS:
         _check_integer_products(bits, 64, 3, 200, None, 0, 1, 1)
     _check_integer_products((5, 5), 128, 4, 300, 170, 0, 1, 2)
+
+
+def integer_products(inputs, weight, is_transposed=False):
+    """`inputs @ weight.T` in 16-bit integers, before any rounding to bfloat16."""
+    out, stored = torch.empty(len(inputs), len(weight)), weight.T.contiguous() if is_transposed else weight
+    stages = integer_linear.integer_stages(inputs, out, is_transposed=is_transposed)
+    schedule.run_stages(stages, [(stored.data_ptr(), 0)], torch.bfloat16)
+    return out
+
+
+def _check_pairs(tokens, depth, rows, is_transposed, head_dim, group, window, sinks, thread_count):
+    """bfloat16's own rounding is 1.7e-3. The error must also show that integers ran."""
+    torch.manual_seed(tokens)
+    inputs, weight = torch.randn(tokens, depth) * torch.rand(tokens, 1), torch.randn(rows, depth).bfloat16()
+    query, *states = (1.5 * torch.randn(1, heads, tokens, head_dim).bfloat16() for heads in (2 * group, 2, 2))
+    with on_threads(thread_count):
+        products = integer_products(inputs, weight, is_transposed)
+        run = interface.AttentionPass(query, 2, sinks, None, False, [0], [tokens], False, False, None, None)
+        run.run(
+            query,
+            *states,
+            None,
+            interface.tabulate([interface.Layer((), [0, 0], (), heads=[interface.Heads(window, ())])]),
+        )
+    seen = is_visible(torch.arange(tokens)[:, None], torch.arange(tokens), window, sinks)
+    attended = F.scaled_dot_product_attention(*(own.double() for own in (query, *states)), seen, enable_gqa=True)
+    for actual, expected in (products, inputs.double() @ weight.double().T), (run._out, attended):
+        assert 1e-5 < (actual - expected).norm() / expected.norm() < 5e-4
+
+
+def assert_pairs_are_close(examples):
+    cases = given(
+        tokens=st.sampled_from([33, 36, 131, 400]),
+        depth=st.sampled_from([32, 96, 1024, 1120]),
+        rows=st.sampled_from([64, 192, 1600]),
+        is_transposed=st.booleans(),
+        head_dim=st.sampled_from([32, 64, 96]),
+        group=st.sampled_from([1, 3, 7]),
+        window=st.sampled_from([None, 2, 37, 140]),
+        sinks=st.sampled_from([0, 1, 4, 130]),
+        thread_count=st.integers(1, 3),
+    )
+    settings(max_examples=examples, deadline=None, derandomize=True, database=None)(cases(_check_pairs))()
+    _check_pairs(2100, 64, 64, False, 32, 1, 9, 4, 2)
 
 
 # What can befall a kernel's files in Numba's cache: the suffix of the file, and the change.

@@ -130,7 +130,7 @@ def test_a_hosted_models_bfloat16_scores_are_stored_apart_from_those_of_torchs_a
 
 @pytest.mark.parametrize(
     ("units", "taken"),
-    [(set(), [1, 1, 1, 1]), ({"avx512bf16"}, [0, 1, 1, 1]), ({"avx512bf16", "amx-bf16"}, [0, 0, 1, 1])],
+    [(set(), [1, 1, 1, 1]), ({"avx512bf16"}, [1, 1, 1, 1]), ({"avx512bf16", "amx-bf16"}, [0, 0, 1, 1])],
 )
 def test_a_long_bfloat16_step_goes_to_torch_where_it_has_quicker_units(monkeypatch, units, taken):
     monkeypatch.setattr(readiness, "FEATURES", {"avx2", *units})

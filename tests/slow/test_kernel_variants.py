@@ -35,7 +35,7 @@ if sys.argv[1] == "wide":
 from strata.kernels import readiness
 readiness.is_faster = lambda *step: True
 from helpers.kernels import assert_follows_plain_torch, assert_reads_a_cache_as_plain_torch, busy_model, on_threads
-from helpers.kernels import assert_integer_products_are_exact
+from helpers.kernels import assert_integer_products_are_exact, assert_pairs_are_close
 from helpers.quantization import with_calibration
 from helpers.tiny import left_pad, random_ids
 with torch.no_grad(), on_threads(2):
@@ -47,6 +47,7 @@ with torch.no_grad(), on_threads(2):
         assert_reads_a_cache_as_plain_torch(model.set_compression(*bits, 9, 0.01), ids, mask)
     if sys.argv[2] == "quantized" and machine.LANES == 8:
         assert_integer_products_are_exact(examples=10)
+        assert_pairs_are_close(examples=10)
     for group in [1, 2, 3, 4, 7] * (sys.argv[1] == "wide"):
         model = busy_model(head_dim=64, num_attention_heads=2 * group, num_key_value_heads=2, head_modes=None)
         assert_follows_plain_torch(model, ids[:1], [170, 1, 1, 2, 3], mask[:1])

@@ -1,0 +1,29 @@
+"""A linear layer under autograd, for weights that get no gradient."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from strata.kernels.decoder import apply_stages, linear
+from strata.kernels.integer_linear import integer_stages, suits_integers
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.weight = weight
+        return linear(inputs, len(weight), weight.data_ptr(), 0 if bias is None else bias.data_ptr())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        depth, rows = (weight := ctx.weight).shape
+        if not suits_integers(weight.dtype, gradient.numel() // depth, depth, [rows]):
+            return gradient @ weight, None, None
+        stages = partial(integer_stages, is_transposed=True)
+        return apply_stages("transposed", stages, gradient, rows, (weight.data_ptr(), 0)), None, None
+
+
+def frozen_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """All three are on the CPU and of one dtype. The weight and the bias are contiguous."""
+    return _Frozen.apply(inputs, weight, bias)

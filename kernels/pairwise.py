@@ -1,0 +1,147 @@
+"""The inner loops of products in 16-bit integers: x86's, which multiply two neighbouring pairs and add them to a lane.
+
+That is twice the work of a float32 instruction. Each vector is scaled to a length that fits 16 bits, so by the
+Cauchy-Schwarz inequality no sum of products can overflow, however its values are spread. The error of a product is then
+a fixed share of the two lengths: for 1024 values about a quarter of what rounding one side to bfloat16 costs.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from strata.kernels.intrinsics import (
+    FLOATS,
+    I16,
+    I64,
+    INT,
+    VECTOR,
+    VOID,
+    WIDE,
+    WORDS,
+    Memory,
+    PointerType,
+    Value,
+    call,
+    multiply_add,
+    primitive,
+    shuffle,
+    splat,
+)
+from strata.kernels.machine import FEATURES, LANES
+from strata.kernels.tiles import rolled, spaced
+
+_IS_512 = LANES == 16
+# Without VNNI the sum takes a second instruction. Only for the narrower vectors is a unit to spare for it.
+HAS_PAIRS = ("avx512vnni" if _IS_512 else "avx2") in FEATURES
+
+_LENGTH = 32700.0  # a little below the largest integer, since the length itself is rounded
+_HALVES = ir.VectorType(I16, 2 * LANES)
+
+
+def _words(memory: Memory) -> Value:
+    return memory.builder.load(memory.builder.bitcast(memory.address, WORDS.as_pointer()), align=2)
+
+
+def _add_pairs(builder: ir.IRBuilder, total: Value, first: Value, second: Value) -> Value:
+    if not HAS_PAIRS:  # it never runs then, but must still compile
+        return total
+    if _IS_512:
+        return call(builder, "llvm.x86.avx512.vpdpwssd.512", WORDS, total, first, second)
+    halves = (builder.bitcast(own, _HALVES) for own in (first, second))
+    return builder.add(total, call(builder, "llvm.x86.avx2.pmadd.wd", WORDS, *halves))
+
+
+def _whole(builder: ir.IRBuilder, vector: Value) -> Value:
+    """Rounded to the nearest, in the low 16 bits of each lane."""
+    return builder.bitcast(builder.fadd(vector, WIDE(1.5 * 2**23), flags=["contract"]), WORDS)
+
+
+@primitive(VECTOR, VECTOR)
+def unit_for(builder: ir.IRBuilder, squares: Value) -> Value:
+    """What an integer 1 stands for in a vector with this sum of squares. NaN stays, and so reaches every product."""
+    return builder.fmul(call(builder, f"llvm.sqrt.v{LANES}f32", WIDE, squares), WIDE(1 / _LENGTH))
+
+
+@primitive(VOID, FLOATS, VECTOR)
+def store_whole(builder: ir.IRBuilder, target: Memory, vector: Value) -> None:
+    """As neighbouring integers, in the place of half as many floats."""
+    target.store(builder.trunc(_whole(builder, vector), ir.VectorType(I16, LANES)))
+
+
+@primitive(VOID, FLOATS, VECTOR, VECTOR)
+def store_pairs(builder: ir.IRBuilder, target: Memory, even: Value, odd: Value) -> None:
+    """As a pair of integers in each lane."""
+    halves = (builder.bitcast(_whole(builder, own), _HALVES) for own in (even, odd))
+    target.store(shuffle(builder, *halves, [2 * lane + side for lane in range(LANES) for side in (0, 2 * LANES)]))
+
+
+@primitive(VECTOR, FLOATS)
+def load_even(builder: ir.IRBuilder, pairs: Memory) -> Value:
+    """The first of each pair of bfloat16 values."""
+    return builder.bitcast(builder.shl(_words(pairs), WORDS(16)), WIDE)
+
+
+@primitive(VECTOR, FLOATS)
+def load_odd(builder: ir.IRBuilder, pairs: Memory) -> Value:
+    return builder.bitcast(builder.and_(_words(pairs), WORDS(-(2**16))), WIDE)
+
+
+@primitive(VOID, FLOATS, INT, PointerType, INT)
+def transpose_pairs(builder: ir.IRBuilder, target: Memory, step: Value, rows: Memory, stride: Value) -> None:
+    """`LANES` pairs from each of `LANES` rows of bfloat16. Each row gets a lane, and each pair a line of `target`."""
+    lines, half = [_words(row) for row in spaced(rows, stride, LANES)], LANES // 2
+    zips = [[first + lane + side for lane in range(half) for side in (0, LANES)] for first in (0, half)]
+    for _ in range(half.bit_length()):
+        lines = [
+            shuffle(builder, *two, picks) for two in zip(lines[:half], lines[half:], strict=True) for picks in zips
+        ]
+    for place, line in zip(spaced(target, step, LANES), lines, strict=True):
+        place.store(line)
+
+
+@primitive(VOID, FLOATS, PointerType, PointerType)
+def pair_up(builder: ir.IRBuilder, target: Memory, even: Memory, odd: Memory) -> None:
+    """`LANES` values from each of two rows of bfloat16."""
+    kind = ir.VectorType(I16, LANES).as_pointer()
+    rows = (builder.load(builder.bitcast(own.address, kind), align=2) for own in (even, odd))
+    target.store(shuffle(builder, *rows, [lane + side for lane in range(LANES) for side in (0, LANES)]))
+
+
+def integer_tile(lines: int, vectors: int, adds: bool) -> Any:
+    """`out[t, r] = inputs[t] . panel[:, r]`, in their units. With `adds`, that is added to what `out` holds.
+
+    A line of `inputs` begins at each `stride`, and has a pair at each `step`. It reads all `lines`, and writes `count`.
+    """
+    places = range(0, vectors * LANES, LANES)
+
+    @primitive(VOID, FLOATS, INT, INT, FLOATS, INT, INT, FLOATS, FLOATS, FLOATS, INT)
+    def tile(
+        builder: ir.IRBuilder,
+        out: Memory,
+        out_stride: Value,
+        count: Value,
+        inputs: Memory,
+        stride: Value,
+        step: Value,
+        units: Memory,
+        panel: Memory,
+        panel_units: Memory,
+        pairs: Value,
+    ) -> None:
+        sums = [[cgutils.alloca_once_value(builder, WORDS(0)) for _ in places] for _ in range(lines)]
+        with rolled(builder, pairs) as index:
+            given = [_words(panel + builder.mul(index, I64(vectors * LANES)) + place) for place in places]
+            for variables, line in zip(sums, spaced(inputs + builder.mul(index, step), stride, lines), strict=True):
+                pair = builder.bitcast(splat(builder, line.load()), WORDS)
+                for variable, vector in zip(variables, given, strict=True):
+                    builder.store(_add_pairs(builder, builder.load(variable), vector, pair), variable)
+        for number, (line, variables) in enumerate(zip(spaced(out, out_stride, lines), sums, strict=True)):
+            with builder.if_then(builder.icmp_signed("<", I64(number), count), likely=True):
+                unit = splat(builder, (units + number).load())
+                for place, variable in zip(places, variables, strict=True):
+                    total = builder.fmul(builder.sitofp(builder.load(variable), WIDE), unit)
+                    before = (line + place).load(LANES) if adds else WIDE(0.0)
+                    (line + place).store(multiply_add(builder, total, (panel_units + place).load(LANES), before))
+
+    return tile
