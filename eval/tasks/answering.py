@@ -2,8 +2,9 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from strata.eval.runner import Runner, digest, naming
 from strata.eval.scoring import Scorer
 from strata.generation_strata import CACHE_KEY
 
+_MOST_READ_AGAIN = 128  # tokens of a question. A longer one gets no draft, since a wrong draft has it read twice.
+
 
 @dataclass(frozen=True, eq=False)
 class Question:
@@ -27,10 +30,14 @@ class Question:
     distance: int | None  # tokens from the answer's last mention to the prompt's end, if it has one
     max_new_tokens: int
     stops: str = ""  # characters that end a reply, once it has a word
+    draft: tuple[int, ...] = ()  # the tokens with which a right reply is likely to begin
 
     @property
     def sha256(self) -> str:
         return tokens_sha256(self.tokens)
+
+
+Replies = Mapping[Question, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,42 +92,63 @@ class Answerer:
     def text(self, reply: Sequence[int] | np.ndarray) -> str:
         return str(self.tokenizer.decode([int(token) for token in reply], skip_special_tokens=True))
 
-    def _step(self, tokens: torch.Tensor, cache: Any) -> tuple[int, Any]:
+    def _step(self, tokens: torch.Tensor, cache: Any, count: int = 1) -> tuple[torch.Tensor, Any]:
+        """The likeliest token after each of the last `count`."""
         model = self.scorer.model
-        output = model(input_ids=tokens[None].to(model.device), use_cache=True, logits_to_keep=1, **{CACHE_KEY: cache})
-        if not (logits := output.logits[0, -1]).max().isfinite():
+        ids = tokens[None].to(model.device)
+        output = model(input_ids=ids, use_cache=True, logits_to_keep=count, **{CACHE_KEY: cache})
+        if not (logits := output.logits[0, -count:]).max().isfinite():
             raise StrataError(f"The model's logits are not finite in {model.dtype}. Try --dtype float32.")
         if output.get(CACHE_KEY) is None:
             raise StrataError(f"{type(model).__name__} returns no `{CACHE_KEY}`, so it cannot be asked questions.")
-        return int(logits.argmax()), output[CACHE_KEY]
+        return logits.argmax(-1).cpu(), output[CACHE_KEY]
 
-    def _reply(self, question: Question, shared: int, cache: Any) -> np.ndarray:
-        tokens, reply = question.tokens[shared:], list[int]()
+    def _tokens(self, asked: torch.Tensor, context: Any, draft: torch.Tensor) -> Iterator[int]:
+        """The reply, without an end. As far as it is the `draft`, it takes one step."""
+        found, cache = self._step(torch.cat([asked, draft]), copy.deepcopy(context), len(draft) + 1)
+        agreed = common_length(found, draft)
+        yield from found[: agreed + 1].tolist()
+        tokens = found[-1:]
+        if agreed < len(draft):  # not every cache can take tokens back
+            del cache
+            tokens, cache = torch.cat([asked, found[: agreed + 1]]), copy.deepcopy(context)
+        while True:
+            tokens, cache = self._step(tokens, cache)
+            yield int(tokens)
+
+    def _reply(self, question: Question, shared: int, cache: Any, draft: Sequence[int]) -> np.ndarray:
+        asked, reply = question.tokens[shared:], list[int]()
         ended = re.compile(rf"\w.*[{re.escape(question.stops)}]", re.DOTALL) if question.stops else None
-        while len(reply) < question.max_new_tokens:
-            token, cache = self._step(tokens, cache)
+        drafted = question.max_new_tokens - 1 if len(asked) <= _MOST_READ_AGAIN else 0
+        known = list(takewhile(lambda token: token < self.scorer.vocab_size, draft[:drafted]))
+        for token in islice(self._tokens(asked, cache, asked.new_tensor(known)), question.max_new_tokens):
             reply.append(token)
             if token in self.ends or (ended and ended.search(self.text(reply))):
                 break
-            tokens = torch.tensor([token])
         return np.array(reply)
 
     @torch.no_grad()
-    def _replies(self, context: Context, runner: Runner) -> list[np.ndarray]:
+    def _replies(self, context: Context, runner: Runner, others: Replies) -> list[np.ndarray]:
         replies, cache = [], None
         for question in context.questions:
             settings = digest(context.shared, question.max_new_tokens, question.stops, sorted(self.ends))
             key = ["reply", question.sha256, settings, self.scorer.key]
             if (reply := runner.store.get(key)) is None:
+                draft = others[question][:-1].tolist() if question in others else question.draft
                 with naming(question.origin), self.scorer.running():
                     if cache is None and context.shared:
                         _, cache = self._step(question.tokens[: context.shared], None)
-                    reply = runner.store.put(key, self._reply(question, context.shared, copy.deepcopy(cache)))
+                    reply = runner.store.put(key, self._reply(question, context.shared, cache, draft))
             replies.append(reply)
         return replies
 
-    def replies(self, contexts: Sequence[Context], runner: Runner, description: str) -> dict[Question, np.ndarray]:
-        """The new tokens for every question. Each process reads its share of the contexts."""
-        done = runner.map(lambda index: self._replies(contexts[index], runner), len(contexts), description)
+    def replies(
+        self, contexts: Sequence[Context], runner: Runner, description: str, others: Replies | None = None
+    ) -> dict[Question, np.ndarray]:
+        """The new tokens for every question. Each process reads its share of the contexts.
+
+        The replies of `others` change none, and save steps wherever this model's begin alike.
+        """
+        done = runner.map(lambda i: self._replies(contexts[i], runner, others or {}), len(contexts), description)
         questions = (question for context in contexts for question in context.questions)
         return dict(zip(questions, (reply for replies in done for reply in replies), strict=True))

@@ -156,15 +156,14 @@ class Examination:
         self.runner, self.seed = runner, seed
         scorers = {"reference": pair.reference, "candidate": pair.candidate}
         self._answerers = {side: Answerer(scorer, tokenizer, ends) for side, scorer in scorers.items()}
-        self._replies: dict[str, dict[Question, str]] = {side: {} for side in scorers}
+        self._replies: dict[str, dict[Question, np.ndarray]] = {side: {} for side in scorers}
 
     def _ask(self, side: str, contexts: Sequence[Context]) -> Mapping[Question, str]:
         answerer, known = self._answerers[side], self._replies[side]
         left = [context.only([own for own in context.questions if own not in known]) for context in contexts]
         if left := [context for context in left if context.questions]:
-            replies = answerer.replies(left, self.runner, f"Asking the {side}")
-            known |= {question: answerer.text(reply) for question, reply in replies.items()}
-        return known
+            known |= answerer.replies(left, self.runner, f"Asking the {side}", self._replies["reference"])
+        return {question: answerer.text(reply) for question, reply in known.items()}
 
     def compare(self, contexts: Sequence[Context], built_in: bool) -> TasksResult:
         reference, candidate = self._ask("reference", contexts), self._ask("candidate", contexts)

@@ -143,8 +143,8 @@ class Planter:
     window: int
     sinks: int
 
-    def _count(self, text: str) -> int:
-        return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    def _ids(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _prompt(self, system: str, text: str, ask: _Ask) -> str:
         """The reply is begun for the model, so that a base model answers too, and a chat model at once."""
@@ -175,8 +175,9 @@ class Planter:
     def _question(self, ask: _Ask, system: str, text: str, origin: str) -> Question:
         prompt = self._prompt(system, text, ask)
         tokens, end = self._encode(prompt), prompt.rfind(ask.evidence) + len(ask.evidence)
-        distance, limit = self._count(prompt[end:]), self._count(f" {ask.answer}") + _SLACK
-        return Question(ask.task, tokens, (ask.answer,), f"{ask.question} {ask.lead}", origin, distance, limit, ".\n")
+        distance, draft = len(self._ids(prompt[end:])), self._ids(f" {ask.answer}")
+        words = f"{ask.question} {ask.lead}"
+        return Question(ask.task, tokens, (ask.answer,), words, origin, distance, len(draft) + _SLACK, ".\n", draft)
 
     def _plant(self, drawn: _Draw, filler: torch.Tensor, origin: str) -> Context | None:
         """None if there is no room."""
@@ -189,7 +190,7 @@ class Planter:
 
         facts = " ".join(drawn.facts)
         length = -excess([self._question(ask, drawn.system, facts, origin) for ask in drawn.asks])
-        while (middle := length - self.window - self.sinks) > _LEAST_TEXT * (middle + self._count(facts)):
+        while (middle := length - self.window - self.sinks) > _LEAST_TEXT * (middle + len(self._ids(facts))):
             cuts = self.sinks, self.sinks + middle
             text = f"{decode(0, cuts[0])}{_spread(drawn.facts, decode(*cuts))}{decode(cuts[1], length)}".strip()
             questions = [self._question(ask, drawn.system, text, origin) for ask in drawn.asks]

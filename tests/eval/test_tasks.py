@@ -215,6 +215,25 @@ def test_replies_are_those_of_stock_generate_and_a_context_is_read_once(source, 
     assert (replies(StrataScorer(model, dense=True)), widths) == (expected, [])
 
 
+@pytest.mark.parametrize("family", ["qwen2", "lfm2"])
+def test_a_draft_changes_no_reply_and_a_right_one_takes_a_single_step(family):
+    model, widths = hosted_model(family), []
+    context = Context.of([question(tokens=torch.cat([random_ids(30), random_ids(n, seed=n)])) for n in (4, 2)])
+    answerer = Answerer(StrataScorer(model), tiny_tokenizer(), frozenset())
+    expected = answerer.replies([context], Runner(), "")
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+
+    def follows(change):
+        widths.clear()
+        found = answerer.replies([context], Runner(), "", {own: change(reply) for own, reply in expected.items()})
+        return [own.tolist() for own in found.values()] == [own.tolist() for own in expected.values()]
+
+    assert follows(lambda reply: reply)
+    assert widths == [30, 4 + 5, 2 + 5]
+    assert all(follows(lambda reply, at=at: reply ^ (np.arange(6) == at)) for at in range(6))
+    assert all(map(follows, [lambda reply: reply[:3], lambda reply: reply.repeat(3), lambda reply: reply + 10**6]))
+
+
 @pytest.mark.parametrize("family", ["gemma2", "lfm2"])
 def test_a_hosted_models_reference_replies_as_its_stock_model(family):
     model = hosted_model(family)
