@@ -1,9 +1,8 @@
 """Pricing heads on questions and on recall, around a plan as it grows.
 
 Parts that were taken at the dense model do not add up to the loss of a large plan. So each round reads its contexts
-under the plan so far, and gates only the question and its answer. The gates move along two legs: from the dense model
-to the plan, and from there to every head local. A head's part is its gradient, summed along the leg on which it moves.
-The local heads' parts then add up to what the plan loses, and the others' to what it still has.
+under the plan so far, and gates only the question and its answer. The gates move from the plan to every head local, and
+a head's part is its mean gradient on the way. A head that is local already is priced by what it could give back.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,7 +35,7 @@ from strata.selection.solve import greedy_plan
 
 _LEAST_GATED, _MOST_GATED = 24, 128  # of a prompt's last tokens
 _TOKENS_AT_ONCE = 512  # whose activations a backward pass holds
-_LATE_STEPS = 2  # points on the second leg, where most of the loss comes
+STEPS = 2  # points on the way
 
 
 class Answered(NamedTuple):
@@ -106,15 +105,13 @@ class AnswerReplay:
 def lost_along_path(
     model: Any, score: Callable[[torch.Tensor], torch.Tensor], local: np.ndarray, offset: float
 ) -> np.ndarray:
-    """What each head takes from `score`, on the way through the plan `local`. `offset` places the points."""
-    late = [(step + offset) / _LATE_STEPS for step in range(_LATE_STEPS)]
-    legs = [(offset * local, local * 1.0)] + [(local + point * ~local, ~local / _LATE_STEPS) for point in late]
+    """What each head takes from `score`, on the way beyond the plan `local`. `offset` places the points."""
     lost = np.zeros(len(local))
-    for point, weights in legs:
-        gates = torch.tensor(point, dtype=model.dtype, requires_grad=True)
+    for step in range(STEPS):
+        gates = torch.tensor(local + (step + offset) / STEPS * ~local, dtype=model.dtype, requires_grad=True)
         with torch.enable_grad():
             (gradient,) = torch.autograd.grad(score(gates), gates)
-        lost -= weights * gradient.double().numpy()
+        lost -= gradient.double().numpy() / STEPS
     return check_finite(lost, model)
 
 
@@ -143,6 +140,12 @@ def answered_right(
     if dense.model.config.has_recurrent_layers:  # each question costs a whole pass there
         return [(cut, [batch[i % len(batch)]]) for i, (cut, batch) in enumerate(batches)]
     return batches
+
+
+def _with_parts(audit: Audit, kinds: dict[str, np.ndarray]) -> Audit:
+    """Their mean, and none negative: the solver would collect those, and spend their credit on heads that matter."""
+    shares = [own / own.sum() for own in np.maximum(list(kinds.values()), 0)]
+    return replace(audit, recall=replace(audit.recall, parts=np.mean(shares, axis=0).tolist())) if kinds else audit
 
 
 @dataclass(eq=False)
@@ -187,7 +190,7 @@ class Pricing:
                 return replay.lost(batch, local, offset)
 
             asked = [(own.question.sha256, tokens_sha256(own.reply), own.first) for own in batch]
-            key = audit_key("answers", planned, batch[0].question.tokens[:cut], asked, offset)
+            key = audit_key("answers beyond", planned, batch[0].question.tokens[:cut], asked, offset)
             with naming(batch[0].question.origin), frozen(model):
                 return self.runner.store.remember(key, measure)
 
@@ -206,7 +209,7 @@ class Pricing:
                 replay = Replay(planned, probe)
                 return lost_along_path(model, lambda gates: replay.margins(gates).sigmoid().sum(), local, offset)
 
-            key = audit_key("recall around", planned, probe.tokens, probe.scored.tolist(), offset)
+            key = audit_key("recall beyond", planned, probe.tokens, probe.scored.tolist(), offset)
             with frozen(model):
                 return self.runner.store.remember(key, measure)
 
@@ -219,6 +222,7 @@ class Pricing:
         """
         count, possible = constraints.count(audit.shape), constraints.counts(audit.shape)
         parts = {} if audit.recall.parts is None else {"recall": np.array(audit.recall.parts)}
+        audit = _with_parts(audit, parts)
         steps = np.linspace(count, max(count // 2, possible[0]), rounds) / possible.step
         for number, size in enumerate(steps.round().astype(int)[::-1] * possible.step):
             asked = constraints if size == count else replace(constraints, kv_saved=None)
@@ -231,8 +235,7 @@ class Pricing:
             for name, lost in found.items():
                 if lost.sum() > 0:
                     parts[name] = (lost / lost.sum() + parts.get(name, lost / lost.sum())) / 2
-            if parts:
-                audit = replace(audit, recall=replace(audit.recall, parts=np.mean([*parts.values()], axis=0).tolist()))
+            audit = _with_parts(audit, parts)
         return audit
 
     def _recall_under(self, plan: Plan) -> float | None:

@@ -25,6 +25,7 @@ from strata.model_card.summary import size
 from strata.selection.ablate import Protocol
 from strata.selection.calibration import calibration_length
 from strata.selection.estimate import PATH_STEPS, audit_length, gate_gradients
+from strata.selection.questions import STEPS
 from strata.selection.shrink.pricing import TEXT_RUNS, text_length
 from strata.selection.shrink.search import ROUNDS, TRIALS
 from strata.workflows.questions import TasksCheck, plant_questions
@@ -177,7 +178,7 @@ class Forecast:
             seconds += self.answers(contexts) + rounds * self.passes(np.array([own.shared for own in contexts]))
             replayed += [_REPLAYED * len(own.questions) // 2 for own in contexts]
         attention = 2 * self._per_pair * grid.context / self._per_token
-        seconds += (3 + attention) * self.passes(np.tile(replayed, rounds * PATH_STEPS))
+        seconds += (3 + attention) * self.passes(np.tile(replayed, rounds * STEPS))
         self.add(f"price the heads on {count_questions(contexts)} questions and on recall, {rounds} times", seconds)
         self.optional += self.steps[-1][1]
 

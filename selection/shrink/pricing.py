@@ -1,8 +1,7 @@
 """The audit of `strata shrink`: rounds of prices on text, recall probes and questions, each around the plan so far.
 
 Text is priced at the source's windows, by the Fisher information. Recall and answers are saturated there, so their
-heads move along two legs, as in `selection/questions.py`: from the source to the plan, and on to ever
-shorter windows.
+heads move along two legs: from the source to the plan, and on to ever shorter windows.
 """
 
 from collections.abc import Iterable, Sequence

@@ -10,7 +10,7 @@ import strata
 from strata import StrataError
 from strata.eval.tasks.answering import Question
 from strata.selection.passes import frozen
-from strata.selection.questions import Answered, AnswerReplay
+from strata.selection.questions import Answered, AnswerReplay, _with_parts
 from strata.selection.shape import Shape
 
 from helpers.answering import KEEPS_COPYING, filler_texts, records, save_answering
@@ -45,7 +45,7 @@ def test_gates_at_a_plan_give_that_plans_own_logits(family):
     torch.testing.assert_close(margins, [true_margins(model, own) for own in questions], atol=1e-4, rtol=0)
 
 
-def test_the_local_heads_parts_add_up_to_what_the_plan_loses_and_the_others_to_the_rest():
+def test_the_global_heads_parts_add_up_to_what_the_plan_still_has():
     model, shared = tiny_model(initializer_range=0.1), random_ids(20)
     local = np.arange(12) % 3 == 0
     replay, questions = AnswerReplay(model, Shape.of(model.config, 40).head_modes(local), shared), answered(shared)
@@ -55,8 +55,8 @@ def test_the_local_heads_parts_add_up_to_what_the_plan_loses_and_the_others_to_t
 
     with frozen(model):
         parts = np.mean([replay.lost(questions, local, offset) for offset in (np.arange(12) + 0.5) / 12], axis=0)
-        drops = -np.diff([right(np.zeros(12)), right(local), right(np.ones(12))])
-    assert [parts[local].sum(), parts[~local].sum()] == pytest.approx(drops.tolist(), rel=0.05)
+        assert parts[~local].sum() == pytest.approx(right(local) - right(np.ones(12)), rel=0.05)
+    assert parts[local].any()
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +77,12 @@ def test_the_users_questions_keep_a_head_that_the_audit_gives_up(model, tmp_path
         strata.evaluate_tasks(tmp_path / "out", tasks=rows)
     again = strata.evaluate_tasks(tmp_path / "out", tasks=rows, reply_tokens=0, skip_selection_documents=True)
     assert again.tasks == report.tasks
+
+
+def test_a_head_that_seems_to_harm_recall_buys_no_room_for_one_that_serves_it(model):
+    audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
+    kinds = {"recall": np.array([-0.5, 0.5, 0, 0, 0, 0, 1, 0]), "answers": np.array([0, 0, 0, 0, 0, 0, 1.25, -0.25])}
+    assert _with_parts(audit, kinds).recall.parts == pytest.approx([0, 1 / 6, 0, 0, 0, 0, 5 / 6, 0])
 
 
 def test_a_large_plans_estimate_of_recall_is_taken_at_that_plan(model, tmp_path):
