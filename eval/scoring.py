@@ -47,9 +47,9 @@ def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torc
         yield result
 
 
-def plain_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
-    """A Strata model's, in plain torch: blocks of many tokens gain nothing from the CPU kernels."""
-    with model.using_plain_torch():
+def block_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
+    """A Strata model's, for blocks of many tokens. Only in bfloat16 do those gain from the CPU kernels."""
+    with nullcontext() if states.dtype == torch.bfloat16 else model.using_plain_torch():
         return model.logits_of(states)
 
 
@@ -200,6 +200,8 @@ class StrataScorer(Scorer):
             is_whole = settings.get("kernels") and not getattr(self.model, "is_quantized", False)
             if not is_whole and find_kernels(*step, frozenset({"attention"})) is not None:
                 settings["kernels"] = "attention"
+            if settings.get("kernels") and find_kernels(*step, frozenset()).takes_integers(*step[1:]):
+                settings["integers"] = True
         return settings
 
     @contextmanager
@@ -220,7 +222,7 @@ class StrataScorer(Scorer):
 
     @torch.no_grad()
     def head(self, block: torch.Tensor) -> torch.Tensor:
-        return plain_logits(self.model, block)
+        return block_logits(self.model, block)
 
 
 def scorer_for(model: PreTrainedModel, weights: str | None = None) -> Scorer:

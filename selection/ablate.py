@@ -14,7 +14,7 @@ from strata.corpus import Window
 from strata.defaults import RELEASE_POOL, RELEASE_TRIPLES
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, naming
-from strata.eval.scoring import StrataScorer, log_probabilities, plain_logits
+from strata.eval.scoring import StrataScorer, block_logits, log_probabilities
 from strata.modeling_strata import StrataForCausalLM
 from strata.selection.estimate import audit_key, audit_length, estimate_fisher, first_gated, scored_key, token_weights
 from strata.selection.passes import Rerun, frozen
@@ -32,7 +32,7 @@ class Ablator:
         self.shape, self.rerun = Shape.of(model.config, len(tokens)), Rerun(model, tokens)
         self.heads, self.first = set[int](), first_gated(model.config)
         self.counted = slice(None) if counted is None else counted[self.first : len(tokens)]
-        self.head = partial(plain_logits, model)
+        self.head = partial(block_logits, model)
         self.dense = list(log_probabilities(self.head, self.rerun.states()[self.first :][self.counted]))
 
     @torch.no_grad()

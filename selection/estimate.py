@@ -26,7 +26,7 @@ from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
 from strata.eval.recall import AUDITING, MIN_REFERENCE, Probe, ProbeGrid
 from strata.eval.runner import Runner, digest, naming
-from strata.eval.scoring import StrataScorer, plain_logits
+from strata.eval.scoring import StrataScorer, block_logits
 from strata.modeling_strata import StrataForCausalLM
 from strata.selection.passes import (
     Backward,
@@ -173,7 +173,8 @@ class RecallAudit:
 def masked_attention(query: torch.Tensor, states: States, mask: torch.Tensor, scoring: Scoring | None) -> torch.Tensor:
     """For a few queries. `mask` is `[queries, keys]`."""
     if scoring is None:
-        return fused_attention(query, states, 0.0, mask[None])
+        widen = at_least_float32 if query.is_cpu else lambda own: own  # there the way back is quicker so
+        return fused_attention(widen(query), list(map(widen, states)), 0.0, mask[None]).to(query.dtype)
     keys, values = (at_least_float32(own)[:, :, None] for own in states)
     scores = at_least_float32(query).unflatten(1, (keys.shape[1], -1)) @ keys.mT * query.shape[-1] ** -0.5
     if scoring.softcap:
@@ -245,7 +246,7 @@ class Replay:
         with lossless(model), around_layers(model, gated), recomputing(model) if self.is_whole else nullcontext():
             states = final_states(model, probe.tokens[positions], position_ids=positions[None].to(model.device))
         logits = at_least_float32(
-            plain_logits(model, states[torch.isin(positions + 1, probe.scored).to(states.device)])
+            block_logits(model, states[torch.isin(positions + 1, probe.scored).to(states.device)])
         )
         return margins_of(logits, probe.tokens[probe.scored.sort().values])
 

@@ -18,6 +18,7 @@ from strata.configuration_strata import HeadModes
 from strata.errors_strata import StrataError
 from strata.eval.scoring import LOGIT_BLOCK, log_probabilities, using_heads
 from strata.eval.texts import evaluating
+from strata.selection.bfloat16 import quicker
 from strata.step_strata import Step
 
 # From a block's log-probabilities and its first position to its labels, `[rows, 1]`.
@@ -31,7 +32,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
     """No weight gradients and no dropout."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
-        with evaluating(model.requires_grad_(False)):
+        with evaluating(model.requires_grad_(False)), quicker(model):
             yield
     finally:
         for parameter in trained:

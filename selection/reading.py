@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from strata.attention_strata import Scoring
 from strata.cache_strata import States
 from strata.configuration_strata import HeadModes, is_visible
-from strata.eval.scoring import plain_logits
+from strata.eval.scoring import block_logits, using_heads
 from strata.selection.passes import around_layers, final_states, lossless, recomputing
 from strata.step_strata import at_least_float32
 
@@ -45,7 +45,7 @@ class Reading:
         self.model, self.tokens, self._heads = model, tokens, (head_modes, head_windows)
         self.is_whole, self._kept = model.config.has_recurrent_layers, dict[Any, States]()
         if not self.is_whole:
-            with torch.no_grad(), lossless(model, *self._heads), ExitStack() as hooks:
+            with torch.no_grad(), using_heads(model, *self._heads), model.using_compression(), ExitStack() as hooks:
                 for router in filter(None, model.strata_model.routers):
                     hooks.enter_context(router.register_forward_pre_hook(self._keep))
                 final_states(model, tokens)
@@ -79,4 +79,4 @@ class Reading:
         with plan, around_layers(model, hooked), recomputing(model) if self.is_whole else nullcontext():
             states = model.strata_model(ids, position_ids=positions, use_cache=False).last_hidden_state
         scored = [own[len(row) - count : len(row)] for own, row, count in zip(states, rows, counts, strict=True)]
-        return at_least_float32(plain_logits(model, torch.cat(scored)))
+        return at_least_float32(block_logits(model, torch.cat(scored)))

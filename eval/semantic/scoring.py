@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from strata.eval.scoring import LOGIT_BLOCK, log_probabilities, plain_logits
+from strata.eval.scoring import LOGIT_BLOCK, block_logits, log_probabilities
 from strata.eval.semantic.cases import Pack
 from strata.graph_adapter_strata import GraphMemory
 from strata.graph_strata import Event, PredicateGraph
@@ -76,7 +76,7 @@ def adapter_inputs(model: Any, tokens: torch.Tensor) -> tuple[torch.Tensor, torc
 
 def adapted_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
     """From the states that the adapter returns."""
-    return plain_logits(model, model.strata_model.after_adapter(states))
+    return block_logits(model, model.strata_model.after_adapter(states))
 
 
 def fillers(pack: Pack) -> torch.Tensor:
