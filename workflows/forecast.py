@@ -34,6 +34,7 @@ _PROBE = 256  # tokens: enough to keep a processor busy
 _WARM_UP = 32
 _REPLAYED = 40  # tokens of a question and its answer
 _REPLY = 8  # tokens, since most replies end well before their limit
+_DRAFTED = 2  # steps of a reply that has a draft
 clock = time.perf_counter
 
 
@@ -254,7 +255,10 @@ class Forecast:
         # A step takes as long as its bytes take to read: the weights, and the cache.
         step, lengths = self._rate("step", self.dense, one_token) / _REPLY, np.array([own.shared for own in contexts])
         cache = self._kv * (1 - local) / weights
-        steps = sum((min(own.max_new_tokens, _REPLY) + 1) * (1 + cache * shared) for own, shared in asked)
+        steps = sum(
+            (min(own.max_new_tokens, _DRAFTED if own.draft else _REPLY) + 1) * (1 + cache * shared)
+            for own, shared in asked
+        )
         self._hold(lengths, 2 * self._kv + self._layer)
         read = np.array([*lengths, *(len(own.tokens) - shared for own, shared in asked)])
         return self.passes(read, local) + step * steps

@@ -19,11 +19,7 @@ from strata.convert.source import Source
 from strata.corpus import Data, Window, WindowMaker, split_comparably
 from strata.defaults import MIN_DOCUMENTS, ROUNDS, ROUNDS_ABOVE
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name
-from strata.eval.kv_size import KVResult, kv_size
-from strata.eval.perplexity import PerplexityResult, confirm_perplexity
-from strata.eval.recall import RecallResult, confirm_recall
-from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report, Verdict
+from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report
 from strata.eval.runner import Runner
 from strata.eval.scoring import Pair, check_reads_quantized
 from strata.selection.audit import AUDIT_FILE, Audit, read_audit
@@ -37,6 +33,7 @@ from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
 from strata.workflows.for_serving import check_for_engine, rank_notes, shape_for_engine, sink_block
 from strata.workflows.forecast import Forecast, local_share
+from strata.workflows.judging import Confirmation, Judged
 from strata.workflows.loading import (
     Job,
     Subject,
@@ -52,17 +49,11 @@ from strata.workflows.loading import (
 )
 from strata.workflows.option_types import takes
 from strata.workflows.options import LocalizeOptions
-from strata.workflows.questions import Checked, TasksCheck, read_questions
+from strata.workflows.questions import TasksCheck, check_for_choice
 from strata.workflows.reporting import (
-    adapter_notes,
     campaign_notes,
     describe_documents,
-    describe_source,
-    judge,
-    provenance,
-    recall_notes,
     text_notes,
-    write_folder,
 )
 from strata.workflows.select import constraints_of
 
@@ -110,17 +101,10 @@ def share_texts(maker: WindowMaker, data: Data, options: LocalizeOptions, for_co
     return Texts(confirmation, list(map(CampaignTexts, parts[::2], parts[1::2])), other or data, counts)
 
 
-@dataclass(frozen=True, eq=False)
-class Campaign:
-    seed: int
+class Campaign(NamedTuple):
     audit: Audit | None  # None if the heads were given
-    plan: Plan
     frontier: FrontierResult | None
-    kv: KVResult
-    perplexity: PerplexityResult
-    retrieval: RecallResult
-    tasks: Checked
-    verdict: Verdict
+    judged: Judged
 
 
 def _code_to_calibrate(config: StrataConfig, options: LocalizeOptions) -> tuple[str | None, int]:
@@ -222,17 +206,11 @@ def run_campaign(
     plan = plan.compressed_as(compression)
     if code is not None:
         plan = _record_code(plan, subject, auditing[:for_code], seed)
-    pair, windows = subject.pair_under(plan), texts.confirmation
-    perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
-    retrieval = confirm_recall(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
-    tasks = check.run(pair, windows, retrieval, runner, seed)
-    kv = kv_size(config, subject.shape.context, subject.stored_dtype)
-    verdict = judge(kv, perplexity, retrieval, tasks.result)
-    assert verdict is not None
-    return Campaign(seed, audit, plan, frontier, kv, perplexity, retrieval, tasks, verdict)
+    confirmation = Confirmation(texts.confirmation, check, options.verdict_margin)
+    return Campaign(audit, frontier, confirmation.run(subject, plan, runner, seed))
 
 
-def compare_campaigns(campaigns: Sequence[Campaign]) -> ReplicationResult:
+def compare_campaigns(campaigns: Sequence[Judged]) -> ReplicationResult:
     local = np.array([[mode != GLOBAL for mode in chain(*own.plan.head_modes)] for own in campaigns], dtype=int)
     rows = [
         CampaignResult(
@@ -282,16 +260,6 @@ def _give_heads(source: Source, options: LocalizeOptions) -> tuple[Plan, Shape]:
     return plan, shape
 
 
-def _tasks_check(source: Source, shape: Shape, given: Plan | None, options: LocalizeOptions) -> TasksCheck:
-    """As with documents, the questions that chose a given plan are skipped."""
-    questions = None
-    if options.tasks is not None:
-        used = given.selection.document_hashes if given and given.selection else []
-        questions = read_questions(source, options, given is None or given.has_local_heads, used, skips_selection=True)
-        questions = (questions.set_aside() if options.chooses_heads else questions).first(options.questions)
-    return TasksCheck(source, shape.context, questions, options.questions, stops_early=True)
-
-
 def _forecast(
     subject: Subject,
     texts: Texts,
@@ -320,9 +288,7 @@ def _forecast(
             forecast.pricing(auditing, contexts, options.recall_probes, rounds)
         if further:
             forecast.refinement(further)
-    forecast.perplexity(texts.confirmation, local)
-    forecast.recall(texts.confirmation, MIN_DOCUMENTS, local)
-    forecast.tasks(check, texts.confirmation, local)
+    Confirmation(texts.confirmation, check, options.verdict_margin).foresee(forecast, local)
     forecast.say(options.replications + 1)
 
 
@@ -330,11 +296,11 @@ def _records(campaigns: list[Campaign]) -> dict[str, bytes]:
     """Each audit can serve another budget, and each replication's plan can be applied."""
     files = {}
     for number, campaign in enumerate(campaigns):
-        folder = f"replications/seed-{campaign.seed}/" if number else ""
+        folder = f"replications/seed-{campaign.judged.seed}/" if number else ""
         if campaign.audit is not None:
             files[folder + AUDIT_FILE] = f"{json.dumps(campaign.audit.to_dict())}\n".encode()
         if number:
-            files |= {folder + name: content for name, content in campaign.plan.files().items()}
+            files |= {folder + name: content for name, content in campaign.judged.plan.files().items()}
     return files
 
 
@@ -379,7 +345,7 @@ def localize(options: LocalizeOptions) -> Report:
         runner.say(note)
         shape_notes.append(note)
     maker.beyond = unaffected_tokens(config, has_local_heads)
-    check = _tasks_check(source, shape, given, options)
+    check = check_for_choice(source, shape.context, options, given)
     texts = share_texts(maker, data, options, for_code, _count_rounds(shape, check, options))
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
@@ -399,9 +365,8 @@ def localize(options: LocalizeOptions) -> Report:
     for number in range(1, options.replications + 1):
         runner.say(f"Replication {number} of {options.replications}.")
         campaigns.append(run_campaign(number, subject, texts, None, check, options, runner))
-    replication = compare_campaigns(campaigns) if options.replications else None
-    own.plan.apply(config)
-    network = subject.converted.model
+    replication = compare_campaigns([campaign.judged for campaign in campaigns]) if options.replications else None
+    own.judged.plan.apply(config)
 
     read = {
         "confirmation": describe_documents(text_of(options), texts.confirmation),
@@ -413,24 +378,7 @@ def localize(options: LocalizeOptions) -> Report:
         read["centers" if code == PLAIN else "code"] = describe_documents(texts.calibration_data, coding)
     if further := texts.calibration[0].further:
         read["search" if own.frontier else "refinement"] = describe_documents(texts.calibration_data, further)
-    report = Report(
-        kv=own.kv,
-        provenance=provenance(describe_source(source), subject.weights, own.plan, job.device)
-        | {"seed": options.seed, "dtype": dtype_name(network.dtype), "data": read},
-        perplexity=own.perplexity,
-        retrieval=own.retrieval,
-        verdict=own.verdict,
-        selection=own.plan.selection,
-        frontier=own.frontier,
-        replication=replication,
-        notes=text_notes(text_of(options), maker, texts.counts)
-        + shape_notes
-        + rank_notes(config, shape.context, options)
-        + recall_notes(own.retrieval)
-        + campaign_notes(own.frontier, replication)
-        + adapter_notes(config),
-        **earlier,
-    )
-    report = advise(own.tasks.added_to(report), options, own.audit)
-    stored = write_folder(destination, subject.converted, own.plan, report, notices | _records(campaigns))
-    return replace(stored, tasks=report.tasks)  # with the questions and replies, which the folder leaves out
+    notes = text_notes(text_of(options), maker, texts.counts) + shape_notes + rank_notes(config, shape.context, options)
+    notes += campaign_notes(own.frontier, replication)
+    report = own.judged.report(job.device, read, notes, frontier=own.frontier, replication=replication, **earlier)
+    return own.judged.write(destination, advise(report, options, own.audit), notices | _records(campaigns))

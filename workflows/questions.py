@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from strata.convert.plan import Plan
 from strata.convert.source import Source
 from strata.corpus import Data, Window
 from strata.defaults import DEFAULT_QUESTIONS, MIN_DOCUMENTS, MIN_QUESTIONS
@@ -166,3 +167,13 @@ class TasksCheck:
             with suppress(NoRoomError):
                 return planter_for(self.source, self.context).contexts(windows, count, CALIBRATION, seed)
         return []
+
+
+def check_for_choice(source: Source, context: int, options: TaskOptions, given: Plan | None = None) -> TasksCheck:
+    """For a job that chooses a plan unless one is `given`. As with documents, questions that chose that are skipped."""
+    questions = None
+    if options.tasks is not None:
+        used = given.selection.document_hashes if given and given.selection else []
+        questions = read_questions(source, options, given is None or given.has_local_heads, used, skips_selection=True)
+        questions = (questions.set_aside() if given is None else questions).first(options.questions)
+    return TasksCheck(source, context, questions, options.questions, stops_early=True)

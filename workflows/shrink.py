@@ -14,10 +14,8 @@ from strata.convert.source import Source
 from strata.convert.weights import plain_tensors
 from strata.corpus import Window, WindowMaker, split_comparably
 from strata.defaults import MIN_DOCUMENTS
-from strata.eval.device import dtype_name
-from strata.eval.kv_size import KVResult, kv_size
-from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import SEARCHING, confirm_recall
+from strata.eval.kv_size import KVResult
+from strata.eval.recall import SEARCHING
 from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.runner import Runner
 from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate
@@ -31,6 +29,7 @@ from strata.selection.shrink.trials import Trial
 from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable
 from strata.workflows.advice import advise_larger
 from strata.workflows.forecast import Forecast
+from strata.workflows.judging import Confirmation
 from strata.workflows.loading import (
     Job,
     Subject,
@@ -43,16 +42,10 @@ from strata.workflows.loading import (
 )
 from strata.workflows.option_types import takes
 from strata.workflows.options import ShrinkOptions
-from strata.workflows.questions import TasksCheck, read_questions
+from strata.workflows.questions import TasksCheck, check_for_choice
 from strata.workflows.reporting import (
-    adapter_notes,
     describe_documents,
-    describe_source,
-    judge,
-    provenance,
-    recall_notes,
     text_notes,
-    write_folder,
 )
 
 _USUAL_LOCAL = 0.75  # of the heads, for the forecast
@@ -76,19 +69,16 @@ def _open(options: ShrinkOptions) -> tuple[Source, Shape, WindowMaker]:
 def _forecast(
     subject: Subject,
     calibration: Sequence[Window],
-    confirmation: Sequence[Window],
-    check: TasksCheck,
+    confirmation: Confirmation,
     options: ShrinkOptions,
     runner: Runner,
 ) -> None:
-    forecast = Forecast(subject.dense, subject.shape.context, runner)
+    forecast, check = Forecast(subject.dense, subject.shape.context, runner), confirmation.check
     contexts = check.for_selection(calibration, options.calibration_questions, can_copy=True, seed=options.seed)
     if options.engine != "vllm":
         forecast.calibration(calibration[:CALIBRATION_DOCUMENTS])
     forecast.shrinking(contexts, options.recall_probes, _USUAL_LOCAL, searches=options.times is None)
-    forecast.perplexity(confirmation, _USUAL_LOCAL)
-    forecast.recall(confirmation, MIN_DOCUMENTS, _USUAL_LOCAL)
-    forecast.tasks(check, confirmation, _USUAL_LOCAL)
+    confirmation.foresee(forecast, _USUAL_LOCAL)
     forecast.say()
 
 
@@ -163,17 +153,14 @@ def shrink(options: ShrinkOptions) -> Report:
         StrataError: On bad input. Nothing is written then.
     """
     job = Job.start(options)
-    destination, runner, seed = job.claim(Destination, options.out), job.runner, options.seed
+    destination, runner = job.claim(Destination, options.out), job.runner
 
     # Everything that can be refused without the weights comes before them.
     source, shape, maker = _open(options)
     config, data, for_engine = source.config, text_of(options), options.engine == "vllm"
     if options.times is not None:
         Choices.of(config, shape.context, 2, for_engine).budget(options.times)  # and again once the dtype is known
-    given = None
-    if options.tasks is not None:
-        given = read_questions(source, options, True, (), skips_selection=True).set_aside().first(options.questions)
-    check = TasksCheck(source, shape.context, given, options.questions, stops_early=True)
+    check = check_for_choice(source, shape.context, options)
     other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
     wanted = {"confirm": options.documents, "calibrate": options.calibration_documents}
     confirmation, calibration = split_comparably(
@@ -186,15 +173,12 @@ def shrink(options: ShrinkOptions) -> Report:
     if options.times is not None:
         choices.budget(options.times)
 
+    checks = Confirmation(confirmation, check, options.verdict_margin)
     if runner.progress:
-        _forecast(subject, calibration, confirmation, check, options, runner)
+        _forecast(subject, calibration, checks, options, runner)
     plan, frontier, files = choose(subject, choices, calibration, check, options, runner)
-    pair = subject.pair_under(plan)
-    perplexity = confirm_perplexity(pair, confirmation, runner, margin=options.verdict_margin, seed=seed)
-    retrieval = confirm_recall(pair, confirmation, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
-    tasks = check.run(pair, confirmation, retrieval, runner, seed)
-    kv = kv_size(config, shape.context, subject.stored_dtype)
-    sizes = _sizes(subject, choices, kv, frontier, options)
+    judged = checks.run(subject, plan, runner, options.seed)
+    sizes = _sizes(subject, choices, judged.kv, frontier, options)
 
     read = {
         "confirmation": describe_documents(data, confirmation),
@@ -202,18 +186,5 @@ def shrink(options: ShrinkOptions) -> Report:
         "passed_over": dict(maker.passed_over),
     }
     counts = {name: (len(own), wanted[name]) for name, own in zip(wanted, (confirmation, calibration), strict=True)}
-    report = Report(
-        kv=kv,
-        provenance=provenance(describe_source(source), subject.weights, plan, job.device)
-        | {"seed": seed, "dtype": dtype_name(subject.converted.model.dtype), "data": read},
-        perplexity=perplexity,
-        retrieval=retrieval,
-        verdict=judge(kv, perplexity, retrieval, tasks.result),
-        selection=plan.selection,
-        shrink=sizes,
-        notes=text_notes(data, maker, counts) + recall_notes(retrieval) + adapter_notes(config),
-        **earlier,
-    )
-    report = advise_larger(tasks.added_to(report), options)
-    stored = write_folder(destination, subject.converted, plan, report, notices | files)
-    return replace(stored, tasks=report.tasks)  # with the questions and replies, which the folder leaves out
+    report = judged.report(job.device, read, text_notes(data, maker, counts), shrink=sizes, **earlier)
+    return judged.write(destination, advise_larger(report, options), notices | files)
