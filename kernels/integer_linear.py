@@ -23,8 +23,9 @@ _DEPTH = 1024  # values that share a unit, at most
 _PANELS = 256 // _PANEL  # of a task, at most
 _TOKENS = 2052  # likewise
 _ROUNDED_AT_ONCE = 8 * _LINES  # tokens
+_PACE = 4 * _LINES // 4  # bytes for each pair: four panels fetch the next tile's inputs
 
-_tile = integer_tile(_LINES, _VECTORS, adds=True)
+_tile = integer_tile(_LINES, _VECTORS, adds=True, pace=_PACE)
 
 
 class _Product(NamedTuple):
@@ -92,7 +93,8 @@ def _multiply(arguments: int, layer: Any, task: int, scratch: Pointer, stored: P
             line, stride = first // job.block * job.lines + token, job.block // 2
             for own in range(0, rows, _PANEL):
                 inputs, panel = job.pairs + line * stride, panels + own * pairs
-                _tile(out + own, job.rows, count, inputs, stride, 1, job.units + line, panel, units + own, pairs)
+                ahead = 4 * _LINES * stride + own // _PANEL % 4 * _PACE * pairs
+                _tile(out + own, job.rows, count, inputs, stride, 1, job.units + line, panel, units + own, pairs, ahead)
 
 
 def takes_integers(dtype: torch.dtype, tokens: int) -> bool:

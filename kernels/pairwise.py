@@ -108,14 +108,15 @@ def pair_up(builder: ir.IRBuilder, target: Memory, even: Memory, odd: Memory) ->
     target.store(shuffle(builder, *rows, [lane + side for lane in range(LANES) for side in (0, LANES)]))
 
 
-def integer_tile(lines: int, vectors: int, adds: bool) -> Any:
+def integer_tile(lines: int, vectors: int, adds: bool, pace: int = 0) -> Any:
     """`out[t, r] = inputs[t] . panel[:, r]`, in their units. With `adds`, that is added to what `out` holds.
 
     A line of `inputs` begins at each `stride`, and has a pair at each `step`. It reads all `lines`, and writes `count`.
+    With a `pace`, it fetches `out`, and so many bytes for each pair from `ahead` bytes past the inputs onward.
     """
     places = range(0, vectors * LANES, LANES)
 
-    @primitive(VOID, FLOATS, INT, INT, FLOATS, INT, INT, FLOATS, FLOATS, FLOATS, INT)
+    @primitive(VOID, FLOATS, INT, INT, FLOATS, INT, INT, FLOATS, FLOATS, FLOATS, INT, INT)
     def tile(
         builder: ir.IRBuilder,
         out: Memory,
@@ -128,9 +129,15 @@ def integer_tile(lines: int, vectors: int, adds: bool) -> Any:
         panel: Memory,
         panel_units: Memory,
         pairs: Value,
+        ahead: Value,
     ) -> None:
+        for line in spaced(out, out_stride, lines) if pace else ():
+            for place in places:
+                (line + place).prefetch(I64(0), is_early=True)
         sums = [[cgutils.alloca_once_value(builder, WORDS(0)) for _ in places] for _ in range(lines)]
         with rolled(builder, pairs) as index:
+            if pace:
+                inputs.prefetch(builder.add(ahead, builder.mul(index, I64(pace))), is_early=True)
             given = [_words(panel + builder.mul(index, I64(vectors * LANES)) + place) for place in places]
             for variables, line in zip(sums, spaced(inputs + builder.mul(index, step), stride, lines), strict=True):
                 pair = builder.bitcast(splat(builder, line.load()), WORDS)

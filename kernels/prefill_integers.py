@@ -51,7 +51,7 @@ def score_block(scores: Pointer, rounded: Pointer, queries: Pointer, first: int,
     (keys, units), pairs = _find_parts(rounded, head_dim)[4:], head_dim // 2
     for key in range(first, first + count, ROWS):
         out = scores + (key - first) * PANEL
-        _score(out, PANEL, ROWS, keys + key * pairs, pairs, 1, units + key, queries, queries + pairs * PANEL, pairs)
+        _score(out, PANEL, ROWS, keys + key * pairs, pairs, 1, units + key, queries, queries + pairs * PANEL, pairs, 0)
 
 
 @helper
@@ -61,4 +61,4 @@ def weigh_block(sums: Pointer, rounded: Pointer, scores: Pointer, first: int, co
     round_columns(weights, weight_units, scores, count, PANEL)
     for channel in range(0, head_dim, ROWS):
         out, lines = sums + channel * PANEL, values + (first // 2 * head_dim + channel)
-        _weigh(out, PANEL, ROWS, lines, 1, head_dim, units + channel, weights, weight_units, -(-count // 2))
+        _weigh(out, PANEL, ROWS, lines, 1, head_dim, units + channel, weights, weight_units, -(-count // 2), 0)
