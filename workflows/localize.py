@@ -103,6 +103,7 @@ def share_texts(maker: WindowMaker, data: Data, options: LocalizeOptions, for_co
 
 class Campaign(NamedTuple):
     audit: Audit | None  # None if the heads were given
+    priced: Audit | None  # the same, with the parts that chose the plan
     frontier: FrontierResult | None
     judged: Judged
 
@@ -143,8 +144,8 @@ def _select(
     options: LocalizeOptions,
     runner: Runner,
     seed: int,
-) -> Plan:
-    """A plan of the size that was asked for."""
+) -> tuple[Plan, Audit]:
+    """A plan of the size that was asked for, and the audit as it was priced for that."""
     asked, rounds, can_copy = (
         constraints_of(options),
         _count_rounds(subject.shape, check, options),
@@ -159,13 +160,14 @@ def _select(
     if rounds and not texts.auditing:
         runner.say("No calibration document is left beside the audit's, so the heads are chosen by the audit alone.")
     if not (rounds and texts.auditing):
-        return solve(audit)
+        return solve(audit), audit
     contexts = check.for_selection(texts.auditing, options.calibration_questions, can_copy, seed)
     probing = texts.auditing, subject.vocabulary, options.recall_probes
     pricing = Pricing(subject.dense, subject.source.tokenizer, contexts, *probing, runner, seed)
     if not (can_copy or pricing.questions):
-        return solve(audit)
-    return pricing.record(solve(pricing.reprice(audit, asked, rounds)), audit, rounds)
+        return solve(audit), audit
+    priced = pricing.reprice(audit, asked, rounds)
+    return pricing.record(solve(priced), audit, rounds), priced
 
 
 def run_campaign(
@@ -194,20 +196,22 @@ def run_campaign(
         return subject.pair_under(plan.compressed_as(compression))
 
     if isinstance(given, Plan):
-        audit, plan = None, given
+        audit, priced, plan = None, None, given
     else:
-        audit = given or take_audit(subject, texts.calibration_data, auditing, runner, options.recall_probes, seed)
+        audit = priced = given or take_audit(
+            subject, texts.calibration_data, auditing, runner, options.recall_probes, seed
+        )
         if options.max_ratio is not None:
             asked, goal = constraints_of(options), (options.max_ratio, len(texts.confirmation))
             search = Search(audit, asked, pair_under, further, subject.vocabulary, runner, seed, *goal)
             plan, frontier = search.run()
         else:
-            plan = _select(subject, audit, texts.calibration[number], check, options, runner, seed)
+            plan, priced = _select(subject, audit, texts.calibration[number], check, options, runner, seed)
     plan = plan.compressed_as(compression)
     if code is not None:
         plan = _record_code(plan, subject, auditing[:for_code], seed)
     confirmation = Confirmation(texts.confirmation, check, options.verdict_margin)
-    return Campaign(audit, frontier, confirmation.run(subject, plan, runner, seed))
+    return Campaign(audit, priced, frontier, confirmation.run(subject, plan, runner, seed))
 
 
 def compare_campaigns(campaigns: Sequence[Judged]) -> ReplicationResult:
@@ -381,4 +385,4 @@ def localize(options: LocalizeOptions) -> Report:
     notes = text_notes(text_of(options), maker, texts.counts) + shape_notes + rank_notes(config, shape.context, options)
     notes += campaign_notes(own.frontier, replication)
     report = own.judged.report(job.device, read, notes, frontier=own.frontier, replication=replication, **earlier)
-    return own.judged.write(destination, advise(report, options, own.audit), notices | _records(campaigns))
+    return own.judged.write(destination, advise(report, options, own.priced), notices | _records(campaigns))

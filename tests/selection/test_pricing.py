@@ -9,9 +9,11 @@ import torch
 import strata
 from strata import StrataError
 from strata.eval.tasks.answering import Question
+from strata.selection.audit import read_audit
 from strata.selection.passes import frozen
 from strata.selection.questions import Answered, AnswerReplay, _with_parts
 from strata.selection.shape import Shape
+from strata.workflows import localize
 
 from helpers.answering import KEEPS_COPYING, filler_texts, records, save_answering
 from helpers.commands import small_samples  # noqa: F401
@@ -83,6 +85,14 @@ def test_a_head_that_seems_to_harm_recall_buys_no_room_for_one_that_serves_it(mo
     audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
     kinds = {"recall": np.array([-0.5, 0.5, 0, 0, 0, 0, 1, 0]), "answers": np.array([0, 0, 0, 0, 0, 0, 1.25, -0.25])}
     assert _with_parts(audit, kinds).recall.parts == pytest.approx([0, 1 / 6, 0, 0, 0, 0, 5 / 6, 0])
+
+
+def test_advice_follows_the_parts_that_chose_the_plan_and_the_folder_keeps_the_audits(model, tmp_path, monkeypatch):
+    given, advise = [], localize.advise
+    monkeypatch.setattr(localize, "advise", lambda *args: given.append(args[2]) or advise(*args))
+    options = {"data": filler_texts(9), "documents": 8, "recall_probes": 1, "questions": 0, "calibration_questions": 0}
+    strata.localize(model, tmp_path / "out", fraction=7 / 8, selection_rounds=1, **options)
+    assert min(given[0].recall.parts) >= 0 > min(read_audit(tmp_path / "out").recall.parts)
 
 
 def test_a_large_plans_estimate_of_recall_is_taken_at_that_plan(model, tmp_path):
