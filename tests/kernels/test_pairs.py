@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from strata.eval.scoring import StrataScorer
-from strata.kernels import integer_linear, interface, pairwise
+from strata.kernels import integer_linear, interface, pairwise, readiness
 from strata.selection.estimate import flip_gradients
 from strata.selection.passes import frozen
 
@@ -79,6 +79,14 @@ def test_attention_alone_follows_plain_torch():
     assert_follows_plain_torch(
         model, *left_pad([random_ids(180)])[:1], [101, 50], torch.ones(1, 180), counting_attention
     )
+
+
+def test_their_kernels_are_compiled_before_a_long_step_begins_and_for_no_other(monkeypatch):
+    asked = []
+    monkeypatch.setattr(readiness, "is_ready", lambda dtype, needs: asked.append("pairs" in needs))
+    for dtype, tokens in (torch.bfloat16, 33), (torch.bfloat16, 32), (torch.float32, 33):
+        interface.takes(dtype, tokens, frozenset({"layers"}))
+    assert asked == [True, False, False]
 
 
 def test_such_scores_are_stored_apart_from_those_of_floats(monkeypatch):

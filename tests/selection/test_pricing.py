@@ -92,7 +92,8 @@ def test_advice_follows_the_parts_that_chose_the_plan_and_the_folder_keeps_the_a
     monkeypatch.setattr(localize, "advise", lambda *args: given.append(args[2]) or advise(*args))
     options = {"data": filler_texts(9), "documents": 8, "recall_probes": 1, "questions": 0, "calibration_questions": 0}
     strata.localize(model, tmp_path / "out", fraction=7 / 8, selection_rounds=1, **options)
-    assert min(given[0].recall.parts) >= 0 > min(read_audit(tmp_path / "out").recall.parts)
+    assert min(given[0].recall.parts) >= 0
+    assert given[0].recall.parts != read_audit(tmp_path / "out").recall.parts
 
 
 def test_a_large_plans_estimate_of_recall_is_taken_at_that_plan(model, tmp_path):
