@@ -98,7 +98,7 @@ def _linear_stages(
     adds: bool = False,
 ) -> list[Stage]:
     """For linear layers that read the same inputs, and so may run side by side."""
-    if not any(scales) and suits_integers(dtype, *inputs.shape, [out.shape[1] for out in outs]):
+    if not any(scales) and suits_integers(dtype, len(inputs), inputs.shape[1], [out.shape[1] for out in outs]):
         return integer_stages(inputs, *outs, parts=parts, adds=adds)
     layers = enumerate(zip(outs, parts, scales, strict=True))
     return [linear_stage(inputs, out, part, adds, not number, own) for number, (out, part, own) in layers]

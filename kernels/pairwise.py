@@ -72,8 +72,8 @@ def store_whole(builder: ir.IRBuilder, target: Memory, vector: Value) -> None:
 @primitive(VOID, FLOATS, VECTOR, VECTOR)
 def store_pairs(builder: ir.IRBuilder, target: Memory, even: Value, odd: Value) -> None:
     """As a pair of integers in each lane."""
-    halves = (builder.bitcast(_whole(builder, own), _HALVES) for own in (even, odd))
-    target.store(shuffle(builder, *halves, [2 * lane + side for lane in range(LANES) for side in (0, 2 * LANES)]))
+    first, second = (builder.bitcast(_whole(builder, own), _HALVES) for own in (even, odd))
+    target.store(shuffle(builder, first, second, [2 * lane + side for lane in range(LANES) for side in (0, 2 * LANES)]))
 
 
 @primitive(VECTOR, FLOATS)
@@ -104,8 +104,8 @@ def transpose_pairs(builder: ir.IRBuilder, target: Memory, step: Value, rows: Me
 def pair_up(builder: ir.IRBuilder, target: Memory, even: Memory, odd: Memory) -> None:
     """`LANES` values from each of two rows of bfloat16."""
     kind = ir.VectorType(I16, LANES).as_pointer()
-    rows = (builder.load(builder.bitcast(own.address, kind), align=2) for own in (even, odd))
-    target.store(shuffle(builder, *rows, [lane + side for lane in range(LANES) for side in (0, LANES)]))
+    first, second = (builder.load(builder.bitcast(own.address, kind), align=2) for own in (even, odd))
+    target.store(shuffle(builder, first, second, [lane + side for lane in range(LANES) for side in (0, LANES)]))
 
 
 def integer_tile(lines: int, vectors: int, adds: bool, pace: int = 0) -> Any:

@@ -36,6 +36,7 @@ def quicker(model: Any) -> Iterator[None]:
     kernels = find_kernels(model.device, model.dtype, _MANY_TOKENS) if model.dtype == torch.bfloat16 else None
     with ExitStack() as restore:
         if kernels is not None:
+            calls: dict[Any, Callable[..., Any]]
             calls = {own: partial(_linear, kernels, own) for own in model.modules() if type(own) is nn.Linear}
             calls |= dict.fromkeys(filter(None, model.strata_model.routers), _attention)
             for module, call in calls.items():
