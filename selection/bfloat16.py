@@ -23,11 +23,11 @@ def _linear(kernels: Any, module: nn.Linear, forward: Callable[..., Any], inputs
     return forward(inputs)
 
 
-def _attention(forward: Callable[..., Any], query: torch.Tensor, states: States, *others: Any) -> torch.Tensor:
+def _attention(forward: Callable[..., Any], query: torch.Tensor, states: States, *args: Any, **kwargs: Any) -> Any:
     """Only its way back is slow."""
     if not (query.requires_grad and torch.is_grad_enabled()):
-        return forward(query, states, *others)
-    return forward(query.float(), [own.float() for own in states], *others).to(query.dtype)
+        return forward(query, states, *args, **kwargs)
+    return forward(query.float(), [own.float() for own in states], *args, **kwargs).to(query.dtype)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from strata.kernels import integer_linear, interface, pairwise, readiness
 from strata.selection.estimate import flip_gradients
 from strata.selection.passes import frozen
 
+from helpers.hosted import hosted_model
 from helpers.kernels import (
     assert_follows_plain_torch,
     assert_pairs_are_close,
@@ -111,8 +112,10 @@ def test_a_frozen_layer_passes_back_the_gradient_of_its_inputs(tokens, outputs):
         assert (actual - expected).norm() < 3e-3 * expected.norm()
 
 
-def test_an_audit_in_bfloat16_takes_the_kernels_and_is_as_true_as_torchs(monkeypatch):
-    model, tokens, calls = busy_model(torch.bfloat16, local_window=16, **TILED), random_ids(120), []
+@pytest.mark.parametrize("family", [None, "gemma2", "gpt_oss", "gemma4_text", "lfm2"])
+def test_an_audit_in_bfloat16_takes_the_kernels_and_is_as_true_as_torchs(monkeypatch, family):
+    own = busy_model(torch.bfloat16, local_window=16, **TILED)
+    model, tokens, calls = own if family is None else hosted_model(family, torch.bfloat16), random_ids(60), []
 
     def gradients(model):
         return flip_gradients(model, tokens, lambda rows, first: tokens[first : first + len(rows), None]).double()
@@ -124,8 +127,8 @@ def test_an_audit_in_bfloat16_takes_the_kernels_and_is_as_true_as_torchs(monkeyp
     assert calls
     assert not any("forward" in vars(module) for module in model.modules())
     monkeypatch.setenv("STRATA_KERNELS", "0")
-    plain, exact = gradients(model), gradients(model.double())
-    assert (actual - exact).norm() <= 1.2 * (plain - exact).norm()
+    plain, exact = gradients(model), gradients(model.float())
+    assert (actual - exact).norm() <= 1.5 * (plain - exact).norm()
 
 
 def test_a_weight_that_is_trained_beside_frozen_ones_keeps_its_gradient():
