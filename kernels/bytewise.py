@@ -64,22 +64,18 @@ def _x86(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Value) -> Val
     return call(builder, f"llvm.x86.{_INSTRUCTIONS[name][_IS_512]}", result, *args)
 
 
-def _load(memory: Memory, kind: ir.Type) -> Value:
-    return memory.builder.load(memory.builder.bitcast(memory.address, kind.as_pointer()), align=1)
-
-
 def _spread(builder: ir.IRBuilder, row: Memory) -> Value:
     """A code in the low bits of each byte. With VBMI there is junk above it."""
     bits, size = row.bits, SPAN * row.bits // 8
     if _HAS_VBMI:
-        packed = _load(row, ir.VectorType(I8, size))
+        packed = row.read(ir.VectorType(I8, size))
         eights = shuffle(builder, packed, packed, [min(at // 8 * bits + at % 8, size - 1) for at in range(SPAN)])
         starts = _BYTES([at % 8 * bits for at in range(SPAN)])
         return call(builder, "llvm.x86.avx512.pmultishift.qb.512", _BYTES, starts, eights)
     # Every 128 bits get the bytes of their own 16 codes, from a read that never reaches past the row's scale.
     reach = 16 if bits > 4 else 8
     starts = [min(start, size + SCALE_BYTES - reach) for start in range(0, size, 2 * bits)]
-    parts = [_load(row + start, ir.VectorType(I8, reach)) for start in starts]
+    parts = [(row + start).read(ir.VectorType(I8, reach)) for start in starts]
     parts = [shuffle(builder, part, part, [at % reach for at in range(16)]) for part in parts]
     while len(parts) > 1:
         parts = [
@@ -97,9 +93,9 @@ def _spread(builder: ir.IRBuilder, row: Memory) -> Value:
 
 def _look_up(builder: ir.IRBuilder, table: Memory, size: int, codes: Value) -> Value:
     if _HAS_VBMI:
-        return call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, _load(table, _BYTES), codes)
+        return call(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, table.read(_BYTES), codes)
     if size <= 16:
-        entries = _load(table, ir.VectorType(I8, 16))
+        entries = table.read(ir.VectorType(I8, 16))
         return _x86(builder, "look up", _BYTES, shuffle(builder, entries, entries, [*range(16)] * (SPAN // 16)), codes)
     low, high = (_look_up(builder, table + first // 4, size // 2, codes) for first in (0, size // 2))
     moved = builder.shl(builder.bitcast(codes, _HALVES), _HALVES(9 - size.bit_length()))  # its top bit, to the sign
@@ -110,7 +106,7 @@ def _levels(builder: ir.IRBuilder, row: Memory, table: Memory, is_biased: bool) 
     """Of `SPAN` codes, a byte each."""
     if row.bits < 8:
         return _look_up(builder, table + (_BIASED if is_biased else _SIGNED), 2**row.bits, _spread(builder, row))
-    codes = _load(row, _BYTES)
+    codes = row.read(_BYTES)
     if _HAS_GFNI:  # flipping a negative code's lower bits is linear in its bits
         matrix = _BYTES([(1 << 7 - at % 8) % 128 - 128 for at in range(SPAN)])
         return call(builder, "llvm.x86.vgf2p8affineqb.512", _BYTES, codes, matrix, I8(-BIAS * is_biased))
@@ -142,7 +138,7 @@ def _row_bytes(rows: Memory) -> int:
 
 def _copy_scale(builder: ir.IRBuilder, row: Memory, scales: Memory, place: int) -> None:
     """To working memory, where it stays bfloat16."""
-    scale = _load(row + (_row_bytes(row) - SCALE_BYTES), I16)
+    scale = (row + (_row_bytes(row) - SCALE_BYTES)).read(I16)
     builder.store(scale, builder.gep(builder.bitcast(scales.address, I16.as_pointer()), [I64(place)]), align=2)
 
 
@@ -215,9 +211,9 @@ def _tile(has_signed_digits: bool) -> Any:
         """`out[:SPAN]` is the sum over so many `lines` of the block, each times its four numbers."""
         sums = [[cgutils.alloca_once_value(builder, WORDS(0)) for _ in range(4)] for _ in range(3)]
         with rolled(builder, lines) as line:
-            vectors = [_load(block + builder.mul(line, I64(SPAN)) + place * LANES, WORDS) for place in range(4)]
+            vectors = [(block + builder.mul(line, I64(SPAN)) + place * LANES).read(WORDS) for place in range(4)]
             for digit, variables in enumerate(sums):
-                word = _load(digits + builder.shl(line, I64(2)) + digit, I32)
+                word = (digits + builder.shl(line, I64(2)) + digit).read(I32)
                 single = builder.insert_element(WORDS(None), word, I32(0))
                 factor = shuffle(builder, single, single, [0] * LANES)
                 for variable, vector in zip(variables, vectors, strict=True):

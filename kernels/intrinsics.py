@@ -102,6 +102,10 @@ class Memory:
     def _as(self, kind: ir.Type) -> Value:
         return self.builder.bitcast(self.address, kind.as_pointer())
 
+    def read(self, kind: ir.Type) -> Value:
+        """The bits as they lie, at any address."""
+        return self.builder.load(self._as(kind), align=1)
+
     def load(self, lanes: int = 1) -> Value:
         builder, floats, words = self.builder, shaped(F32, lanes), shaped(I32, lanes)
         if self.itemsize == 4:
@@ -304,7 +308,7 @@ LOG2_E = float(np.log2(np.e))
 
 # 2**x on [-1/2, 1/2], to float32's precision.
 _POWER = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(kind=np.polynomial.Polynomial).coef
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 _SMALLEST, _LARGEST = -100.0, 126.0  # exponents. Smaller results would breed subnormal numbers, which are slow.
 
 
@@ -376,8 +380,8 @@ def largest(builder: ir.IRBuilder, vector: Value) -> Value:
 def exp2(builder: ir.IRBuilder, exponent: Value) -> Value:
     """Zero for a very small exponent, finite for a very large one, and NaN for NaN."""
     exponent = builder.select(builder.fcmp_ordered("<", WIDE(_LARGEST), exponent), WIDE(_LARGEST), exponent)
-    shifted = builder.fadd(exponent, WIDE(_ROUNDER + 127))  # 127 is the bias of float32's exponent
-    fraction = builder.fsub(exponent, builder.fsub(shifted, WIDE(_ROUNDER + 127)))
+    shifted = builder.fadd(exponent, WIDE(ROUNDER + 127))  # 127 is the bias of float32's exponent
+    fraction = builder.fsub(exponent, builder.fsub(shifted, WIDE(ROUNDER + 127)))
     power = polynomial(builder, _POWER, fraction)
     whole = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS(23)), WIDE)
     return builder.select(builder.fcmp_ordered("<", exponent, WIDE(_SMALLEST)), WIDE(0.0), builder.fmul(power, whole))

@@ -15,6 +15,7 @@ from strata.kernels.intrinsics import (
     I16,
     I64,
     INT,
+    ROUNDER,
     VECTOR,
     VOID,
     WIDE,
@@ -39,10 +40,6 @@ _LENGTH = 32700.0  # a little below the largest integer, since the length itself
 _HALVES = ir.VectorType(I16, 2 * LANES)
 
 
-def _words(memory: Memory) -> Value:
-    return memory.builder.load(memory.builder.bitcast(memory.address, WORDS.as_pointer()), align=2)
-
-
 def _add_pairs(builder: ir.IRBuilder, total: Value, first: Value, second: Value) -> Value:
     if not HAS_PAIRS:  # it never runs then, but must still compile
         return total
@@ -54,7 +51,7 @@ def _add_pairs(builder: ir.IRBuilder, total: Value, first: Value, second: Value)
 
 def _whole(builder: ir.IRBuilder, vector: Value) -> Value:
     """Rounded to the nearest, in the low 16 bits of each lane."""
-    return builder.bitcast(builder.fadd(vector, WIDE(1.5 * 2**23), flags=["contract"]), WORDS)
+    return builder.bitcast(builder.fadd(vector, WIDE(ROUNDER), flags=["contract"]), WORDS)
 
 
 @primitive(VECTOR, VECTOR)
@@ -79,18 +76,18 @@ def store_pairs(builder: ir.IRBuilder, target: Memory, even: Value, odd: Value) 
 @primitive(VECTOR, FLOATS)
 def load_even(builder: ir.IRBuilder, pairs: Memory) -> Value:
     """The first of each pair of bfloat16 values."""
-    return builder.bitcast(builder.shl(_words(pairs), WORDS(16)), WIDE)
+    return builder.bitcast(builder.shl(pairs.read(WORDS), WORDS(16)), WIDE)
 
 
 @primitive(VECTOR, FLOATS)
 def load_odd(builder: ir.IRBuilder, pairs: Memory) -> Value:
-    return builder.bitcast(builder.and_(_words(pairs), WORDS(-(2**16))), WIDE)
+    return builder.bitcast(builder.and_(pairs.read(WORDS), WORDS(-(2**16))), WIDE)
 
 
 @primitive(VOID, FLOATS, INT, PointerType, INT)
 def transpose_pairs(builder: ir.IRBuilder, target: Memory, step: Value, rows: Memory, stride: Value) -> None:
     """`LANES` pairs from each of `LANES` rows of bfloat16. Each row gets a lane, and each pair a line of `target`."""
-    lines, half = [_words(row) for row in spaced(rows, stride, LANES)], LANES // 2
+    lines, half = [row.read(WORDS) for row in spaced(rows, stride, LANES)], LANES // 2
     zips = [[first + lane + side for lane in range(half) for side in (0, LANES)] for first in (0, half)]
     for _ in range(half.bit_length()):
         lines = [
@@ -103,8 +100,7 @@ def transpose_pairs(builder: ir.IRBuilder, target: Memory, step: Value, rows: Me
 @primitive(VOID, FLOATS, PointerType, PointerType)
 def pair_up(builder: ir.IRBuilder, target: Memory, even: Memory, odd: Memory) -> None:
     """`LANES` values from each of two rows of bfloat16."""
-    kind = ir.VectorType(I16, LANES).as_pointer()
-    first, second = (builder.load(builder.bitcast(own.address, kind), align=2) for own in (even, odd))
+    first, second = (own.read(ir.VectorType(I16, LANES)) for own in (even, odd))
     target.store(shuffle(builder, first, second, [lane + side for lane in range(LANES) for side in (0, LANES)]))
 
 
@@ -138,7 +134,7 @@ def integer_tile(lines: int, vectors: int, adds: bool, pace: int = 0) -> Any:
         with rolled(builder, pairs) as index:
             if pace:
                 inputs.prefetch(builder.add(ahead, builder.mul(index, I64(pace))), is_early=True)
-            given = [_words(panel + builder.mul(index, I64(vectors * LANES)) + place) for place in places]
+            given = [(panel + builder.mul(index, I64(vectors * LANES)) + place).read(WORDS) for place in places]
             for variables, line in zip(sums, spaced(inputs + builder.mul(index, step), stride, lines), strict=True):
                 pair = builder.bitcast(splat(builder, line.load()), WORDS)
                 for variable, vector in zip(variables, given, strict=True):
