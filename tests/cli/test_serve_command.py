@@ -14,13 +14,15 @@ from strata.serving.limits import TESTED_VLLM
 from strata.workflows.options import ServeOptions
 from strata.workflows.serve import Launch, on_loopback, prepare
 
+from helpers.ports import reserved_port
+
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
+    with reserved_port() as own:
+        yield own
 
 
 @pytest.fixture

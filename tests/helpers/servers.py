@@ -10,36 +10,41 @@ from contextlib import contextmanager, suppress
 import openai
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from helpers.ports import reserved_port
+
 STRATA = [sys.executable, "-P", "-c", "from strata.cli.main import main; main()"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
 TOKENS = 24
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
+def _wait_until_healthy(process, direct, address):
+    while True:
+        assert process.poll() is None, "The server ended before it answered."
+        with suppress(ConnectionRefusedError), socket.create_connection(address):
+            if direct.get("http://{}:{}/health".format(*address)).is_success:
+                return
+        time.sleep(0.2)
 
 
 @contextmanager
 def serving(command, log, **settings):
-    """The process and a client, once `command --port N` listens. Its output goes to the file `log`."""
-    port = free_port()
-    with log.open("w") as output:
+    """The process and a client, once `command --port N` is healthy. Its output goes to `log`, and into any failure."""
+    with reserved_port() as port, log.open("w") as output:
         process = subprocess.Popen(
             [*map(str, command), "--port", str(port)], stdout=output, stderr=subprocess.STDOUT, **settings
         )
-    try:
-        while True:
-            assert process.poll() is None, log.read_text()
-            with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.2)
         direct = openai.DefaultHttpxClient(trust_env=False)  # whatever proxy the machine has
-        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=direct) as client:
-            yield process, client
-    finally:
-        process.send_signal(signal.SIGTERM)
-        process.wait()
+        url = f"http://127.0.0.1:{port}/v1"
+        try:
+            with openai.OpenAI(base_url=url, api_key="none", http_client=direct, max_retries=0) as client:
+                _wait_until_healthy(process, direct, ("127.0.0.1", port))
+                yield process, client
+        except Exception as error:
+            error.add_note(f"The server's exit status is {process.poll()}, and it wrote:\n{log.read_text()}")
+            raise
+        finally:
+            process.send_signal(signal.SIGTERM)
+            process.wait()
 
 
 def _whole_characters(text):

@@ -19,6 +19,7 @@ from strata.eval.scoring import Pair
 from strata.selection.ablate import Ablator
 
 from helpers.answering import records, save_answering, write_plan, write_records
+from helpers.ports import reserved_port
 from helpers.tiny import ALL_LOCAL, tiny_model, windows
 
 KILL_AT_THE_TENTH_PASS = """
@@ -111,15 +112,12 @@ def test_a_folder_and_its_source_under_the_same_plan_share_their_scores(source, 
 
 
 def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port"]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    return subprocess.run(
-        [sys.executable, *launcher, *arguments], env=environment, capture_output=True, text=True, timeout=300
-    )
+    with reserved_port() as port:
+        command = [sys.executable, *launcher, str(port), *arguments]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def own_store(folder):
