@@ -52,13 +52,22 @@ def describe_heads(centers: int, numbers: Sequence[int], groups: Sequence[Heads]
 
 
 def make_job(
-    batch: int, width: int, heads: int, kv_heads: int, head_dim: int, sinks: int, part: int, writes_rings: bool
+    batch: int,
+    width: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    sinks: int,
+    part: int,
+    writes_rings: bool,
+    dtype: torch.dtype,
 ) -> Attention:
     """With unset states, `[batch * width, heads or kv_heads * head_dim]`, and unset counts of tokens."""
     query, keys, values, out = (floats(batch * width, own * head_dim) for own in (heads, kv_heads, kv_heads, heads))
     starts, ends = torch.empty(2, batch, dtype=torch.int64, device="cpu")
     sizes = batch, width, kv_heads, heads // kv_heads, head_dim, min(sinks, UNBOUNDED)
-    return Attention(query, keys, values, out, starts, ends, *sizes, part, LOG2_E * head_dim**-0.5, writes_rings)
+    scale, digits = LOG2_E * head_dim**-0.5, dtype.itemsize // 2
+    return Attention(query, keys, values, out, starts, ends, *sizes, part, scale, writes_rings, digits)
 
 
 def set_counts(job: Attention, starts: Sequence[int], ends: Sequence[int]) -> None:
@@ -131,7 +140,7 @@ class AttentionPass:
         sparse: Sparse | None,
     ) -> None:
         batch, heads, width, head_dim = query.shape
-        job = make_job(batch, width, heads, kv_heads, head_dim, sinks, 0, writes_rings)
+        job = make_job(batch, width, heads, kv_heads, head_dim, sinks, 0, writes_rings, query.dtype)
         job = job._replace(softcap=LOG2_E * (softcap or 0), has_sink_logits=has_sink_logits, sink_logits=floats(heads))
         set_counts(job, starts, ends)
         self._query, self.keys, self.values, self._out = (

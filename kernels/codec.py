@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import ir
 
-from strata.kernels.bytewise import HAS_BYTES, SPAN, byte_table
+from strata.kernels.code_tiles import SPAN, byte_table
 from strata.kernels.compiling import address_of, helper
 from strata.kernels.dequantize import row_bytes, table
 from strata.kernels.integer_readers import add_integers, score_integers
@@ -27,6 +27,7 @@ from strata.kernels.intrinsics import (
     reader,
 )
 from strata.kernels.kv_cache import Attention, Head, find_codec
+from strata.kernels.pairwise import CAN_PAIR
 from strata.kernels.readers import add, expand, score
 from strata.kernels.turning import phase_tables
 
@@ -58,9 +59,9 @@ class Code(NamedTuple):
 
 def compile_readers(bits: int, head_dim: int | None = None) -> tuple[bool, list[int]]:
     """Whether they take integers, and their addresses. `head_dim` is given for the calibrated code."""
-    takes_integers = HAS_BYTES and head_dim is not None and head_dim % SPAN == 0
+    takes_integers = CAN_PAIR and head_dim is not None and head_dim % SPAN == 0
     variant = f"codes{bits}x{head_dim}" if takes_integers else f"codes{bits}"
-    signature = VOID(FLOATS, FLOATS, INT, PointerType(variant), FLOATS, INT, INT, FLOATS)
+    signature = VOID(FLOATS, FLOATS, INT, PointerType(variant), FLOATS, INT, INT, FLOATS, INT)
     functions = (score_integers, add_integers, expand) if takes_integers else (score, add, expand)
     return takes_integers, [address_of(function, signature, variant) for function in functions]
 
@@ -105,7 +106,7 @@ def find_matrices(job: Attention, code: Code, head: Head) -> tuple[Pointer, Poin
     return code.basis + square, code.inverse + square, code.means + head.place * 2 * code.frequencies * job.head_dim
 
 
-@primitive(VOID, INT, FLOATS, FLOATS, INT, INT, FLOATS, INT, INT, FLOATS)
+@primitive(VOID, INT, FLOATS, FLOATS, INT, INT, FLOATS, INT, INT, FLOATS, INT)
 def call_reader(
     builder: ir.IRBuilder,
     function: Value,
@@ -117,5 +118,7 @@ def call_reader(
     depth: Value,
     count: Value,
     scratch: Memory,
+    digits: Value,
 ) -> None:
-    call_at(builder, function, out, inputs, group, builder.inttoptr(rows, ADDRESS), levels, depth, count, scratch)
+    pointer = builder.inttoptr(rows, ADDRESS)
+    call_at(builder, function, out, inputs, group, pointer, levels, depth, count, scratch, digits)

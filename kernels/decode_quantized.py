@@ -63,7 +63,7 @@ def _score(
                 fetched_early(size),
             )
             done += run
-    call_reader(code.score, scores, queries, group, rows, code.factors, depth, count, rest)
+    call_reader(code.score, scores, queries, group, rows, code.factors, depth, count, rest, job.digits)
     for query in range(group if code.frequencies else 0):
         for key in range(0, count, LANES):
             own = scores + (query * STRIDE + key)
@@ -100,7 +100,7 @@ def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Poin
         out, rows = find_partial(job, pair, chunk), find_quantized(layer, head, 1, size) + first * size
         exponentiate(job, pair, chunk, chunks, scores, count, rows, 0 if job.threshold else fetched_early(size))
         needed = list_rows(job, pair, chunk, scores, count, scratch)
-        call_reader(code.add, out, scores, job.group, rows, code.factors, job.head_dim, needed, scratch)
+        call_reader(code.add, out, scores, job.group, rows, code.factors, job.head_dim, needed, scratch, job.digits)
         if code.frequencies:
             _restore(job, code, head, pair, chunk, spare)
 

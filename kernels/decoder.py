@@ -127,7 +127,7 @@ class _Layers:
         residual, normed, inner = self.hidden.view(tokens, size), _states(tokens, size), _states(tokens, shape.inner)
         gate = _states(tokens, shape.inner) if shape.is_gated else None
         self.job = make_job(
-            batch, width, shape.heads, shape.kv_heads, shape.head_dim, shape.sinks, _ATTENTION, writes[1]
+            batch, width, shape.heads, shape.kv_heads, shape.head_dim, shape.sinks, _ATTENTION, writes[1], dtype
         )
         self.attention = AttentionStages(self.job, longest, writes[0], codes, sparse)
         query, keys, values, attended = self.job[:4]

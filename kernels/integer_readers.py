@@ -1,6 +1,7 @@
 """As `readers`, by integer dot products: for the calibrated code, and a head size that is a multiple of `SPAN`.
 
-A block of rows is laid out once, in the first-level cache, and then serves each query of the group.
+A query, or a block of its weights, is rounded to a line of 16-bit integers. That is finer than bfloat16. For float32,
+what the rounding left becomes a second line: the second of two `digits`.
 
 Arithmetic and memory take about equally long here, and overlap only if rows are asked for at an even pace, a few lines
 at a time. The caller has asked for the first part of them, during work of its own.
@@ -8,20 +9,19 @@ at a time. The caller has asked for the first part of them, during work of its o
 
 import numpy as np
 
-from strata.kernels.bytewise import (
-    BIAS,
-    LARGEST_SIGNED,
-    LARGEST_UNSIGNED,
+from strata.kernels.code_tiles import (
+    BLOCK,
     OFFSET,
+    PAIR,
     SPAN,
     UNIT,
+    codes_per_word,
+    copy_scales,
     key_tile,
-    lay_keys,
-    lay_values,
+    repeat_pair,
     scales_at,
+    tile_lines,
     value_tile,
-    write_signed,
-    write_unsigned,
 )
 from strata.kernels.compiling import helper
 from strata.kernels.decode_softmax import STRIDE, scratch_size
@@ -36,25 +36,34 @@ from strata.kernels.intrinsics import (
     integers_in,
     largest,
     load,
+    magnitude,
     maximum,
+    nearest,
     pointer_like,
     splat,
     store,
     total,
 )
+from strata.kernels.linear import clear
 from strata.kernels.machine import LANES, LINE
+from strata.kernels.pairwise import store_whole
 
-_VALUES = 128  # rows of a block, whose weights share one scale
 _TINY = 1e-30  # the least peak whose inverse, scaled up, is finite
 
 
+@helper
+def _block_size(head_dim: int) -> int:
+    """Of a block's scales, and of a copy of its rows with spare ones."""
+    return BLOCK + (BLOCK + LANES) * (head_dim // 4 + 1)
+
+
 def integer_scratch(group: int, head_dim: int) -> int:
-    return LINE + _VALUES * (head_dim // 4 + 3) + SPAN + group * (head_dim + 2) + LANES * (head_dim // 4 + 1)
+    return LINE + _block_size(head_dim) + group * (head_dim * (PAIR + 1) + BLOCK + 4) + 2 * head_dim + LANES
 
 
 @helper
 def fetched_early(size: int) -> int:
-    """Of so many bytes of rows, those that the caller asks for. The readers do so for two thirds."""
+    """Of so many bytes of rows, those that the caller asks for. The readers do so for three quarters."""
     return size * 2 // 5
 
 
@@ -63,87 +72,128 @@ def _aligned(memory: Pointer) -> Pointer:
     return memory + -address_in(memory) % LINE // 4
 
 
+@helper
+def _round(line: Pointer, terms: Pointer, numbers: Pointer, count: int, table: Pointer) -> None:
+    """Leaves in `numbers` what the `line` lacks of them. NaN reaches the `terms`."""
+    even = odd = splat(_TINY)
+    for place in range(0, count, LANES):
+        even, odd = odd, maximum(magnitude(load(numbers + place)), even)
+    # No sum of products with bytes may overflow.
+    unit, sums = largest(maximum(even, odd)) / np.float32(min(2**15 - 1, 2**23 // count)), splat(0.0)
+    factor = splat(np.float32(1) / unit)
+    for place in range(0, count, LANES):
+        whole = nearest(load(numbers + place) * factor)
+        store_whole(line + place // 2, whole)
+        store(numbers + place, load(numbers + place) - whole * splat(unit))
+        sums = sums + whole
+    terms[0] = table[UNIT] * unit
+    terms[1] = table[OFFSET] * total(sums) * terms[0]
+
+
+@helper
+def _find_block(rows: Pointer, first: int, count: int, listed: int, spare: Pointer) -> tuple[Pointer, int]:
+    """The rows from the `first` on, and their count in whole vectors. `spare` gets their scales.
+
+    `listed` is the address of the rows' numbers, or 0. Such rows are copied. So are the last, as a tile reads on.
+    """
+    size, own = row_bytes(channels_of(rows), bits_of(rows)), min(BLOCK, count - first)
+    block, copy, padded = rows + first * size, pointer_like(rows, address_in(spare + BLOCK)), -(-own // LANES) * LANES
+    if listed:
+        numbers = integers_in(pointer_like(spare, listed))
+        for place in range(own):
+            fetch(address_in(rows) + numbers[first + place + LANES] * size - LINE + 1, size + LINE - 1)
+            copy_bytes(address_in(copy) + place * size, address_in(rows) + numbers[first + place] * size, size)
+    elif first + own == count:
+        copy_bytes(address_in(copy), address_in(block), own * size)
+    if listed or first + own == count:
+        clear(pointer_like(spare, address_in(copy) + own * size), (padded - own) * (size + 3) // 4)
+        block = copy
+    for row in range(0, padded, LANES):
+        copy_scales(spare + row // 2, block + row * size)
+    return block, padded
+
+
 def score_integers(
-    out: Pointer, queries: Pointer, group: int, rows: Pointer, table: Pointer, _: int, count: int, scratch: Pointer
+    out: Pointer,
+    queries: Pointer,
+    group: int,
+    rows: Pointer,
+    table: Pointer,
+    _: int,
+    count: int,
+    scratch: Pointer,
+    digits: int,
 ) -> None:
-    """It writes whole tiles, with junk past `count`."""
-    depth, block = channels_of(rows), _aligned(scratch)
-    size = row_bytes(depth, bits_of(rows))
-    sums, scales = block + SPAN * depth // 4, block + SPAN * (depth // 4 + 1)
-    digits, terms = scales + SPAN, scales + (SPAN + group * depth)  # a score is (sum * term + next term) * scale
+    """It writes whole vectors, with junk past `count`."""
+    depth, lines, pairs = channels_of(rows), group * digits, _aligned(scratch)
+    size, codes, rest = (
+        row_bytes(depth, bits_of(rows)),
+        codes_per_word(bits_of(rows), depth),
+        pairs + group * depth * PAIR,
+    )
+    whole, spare = rest + (depth + LANES), rest + (2 * depth + LANES)
+    terms = spare + _block_size(depth)
     for query in range(group):
-        own, peaks, whole = queries + query * depth, splat(_TINY), splat(0.0)
-        for channel in range(0, depth, LANES):
-            peaks = maximum(maximum(load(own + channel), splat(0.0) - load(own + channel)), peaks)
-        factor = np.float32(LARGEST_SIGNED) / largest(peaks)
-        for channel in range(0, depth, LANES):
-            whole = whole + write_signed(digits + (query * depth + channel), load(own + channel) * splat(factor))
-        terms[2 * query] = table[UNIT] / factor
-        terms[2 * query + 1] = (table[OFFSET] - np.float32(BIAS)) * total(whole) * terms[2 * query]
-    wanted, share = address_in(rows) + fetched_early(count * size), size * SPAN // 3
-    each = share // group
-    for first in range(0, count, SPAN):
-        for key in range(first, min(first + SPAN, count), LANES):
-            source, wanted = rows + key * size, fetch(wanted, share // 4)
-            if key + LANES > count:  # nothing past the last row may be read
-                spare = terms + 2 * group
-                copy_bytes(address_in(spare), address_in(source), (count - key) * size)
-                source = pointer_like(rows, address_in(spare))
-            lay_keys(block + (key - first), scales + (key - first) // 2, source, table)
-        for query in range(group):
-            wanted = fetch(wanted, each)
-            key_tile(sums, block, digits + query * depth, depth // 4)
-            slope, base = splat(terms[2 * query]), splat(terms[2 * query + 1])
-            for lane in range(0, SPAN, LANES):
-                store(
-                    out + (query * STRIDE + first + lane), (load(sums + lane) * slope + base) * scales_at(scales, lane)
-                )
+        clear(out + query * STRIDE, count + LANES)
+        copy_bytes(address_in(rest + LANES), address_in(queries + query * depth), 4 * depth)
+        for line in range(query * digits, (query + 1) * digits):
+            _round(whole, terms + 2 * line, rest + LANES, depth, table)
+            for pair in range(depth // 2):
+                channel = pair + (pair & -codes)
+                repeat_pair(pairs + (line * depth // 2 + pair) * PAIR, whole, channel, channel + codes)
+    wanted = address_in(rows) + fetched_early(count * size)
+    for first in range(0, count, BLOCK):
+        (block, own), line, pace = _find_block(rows, first, count, 0, spare), 0, size * 3 // 4
+        while line < lines:
+            width, given, ahead = tile_lines(lines - line), pairs + line * depth // 2 * PAIR, wanted - address_in(block)
+            key_tile(out + first, given, terms + 2 * line, line, width, digits, block, spare, table, own, ahead, pace)
+            line, wanted, pace = line + width, wanted + pace * own, 0
 
 
 def add_integers(
-    out: Pointer, weights: Pointer, group: int, rows: Pointer, table: Pointer, _: int, count: int, scratch: Pointer
+    out: Pointer,
+    weights: Pointer,
+    group: int,
+    rows: Pointer,
+    table: Pointer,
+    _: int,
+    count: int,
+    scratch: Pointer,
+    digits: int,
 ) -> None:
     """It spoils the weights."""
-    depth = channels_of(rows)
-    size, listed, block = row_bytes(depth, bits_of(rows)), integers_in(scratch), _aligned(scratch + scratch_size(group))
-    scales, stride = block + _VALUES * depth // 4, _VALUES * SPAN // 4
-    digits, sums, totals = scales + _VALUES, scales + 2 * _VALUES, scales + (2 * _VALUES + SPAN)
-    is_dense = count > 0 and listed[count - 1] == count - 1
+    depth, lines, totals = channels_of(rows), group * digits, _aligned(scratch + scratch_size(group))
+    size, listed, whole = row_bytes(depth, bits_of(rows)), integers_in(scratch), totals + group * depth
+    spare = whole + group * BLOCK
+    terms, is_dense = spare + _block_size(depth), count > 0 and listed[count - 1] == count - 1
     for query in range(group):
         own = weights + query * STRIDE
         for place in range(0 if is_dense else count):
             own[place] = own[listed[place]]
         store(own + count, splat(0.0))
-    for place in range(0, group * depth, LANES):
-        store(totals + place, splat(0.0))
-    wanted, share = address_in(rows) + fetched_early(count * size), size * _VALUES // 3 * is_dense
-    each = share // (2 * group)
-    for first in range(0, count, _VALUES):
-        keys = -(-min(_VALUES, count - first) // LANES) * LANES
-        for key in range(first, first + keys, LANES):
-            source, wanted = rows + key * size, fetch(wanted, share * LANES // _VALUES)
-            if not is_dense or key + LANES > count:  # the list goes on with its last row
-                source = pointer_like(rows, address_in(totals + group * depth))
-                for place in range(LANES):
-                    fetch(address_in(rows) + listed[key + place + LANES] * size - LINE + 1, size + LINE - 1)
-                    copy_bytes(address_in(source) + place * size, address_in(rows) + listed[key + place] * size, size)
-            lay_values(block + (key - first) * LANES, stride, scales + (key - first) // 2, source, table)
+    clear(totals, group * depth)
+    wanted = address_in(rows) + fetched_early(count * size)
+    for first in range(0, count, BLOCK):
+        block, keys = _find_block(rows, first, count, 0 if is_dense else address_in(scratch), spare)
         for query in range(group):
-            own, peaks, whole = weights + (query * STRIDE + first), splat(_TINY), splat(0.0)
-            wanted = fetch(wanted, each)
+            own = weights + (query * STRIDE + first)
             for key in range(0, keys, LANES):
-                scaled = load(own + key) * scales_at(scales, key)
-                store(own + key, scaled)
-                peaks = maximum(scaled, peaks)
-            factor = np.float32(LARGEST_UNSIGNED) / largest(peaks)
-            for key in range(0, keys, LANES):
-                whole = whole + write_unsigned(digits + key, load(own + key) * splat(factor))
-            slope, base, wanted = splat(table[UNIT] / factor), splat(table[OFFSET] * total(whole)), fetch(wanted, each)
-            for span in range(depth // SPAN):
-                value_tile(sums, block + span * stride, digits, keys // 4)
-                for lane in range(0, SPAN, LANES):
-                    target = totals + (query * depth + span * SPAN + lane)
-                    store(target, load(target) + (load(sums + lane) + base) * slope)
-    for first in range(0, group * depth, SPAN):  # the lanes of a line have each fourth quartet of channels together
-        for place in range(SPAN):
-            out[first + place % LANES // 4 * 16 + place // LANES * 4 + place % 4] += totals[first + place]
+                store(own + key, load(own + key) * scales_at(spare, key))
+            for line in range(query * digits, (query + 1) * digits):
+                _round(whole + line * BLOCK // 2, terms + 2 * line, own, keys, table)
+        line, pace = 0, size * SPAN // depth * 3 // 4 * is_dense
+        while line < lines:
+            width, given = tile_lines(lines - line), whole + line * BLOCK // 2
+            for channel in range(0, depth, SPAN):
+                part = block + channel * bits_of(rows) // 8
+                ahead = wanted - address_in(part)
+                value_tile(
+                    totals + channel, given, terms + 2 * line, line, width, digits, part, table, keys, ahead, pace
+                )
+                wanted += pace * keys
+            line, pace = line + width, 0
+    codes = codes_per_word(bits_of(rows), 32)
+    for first in range(0, group * depth, codes * LANES):
+        for code in range(codes):
+            for word in range(LANES):
+                out[first + word * codes + code] += totals[first + code * LANES + word]

@@ -354,6 +354,16 @@ def splat(builder: ir.IRBuilder, value: Value) -> Value:
     return shuffle(builder, single, single, [0] * LANES)
 
 
+@primitive(VECTOR, VECTOR)
+def magnitude(builder: ir.IRBuilder, vector: Value) -> Value:
+    return call(builder, f"llvm.fabs.v{LANES}f32", WIDE, vector)
+
+
+@primitive(VECTOR, VECTOR)
+def nearest(builder: ir.IRBuilder, vector: Value) -> Value:
+    return call(builder, f"llvm.rint.v{LANES}f32", WIDE, vector)
+
+
 @primitive(VECTOR, VECTOR, VECTOR)
 def zero_below(builder: ir.IRBuilder, vector: Value, least: Value) -> Value:
     """NaN stays."""

@@ -45,6 +45,7 @@ class Attention(NamedTuple):
     part: int
     scale: float  # of the scores, for a softmax in powers of two
     writes_rings: bool
+    digits: int  # of 16 bits each, that integer products take for the model's precision
     softcap: float = 0.0  # of the scaled scores, or 0
     has_sink_logits: bool = False
     sink_logits: Floats = 0  # [heads], scaled likewise: one more logit in each softmax, which has no value

@@ -33,20 +33,23 @@ from strata.kernels.machine import FEATURES, LANES
 from strata.kernels.tiles import rolled, spaced
 
 _IS_512 = LANES == 16
-# Without VNNI the sum takes a second instruction. Only for the narrower vectors is a unit to spare for it.
-HAS_PAIRS = ("avx512vnni" if _IS_512 else "avx2") in FEATURES
+CAN_PAIR = ("avx512bw" if _IS_512 else "avx2") in FEATURES
+_HAS_VNNI = _IS_512 and "avx512vnni" in FEATURES
+# Whether that beats floats. Without VNNI the sum takes a second instruction, and only for the narrower vectors is a
+# unit to spare for it.
+HAS_PAIRS = _HAS_VNNI if _IS_512 else CAN_PAIR
 
 _LENGTH = 32700.0  # a little below the largest integer, since the length itself is rounded
-_HALVES = ir.VectorType(I16, 2 * LANES)
+HALVES = ir.VectorType(I16, 2 * LANES)
 
 
-def _add_pairs(builder: ir.IRBuilder, total: Value, first: Value, second: Value) -> Value:
-    if not HAS_PAIRS:  # it never runs then, but must still compile
+def add_pairs(builder: ir.IRBuilder, total: Value, first: Value, second: Value) -> Value:
+    if not CAN_PAIR:  # it never runs then, but must still compile
         return total
-    if _IS_512:
+    if _HAS_VNNI:
         return call(builder, "llvm.x86.avx512.vpdpwssd.512", WORDS, total, first, second)
-    halves = (builder.bitcast(own, _HALVES) for own in (first, second))
-    return builder.add(total, call(builder, "llvm.x86.avx2.pmadd.wd", WORDS, *halves))
+    name = "llvm.x86.avx512.pmaddw.d.512" if _IS_512 else "llvm.x86.avx2.pmadd.wd"
+    return builder.add(total, call(builder, name, WORDS, *(builder.bitcast(own, HALVES) for own in (first, second))))
 
 
 def _whole(builder: ir.IRBuilder, vector: Value) -> Value:
@@ -69,7 +72,7 @@ def store_whole(builder: ir.IRBuilder, target: Memory, vector: Value) -> None:
 @primitive(VOID, FLOATS, VECTOR, VECTOR)
 def store_pairs(builder: ir.IRBuilder, target: Memory, even: Value, odd: Value) -> None:
     """As a pair of integers in each lane."""
-    first, second = (builder.bitcast(_whole(builder, own), _HALVES) for own in (even, odd))
+    first, second = (builder.bitcast(_whole(builder, own), HALVES) for own in (even, odd))
     target.store(shuffle(builder, first, second, [2 * lane + side for lane in range(LANES) for side in (0, 2 * LANES)]))
 
 
@@ -138,7 +141,7 @@ def integer_tile(lines: int, vectors: int, adds: bool, pace: int = 0) -> Any:
             for variables, line in zip(sums, spaced(inputs + builder.mul(index, step), stride, lines), strict=True):
                 pair = builder.bitcast(splat(builder, line.load()), WORDS)
                 for variable, vector in zip(variables, given, strict=True):
-                    builder.store(_add_pairs(builder, builder.load(variable), vector, pair), variable)
+                    builder.store(add_pairs(builder, builder.load(variable), vector, pair), variable)
         for number, (line, variables) in enumerate(zip(spaced(out, out_stride, lines), sums, strict=True)):
             with builder.if_then(builder.icmp_signed("<", I64(number), count), likely=True):
                 unit = splat(builder, (units + number).load())

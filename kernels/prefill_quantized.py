@@ -63,7 +63,16 @@ def _expand_block(arguments: int, layer: Any, task: int, scratch: Pointer, store
                     min(run, held - number, head.quantized - slot),
                 )
             call_reader(
-                code.expand, levels + (number - low) * depth, levels, step, rows, code.levels, depth, run, scratch
+                code.expand,
+                levels + (number - low) * depth,
+                levels,
+                step,
+                rows,
+                code.levels,
+                depth,
+                run,
+                scratch,
+                job.digits,
             )
             number += run
         if code.frequencies:

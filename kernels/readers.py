@@ -1,7 +1,7 @@
 """What attention does with a run of quantized rows: score them, sum them, or expand them.
 
 These are compiled for each width on its own, when a plan first needs it. Kernels call them through a `Code`, so all
-take the same arguments.
+take the same arguments. Only `integer_readers` use `digits`.
 """
 
 from typing import Any
@@ -127,7 +127,15 @@ _add_narrow = _value_tile(1, 1)
 
 
 def score(
-    out: Pointer, queries: Pointer, group: int, rows: Pointer, levels: Pointer, depth: int, count: int, scratch: Pointer
+    out: Pointer,
+    queries: Pointer,
+    group: int,
+    rows: Pointer,
+    levels: Pointer,
+    depth: int,
+    count: int,
+    scratch: Pointer,
+    digits: int,
 ) -> None:
     """`out[q, k] = queries[q] . row k`, for `count` rows."""
     size, whole = row_bytes(depth, bits_of(rows)), depth - depth % LANES
@@ -154,7 +162,15 @@ def score(
 
 
 def add(
-    out: Pointer, weights: Pointer, group: int, rows: Pointer, levels: Pointer, depth: int, count: int, scratch: Pointer
+    out: Pointer,
+    weights: Pointer,
+    group: int,
+    rows: Pointer,
+    levels: Pointer,
+    depth: int,
+    count: int,
+    scratch: Pointer,
+    digits: int,
 ) -> None:
     """`out[q] += weights[q, k] * row k`, for the first `count` rows that `scratch` lists. It reads no other."""
     size, listed = row_bytes(depth, bits_of(rows)), integers_in(scratch)
@@ -180,7 +196,15 @@ def add(
 
 
 def expand(
-    out: Pointer, _: Pointer, step: int, rows: Pointer, levels: Pointer, depth: int, count: int, scratch: Pointer
+    out: Pointer,
+    _: Pointer,
+    step: int,
+    rows: Pointer,
+    levels: Pointer,
+    depth: int,
+    count: int,
+    scratch: Pointer,
+    digits: int,
 ) -> None:
     """`out[k] = row k`, for `count` rows that lie `step` bytes apart."""
     whole = depth - depth % LANES

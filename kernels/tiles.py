@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, product
+from operator import itemgetter
 from typing import Any
 
 from llvmlite import ir
@@ -174,6 +176,26 @@ def stream_tile(tokens: int) -> Any:
     return tile
 
 
+def _begin_sums(
+    builder: ir.IRBuilder, outs: list[Memory], vectors: int, adds: bool
+) -> tuple[list[list[Memory]], list[list[Value]]]:
+    targets = [[out + vector * LANES for vector in range(vectors)] for out in outs]
+    starts = [[target.load(LANES) if adds else WIDE(0.0) for target in line] for line in targets]
+    return targets, [[cgutils.alloca_once_value(builder, start) for start in line] for line in starts]
+
+
+def _add_outer(builder: ir.IRBuilder, sums: list[list[Value]], factors: list[Value], given: list[Value]) -> None:
+    """The fewer operands stay in registers while the others pass, or with AVX2 a sum would have to leave them."""
+    places = list(product(range(len(factors)), range(len(given))))
+    for row, vector in sorted(places, key=itemgetter(int(len(factors) < len(given)))):
+        add_to(builder, sums[row][vector], factors[row], given[vector])
+
+
+def _store_sums(builder: ir.IRBuilder, targets: list[list[Memory]], sums: list[list[Value]]) -> None:
+    for target, variable in zip(chain(*targets), chain(*sums), strict=True):
+        target.store(builder.load(variable))
+
+
 def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
     """`out[r, :] = sum(factors[r * row_step + k * depth_step] * matrix[k, :] for k in range(depth))`.
 
@@ -192,21 +214,12 @@ def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
         stride: Value,
         depth: Value,
     ) -> None:
-        places = [(row, vector) for row in range(rows) for vector in range(vectors)]
-        targets = {(row, vector): out + builder.mul(out_stride, I64(row)) + vector * LANES for row, vector in places}
-        sums = {
-            place: cgutils.alloca_once_value(builder, target.load(LANES) if adds else WIDE(0.0))
-            for place, target in targets.items()
-        }
+        targets, sums = _begin_sums(builder, spaced(out, out_stride, rows), vectors, adds)
         with rolled(builder, depth) as index:
             line, column = matrix + builder.mul(index, stride), factors + builder.mul(index, depth_step)
             given = line.load_run(LANES, vectors)
-            for row in range(rows):
-                factor = splat(builder, (column + builder.mul(row_step, I64(row))).load())
-                for vector in range(vectors):
-                    add_to(builder, sums[row, vector], factor, given[vector])
-        for place, target in targets.items():
-            target.store(builder.load(sums[place]))
+            _add_outer(builder, sums, [splat(builder, own.load()) for own in spaced(column, row_step, rows)], given)
+        _store_sums(builder, targets, sums)
 
     return tile
 
@@ -224,20 +237,14 @@ def add_listed(
 
     The row is a `Memory`, or reads like one.
     """
-    targets = [[out + vector * LANES for vector in range(vectors)] for out in outs]
-    sums = [[cgutils.alloca_once_value(builder, target.load(LANES)) for target in line] for line in targets]
+    targets, sums = _begin_sums(builder, outs, vectors, adds=True)
     with rolled(builder, count) as index:
         number, later = (builder.load(builder.gep(listed, [builder.add(index, I64(gap))])) for gap in (0, AHEAD))
         row, scale = find(number, later)
-        given = row.load_run(LANES, vectors)
-        for variables, line in zip(sums, weights, strict=True):
-            weight = (line + number).load()
-            factor = splat(builder, weight if scale is None else builder.fmul(weight, scale))
-            for variable, vector in zip(variables, given, strict=True):
-                add_to(builder, variable, factor, vector)
-    for places, variables in zip(targets, sums, strict=True):
-        for target, variable in zip(places, variables, strict=True):
-            target.store(builder.load(variable))
+        found = ((line + number).load() for line in weights)
+        factors = [splat(builder, own if scale is None else builder.fmul(own, scale)) for own in found]
+        _add_outer(builder, sums, factors, row.load_run(LANES, vectors))
+    _store_sums(builder, targets, sums)
 
 
 def listed_tile(queries: int, vectors: int) -> Any:

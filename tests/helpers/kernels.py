@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from strata.configuration_strata import is_visible
-from strata.kernels import attention, bytewise, decoder, integer_linear, interface, readiness, schedule
+from strata.kernels import attention, decoder, integer_linear, interface, readiness, schedule
 from strata.quantization_strata import CalibratedCodec, Codec
 
 from helpers.quantization import random_bits, with_calibration, with_centers
@@ -226,7 +226,7 @@ def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, th
         decoded.append(torch.cat([code.decode(own, numbers[None]), latest], dim=2).double())
     weights = (query.double().view(1, heads, group, -1) @ decoded[0].mT / head_dim**0.5).softmax(-1)
     expected = weights * (weights >= tau * weights.amax(-1, keepdim=True)) @ decoded[1]
-    assert_same(actual.double().view(expected.shape) / size, expected / size, 2e-5 if bytewise.DIGIT == 8 else 5e-5)
+    assert_same(actual.double().view(expected.shape) / size, expected / size, 2e-5)
 
 
 def assert_integer_products_are_exact(examples):

@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 
-from strata.kernels import bytewise, codec
+from strata.kernels import codec, pairwise
 
 from helpers.kernels import assert_integer_products_are_exact, busy_model, on_any_processor  # noqa: F401
 from helpers.quantization import with_calibration
 from helpers.tiny import random_ids
 
-pytestmark = pytest.mark.skipif(not bytewise.HAS_BYTES, reason="needs AVX2 or AVX-512")
+pytestmark = pytest.mark.skipif(not pairwise.CAN_PAIR, reason="needs AVX2 or AVX-512")
 
 
 def test_every_width_and_code_is_read_to_float32s_precision():
