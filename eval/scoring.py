@@ -48,8 +48,10 @@ def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torc
 
 
 def block_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
-    """A Strata model's, for blocks of many tokens. Only in bfloat16 do those gain from the CPU kernels."""
-    with nullcontext() if states.dtype == torch.bfloat16 else model.using_plain_torch():
+    """A Strata model's, for blocks of many tokens, which do not gain from the CPU kernels on every processor."""
+    kernels = find_kernels(states.device, states.dtype, 1, frozenset())
+    gains = kernels is not None and kernels.outruns_torch(states.dtype, states.shape[-1] * model.config.vocab_size)
+    with nullcontext() if gains else model.using_plain_torch():
         return model.logits_of(states)
 
 

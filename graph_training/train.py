@@ -4,7 +4,7 @@ The write and output projections start from a fit to the embeddings alone, which
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from strata.eval.runner import track
 from strata.eval.semantic.cases import Pack, Spacing
 from strata.eval.semantic.generated import is_held_out
 from strata.eval.semantic.scoring import adapted_logits, adapter_inputs
+from strata.eval.texts import evaluating
 from strata.graph_adapter_strata import GraphAdapter, unit_scale
 from strata.selection.passes import frozen, matrix_of
 from strata.step_strata import at_least_float32
@@ -205,8 +206,10 @@ def train_adapter(
     the whole vocabulary. No held-out filler enters the fit to the embeddings.
     """
     devices = [] if model.device.type == "cpu" else [model.device]
-    with frozen(model), torch.enable_grad(), torch.random.fork_rng(devices, device_type=model.device.type):
-        examples = collect_examples(model, packs, torch.manual_seed(seed), progress)
+    with evaluating(model), torch.random.fork_rng(devices, device_type=model.device.type), ExitStack() as training:
+        examples = collect_examples(model, packs, torch.manual_seed(seed), progress)  # on whole layers of the kernels
+        training.enter_context(frozen(model))
+        training.enter_context(torch.enable_grad())
         adapter = GraphAdapter(model.config).to(model.device, torch.float32)
         trainer, gate = _Trainer(model, adapter, examples, role_tokens), adapter.gate
         fit_copying(adapter, model, torch.from_numpy(vocabulary[~is_held_out(vocabulary)]))

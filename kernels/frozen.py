@@ -7,6 +7,15 @@ import torch
 
 from strata.kernels.decoder import apply_stages, linear
 from strata.kernels.integer_linear import integer_stages, suits_integers
+from strata.kernels.machine import IS_AMD
+
+_WORTH_A_COPY = 1024  # tokens, for the weights' transpose
+_WORTH_A_CALL = 2**16  # weights
+
+
+def outruns_torch(dtype: torch.dtype, weights: int) -> bool:
+    """For a layer with so many `weights`. On Intel's processors, torch's float32 products are as quick as any."""
+    return dtype == torch.bfloat16 or (dtype == torch.float32 and IS_AMD and weights >= _WORTH_A_CALL)
 
 
 class _Frozen(torch.autograd.Function):
@@ -18,7 +27,10 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         depth, rows = (weight := ctx.weight).shape
-        if not suits_integers(weight.dtype, gradient.numel() // depth, depth, [rows]):
+        if (tokens := gradient.numel() // depth) >= _WORTH_A_COPY and weight.dtype == torch.float32:
+            transposed = weight.T.contiguous()
+            return linear(gradient, rows, transposed.data_ptr(), 0), None, None
+        if not suits_integers(weight.dtype, tokens, depth, [rows]):
             return gradient @ weight, None, None
         stages = partial(integer_stages, is_transposed=True)
         return apply_stages("transposed", stages, gradient, rows, (weight.data_ptr(), 0)), None, None

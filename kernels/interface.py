@@ -11,7 +11,8 @@ This folder must have no `__init__.py`. With one, a Python that starts in the ch
 from strata.kernels.attention import AttentionPass, Codes, Heads, Sparse
 from strata.kernels.codec import Calibrated, Codec
 from strata.kernels.decoder import Group, Layer, LowBit, Pass, Shape, linear, norm, tabulate
-from strata.kernels.frozen import frozen_linear
+from strata.kernels.frozen import frozen_linear, outruns_torch
+from strata.kernels.frozen_attention import frozen_attention, suits_gradients, tile_mask
 from strata.kernels.integer_linear import takes_integers
 from strata.kernels.readiness import suits, takes
 
@@ -23,9 +24,11 @@ EXTENSIONS = frozenset({
     "attention",  # `AttentionPass`
     "int8",  # scales in `Layer.weights` and in `linear`, and `Shape.has_int8`
     "pairs",  # `takes_integers` and `frozen_linear`
+    "gradients",  # `frozen_attention` with `suits_gradients` and `tile_mask`, and `outruns_torch`
 })  # fmt: skip
 
 __all__ = [
     "EXTENSIONS", "INTERFACE", "AttentionPass", "Calibrated", "Codec", "Codes", "Group", "Heads", "Layer", "LowBit",
-    "Pass", "Shape", "Sparse", "frozen_linear", "linear", "norm", "suits", "tabulate", "takes", "takes_integers",
+    "Pass", "Shape", "Sparse", "frozen_attention", "frozen_linear", "linear", "norm", "outruns_torch", "suits",
+    "suits_gradients", "tabulate", "takes", "takes_integers", "tile_mask",
 ]  # fmt: skip

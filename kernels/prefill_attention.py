@@ -69,13 +69,13 @@ def _count_needed(needed: Pointer, keys: int, tokens: int, stride: int, group: i
 
 
 @helper
-def _score_floats(scores: Pointer, keys: Pointer, queries: Pointer, count: int, head_dim: int) -> None:
+def score_floats(scores: Pointer, keys: Pointer, queries: Pointer, count: int, head_dim: int) -> None:
     for key in range(0, count, ROWS):
         _score(scores + key * PANEL, PANEL, keys + key * head_dim, head_dim, 1, queries, PANEL, head_dim)
 
 
 @helper
-def _weigh_floats(sums: Pointer, values: Pointer, weights: Pointer, count: int, head_dim: int) -> None:
+def weigh_floats(sums: Pointer, values: Pointer, weights: Pointer, count: int, head_dim: int) -> None:
     for channel in range(0, head_dim, ROWS):
         _weigh(sums + channel * PANEL, PANEL, values + channel, 1, head_dim, weights, PANEL, count)
 
@@ -148,7 +148,7 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                 if takes_integers:
                     score_block(scores, rounded, queries, oldest - low, count, head_dim)
                 else:
-                    _score_floats(scores, keys + (oldest - low) * head_dim, queries, count, head_dim)
+                    score_floats(scores, keys + (oldest - low) * head_dim, queries, count, head_dim)
                 if job.softcap:
                     cap(scores, tiled * PANEL, job.softcap)
                 if oldest + count > earliest - near + 1 or oldest <= latest - far:
@@ -165,7 +165,7 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                 if takes_integers:
                     weigh_block(sums, rounded, scores, oldest - low, count, head_dim)
                 else:
-                    _weigh_floats(sums, values + (oldest - low) * head_dim, scores, count, head_dim)
+                    weigh_floats(sums, values + (oldest - low) * head_dim, scores, count, head_dim)
                 for key in range(count if job.counts else 0):
                     for place in range(PANEL):
                         needed[(oldest - low + key) * lanes + query - first + place] = scores[key * PANEL + place]

@@ -61,8 +61,8 @@ def takes(dtype: torch.dtype, tokens: int, needs: Needs) -> bool:
     """Whether to use the kernels for a step of so many `tokens`. The first call that says so has compiled its `needs`.
 
     Those are widths of the plain code, pairs of a width and a head size for the calibrated code, and the kits "layers",
-    "int8", "attention", "sparse", "low-bit" and "rotation". "scores" is no kit: it says that a softcap or learned sinks
-    would keep torch from fusing attention.
+    "int8", "attention", "sparse", "low-bit", "rotation" and "gradients". "scores" is no kit: it says that a softcap or
+    learned sinks would keep torch from fusing attention.
     """
     if "layers" in needs and takes_integers(dtype, tokens):
         needs |= {"pairs"}

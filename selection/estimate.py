@@ -10,16 +10,16 @@ the model recalls, to 1, where it cannot. Each head's gradient is summed along t
 parts add up to the whole loss.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from strata.attention_strata import Scoring, fused_attention
 from strata.cache_strata import States
 from strata.configuration_strata import HeadModes, StrataConfig, is_visible
 from strata.corpus import Window, tokens_sha256
@@ -28,17 +28,17 @@ from strata.eval.recall import AUDITING, MIN_REFERENCE, Probe, ProbeGrid
 from strata.eval.runner import Runner, digest, naming
 from strata.eval.scoring import StrataScorer, block_logits
 from strata.modeling_strata import StrataForCausalLM
+from strata.selection.attending import Keys, Mask, gated_attention
 from strata.selection.passes import (
     Backward,
     Labels,
-    around_layers,
     final_states,
     flipped,
     frozen,
     lossless,
     recomputing,
 )
-from strata.selection.reading import margins_of
+from strata.selection.reading import keeping_keys, margins_of, replacing_attention
 from strata.selection.shape import Shape
 from strata.step_strata import at_least_float32
 
@@ -170,22 +170,6 @@ class RecallAudit:
     parts: list[float] | None  # one for each head, with a sum of 1. None if the model has no recall to lose.
 
 
-def masked_attention(query: torch.Tensor, states: States, mask: torch.Tensor, scoring: Scoring | None) -> torch.Tensor:
-    """For a few queries. `mask` is `[queries, keys]`."""
-    if scoring is None:
-        widen = at_least_float32 if query.is_cpu else lambda own: own  # there the way back is quicker so
-        return fused_attention(widen(query), list(map(widen, states)), 0.0, mask[None]).to(query.dtype)
-    keys, values = (at_least_float32(own)[:, :, None] for own in states)
-    scores = at_least_float32(query).unflatten(1, (keys.shape[1], -1)) @ keys.mT * query.shape[-1] ** -0.5
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    scores = scores.masked_fill(~mask, -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
-    if scoring.sink_logits is not None:
-        total = total.logaddexp(scoring.sink_logits.to(total).view(*scores.shape[1:3], 1, 1))
-    return ((scores - total).exp() @ values).flatten(1, 2).to(query.dtype)
-
-
 class Replay:
     """A probe's repeats, run again with gates. All other tokens keep their keys and values from one dense pass.
 
@@ -195,55 +179,39 @@ class Replay:
 
     def __init__(self, dense: StrataScorer, probe: Probe) -> None:
         self.model, self.probe, self.kept = dense.model, probe, dict[nn.Module, States]()
-        self.shape, self.routers = Shape.of(self.model.config, len(probe.tokens)), self.model.strata_model.routers
-        self.is_whole = self.model.config.has_recurrent_layers
-
-        def keep(router: nn.Module, args: tuple[Any, ...]) -> None:
-            self.kept[router] = args[1]
-
-        with ExitStack() as hooks:
-            for router in () if self.is_whole else filter(None, self.routers):
-                hooks.enter_context(router.register_forward_pre_hook(keep))
+        self.shape = Shape.of(self.model.config, len(probe.tokens))
+        self.is_whole, self._repeats = self.model.config.has_recurrent_layers, probe.repeats.flatten()
+        self._positions = torch.arange(int(self._repeats[-1]) + 1) if self.is_whole else self._repeats
+        self._masks = cache(
+            partial(self._mask, 0 if self.is_whole else len(probe.tokens), self._repeats, self._positions)
+        )
+        with nullcontext() if self.is_whole else keeping_keys(self.model, self.kept):
             self.hits = dense.predictions(probe.tokens, probe.scored) == probe.tokens[probe.scored].numpy()
 
-    def _attend(
-        self, query: torch.Tensor, states: States, layer: int, gates: torch.Tensor, scoring: Scoring | None
-    ) -> torch.Tensor:
-        """The repeats' queries, over the keys and values of all tokens."""
-        repeats, layout = self.probe.repeats.to(query.device), self.model.config.layout
-        source_window, outputs = self.shape.row(layer).window, []
-        rule = (layout.window, layout.sinks) if source_window is None else (source_window, 0)
-        gates = gates.to(query).repeat_interleave(query.shape[1] // states[0].shape[1])[:, None, None]
-        for rows, queries in zip(repeats[:, :, None], query.split(repeats.shape[1], dim=2), strict=True):
-            keys = torch.arange(int(rows[-1]) + 1, device=query.device)
-            band = (near := is_visible(rows, keys, *rule)).any(0)
-            output = masked_attention(queries, [s[:, :, keys[band]] for s in states], near[:, band], scoring)
-            if source_window is None:
-                seen = [s[:, :, : len(keys)] for s in states]
-                whole = masked_attention(queries, seen, is_visible(rows, keys), scoring)
-                output = whole + gates * (output - whole)
-            outputs.append(output)
-        return torch.cat(outputs, dim=2)
+    @staticmethod
+    def _mask(kept: int, repeats: torch.Tensor, positions: torch.Tensor, window: int | None, sinks: int) -> Mask:
+        """Over so many `kept` tokens, and then the `positions` that are run again in their place."""
+        visible = is_visible(repeats[:, None], torch.cat([torch.arange(kept), positions]), window, sinks)
+        visible[:, positions[positions < kept]] = False
+        return Mask(visible, kept)
 
     def margins(self, gates: torch.Tensor) -> torch.Tensor:
         """For each scored token in turn, its logit less the best other one. `gates` has one for each head."""
-        model, probe, repeats = self.model, self.probe, self.probe.repeats.flatten()
-        positions = torch.arange(int(repeats[-1]) + 1) if self.is_whole else repeats
-        by_layer = gates.flatten().split([self.shape.row(layer).localizable for layer in range(self.shape.layers)])
+        model, probe, positions = self.model, self.probe, self._positions
+        gated = partial(gated_attention, self.shape, self._masks, gates.flatten())
 
         def attend(router: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
-            (query, own, _, _, scoring), columns = args, repeats.to(output.device)
-            rest = router.layer_idx, by_layer[router.layer_idx], scoring
+            (query, own, _, _, scoring), columns = args, self._repeats.to(output.device)
             if self.is_whole:
-                return output.index_copy(2, columns, self._attend(query[:, :, columns], own, *rest))
-            states = [kept.index_copy(2, columns, new) for kept, new in zip(self.kept[router], own, strict=True)]
-            return self._attend(query, states, *rest)
+                keys = Keys([state[:, :, :0] for state in own], own)
+                return output.index_copy(2, columns, gated(router.layer_idx, query[:, :, columns], keys, scoring))
+            return gated(router.layer_idx, query, Keys(self.kept[router], own), scoring)
 
-        def gated(layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if (router := self.routers[layer]) is None else router.register_forward_hook(attend):
-                return forward(*args, **kwargs)
-
-        with lossless(model), around_layers(model, gated), recomputing(model) if self.is_whole else nullcontext():
+        with (
+            lossless(model),
+            replacing_attention(model, attend),
+            recomputing(model) if self.is_whole else nullcontext(),
+        ):
             states = final_states(model, probe.tokens[positions], position_ids=positions[None].to(model.device))
         logits = at_least_float32(
             block_logits(model, states[torch.isin(positions + 1, probe.scored).to(states.device)])

@@ -18,7 +18,7 @@ from strata.configuration_strata import HeadModes
 from strata.errors_strata import StrataError
 from strata.eval.scoring import LOGIT_BLOCK, log_probabilities, using_heads
 from strata.eval.texts import evaluating
-from strata.selection.bfloat16 import quicker
+from strata.selection.quicker import quicker
 from strata.step_strata import Step
 
 # From a block's log-probabilities and its first position to its labels, `[rows, 1]`.

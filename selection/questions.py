@@ -15,8 +15,6 @@ import torch
 from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 
-from strata.attention_strata import Scoring
-from strata.cache_strata import States
 from strata.configuration_strata import HeadModes
 from strata.convert.plan import Plan
 from strata.corpus import Window, tokens_sha256
@@ -25,8 +23,9 @@ from strata.eval.runner import Runner, naming
 from strata.eval.scoring import StrataScorer
 from strata.eval.tasks.answering import Answerer, Context, Question, end_tokens
 from strata.eval.tasks.grading import MIN_RIGHT, find_answer
+from strata.selection.attending import gated_attention
 from strata.selection.audit import Audit
-from strata.selection.estimate import Replay, audit_key, check_finite, masked_attention
+from strata.selection.estimate import Replay, audit_key, check_finite
 from strata.selection.passes import frozen, lossless
 from strata.selection.reading import Reading, margins_of, seen_by
 from strata.selection.select import Constraints, also_chosen_on
@@ -73,21 +72,8 @@ class AnswerReplay:
 
     def margins(self, answered: Sequence[Answered], gates: torch.Tensor) -> list[torch.Tensor]:
         """For each answer, its tokens' logits less the best other ones. `gates` has one for each head."""
-        by_layer = gates.split([self.shape.row(layer).localizable for layer in range(self.shape.layers)])
         rows, counts = [own.row(self.shared) for own in answered], [len(own.label) for own in answered]
-        seen = cache(partial(seen_by, self.shared, rows))
-
-        def attend(layer: int, query: torch.Tensor, states: States, scoring: Scoring | None) -> torch.Tensor:
-            source_window = self.shape.row(layer).window
-            rule = (self.shape.local_window, self.shape.sink_tokens) if source_window is None else (source_window, 0)
-            band = (near := seen(*rule).to(query.device)).any(0)
-            local = masked_attention(query, [state[:, :, band] for state in states], near[:, band], scoring)
-            if source_window is not None:
-                return local
-            whole = masked_attention(query, states, seen(None, 0).to(query.device), scoring)
-            own = by_layer[layer].to(query).repeat_interleave(query.shape[1] // len(by_layer[layer]))
-            return whole + own[:, None, None] * (local - whole)
-
+        attend = partial(gated_attention, self.shape, cache(partial(seen_by, self.shared, rows)), gates)
         logits = self.reading.logits(self.shared, rows, counts, attend)
         return list(margins_of(logits, torch.cat([own.label for own in answered])).split(counts))
 

@@ -16,7 +16,8 @@ from torch.nn import functional as F
 from strata.attention_strata import Scoring
 from strata.cache_strata import States
 from strata.quantization_strata import CalibratedCodec
-from strata.selection.estimate import check_finite, masked_attention
+from strata.selection.attending import Keys, Mask, masked_attention
+from strata.selection.estimate import check_finite
 from strata.selection.passes import Backward
 from strata.selection.reading import Reading, margins_of, seen_by
 from strata.selection.shrink.choices import Choices
@@ -53,7 +54,7 @@ class Slopes(NamedTuple):
 class _Sight(NamedTuple):
     """What an excerpt's queries see under each window."""
 
-    bands: Sequence[tuple[torch.Tensor | slice, torch.Tensor]]  # the keys that any sees, and a mask of those
+    masks: Sequence[Mask]
     seen: torch.Tensor  # [queries, keys, windows]
     packed: torch.Tensor  # those of them that are beyond the exact window
     hidden: torch.Tensor  # [queries, keys]: what the source does not see
@@ -67,20 +68,20 @@ class Instrument:
     def _sight(self, layer: int, device: torch.device) -> _Sight:
         if (slides := self.choices.rows[layer].window) not in self._sights:
             mask, sinks = cache(partial(seen_by, *self.excerpt[:2])), 0 if slides else self.choices.sinks
-            masks = [mask(slides or window, sinks).to(device) for window in (*self.choices.windows, None)]
-            bands = [(slice(None), own) if (band := own.any(0)).all() else (band, own[:, band]) for own in masks]
-            seen, exact = torch.stack(masks, dim=-1), mask(self.choices.windows[0], sinks).to(device)
-            self._sights[slides] = _Sight(bands, seen.float(), (seen & ~exact[..., None]).float(), ~masks[-1])
+            masks = [mask(slides or window, sinks) for window in (*self.choices.windows, None)]
+            seen = torch.stack([own.visible for own in masks], dim=-1).to(device)
+            packed = seen & ~mask(self.choices.windows[0], sinks).visible[..., None].to(device)
+            self._sights[slides] = _Sight(masks, seen.float(), packed.float(), ~seen[..., -1].contiguous())
         return self._sights[slides]
 
     def _mixed(
-        self, mixture: np.ndarray, layer: int, query: torch.Tensor, states: States, scoring: Scoring | None
+        self, mixture: np.ndarray, layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None
     ) -> torch.Tensor:
         shares, outputs = mixture[self.choices.layers[layer]], []
         for window in np.flatnonzero(shares.any(0)):
-            keys, mask = self._sight(layer, query.device).bands[window]
+            mask = self._sight(layer, query.device).masks[window]
             own = torch.tensor(shares[:, window]).to(query).repeat_interleave(query.shape[1] // len(shares))
-            outputs.append(own[:, None, None] * masked_attention(query, [s[:, :, keys] for s in states], mask, scoring))
+            outputs.append(own[:, None, None] * masked_attention(query, keys, mask, scoring))
         return sum(outputs[1:], outputs[0])
 
     def _sizes(self, layer: int, readers: States, states: States) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -100,7 +101,7 @@ class Instrument:
         self, layer: int, scoring: Scoring | None, with_variances: bool, *tensors: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradient's product with each window's output, `[kv_heads, windows, queries]`, and the variances."""
-        gradient, _, query, keys, values = (own[0].float() for own in tensors)
+        gradient, query, keys, values = (own[0].float() for own in tensors)
         gradient, query = (own.unflatten(0, (len(keys), -1)) for own in (gradient, query * query.shape[-1] ** -0.5))
         sight, (softcap, sink_logits) = self._sight(layer, query.device), scoring or Scoring()
         sizes = self._sizes(layer, [query, gradient], [keys, values]) if with_variances else []
@@ -138,13 +139,16 @@ class Instrument:
         backward, variances = Backward(model), np.zeros((*mixture.shape, 2))
         products = np.zeros((*mixture.shape, len(rows) * max(map(len, rows))))
 
-        def attend(layer: int, query: torch.Tensor, states: States, scoring: Scoring | None) -> torch.Tensor:
-            def receive(*tensors: torch.Tensor) -> None:
-                found = self._look(layer, scoring, with_variances, *tensors)
+        def attend(layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None) -> torch.Tensor:
+            def receive(gradient: torch.Tensor, _: torch.Tensor, query: torch.Tensor, *states: torch.Tensor) -> None:
+                joined = Keys([*states[:2]], [*states[2:]]).joined()
+                found = self._look(layer, scoring, with_variances, gradient, query, *joined)
                 for total, own in zip((products, variances), found, strict=True):
                     total[self.choices.layers[layer]] += own.cpu().numpy()
 
-            return backward.tap(receive, self._mixed(mixture, layer, query, states, scoring), query, *states)
+            return backward.tap(
+                receive, self._mixed(mixture, layer, query, keys, scoring), query, *keys.context, *keys.own
+            )
 
         with torch.enable_grad():
             logits = self.reading.logits(shared, rows, [*map(len, labels)], attend)
