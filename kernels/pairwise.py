@@ -46,8 +46,8 @@ HALVES = ir.VectorType(I16, 2 * LANES)
 def add_pairs(builder: ir.IRBuilder, total: Value, first: Value, second: Value) -> Value:
     if not CAN_PAIR:  # it never runs then, but must still compile
         return total
-    if _HAS_VNNI:
-        return call(builder, "llvm.x86.avx512.vpdpwssd.512", WORDS, total, first, second)
+    if _HAS_VNNI:  # the form that saturates, though nothing overflows: for Intel, LLVM splits the other in two
+        return call(builder, "llvm.x86.avx512.vpdpwssds.512", WORDS, total, first, second)
     name = "llvm.x86.avx512.pmaddw.d.512" if _IS_512 else "llvm.x86.avx2.pmadd.wd"
     return builder.add(total, call(builder, name, WORDS, *(builder.bitcast(own, HALVES) for own in (first, second))))
 

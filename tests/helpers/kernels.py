@@ -198,12 +198,13 @@ def assert_random_compression_follows_plain_torch(examples):
     settings(max_examples=examples)(cases(_check_compression))()
 
 
-def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, thread_count):
+def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, thread_count, dtype):
     """One layer's attention on random codes, so that the outer levels occur too. `size` is that of the values."""
     torch.manual_seed(tokens)
     cpu, heads, frequencies = torch.device("cpu"), 2, 0.7 ** torch.arange(head_dim // 2).repeat(2)
-    slots, exact = min(tokens, window or tokens), list(torch.zeros(2, 1, heads, 1, head_dim))
-    rows, decoded, codecs, new = [], [], [], [scale * torch.randn(1, heads, 1, head_dim) for scale in (1, size)]
+    slots, exact = min(tokens, window or tokens), list(torch.zeros(2, 1, heads, 1, head_dim, dtype=dtype))
+    rows, decoded, codecs = [], [], []
+    new = [scale * torch.randn(1, heads, 1, head_dim, dtype=dtype) for scale in (1, size)]
     numbers = torch.arange(slots) + (tokens - 1 - torch.arange(slots)) // slots * slots
     for own, turns, scale, store in zip(bits, (frequencies, 0 * frequencies), (1, size), exact, strict=True):
         basis, means = torch.linalg.qr(torch.randn(heads, head_dim, head_dim))[0], torch.randn(heads, 2, head_dim)
@@ -216,7 +217,8 @@ def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, th
     layer = interface.Layer(
         (), [0] * heads, (), heads=[interface.Heads(window and window + 1, exact, rows, 1, kernel_codecs)]
     )
-    query, sparse = torch.randn(1, heads * group, 1, head_dim), interface.Sparse(tau, False) if tau else None
+    query = torch.randn(1, heads * group, 1, head_dim, dtype=dtype)
+    sparse = interface.Sparse(tau, False) if tau else None
     with on_threads(thread_count):
         run = interface.AttentionPass(
             query, heads, 0, None, False, [tokens], [tokens + 1], True, True, interface.Codes(None), sparse
@@ -226,24 +228,27 @@ def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, th
         decoded.append(torch.cat([code.decode(own, numbers[None]), latest], dim=2).double())
     weights = (query.double().view(1, heads, group, -1) @ decoded[0].mT / head_dim**0.5).softmax(-1)
     expected = weights * (weights >= tau * weights.amax(-1, keepdim=True)) @ decoded[1]
-    assert_same(actual.double().view(expected.shape) / size, expected / size, 2e-5)
+    found, rounding = actual.double().view(expected.shape), 0 if dtype == torch.float32 else 2**-8
+    torch.testing.assert_close(found / size, expected / size, atol=2e-5 + rounding / 16, rtol=rounding)
 
 
 def assert_integer_products_are_exact(examples):
     cases = given(
         bits=st.just((8, 8)) | st.sampled_from(BITS),
         head_dim=st.just(64),
-        group=st.sampled_from([1, 3, 4, 7]),
+        group=st.sampled_from([1, 2, 3, 4, 7]),
         tokens=st.sampled_from([1, 15, 16, 130, 1100, 2300]),
         window=st.sampled_from([None, 37, 1030]),
         tau=st.sampled_from([0, 0, 0.05]),
         size=st.sampled_from([1, 1e-12, 1e12]),
         thread_count=st.integers(1, 2),
+        dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     )
     settings(max_examples=examples, deadline=None, derandomize=True, database=None)(cases(_check_integer_products))()
     for bits in BITS:
-        _check_integer_products(bits, 64, 3, 200, None, 0, 1, 1)
-    _check_integer_products((5, 5), 128, 4, 300, 170, 0, 1, 2)
+        _check_integer_products(bits, 64, 3, 200, None, 0, 1, 1, torch.float32)
+    _check_integer_products((5, 5), 128, 4, 300, 170, 0, 1, 2, torch.float32)
+    _check_integer_products((2, 2), 96, 4, 129, None, 0, 1, 2, torch.bfloat16)  # keys in words of fewer codes
 
 
 def integer_products(inputs, weight, is_transposed=False):

@@ -14,7 +14,7 @@ from helpers.tiny import random_ids
 pytestmark = pytest.mark.skipif(not pairwise.CAN_PAIR, reason="needs AVX2 or AVX-512")
 
 
-def test_every_width_and_code_is_read_to_float32s_precision():
+def test_every_width_and_code_is_read_to_the_precision_of_the_dtype():
     assert_integer_products_are_exact(examples=20)
 
 

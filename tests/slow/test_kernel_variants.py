@@ -77,6 +77,34 @@ def test_the_tiles_and_the_lookup_of_avx2_give_the_same(tmp_path):
     assert lanes_elsewhere("own", "quantized", tmp_path, **avx2) == 8
 
 
+# AVX-512's tiles of codes. Its two instructions that LLVM cannot split act on each half apart, as AVX2's do.
+_IN_HALVES = """
+from llvmlite import ir
+from strata.kernels import machine
+machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"avx512bw"}
+from strata.kernels import intrinsics
+HALVES = {"llvm.x86.avx512.pshuf.b.512": "pshuf.b", "llvm.x86.avx512.pmaddw.d.512": "pmadd.wd"}
+def call(builder, name, result, *args, whole=intrinsics.call):
+    if name not in HALVES:
+        return whole(builder, name, result, *args)
+    size, half = args[0].type.count // 2, ir.VectorType(result.element, result.count // 2)
+    parts = [[intrinsics.shuffle(builder, own, own, [*range(at, at + size)]) for own in args] for at in (0, size)]
+    found = [whole(builder, "llvm.x86.avx2." + HALVES[name], half, *part) for part in parts]
+    return intrinsics.shuffle(builder, *found, [*range(result.count)])
+intrinsics.call = call
+from strata.kernels.codec import compile_readers
+from helpers.kernels import assert_integer_products_are_exact
+assert compile_readers(4, 64)[0] and not compile_readers(4, 32)[0]
+assert_integer_products_are_exact(examples=10)
+"""
+
+
+@pytest.mark.skipif(machine.LANES != 8 or "avx2" not in machine.FEATURES, reason="it stands in for AVX-512 on AVX2")
+def test_integer_dot_products_in_the_shapes_of_avx512_give_the_same(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", _IN_HALVES], cwd=Path(__file__).parents[1], env=environment, check=True)
+
+
 @pytest.mark.skipif("avx512vbmi" not in machine.FEATURES, reason="the other tests run this processor's own")
 def test_integer_dot_products_of_the_first_avx512_give_the_same(tmp_path):
     features = ",".join(f"+{name}" for name in ["avx", "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"])
