@@ -1,8 +1,8 @@
 """Hands a step to the compiled CPU kernels of the `strata` package, if it is installed and nobody could tell.
 
-The kernels run whole layers from raw addresses, or else only their attention. They step aside for whatever would watch
-or change the operators in between (autograd, modes, autocast, tracing). Whole layers also do for hooks, for any module
-or tensor that is not as the model built it, and for any field of the config that they do not know.
+The kernels run whole layers from raw addresses, or else their attention and products. They step aside for whatever
+would watch or change the operators in between (autograd, modes, autocast, tracing). Whole layers also do for hooks, for
+any module or tensor that is not as the model built it, and for any field of the config that they do not know.
 
 Anything may have changed since the last token, and by then the weights have pushed all else out of the processor's
 caches. So what was found is remembered, and each token checks it in a few flat loops that `map` keeps out of the
@@ -15,6 +15,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, lru_cache
 from itertools import chain
 from operator import attrgetter, getitem, is_, itemgetter
@@ -23,8 +24,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 from torch._C._dynamo.guards import dict_version
+from torch.nn import functional as F
 from torch.nn.modules import module as torch_module
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
@@ -36,7 +38,7 @@ from .quantization_strata import Coder, find_coder
 from .step_strata import Rotation, Step
 
 KERNEL_INTERFACE = 1
-KERNEL_EXTENSIONS = frozenset({"codecs", "tables", "attention", "int8"})
+KERNEL_EXTENSIONS = frozenset({"codecs", "tables", "attention", "int8", "products"})
 _KERNELS = "strata.kernels.interface"
 
 # The config's fields that the kernels implement, or step aside for by looking at the modules.
@@ -68,6 +70,8 @@ Held = list[Any]  # the storages behind the addresses, which another thread coul
 Needs = frozenset[Any]  # kits of kernels and widths of codes, which are compiled when a step first has them
 
 _LAYERS: Needs = frozenset({"layers"})
+# A mode costs Python for every operator. One token is worth it from a size of 512 in float32, and 1024 in bfloat16.
+_WORTH_A_MODE = 2**22
 
 
 class LayerClasses(NamedTuple):
@@ -86,6 +90,26 @@ class UnsuitedError(Exception):
 def _require(condition: object) -> None:
     if not condition:
         raise UnsuitedError
+
+
+def _address_of(tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    _require(type(tensor) in _PLAIN_TENSORS)
+    _require((tensor.dtype, tensor.shape, tensor.is_cpu, tensor.layout) == (dtype, shape, True, torch.strided))
+    _require(address := tensor.data_ptr())  # sharded training frees a weight's storage, and leaves its shape
+    _require(tensor.is_contiguous())
+    return address
+
+
+def _is_int8(weight: Any) -> bool:
+    return type(weight).__name__ == "Int8Tensor" and type(weight).__module__.startswith("torchao.")
+
+
+def _int8_parts(weight: Any, outputs: int, inputs: int) -> list[tuple[Any, torch.dtype, tuple[int, int]]]:
+    """Its integers and scales, each with the form it must have, if a row has one scale and inputs stay as they are."""
+    fields = vars(weight)
+    _require(list(fields.get("block_size", ())) == [1, inputs])
+    _require(fields.get("act_quant_kwargs") is None and fields.get("act_pre_scale") is None)
+    return [(fields.get("qdata"), torch.int8, (outputs, inputs)), (fields.get("scale"), torch.float32, (outputs, 1))]
 
 
 class _Weights:
@@ -128,9 +152,7 @@ class _Weights:
         return self._watch(self.fields(module, kind)["_modules"])
 
     def _note(self, place: int, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
-        _require(type(tensor) in _PLAIN_TENSORS)
-        _require((tensor.dtype, tensor.shape, tensor.is_cpu, tensor.layout) == (dtype, shape, True, torch.strided))
-        _require(address := tensor.data_ptr())  # sharded training frees a weight's storage, and leaves its shape
+        address = _address_of(tensor, dtype, shape)
         self._sizes.insert(place, _SIZE(tensor))
         self._addresses.insert(place, address)
         return address
@@ -140,16 +162,12 @@ class _Weights:
         self._names.append(name)
         return self._note(len(self._owners) - 1, owner.get(name), self.dtype, shape)
 
-    def _int8(self, owner: dict[str, Any], outputs: int, inputs: int) -> tuple[int, int]:
-        """The addresses of the integers and of their scales, if a row has one scale and the inputs stay as they are."""
-        fields = vars(weight := owner["weight"])
+    def _int8(self, owner: dict[str, Any], outputs: int, inputs: int) -> list[int]:
+        """The addresses of the integers and of their scales."""
         self._int8_owners.append(owner)
-        self._int8_marks.append((type(weight), dict_version(fields)))
+        self._int8_marks.append((type(weight := owner["weight"]), dict_version(vars(weight))))
         self.needs |= {"int8"}
-        _require(list(fields.get("block_size", ())) == [1, inputs])
-        _require(fields.get("act_quant_kwargs") is None and fields.get("act_pre_scale") is None)
-        integers = self._note(len(self._sizes), fields.get("qdata"), torch.int8, (outputs, inputs))
-        return integers, self._note(len(self._sizes), fields.get("scale"), torch.float32, (outputs, 1))
+        return [self._note(len(self._sizes), *part) for part in _int8_parts(weight, outputs, inputs)]
 
     def _bias(self, fields: dict[str, Any], size: int) -> int:
         if "bias" not in (owner := fields["_parameters"]):  # it may have become a plain attribute, or a buffer
@@ -159,8 +177,7 @@ class _Weights:
     def linear(self, module: Any, outputs: int, inputs: int) -> Row:
         """Of the weight, the bias and any scales."""
         fields = self.fields(module, nn.Linear)
-        kind = type((owner := self._watch(fields["_parameters"])).get("weight"))
-        if kind.__name__ == "Int8Tensor" and kind.__module__.startswith("torchao."):
+        if _is_int8((owner := self._watch(fields["_parameters"])).get("weight")):
             weight, scales = self._int8(owner, outputs, inputs)
         else:
             weight, scales = self._address(owner, "weight", (outputs, inputs)), 0
@@ -281,8 +298,8 @@ def find_kernels(device: torch.device, dtype: torch.dtype, tokens: int, needs: N
 
 
 def _has_function_mode() -> bool:
-    """A default device is such a mode too, but it only places new tensors."""
-    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+    """But for our own. A default device is such a mode too, but it only places new tensors."""
+    return any(type(mode) not in (DeviceContext, _Products) for mode in _get_current_function_mode_stack())
 
 
 @cache
@@ -505,9 +522,18 @@ def run_attention(
     query: torch.Tensor, states: States, step: Step, cache: StrataCacheLayer | None, index: int, scoring: Scoring | None
 ) -> torch.Tensor | None:
     """As `run_layers`, for the attention of a layer that is otherwise torch's. All columns are compact."""
+    if _is_watched():
+        return None
+    with torch._C.DisableTorchFunction():  # or `_Products` would be asked about every shape and address
+        return _run_attention(query, states, step, cache, index, scoring)
+
+
+def _run_attention(
+    query: torch.Tensor, states: States, step: Step, cache: StrataCacheLayer | None, index: int, scoring: Scoring | None
+) -> torch.Tensor | None:
     (keys, values), layout, (softcap, sink_logits) = states, step.layout, scoring or Scoring()
     (batch, heads, width, head_dim), kv_heads = query.shape, len(layout.local[index])
-    if _is_watched() or layout.cache_dtype or (cache is not None and any(part.is_shared for part in cache.parts)):
+    if layout.cache_dtype or (cache is not None and any(part.is_shared for part in cache.parts)):
         return None
     for own, count in ((query, heads), (keys, kv_heads), (values, kv_heads)):
         form = torch.Tensor, query.dtype, True, (len(step.ends), count, step.width, head_dim)
@@ -533,6 +559,41 @@ def run_attention(
     if step.tally is not None and step.threshold:
         step.tally.add(*run.attention.tally())
     return output
+
+
+class _Products(TorchFunctionMode):
+    """Takes `F.linear` from torch where the kernels are quicker. No module is changed, and no other thread notices."""
+
+    def __init__(self, kernels: Any) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs:
+            with suppress(UnsuitedError):
+                return self._linear(*args)
+        return func(*args, **kwargs or {})
+
+    def _linear(self, inputs: Any, weight: Any, bias: Any = None) -> torch.Tensor:
+        _require(type(inputs) is torch.Tensor and inputs.is_cpu and inputs.layout == torch.strided)
+        _require(inputs.numel() and inputs.ndim and weight.ndim == 2)
+        dtype, shape, kernels = inputs.dtype, (weight.shape[0], inputs.shape[-1]), self._kernels
+        if _is_int8(weight):
+            (address, scales), needs = (_address_of(*own) for own in _int8_parts(weight, *shape)), _LAYERS | {"int8"}
+        else:
+            _require(kernels.outruns_torch(dtype, weight.numel()))
+            address, scales, needs = _address_of(weight, dtype, shape), 0, _LAYERS
+        offsets = 0 if bias is None else _address_of(bias, dtype, shape[:1])
+        _require(not _is_watched() and kernels.takes(dtype, inputs.numel() // shape[1], needs))
+        return kernels.linear(inputs, shape[0], address, offsets, scales)
+
+
+def taking_products(like: torch.Tensor, dtype: torch.dtype, size: int) -> AbstractContextManager[Any]:
+    """A block for layers that are otherwise torch's. `like` has a vector for each token, whose state has `size`."""
+    if _is_watched() or like.shape[:-1].numel() * (size * dtype.itemsize) ** 2 < _WORTH_A_MODE:
+        return nullcontext()
+    kernels = find_kernels(like.device, dtype, 1, frozenset())
+    return _Products(kernels) if kernels is not None and kernels.outruns_torch(dtype, size**2) else nullcontext()
 
 
 def run_norm(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -24,7 +24,7 @@ from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_st
 from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
 from .hosted_strata import HUB_KEYS, Backbone, adopt, build_stock, describe, load_stock, peek_config
-from .kernels_strata import Addresses, LayerClasses, run_attention, run_layers, run_linear, run_norm
+from .kernels_strata import Addresses, LayerClasses, run_attention, run_layers, run_linear, run_norm, taking_products
 from .quantization_strata import load_calibration
 from .saving_strata import CardMixin
 from .step_strata import (
@@ -389,6 +389,12 @@ class StrataModel(StrataPreTrainedModel):
             return self.backbone.routers
         return [cast(StrataDecoderLayer, layer).self_attn.router for layer in self.layers]
 
+    def _taking_products(self, like: torch.Tensor, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        """A block in which torch runs modules, and the CPU kernels their large linear layers."""
+        if not self.uses_kernels or torch.compiler.is_compiling():
+            return nullcontext()
+        return taking_products(like, dtype, self.config.hidden_size)
+
     def after_adapter(self, hidden_states: torch.Tensor) -> torch.Tensor:
         """The final norm. A hosted backbone has applied its own before the graph adapter."""
         if self.backbone is not None:
@@ -463,7 +469,10 @@ class StrataModel(StrataPreTrainedModel):
         if self.backbone is None:
             hidden_states = last = self._run_layers(cast(torch.Tensor, inputs_embeds), positions, step, cache, on_input)
         else:
-            hidden_states, last = self.backbone.run(input_ids, inputs_embeds, positions, step, cache, on_input, is_tied)
+            with self._taking_products(given, dtype):
+                hidden_states, last = self.backbone.run(
+                    input_ids, inputs_embeds, positions, step, cache, on_input, is_tied
+                )
         if self.tally is not None and isinstance(step, Step):
             heads = sum(layer.heads for layer in self.config.attention_layers)
             self.tally.queries += (sum(step.ends) - sum(step.starts)) * heads
@@ -501,11 +510,12 @@ class StrataModel(StrataPreTrainedModel):
             )
             if output is not None:
                 return output
-        for layer_idx, layer in enumerate(self.layers):
-            if on_input is not None:
-                on_input(hidden_states)
-            layer_cache = None if cache is None else cache.layers[layer_idx]
-            hidden_states = layer(hidden_states, step=step, rotation=rotation, layer_cache=layer_cache)
+        with self._taking_products(hidden_states, hidden_states.dtype):
+            for layer_idx, layer in enumerate(self.layers):
+                if on_input is not None:
+                    on_input(hidden_states)
+                layer_cache = None if cache is None else cache.layers[layer_idx]
+                hidden_states = layer(hidden_states, step=step, rotation=rotation, layer_cache=layer_cache)
         return hidden_states
 
     def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None) -> StrataCache | None:
@@ -635,7 +645,8 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
         """From final hidden states, `[..., hidden]`, with whatever cap or scale the family puts on its logits."""
         decoder = self.strata_model
         if decoder.backbone is not None:
-            return decoder.backbone.logits_of(states)
+            with decoder._taking_products(states, states.dtype):
+                return decoder.backbone.logits_of(states)
         return run_linear(decoder.addresses, self.lm_head, states) if decoder.uses_kernels else self.lm_head(states)
 
     def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:

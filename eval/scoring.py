@@ -201,7 +201,7 @@ class StrataScorer(Scorer):
                 settings["kernels"] = find_kernels(*step) is not None
             is_whole = settings.get("kernels") and not getattr(self.model, "is_quantized", False)
             if not is_whole and find_kernels(*step, frozenset({"attention"})) is not None:
-                settings["kernels"] = "attention"
+                settings["kernels"] = "attention and products"
             if settings.get("kernels") and find_kernels(*step, frozenset()).takes_integers(*step[1:]):
                 settings["integers"] = True
         return settings

@@ -24,7 +24,8 @@ EXTENSIONS = frozenset({
     "attention",  # `AttentionPass`
     "int8",  # scales in `Layer.weights` and in `linear`, and `Shape.has_int8`
     "pairs",  # `takes_integers` and `frozen_linear`
-    "gradients",  # `frozen_attention` with `suits_gradients` and `tile_mask`, and `outruns_torch`
+    "gradients",  # `frozen_attention` with `suits_gradients` and `tile_mask`
+    "products",  # `outruns_torch`
 })  # fmt: skip
 
 __all__ = [

@@ -8,7 +8,15 @@ from torch import nn
 
 from strata.kernels import interface
 
-from helpers.kernels import DTYPES, busy_model, counting_passes, on_any_processor, on_threads  # noqa: F401
+from helpers.hosted import hosted_model
+from helpers.kernels import (
+    DTYPES,
+    busy_model,
+    counting_passes,
+    counting_products,
+    on_any_processor,  # noqa: F401
+    on_threads,
+)
 from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
 
 IDS, MASK = left_pad([random_ids(40), random_ids(17, seed=1)])
@@ -54,6 +62,14 @@ def test_layers_with_all_or_some_weights_in_int8_equal_torchaos(torchao, only):
     model = quantized(torchao, busy_model(qkv_bias=True, mlp_bias=True, hidden_size=41), only=only)
     actual, expected, is_whole = both_paths(model)
     assert is_whole
+    assert_same(actual, expected, 2e-4)
+
+
+def test_a_hosted_model_reads_them_in_place_too(torchao):
+    model = quantized(torchao, hosted_model("gemma2"), only="layers")
+    with counting_products() as calls:
+        actual, expected, _ = both_paths(model)
+    assert calls.count(model.stock.config.intermediate_size) >= 2 * model.config.num_hidden_layers
     assert_same(actual, expected, 2e-4)
 
 
