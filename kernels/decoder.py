@@ -10,7 +10,7 @@ import torch
 from strata.kernels.attention import AttentionStages, Codes, Heads, Sparse, describe_heads, make_job, set_counts
 from strata.kernels.codec import Codec
 from strata.kernels.decode_softmax import CHUNK
-from strata.kernels.integer_linear import integer_stages, suits_integers
+from strata.kernels.integer_linear import integer_stages, suits_integers, takes_integers
 from strata.kernels.linear import linear_stage
 from strata.kernels.machine import FEW_TOKENS, LANES
 from strata.kernels.schedule import Program, Stage, Table, floats, reused
@@ -98,7 +98,8 @@ def _linear_stages(
     adds: bool = False,
 ) -> list[Stage]:
     """For linear layers that read the same inputs, and so may run side by side."""
-    if not any(scales) and suits_integers(dtype, len(inputs), inputs.shape[1], [out.shape[1] for out in outs]):
+    (tokens, depth), rows = inputs.shape, [out.shape[1] for out in outs]
+    if not any(scales) and takes_integers(dtype, tokens) and suits_integers(dtype, depth, rows):
         return integer_stages(inputs, *outs, parts=parts, adds=adds)
     layers = enumerate(zip(outs, parts, scales, strict=True))
     return [linear_stage(inputs, out, part, adds, not number, own) for number, (out, part, own) in layers]

@@ -1,6 +1,6 @@
 """A linear layer under autograd, for weights that get no gradient."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from strata.kernels.machine import IS_AMD
 
 _WORTH_A_COPY = 1024  # tokens, for the weights' transpose
 _WORTH_A_CALL = 2**16  # weights
+_WIDENED = 1024  # rows of a weight at once
 
 
 def outruns_torch(dtype: torch.dtype, weights: int) -> bool:
@@ -27,11 +28,13 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         depth, rows = (weight := ctx.weight).shape
-        if (tokens := gradient.numel() // depth) >= _WORTH_A_COPY and weight.dtype == torch.float32:
+        if gradient.numel() // depth >= _WORTH_A_COPY and weight.dtype == torch.float32:
             transposed = weight.T.contiguous()
             return linear(gradient, rows, transposed.data_ptr(), 0), None, None
-        if not suits_integers(weight.dtype, tokens, depth, [rows]):
-            return gradient @ weight, None, None
+        # Without bfloat16 instructions, torch takes a hundred times as long for this product as for float32's.
+        if not suits_integers(weight.dtype, depth, [rows]):
+            blocks = zip(gradient.float().split(_WIDENED, -1), weight.split(_WIDENED), strict=True)
+            return reduce(torch.add, (own @ block.float() for own, block in blocks)).to(weight.dtype), None, None
         stages = partial(integer_stages, is_transposed=True)
         return apply_stages("transposed", stages, gradient, rows, (weight.data_ptr(), 0)), None, None
 

@@ -102,9 +102,9 @@ def takes_integers(dtype: torch.dtype, tokens: int) -> bool:
     return HAS_PAIRS and dtype == torch.bfloat16 and tokens > FEW_TOKENS
 
 
-def suits_integers(dtype: torch.dtype, tokens: int, depth: int, rows: Sequence[int]) -> bool:
-    """Whether `integer_stages` is for layers of these sizes, which must fill its tiles."""
-    return takes_integers(dtype, tokens) and depth % (2 * LANES) == 0 and not any(own % _PANEL for own in rows)
+def suits_integers(dtype: torch.dtype, depth: int, rows: Sequence[int]) -> bool:
+    """Whether `integer_stages` can take layers of these sizes, which must fill its tiles."""
+    return HAS_PAIRS and dtype == torch.bfloat16 and depth % (2 * LANES) == 0 and not any(own % _PANEL for own in rows)
 
 
 def integer_stages(

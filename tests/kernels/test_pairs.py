@@ -97,14 +97,17 @@ def test_such_scores_are_stored_apart_from_those_of_floats(monkeypatch):
     assert StrataScorer(model).key not in keys
 
 
-@pytest.mark.parametrize(("tokens", "outputs"), [(50, 64), (3, 64), (50, 33)])
-def test_a_frozen_layer_passes_back_the_gradient_of_its_inputs(tokens, outputs):
+@pytest.mark.parametrize(("tokens", "outputs"), [(50, 64), (3, 64), (1, 2112), (50, 33), (3, 2051)])
+def test_a_frozen_layer_passes_back_the_gradient_of_its_inputs_without_torchs_bfloat16_product(tokens, outputs):
     inputs, weight, bias, slopes = (
         torch.randn(*shape).bfloat16() for shape in [(2, tokens, 128), (outputs, 128), (outputs,), (2, tokens, outputs)]
     )
     with torch.enable_grad():
         output = interface.frozen_linear(inputs.requires_grad_(), weight, bias)
-        (gradient,) = torch.autograd.grad(output, inputs, slopes)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            (gradient,) = torch.autograd.grad(output, inputs, slopes)
+    kinds = {kind for event in profile.events() if event.name == "aten::mm" for kind in event.input_dtypes}
+    assert kinds == ({"float"} if outputs % 32 else set())
     for actual, expected in (
         (output, F.linear(inputs.float(), weight.float(), bias.float())),
         (gradient, slopes.float() @ weight.float()),
