@@ -351,6 +351,11 @@ def _shape(config: StrataConfig) -> Any:
     )
 
 
+def _form(shape: Any, size: int) -> Any:
+    """What the weights are checked against. One set of them serves every plan."""
+    return shape._replace(window=0, sinks=0), size
+
+
 class _Room:
     """A table of the kernels for some layers of a cache. It serves until one of their stores is full or replaced."""
 
@@ -493,7 +498,7 @@ def run_layers(
     def walk(weights: _Weights) -> list[Row]:
         return [weights.layer(own, classes, shape, hidden) for own in weights.parts(layers, nn.ModuleList).values()]
 
-    found = addresses.find("layers", layers, dtype, (shape, hidden), walk)
+    found = addresses.find("layers", layers, dtype, _form(shape, hidden), walk)
     if found is None or len(rows := found[0].rows) != len(layout.local):
         return None
     plan, caches = _find_plan(layout, shape.head_dim, dtype), [] if cache is None else cache.layers
@@ -604,7 +609,7 @@ def run_norm(
         return module(states)
     size = states.shape[-1]
     found = addresses.find(
-        "norm", module, states.dtype, (shape, size), lambda own: [own.norm(module, classes, shape, size)]
+        "norm", module, states.dtype, _form(shape, size), lambda own: [own.norm(module, classes, shape, size)]
     )
     if found is None or not kernels.takes(states.dtype, states.numel() // size, _LAYERS):
         return module(states)

@@ -141,6 +141,17 @@ def test_a_later_token_neither_walks_the_layers_nor_builds_a_program(monkeypatch
     assert passes
 
 
+def test_plans_of_other_windows_take_turns_without_a_walk_of_the_layers(monkeypatch):
+    model = busy_model()
+    chunked_logits(model, IDS, [7, 1], cache=model.new_cache())
+    monkeypatch.setattr(kernels_strata._Weights, "fields", None)
+    model.config.local_window += 1
+    model.config.sink_tokens += 1
+    with counting_passes() as passes:
+        model(IDS[:, :1], cache=model.new_cache())
+    assert passes
+
+
 def test_what_is_remembered_keeps_no_module_or_cache_alive_and_is_not_copied():
     model = busy_model()
     chunked_logits(model, IDS, [7, 1], cache=(cache := model.new_cache()))
