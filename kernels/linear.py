@@ -20,7 +20,7 @@ from strata.kernels.intrinsics import (
 )
 from strata.kernels.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
 from strata.kernels.schedule import Stage
-from strata.kernels.tiles import dot_tile, ordered_tile, outer_tile, stream_tile
+from strata.kernels.tiles import dot_tile, outer_tile, stream_tile
 
 _DEPTH = 1024  # columns of a tile of weights that stay in the first-level cache while the tokens pass
 _TOKEN_BYTES = 256 * 1024  # of inputs, which stay in the second-level cache while the weights pass
@@ -28,13 +28,11 @@ _LEAST_TOKENS = 16 * COLUMNS  # fewer would wait for the weights to arrive
 _STREAMED = 2 * COLUMNS  # tokens
 _SCALED = 1024  # rows of int8 weights whose sums wait for their scales
 _AHEAD = 4096  # bytes; the least distance at which a prefetch arrives in time
-_LINES = ROWS if READS_IN_ORDER else 1  # to prefetch at once
-# Columns. With READS_IN_ORDER, short rows are read in order for more tokens, and long ones in blocks for fewer.
-_SHORT, _LONG = 4 * LANES, 16 * LANES
+_ORDERED = 8  # tokens, in place of `_STREAMED` with READS_IN_ORDER
 
-_one, _two, _three = (dot_tile(tokens, _LINES) for tokens in range(1, COLUMNS + 1))
+_one, _two, _three = (dot_tile(tokens, ROWS) for tokens in range(1, COLUMNS + 1))
 _stream_one, _stream_two, _stream_three = (stream_tile(tokens) for tokens in range(1, COLUMNS + 1))
-_ordered_one, _ordered_two, _ordered_three, _ordered_four = map(ordered_tile, (1, 2, 3, 4))
+_ordered_one, _ordered_two, _ordered_three, _ordered_four = (dot_tile(tokens, 4) for tokens in range(1, 5))
 _outer_three, _outer_two, _outer_one = (outer_tile(rows, 4, adds=True) for rows in (3, 2, 1))
 _outer_narrow = outer_tile(1, 1, adds=True)
 
@@ -43,16 +41,25 @@ _outer_narrow = outer_tile(1, 1, adds=True)
 def _add_ordered(
     out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int
 ) -> None:
-    """For up to four tokens, on a processor that reads fastest in order."""
-    span, tiled = depth - depth % LANES, rows - rows % ROWS
-    if tokens == 4:
-        _ordered_four(out, out_stride, inputs, matrix, depth, span, tiled)
-    elif tokens == 3:
-        _ordered_three(out, out_stride, inputs, matrix, depth, span, tiled)
-    elif tokens == 2:
-        _ordered_two(out, out_stride, inputs, matrix, depth, span, tiled)
-    elif tokens == 1:
-        _ordered_one(out, out_stride, inputs, matrix, depth, span, tiled)
+    """For few tokens, on a processor that reads fastest in order. Only the prefetches keep that order.
+
+    Four rows are read side by side, since one alone would wait for its own sum.
+    """
+    span, size = depth - depth % LANES, itemsize(matrix)
+    pace = -(-4 * LANES * size // max(-(-tokens // 4), 1))
+    for row in range(0, rows - rows % ROWS, 4):
+        tile, ahead = matrix + row * depth, 4 * depth * size + _AHEAD // 2
+        for token in range(0, tokens, 4):
+            target, given = out + (token * out_stride + row), inputs + token * depth
+            if tokens - token >= 4:
+                _ordered_four(target, out_stride, given, tile, depth, span, ahead, pace)
+            elif tokens - token == 3:
+                _ordered_three(target, out_stride, given, tile, depth, span, ahead, pace)
+            elif tokens - token == 2:
+                _ordered_two(target, out_stride, given, tile, depth, span, ahead, pace)
+            else:
+                _ordered_one(target, out_stride, given, tile, depth, span, ahead, pace)
+            ahead += span // LANES * pace
 
 
 @helper
@@ -124,9 +131,9 @@ def add_products(
     out: Pointer, out_stride: int, inputs: Pointer, tokens: int, matrix: Pointer, rows: int, depth: int, spare: Pointer
 ) -> None:
     """`out[t, r] += inputs[t] . matrix[r]`. The matrix is read once."""
-    if READS_IN_ORDER and tokens <= (4 if depth <= _SHORT else 2):
+    if READS_IN_ORDER and tokens <= _ORDERED:
         _add_ordered(out, out_stride, inputs, tokens, matrix, rows, depth)
-    elif tokens <= (COLUMNS if READS_IN_ORDER and depth > _LONG else _STREAMED):
+    elif tokens <= _STREAMED:
         _add_streamed(out, out_stride, inputs, tokens, matrix, rows, depth)
     else:
         _add_blocked(out, out_stride, inputs, tokens, matrix, rows, depth, spare)

@@ -25,7 +25,7 @@ from strata.kernels.intrinsics import (
     shuffle,
     splat,
 )
-from strata.kernels.machine import LANES, LINE, ROWS
+from strata.kernels.machine import LANES, LINE, READS_IN_ORDER, ROWS
 
 AHEAD = 32  # rows; so many more must be listed past the last
 
@@ -66,24 +66,18 @@ def dot_products(
     depth: Value,
     on_vector: Callable[[Value], None] | None = None,
     run: int = 1,
-    in_order: bool = False,
 ) -> list[list[Value]]:
-    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `run` vectors.
-
-    With `in_order` each row has a loop of its own, since LLVM would shuffle the loads within one.
-    """
+    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `run` vectors."""
     sums = [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in rows] for _ in inputs]
-    numbered = list(enumerate(rows))
-    for together in [[pair] for pair in numbered] if in_order else [numbered]:
-        with rolled(builder, builder.udiv(depth, I64(run * LANES))) as index:
-            if on_vector is not None:
-                on_vector(index)
-            column = builder.mul(index, I64(run * LANES))
-            given = [(memory + column).load_run(LANES, run) for memory in inputs]
-            for row, memory in together:
-                for place, weights in enumerate((memory + column).load_run(LANES, run)):
-                    for variables, vectors in zip(sums, given, strict=True):
-                        add_to(builder, variables[row], weights, vectors[place])
+    with rolled(builder, builder.udiv(depth, I64(run * LANES))) as index:
+        if on_vector is not None:
+            on_vector(index)
+        column = builder.mul(index, I64(run * LANES))
+        given = [(memory + column).load_run(LANES, run) for memory in inputs]
+        for row, memory in enumerate(rows):
+            for place, weights in enumerate((memory + column).load_run(LANES, run)):
+                for variables, vectors in zip(sums, given, strict=True):
+                    add_to(builder, variables[row], weights, vectors[place])
     return [
         [
             _four_totals(builder, [builder.load(own) for own in variables[row : row + 4]])
@@ -97,12 +91,11 @@ def spaced(first: Memory, step: Value, count: int) -> list[Memory]:
     return [first + first.builder.mul(step, I64(place)) for place in range(count)]
 
 
-def dot_tile(tokens: int, lines: int) -> Any:
-    """`out[t, r] += inputs[t, :depth] . matrix[r, :depth]` for `ROWS` neighbouring rows.
+def dot_tile(tokens: int, rows: int) -> Any:
+    """`out[t, r] += inputs[t, :depth] . matrix[r, :depth]` for so many neighbouring `rows`, a multiple of four.
 
     Both operands are read as torch stores them, `stride` values to a row, so no weights are repacked. Meanwhile it
-    prefetches from `ahead` bytes past the matrix onward, `pace` bytes for each vector of the depth, of which it
-    asks for the first `lines`.
+    prefetches from `ahead` bytes past the matrix onward, `pace` bytes for each vector of the depth.
     """
 
     @primitive(VOID, FLOATS, INT, FLOATS, PointerType, INT, INT, INT, INT)
@@ -118,10 +111,10 @@ def dot_tile(tokens: int, lines: int) -> Any:
         pace: Value,
     ) -> None:
         def prefetch(vector: Value) -> None:
-            for line in range(lines):
-                matrix.prefetch(builder.add(builder.add(ahead, builder.mul(vector, pace)), I64(line * LINE)))
+            for line in range(0, rows * LANES * matrix.itemsize if READS_IN_ORDER else 1, LINE):
+                matrix.prefetch(builder.add(builder.add(ahead, builder.mul(vector, pace)), I64(line)))
 
-        products = dot_products(builder, spaced(inputs, stride, tokens), spaced(matrix, stride, ROWS), depth, prefetch)
+        products = dot_products(builder, spaced(inputs, stride, tokens), spaced(matrix, stride, rows), depth, prefetch)
         for line, quartets in zip(spaced(out, out_stride, tokens), products, strict=True):
             for target, totals in zip(spaced(line, I64(4), len(quartets)), quartets, strict=True):
                 target.store(builder.fadd(target.load(4), totals))
@@ -129,32 +122,8 @@ def dot_tile(tokens: int, lines: int) -> Any:
     return tile
 
 
-def ordered_tile(tokens: int) -> Any:
-    """The same for any multiple of four `rows`, one after the other, and without prefetching."""
-
-    @primitive(VOID, FLOATS, INT, FLOATS, PointerType, INT, INT, INT)
-    def tile(
-        builder: ir.IRBuilder,
-        out: Memory,
-        out_stride: Value,
-        inputs: Memory,
-        matrix: Memory,
-        stride: Value,
-        depth: Value,
-        rows: Value,
-    ) -> None:
-        with rolled(builder, builder.udiv(rows, I64(4))) as index:
-            first = builder.mul(index, I64(4))
-            four = spaced(matrix + builder.mul(first, stride), stride, 4)
-            products = dot_products(builder, spaced(inputs, stride, tokens), four, depth, in_order=True)
-            for target, (totals,) in zip(spaced(out + first, out_stride, tokens), products, strict=True):
-                target.store(builder.fadd(target.load(4), totals))
-
-    return tile
-
-
 def stream_tile(tokens: int) -> Any:
-    """The same for rows that lie `gap` rows apart, and without prefetching."""
+    """The same for `ROWS` rows that lie `gap` rows apart, and without prefetching."""
 
     @primitive(VOID, FLOATS, INT, FLOATS, PointerType, INT, INT, INT)
     def tile(

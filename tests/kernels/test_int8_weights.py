@@ -42,7 +42,7 @@ def both_paths(model):
 
 @given(
     dtype=st.sampled_from(DTYPES),
-    tokens=st.sampled_from([1, 2, 3, 6, 7, 50, 301]),
+    tokens=st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 50, 301]),
     inputs=st.sampled_from([1, 7, 64, 100, 1031]),
     outputs=st.sampled_from([1, 3, 33, 2100]),
     bias=st.booleans(),

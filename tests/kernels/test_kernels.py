@@ -51,7 +51,7 @@ def test_a_long_cache_is_read_in_chunks(dtype):
 
 @given(
     dtype=st.sampled_from(DTYPES),
-    tokens=st.sampled_from([1, 2, 3, 5, 6, 7, 50, 301]),
+    tokens=st.sampled_from([1, 2, 3, 4, 5, 6, 7, 50, 301]),
     inputs=st.sampled_from([1, 7, 64, 100, 1031, 2100]),
     outputs=st.sampled_from([1, 3, 16, 33, 130]),
     bias=st.booleans(),
