@@ -91,11 +91,30 @@ def _look_up(builder: ir.IRBuilder, table: Memory, size: int, codes: Value) -> V
     return builder.select(builder.icmp_signed("<", builder.bitcast(moved, _BYTES), _BYTES(0)), high, low)
 
 
-def _words(builder: ir.IRBuilder, first: Value, second: Value, starts: list[int], size: int) -> Value:
-    """From two vectors of bytes, the `size` bits from each of the `starts` on, at the top of a word."""
+def _permutes(bits: int) -> bool:
+    """Whether AVX-512's permutation of words finds the levels. It takes a word's lowest five bits, and needs no mask."""
+    return LANES == 16 and bits <= 5
+
+
+def _words(builder: ir.IRBuilder, first: Value, second: Value, starts: list[int], count: int, bits: int) -> Value:
+    """From two vectors of bytes, `count` codes from each of the `starts` on, at the top of a word.
+
+    For a permutation they are at its bottom.
+    """
     picks = [min(start // 8 + byte, 2 * first.type.count - 1) for start in starts for byte in (0, 1)]
     words = builder.bitcast(shuffle(builder, first, second, picks), HALVES)
-    return builder.shl(words, HALVES([16 - size - start % 8 for start in starts]))
+    if _permutes(bits):
+        return builder.lshr(words, HALVES([start % 8 for start in starts]))
+    return builder.shl(words, HALVES([16 - count * bits - start % 8 for start in starts]))
+
+
+def _permuted(builder: ir.IRBuilder, words: Value, bits: int, place: int, table: Memory) -> Value:
+    """The levels of the code at this `place` of each word. Two codes of two bits share a shift."""
+    moved, within = divmod(place, 5 // bits)
+    entries, picks = table.read(ir.VectorType(I8, 32)), [~index >> within * bits & 2**bits - 1 for index in range(32)]
+    levels = builder.zext(shuffle(builder, entries, entries, picks), HALVES)
+    indices = builder.lshr(words, HALVES(moved * (5 // bits) * bits))
+    return call(builder, "llvm.x86.avx512.permvar.hi.512", HALVES, levels, indices)
 
 
 def _levels(builder: ir.IRBuilder, words: Value, count: int, bits: int, table: Memory) -> Iterator[Value]:
@@ -108,6 +127,9 @@ def _levels(builder: ir.IRBuilder, words: Value, count: int, bits: int, table: M
     def found(codes: Value) -> Value:
         return builder.bitcast(_look_up(builder, table + _LEVELS, 2**bits, builder.bitcast(codes, _BYTES)), HALVES)
 
+    if _permutes(bits):
+        yield from (_permuted(builder, words, bits, place, table + _LEVELS) for place in range(count))
+        return
     if bits <= 4:  # a word's upper byte finds the table's zero
         yield from (found(code(place)) for place in range(count))
         return
@@ -129,7 +151,7 @@ def _key_words(builder: ir.IRBuilder, rows: Memory, count: int) -> list[Value]:
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [shuffle(builder, *pair, [*range(2 * pair[0].type.count)]) for pair in pairs]
-        fours.append(builder.bitcast(_words(builder, parts[0], parts[0], starts, size), WORDS))
+        fours.append(builder.bitcast(_words(builder, parts[0], parts[0], starts, count, rows.bits), WORDS))
     firsts, seconds = (interleave(builder, fours[first], fours[first + 1], _DOUBLES) for first in (0, 2))
     return [own for pair in zip(firsts, seconds, strict=True) for own in interleave(builder, *pair, HALVES)]
 
@@ -138,7 +160,7 @@ def _value_words(builder: ir.IRBuilder, rows: Memory, count: int) -> Value:
     """`LANES` words of two values, with a lane for each."""
     first, second = ((rows + row * _row_bytes(rows)).read(ir.VectorType(I8, 2 * LANES)) for row in (0, 1))
     starts = [word * count * rows.bits + row * 16 * LANES for word in range(LANES) for row in (0, 1)]
-    return _words(builder, first, second, starts, count * rows.bits)
+    return _words(builder, first, second, starts, count, rows.bits)
 
 
 def _row_bytes(rows: Memory) -> int:
@@ -187,6 +209,15 @@ def repeat_pair(builder: ir.IRBuilder, target: Memory, numbers: Memory, first: V
     low, high = (builder.zext((Memory(builder, numbers.address, 16) + own).read(I16), I32) for own in (first, second))
     single = builder.insert_element(WORDS(None), builder.or_(low, builder.shl(high, I32(16))), I32(0))
     target.store(shuffle(builder, single, single, [0] * LANES))
+
+
+@primitive(VOID, FLOATS, FLOATS, PointerType)
+def add_channels(builder: ir.IRBuilder, out: Memory, sums: Memory, rows: Memory) -> None:
+    """Adds what `value_tile` left for `SPAN` channels of such `rows`, in the channels' own order."""
+    codes, found = codes_per_word(rows.bits, 32), sums.load(SPAN)
+    whole = codes * LANES
+    picks = [place - place % whole + place % codes * LANES + place % whole // codes for place in range(SPAN)]
+    out.store(builder.fadd(out.load(SPAN), shuffle(builder, found, found, picks)))
 
 
 # Both tiles take `lines` of them from the `first` on, with so many `digits` to a row of `out`. A line's sum counts as

@@ -7,7 +7,7 @@ needs each query's final peak before it can leave out a value, so there the two 
 from typing import Any
 
 from strata.kernels.compiling import helper, kernel
-from strata.kernels.decode_quantized import quantized_chunk_stage
+from strata.kernels.decode_quantized import quantized_chunk_stage, with_changed_queries
 from strata.kernels.decode_softmax import (
     CHUNK,
     STRIDE,
@@ -123,6 +123,10 @@ def decode_stages(job: Attention, longest: int) -> list[Stage]:
     chunks, scratch = each + is_quantized, scratch_size(job.group) + spare_size(job.head_dim)
     partials = floats(pairs, chunks, partial_size(job.group, job.head_dim))
     job = job._replace(partials=partials, chunks=chunks, chunk_tasks=each)
+    stages = []
+    if is_quantized:
+        job, changing = with_changed_queries(job)
+        stages.append(changing)
     halves = [(_attend_chunk, job)]
     if job.threshold:
         job = job._replace(scores=floats(pairs, chunks, job.group, STRIDE))
@@ -130,7 +134,6 @@ def decode_stages(job: Attention, longest: int) -> list[Stage]:
             (_attend_chunk, job._replace(sums_values=False)),
             (_sum_sparse_values, job._replace(scores_keys=False)),
         ]
-    stages = []
     for function, half in halves:
         if is_quantized:  # first, as the longer tasks
             stages.append(quantized_chunk_stage(half))

@@ -1,6 +1,7 @@
 """A decoding step's attention over a chunk of quantized tokens. Their codes go from the cache to registers.
 
-In the calibrated code the queries are taken to the rows' basis, and the chunk's weighted sum of values back from it.
+In the calibrated code a head's queries are taken to the rows' basis once for all of its chunks. Each chunk takes its
+weighted sum of values back from it.
 """
 
 from typing import Any
@@ -25,26 +26,49 @@ from strata.kernels.intrinsics import Pointer, load, store
 from strata.kernels.kv_cache import Attention, Head, find_head, find_quantized, quantized_count, read_attention
 from strata.kernels.linear import add_products, add_weighted, clear
 from strata.kernels.machine import LANES
-from strata.kernels.schedule import Stage
+from strata.kernels.schedule import Stage, floats
 from strata.kernels.turning import SPARE, mean_scratch, score_means
 
 _MEANS = STRIDE + SPARE + 1  # between two queries' scores of the turning mean
 
 
 @helper
+def _changed_size(group: int, head_dim: int) -> int:
+    """A head's queries, and then their factors for the most phases that a turning mean can have."""
+    return group * (2 * head_dim + 2) + LANES
+
+
+@kernel("low-bit", reads_stored=False)
+def _change_queries(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+    job = read_attention(arguments)
+    head, group, depth = find_head(job, layer, task), job.group, job.head_dim
+    if not quantized_slots(job, head):
+        return
+    code, changed = find_code(job, layer, head, 0)[0], job.changed + task * _changed_size(group, depth)
+    if code.frequencies:
+        (_, inverse, means), phases = find_matrices(job, code, head), 2 * code.frequencies
+        clear(changed, _changed_size(group, depth))
+        add_products(changed, depth, job.query + task * group * depth, group, inverse, depth, depth, scratch)
+        add_products(changed + group * depth, phases, changed, group, means, phases, depth, scratch)
+
+
+def with_changed_queries(job: Attention) -> tuple[Attention, Stage]:
+    """The job for `quantized_chunk_stage`, and the stage before that, which may run beside the cache's writers."""
+    pairs = job.batch * job.kv_heads
+    job = job._replace(changed=floats(pairs, _changed_size(job.group, job.head_dim)))
+    return job, Stage(_change_queries, job, pairs, waits=False)
+
+
+@helper
 def _score(
-    job: Attention, layer: Any, head: Head, queries: Pointer, scores: Pointer, first: int, count: int, spare: Pointer
+    job: Attention, layer: Any, head: Head, pair: int, scores: Pointer, first: int, count: int, spare: Pointer
 ) -> None:
     (code, size), group, depth = find_code(job, layer, head, 0), job.group, job.head_dim
-    means, changed = spare, spare + group * _MEANS
-    factors, rest = changed + group * depth, changed + group * (depth + 2 * code.frequencies)
+    queries, means, rest = job.query + pair * group * depth, spare, spare + group * _MEANS
     rows = find_quantized(layer, head, 0, size) + first * size
     if code.frequencies:
-        _, inverse, matrix = find_matrices(job, code, head)
-        clear(changed, group * (depth + 2 * code.frequencies))
-        add_products(changed, depth, queries, group, inverse, depth, depth, rest)
-        add_products(factors, 2 * code.frequencies, changed, group, matrix, 2 * code.frequencies, depth, rest)
-        queries, newest, done = changed, quantized_count(job, head, job.ends[head.row]) - 1, 0
+        queries = job.changed + pair * _changed_size(group, depth)
+        factors, newest, done = queries + group * depth, quantized_count(job, head, job.ends[head.row]) - 1, 0
         while done < count:  # in a ring, the oldest token follows the newest
             number = first + done + (newest - first - done) // head.quantized * head.quantized
             run, wanted = min(count - done, newest + 1 - number), rows + fetched_early(done * size)
@@ -93,7 +117,7 @@ def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Poin
     first, count = span(quantized_slots(job, head), chunk)
     scores, spare = find_scores(job, pair, chunk, scratch), scratch + scratch_size(job.group)
     if job.scores_keys:
-        _score(job, layer, head, job.query + pair * job.group * job.head_dim, scores, first, count, spare)
+        _score(job, layer, head, pair, scores, first, count, spare)
         begin_chunk(job, pair, chunk, scores, count)
     if job.sums_values:
         code, size = find_code(job, layer, head, 1)
@@ -106,8 +130,7 @@ def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Poin
 
 
 def quantized_chunk_stage(job: Attention) -> Stage:
-    frequencies = job.head_dim // 2 + 1
-    spare = job.group * (_MEANS + job.head_dim + 2 * frequencies) + mean_scratch(job.group, frequencies)
+    spare = job.group * _MEANS + mean_scratch(job.group, job.head_dim // 2 + 1)
     spare += integer_scratch(job.group, job.head_dim)
     tasks = job.batch * job.kv_heads * job.chunk_tasks
     return Stage(_attend_quantized_chunk, job, tasks, scratch_size(job.group) + spare)

@@ -15,6 +15,7 @@ from strata.kernels.code_tiles import (
     PAIR,
     SPAN,
     UNIT,
+    add_channels,
     codes_per_word,
     copy_scales,
     key_tile,
@@ -192,8 +193,5 @@ def add_integers(
                 )
                 wanted += pace * keys
             line, pace = line + width, 0
-    codes = codes_per_word(bits_of(rows), 32)
-    for first in range(0, group * depth, codes * LANES):
-        for code in range(codes):
-            for word in range(LANES):
-                out[first + word * codes + code] += totals[first + code * LANES + word]
+    for first in range(0, group * depth, SPAN):
+        add_channels(out + first, totals + first, rows)

@@ -59,6 +59,7 @@ class Attention(NamedTuple):
     rows: Integers = 0  # the visible rows of values, and the skipped ones
     dropped: Floats = 0  # attention mass
     partials: Floats = 0  # for decoding: the results of each head's chunks
+    changed: Floats = 0  # its queries in the basis of the calibrated code
     scores: Floats = 0  # and with sparse V their scores, which wait there for the final peak
     chunks: int = 0  # the most that a head has
     chunk_tasks: int = 0  # and of one kind, exact or quantized

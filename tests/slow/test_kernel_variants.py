@@ -77,7 +77,8 @@ def test_the_tiles_and_the_lookup_of_avx2_give_the_same(tmp_path):
     assert lanes_elsewhere("own", "quantized", tmp_path, **avx2) == 8
 
 
-# AVX-512's tiles of codes. Its two instructions that LLVM cannot split act on each half apart, as AVX2's do.
+# AVX-512's tiles of codes. Of its instructions that LLVM cannot split, two act on each half apart, as AVX2's do, and
+# the third is spelled out.
 _IN_HALVES = """
 from llvmlite import ir
 from strata.kernels import machine
@@ -85,6 +86,12 @@ machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"avx5
 from strata.kernels import intrinsics
 HALVES = {"llvm.x86.avx512.pshuf.b.512": "pshuf.b", "llvm.x86.avx512.pmaddw.d.512": "pmadd.wd"}
 def call(builder, name, result, *args, whole=intrinsics.call):
+    if name == "llvm.x86.avx512.permvar.hi.512":
+        found, indices = result(None), builder.and_(args[1], result(31))
+        for lane in map(intrinsics.I32, range(32)):
+            level = builder.extract_element(args[0], builder.extract_element(indices, lane))
+            found = builder.insert_element(found, level, lane)
+        return found
     if name not in HALVES:
         return whole(builder, name, result, *args)
     size, half = args[0].type.count // 2, ir.VectorType(result.element, result.count // 2)
