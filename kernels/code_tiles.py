@@ -92,7 +92,7 @@ def _look_up(builder: ir.IRBuilder, table: Memory, size: int, codes: Value) -> V
 
 
 def _permutes(bits: int) -> bool:
-    """Whether AVX-512's permutation of words finds the levels. It takes a word's lowest five bits, and needs no mask."""
+    """Whether AVX-512's permutation of words finds the levels. It reads a word's lowest five bits, with no mask."""
     return LANES == 16 and bits <= 5
 
 
