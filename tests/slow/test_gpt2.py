@@ -49,15 +49,15 @@ def test_a_quarter_of_the_heads_passes(tmp_path):
 
 
 def test_all_heads_local_fails_on_recall_even_when_perplexity_is_excused(tmp_path):
-    report = strata.localize(NAME, tmp_path / "out", fraction=1, margin=100, **OPTIONS)
+    report = strata.localize(NAME, tmp_path / "out", fraction=1, margin=100, questions=0, **OPTIONS)
     assert (report.perplexity.passed, report.retrieval.passed, report.verdict.passed) == (True, False, False)
     assert report.perplexity.interval[0] > 1.03
     assert report.retrieval.reference > 0.5 > 10 * report.retrieval.candidate
 
 
 def test_confirm_shows_where_an_all_local_plan_loses(tmp_path):
-    (tmp_path / "plan.json").write_text(json.dumps([["LOCAL"] * 12] * 12))
-    report = strata.confirm(NAME, plan=tmp_path / "plan.json", context=256, documents=8, out=tmp_path / "out")
+    (plan := tmp_path / "plan.json").write_text(json.dumps([["LOCAL"] * 12] * 12))
+    report = strata.confirm(NAME, plan=plan, context=256, documents=8, questions=72, out=tmp_path / "out")
     assert (report.perplexity.passed, report.retrieval.passed, report.tasks.passed) == (False, False, False)
     assert len(report.verdict.reasons) >= 3
     inside, *_, last = report.perplexity.by_position

@@ -85,13 +85,20 @@ from strata.kernels import machine
 machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"avx512bw"}
 from strata.kernels import intrinsics
 HALVES = {"llvm.x86.avx512.pshuf.b.512": "pshuf.b", "llvm.x86.avx512.pmaddw.d.512": "pmadd.wd"}
+def permutation(module, words):
+    if "permutation" not in module.globals:
+        function = ir.Function(module, ir.FunctionType(words, [words, words]), "permutation")
+        function.linkage, builder = "internal", ir.IRBuilder(function.append_basic_block())
+        function.attributes.add("noinline")  # a copy in each place takes minutes to compile
+        found, indices = words(None), builder.and_(function.args[1], words(31))
+        for lane in map(intrinsics.I32, range(32)):
+            level = builder.extract_element(function.args[0], builder.extract_element(indices, lane))
+            found = builder.insert_element(found, level, lane)
+        builder.ret(found)
+    return module.globals["permutation"]
 def call(builder, name, result, *args, whole=intrinsics.call):
     if name == "llvm.x86.avx512.permvar.hi.512":
-        found, indices = result(None), builder.and_(args[1], result(31))
-        for lane in map(intrinsics.I32, range(32)):
-            level = builder.extract_element(args[0], builder.extract_element(indices, lane))
-            found = builder.insert_element(found, level, lane)
-        return found
+        return builder.call(permutation(builder.module, result), args)
     if name not in HALVES:
         return whole(builder, name, result, *args)
     size, half = args[0].type.count // 2, ir.VectorType(result.element, result.count // 2)
