@@ -8,6 +8,7 @@ READY := $(VENV)/.ready
 DEV := $(VENV)/.dev
 # The models are tiny, so two processes of one thread beat one process of two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine
+OLDEST := VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt EXTRA=test
 VLLM := $(abspath .venv-vllm)
 VLLM_WHEELS := 0.32.0 0.36.0
 VLLM_JOBS ?= 2
@@ -15,7 +16,7 @@ VLLM_JOBS ?= 2
 VLLM_PYTEST := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 OMP_NUM_THREADS=1 \
 	VLLM_CACHE_ROOT=$(VLLM)/cache PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest
 
-.PHONY: demo test test-all test-oldest test-torchao test-vllm lint format
+.PHONY: demo test test-all test-oldest test-torchao test-vllm lint format set-up set-up-oldest set-up-engine
 
 demo: $(READY)
 	$(BIN)/strata localize openai-community/gpt2 --out gpt2-q25 --overwrite
@@ -32,7 +33,7 @@ test-torchao: $(DEV)
 	PYTHONPATH=$(abspath $(VENV))/torchao $(PYTEST) $$(grep -rl --include 'test_*.py' torchao tests)
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt EXTRA=test TESTS="tests/model tests/kernels"
+	$(MAKE) test $(OLDEST) TESTS="tests/model tests/kernels"
 
 # The engine on its CPU kernels, and then each of the makers' wheels with its GPU kernels in Triton's interpreter.
 test-vllm: $(VLLM)/.ready
@@ -52,6 +53,13 @@ format: $(DEV)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+set-up: $(DEV)
+
+set-up-oldest:
+	$(MAKE) set-up $(OLDEST)
+
+set-up-engine: $(VLLM)/.engine
+
 $(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable .
@@ -62,13 +70,16 @@ $(DEV): $(READY)
 	touch $@
 
 # The `vllm` command asks for the version of a package of that name, so the CPU build gets it as a second name.
-$(VLLM)/.ready: pyproject.toml requirements-vllm.txt
+$(VLLM)/.engine: requirements-vllm.txt
 	$(PYTHON) -m venv --clear $(VLLM)
 	$(VLLM)/bin/pip install --quiet --no-compile --no-deps --requirement requirements-vllm.txt
-	$(VLLM)/bin/pip install --quiet --no-compile --no-warn-conflicts --constraint requirements-vllm.txt --editable .
 	cd $(VLLM)/lib/python*/site-packages && mkdir vllm-0.32.0+cpu.dist-info && \
 		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
 	for version in $(VLLM_WHEELS); do \
 		$(VLLM)/bin/pip install --quiet --no-compile --no-deps --target $(VLLM)/wheels/$$version vllm==$$version || exit; \
 	done
+	touch $@
+
+$(VLLM)/.ready: pyproject.toml $(VLLM)/.engine
+	$(VLLM)/bin/pip install --quiet --no-compile --no-warn-conflicts --constraint requirements-vllm.txt --editable .
 	touch $@
