@@ -2,7 +2,8 @@
 
 python benchmarks/shrink_peers.py MODEL PLAN TEXT --documents 16 --first 8
 
-The rows `hqq-N` are transformers' own quantized cache at N bits, and need `pip install hqq`.
+The rows `hqq-N` are transformers' own quantized cache at N bits, and need `pip install hqq`. That cache rounds all of
+its tokens anew for each chunk, so a document or a probe takes it several times as long as the other rows.
 """
 
 import argparse
@@ -54,7 +55,8 @@ def main() -> None:
     for name in ("model", "plan", "text"):
         parser.add_argument(name)
     parser.add_argument("--documents", type=int, default=16, help="as `strata shrink` was given")
-    parser.add_argument("--first", type=int, default=8, help="the documents to measure, and as many probes")
+    parser.add_argument("--first", type=int, default=8, help="the documents to measure")
+    parser.add_argument("--probes", type=int, help="of recall. Default: one for each document")
     parser.add_argument("--only", nargs="*", default=["plan", "all-local", "all-local-fp8", "fp8", "hqq-2", "hqq-4"])
     args = parser.parse_args()
 
@@ -67,7 +69,8 @@ def main() -> None:
         Subject.load(source, Shape.of(config, context), torch.device("cpu"), None),
         ProbeGrid.of(config, context),
     )
-    probes = [grid.probe(windows, number, subject.vocabulary, 0, CONFIRMING) for number in range(args.first)]
+    numbers = range(args.first if args.probes is None else args.probes)
+    probes = [grid.probe(windows, number, subject.vocabulary, 0, CONFIRMING) for number in numbers]
 
     held = context * kv_size(config, context, torch.bfloat16).ratio
     local, sinks, fp8 = (
@@ -98,7 +101,7 @@ def main() -> None:
             "times": times,
             "ratio": ppl.ratio,
             "interval": ppl.interval,
-            "recall": kept.sum() / recalled.sum(),
+            "recall": kept.sum() / recalled.sum() if probes else None,
         }
         print(json.dumps({"row": name, "documents": len(windows)} | figures), flush=True)
 
