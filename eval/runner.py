@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import uuid
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -97,6 +98,11 @@ class ScoreStore:
         return self.put(key, compute()) if stored is None else stored
 
 
+def _launched() -> int:
+    """How many processes a `torchrun` started, or 1 without one."""
+    return int(os.environ.get("WORLD_SIZE") or 1) if "RANK" in os.environ else 1
+
+
 @dataclass(frozen=True)
 class Processes:
     """The processes that share a run, and this one's place among them."""
@@ -107,7 +113,7 @@ class Processes:
     @classmethod
     def join(cls, device: torch.device) -> tuple["Processes", torch.device]:
         """Meet the other processes of a `torchrun`, if there are any. Each gets its own GPU, unless one is named."""
-        if "RANK" not in os.environ or (expected := int(os.environ.get("WORLD_SIZE") or 1)) == 1:
+        if (expected := _launched()) == 1:
             return cls(), device
         on_cpu = device.type == "cpu"
         state = PartialState(cpu=on_cpu, timeout=_PATIENCE)
@@ -116,6 +122,17 @@ class Processes:
                 f"WORLD_SIZE is {expected}, but {state.num_processes} process joined. Start the command with torchrun."
             )
         return cls(state.process_index, expected), device if on_cpu or device.index is not None else state.device
+
+    @classmethod
+    def alone(cls) -> "Processes":
+        """For a job that cannot be shared. It is not refused, since one process of a larger program may run it."""
+        if (launched := _launched()) > 1:
+            warnings.warn(
+                f"This job does not split: each of the {launched} processes that runs it does all of the work. "
+                "Start it without torchrun. `strata audit`, `confirm` and `eval` do split.",
+                stacklevel=2,
+            )
+        return cls()
 
     @property
     def is_main(self) -> bool:

@@ -48,7 +48,7 @@ class Job(NamedTuple):
     def start(cls, options: TextOptions, distributed: bool = False) -> "Job":
         """With `distributed`, it shares its documents with the other processes of a `torchrun`."""
         dtype, device = parse_dtype(options.dtype), parse_device(options.device)
-        processes, device = Processes.join(device) if distributed else (Processes(), device)
+        processes, device = Processes.join(device) if distributed else (Processes.alone(), device)
         return cls(options, Runner(open_store(options.store), processes, options.progress), device, dtype)
 
     def claim(self, kind: type[Output], out: str | Path) -> Output:
