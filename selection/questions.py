@@ -5,8 +5,8 @@ under the plan so far, and gates only the question and its answer. The gates mov
 a head's part is its mean gradient on the way. A head that is local already is priced by what it could give back.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,8 @@ from strata.corpus import Window, tokens_sha256
 from strata.eval.recall import AUDITING, SEARCHING, ProbeGrid, probe_hits
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import StrataScorer
-from strata.eval.tasks.answering import Answerer, Context, Question, end_tokens
+from strata.eval.tasks.answering import Answerer, Context, Question, count_questions, end_tokens
+from strata.eval.tasks.confirmation import failed_tasks, trial_of
 from strata.eval.tasks.grading import MIN_RIGHT, find_answer
 from strata.selection.attending import gated_attention
 from strata.selection.audit import Audit
@@ -34,7 +35,11 @@ from strata.selection.solve import greedy_plan
 
 _LEAST_GATED, _MOST_GATED = 24, 128  # of a prompt's last tokens
 _TOKENS_AT_ONCE = 512  # whose activations a backward pass holds
+_FEW_RIGHT = 0.5  # of the questions
 STEPS = 2  # points on the way
+
+# From a context's number and some tasks, to that context with those alone, if it has room.
+Crowded = Callable[[int, Collection[str]], Context | None]
 
 
 class Answered(NamedTuple):
@@ -110,22 +115,46 @@ def _batches(context: Context, answered: Sequence[Answered]) -> list[tuple[int, 
     return [(max(cut, 1), batch) for cut, batch in cuts]
 
 
-def answered_right(
-    dense: StrataScorer, tokenizer: PreTrainedTokenizerBase | None, contexts: Sequence[Context], runner: Runner
-) -> list[tuple[int, Sequence[Answered]]]:
-    """The dense model's right answers, in batches with the count of their shared tokens. None if they are too few."""
-    batches = []
-    if contexts and tokenizer is not None:
-        answerer = Answerer(dense, tokenizer, end_tokens(dense.model, tokenizer))
-        replies = answerer.replies(contexts, runner, "Asking calibration questions")
-        for context in contexts:
-            found = (Answered.of(question, replies[question], answerer) for question in context.questions)
-            batches += _batches(context, [own for own in found if own is not None])
-    if sum(len(batch) for _, batch in batches) < MIN_RIGHT:
-        return []
-    if dense.model.config.has_recurrent_layers:  # each question costs a whole pass there
-        return [(cut, [batch[i % len(batch)]]) for i, (cut, batch) in enumerate(batches)]
-    return batches
+@dataclass(eq=False)
+class Asking:
+    """The dense model's replies to calibration questions. None is asked twice, with or without a store."""
+
+    dense: StrataScorer
+    tokenizer: PreTrainedTokenizerBase | None
+    runner: Runner
+    _found: dict[Question, Answered | None] = field(default_factory=dict)
+
+    def _right(self, contexts: Sequence[Context]) -> list[list[Answered]]:
+        left = [context for context in contexts if context.questions[0] not in self._found]
+        if left and self.tokenizer is not None:
+            answerer = Answerer(self.dense, self.tokenizer, end_tokens(self.dense.model, self.tokenizer))
+            replies = answerer.replies(left, self.runner, "Asking calibration questions")
+            self._found |= {question: Answered.of(question, reply, answerer) for question, reply in replies.items()}
+        return [list(filter(None, map(self._found.get, context.questions))) for context in contexts]
+
+    def where_able(self, contexts: Sequence[Context], crowded: Crowded) -> list[Context]:
+        """Reading a context is most of a price, so one of mostly wrong answers is wasted.
+
+        A model that gets few right in a trial has the later contexts crowded with the tasks that it can do.
+        """
+        trial = trial_of(contexts)
+        right = {own.question for found in self._right(trial) for own in found}
+        able = {question.task for question in right} - set(failed_tasks(trial, right.__contains__))
+        if not able or len(right) >= _FEW_RIGHT * count_questions(trial):
+            return list(contexts)
+        return [*trial, *(crowded(i, able) or contexts[i] for i in range(len(trial), len(contexts)))]
+
+    def batches(self, contexts: Sequence[Context], most: int | None = None) -> list[tuple[int, Sequence[Answered]]]:
+        """The right answers, each batch with the count of its shared tokens. None if they are too few."""
+        batches, left = [], count_questions(contexts) if most is None else most
+        for context, found in zip(contexts, self._right(contexts), strict=True):
+            batches += _batches(context, kept := found[:left])
+            left -= len(kept)
+        if sum(len(batch) for _, batch in batches) < MIN_RIGHT:
+            return []
+        if self.dense.model.config.has_recurrent_layers:  # each question costs a whole pass there
+            return [(cut, [batch[i % len(batch)]]) for i, (cut, batch) in enumerate(batches)]
+        return batches
 
 
 def _with_parts(audit: Audit, kinds: dict[str, np.ndarray]) -> Audit:
@@ -146,12 +175,16 @@ class Pricing:
     probes: int
     runner: Runner
     seed: int
+    crowded: Crowded | None = None  # for built-in questions
 
     def __post_init__(self) -> None:
         config = self.dense.model.config
         self._grid = ProbeGrid.over(self.windows, config.local_window, config.sink_tokens)
         self._shape = Shape.of(config, len(self.windows[0].tokens))
-        self._answered = answered_right(self.dense, self.tokenizer, self.contexts, self.runner)
+        asking, most = Asking(self.dense, self.tokenizer, self.runner), count_questions(self.contexts)
+        if self.crowded is not None:
+            self.contexts = asking.where_able(self.contexts, self.crowded)
+        self._answered = asking.batches(self.contexts, most)
 
     @property
     def questions(self) -> int:
@@ -211,7 +244,7 @@ class Pricing:
         audit = _with_parts(audit, parts)
         steps = np.linspace(count, max(count // 2, possible[0]), rounds) / possible.step
         for number, size in enumerate(steps.round().astype(int)[::-1] * possible.step):
-            asked = constraints if size == count else replace(constraints, kv_saved=None)
+            asked = constraints if size == count else replace(constraints, kv_saved=None, spare_kl=0)
             self.runner.say(f"Round {number + 1} of {rounds}: pricing heads around a plan of {size} local ones.")
             (local, _), shift, found = greedy_plan(asked.problem(audit, int(size))), (number + 0.5) / rounds, {}
             if self._answered:

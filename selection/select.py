@@ -15,10 +15,11 @@ from strata.errors_strata import StrataError
 from strata.selection.audit import Audit
 from strata.selection.ranks import head_ranks
 from strata.selection.shape import Place, Shape
-from strata.selection.solve import ROUNDING, Problem, Quotas, count_for_width, no_costs, safest, solve
+from strata.selection.solve import ROUNDING, Problem, Quotas, count_for_width, greedy_plan, no_costs, safest, solve
 
 # The default stays this far below the best there is, which localizes the costliest heads for their tiny parts.
 _LEEWAY = 0.02
+_LESS_LEEWAY = (0.0025, 0.005, 0.01)
 
 Heads = str | Sequence[str | Sequence[int]] | None
 
@@ -73,6 +74,7 @@ class Constraints:
     pool: int = DEFAULT_POOL
     time_limit: float = DEFAULT_TIME_LIMIT
     ranks: int = 1
+    spare_kl: float = 0  # no flag: a plan may cost this much, if the default limit on recall then eases less
 
     def _forced(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         kept = parse_heads("--force-global", self.force_global, shape)
@@ -178,7 +180,13 @@ class Constraints:
                 f"--min-recall {self.min_recall} is impossible with {count} local heads{forced}: the best plan keeps "
                 f"an estimated {max(best, 0):.3f}. Lower it, or the budget."
             )
-        return replace(problem, allowance=1 - (self.min_recall or min(DEFAULT_MIN_RECALL, best - _LEEWAY)))
+        if self.min_recall:
+            return replace(problem, allowance=1 - self.min_recall)
+        *tighter, usual = (
+            replace(problem, allowance=1 - min(DEFAULT_MIN_RECALL, best - own)) for own in (*_LESS_LEEWAY, _LEEWAY)
+        )
+        tighter = [own for own in tighter if self.spare_kl and own.allowance < usual.allowance]
+        return next((own for own in tighter if own.cost(greedy_plan(own)[0]) <= self.spare_kl), usual)
 
 
 def with_graph_heads(head_modes: HeadModes, count: int, layer: int) -> HeadModes:

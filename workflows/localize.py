@@ -4,6 +4,7 @@ A campaign is one audit, selection and confirmation. Replications repeat it on t
 """
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
@@ -27,7 +28,7 @@ from strata.selection.calibration import calibrate
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.questions import Pricing
 from strata.selection.search import Search, refine_plan
-from strata.selection.select import also_chosen_on, select_plan
+from strata.selection.select import Constraints, also_chosen_on, select_plan
 from strata.selection.shape import Shape
 from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
@@ -56,6 +57,8 @@ from strata.workflows.reporting import (
     text_notes,
 )
 from strata.workflows.select import constraints_of
+
+_SPARE = 1 / 3  # of what the margin allows. An estimate of KL can be half of the truth, and the interval needs room.
 
 
 class CampaignTexts(NamedTuple):
@@ -152,7 +155,7 @@ def _select(
         bool(audit.recall.parts),
     )
 
-    def solve(priced: Audit) -> Plan:
+    def solve(priced: Audit, asked: Constraints) -> Plan:
         if texts.further:
             return refine_plan(priced, asked, subject.dense, texts.further, runner, seed)
         return select_plan(priced, asked, asked.count(subject.shape), seed)
@@ -160,14 +163,16 @@ def _select(
     if rounds and not texts.auditing:
         runner.say("No calibration document is left beside the audit's, so the heads are chosen by the audit alone.")
     if not (rounds and texts.auditing):
-        return solve(audit), audit
+        return solve(audit, asked), audit
     contexts = check.for_selection(texts.auditing, options.calibration_questions, can_copy, seed)
     probing = texts.auditing, subject.vocabulary, options.recall_probes
-    pricing = Pricing(subject.dense, subject.source.tokenizer, contexts, *probing, runner, seed)
+    crowded = check.crowding(texts.auditing, seed)
+    pricing = Pricing(subject.dense, subject.source.tokenizer, contexts, *probing, runner, seed, crowded)
     if not (can_copy or pricing.questions):
-        return solve(audit), audit
+        return solve(audit, asked), audit
+    asked = replace(asked, spare_kl=_SPARE * math.log(options.verdict_margin))
     priced = pricing.reprice(audit, asked, rounds)
-    return pricing.record(solve(priced), audit, rounds), priced
+    return pricing.record(solve(priced, asked), audit, rounds), priced
 
 
 def run_campaign(

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from strata.convert.plan import Plan
@@ -19,6 +20,7 @@ from strata.eval.tasks.confirmation import Examination, TasksResult
 from strata.eval.tasks.grading import MIN_RIGHT, MIN_SHARE
 from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter
 from strata.eval.tasks.reading import TasksFile
+from strata.selection.questions import Crowded
 from strata.workflows.options import TaskOptions
 
 BUILT_IN = "the built-in tasks"
@@ -167,6 +169,12 @@ class TasksCheck:
             with suppress(NoRoomError):
                 return planter_for(self.source, self.context).contexts(windows, count, CALIBRATION, seed)
         return []
+
+    def crowding(self, windows: Sequence[Window], seed: int) -> Crowded | None:
+        """For the contexts of `for_selection`. None if they are not built-in ones."""
+        if (self.given is not None and self.given.calibration) or self.source.tokenizer is None:
+            return None
+        return partial(planter_for(self.source, self.context).crowded, windows, seed)
 
 
 def check_for_choice(source: Source, context: int, options: TaskOptions, given: Plan | None = None) -> TasksCheck:

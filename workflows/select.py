@@ -19,7 +19,8 @@ from strata.workflows.options import BudgetOptions, SelectOptions
 
 
 def constraints_of(options: BudgetOptions) -> Constraints:
-    return Constraints(**{field.name: getattr(options, field.name) for field in fields(Constraints)})
+    flags = {field.name for field in fields(Constraints)} - {"spare_kl"}
+    return Constraints(**{name: getattr(options, name) for name in flags})
 
 
 def read_and_select(options: SelectOptions) -> tuple[Audit, Plan]:

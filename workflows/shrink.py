@@ -19,7 +19,7 @@ from strata.eval.recall import SEARCHING
 from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.runner import Runner
 from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate
-from strata.selection.questions import answered_right
+from strata.selection.questions import Asking
 from strata.selection.shape import Shape
 from strata.selection.shrink.choices import Choices, shortest_window
 from strata.selection.shrink.prices import PRICES_FILE, prices_to_dict
@@ -98,7 +98,8 @@ def choose(
     runner.say(f"Round 1 of {ROUNDS}: pricing {choices.sizes.shape[1]} choices for each of {choices.heads} KV heads.")
     auditor.probe_around(choices.source)
     contexts = check.for_selection(windows, options.calibration_questions, auditor.can_copy, seed)
-    auditor.questions = [answers_of(*own) for own in answered_right(dense, subject.source.tokenizer, contexts, runner)]
+    answered = Asking(dense, subject.source.tokenizer, runner).batches(contexts)
+    auditor.questions = [answers_of(*own) for own in answered]
     auditor.ask_around(choices.source)
 
     numbers, unplanned = range(options.recall_probes), Plan.of(config)

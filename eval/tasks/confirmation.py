@@ -1,6 +1,6 @@
 """The verdict on questions: both models' replies in pairs, by task and by distance."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -148,6 +148,23 @@ def summarize_replies(rows: Sequence[Graded], built_in: bool, seed: int = 0) -> 
     )
 
 
+def trial_of(contexts: Sequence[Context]) -> Sequence[Context]:
+    """The first of them, on which the reference shows which tasks it can do. So the choice cannot favour a plan."""
+    tasks, trial = {own.task for context in contexts for own in context.questions}, list[Context]()
+    for context in contexts:
+        if all(sum(any(q.task == task for q in own.questions) for own in trial) >= _TRIAL for task in tasks):
+            break
+        trial.append(context)
+    return trial
+
+
+def failed_tasks(trial: Sequence[Context], is_right: Callable[[Question], bool]) -> list[str]:
+    right = dict[str, list[bool]]()
+    for question in (question for context in trial for question in context.questions):
+        right.setdefault(question.task, []).append(is_right(question))
+    return [task for task, own in right.items() if np.mean(own) < MIN_SHARE]
+
+
 class Examination:
     """Questions to a pair of models. None is asked twice, with or without a store."""
 
@@ -174,25 +191,14 @@ class Examination:
         ]
         return summarize_replies(rows, built_in, self.seed)
 
-    def _failed_in_trial(self, contexts: Sequence[Context]) -> list[str]:
-        """The reference alone decides, so the choice cannot favour a plan."""
-        tasks, trial = {own.task for context in contexts for own in context.questions}, list[Context]()
-        for context in contexts:
-            if all(sum(any(q.task == task for q in own.questions) for own in trial) >= _TRIAL for task in tasks):
-                break
-            trial.append(context)
-        replies, right = self._ask("reference", trial), dict[str, list[bool]]()
-        for question in (question for context in trial for question in context.questions):
-            right.setdefault(question.task, []).append(find_answer(replies[question], question.answers))
-        return [task for task, own in right.items() if np.mean(own) < MIN_SHARE]
-
     def compare_where_able(self, contexts: Sequence[Context], first: int | None = None) -> TasksResult | None:
         """The built-in tasks that the reference can do. None if there is none.
 
         With `first`, the contexts after so many are asked only if the result is not settled by then. Half as
         many suffice for a plan that loses no answer and changes hardly a reply.
         """
-        failed = self._failed_in_trial(contexts)
+        replies = self._ask("reference", trial := trial_of(contexts))
+        failed = failed_tasks(trial, lambda question: find_answer(replies[question], question.answers))
         kept = [context.only([own for own in context.questions if own.task not in failed]) for context in contexts]
         if not (kept := [context for context in kept if context.questions]):
             return None

@@ -1,10 +1,11 @@
 """The built-in tasks: the facts of `builtin.yaml`, planted in any text, and questions on them at its end."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ CONFIRMATION, CALIBRATION = PURPOSES = ("confirmation", "calibration")
 
 _SLACK = 6  # tokens of a reply beyond its answer's
 _TASKS_AT_ONCE = (6, 3, 2, 1)  # in one context. A short one holds fewer.
+_CROWD = 20  # questions of a crowded context. It then has about as many facts as one with every task.
 _LEAST_TEXT = 0.25  # of the stretch in which the facts stand
 _FACTS_A_GAP = 5
 _NUMBERS = [str(number) for number in range(102, 1000)]
@@ -83,39 +85,66 @@ class _Draw(NamedTuple):
     asks: list[_Ask]
 
 
-def _draw(names: Sequence[str], purpose: str, text: str, rng: np.random.Generator) -> _Draw:
-    """No value serves twice. Those that `text` holds itself are taken last."""
+def _draw_task(
+    name: str, task: Task, purpose: str, pools: dict[str, Iterator[str]], rng: np.random.Generator
+) -> tuple[list[tuple[float, str]], list[_Ask]]:
+    """Its facts, each with a place from 0 to 1, and its questions."""
+    placed, asks, sets = list[tuple[float, str]](), [], []
+    wordings: list[Wording] = getattr(task, purpose)
+    order = rng.permutation(len(wordings))
+    for number in range(task.planted):
+        wording = wordings[order[0 if task.alike else number]]
+        slots = dict.fromkeys(_SLOT.findall(" ".join(wording.facts)))
+        values = {slot: next(pools[slot.rstrip("0123456789")]) for slot in slots}
+        sets.append((wording, values))
+        facts = [fact.format(**values) for fact in wording.facts]
+        if task.system:
+            placed += [(0, fact) for fact in facts]
+            continue
+        for _ in range(1 if number else task.repeats):
+            # The steps of a chain stand apart, each in the middle of its own part of the text.
+            places = rng.random(1) if len(facts) == 1 else (np.arange(len(facts)) + rng.uniform(0.1, 0.7, len(facts)))
+            placed += zip((places / len(facts)).tolist(), facts, strict=True)
+    for turn, (wording, values) in enumerate(islice(cycle(sets), task.asked), int(rng.integers(2**16))):
+        question, lead, slot = wording.asks[turn % len(wording.asks)]
+        evidence = next(fact for fact in wording.facts if f"{{{slot}}}" in fact)
+        question, lead, evidence = (part.format(**values) for part in (question, lead, evidence))
+        asks.append(_Ask(name, question, lead, values[slot], evidence))
+    return placed, asks
+
+
+def _draw(tasks: Sequence[tuple[str, Task]], purpose: str, text: str, rng: np.random.Generator) -> _Draw:
+    """No value serves twice, so a task that finds too few is left out. Those that `text` holds are taken last."""
     words = set(re.findall(r"\w+", text.casefold()))
     pools = {
         name: iter(sorted(rng.permutation(values).tolist(), key=lambda value: value.casefold() in words))
         for name, values in catalogue().values(purpose).items()
     }
     system, placed, asks = "", list[tuple[float, str]](), []
-    for name in names:
-        task, sets = catalogue().tasks[name], []
-        wordings: list[Wording] = getattr(task, purpose)
-        order = rng.permutation(len(wordings))
-        for number in range(task.planted):
-            wording = wordings[order[0 if task.alike else number]]
-            slots = dict.fromkeys(_SLOT.findall(" ".join(wording.facts)))
-            values = {slot: next(pools[slot.rstrip("0123456789")]) for slot in slots}
-            sets.append((wording, values))
-            facts = [fact.format(**values) for fact in wording.facts]
+    for name, task in tasks:
+        with suppress(StopIteration):
+            facts, own = _draw_task(name, task, purpose, pools, rng)
+            asks += own
             if task.system:
-                system = " ".join(facts)
-                continue
-            for _ in range(1 if number else task.repeats):
-                # The steps of a chain stand apart, each in the middle of its own part of the text.
-                places = (
-                    rng.random(1) if len(facts) == 1 else (np.arange(len(facts)) + rng.uniform(0.1, 0.7, len(facts)))
-                )
-                placed += zip((places / len(facts)).tolist(), facts, strict=True)
-        for turn, (wording, values) in enumerate(islice(cycle(sets), task.asked), int(rng.integers(2**16))):
-            question, lead, slot = wording.asks[turn % len(wording.asks)]
-            evidence = next(fact for fact in wording.facts if f"{{{slot}}}" in fact)
-            question, lead, evidence = (part.format(**values) for part in (question, lead, evidence))
-            asks.append(_Ask(name, question, lead, values[slot], evidence))
+                system = " ".join(fact for _, fact in facts)
+            else:
+                placed += facts
     return _Draw(system, [fact for _, fact in sorted(placed)], asks)
+
+
+def _crowd(names: Collection[str]) -> list[tuple[str, Task]]:
+    """These tasks in turn, with a question on every fact. One whose answer is about the whole context stands once."""
+    once, often = [], []
+    for name, task in catalogue().tasks.items():
+        if name in names and (task.system or task.repeats > 1):
+            once.append((name, task))
+        elif name in names:
+            sets = task.planted if task.alike else len(task.calibration)
+            often.append((name, replace(task, planted=sets, asked=sets)))
+    turns = cycle(often)
+    while often and sum(task.asked for _, task in once) < _CROWD:
+        once.append(next(turns))
+    return once
 
 
 def _spread(facts: Sequence[str], text: str) -> str:
@@ -199,25 +228,26 @@ class Planter:
             length -= over
         return None
 
-    def _contexts(self, windows: Sequence[Window], purpose: str, seed: int, at_once: int) -> Iterator[Context | None]:
+    def _context(
+        self, windows: Sequence[Window], purpose: str, seed: int, index: int, tasks: Sequence[tuple[str, Task]]
+    ) -> Context | None:
         """Contexts go through the windows and start over. None depends on another, so more of them extend fewer."""
-        names = list(catalogue().tasks)
-        for index in count():
-            rng, pieces = np.random.default_rng([seed, PURPOSES.index(purpose), index]), list[torch.Tensor]()
-            while sum(map(len, pieces)) < self.context:
-                pieces.append(windows[(index + len(pieces)) % len(windows)].tokens)
-            filler = torch.cat(pieces)[: self.context]
-            own = [names[(index * at_once + place) % len(names)] for place in range(at_once)]
-            drawn = _draw(own, purpose, str(self.tokenizer.decode(filler)), rng)
-            yield self._plant(drawn, filler, f"context {index + 1}, in {windows[index % len(windows)].origin}")
+        rng, pieces = np.random.default_rng([seed, PURPOSES.index(purpose), index]), list[torch.Tensor]()
+        while sum(map(len, pieces)) < self.context:
+            pieces.append(windows[(index + len(pieces)) % len(windows)].tokens)
+        filler = torch.cat(pieces)[: self.context]
+        drawn = _draw(tasks, purpose, str(self.tokenizer.decode(filler)), rng)
+        return self._plant(drawn, filler, f"context {index + 1}, in {windows[index % len(windows)].origin}")
+
+    def crowded(self, windows: Sequence[Window], seed: int, index: int, tasks: Collection[str]) -> Context | None:
+        """The calibration's context of this number, full of these tasks alone. None if there is no room."""
+        return self._context(windows, CALIBRATION, seed, index, _crowd(tasks))
 
     def contexts(self, windows: Sequence[Window], questions: int, purpose: str, seed: int) -> list[Context]:
         """So many questions, in the wordings and with the values of `purpose`."""
         for at_once in _TASKS_AT_ONCE:
-            found, missing = list[Context](), questions
-            for context in self._contexts(windows, purpose, seed, at_once):
-                if context is None:
-                    break
+            found, missing, tasks = list[Context](), questions, cycle(catalogue().tasks.items())
+            while context := self._context(windows, purpose, seed, len(found), list(islice(tasks, at_once))):
                 found.append(context)
                 if (missing := missing - len(context.questions)) <= 0:
                     return first_questions(found, questions)

@@ -17,7 +17,7 @@ from strata.eval.scoring import Scorer, StrataScorer
 from strata.eval.tasks.answering import Answerer, Context, Question, end_tokens
 from strata.eval.tasks.confirmation import Graded, summarize_replies
 from strata.eval.tasks.grading import compare_answers, find_answer
-from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter, _draw, catalogue
+from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter, _crowd, _draw, catalogue
 from strata.eval.tasks.reading import TasksFile
 
 from helpers.answering import TEMPLATE, filler_texts, records, word_tokenizer, write_records
@@ -86,10 +86,11 @@ def test_calibration_and_confirmation_share_no_wording_and_no_value():
     assert one.isdisjoint(other)
 
 
-@pytest.mark.parametrize("purpose", [CONFIRMATION, CALIBRATION])
+@pytest.mark.parametrize("purpose", [CONFIRMATION, CALIBRATION, "crowded"])
 def test_only_its_fact_gives_an_answer_away(purpose):
+    tasks, purpose = (_crowd(KINDS), CALIBRATION) if purpose == "crowded" else (catalogue().tasks.items(), purpose)
     for seed in range(40):
-        drawn = _draw(sorted(KINDS), purpose, "Alice met Boris in Lisbon and Madrid.", np.random.default_rng(seed))
+        drawn = _draw(tasks, purpose, "Alice met Boris in Lisbon and Madrid.", np.random.default_rng(seed))
         for ask in drawn.asks:
             assert find_answer(ask.evidence, [ask.answer])
             assert not find_answer(f"{ask.question} {ask.lead} Alice Boris", [ask.answer])
@@ -115,6 +116,26 @@ def test_built_in_prompts_fill_the_context_with_every_fact_beyond_the_window(tem
         assert len(words) - places[-1] > own.distance >= 32
         assert places[0] >= 8 or own.task == "instruction"
         assert (words[1] == "system") == (template is TEMPLATE) or own.task != "instruction"
+
+
+@pytest.mark.parametrize(
+    ("tasks", "least", "most"),
+    [
+        ({"literal", "distractors"}, 20, 20),
+        ({"reworded"}, 18, 24),  # these two run out of values
+        ({"chained"}, 10, 20),
+        ({"gathered", "instruction"}, 3, 3),
+    ],
+)
+def test_a_crowded_context_asks_each_fact_of_its_tasks_once(tasks, least, most):
+    tokenizer = word_tokenizer()
+    windows = WindowMaker(tokenizer, 200, 2000).take(Data(filler_texts(3)), 3, 3, "")
+    for index in range(4):
+        questions = Planter(tokenizer, 600, 32, 8).crowded(windows, 0, index, tasks).questions
+        assert {own.task for own in questions} == tasks
+        assert least <= len({own.answers for own in questions}) == len({own.text for own in questions}) <= most
+        assert all(own.distance >= 32 and len(own.tokens) + own.max_new_tokens <= 600 for own in questions)
+    assert Planter(tokenizer, 200, 32, 8).crowded(windows, 0, 0, {"literal"}) is None
 
 
 def test_a_context_with_no_room_beyond_the_window_is_refused():

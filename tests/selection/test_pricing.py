@@ -1,6 +1,7 @@
 """Pricing heads on questions, around a plan."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,11 +9,18 @@ import torch
 
 import strata
 from strata import StrataError
-from strata.eval.tasks.answering import Question
+from strata.convert.source import load_converted, open_source
+from strata.corpus import Data, WindowMaker
+from strata.eval.runner import Runner
+from strata.eval.scoring import StrataScorer
+from strata.eval.tasks.answering import Answerer, Question, count_questions
+from strata.eval.tasks.planted import CALIBRATION, Planter, catalogue
 from strata.selection.audit import read_audit
 from strata.selection.passes import frozen
-from strata.selection.questions import Answered, AnswerReplay, _with_parts
+from strata.selection.questions import Answered, AnswerReplay, Asking, _with_parts
+from strata.selection.select import Constraints
 from strata.selection.shape import Shape
+from strata.selection.solve import greedy_plan
 from strata.workflows import localize
 
 from helpers.answering import KEEPS_COPYING, filler_texts, records, save_answering
@@ -85,6 +93,36 @@ def test_a_head_that_seems_to_harm_recall_buys_no_room_for_one_that_serves_it(mo
     audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
     kinds = {"recall": np.array([-0.5, 0.5, 0, 0, 0, 0, 1, 0]), "answers": np.array([0, 0, 0, 0, 0, 0, 1.25, -0.25])}
     assert _with_parts(audit, kinds).recall.parts == pytest.approx([0, 1 / 6, 0, 0, 0, 0, 5 / 6, 0])
+
+
+@pytest.mark.parametrize(("spare_kl", "local"), [(0, 7), (0.004, 7), (0.006, 6), (0.1, 5)])
+def test_perplexity_that_is_to_spare_buys_back_what_the_limit_eased(model, spare_kl, local):
+    audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
+    parts, fisher = [0.15] * 5 + [0.075, 0.083, 0.092], np.diag([1] * 5 + [0.1, 0.01, 0.002])
+    audit = replace(
+        audit, fisher=[row[: i + 1] for i, row in enumerate(fisher)], recall=replace(audit.recall, parts=parts)
+    )
+    assert np.flatnonzero(greedy_plan(Constraints(spare_kl=spare_kl).problem(audit, 1))[0]).tolist() == [local]
+
+
+@pytest.mark.parametrize(("able", "crowds"), [({"literal"}, True), (set(catalogue().tasks), False), (set(), False)])
+def test_a_model_that_gets_few_right_is_priced_on_more_of_what_it_can_do(model, monkeypatch, able, crowds):
+    asked = []
+
+    def replies(self, contexts, *_):
+        asked.extend(questions := [own for context in contexts for own in context.questions])
+        return {own: np.array(own.draft if own.task in able else [1]) for own in questions}
+
+    monkeypatch.setattr(Answerer, "replies", replies)
+    source = open_source(model)
+    windows = WindowMaker(source.tokenizer, 200, 2000).take(Data(filler_texts(3)), 3, 3, "")
+    planter, dense = Planter(source.tokenizer, 600, 32, 8), StrataScorer(load_converted(source, None).model, "")
+    plain, asking = planter.contexts(windows, 60, CALIBRATION, 0), Asking(dense, source.tokenizer, Runner())
+    contexts = asking.where_able(plain, partial(planter.crowded, windows, 0))
+    assert (contexts[:3], contexts != plain, len(contexts)) == (plain[:3], crowds, 5)
+    priced = [sum(len(batch) for _, batch in asking.batches(contexts, most)) for most in (60, 30)]
+    assert priced == ([3 * 2 + 2 * 20, 30] if crowds else [60, 30] if able else [0, 0])
+    assert len(asked) == len(set(asked)) == count_questions(contexts)
 
 
 def test_advice_follows_the_parts_that_chose_the_plan_and_the_folder_keeps_the_audits(model, tmp_path, monkeypatch):
