@@ -183,7 +183,9 @@ class Forecast:
         self.add(f"price the heads on {count_questions(contexts)} questions and on recall, {rounds} times", seconds)
         self.optional += self.steps[-1][1]
 
-    def shrinking(self, contexts: Sequence[Context], probes: int, local: float, searches: bool) -> None:
+    def shrinking(
+        self, contexts: Sequence[Context], held_out: Sequence[Context], probes: int, local: float, searches: bool
+    ) -> None:
         """A round reads half of the probes and contexts. An excerpt attends to most of one, and is looked into."""
         config, each = self.dense.model.config, -(-probes // 2)
         grid = recall.ProbeGrid.of(config, self.context)
@@ -196,7 +198,8 @@ class Forecast:
         words = f"price every window and width on text, recall and {count_questions(contexts)} questions"
         self.add(f"{words}, {ROUNDS} times", seconds + (self.answers(contexts) if contexts else 0))
         self._hold(lengths, 2 * self._kv + self._layer)
-        dense, planned = self.passes(lengths), self.passes(lengths, local)
+        lengths = np.array([self.context] * probes + [own.shared for own in held_out or contexts])
+        dense, planned = self.passes(lengths) + (self.answers(held_out) if held_out else 0), self.passes(lengths, local)
         if searches:
             self.add(f"measure 2 to {TRIALS + 1} plans", dense + (TRIALS + 0.5) * planned)
             self.optional += (TRIALS - 1) * planned

@@ -18,6 +18,7 @@ from strata.eval.kv_size import KVResult
 from strata.eval.recall import SEARCHING
 from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.runner import Runner
+from strata.eval.tasks.answering import Context, first_questions
 from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate
 from strata.selection.questions import Asking
 from strata.selection.shape import Shape
@@ -66,6 +67,15 @@ def _open(options: ShrinkOptions) -> tuple[Source, Shape, WindowMaker]:
     return source, shape, maker
 
 
+def _questions(
+    check: TasksCheck, windows: Sequence[Window], can_copy: bool, options: ShrinkOptions
+) -> tuple[Sequence[Context], Sequence[Context]]:
+    """Contexts to price heads on, and others to measure plans on: a plan is fitted to the first, and keeps too many."""
+    contexts = check.for_selection(windows, 2 * options.calibration_questions, can_copy, options.seed)
+    pricing = first_questions(contexts[: max(2 * len(contexts) // 3, 1)], options.calibration_questions)
+    return pricing, first_questions(contexts[len(pricing) :], options.calibration_questions)
+
+
 def _forecast(
     subject: Subject,
     calibration: Sequence[Window],
@@ -74,10 +84,10 @@ def _forecast(
     runner: Runner,
 ) -> None:
     forecast, check = Forecast(subject.dense, subject.shape.context, runner), confirmation.check
-    contexts = check.for_selection(calibration, options.calibration_questions, can_copy=True, seed=options.seed)
+    contexts, held_out = _questions(check, calibration, True, options)
     if options.engine != "vllm":
         forecast.calibration(calibration[:CALIBRATION_DOCUMENTS])
-    forecast.shrinking(contexts, options.recall_probes, _USUAL_LOCAL, searches=options.times is None)
+    forecast.shrinking(contexts, held_out, options.recall_probes, _USUAL_LOCAL, searches=options.times is None)
     confirmation.foresee(forecast, _USUAL_LOCAL)
     forecast.say()
 
@@ -97,8 +107,9 @@ def choose(
     auditor = Auditor(dense, choices, code, *probing, runner, seed, allowed_losses(options.verdict_margin))
     runner.say(f"Round 1 of {ROUNDS}: pricing {choices.sizes.shape[1]} choices for each of {choices.heads} KV heads.")
     auditor.probe_around(choices.source)
-    contexts = check.for_selection(windows, options.calibration_questions, auditor.can_copy, seed)
-    answered = Asking(dense, subject.source.tokenizer, runner).batches(contexts)
+    contexts, held_out = _questions(check, windows, auditor.can_copy, options)
+    asking = Asking(dense, subject.source.tokenizer, runner)
+    answered = asking.batches(contexts) or asking.batches([*contexts, *held_out], options.calibration_questions)
     auditor.questions = [answers_of(*own) for own in answered]
     auditor.ask_around(choices.source)
 
@@ -106,7 +117,9 @@ def choose(
     probes = [auditor.grid.probe(windows, number, subject.vocabulary, seed, SEARCHING) for number in numbers]
 
     def measure(chosen: np.ndarray, is_brief: bool) -> np.ndarray:
-        trial = Trial(dense, probes[:: 1 + is_brief], auditor.questions[:: 1 + is_brief], runner)
+        some = slice(None, None, 1 + is_brief)
+        fresh = auditor.questions and (asking.batches(held_out[some]) or asking.batches(held_out))
+        trial = Trial(dense, probes[some], [answers_of(*own) for own in fresh] or auditor.questions[some], runner)
         try:
             return trial.losses(subject.pair_under(choices.plan(chosen, code)).candidate)
         finally:
@@ -115,7 +128,7 @@ def choose(
     search = Search(auditor, measure)
     chosen = search.smallest() if options.times is None else search.of_size(choices.budget(options.times))
     used = [digest for window in windows for digest in window.hashes]
-    used += [question.sha256 for context in contexts for question in context.questions]
+    used += [question.sha256 for context in (*contexts, *held_out) for question in context.questions]
     method = f"a window{' and bits' * choices.has_bits} for each head, priced in {ROUNDS} rounds"
     record = Selection(method, 0.0, None, seed, choices.context, subject.weights, used, subject.backbone)
     files = {PRICES_FILE: f"{json.dumps(prices_to_dict(prices := search.prices, record, code))}\n".encode()}

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata.selection.shrink import excerpts
+from strata.selection.shrink.pricing import Auditor
+from strata.selection.shrink.trials import Trial
 from strata.serving.limits import check_servable
 
 from helpers.answering import filler_texts, records, save_answering, write_records
@@ -65,6 +67,23 @@ def test_nothing_that_chose_the_plan_confirms_it(small):
     assert chose >= set(read["calibration"]["text_sha256"])
     assert chose.isdisjoint(read["confirmation"]["text_sha256"])
     assert small[1].tasks.questions == 32  # of 48
+
+
+def test_plans_are_measured_on_questions_that_priced_no_head(small, inputs, tmp_path, monkeypatch):
+    asked = {"Auditor": set(), "Trial": set()}
+
+    def spy(kind, name):
+        def call(self, *args):
+            asked[kind.__name__] |= {own.sha256 for own in self.questions}
+            return method(self, *args)
+
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, call)
+
+    spy(Auditor, "ask_around")
+    spy(Trial, "losses")
+    strata.shrink(out=tmp_path / "again", reply_tokens=0, **inputs, **FEW)
+    assert [len(asked["Auditor"]), len(asked["Trial"]), asked["Auditor"] & asked["Trial"]] == [1, 1, set()]
 
 
 def test_the_same_command_takes_every_price_from_the_store(small, inputs, tmp_path, monkeypatch):
