@@ -1,4 +1,4 @@
-"""Plans' answers on calibration questions, twenty to a context: for the reading, four times a verdict's evidence.
+"""Plans' answers on calibration questions, twenty to a context, since reading one takes most of the time.
 
 python benchmarks/screen_answers.py MODEL TEXT PLAN... --contexts 8
 """

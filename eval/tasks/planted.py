@@ -134,17 +134,17 @@ def _draw(tasks: Sequence[tuple[str, Task]], purpose: str, text: str, rng: np.ra
 
 def _crowd(names: Collection[str]) -> list[tuple[str, Task]]:
     """These tasks in turn, with a question on every fact. One whose answer is about the whole context stands once."""
-    once, often = [], []
+    crowd, often = [], []
     for name, task in catalogue().tasks.items():
         if name in names and (task.system or task.repeats > 1):
-            once.append((name, task))
+            crowd.append((name, task))
         elif name in names:
             sets = task.planted if task.alike else len(task.calibration)
             often.append((name, replace(task, planted=sets, asked=sets)))
     turns = cycle(often)
-    while often and sum(task.asked for _, task in once) < _CROWD:
-        once.append(next(turns))
-    return once
+    while often and sum(task.asked for _, task in crowd) < _CROWD:
+        crowd.append(next(turns))
+    return crowd
 
 
 def _spread(facts: Sequence[str], text: str) -> str:
