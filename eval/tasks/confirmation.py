@@ -1,5 +1,6 @@
 """The verdict on questions: both models' replies in pairs, by task and by distance."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,7 +17,8 @@ DISTANCES = 4
 MAX_CHANGES = 50  # of lost answers that a report shows, and of gained ones
 
 _TRIAL = 3  # contexts on which the reference shows which tasks it can do
-_HARDLY = 0.1  # of the replies. A plan that loses answers changes many more replies than it loses.
+# Where no answer is lost, the interval is a point. A plan at the threshold keeps so many only one time in twenty.
+_CONVINCING = math.ceil(math.log(0.05, MIN_RETAINED))
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,12 @@ class TasksResult(Retention):
 
     @property
     def is_settled(self) -> bool:
-        """Whether more questions are unlikely to turn a failure, or the lack of a verdict, into a pass."""
-        return self.passed is True or (self.interval is not None and self.interval[1] < self.threshold)
+        """Whether more questions are unlikely to change the verdict."""
+        if self.interval is None:
+            return False
+        if not self.passed:
+            return self.interval[1] < self.threshold
+        return self.interval[0] >= self.threshold and round(self.reference * self.questions) >= _CONVINCING
 
     @property
     def failures(self) -> list[str]:
@@ -194,17 +200,13 @@ class Examination:
     def compare_where_able(self, contexts: Sequence[Context], first: int | None = None) -> TasksResult | None:
         """The built-in tasks that the reference can do. None if there is none.
 
-        With `first`, the contexts after so many are asked only if the result is not settled by then. Half as
-        many suffice for a plan that loses no answer and changes hardly a reply.
+        With `first`, the contexts after so many are asked only if the result is not settled by then.
         """
         replies = self._ask("reference", trial := trial_of(contexts))
         failed = failed_tasks(trial, lambda question: find_answer(replies[question], question.answers))
         kept = [context.only([own for own in context.questions if own.task not in failed]) for context in contexts]
         if not (kept := [context for context in kept if context.questions]):
             return None
-        result = self.compare(kept[: first and first // 2], built_in=True)
-        if not result.passed or result.lost or result.changed > _HARDLY * result.questions:
-            result = self.compare(kept[:first], built_in=True)
-        if not result.is_settled:
+        if not (result := self.compare(kept[:first], built_in=True)).is_settled:
             result = self.compare(kept, built_in=True)
         return replace(result, not_asked=failed)

@@ -74,9 +74,7 @@ def test_the_built_in_tasks_join_the_verdict_where_the_reference_can_do_them(mod
     assert "of the right answers are retained" in report.verdict.reasons[-1]
 
 
-@pytest.mark.parametrize(
-    ("modes", "first", "asked"), [(KEEPS_COPYING, 16, 8), (ALL_LOCAL, 16, 10), (ALL_LOCAL, 8, 8), (ALL_LOCAL, 4, 10)]
-)
+@pytest.mark.parametrize(("modes", "first", "asked"), [(KEEPS_COPYING, 8, 10), (ALL_LOCAL, 8, 8), (ALL_LOCAL, 4, 10)])
 def test_a_trial_drops_what_the_reference_fails_and_only_an_open_result_gets_more_questions(model, modes, first, asked):
     rows = [row | {"answer": "Lisbon", "task": "hard"} if i % 2 else row for i, row in enumerate(records(10))]
     contexts = TasksFile(Data(rows), word_tokenizer(), 36, 256, 0).read()

@@ -74,6 +74,22 @@ def test_one_lost_task_fails_the_whole_and_one_that_the_reference_fails_gets_no_
     assert summarize_replies(graded("hard", 400, 2, 2) + graded("easy", 20, 20, 18), built_in=False).passed is False
 
 
+@pytest.mark.parametrize(
+    ("reference", "candidate", "passed", "is_settled"),
+    [
+        (13, 13, True, False),  # which a plan that keeps 0.88 does one time in five
+        (58, 58, True, False),
+        (59, 59, True, True),
+        (60, 58, True, False),
+        (60, 56, False, False),
+        (60, 40, False, True),
+    ],
+)
+def test_a_verdict_is_settled_only_by_enough_answers(reference, candidate, passed, is_settled):
+    result = summarize_replies(graded("t", 60, reference, candidate), built_in=True)
+    assert (result.passed, result.is_settled) == (passed, is_settled)
+
+
 def test_calibration_and_confirmation_share_no_wording_and_no_value():
     assert set(catalogue().tasks) == KINDS
     for task in catalogue().tasks.values():
