@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -68,12 +69,18 @@ def _open(options: ShrinkOptions) -> tuple[Source, Shape, WindowMaker]:
 
 
 def _questions(
-    check: TasksCheck, windows: Sequence[Window], can_copy: bool, options: ShrinkOptions
+    check: TasksCheck, windows: Sequence[Window], can_copy: bool, options: ShrinkOptions, asking: Asking | None = None
 ) -> tuple[Sequence[Context], Sequence[Context]]:
-    """Contexts to price heads on, and others to measure plans on: a plan is fitted to the first, and keeps too many."""
+    """Contexts to price heads on, and others to measure plans on: a plan is fitted to the first, and keeps too many.
+
+    With `asking`, both are crowded for a model that gets few right.
+    """
     contexts = check.for_selection(windows, 2 * options.calibration_questions, can_copy, options.seed)
     pricing = first_questions(contexts[: max(2 * len(contexts) // 3, 1)], options.calibration_questions)
-    return pricing, first_questions(contexts[len(pricing) :], options.calibration_questions)
+    both = [*pricing, *first_questions(contexts[len(pricing) :], options.calibration_questions)]
+    if asking and both and (crowded := check.crowding(windows, options.seed)):
+        both = asking.where_able(both, crowded)
+    return both[: len(pricing)], both[len(pricing) :]
 
 
 def _forecast(
@@ -107,9 +114,10 @@ def choose(
     auditor = Auditor(dense, choices, code, *probing, runner, seed, allowed_losses(options.verdict_margin))
     runner.say(f"Round 1 of {ROUNDS}: pricing {choices.sizes.shape[1]} choices for each of {choices.heads} KV heads.")
     auditor.probe_around(choices.source)
-    contexts, held_out = _questions(check, windows, auditor.can_copy, options)
     asking = Asking(dense, subject.source.tokenizer, runner)
-    answered = asking.batches(contexts) or asking.batches([*contexts, *held_out], options.calibration_questions)
+    contexts, held_out = _questions(check, windows, auditor.can_copy, options, asking)
+    batches = partial(asking.batches, most=options.calibration_questions)
+    answered = batches(contexts) or batches([*contexts, *held_out])
     auditor.questions = [answers_of(*own) for own in answered]
     auditor.ask_around(choices.source)
 
@@ -118,7 +126,7 @@ def choose(
 
     def measure(chosen: np.ndarray, is_brief: bool) -> np.ndarray:
         some = slice(None, None, 1 + is_brief)
-        fresh = auditor.questions and (asking.batches(held_out[some]) or asking.batches(held_out))
+        fresh = auditor.questions and (batches(held_out[some]) or batches(held_out))
         trial = Trial(dense, probes[some], [answers_of(*own) for own in fresh] or auditor.questions[some], runner)
         try:
             return trial.losses(subject.pair_under(choices.plan(chosen, code)).candidate)

@@ -21,7 +21,9 @@ from strata.selection.questions import Answered, AnswerReplay, Asking, _with_par
 from strata.selection.select import Constraints
 from strata.selection.shape import Shape
 from strata.selection.solve import greedy_plan
-from strata.workflows import localize
+from strata.workflows import localize, shrink
+from strata.workflows.options import ShrinkOptions
+from strata.workflows.questions import TasksCheck
 
 from helpers.answering import KEEPS_COPYING, filler_texts, records, save_answering
 from helpers.commands import small_samples  # noqa: F401
@@ -105,24 +107,40 @@ def test_perplexity_that_is_to_spare_buys_back_what_the_limit_eased(model, spare
     assert np.flatnonzero(greedy_plan(Constraints(spare_kl=spare_kl).problem(audit, 1))[0]).tolist() == [local]
 
 
-@pytest.mark.parametrize(("able", "crowds"), [({"literal"}, True), (set(catalogue().tasks), False), (set(), False)])
-def test_a_model_that_gets_few_right_is_priced_on_more_of_what_it_can_do(model, monkeypatch, able, crowds):
+def able_to(tasks, model, monkeypatch):
+    """Windows, a model to ask that gets only these tasks right, and the questions that it is asked."""
     asked = []
 
     def replies(self, contexts, *_):
         asked.extend(questions := [own for context in contexts for own in context.questions])
-        return {own: np.array(own.draft if own.task in able else [1]) for own in questions}
+        return {own: np.array(own.draft if own.task in tasks else [1]) for own in questions}
 
     monkeypatch.setattr(Answerer, "replies", replies)
     source = open_source(model)
     windows = WindowMaker(source.tokenizer, 200, 2000).take(Data(filler_texts(3)), 3, 3, "")
-    planter, dense = Planter(source.tokenizer, 600, 32, 8), StrataScorer(load_converted(source, None).model, "")
-    plain, asking = planter.contexts(windows, 60, CALIBRATION, 0), Asking(dense, source.tokenizer, Runner())
+    return windows, Asking(StrataScorer(load_converted(source, None).model, ""), source.tokenizer, Runner()), asked
+
+
+@pytest.mark.parametrize(("able", "crowds"), [({"literal"}, True), (set(catalogue().tasks), False), (set(), False)])
+def test_a_model_that_gets_few_right_is_priced_on_more_of_what_it_can_do(model, monkeypatch, able, crowds):
+    windows, asking, asked = able_to(able, model, monkeypatch)
+    plain = (planter := Planter(asking.tokenizer, 600, 32, 8)).contexts(windows, 60, CALIBRATION, 0)
     contexts = asking.where_able(plain, partial(planter.crowded, windows, 0))
     assert (contexts[:3], contexts != plain, len(contexts)) == (plain[:3], crowds, 5)
     priced = [sum(len(batch) for _, batch in asking.batches(contexts, most)) for most in (60, 30)]
     assert priced == ([3 * 2 + 2 * 20, 30] if crowds else [60, 30] if able else [0, 0])
     assert len(asked) == len(set(asked)) == count_questions(contexts)
+
+
+def test_shrink_crowds_both_the_questions_that_price_and_those_that_measure(model, monkeypatch):
+    windows, asking, _ = able_to({"literal"}, model, monkeypatch)
+    check, options = (
+        TasksCheck(open_source(model), 600, None, None),
+        ShrinkOptions(model, "out", calibration_questions=48),
+    )
+    parts = shrink._questions(check, windows, True, options, asking)
+    assert [[len(batch) for _, batch in asking.batches(part)] for part in parts] == [[2, 2, 2, 20], [20] * 4]
+    assert len({own.sha256 for part in parts for context in part for own in context.questions}) == 3 * 12 + 5 * 20
 
 
 def test_advice_follows_the_parts_that_chose_the_plan_and_the_folder_keeps_the_audits(model, tmp_path, monkeypatch):
