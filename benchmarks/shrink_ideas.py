@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--times", type=float, required=True)
     parser.add_argument("--probes", type=int, default=8)
     parser.add_argument("--only", nargs="*", help="the rows to measure")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     args = parser.parse_args()
 
     prices, record, sha256 = read_prices(args.folder / PRICES_FILE)
@@ -47,7 +48,7 @@ def main() -> None:
     shape = set_shape(source, choices.context, choices.windows[0], choices.sinks)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size, record.document_hashes)
     windows = maker.take(Data(args.text), args.probes, 1, "a probe needs one")
-    subject = Subject.load(source, shape, torch.device("cpu"), None)
+    subject = Subject.load(source, shape, torch.device("cpu"), getattr(torch, args.dtype))
     grid = ProbeGrid(shape.context, shape.local_window, shape.sink_tokens)
     probes = [grid.probe(windows, number, subject.vocabulary, 0, SEARCHING) for number in range(args.probes)]
     trial = Trial(subject.dense, probes, [], runner)

@@ -33,8 +33,8 @@ GROUP = 64  # channels that share a 16-bit scale and zero
 
 
 class QuantizedStock(Scorer):
-    def __init__(self, name: str, bits: int) -> None:
-        super().__init__(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+    def __init__(self, name: str, bits: int, dtype: str) -> None:
+        super().__init__(AutoModelForCausalLM.from_pretrained(name, dtype=dtype))
         self.bits = bits
 
     def _settings(self) -> dict[str, Any]:
@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=8, help="the documents to measure")
     parser.add_argument("--probes", type=int, help="of recall. Default: one for each document")
     parser.add_argument("--only", nargs="*", default=["plan", "all-local", "all-local-fp8", "fp8", "hqq-2", "hqq-4"])
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     args = parser.parse_args()
 
     (source, plan), runner = open_planned(TextOptions(args.model), args.plan), Runner(open_store(True))
@@ -66,7 +67,7 @@ def main() -> None:
     counts = {"confirm": args.documents, "calibrate": 0, "at_least": args.first, "calibrate_at_least": 0}
     windows = split_comparably(maker, Data(args.text), None, **counts)[0][: args.first]
     subject, grid = (
-        Subject.load(source, Shape.of(config, context), torch.device("cpu"), None),
+        Subject.load(source, Shape.of(config, context), torch.device("cpu"), getattr(torch, args.dtype)),
         ProbeGrid.of(config, context),
     )
     numbers = range(args.first if args.probes is None else args.probes)
@@ -89,7 +90,7 @@ def main() -> None:
             pair, times = subject.pair_under(plans[name]), kv_size(config, context, torch.bfloat16).times_smaller
         else:
             bits = int(name.removeprefix("hqq-"))
-            pair, times = Pair(subject.dense, QuantizedStock(args.model, bits)), 16 / (bits + 32 / GROUP)
+            pair, times = Pair(subject.dense, QuantizedStock(args.model, bits, args.dtype)), 16 / (bits + 32 / GROUP)
         losses = [paired_losses(pair, window, runner.store, with_kl=False) for window in windows]
         sums = np.array([[own.reference.sum(), own.candidate.sum(), len(own.reference)] for own in losses], dtype=float)
         ppl = compare_perplexity(sums[:, 0], sums[:, 1], sums[:, 2])
