@@ -8,6 +8,7 @@ KL_DOCUMENTS = 8
 DEFAULT_CASES = 2000
 MIN_QUESTIONS = 16
 DEFAULT_QUESTIONS = 240
+MOST_QUESTIONS = 3 * DEFAULT_QUESTIONS  # for a verdict that fewer leave open
 REPLY_TOKENS = 32
 
 # Choosing heads

@@ -14,7 +14,7 @@ import torch
 
 from strata.configuration_strata import GLOBAL, HeadModes
 from strata.corpus import Window
-from strata.defaults import DEFAULT_QUESTIONS, KL_DOCUMENTS, MIN_DOCUMENTS, MIN_QUESTIONS
+from strata.defaults import KL_DOCUMENTS, MIN_DOCUMENTS, MIN_QUESTIONS
 from strata.eval import recall
 from strata.eval.runner import Runner
 from strata.eval.scoring import LOGIT_BLOCK, Pair, Scorer, StrataScorer, log_probabilities
@@ -275,7 +275,7 @@ class Forecast:
         elif check.count != 0 and check.source.tokenizer is not None:
             with suppress(NoRoomError):
                 contexts = plant_questions(check.source, check.context, windows, 2 * MIN_QUESTIONS, 0).confirmation
-                count = check.count or DEFAULT_QUESTIONS
+                count = check.most
                 seconds = (self.answers(contexts) + self.answers(contexts, local)) * count / count_questions(contexts)
                 words = (
                     f"{count} questions"

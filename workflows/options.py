@@ -236,7 +236,7 @@ class TaskOptions(Options):
             "Questions to ask. 0 leaves that check out.",
             Count(0, MAX_CASES),
             Group.CHECKS,
-            f"{defaults.DEFAULT_QUESTIONS}, or all of --tasks",
+            f"{defaults.DEFAULT_QUESTIONS}, or all of --tasks; up to {defaults.MOST_QUESTIONS} to settle a new plan",
         ),
     ] = None
     reply_tokens: Annotated[

@@ -9,7 +9,7 @@ from typing import Any
 from strata.convert.plan import Plan
 from strata.convert.source import Source
 from strata.corpus import Data, Window
-from strata.defaults import DEFAULT_QUESTIONS, MIN_DOCUMENTS, MIN_QUESTIONS
+from strata.defaults import DEFAULT_QUESTIONS, MIN_DOCUMENTS, MIN_QUESTIONS, MOST_QUESTIONS
 from strata.errors_strata import StrataError
 from strata.eval.recall import RecallResult
 from strata.eval.report import Report
@@ -54,6 +54,10 @@ class Questions:
             return replace(self, notes=[*self.notes, note + "contexts, a third of them would help to choose it."])
         note = f"{count} questions of {self.name} were set aside for selection, and the verdict does not ask them."
         return replace(self, confirmation=confirmation, calibration=calibration, notes=[*self.notes, note])
+
+    def extended(self, more: "Questions") -> "Questions":
+        """With the later contexts of `more`. Its own stay the same objects, so their replies are known."""
+        return replace(self, confirmation=[*self.confirmation, *more.confirmation[len(self.confirmation) :]])
 
     def first(self, count: int | None) -> "Questions":
         """With at most so many to confirm on."""
@@ -138,7 +142,12 @@ class TasksCheck:
     context: int
     given: Questions | None
     count: int | None  # --questions
-    stops_early: bool = False  # after the fewest contexts for an interval, if they settle the result
+    until_settled: bool = False  # without a count: fewer questions if they settle the result, and more if not
+
+    @property
+    def most(self) -> int:
+        """Built-in questions that it may plant."""
+        return self.count or (MOST_QUESTIONS if self.until_settled else DEFAULT_QUESTIONS)
 
     def run(
         self, pair: Pair, windows: Sequence[Window], recall: RecallResult | None, runner: Runner, seed: int
@@ -155,9 +164,15 @@ class TasksCheck:
             if self.count is not None:
                 raise
             return Checked(notes=[f"No questions were asked. {error}"])
-        first = MIN_DOCUMENTS if self.stops_early and self.count is None else None
-        examination = _examination(self.source, pair, questions, runner, seed)
-        if (result := examination.compare_where_able(questions.confirmation, first)) is None:
+        first = MIN_DOCUMENTS if self.until_settled and self.count is None else None
+        examination, count = _examination(self.source, pair, questions, runner, seed), self.count or DEFAULT_QUESTIONS
+        result = examination.compare_where_able(questions.confirmation, first)
+        with suppress(NoRoomError):
+            while count < self.most and result and result.passed is not None and not result.is_settled:
+                count += DEFAULT_QUESTIONS
+                questions = questions.extended(plant_questions(self.source, self.context, windows, count, seed))
+                result = examination.compare_where_able(questions.confirmation)
+        if result is None:
             return Checked(notes=["The reference itself fails every built-in task, so they get no verdict."])
         return Checked(result, _notes(result), {"tasks": questions.description})
 
@@ -184,4 +199,4 @@ def check_for_choice(source: Source, context: int, options: TaskOptions, given: 
         used = given.selection.document_hashes if given and given.selection else []
         questions = read_questions(source, options, given is None or given.has_local_heads, used, skips_selection=True)
         questions = (questions.set_aside() if given is None else questions).first(options.questions)
-    return TasksCheck(source, context, questions, options.questions, stops_early=True)
+    return TasksCheck(source, context, questions, options.questions, until_settled=True)

@@ -10,8 +10,9 @@ from strata.corpus import Data
 from strata.eval.runner import Runner
 from strata.eval.scoring import Pair
 from strata.eval.tasks.answering import Answerer
-from strata.eval.tasks.confirmation import Examination
+from strata.eval.tasks.confirmation import Examination, TasksResult
 from strata.eval.tasks.reading import TasksFile
+from strata.workflows import questions
 
 from helpers.answering import (
     ALL_LOCAL,
@@ -81,6 +82,22 @@ def test_a_trial_drops_what_the_reference_fails_and_only_an_open_result_gets_mor
     pair = Pair.of(strata.StrataForCausalLM.from_pretrained(model).set_head_modes(modes))
     result = Examination(pair, word_tokenizer(), Runner()).compare_where_able(contexts, first)
     assert (result.not_asked, result.reference, result.questions) == (["hard"], 1, asked)
+
+
+def test_localize_plants_more_questions_while_its_verdict_is_open(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(questions, "DEFAULT_QUESTIONS", 60)
+    monkeypatch.setattr(questions, "MOST_QUESTIONS", 180)
+    given = {"data": filler_texts(8), "documents": 8, "plan": write_plan(tmp_path / "plan.json", KEEPS_COPYING)}
+
+    def asked(**options):
+        return strata.localize(model, tmp_path / "out", **given | options, overwrite=True).tasks
+
+    # The tiny model has many near ties, so with this plan its interval always spans 0.95.
+    assert asked() == strata.confirm(model, **given, questions=180).tasks
+    assert asked(questions=60).questions == strata.confirm(model, **given).tasks.questions == 60
+    assert asked(plan=write_plan(tmp_path / "local.json", ALL_LOCAL)).contexts == 8
+    monkeypatch.setattr(TasksResult, "is_settled", property(lambda result: result.questions >= 120))
+    assert asked().questions == 120
 
 
 def test_a_reference_that_cannot_copy_is_asked_nothing(localized, fresh, monkeypatch):
