@@ -39,6 +39,7 @@ class Material(NamedTuple):
 
     tokens: torch.Tensor
     excerpts: Sequence[Excerpt]
+    tasks: Sequence[str] = ()  # of their rows, if those are answers
 
     @property
     def sha256(self) -> str:
@@ -68,7 +69,7 @@ def answers_of(shared: int, answered: Sequence[Answered]) -> Material:
     rows, labels = [own.row(shared) for own in answered], [own.label for own in answered]
     step = max(_TOKENS_AT_ONCE // max(map(len, rows)), 1)
     excerpts = [Excerpt(shared, rows[i : i + step], labels[i : i + step], True) for i in range(0, len(rows), step)]
-    return Material(answered[0].question.tokens[:shared], excerpts)
+    return Material(answered[0].question.tokens[:shared], excerpts, [own.question.task for own in answered])
 
 
 def _falling(costs: np.ndarray) -> np.ndarray:

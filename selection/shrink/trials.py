@@ -11,6 +11,7 @@ from strata.corpus import tokens_sha256
 from strata.eval.recall import Probe
 from strata.eval.runner import Runner
 from strata.eval.scoring import Scorer, log_probabilities
+from strata.eval.tasks.grading import MIN_RIGHT
 from strata.generation_strata import CACHE_KEY
 from strata.selection.reading import margins_of
 from strata.selection.shrink.pricing import Material
@@ -22,6 +23,13 @@ KL_TOKENS = 1024  # of each probe
 def _text_positions(probe: Probe) -> torch.Tensor:
     every = torch.arange(len(probe.tokens) - 1, 0, -max(len(probe.tokens) // KL_TOKENS, 1))
     return every[~torch.isin(every, probe.repeats)]
+
+
+def share_lost(tasks: Sequence[str], right: np.ndarray, kept: np.ndarray) -> float:
+    """One task can fail a verdict, so its loss is not made up by another's gain. Tasks too small for that are pooled."""
+    _, groups, sizes = np.unique(tasks, return_inverse=True, return_counts=True)
+    lost = np.bincount(np.where(sizes[groups] < MIN_RIGHT, len(sizes), groups), right - kept)
+    return float(np.maximum(lost, 0).sum() / right.sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +57,9 @@ class Trial:
         return [kl, *(float(own.sigmoid().sum()) for own in margins)]
 
     @torch.no_grad()
-    def _right(self, scorer: Scorer, material: Material) -> float:
+    def _right(self, scorer: Scorer, material: Material) -> np.ndarray:
+        """For each answer."""
+
         def logits(ids: torch.Tensor, count: int, cache: object) -> torch.Tensor:
             output = scorer.model(ids[None].to(scorer.model.device), logits_to_keep=count, **{CACHE_KEY: cache})
             return at_least_float32(output.logits[0])
@@ -59,21 +69,23 @@ class Trial:
             with scorer.running():
                 logits(material.tokens, 1, cache := scorer.model.new_cache())
                 for own in material.excerpts:
-                    rows = zip(own.rows, own.labels, strict=True)
-                    found = [logits(row, len(label), copy.deepcopy(cache)) for row, label in rows]
-                    right.append(float(own.right(torch.cat(found))))
+                    for row, label in zip(own.rows, own.labels, strict=True):
+                        found = logits(row, len(label), copy.deepcopy(cache))
+                        right.append(float(own._replace(rows=[row], labels=[label]).right(found)))
             return np.array(right)
 
-        return float(self.runner.store.remember(["right", material.sha256, scorer.key], measure).sum())
+        return self.runner.store.remember(["each right", material.sha256, scorer.key], measure)
+
+    def _answers(self, planned: Scorer) -> float:
+        def job(index: int) -> np.ndarray:
+            return np.stack([self._right(scorer, self.questions[index]) for scorer in (self.dense, planned)])
+
+        right, kept = np.hstack(self.runner.map(job, len(self.questions), "Measuring its answers"))
+        return share_lost([task for own in self.questions for task in own.tasks], right, kept)
 
     def losses(self, planned: Scorer) -> np.ndarray:
         """KL, and the shares of recall and of answers that are lost."""
         found = self.runner.map(lambda i: self._probe(planned, self.probes[i]), len(self.probes), "Measuring the plan")
         kl, recalled, still = np.mean(found, axis=0)
-
-        def job(index: int) -> list[float]:
-            return [self._right(scorer, self.questions[index]) for scorer in (self.dense, planned)]
-
-        answers = self.runner.map(job, len(self.questions), "Measuring its answers") if self.questions else [[1.0, 1.0]]
-        right, kept = np.sum(answers, axis=0)
-        return np.array([max(kl, 0), 1 - still / max(recalled, 1e-30), 1 - kept / right])
+        answers = self._answers(planned) if self.questions else 0
+        return np.array([max(kl, 0), 1 - still / max(recalled, 1e-30), answers])

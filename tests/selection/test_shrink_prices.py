@@ -20,6 +20,7 @@ from strata.selection.shrink.excerpts import Excerpt, Instrument
 from strata.selection.shrink.knapsack import MAX_GROUPS, Knapsack
 from strata.selection.shrink.prices import KL, Prices
 from strata.selection.shrink.pricing import Auditor
+from strata.selection.shrink.trials import share_lost
 
 from helpers.gates import dense_hosted
 from helpers.tiny import random_ids, tiny_model, windows
@@ -136,3 +137,11 @@ def test_the_smallest_plan_is_allowed_and_one_a_tenth_smaller_is_not():
 def test_a_size_that_no_plan_has_is_refused_with_the_smallest():
     with pytest.raises(StrataError, match=r"very smallest is 16\.0 times"):
         made_up(1, 2, 0).choices.budget(17)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "lost"), [("a" * 8 + "b" * 8, 2 / 8), ("a" * 16, 1 / 8), ("abcdefghijklmnop", 1 / 8)]
+)
+def test_a_gain_in_one_task_does_not_hide_a_loss_in_another(tasks, lost):
+    right, kept = np.full(16, 0.5), np.repeat([0.25, 0.625], 8)
+    assert share_lost(list(tasks), right, kept) == lost
