@@ -74,6 +74,8 @@ class TasksResult(Retention):
             return False
         if not self.passed:
             return self.interval[1] < self.threshold
+        if any(row.retained is not None and row.retained < self.threshold for row in self.by_task):
+            return False
         return self.interval[0] >= self.threshold and round(self.reference * self.questions) >= _CONVINCING
 
     @property

@@ -26,7 +26,7 @@ def _text_positions(probe: Probe) -> torch.Tensor:
 
 
 def share_lost(tasks: Sequence[str], right: np.ndarray, kept: np.ndarray) -> float:
-    """One task can fail a verdict, so its loss is not made up by another's gain. Tasks too small for that are pooled."""
+    """One task can fail a verdict, so another's gain does not make up for its loss. Small tasks are pooled."""
     _, groups, sizes = np.unique(tasks, return_inverse=True, return_counts=True)
     lost = np.bincount(np.where(sizes[groups] < MIN_RIGHT, len(sizes), groups), right - kept)
     return float(np.maximum(lost, 0).sum() / right.sum())

@@ -90,6 +90,11 @@ def test_a_verdict_is_settled_only_by_enough_answers(reference, candidate, passe
     assert (result.passed, result.is_settled) == (passed, is_settled)
 
 
+def test_a_task_that_may_yet_fail_keeps_a_passing_verdict_open():
+    result = summarize_replies(graded("gains", 200, 150, 200) + graded("loses", 40, 33, 30), built_in=True)
+    assert (result.passed, result.interval[0] > 0.95, result.is_settled) == (True, True, False)
+
+
 def test_calibration_and_confirmation_share_no_wording_and_no_value():
     assert set(catalogue().tasks) == KINDS
     for task in catalogue().tasks.values():
