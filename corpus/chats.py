@@ -2,12 +2,11 @@
 
 import ast
 import json
-import os
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,9 +23,9 @@ from strata.corpus.readers import (
     matching,
     normal,
 )
+from strata.corpus.templates import Message, Template, agreement, end_of_thinking
+from strata.corpus.templates import shared_length as _shared
 from strata.errors_strata import StrataError
-
-Message = dict[str, Any]  # as `apply_chat_template` takes it: a role, a content, and whatever else was stored
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -37,6 +36,10 @@ _ROLES = {
 _SPELLED = re.compile(r"\s*\[\s*\{\s*[\"']")  # as a CSV cell holds a list of turns
 _NO_COMMA = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|\}\s+\{""")  # between turns, outside of strings
 _MARK = "\ue000"  # of private use, so that no template writes it
+_RESERVED_KWARGS = re.compile(  # the arguments of `apply_chat_template` itself
+    r"self|conversations?|messages|tools|chat_template|add_generation_prompt|continue_final_message|tokenize"
+    r"|tokenizer_kwargs|sanitize_control_tokens|padding|truncation|max_length|return_\w+|strftime_now|raise_exception"
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None = None
     first_scored: int = 0  # the turns of a prompt are not scored, even the assistant's
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # variables of the template, as `enable_thinking`
 
     def __len__(self) -> int:
         return len(self.messages)
@@ -148,8 +152,34 @@ def _cell(record: Mapping[str, Any], name: str) -> Any:
     return None if isinstance(value, str) and not value.strip() else value
 
 
-def read_conversation(record: Mapping[str, Any], columns: Sequence[str], origin: str) -> Conversation:
-    """The conversation in the `columns` that `chat_columns` found, with the record's `system` and `tools`."""
+def check_template_kwargs(value: Any, origin: str) -> dict[str, Any]:
+    """The variables for a chat template, from a mapping or from JSON. Nulls are left out."""
+    example = 'such as {"enable_thinking": false}'
+    if isinstance(value, str) and value.strip():
+        with suppress(StrataError):
+            value = _parsed(value, origin)
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise StrataError(
+            f"{origin}: the chat template's arguments must be a JSON object, {example}; got {reprlib.repr(value):.60}."
+        )
+    kwargs: dict[str, Any] = _plain(value)
+    if reserved := [key for key in kwargs if _RESERVED_KWARGS.fullmatch(key)]:
+        raise StrataError(
+            f"{origin}: {reserved[0]!r} is an argument of `apply_chat_template`, which Strata sets itself. "
+            f"Give only variables of the template, {example}."
+        )
+    return kwargs
+
+
+def read_conversation(
+    record: Mapping[str, Any], columns: Sequence[str], origin: str, template_kwargs: Mapping[str, Any] | None = None
+) -> Conversation:
+    """The conversation in the `columns` that `chat_columns` found, with the record's `system` and `tools`.
+
+    The record's `chat_template_kwargs` override `template_kwargs`.
+    """
     if missing := [name for name in columns if not matching(record, name)]:
         raise StrataError(f"{origin} has no {missing[0]!r}, only {list(record)}. Give every record the same form.")
     parts = []
@@ -164,42 +194,35 @@ def read_conversation(record: Mapping[str, Any], columns: Sequence[str], origin:
         parts[0].insert(0, {"role": "system", "content": _words(system, origin)})
     tools = _cell(record, "tools")
     tools = _plain(_parsed(tools, origin) if isinstance(tools, str) else tools) or None
-    return Conversation([message for part in parts for message in part], tools, len(parts[0]) * (len(parts) - 1))
-
-
-def has_template(tokenizer: PreTrainedTokenizerBase | None) -> bool:
-    return bool(tokenizer is not None and tokenizer.chat_template)
+    kwargs = check_template_kwargs(template_kwargs, "--template-kwargs")
+    kwargs |= check_template_kwargs(_cell(record, "chat_template_kwargs"), origin)
+    messages = [message for part in parts for message in part]
+    return Conversation(messages, tools, first_scored=len(parts[0]) * (len(parts) - 1), template_kwargs=kwargs)
 
 
 def render(
-    tokenizer: PreTrainedTokenizerBase | None,
-    messages: Sequence[Message],
-    origin: str,
-    *,
-    tools: list[Any] | None = None,
-    add_generation_prompt: bool = False,
+    tokenizer: PreTrainedTokenizerBase | None, chat: Conversation, origin: str, *, add_generation_prompt: bool = False
 ) -> str:
     """The text that the model reads. It holds the special tokens, so tokenize it with `add_special_tokens=False`."""
-    if tokenizer is None or not has_template(tokenizer):
-        raise StrataError(
-            f"{origin} holds a conversation, but the model has no chat template. Use its chat or instruct version, "
-            "save a template in its folder as chat_template.jinja, or give plain text."
-        )
-    with explained(f"{origin}: the model's chat template refuses this conversation"):
-        return str(
-            tokenizer.apply_chat_template(
-                list(messages), tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
-            )
-        )
+    return Template(tokenizer, chat.tools, chat.template_kwargs, origin)(chat.messages, add_generation_prompt)
+
+
+def begin_reply(tokenizer: PreTrainedTokenizerBase | None, chat: Conversation, words: str, origin: str) -> str:
+    """What the model has read once it has begun its final answer to `chat` with `words`, without thinking."""
+    chat = replace(chat, template_kwargs={"enable_thinking": False} | chat.template_kwargs)
+    prompt = render(tokenizer, chat, origin, add_generation_prompt=True)
+    *earlier, last = chat.messages
+    turns = [*earlier, last | {"content": last["content"] + _MARK}, {"role": "assistant", "content": _MARK}]
+    *_, written, _ = render(tokenizer, replace(chat, messages=turns), origin).split(_MARK)
+    offered = prompt.rpartition(last["content"].strip())[2]
+    same = agreement(offered, written)
+    if written[same:]:
+        return prompt.removesuffix(offered) + written + words
+    return prompt + end_of_thinking(prompt) + words
 
 
 def token_ids(tokenizer: PreTrainedTokenizerBase, rendered: str) -> list[int]:
     return list(tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
-
-
-def _shared(one: Any, other: Any) -> int:
-    """The length of the common start of two strings or lists."""
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071
 
 
 def _answers(
@@ -216,11 +239,10 @@ def _answers(
             continue
         before, after = messages[:index], messages[index + 1 :]
         try:
-            marked = render(
-                tokenizer, [*before, {"role": "assistant", "content": _MARK}, *after], origin, tools=chat.tools
-            )
+            turn = {"role": "assistant", "content": _MARK}
+            marked = render(tokenizer, replace(chat, messages=[*before, turn, *after]), origin)
         except StrataError:  # a tool's result may need the call before it
-            marked = render(tokenizer, [*before, message | {"content": _MARK}, *after], origin, tools=chat.tools)
+            marked = render(tokenizer, replace(chat, messages=[*before, message | {"content": _MARK}, *after]), origin)
         start = _shared(text, marked)
         end = len(text) - _shared(text[start:][::-1], marked[start:][::-1])
         if start < end:
@@ -232,7 +254,7 @@ def encode_chat(
     tokenizer: PreTrainedTokenizerBase | None, chat: Conversation, origin: str, limit: int, characters: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first `limit` tokens, which lie in the first `characters`, and for each whether it is the assistant's."""
-    text = render(tokenizer, chat.messages, origin, tools=chat.tools)
+    text = render(tokenizer, chat, origin)
     assert tokenizer is not None
     has_offsets = getattr(tokenizer, "is_fast", False)
     offsets: dict[str, Any] = {"return_offsets_mapping": True} if has_offsets else {}
@@ -256,7 +278,7 @@ def _preamble(tokenizer: PreTrainedTokenizerBase, chat: Conversation, origin: st
 
     def before_user(*system: Message) -> str:
         messages = [*system, {"role": "user", "content": _MARK}]
-        return render(tokenizer, messages, origin, tools=chat.tools).partition(_MARK)[0]
+        return render(tokenizer, replace(chat, messages=messages), origin).partition(_MARK)[0]
 
     roles = [message["role"] in ("system", "developer") for message in chat.messages]
     system = chat.messages[: [*roles, False].index(False)]

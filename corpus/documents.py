@@ -6,7 +6,7 @@ import reprlib
 import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from strata.corpus import readers
-from strata.corpus.chats import Conversation, chat_columns, read_conversation, read_messages
+from strata.corpus.chats import Conversation, chat_columns, read_conversation
 from strata.corpus.readers import Note, Records, explained, is_conversation, matching, normal
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
@@ -56,6 +56,7 @@ class Data:
     config: str | None = None
     revision: str | None = None
     streaming: bool = False  # concerns the Hub alone; files are always read as far as needed
+    template_kwargs: Mapping[str, Any] | None = None  # for the chat template, under a record's `chat_template_kwargs`
 
     @property
     def _path(self) -> Path | None:
@@ -90,7 +91,7 @@ class Data:
         if self.sample_by not in (None, *_SAMPLE_BY):
             raise StrataError(f"--sample-by must be one of {', '.join(_SAMPLE_BY)}; got {self.sample_by!r}.")
         if (records := self._table()) is not None:
-            return _to_documents(records, self.text_column, self.language_column, note)
+            return _to_documents(records, self, note)
         if (path := self._path) is None:
             return (Document(*named) for named in builtin_texts())
         sample_by = self.sample_by or ("document" if path.is_dir() else "line")
@@ -129,7 +130,7 @@ class Data:
             column, language = column and "text", None
         else:
             records = _read_table(path, column, note)
-        return _to_documents(records, column, language, note)
+        return _to_documents(records, replace(self, text_column=column, language_column=language), note)
 
 
 def _read_table(path: Path, column: str | None, note: Note) -> Records:
@@ -306,7 +307,7 @@ def _numbers(value: Any, origin: str) -> Any:
         return [int(number) for number in re.findall(r"[^\s,;()\[\]]+", value.replace("tensor", ""))]
 
 
-def _content(value: Any, origin: str) -> str | np.ndarray | Conversation:
+def _content(value: Any, origin: str, data: Data) -> str | np.ndarray | Conversation:
     if value is None:
         return ""
     readers.check_size(len(value) if isinstance(value, str | list) else 0, origin)
@@ -317,7 +318,7 @@ def _content(value: Any, origin: str) -> str | np.ndarray | Conversation:
     if hasattr(value, "__array__") and (ids := np.asarray(value)).ndim == 1 and ids.dtype.kind in "iu":
         return ids
     if is_conversation(value):
-        return Conversation(read_messages(value, origin))
+        return read_conversation({"messages": value}, ["messages"], origin, data.template_kwargs)
     raise StrataError(f"{origin}: the text must be a string or a list of token ids, not {reprlib.repr(value):.60}.")
 
 
@@ -328,20 +329,21 @@ def _language(record: Mapping[str, Any], asked: str | None, origin: str) -> str 
     return label.strip() or None
 
 
-def _to_documents(records: Records, asked: str | None, language_column: str | None, note: Note) -> Iterator[Document]:
+def _to_documents(records: Records, data: Data, note: Note) -> Iterator[Document]:
     """The documents of one table."""
+    asked = data.text_column
     chats = _find_chats(_columns(sample := _sample(records)), asked, note)
     column, is_spelled = (None, False) if chats else _choose_column(sample, asked, note)
     for origin, record in chain(sample, records):
         if not isinstance(record, Mapping):
-            yield Document(origin, _content(record, origin))
+            yield Document(origin, _content(record, origin, data))
             continue
-        language = _language(record, language_column, origin)
+        language = _language(record, data.language_column, origin)
         if chats:
-            yield Document(origin, read_conversation(record, chats, origin), language)
+            yield Document(origin, read_conversation(record, chats, origin, data.template_kwargs), language)
             continue
         value = record[_one(matching(record, column, readers.TEXT_NAMES), record, origin, column, "text")]
-        content, mask = _content(_numbers(value, origin) if is_spelled else value, origin), None
+        content, mask = _content(_numbers(value, origin) if is_spelled else value, origin, data), None
         found = matching(record, None, readers.MASK_NAMES)
         if found and not _is_blank(record[found[0]]) and isinstance(content, np.ndarray):
             with explained(f"{origin}: its {found[0]} is not one number for each of its {len(content)} ids"):

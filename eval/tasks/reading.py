@@ -119,7 +119,7 @@ class TasksFile:
             stops = "" if any("\n" in answer for answer in answers) else "\n"
         else:
             chat = _messages(record, found[0], origin)
-            prompt = chats.render(tokenizer, chat.messages, origin, tools=chat.tools, add_generation_prompt=True)
+            prompt = chats.render(tokenizer, chat, origin, add_generation_prompt=True)
             ids, last, stops = chats.token_ids(tokenizer, prompt), chat.messages[-1]["content"], ""
         mentions = [match.end() for answer in answers for match in answer_pattern(answer).finditer(prompt)]
         task = _cell(record, _TASK_NAMES, origin)
