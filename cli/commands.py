@@ -133,7 +133,7 @@ def modules(keywords: Keywords) -> Output:
 
 _OF_PERPLEXITY = ("kl_documents", "margin", "max_perplexity")
 _OF_RELEASE = ("release", "key_map", "max_perplexity")
-_OF_TASKS = ("tasks", "questions", "reply_tokens")
+_OF_TASKS = ("tasks", "questions", "reply_tokens", "thinking_tokens")
 _OF_REFERENCE = ("reference", "reference_revision", "trust_remote_code")
 
 

@@ -26,6 +26,7 @@ _JSON, _CSV, _IDS, _PLAIN = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), ("
 _FORMATS = (*_JSON, *_CSV, ".parquet", *_IDS, *_PLAIN)
 _SUPPORTED = f"Give a {', '.join(_FORMATS)} file (also compressed), a folder of such files, or a dataset."
 _SAMPLE_BY = ("line", "paragraph", "document")
+BUILT_IN_TEXT = "Python's built-in documentation and sources"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 _SAMPLE_RECORDS, _SAMPLE_SIZE = 100, 500_000  # what the text's column is judged on: whichever is reached first
@@ -69,9 +70,9 @@ class Data:
 
     @property
     def name(self) -> str:
-        """A name for reports. They get published, so it leaves out the user's folders."""
+        """A name for reports. They get shared, so it leaves out the user's folders."""
         if self.source is None:
-            return "Python's built-in documentation and sources"
+            return BUILT_IN_TEXT
         if self._path is not None:
             name = self.hub_id or Path(os.path.abspath(self._path)).name
         else:

@@ -175,6 +175,7 @@ class WindowMaker:
     Args:
         beyond: The first tokens, whose scores no plan can change. Given this, a document need not fill the context,
             as long as a later token is scored.
+        takes_window: The command has a flag for a shorter window, which an error may then suggest.
     """
 
     def __init__(
@@ -184,19 +185,26 @@ class WindowMaker:
         vocab_size: int,
         selection_hashes: Collection[str] = (),
         beyond: int | None = None,
+        takes_window: bool = True,
     ) -> None:
         self.tokenizer, self.context, self.vocab_size, self.beyond = tokenizer, context, vocab_size, beyond
         self.passed_over = Counter({"short": 0, "empty": 0, "duplicate": 0})  # read and not used, by reason
-        self.notes: list[str] = []  # what was guessed or left out in reading
+        self.notes: list[str] = []  # what was guessed or left out
+        self.reading_notes: list[str] = []  # those of them that come from the readers, and name files and columns
+        self._takes_window = takes_window
         self._selection = frozenset(selection_hashes)
         self._seen: set[str] = set()
         self._too_short = Counter[int]()  # by their reach
         self._opened: dict[Data, Iterator[Document]] = {}
 
-    def note(self, note: str) -> None:
+    def remark(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
             warn(note)
+
+    def note(self, note: str) -> None:
+        self.remark(note)
+        self.reading_notes.append(note)
 
     def shared_prompt(self, data: Data) -> int:
         """The first tokens that hold a system prompt which the first conversations share, or 0. None is used up."""
@@ -259,7 +267,8 @@ class WindowMaker:
         if self.beyond is not None and self.beyond < self.context - 1:
             kind, way_out = f"with a scored token beyond the first {self.beyond}, which every head sees", ""
             reaches = sorted(self._too_short.elements(), reverse=True)[: ENOUGH_FULL + RESERVED - found]
-            if len(reaches) >= at_least - found and (window := 2 ** reaches[-1].bit_length() // 8) >= 4:
+            window = 2 ** reaches[-1].bit_length() // 8 if len(reaches) >= at_least - found else 0
+            if window >= 4 and self._takes_window:
                 way_out = f", or a shorter window, such as `strata localize --window {window}`"
             way_out += longest
         raise StrataError(
@@ -332,12 +341,12 @@ def split_comparably(
 
     kept = min(size, len(order) - least)
     if kept < min(size, len(order)):
-        maker.note(
+        maker.remark(
             f"Calibration needs {least} documents, so only {kept} are left to confirm on, not the {size} of other runs "
             f"on this text. For plans that can be compared, give each run --documents {kept}, or more text."
         )
     elif size < confirm and len(order) > kept + own:
-        maker.note(f"{share} documents are always set aside for calibration, so that all runs confirm on the same.")
+        maker.remark(f"{share} documents are always set aside for calibration, so that all runs confirm on the same.")
     confirmation = Windows(pool[i] for i in sorted(order[:kept]))
     if calibration_data is None or not calibrate:
         return confirmation, Windows(pool[i] for i in order[kept : kept + own])

@@ -11,7 +11,7 @@ from strata.corpus import Window
 from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS, MIN_DOCUMENTS
 from strata.eval.runner import Runner, ScoreStore, naming
 from strata.eval.scoring import LOGIT_BLOCK, Pair, Scorer, label_losses, log_probabilities
-from strata.eval.statistics import Perplexities, compare_perplexity
+from strata.eval.statistics import FAILED, PASSED, Perplexities, compare_perplexity
 
 BANDS = 8
 LENGTH_GROUPS = 4
@@ -123,6 +123,10 @@ class PerplexityResult:
     by_length: list[LengthResult] = field(default_factory=list)
     beyond_window: Perplexities | None = None  # the tokens that the local heads can change
 
+    @property
+    def outcome(self) -> str:
+        return PASSED if self.passed else FAILED
+
 
 @dataclass(frozen=True, eq=False)
 class _Sums:
@@ -132,6 +136,11 @@ class _Sums:
     beyond: np.ndarray  # [3]: the same for the tokens beyond the window
     kl: float | None  # its sum
     language: str | None
+
+
+def reach_of(windows: Sequence[Window]) -> int:
+    """The length that enough of them have for a verdict."""
+    return sorted(window.reach for window in windows)[-MIN_DOCUMENTS]
 
 
 def confirm_perplexity(
@@ -167,7 +176,7 @@ def confirm_perplexity(
         return result
     return replace(
         result,
-        reach=int(np.sort(lengths)[-MIN_DOCUMENTS]),
+        reach=reach_of(windows),
         by_length=_by_length(np.stack([document.bands.sum(1) for document in documents], axis=1), lengths, seed),
         beyond_window=_compare(np.stack([own.beyond for own in documents], axis=1), seed) if layout else None,
     )

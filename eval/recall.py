@@ -4,7 +4,7 @@ Perplexity hardly moves when a model can no longer copy from far back. Reports h
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, ScoreStore, naming
 from strata.eval.scoring import Pair, Scorer
-from strata.eval.statistics import ratio_of_sums
+from strata.eval.statistics import FAILED, PASSED, SKIPPED, ratio_of_sums
 
 DISTANCES = 5
 _SHORTEST_RUN, _LONGEST_RUN = 4, 32
@@ -53,6 +53,14 @@ class ProbeGrid:
                 "sinks. Raise --context, or use a shorter window."
             )
         self._gaps = sorted({round(gap) for gap in np.linspace(nearest, furthest, DISTANCES)}, reverse=True)
+
+    @classmethod
+    def has_room(cls, context: int, window: int, sinks: int) -> bool:
+        try:
+            cls(context, window, sinks)
+        except StrataError:
+            return False
+        return True
 
     @classmethod
     def over(cls, windows: Sequence[Window], window: int, sinks: int) -> "ProbeGrid":
@@ -117,6 +125,11 @@ class RecallResult:
     passed: bool | None
     worst_distance: int | None
     by_distance: list[DistanceResult]
+    reach: int | None = None  # the length of a probe
+
+    @property
+    def outcome(self) -> str:
+        return {True: PASSED, False: FAILED, None: SKIPPED}[self.passed]
 
 
 def ordinary_tokens(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> np.ndarray:
@@ -149,15 +162,18 @@ def confirm_recall(
     documents: int | None = None,
     seed: int = 0,
     purpose: int = CONFIRMING,
+    context: int | None = None,
 ) -> RecallResult:
     """Compare the pair on runs of `vocabulary`, repeated beyond the window.
 
     Each of the first `documents` windows (all, by default) gets one probe. While that gives fewer than MIN_TOKENS,
-    probing goes on through the windows, and starts over at their end.
+    probing goes on through the windows, and starts over at their end. No probe is longer than `context`.
     """
     pair.check_can_fail(windows)
     runner, config = runner or Runner(), pair.candidate.model.config
     grid = ProbeGrid.over(windows, config.layout.local_windows[0], config.sink_tokens)
+    if context is not None and context < grid.context:
+        grid = ProbeGrid.of(config, context)
     probes = tokens = 0
     while tokens < MIN_TOKENS:
         tokens += len(grid.probe(windows, probes, vocabulary, seed, purpose).scored)
@@ -171,7 +187,7 @@ def confirm_recall(
         return np.array([*hits, np.full(len(probe.scored), document), probe.distances.numpy()], dtype=np.int32)
 
     reference, candidate, numbers, distances = np.concatenate(runner.map(score, probes, "Confirming recall"), axis=1)
-    return summarize_hits(reference, candidate, numbers, distances, seed)
+    return replace(summarize_hits(reference, candidate, numbers, distances, seed), reach=grid.context)
 
 
 def summarize_hits(

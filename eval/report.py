@@ -2,7 +2,9 @@
 
 import os
 import platform
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,14 @@ from strata.eval.recall import RecallResult
 from strata.eval.release import ReleaseResult
 from strata.eval.semantic.confirmation import Attribution, SemanticResult
 from strata.eval.sparse_v import SparseVResult
+from strata.eval.statistics import FAILED, PASSED
 from strata.eval.tasks.confirmation import TasksResult
 
 REPORT_FORMAT = "strata-report"
-REPORT_VERSION = 1
+REPORT_VERSION = 2
+
+# The sections that a verdict is taken over, each with its name in a sentence.
+CHECKS = {"perplexity": "perplexity", "retrieval": "recall", "tasks": "answers", "semantic": "semantic cases"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class FrontierPoint:
     retained: float | None  # None if the ratio already rules the plan out, or the model cannot recall
     retained_interval: tuple[float, float] | None
     passed: bool
+    answers: float | None = None  # retained, by a smoothed count. None likewise, or with no questions.
 
 
 @dataclass(frozen=True)
@@ -100,9 +107,12 @@ class ReplicationResult:
 
 @dataclass(frozen=True)
 class Verdict:
-    passed: bool
-    reasons: list[str]  # why it failed
+    passed: bool  # for the outcome "passed" alone
+    reasons: list[str]  # why it did not pass
     advice: list[str]  # what to try then
+    outcome: str
+    reach: int  # the longest length, in tokens, that it speaks for
+    not_run: list[str] = field(default_factory=list)  # the CHECKS that it says nothing of
     # The advice's command with the user's own folders. Reports get published, so it is not stored.
     command: str | None = field(default=None, compare=False)
 
@@ -143,6 +153,37 @@ class Report:
     sparse_v: list[SparseVResult] | None = None
     tasks: TasksResult | None = None
     shrink: ShrinkResult | None = None
+    private_notes: list[str] = field(default_factory=list)  # those of `notes` that may name the user's files
+
+    @property
+    def outcomes(self) -> dict[str, str]:
+        """Of the checks that were run, by their sections."""
+        results = {name: getattr(self, name) for name in CHECKS}
+        return {name: result.outcome for name, result in results.items() if result and result.outcome}
+
+    @property
+    def context(self) -> int:
+        """The length that the plan was made or confirmed for. The text may not reach it."""
+        return int(self.provenance.get("context", self.kv.context))
+
+    @property
+    def reach(self) -> int:
+        """The length up to which the results speak: the documents', or without any the probes' or the questions'."""
+        if self.perplexity:
+            return self.perplexity.reach or self.context
+        if self.retrieval:
+            return self.retrieval.reach or self.context
+        if self.tasks and not self.tasks.built_in:
+            return self.tasks.reach or self.context
+        return self.context
+
+    def noting(self, notes: Sequence[str], private_notes: Sequence[str] = ()) -> "Report":
+        """With these too, each once."""
+        return replace(
+            self,
+            notes=list(dict.fromkeys([*self.notes, *private_notes, *notes])),
+            private_notes=list(dict.fromkeys([*self.private_notes, *private_notes])),
+        )
 
     def __repr__(self) -> str:
         kv, local = self.kv, self.kv.local_heads + self.kv.graph_heads
@@ -153,7 +194,7 @@ class Report:
             parts.append(f"perplexity ratio {self.perplexity.ratio:.4f}")
         if self.retrieval and self.retrieval.retained is not None:
             parts.append(f"recall {self.retrieval.retained:.3f}")
-        verdict = "no verdict" if self.verdict is None else "PASSED" if self.verdict.passed else "FAILED"
+        verdict = "no verdict" if self.verdict is None else self.verdict.outcome.upper()
         return f"<Report: {verdict}, {', '.join(parts)}>"
 
     def _repr_html_(self) -> str:
@@ -164,6 +205,10 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}
         sections.get("verdict", {}).pop("command", None)
+        for name, outcome in self.outcomes.items():
+            sections[name]["outcome"] = outcome
+        if not self.private_notes:
+            del sections["private_notes"]
         return {"format": REPORT_FORMAT, "version": REPORT_VERSION, **sections}
 
 
@@ -182,12 +227,24 @@ def environment(device: torch.device, processes: int = 1) -> dict[str, Any]:
     }
 
 
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Its verdict had two outcomes, and any of its notes may name a file."""
+    upgraded = content | {"private_notes": content.get("notes", [])}
+    with suppress(KeyError, TypeError, AttributeError):  # it has no verdict, or `build_record` names the damage
+        verdict, reach = content["verdict"], (content.get("perplexity") or {}).get("reach")
+        outcome = PASSED if verdict["passed"] else FAILED
+        upgraded["verdict"] = verdict | {"outcome": outcome, "reach": reach or content["kv"]["context"]}
+    return upgraded
+
+
 def read_report(path: Path) -> Report:
     """`path` is the file, or the folder that holds it."""
     path = path / "report.json" if path.is_dir() else path
     content = read_json(path, noun="a report")
     try:
         check_format(content if isinstance(content, dict) else {}, REPORT_FORMAT, REPORT_VERSION, "report")
+        if isinstance(content, dict) and content.get("version", 1) == 1:
+            content = _from_version_1(content)
         return build_record(Report, content, "report")
     except StrataError as error:
         raise StrataError(f"{path}: {error}") from error

@@ -13,7 +13,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -31,9 +31,11 @@ from strata.errors_strata import StrataError
 from strata.terminal import printable
 
 # Names the folder. Raise it when a stored array's meaning changes, or when a wrong score is corrected.
-STORE_VERSION = 1
+STORE_VERSION = 2
 
 T = TypeVar("T")
+
+_OWNER_ONLY = 0o700
 
 # A process that finds its share in the store waits for the others' whole run. torchrun ends the job if one dies.
 _PATIENCE = timedelta(days=7)
@@ -51,6 +53,8 @@ def digest(*parts: object) -> str:
 class ScoreStore:
     """One file for each array, named by a hash of everything that it depends on. Processes may share the folder.
 
+    Replies and hidden states can give a text away, so only its owner can read it.
+
     Args:
         folder: None keeps nothing.
     """
@@ -60,6 +64,9 @@ class ScoreStore:
         self.reused = 0
         if self.folder is not None and (cause := why_unwritable(self.folder)):
             raise self._unwritable(cause)
+        for existing in self.folder.parent.glob("scores-v*") if self.folder else ():
+            with suppress(OSError):  # it is another user's
+                existing.chmod(_OWNER_ONLY)
 
     def _unwritable(self, cause: object) -> StrataError:
         return StrataError(f"Cannot save scores in {self.folder}: {cause}. Choose another --store, or pass --no-store.")
@@ -84,7 +91,9 @@ class ScoreStore:
         if (path := self._path(key)) is not None:
             partial = path.with_name(f".partial-{uuid.uuid4().hex}.npz")
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                for folder in path.parents[2], path.parents[1], path.parent:
+                    folder.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+                partial.touch(0o600)
                 np.savez(partial, values=values)
                 partial.replace(path)
             except OSError as error:

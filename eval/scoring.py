@@ -91,6 +91,11 @@ class Scorer:
         return weights_sha256(self.model)
 
     @property
+    def intact_tokens(self) -> int:
+        """A row must be longer to meet both the shortest window and the packed tokens."""
+        return max(self.layout.local_slots if self.layout else 0, self.exact_tokens)
+
+    @property
     def vocab_size(self) -> int:
         return int(self.model.config.get_text_config().vocab_size)
 

@@ -1,6 +1,7 @@
 """Paired bootstrap intervals over documents, and exact ones for counts. Arrays in, numbers out."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from strata.errors_strata import StrataError
 
 RESAMPLES = 10_000
 CONFIDENCE = 0.95
+PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
+SKIPPED = "skipped"  # of a check that the reference itself cannot do, so that there is nothing to lose
 _EXPAND_BELOW = 30
 _DRAWS_AT_ONCE = 2**20
 
@@ -55,19 +58,27 @@ def _per_document(*columns: ArrayLike) -> list[np.ndarray]:
     return arrays
 
 
-def ratio_of_sums(numerators: ArrayLike, denominators: ArrayLike, seed: int = 0) -> tuple[float, tuple[float, float]]:
-    """`sum(numerators) / sum(denominators)` and its 95% interval. A document's two values are resampled as a pair."""
-    top, bottom = _per_document(numerators, denominators)
-    if (documents := len(top)) < MIN_DOCUMENTS:
+def bootstrap(
+    statistic: Callable[..., np.ndarray], *columns: np.ndarray, seed: int = 0
+) -> tuple[float, tuple[float, float]]:
+    """`statistic` of the columns' sums, and its 95% interval. Each has a row for every document, and they are resampled
+    together. Resamples for which it is not finite are left out.
+    """
+    if (documents := len(columns[0])) < MIN_DOCUMENTS:
         raise StrataError(f"An interval needs at least {MIN_DOCUMENTS} documents; got {documents}.")
-    rng, step, sums = np.random.default_rng(seed), max(_DRAWS_AT_ONCE // documents, 1), []
+    rng, step, values = np.random.default_rng(seed), max(_DRAWS_AT_ONCE // columns[0].size, 1), []
     for start in range(0, RESAMPLES, step):
         draws = rng.integers(documents, size=(min(step, RESAMPLES - start), documents))
-        sums.append([top[draws].sum(1), bottom[draws].sum(1)])
-    tops, bottoms = np.concatenate(sums, axis=1)
-    tail = _tail(documents)
-    low, high = np.quantile(tops[bottoms > 0] / bottoms[bottoms > 0], [tail, 1 - tail])
-    return float(top.sum() / bottom.sum()), (float(low), float(high))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values.append(statistic(*(column[draws].sum(1) for column in columns)))
+    resampled, tail = np.concatenate(values), _tail(documents)
+    low, high = np.quantile(resampled[np.isfinite(resampled)], [tail, 1 - tail])
+    return float(statistic(*(column.sum(0) for column in columns))), (float(low), float(high))
+
+
+def ratio_of_sums(numerators: ArrayLike, denominators: ArrayLike, seed: int = 0) -> tuple[float, tuple[float, float]]:
+    """`sum(numerators) / sum(denominators)` and its 95% interval. A document's two values are resampled as a pair."""
+    return bootstrap(np.divide, *_per_document(numerators, denominators), seed=seed)
 
 
 def share_interval(count: int, total: int) -> tuple[float, float]:

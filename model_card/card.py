@@ -14,7 +14,7 @@ from strata.convert.tokenizer import FAST_FOLDER
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
-from strata.eval.report import Report
+from strata.eval.report import Report, Verdict
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.semantic.wording import role_words
 from strata.eval.statistics import Perplexities
@@ -33,6 +33,8 @@ from strata.model_card.summary import (
     task_outcome,
     tasks_name,
 )
+from strata.selection.audit import AUDIT_FILE
+from strata.selection.shrink.prices import PRICES_FILE
 from strata.serving.limits import check_servable
 
 
@@ -87,13 +89,14 @@ _TEMPLATE = Path(__file__).with_name("template.md")
 _LENGTHS = 8
 
 
-def _saved_by_length(kv: KVResult, positions: int) -> list[tuple[str, str, str, str]]:
+def _saved_by_length(kv: KVResult, positions: int, verdict: Verdict | None) -> list[tuple[str, str, str, str]]:
     """From the window up, doubling, and the lengths that the model was measured at and can reach."""
     doubled = [length for step in range(_LENGTHS) if (length := kv.windows[0] << step) < positions]
     rows = []
     for length in sorted({*doubled, kv.context, positions}):
         dense, needed = kv.bytes_at(length)
-        rows.append((f"{length:,}", size(dense), size(needed), f"{1 - needed / dense:.1%}"))
+        beyond = " (beyond the verdict)" if verdict and length > verdict.reach else ""
+        rows.append((f"{length:,}{beyond}", size(dense), size(needed), f"{1 - needed / dense:.1%}"))
     return rows
 
 
@@ -139,16 +142,17 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         notices=[name for name in NOTICES if name in files],
         rows=[(label, plain(text)) for label, text in summarize(report)],
         verdict=report.verdict,
-        reach=(report.perplexity and report.perplexity.reach) or kv.context,
         reference=plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report),
         data=plain(facts.get("data", {}).get("confirmation", {}).get("name", "")),
         is_compared=bool(report.perplexity or report.retrieval or report.tasks),
         has_adapter=bool(config.programs),
+        has_read_text=bool(report.selection or report.verdict or report.adapter or kv.calibration_bytes),
+        estimates=[name for name in (AUDIT_FILE, PRICES_FILE) if name in files],
         example=_graph_example(config),
         kv=kv,
         dtype=plain(kv.dtype),
         positions=config.max_context,
-        lengths=_saved_by_length(kv, config.max_context)
+        lengths=_saved_by_length(kv, config.max_context, report.verdict)
         if has_local_heads or kv.is_quantized or kv.cache_dtype
         else [],
         has_local_heads=has_local_heads,

@@ -15,7 +15,7 @@ from strata.eval.kv_size import KVResult
 from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import MIN_RETAINED, RecallResult
 from strata.eval.release import ReleaseResult
-from strata.eval.report import AdapterRecord, FrontierResult, ReplicationResult, Report, ShrinkResult, SizePoint
+from strata.eval.report import CHECKS, AdapterRecord, FrontierResult, ReplicationResult, Report, ShrinkResult, SizePoint
 from strata.eval.semantic.confirmation import MAX_WRONG, MIN_TYPED, Attribution, Counts, GraphEffect, SemanticResult
 from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
@@ -109,6 +109,7 @@ def frontier_rows(frontier: FrontierResult) -> Rows:
     tried = [
         f"{point.local_heads} at {point.ratio:.4f}"
         + ("" if point.retained is None else f" with recall {point.retained:.3f}")
+        + ("" if point.answers is None else f" and answers {point.answers:.3f}")
         + ("" if point.passed else " (ruled out)")
         for point in sorted(frontier.points, key=lambda point: point.local_heads)
     ]
@@ -401,6 +402,12 @@ def _task_rows(report: Report, result: TasksResult) -> Rows:
         ("Answers", f"{kept}; {right}, on {result.questions:,} questions of {tasks_name(report)}"),
         ("Changed", f"{result.lost} answers lost and {result.gained} gained; {result.changed} replies changed at all"),
     ]
+    if not result.built_in and result.reach is not None:
+        rows.append(("Questions", f"they reach to {result.reach} tokens, with their replies"))
+    if any(result.cut) and not result.built_in:
+        cut = "{} of the reference's replies met their limit, and {} of the candidate's".format(*result.cut)
+        unfinished = "; {} and {} were still thinking".format(*result.unfinished) if any(result.unfinished) else ""
+        rows.append(("Cut short", cut + unfinished))
     tasks = [
         f"{row.task} {round(row.reference * row.questions)} to {round(row.candidate * row.questions)} of "
         f"{row.questions} ({task_outcome(row)})"
@@ -464,7 +471,7 @@ def summarize(report: Report) -> Rows:
         ),
     ]
     if report.shrink:
-        rows = shrink_rows(report.shrink, kv.context) + rows
+        rows = shrink_rows(report.shrink, report.context) + rows
     elif (kv.is_quantized or kv.cache_dtype) and (times := kv.times_smaller or 0) > 1:
         smaller = f"{times:.2f} times smaller than the source's cache in 16 bits"
         rows.append(("Size", f"{gigabytes(kv.needed_bytes)} a sequence of {kv.context} tokens, {smaller}"))
@@ -493,7 +500,7 @@ def summarize(report: Report) -> Rows:
         )
         rows.append(("Second half", ratio_text(ppl.second_half_ratio, ppl.second_half_interval)))
         rows.append(("By position", f"ratio in each band: {', '.join(f'{b.ratio:.4f}' for b in ppl.by_position)}"))
-        rows += length_rows(ppl, kv.context)
+        rows += length_rows(ppl, report.context)
         if ppl.kl is not None:
             rows.append(("KL", f"{ppl.kl:.2e} nats a token, on the first {ppl.kl_documents} documents"))
         if len(ppl.by_language) > 1:
@@ -513,7 +520,10 @@ def summarize(report: Report) -> Rows:
         rows += replication_rows(report.replication, local + kv.global_heads)
     rows += sweep_rows(report.sparse_v or [])
     if verdict := report.verdict:
-        rows.append(("Verdict", "PASSED" if verdict.passed else f"FAILED: {' '.join(verdict.reasons)}"))
+        if verdict.not_run:
+            rows.append(("Not checked", ", ".join(CHECKS.get(name, name) for name in verdict.not_run)))
+        reasons = f": {' '.join(verdict.reasons)}" if verdict.reasons else ""
+        rows.append(("Verdict", verdict.outcome.upper() + reasons))
         rows += [("Try", advice) for advice in verdict.advice]
     return rows + [("Note", note) for note in report.notes]
 

@@ -5,6 +5,7 @@ under the plan so far, and gates only the question and its answer. The gates mov
 a head's part is its mean gradient on the way. A head that is local already is priced by what it could give back.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -21,9 +22,9 @@ from strata.corpus import Window, tokens_sha256
 from strata.eval.recall import AUDITING, SEARCHING, ProbeGrid, probe_hits
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import StrataScorer
-from strata.eval.tasks.answering import Answerer, Context, Question, count_questions, end_tokens
+from strata.eval.tasks.answering import Answerer, Context, Question, count_questions, end_tokens, question_hashes
 from strata.eval.tasks.confirmation import failed_tasks, trial_of
-from strata.eval.tasks.grading import MIN_RIGHT, find_answer
+from strata.eval.tasks.grading import ALL, ANY, MIN_RIGHT, find_answer
 from strata.selection.attending import gated_attention
 from strata.selection.audit import Audit
 from strata.selection.estimate import Replay, audit_key, check_finite
@@ -34,6 +35,7 @@ from strata.selection.shape import Shape
 from strata.selection.solve import greedy_plan
 
 _LEAST_GATED, _MOST_GATED = 24, 128  # of a prompt's last tokens
+_LONGEST_LEAD = 64  # tokens of a reply before its answer, and of that answer
 _TOKENS_AT_ONCE = 512  # whose activations a backward pass holds
 _FEW_RIGHT = 0.5  # of the questions
 STEPS = 2  # points on the way
@@ -51,13 +53,21 @@ class Answered(NamedTuple):
 
     @classmethod
     def of(cls, question: Question, reply: np.ndarray, answerer: Answerer) -> "Answered | None":
-        def holds(start: int, end: int) -> bool:
-            return find_answer(answerer.text(reply[start:end]), question.answers)
+        """A model that thinks reads the far context where it first names the answer, and later only copies that."""
 
-        if not holds(0, len(reply)):
+        def holds(start: int, end: int) -> bool:
+            match = ALL if question.match == ALL else ANY
+            return find_answer(answerer.text(reply[start:end]), question.answers, match)
+
+        if not (answerer.grade(question, reply).is_right and holds(0, len(reply))):
             return None
-        end = next(end for end in range(1, len(reply) + 1) if holds(0, end))
-        return cls(question, torch.tensor(reply[:end]), max(start for start in range(end) if holds(start, end)))
+        end = bisect_left(range(len(reply)), True, key=lambda end: holds(0, end))
+        first = bisect_left(range(end), True, lo=1, key=lambda start: not holds(start, end)) - 1
+        first = max(first, end - _LONGEST_LEAD)
+        if first > _LONGEST_LEAD:  # the words before it join the prompt
+            tokens = torch.cat([question.tokens, torch.tensor(reply[:first])])
+            return cls(replace(question, tokens=tokens), torch.tensor(reply[first:end]), 0)
+        return cls(question, torch.tensor(reply[:end]), first)
 
     def row(self, shared: int) -> torch.Tensor:
         """The tokens after the first `shared`, whose last ones predict `label`."""
@@ -176,12 +186,13 @@ class Pricing:
     runner: Runner
     seed: int
     crowded: Crowded | None = None  # for built-in questions
+    asking: Asking | None = None  # that may know their replies already
 
     def __post_init__(self) -> None:
         config = self.dense.model.config
         self._grid = ProbeGrid.over(self.windows, config.local_window, config.sink_tokens)
         self._shape = Shape.of(config, len(self.windows[0].tokens))
-        asking, most = Asking(self.dense, self.tokenizer, self.runner), count_questions(self.contexts)
+        asking, most = self.asking or Asking(self.dense, self.tokenizer, self.runner), count_questions(self.contexts)
         if self.crowded is not None:
             self.contexts = asking.where_able(self.contexts, self.crowded)
         self._answered = asking.batches(self.contexts, most)
@@ -234,12 +245,12 @@ class Pricing:
 
         return np.sum(self.runner.map(job, probes, "Pricing heads on recall"), axis=0)
 
-    def reprice(self, audit: Audit, constraints: Constraints, rounds: int) -> Audit:
-        """`audit` with parts that hold around the plan asked for: the mean of those in answers and those in recall.
+    def reprice(self, audit: Audit, constraints: Constraints, rounds: int, count: int) -> Audit:
+        """`audit` with parts that hold around a plan of `count` local heads: the mean of answers' and recall's.
 
         The plan grows from half of its size. Each round counts as much as all those before it.
         """
-        count, possible = constraints.count(audit.shape), constraints.counts(audit.shape)
+        possible = constraints.counts(audit.shape)
         parts = {} if audit.recall.parts is None else {"recall": np.array(audit.recall.parts)}
         audit = _with_parts(audit, parts)
         steps = np.linspace(count, max(count // 2, possible[0]), rounds) / possible.step
@@ -270,14 +281,12 @@ class Pricing:
 
     def record(self, plan: Plan, audit: Audit, rounds: int) -> Plan:
         """Say how `plan` was chosen and on what, with an estimate of recall that is taken at the plan itself."""
-        selection = also_chosen_on(plan, self.windows).selection
+        selection = also_chosen_on(plan, self.windows, question_hashes(self.contexts)).selection
         assert selection is not None
-        asked = [question.sha256 for context in self.contexts for question in context.questions]
         questions = f" on {self.questions} questions" if self.questions else ""
         selection = replace(
             selection,
             method=f"{selection.method}; heads priced{questions} in {rounds} round{'s' * (rounds > 1)} around the plan",
-            document_hashes=selection.document_hashes + asked,
             estimated_recall=None if audit.recall.parts is None else self._recall_under(plan),
             min_recall=None,
         )

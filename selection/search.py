@@ -20,8 +20,9 @@ from strata.eval.perplexity import PerplexityResult, confirm_perplexity
 from strata.eval.recall import MIN_RETAINED, SEARCHING, confirm_recall
 from strata.eval.report import FrontierPoint, FrontierResult
 from strata.eval.runner import Runner, naming
-from strata.eval.scoring import Pair, StrataScorer
+from strata.eval.scoring import Pair, Scorer, StrataScorer
 from strata.eval.statistics import CONFIDENCE
+from strata.eval.tasks.grading import MIN_RETAINED as MIN_ANSWERS
 from strata.selection.audit import Audit
 from strata.selection.estimate import audit_key, check_finite, first_gated, flip_gradients, scored_key, token_weights
 from strata.selection.select import Constraints, also_chosen_on, select_plan, solved_plan
@@ -30,6 +31,7 @@ from strata.selection.solve import ROUNDING, greedy_plan
 
 ROUND = 8  # documents measured around one plan
 
+_ANSWERS_AIM = (1 + MIN_ANSWERS) / 2  # half of what a verdict lets go. The rest is for chance.
 _CHANCE = 0.9  # that a plan at the edge of passing the search passes the confirmation
 
 
@@ -113,6 +115,7 @@ class Search:
     seed: int
     max_ratio: float
     confirmation_documents: int
+    answers_lost: Callable[[Scorer], float] | None = None  # on calibration questions that priced no head
     points: list[FrontierPoint] = field(default_factory=list)
 
     def _measure(self, count: int, constraints: Constraints) -> tuple[Plan, FrontierPoint]:
@@ -128,6 +131,9 @@ class Search:
                 pair, self.windows, self.vocabulary, quiet, documents=MIN_DOCUMENTS, seed=self.seed, purpose=SEARCHING
             )
         retained, interval = (recall.retained, recall.interval) if recall else (None, None)
+        passed, answers = end < self.max_ratio and (interval is None or interval[0] >= MIN_RETAINED), None
+        if passed and self.answers_lost is not None:
+            answers = 1 - self.answers_lost(pair.candidate)
         point = FrontierPoint(
             local_heads=count,
             kv_saved=self.audit.shape.kv_saved(self.audit.shape.local(plan.head_modes)),
@@ -138,10 +144,12 @@ class Search:
             forecast=end,
             retained=retained,
             retained_interval=interval,
-            passed=end < self.max_ratio and (interval is None or interval[0] >= MIN_RETAINED),
+            passed=passed and (answers is None or answers >= _ANSWERS_AIM),
+            answers=answers,
         )
         self.points.append(point)
         kept = "" if retained is None else f", recall {retained:.3f}"
+        kept += "" if answers is None else f", answers {answers:.3f}"
         self.runner.say(f"  Ratio {ppl.ratio:.5f}{kept}: {'kept' if point.passed else 'ruled out'}.")
         return plan, point
 
@@ -150,9 +158,9 @@ class Search:
         if self.audit.recall.parts and (asked := self.constraints.min_recall) and most < asked - ROUNDING:
             return None
         plan, point = self._measure(count, self.constraints)
-        # Where recall alone fails, the estimate was too kind. Another plan of this size may still keep it.
+        # Where only recall or answers fail, the estimate was too kind. Another plan of this size may keep them.
         has_room = most >= max(MIN_RETAINED, (point.estimated_recall or 0) + 1e-5)
-        if not point.passed and point.retained is not None and has_room:
+        if not point.passed and (point.retained, point.answers) != (None, None) and has_room:
             plan, point = self._measure(count, replace(self.constraints, min_recall=most))
         return plan if point.passed else None
 

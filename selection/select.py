@@ -230,8 +230,9 @@ def select_plan(audit: Audit, constraints: Constraints, count: int, seed: int, e
     return solved_plan(audit, constraints, constraints.problem(audit, count, exact), seed, audit.method(exact))
 
 
-def also_chosen_on(plan: Plan, windows: Sequence[Window]) -> Plan:
-    """Record these documents beside the audit's, so that no confirmation takes them."""
+def also_chosen_on(plan: Plan, windows: Sequence[Window], questions: Sequence[str] = ()) -> Plan:
+    """Record these documents and these hashes of questions beside the audit's, so that no confirmation takes them."""
     assert plan.selection is not None
     used = plan.selection.document_hashes + [digest for window in windows for digest in window.hashes]
+    used += questions
     return replace(plan, selection=replace(plan.selection, document_hashes=list(dict.fromkeys(used))))

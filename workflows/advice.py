@@ -4,10 +4,12 @@ The audit knows how the cost of plans grows with their size, and the confirmatio
 really costs. Together they say how large a plan can be, with no further pass of the model.
 """
 
+import json
 import math
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -15,9 +17,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from strata.convert.plan import CALIBRATED
+from strata.corpus import Data
 from strata.defaults import DEFAULT_MIN_RECALL
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
+from strata.eval.statistics import FAILED
 from strata.selection.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.select import Constraints
 from strata.selection.solve import greedy_plan
@@ -30,6 +34,7 @@ from strata.workflows.select import constraints_of
 _USED = 0.8  # of what a check allows. The rest is for the error of the prediction.
 _SIZES = 96  # that are predicted at most
 _OF_BUDGET = ("fraction", "kv_saved", "max_ratio", "search_documents", "plan", "audit", "replications", "overwrite")
+_OF_THE_USER = ("text_column", "language_column", "split", "calibration_split", "template_kwargs")
 
 Flags = dict[str, Any]  # by the options' names. None leaves one out.
 
@@ -124,7 +129,7 @@ def _stored_audit(options: LocalizeOptions | ConfirmOptions, report: Report) -> 
         if path := _beside(options, AUDIT_FILE):
             audit, kv = read_audit(path), report.kv
             own = audit.weights_sha256, audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens
-            if own == (report.provenance["weights_sha256"], kv.context, kv.local_window, kv.sink_tokens):
+            if own == (report.provenance["weights_sha256"], report.context, kv.local_window, kv.sink_tokens):
                 return audit, path.parent
     return None, None
 
@@ -173,24 +178,22 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
     return "no plan is likely to pass with this window, so a longer one", flags | {"force_local": None}
 
 
-def _public(path: str) -> str:
-    """Reports get published, so they leave out the user's folders."""
-    with suppress(ValueError):
-        path = str(Path(path).relative_to(Path.cwd()))
-    return Path(path).name if Path(path).is_absolute() or path.startswith(("~", "..")) else path
+def _is_local(value: Any) -> bool:
+    return not (isinstance(value, str) and Data(value).hub_id)
 
 
 def _spelled(own: Declared, value: Any, public: bool) -> list[str]:
-    flag = [] if own.name == "model" else [flag_of(own.name)]
+    """Reports get published, so in a `public` command all that is the user's own goes by the name of its kind."""
+    flag, option = [] if own.name == "model" else [flag_of(own.name)], own.option
     if isinstance(value, bool):
         return flag if value else [f"--no-{flag[0][2:]}"]
-    if own.option.reads or own.option.value == "DIR":  # what was given in memory has no name
-        return [
-            *flag,
-            (_public if public else str)(os.fspath(value))
-            if isinstance(value, str | os.PathLike)
-            else own.option.reads,
-        ]
+    if option.reads or option.value == "DIR":  # what was given in memory has no name
+        is_named = isinstance(value, str | os.PathLike) and not (public and (_is_local(value) or not option.reads))
+        return [*flag, os.fspath(value) if is_named else option.reads or option.value]
+    if public and own.name in _OF_THE_USER:
+        return [*flag, option.value]
+    if isinstance(value, Mapping):
+        value = json.dumps(value, default=str)
     if isinstance(value, list | tuple):
         value = ",".join(item if isinstance(item, str) else ".".join(map(str, item)) for item in value)
     return [*flag, str(value).removeprefix("torch.")]
@@ -220,18 +223,23 @@ def _free_name(options: LocalizeOptions | ShrinkOptions | ConfirmOptions, fracti
     return next(path for path in names if path != last and not path.expanduser().exists())
 
 
+def _blames_plan(report: Report) -> bool:
+    """And not the graph adapter alone."""
+    return any(outcome == FAILED for name, outcome in report.outcomes.items() if name != "semantic")
+
+
 def advise(report: Report, options: LocalizeOptions | ConfirmOptions, audit: Audit | None = None) -> Report:
     """The report with the next command in its verdict, if that failed. `audit` is the one that goes into `out`."""
-    if report.verdict is None or report.verdict.passed or "reference" in report.provenance:
+    if report.verdict is None or report.verdict.outcome != FAILED or "reference" in report.provenance:
         return report  # against another model, the plan need not be the cause
-    if report.kv.has_head_bits or not (found := _next(options, report, audit)):
+    if report.kv.has_head_bits or not _blames_plan(report) or not (found := _next(options, report, audit)):
         return report
     return _advised(report, options, *found)
 
 
 def advise_larger(report: Report, options: ShrinkOptions) -> Report:
     """As `advise`, after `shrink`. The store has its calibration and its first round of prices."""
-    if report.verdict is None or report.verdict.passed or report.shrink is None:
+    if report.verdict is None or report.verdict.outcome != FAILED or report.shrink is None:
         return report
     if options.times is not None:
         return _advised(report, options, "the smallest cache that passes", {"times": None, "overwrite": None})

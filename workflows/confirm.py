@@ -25,7 +25,7 @@ from strata.eval.scoring import Pair
 from strata.eval.semantic.confirmation import CaseSet, SemanticResult
 from strata.workflows.advice import advise
 from strata.workflows.forecast import forecast_checks
-from strata.workflows.loading import Job, compressed, open_planned, text_of, unaffected_tokens
+from strata.workflows.loading import Job, compressed, open_planned, stored_report, text_of, unaffected_tokens
 from strata.workflows.option_types import takes
 from strata.workflows.options import CompressionOptions, ConfirmOptions
 from strata.workflows.questions import TasksCheck, read_questions
@@ -33,8 +33,6 @@ from strata.workflows.references import ReleaseReference, check_reference
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
-    judge,
-    judge_import,
     provenance,
     recall_notes,
     text_notes,
@@ -42,6 +40,7 @@ from strata.workflows.reporting import (
     write_results,
 )
 from strata.workflows.semantic import add_semantic, cases_for_adapter, run_semantic
+from strata.workflows.verdict import conclude, earlier_report, with_folder_settings, with_open_results
 
 
 class Prepared(NamedTuple):
@@ -52,6 +51,8 @@ class Prepared(NamedTuple):
     record: Record | None  # with --release
     cases: CaseSet | None  # if they were asked for, and the model has an adapter
     tasks: TasksCheck
+    options: ConfirmOptions  # with the folder's margin and context
+    earlier: Report | None  # on this plan and these weights
 
 
 class _Reference(NamedTuple):
@@ -111,11 +112,15 @@ def prepare(
     semantic: bool = False,
     sweeps: bool = False,
     reads_text: bool = True,
+    asks: bool = False,
 ) -> Prepared:
     """The two models, the documents, and a report with no check in it yet."""
     processes, device, data, release = job.runner.processes, job.device, text_of(options), None
     # The weights come last, since most mistakes show without them.
     source, plan = _open_candidate(options, sweeps)
+    earlier = earlier_report(source, plan, options.plan)
+    if options.release is None:
+        options = with_folder_settings(options, earlier or stored_report(source))
     config, context = source.config, source.choose_context(options.context)
     if options.release is not None:
         release = ReleaseReference.open(options.release, options.reference_revision, options.key_map, source)
@@ -134,12 +139,14 @@ def prepare(
     given, windows = None, Windows([])
     if options.tasks is not None:
         given = read_questions(source, options, plan.has_local_heads, used, options.skip_selection_documents)
-        given = given.first(options.questions)
+    tasks = TasksCheck.of(source, context, given, options)
     if reads_text:
         with waiting("Reading documents", options.progress and processes.is_main):
             windows = maker.take(data, options.documents, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
     else:
         data = Data(options.tasks)
+    if asks and reads_text:
+        tasks.check_possible(windows, options.seed)
     record = release.record(config, len(windows), context) if release else None
     held_out = None
     if semantic and config.programs:
@@ -167,18 +174,18 @@ def prepare(
         notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
     if held_out is not None:
         facts["data"]["semantic"], notes = held_out.description, notes + held_out.notes
-    report = Report(kv=kv_size(config, context, loaded_dtype), provenance=facts, notes=warned + notes)
+    report = Report(kv=kv_size(config, context, loaded_dtype), provenance=facts)
+    report = report.noting(warned + notes, maker.reading_notes)
     cases = held_out.cases if held_out else None
-    tasks = TasksCheck(source, context, given, options.questions)
-    return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases, tasks)
+    return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases, tasks, options, earlier)
 
 
 @takes(ConfirmOptions)
 def confirm(options: ConfirmOptions) -> Report:
     """Run every confirmation that applies to `model`, a folder or a Hub id.
 
-    A failed verdict is no error: `report.verdict.passed` is False. Under `torchrun`, every process must make the
-    same call. Each gets the report, and the first one writes `out`.
+    A verdict that did not pass is no error: `report.verdict.passed` is False. Under `torchrun`, every process must
+    make the same call. Each gets the report, and the first one writes `out`.
 
     Raises:
         StrataError: On bad input, or a loss that is not finite. `out` is not written then.
@@ -196,7 +203,7 @@ def evaluate_perplexity(options: ConfirmOptions) -> Report:
 
 @takes(ConfirmOptions)
 def evaluate_retrieval(options: ConfirmOptions) -> Report:
-    """As `confirm`, with the recall check alone. `report.verdict` is None if the reference itself cannot recall."""
+    """As `confirm`, with the recall check alone. It is undecided if the reference itself cannot recall."""
     return _run(options, perplexity=False, retrieval=True)
 
 
@@ -219,7 +226,8 @@ def _run(
     job = Job.start(options, distributed=True)
     destination = job.claim_if_asked(Destination, options.out)
     runner, processes = job.runner, job.runner.processes
-    pair, windows, vocabulary, report, record, cases, check = prepare(options, job, retrieval, semantic)
+    prepared = prepare(options, job, retrieval, semantic, asks=tasks)
+    pair, windows, vocabulary, report, record, cases, check, options, earlier = prepared
     seed, probed = options.seed, options.retrieval_documents
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
@@ -242,16 +250,19 @@ def _run(
         recall = confirm_recall(pair, windows, vocabulary, runner, documents=probed, seed=seed)
     if tasks:
         report = check.run(pair, windows, recall, runner, seed).added_to(report)
-    verdict, notes = judge(report.kv, ppl, recall, report.tasks), report.notes + recall_notes(recall)
-    if record and ppl and verdict:
-        checked = check_release(ppl, unigram_perplexity(windows), record, options.max_perplexity)
-        report, verdict = replace(report, release=checked), judge_import(verdict, ppl, checked)
-    report = advise(replace(report, perplexity=ppl, retrieval=recall, verdict=verdict, notes=notes), options)
+    report = replace(report, perplexity=ppl, retrieval=recall).noting(recall_notes(recall))
+    if record and ppl:
+        report = replace(
+            report, release=check_release(ppl, unigram_perplexity(windows), record, options.max_perplexity)
+        )
     if cases is not None:
         report, _ = add_semantic(report, pair.candidate.model, cases, runner, seed)
     elif semantic and (options.release, options.semantic_examples) != (None, None):
         skipped = SemanticResult(requested=options.cases, not_run="the model has no graph adapter")
         report = replace(report, semantic=skipped)
+    if tasks and "reference" not in report.provenance:  # the whole verdict, and not one check of it
+        report = with_open_results(report, earlier)
+    report = advise(conclude(report, check.source.config), options)
     if destination is not None:
         write_results(destination, report)
     return report

@@ -50,6 +50,7 @@ from strata.workflows.reporting import (
     warn_if_uncalibrated,
     write_folder,
 )
+from strata.workflows.verdict import earlier_report, with_open_results
 
 PREVIEW_VERSION = 1
 IMPORT_FIRST = (
@@ -196,4 +197,7 @@ def convert_model(options: ConvertOptions) -> Report:
         notes=notes + ["The source has no tokenizer, so this folder has none."] * (source.tokenizer is None),
         **inherited_sections(source),
     )
+    earlier = earlier_report(source, chosen, plan)
+    if earlier and earlier.verdict and earlier.provenance["weights_sha256"] == weights:
+        confirmation = earlier if confirmation is None else with_open_results(confirmation, earlier)
     return write_folder(destination, converted, chosen, result, notices, confirmation)

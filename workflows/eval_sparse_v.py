@@ -43,12 +43,17 @@ def evaluate_sparse_v(options: SweepOptions) -> Report:
     destination = job.claim_if_asked(Destination, options.out)
     runner, processes, seed = job.runner, job.runner.processes, options.seed
     taus = sorted({0.0, *map(float, several(options.tau) or TAUS)})
-    pair, windows, vocabulary, report, *_ = prepare(options, job, retrieval=True, sweeps=True)
+    prepared = prepare(options, job, retrieval=True, sweeps=True)
+    pair, windows, vocabulary, report, *_ = prepared
     if processes.is_main:
         _check_memory(report, options.batch, job.device)
     if len(windows[0].tokens) < len(taus) + 2:
         raise StrataError(f"Timing {len(taus)} thresholds needs a context of {len(taus) + 2}. Give fewer --tau.")
-    checks: dict[str, Any] = {"margin": options.verdict_margin, "kl_documents": options.kl_documents, "seed": seed}
+    checks: dict[str, Any] = {
+        "margin": prepared.options.verdict_margin,
+        "kl_documents": options.kl_documents,
+        "seed": seed,
+    }
     checks |= {"retrieval_documents": options.retrieval_documents}
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))

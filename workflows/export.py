@@ -75,7 +75,8 @@ def _card(source: Source, result: Export) -> ModelCard:
     if len(credit.license) == 1:
         stated["license"] = credit.license[0]
     data = ModelCardData(library_name="transformers", pipeline_tag="text-generation", **stated)
-    origin = f"The weights of the Strata model {plain(source.name)}, with any training that it had."
+    name = f"the Strata model {plain(source.name)}" if source.commit else "a local Strata model"
+    origin = f"The weights of {name}, with any training that it had."
     parts = [f"---\n{data.to_yaml()}\n---", f"# A stock {result.architecture}", origin, *result.notes]
     return ModelCard("\n\n".join([*parts, "The weights keep their source's licence.\n"]))
 

@@ -19,7 +19,7 @@ from strata.eval import recall
 from strata.eval.runner import Runner
 from strata.eval.scoring import LOGIT_BLOCK, Pair, Scorer, StrataScorer, log_probabilities
 from strata.eval.speed import memory
-from strata.eval.tasks.answering import Context, count_questions
+from strata.eval.tasks.answering import Context, Question, count_questions
 from strata.eval.tasks.planted import NoRoomError
 from strata.model_card.summary import size
 from strata.selection.ablate import Protocol
@@ -28,12 +28,13 @@ from strata.selection.estimate import PATH_STEPS, audit_length, gate_gradients
 from strata.selection.questions import STEPS
 from strata.selection.shrink.pricing import TEXT_RUNS, text_length
 from strata.selection.shrink.search import ROUNDS, TRIALS
-from strata.workflows.questions import TasksCheck, plant_questions
+from strata.workflows.questions import TasksCheck
 
 _PROBE = 256  # tokens: enough to keep a processor busy
 _WARM_UP = 32
 _REPLAYED = 40  # tokens of a question and its answer
 _REPLY = 8  # tokens, since most replies end well before their limit
+_LONG_REPLY = 400  # tokens, with thinking or working
 _DRAFTED = 2  # steps of a reply that has a draft
 clock = time.perf_counter
 
@@ -51,6 +52,12 @@ def _timed(work: Callable[[int], object], tokens: int) -> float:
     start = clock()
     work(tokens)
     return clock() - start
+
+
+def _likely_steps(question: Question) -> int:
+    if question.has_long_reply:
+        return min(question.most_tokens, _LONG_REPLY)
+    return min(question.max_new_tokens, _DRAFTED if question.draft else _REPLY)
 
 
 def local_share(head_modes: HeadModes | None) -> float:
@@ -258,10 +265,7 @@ class Forecast:
         # A step takes as long as its bytes take to read: the weights, and the cache.
         step, lengths = self._rate("step", self.dense, one_token) / _REPLY, np.array([own.shared for own in contexts])
         cache = self._kv * (1 - local) / weights
-        steps = sum(
-            (min(own.max_new_tokens, _DRAFTED if own.draft else _REPLY) + 1) * (1 + cache * shared)
-            for own, shared in asked
-        )
+        steps = sum((_likely_steps(own) + 1) * (1 + cache * shared) for own, shared in asked)
         self._hold(lengths, 2 * self._kv + self._layer)
         read = np.array([*lengths, *(len(own.tokens) - shared for own, shared in asked)])
         return self.passes(read, local) + step * steps
@@ -274,7 +278,7 @@ class Forecast:
             self.add(f"ask both models {count_questions(contexts)} questions", seconds)
         elif check.count != 0 and check.source.tokenizer is not None:
             with suppress(NoRoomError):
-                contexts = plant_questions(check.source, check.context, windows, 2 * MIN_QUESTIONS, 0).confirmation
+                contexts = check.plant(windows, 2 * MIN_QUESTIONS, 0).confirmation
                 count = check.most
                 seconds = (self.answers(contexts) + self.answers(contexts, local)) * count / count_questions(contexts)
                 words = (

@@ -22,12 +22,13 @@ from strata.eval.device import dtype_name, place
 from strata.eval.kv_size import kv_size
 from strata.eval.perplexity import confirm_perplexity
 from strata.eval.recall import ProbeGrid, confirm_recall, ordinary_tokens
-from strata.eval.report import AdapterRecord, Report
+from strata.eval.report import CHECKS, AdapterRecord, Report
 from strata.eval.runner import Runner, waiting
 from strata.eval.scoring import Pair, StrataScorer
 from strata.eval.semantic.cases import TRAINING, Pack
 from strata.eval.semantic.confirmation import attribute, score_packs
 from strata.eval.semantic.wording import Program
+from strata.eval.statistics import FAILED
 from strata.graph_training.programs import by_query_head, choose_programs, parse_programs
 from strata.graph_training.train import GATE_STEPS, JOINT_STEPS, train_adapter, training_spacings
 from strata.selection.estimate import audit_length, estimate_fisher
@@ -37,11 +38,10 @@ from strata.selection.solve import add_heads, joint_cost
 from strata.workflows.loading import Job, open_planned, other_part, stored_report, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import GraphOptions
+from strata.workflows.questions import TasksCheck, read_questions
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
-    judge,
-    judge_import,
     provenance,
     recall_notes,
     text_notes,
@@ -57,6 +57,7 @@ from strata.workflows.semantic import (
     held_out_cases,
     needs_tokenizer,
 )
+from strata.workflows.verdict import conclude, earlier_report, unpassed_checks, with_folder_settings, with_results_of
 
 _TRAINING_DOCUMENTS = 32
 _HELD_OUT_SENTENCES = 4  # one in so many, when one treebank both trains and confirms
@@ -83,6 +84,7 @@ class Inputs(NamedTuple):
     coverage: float | None
     held_out: HeldOut
     texts: Texts | None  # None if no documents are needed
+    check: TasksCheck | None  # None if the plan is not confirmed again
 
 
 def _sources(options: GraphOptions) -> tuple[Data, Data | None]:
@@ -121,15 +123,20 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
         raise StrataError(f"{training.name} has no edge to train on: no PropBank role, and no dependent of a verb.")
     heads, programs = choose_programs(config, options.graph_heads, given, roles)
     final = zip(plan.head_modes[config.graph_layer], config.localizable[config.graph_layer], strict=True)
-    if missing := max(heads - sum(mode != GLOBAL or not can for mode, can in final), 0):
+    missing, check = max(heads - sum(mode != GLOBAL or not can for mode, can in final), 0), None
+    used = plan.selection.document_hashes if plan.selection else []
+    if missing or options.tasks is not None or options.questions:
         ProbeGrid.of(config, context)  # refuses now what the recall check would
+        questions = None if options.tasks is None else read_questions(source, options, True, used, True)
+        check = TasksCheck.of(source, context, questions, options, until_settled=True)
 
     texts, confirmed_on = None, confirming or training
-    if missing or sentences is None or unseen is None:
-        skipped = plan.selection.document_hashes if missing and plan.selection else ()
-        maker = WindowMaker(needs_tokenizer(source), context, config.vocab_size, skipped)
+    if check or sentences is None or unseen is None:
+        maker = WindowMaker(needs_tokenizer(source), context, config.vocab_size, used if check else ())
         sources = training if sentences is None else Data(), confirming if unseen is None else None
-        texts = _read_texts(*sources, maker, options.documents, MIN_DOCUMENTS if missing else 1)
+        texts = _read_texts(*sources, maker, options.documents, MIN_DOCUMENTS if check else 1)
+    if check and texts:
+        check.check_possible(texts.confirmation, seed)
     taught: Material = texts.training if texts and sentences is None else sentences or []
     asked: Material = texts.confirmation if texts and unseen is None else unseen or []
 
@@ -156,6 +163,7 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
         lessons.coverage,
         held_out,
         texts,
+        check,
     )
 
 
@@ -167,7 +175,7 @@ def localize_more(
     network: Any, count: int, earlier: Selection | None, texts: Texts, weights: str, runner: Runner, seed: int
 ) -> Selection:
     """Make the `count` cheapest of the final layer's global heads local. Returns the record of the whole plan."""
-    runner.say(f"{_more_heads(count)}, so perplexity and recall are confirmed again.")
+    runner.say(f"{_more_heads(count)}, so the plan is confirmed again.")
     config, windows = network.config, texts.training[:_AUDIT_DOCUMENTS]
     length, shape = audit_length(config, texts.maker.context), Shape.of(config, texts.maker.context)
     modes = config.resolve_modes(config.head_modes)
@@ -186,59 +194,59 @@ def localize_more(
 def confirm_again(
     report: Report,
     network: Any,
-    count: int,
-    texts: Texts,
+    inputs: Inputs,
     vocabulary: np.ndarray,
     weights: str,
     runner: Runner,
     options: GraphOptions,
 ) -> Report:
     """Before the adapter is added: no score without a graph depends on it, and stored dense ones then serve."""
+    texts, check, seed = inputs.texts, inputs.check, options.seed
+    assert texts is not None
+    assert check is not None
     pair, windows, data = Pair.of(network, weights=weights), texts.confirmation, texts.confirmation_data
-    perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=options.seed)
-    retrieval = confirm_recall(pair, windows, vocabulary, runner, documents=MIN_DOCUMENTS, seed=options.seed)
+    perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
+    retrieval = confirm_recall(pair, windows, vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
     read = {"confirmation": describe_documents(data, windows), "passed_over": dict(texts.maker.passed_over)}
-    notes = [
-        f"{_more_heads(count)} for the graph, so perplexity and recall were confirmed again, on {data.name}. "
-        "`strata localize --graph-heads` reserves them within its budget.",
-        *text_notes(data, texts.maker, {"confirm": (len(windows), options.documents)}),
-        *recall_notes(retrieval),
-    ]
-    verdict = judge(kv_size(network.config, report.kv.context, network.dtype), perplexity, retrieval)
-    return replace(
-        report, provenance={"data": read}, perplexity=perplexity, retrieval=retrieval, verdict=verdict, notes=notes
-    )
+    notes = text_notes(data, texts.maker, {"confirm": (len(windows), options.documents)}) + recall_notes(retrieval)
+    if inputs.missing:
+        notes.insert(
+            0,
+            f"{_more_heads(inputs.missing)} for the graph, so the plan was confirmed again. "
+            "`strata localize --graph-heads` reserves them within its budget.",
+        )
+    report = replace(report, provenance={"data": read}, perplexity=perplexity, retrieval=retrieval, notes=notes)
+    return check.run(pair, windows, retrieval, runner, seed).added_to(report)
 
 
-def carry_over(report: Report, earlier: Report | None, weights: str, plan: Plan) -> Report:
-    """With the source's perplexity and recall, if they were measured on these weights, this plan and this context."""
-    facts = earlier.provenance if earlier else {}
-    is_same = (facts.get("weights_sha256"), facts.get("plan_sha256")) == (weights, plan.sha256)
-    if earlier is None or not is_same or earlier.kv.context != report.kv.context or earlier.perplexity is None:
-        return replace(report, notes=["No head had to become local. Perplexity and recall need `strata confirm`."])
-    perplexity, retrieval, release = earlier.perplexity, earlier.retrieval, earlier.release
-    verdict = judge(earlier.kv, perplexity, retrieval)
-    note = (
-        f"No head had to become local, so perplexity and recall are the source folder's, on "
-        f"{facts['data']['confirmation']['name']}. Without a graph, the logits are the same."
-    )
-    return replace(
-        report,
-        provenance={key: facts[key] for key in ("data", "reference") if key in facts},
-        perplexity=perplexity,
-        retrieval=retrieval,
-        release=release,
-        verdict=judge_import(verdict, perplexity, release) if verdict and release else verdict,
-        notes=[note, *recall_notes(retrieval)],
-    )
+def carry_over(report: Report, earlier: Report | None, weights: str) -> Report:
+    """With the source's results, if they were measured on these weights and at this context."""
+    is_same = earlier and (earlier.provenance["weights_sha256"], earlier.context) == (weights, report.context)
+    if earlier is None or not is_same or not (names := [name for name in earlier.outcomes if name != "semantic"]):
+        return report.noting(["No head had to become local. Perplexity, recall and answers need `strata confirm`."])
+    note = "No head had to become local, so the other checks are the source folder's. They need no graph."
+    facts: dict[str, Any] = {key: earlier.provenance[key] for key in ("data", "reference") if key in earlier.provenance}
+    report = with_results_of(replace(report, provenance=facts, release=earlier.release), earlier, names)
+    return report.noting([note, *recall_notes(earlier.retrieval)])
+
+
+def keep_failures(report: Report, earlier: Report | None) -> Report:
+    """Graph heads only take from what the other heads see, so they cannot mend a check that the source did not pass."""
+    if earlier is None:
+        return report
+    names = [name for name in unpassed_checks(earlier) if name != "semantic"]
+    names = [name for name in names if getattr(report, name) is not getattr(earlier, name)]
+    names = [name for name in names if report.outcomes.get(name) != FAILED]
+    notes = [f"The figures on {CHECKS[name]} are the source folder's, which did not pass." for name in names]
+    return with_results_of(report, earlier, names).noting(notes)
 
 
 @takes(GraphOptions)
 def train_graph(options: GraphOptions) -> Report:
     """Give `model` graph heads and a trained adapter, confirm them on other text, and write the result to `out`.
 
-    An adapter that `model` has is replaced. A failed verdict is no error: the folder is written, and
-    `report.verdict.passed` is False.
+    An adapter that `model` has is replaced. A verdict that did not pass is no error: the folder is written,
+    and `report.verdict.passed` is False.
 
     Raises:
         StrataError: On bad input. Nothing is written then.
@@ -250,6 +258,8 @@ def train_graph(options: GraphOptions) -> Report:
 
     # Everything that can be refused comes before the weights.
     source, source_plan = open_planned(options)
+    judged = earlier_report(source, source_plan)
+    options = with_folder_settings(options, judged)
     config, context = source.config, source.choose_context(options.context)
     vocabulary = ordinary_tokens(needs_tokenizer(source), config)
     with waiting("Making cases", options.progress):
@@ -268,9 +278,11 @@ def train_graph(options: GraphOptions) -> Report:
     report, selection = Report(kv=kv_size(config, context, stored_dtype), provenance={}), source_plan.selection
     if missing and texts is not None:
         selection = localize_more(network, missing, selection, texts, backbone, runner, seed)
-        report = confirm_again(report, network, missing, texts, vocabulary, backbone, runner, options)
+    if inputs.check:
+        report = confirm_again(report, network, inputs, vocabulary, backbone, runner, options)
     else:
-        report = carry_over(report, earlier, source_weights, source_plan)
+        report = carry_over(report, judged, source_weights)
+    report = keep_failures(report, judged)
     network.set_head_modes(with_graph_heads(config.resolve_modes(config.head_modes), inputs.heads, config.graph_layer))
     config.graph_programs, plan = by_query_head(config, inputs.programs), Plan.of(config, selection)
 
@@ -307,9 +319,9 @@ def train_graph(options: GraphOptions) -> Report:
         provenance=report.provenance | facts,
         imported=earlier.imported if earlier else None,
         adapter=record,
-        notes=list(dict.fromkeys(warned + report.notes + held_out.notes)),
-    )
+        notes=warned + report.notes,
+    ).noting(held_out.notes, texts.maker.reading_notes if texts else ())
     report, scores = add_semantic(report, network, held_out.cases, runner, seed)
     if dense_scores is not None:
         report = replace(report, attribution=attribute(scores, dense_scores, seed))
-    return write_folder(destination, converted, plan, report, notices)
+    return write_folder(destination, converted, plan, conclude(report, config), notices)

@@ -8,18 +8,19 @@ import torch
 
 from strata.convert.output import Destination
 from strata.convert.plan import Plan
-from strata.corpus import Window
+from strata.corpus import Window, Windows
 from strata.defaults import MIN_DOCUMENTS
 from strata.eval.device import dtype_name
-from strata.eval.kv_size import KVResult, kv_size
-from strata.eval.perplexity import PerplexityResult, confirm_perplexity
-from strata.eval.recall import RecallResult, confirm_recall
-from strata.eval.report import Report, Verdict
+from strata.eval.kv_size import kv_size
+from strata.eval.perplexity import confirm_perplexity
+from strata.eval.recall import confirm_recall
+from strata.eval.report import Report
 from strata.eval.runner import Runner
 from strata.workflows.forecast import Forecast
 from strata.workflows.loading import Subject
-from strata.workflows.questions import Checked, TasksCheck
-from strata.workflows.reporting import adapter_notes, describe_source, judge, provenance, recall_notes, write_folder
+from strata.workflows.questions import TasksCheck
+from strata.workflows.reporting import adapter_notes, describe_source, provenance, recall_notes, write_folder
+from strata.workflows.verdict import conclude, with_open_results
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,32 +28,19 @@ class Judged:
     subject: Subject
     plan: Plan
     seed: int
-    kv: KVResult
-    perplexity: PerplexityResult
-    retrieval: RecallResult
-    tasks: Checked
-    verdict: Verdict
+    windows: Sequence[Window]  # those that could show a loss of this plan
+    results: Report  # the checks and their verdict
 
     def report(self, device: torch.device, read: dict[str, Any], notes: list[str], **sections: Any) -> Report:
         """`read` describes the text, and `notes` are the command's own."""
-        subject = self.subject
-        facts = provenance(describe_source(subject.source), subject.weights, self.plan, device)
-        report = Report(
-            kv=self.kv,
-            provenance=facts | {"seed": self.seed, "dtype": dtype_name(subject.converted.model.dtype), "data": read},
-            perplexity=self.perplexity,
-            retrieval=self.retrieval,
-            verdict=self.verdict,
-            selection=self.plan.selection,
-            notes=notes + recall_notes(self.retrieval) + adapter_notes(subject.source.config),
-            **sections,
-        )
-        return self.tasks.added_to(report)
+        subject, results = self.subject, self.results
+        facts = provenance(describe_source(subject.source), subject.weights, self.plan, device) | results.provenance
+        facts |= {"seed": self.seed, "dtype": dtype_name(subject.converted.model.dtype), "data": read | facts["data"]}
+        notes = notes + results.notes + adapter_notes(subject.source.config)
+        return replace(results, provenance=facts, selection=self.plan.selection, notes=notes, **sections)
 
     def write(self, destination: Destination, report: Report, files: Mapping[str, bytes]) -> Report:
-        """Returns the report as stored, but with the questions and replies, which the folder leaves out."""
-        stored = write_folder(destination, self.subject.converted, self.plan, report, files)
-        return replace(stored, tasks=report.tasks)
+        return write_folder(destination, self.subject.converted, self.plan, report, files)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +50,7 @@ class Confirmation:
     windows: Sequence[Window]
     check: TasksCheck
     margin: float
+    earlier: Report | None = None  # of a plan that was given
 
     def foresee(self, forecast: Forecast, local: float) -> None:
         forecast.perplexity(self.windows, local)
@@ -70,11 +59,18 @@ class Confirmation:
 
     def run(self, subject: Subject, plan: Plan, runner: Runner, seed: int) -> Judged:
         """Leaves the model under `plan`."""
-        pair, windows = subject.pair_under(plan), self.windows
+        pair, config, context = subject.pair_under(plan), subject.source.config, subject.shape.context
+        windows = Windows(window for window in self.windows if window.reach - 1 > pair.candidate.intact_tokens)
         perplexity = confirm_perplexity(pair, windows, runner, margin=self.margin, seed=seed)
-        retrieval = confirm_recall(pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
-        tasks = self.check.run(pair, windows, retrieval, runner, seed)
-        kv = kv_size(subject.source.config, subject.shape.context, subject.stored_dtype)
-        verdict = judge(kv, perplexity, retrieval, tasks.result)
-        assert verdict is not None
-        return Judged(subject, plan, seed, kv, perplexity, retrieval, tasks, verdict)
+        retrieval = confirm_recall(
+            pair, windows, subject.vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed, context=context
+        )
+        notes = recall_notes(retrieval)
+        if unseen := len(self.windows) - len(windows):
+            notes.append(f"{unseen} documents are not counted: the plan sees them whole.")
+        kv = kv_size(config, context, subject.stored_dtype)
+        results = Report(kv=kv, provenance={}, perplexity=perplexity, retrieval=retrieval, notes=notes)
+        results = self.check.run(pair, windows, retrieval, runner, seed).added_to(results)
+        if self.earlier and self.earlier.provenance["plan_sha256"] == plan.sha256:
+            results = with_open_results(results, self.earlier)
+        return Judged(subject, plan, seed, windows, conclude(results, config))

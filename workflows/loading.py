@@ -16,6 +16,7 @@ from strata.convert.patterns import open_plan
 from strata.convert.plan import Plan, backbone_sha256, read_plan, tensors_of, weights_sha256
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.corpus import Data, DocumentSource, WindowMaker
+from strata.corpus.chats import check_template_kwargs
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_device, parse_dtype, place
 from strata.eval.recall import ProbeGrid, ordinary_tokens
@@ -47,6 +48,7 @@ class Job(NamedTuple):
     @classmethod
     def start(cls, options: TextOptions, distributed: bool = False) -> "Job":
         """With `distributed`, it shares its documents with the other processes of a `torchrun`."""
+        check_template_kwargs(options.template_kwargs, "--template-kwargs")
         dtype, device = parse_dtype(options.dtype), parse_device(options.device)
         processes, device = Processes.join(device) if distributed else (Processes.alone(), device)
         return cls(options, Runner(open_store(options.store), processes, options.progress), device, dtype)
@@ -62,7 +64,9 @@ class Job(NamedTuple):
 
 def text_of(options: TextOptions) -> Data:
     reading = options.text_column, options.language_column, options.sample_by
-    return Data(options.data, *reading, options.split, options.data_config, options.data_revision, options.streaming)
+    part = options.split, options.data_config, options.data_revision
+    kwargs = check_template_kwargs(options.template_kwargs, "--template-kwargs")
+    return Data(options.data, *reading, *part, options.streaming, kwargs)
 
 
 def other_part(data: Data, source: DocumentSource, split: str | None, config: str | None) -> Data | None:
@@ -180,10 +184,10 @@ def cover_system_prompt(
     if not is_given and tokens <= shape.context // 4:
         with suppress(StrataError):
             ProbeGrid(shape.context, shape.local_window, sinks)  # which needs room beside them
-            maker.note(f"{shared}, so local heads keep {sinks} sinks. --sinks sets another number.")
+            maker.remark(f"{shared}, so local heads keep {sinks} sinks. --sinks sets another number.")
             return set_shape(source, shape.context, shape.local_window, sinks)
     cause = "" if is_given else f", too many to keep unasked at a context of {shape.context}"
-    maker.note(f"{shared}{cause}. Local heads keep only {shape.sink_tokens}, and --sinks {sinks} would cover it.")
+    maker.remark(f"{shared}{cause}. Local heads keep only {shape.sink_tokens}, and --sinks {sinks} would cover it.")
     return shape
 
 

@@ -22,14 +22,17 @@ from strata.defaults import MIN_DOCUMENTS, ROUNDS, ROUNDS_ABOVE
 from strata.errors_strata import StrataError
 from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report
 from strata.eval.runner import Runner
-from strata.eval.scoring import Pair, check_reads_quantized
+from strata.eval.scoring import check_reads_quantized
+from strata.eval.tasks.answering import question_hashes
 from strata.selection.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.calibration import calibrate
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
-from strata.selection.questions import Pricing
+from strata.selection.questions import Asking, Pricing
 from strata.selection.search import Search, refine_plan
 from strata.selection.select import Constraints, also_chosen_on, select_plan
 from strata.selection.shape import Shape
+from strata.selection.shrink.pricing import answers_of
+from strata.selection.shrink.trials import Trial
 from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
 from strata.workflows.for_serving import check_for_engine, rank_notes, shape_for_engine, sink_block
@@ -50,6 +53,7 @@ from strata.workflows.loading import (
 )
 from strata.workflows.option_types import takes
 from strata.workflows.options import LocalizeOptions
+from strata.workflows.privacy import public_provenance
 from strata.workflows.questions import TasksCheck, check_for_choice
 from strata.workflows.reporting import (
     campaign_notes,
@@ -57,6 +61,7 @@ from strata.workflows.reporting import (
     text_notes,
 )
 from strata.workflows.select import constraints_of
+from strata.workflows.verdict import earlier_report
 
 _SPARE = 1 / 3  # of what the margin allows. An estimate of KL can be half of the truth, and the interval needs room.
 
@@ -134,6 +139,8 @@ def _count_rounds(shape: Shape, check: TasksCheck, options: LocalizeOptions) -> 
     """Of pricing heads around the plan. The audit holds well for a small plan, but knows no question of the user's."""
     if options.selection_rounds is not None or not options.allows_rounds:
         return options.selection_rounds or 0
+    if options.max_ratio is not None:
+        return ROUNDS if options.calibration_questions else 0
     if ROUNDS_ABOVE * shape.heads < constraints_of(options).count(shape) < shape.heads:
         return ROUNDS
     return int(bool(check.given and check.given.calibration and options.calibration_questions))
@@ -171,8 +178,48 @@ def _select(
     if not (can_copy or pricing.questions):
         return solve(audit, asked), audit
     asked = replace(asked, spare_kl=_SPARE * math.log(options.verdict_margin))
-    priced = pricing.reprice(audit, asked, rounds)
+    priced = pricing.reprice(audit, asked, rounds, asked.count(subject.shape))
     return pricing.record(solve(priced, asked), audit, rounds), priced
+
+
+def _search(
+    subject: Subject,
+    audit: Audit,
+    texts: CampaignTexts,
+    confirmation: Confirmation,
+    options: LocalizeOptions,
+    runner: Runner,
+    seed: int,
+) -> tuple[Plan, Audit, FrontierResult]:
+    """The largest plan that should pass, and the audit as it was priced for that."""
+    asked, check, dense = constraints_of(options), confirmation.check, subject.dense
+    compression, windows = Plan.of(subject.source.config), texts.auditing or texts.further
+    asking, most = Asking(dense, subject.source.tokenizer, runner), options.calibration_questions
+    contexts, held_out = check.for_search(windows, most, bool(audit.recall.parts), seed, asking)
+    probing = windows, subject.vocabulary, options.recall_probes
+    pricing = Pricing(dense, subject.source.tokenizer, contexts, *probing, runner, seed, asking=asking)
+    priced, counts = audit, asked.counts(audit.shape)
+    if rounds := _count_rounds(subject.shape, check, options) if pricing.questions or options.selection_rounds else 0:
+        priced = pricing.reprice(audit, asked, rounds, counts[len(counts) // 2])
+    answered = asking.batches(held_out, most) or asking.batches([*contexts, *held_out], most)
+    trial = Trial(dense, [], [answers_of(*batch) for batch in answered], replace(runner, progress=False))
+    plan, frontier = Search(
+        audit=priced,
+        constraints=asked,
+        pair_under=lambda plan: subject.pair_under(plan.compressed_as(compression)),
+        windows=texts.further,
+        vocabulary=subject.vocabulary,
+        runner=runner,
+        seed=seed,
+        max_ratio=confirmation.margin,
+        confirmation_documents=len(confirmation.windows),
+        answers_lost=trial.answers_lost if answered else None,
+    ).run()
+    if rounds:
+        plan = pricing.record(plan, audit, rounds)
+    if answered:
+        plan = also_chosen_on(plan, windows, question_hashes([*contexts, *held_out]))
+    return plan, priced, frontier
 
 
 def run_campaign(
@@ -180,7 +227,7 @@ def run_campaign(
     subject: Subject,
     texts: Texts,
     given: Audit | Plan | None,
-    check: TasksCheck,
+    confirmation: Confirmation,
     options: LocalizeOptions,
     runner: Runner,
 ) -> Campaign:
@@ -188,7 +235,8 @@ def run_campaign(
 
     The model has its compression already. The audit leaves that out, and a search and the confirmation measure it.
     """
-    seed, (auditing, further), frontier = options.seed + number, texts.calibration[number], None
+    seed, calibration, frontier = options.seed + number, texts.calibration[number], None
+    auditing = calibration.auditing
     code, for_code = _code_to_calibrate(config := subject.source.config, options)
     if code == PLAIN:
         config.key_centers = calibrate_centers(subject.dense, auditing[:for_code], runner)
@@ -196,10 +244,6 @@ def run_campaign(
         config.key_centers = None
         config.calibration = calibrate(subject.dense, auditing[:for_code], subject.shape.context, runner)
     compression = Plan.of(config)
-
-    def pair_under(plan: Plan) -> Pair:
-        return subject.pair_under(plan.compressed_as(compression))
-
     if isinstance(given, Plan):
         audit, priced, plan = None, None, given
     else:
@@ -207,33 +251,33 @@ def run_campaign(
             subject, texts.calibration_data, auditing, runner, options.recall_probes, seed
         )
         if options.max_ratio is not None:
-            asked, goal = constraints_of(options), (options.max_ratio, len(texts.confirmation))
-            search = Search(audit, asked, pair_under, further, subject.vocabulary, runner, seed, *goal)
-            plan, frontier = search.run()
+            plan, priced, frontier = _search(subject, audit, calibration, confirmation, options, runner, seed)
         else:
-            plan, priced = _select(subject, audit, texts.calibration[number], check, options, runner, seed)
+            plan, priced = _select(subject, audit, calibration, confirmation.check, options, runner, seed)
     plan = plan.compressed_as(compression)
     if code is not None:
         plan = _record_code(plan, subject, auditing[:for_code], seed)
-    confirmation = Confirmation(texts.confirmation, check, options.verdict_margin)
     return Campaign(audit, priced, frontier, confirmation.run(subject, plan, runner, seed))
 
 
 def compare_campaigns(campaigns: Sequence[Judged]) -> ReplicationResult:
     local = np.array([[mode != GLOBAL for mode in chain(*own.plan.head_modes)] for own in campaigns], dtype=int)
-    rows = [
-        CampaignResult(
-            seed=campaign.seed,
-            plan_sha256=campaign.plan.sha256,
-            local_heads=int(heads.sum()),
-            ratio=campaign.perplexity.ratio,
-            interval=campaign.perplexity.interval,
-            retained=campaign.retrieval.retained,
-            passed=campaign.verdict.passed,
-            reasons=campaign.verdict.reasons,
+    rows = []
+    for campaign, heads in zip(campaigns, local, strict=True):
+        ppl, recall, verdict = campaign.results.perplexity, campaign.results.retrieval, campaign.results.verdict
+        assert ppl and recall and verdict  # noqa: PT018
+        rows.append(
+            CampaignResult(
+                seed=campaign.seed,
+                plan_sha256=campaign.plan.sha256,
+                local_heads=int(heads.sum()),
+                ratio=ppl.ratio,
+                interval=ppl.interval,
+                retained=recall.retained,
+                passed=verdict.passed,
+                reasons=verdict.reasons,
+            )
         )
-        for campaign, heads in zip(campaigns, local, strict=True)
-    ]
     return ReplicationResult(rows, (local @ local.T).tolist(), int(local.all(0).sum()))
 
 
@@ -289,6 +333,9 @@ def _forecast(
         local = local_share(given.head_modes)
     elif options.max_ratio is not None:
         local = 0.5
+        contexts, _ = check.for_search(auditing or further, options.calibration_questions, True, options.seed)
+        if contexts and (rounds := _count_rounds(shape, check, options)):
+            forecast.pricing(auditing or further, contexts, options.recall_probes, rounds)
         forecast.search(further, len(asked.counts(shape)))
     else:
         local = asked.count(shape) / shape.heads
@@ -307,7 +354,8 @@ def _records(campaigns: list[Campaign]) -> dict[str, bytes]:
     for number, campaign in enumerate(campaigns):
         folder = f"replications/seed-{campaign.judged.seed}/" if number else ""
         if campaign.audit is not None:
-            files[folder + AUDIT_FILE] = f"{json.dumps(campaign.audit.to_dict())}\n".encode()
+            audit = replace(campaign.audit, provenance=public_provenance(campaign.audit.provenance))
+            files[folder + AUDIT_FILE] = f"{json.dumps(audit.to_dict())}\n".encode()
         if number:
             files |= {folder + name: content for name, content in campaign.judged.plan.files().items()}
     return files
@@ -318,7 +366,7 @@ def localize(options: LocalizeOptions) -> Report:
     """Make some KV heads of `model` local and compress its cache as asked, confirm that, and write it to `out`.
 
     `data` and `calibration_data` may also be datasets or lists.
-    A failed verdict is no error: the folder is written, and `report.verdict.passed` is False.
+    A verdict that did not pass is no error: the folder is written, and `report.verdict.passed` is False.
 
     Raises:
         StrataError: On bad input. Nothing is written then.
@@ -356,6 +404,12 @@ def localize(options: LocalizeOptions) -> Report:
     maker.beyond = unaffected_tokens(config, has_local_heads)
     check = check_for_choice(source, shape.context, options, given)
     texts = share_texts(maker, data, options, for_code, _count_rounds(shape, check, options))
+    check.check_possible(texts.confirmation, options.seed)
+    judged_before = earlier_report(source, Plan.of(config), options.plan) if given else None
+    margin = options.verdict_margin
+    if options.margin is None and judged_before and judged_before.perplexity:
+        margin = judged_before.perplexity.margin
+    confirmation = Confirmation(texts.confirmation, check, margin, judged_before)
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)
@@ -370,15 +424,15 @@ def localize(options: LocalizeOptions) -> Report:
 
     if runner.progress:
         _forecast(subject, texts, audit or given, check, options, runner)
-    campaigns = [own := run_campaign(0, subject, texts, audit or given, check, options, runner)]
+    campaigns = [own := run_campaign(0, subject, texts, audit or given, confirmation, options, runner)]
     for number in range(1, options.replications + 1):
         runner.say(f"Replication {number} of {options.replications}.")
-        campaigns.append(run_campaign(number, subject, texts, None, check, options, runner))
+        campaigns.append(run_campaign(number, subject, texts, None, confirmation, options, runner))
     replication = compare_campaigns([campaign.judged for campaign in campaigns]) if options.replications else None
     own.judged.plan.apply(config)
 
     read = {
-        "confirmation": describe_documents(text_of(options), texts.confirmation),
+        "confirmation": describe_documents(data, own.judged.windows),
         "calibration": own.audit.provenance.get("data", {}) if own.audit else {},
         "passed_over": dict(maker.passed_over),
     }
@@ -390,4 +444,5 @@ def localize(options: LocalizeOptions) -> Report:
     notes = text_notes(text_of(options), maker, texts.counts) + shape_notes + rank_notes(config, shape.context, options)
     notes += campaign_notes(own.frontier, replication)
     report = own.judged.report(job.device, read, notes, frontier=own.frontier, replication=replication, **earlier)
+    report = report.noting([], maker.reading_notes)
     return own.judged.write(destination, advise(report, options, own.priced), notices | _records(campaigns))

@@ -5,7 +5,7 @@ The flags, their help, the Python keywords and the checks all come from here. `o
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -68,6 +68,11 @@ KeyMap = Annotated[
 Sinks = Annotated[
     int | None,
     Option("First tokens that a local head also keeps.", Count(0, MAX_TOKENS), shown="4, or the chats' system prompt"),
+]
+FolderMargin = Annotated[float | None, Option(_MARGIN, _RATIO, shown=f"the folder's, or {defaults.DEFAULT_MARGIN}")]
+FolderContext = Annotated[
+    int | None,
+    Option("Tokens read from each document.", Count(2, MAX_TOKENS), shown="the folder's, or the model's up to 8192"),
 ]
 RecallProbes = Annotated[
     int, Option("Windows with planted repeats, to find the heads that recall.", Count(1, MAX_PROBES), Group.CALIBRATION)
@@ -194,6 +199,10 @@ class TextOptions(RunOptions):
     data_config: Annotated[str | None, Option("The config of a Hub dataset.", group=Group.TEXT)] = None
     data_revision: Annotated[str | None, Option("The branch, tag or commit of a Hub dataset.", group=Group.TEXT)] = None
     streaming: Annotated[bool, Option("Download a Hub dataset only as far as it is read.", group=Group.TEXT)] = False
+    template_kwargs: Annotated[
+        str | Mapping[str, Any] | None,
+        Option('Variables of the chat template, as in {"enable_thinking": false}.', group=Group.TEXT, value="JSON"),
+    ] = None
     store: Annotated[
         str | os.PathLike[str] | bool,  # False keeps nothing
         Option("Where scores are kept for reuse.", group=Group.RUNNING, shown="~/.cache/strata", value="DIR"),
@@ -225,10 +234,14 @@ class SemanticOptions(VerdictOptions):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TaskOptions(Options):
+class TaskOptions(TextOptions):
     tasks: Annotated[
         "DocumentSource",
-        Option("Questions: `messages` or `prompt`, and `answer`.", shown="built-in ones, in --data", reads="FILE"),
+        Option(
+            "Questions: `messages`, `prompt`, or `context` with `question`, and `answer`.",
+            shown="built-in ones, in --data",
+            reads="FILE",
+        ),
     ] = None
     questions: Annotated[
         int | None,
@@ -242,6 +255,9 @@ class TaskOptions(Options):
     reply_tokens: Annotated[
         int, Option("Tokens that a reply to --tasks may have beyond its answer's.", Count(0, 65_536), Group.CHECKS)
     ] = defaults.REPLY_TOKENS
+    thinking_tokens: Annotated[
+        int, Option("Tokens that a model may think for, before that reply.", Count(0, 65_536), Group.CHECKS)
+    ] = defaults.THINKING_TOKENS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -341,7 +357,7 @@ class LocalizeOptions(
     max_ratio: Annotated[
         float | None,
         Option(
-            "In place of --fraction, search for the most heads that keep recall and this perplexity ratio.",
+            "In place of --fraction, search for the most heads that keep recall, answers and this perplexity ratio.",
             Number(above=1, below=math.inf, example="1.01 for 1%"),
             Group.HEADS,
         ),
@@ -384,7 +400,7 @@ class LocalizeOptions(
             "Price the heads N times on questions and recall, around the plan as it grows. 0 takes the audit as it is.",
             Count(0, 100),
             Group.CALIBRATION,
-            f"{defaults.ROUNDS} above {defaults.ROUNDS_ABOVE} of the heads; else 1 with enough --tasks, or 0",
+            f"{defaults.ROUNDS} above {defaults.ROUNDS_ABOVE} local or in a search; else 1 with enough --tasks, or 0",
         ),
     ] = None
     replications: Annotated[
@@ -402,7 +418,7 @@ class LocalizeOptions(
                 "--refine-documents needs a plan of one size: pass --fraction or --kv-saved, not --max-ratio."
             )
         if self.selection_rounds and not self.allows_rounds:
-            raise StrataError("--selection-rounds does not go with --max-ratio, --min-recall, --plan or --fraction 0.")
+            raise StrataError("--selection-rounds does not go with --min-recall, --plan or --fraction 0.")
         if self.max_ratio is not None and self.margin is not None:
             raise StrataError("--max-ratio is also the confirmation's margin, so leave out --margin.")
         unserved = [name for name in ("key_bits", "value_bits", "sparse_v_threshold") if getattr(self, name)]
@@ -421,8 +437,8 @@ class LocalizeOptions(
 
     @property
     def allows_rounds(self) -> bool:
-        """They need a plan of one size, and replace the audit's parts in recall, of which --min-recall speaks."""
-        return self.chooses_heads and (self.max_ratio, self.min_recall) == (None, None)
+        """They replace the audit's parts in recall, of which --min-recall speaks."""
+        return self.chooses_heads and self.min_recall is None
 
     def _refuse_choosing(self) -> None:
         names = ["kv_saved", "max_ratio", "refine_documents", "audit", "force_global", "force_local", "min_recall"]
@@ -615,6 +631,8 @@ class ConfirmOptions(PatternOptions, CompressionOptions, TaskOptions, SemanticOp
     out: Annotated[Location | None, Option("A folder for report.json, summary.md and the plots.", value="DIR")] = None
     _: KW_ONLY
     documents: int = 470
+    margin: FolderMargin = None
+    context: FolderContext = None
     plan: Annotated[Location | None, Option("A plan file to confirm.", shown="the model's own", reads="FILE")] = None
     retrieval_documents: Annotated[
         int | None,
@@ -687,12 +705,14 @@ class SweepOptions(ConfirmOptions):
 
 
 @dataclass(frozen=True, eq=False)
-class GraphOptions(SemanticOptions):
+class GraphOptions(TaskOptions, SemanticOptions):
     out: OutFolder
     _: KW_ONLY
     data: Annotated["DocumentSource", Option("Text or a CoNLL-U file to train on.", shown=_BUILT_IN, reads="SRC")] = (
         None
     )
+    margin: FolderMargin = None
+    context: FolderContext = None
     confirmation_data: Annotated[
         "DocumentSource", Option("Text or a CoNLL-U file to confirm on.", shown="another part of --data", reads="SRC")
     ] = None

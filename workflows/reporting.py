@@ -23,15 +23,13 @@ from strata.convert.source import Converted, Source
 from strata.convert.verify import has_own_tensors, stored_sha256, verify_checkpoint
 from strata.corpus import Data, Window, WindowMaker
 from strata.errors_strata import StrataError, VerificationError
-from strata.eval.kv_size import KVResult
-from strata.eval.perplexity import PerplexityResult
 from strata.eval.recall import MIN_REFERENCE, RecallResult
-from strata.eval.release import ReleaseResult
-from strata.eval.report import FrontierResult, ReplicationResult, Report, Verdict, environment
+from strata.eval.report import FrontierResult, ReplicationResult, Report, environment
 from strata.eval.semantic.confirmation import MIN_TYPED, SemanticResult
-from strata.eval.tasks.confirmation import TasksResult
 from strata.model_card.card import render_card, render_page
 from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
+from strata.workflows.privacy import for_its_author, published
+from strata.workflows.verdict import conclude
 
 NO_ADAPTER = (
     "The release's graph adapter is not imported, since its inner design is not published. `strata graph train` makes "
@@ -76,7 +74,9 @@ def recall_notes(retrieval: RecallResult | None) -> list[str]:
 def campaign_notes(frontier: FrontierResult | None, replication: ReplicationResult | None) -> list[str]:
     notes = []
     if frontier and not any(point.passed for point in frontier.points):
-        notes.append(f"No plan kept {frontier.max_ratio} and recall in the search, so this is the smallest one.")
+        notes.append(
+            f"No plan kept {frontier.max_ratio}, recall and answers in the search, so this is the smallest one."
+        )
     if replication and (failed := sum(not campaign.passed for campaign in replication.campaigns[1:])):
         notes.append(
             f"{failed} of {len(replication.campaigns) - 1} replications failed. The verdict speaks for this folder's "
@@ -148,56 +148,6 @@ def import_notes(result: ImportResult, plan: Plan, unused_rows: list[str]) -> li
     return [*notes, "Names and shapes cannot show that an import is right. `strata confirm --release` checks it."]
 
 
-def judge(
-    kv: KVResult, perplexity: PerplexityResult | None, retrieval: RecallResult | None, tasks: TasksResult | None = None
-) -> Verdict | None:
-    """Pass when no check fails. None when no check gave a verdict. `advise` then finds a better way on, if it can."""
-    if all(check is None or check.passed is None for check in (perplexity, retrieval, tasks)):
-        return None
-    reasons, advice = [], []
-    if kv.has_head_bits:
-        advice = ["A larger cache: `strata shrink` without --times finds the smallest that passes on your --data."]
-    elif kv.local_heads + kv.graph_heads:
-        advice = ["Fewer local heads: `strata localize --max-ratio` searches for the most that pass."]
-    if perplexity is not None and not perplexity.passed:
-        reasons.append(
-            f"The perplexity interval ends at {perplexity.interval[1]:.5f}, not below the margin {perplexity.margin}."
-        )
-        if perplexity.ratio < perplexity.margin:
-            advice = [f"A narrower interval: --documents {4 * perplexity.documents}."]
-    if retrieval is not None and retrieval.passed is False:
-        reasons.append(f"Only {retrieval.retained:.3f} of recall is retained, below {retrieval.threshold}.")
-    reasons += tasks.failures if tasks else []
-    return Verdict(not reasons, reasons, advice if reasons else [])
-
-
-def judge_import(verdict: Verdict, perplexity: PerplexityResult, release: ReleaseResult) -> Verdict:
-    """The release's plan is known to be good, so here a failure points at the import."""
-    reasons = list(verdict.reasons)
-    if perplexity.reference >= release.ceiling:
-        reasons.append(
-            f"The dense checkpoint's perplexity is {perplexity.reference:.4g}, not below {release.ceiling:.4g}, so "
-            "its tensors or settings are probably misread, and the export's in the same way."
-        )
-    elif not release.plausible:
-        reasons.append("The dense checkpoint is clearly worse than the export, so it is probably misread.")
-    if release.matches_frozen is False:
-        reasons.append(f"The ratio {perplexity.ratio:.6f} lies outside the frozen interval.")
-    if release.passed and perplexity.ratio < perplexity.margin:
-        return verdict
-    advice = "Check each place and assumption that `strata convert --dry-run` prints, and correct it with --key-map."
-    return Verdict(False, reasons, [advice])
-
-
-def judge_semantic(verdict: Verdict | None, semantic: SemanticResult) -> Verdict:
-    """`verdict`, if other checks gave one, together with that of the semantic cases."""
-    verdict = verdict or Verdict(True, [], [])
-    if semantic.passed:
-        return verdict
-    advice = "An adapter for this plan and this kind of text: `strata graph train`, with more --training-examples."
-    return Verdict(False, verdict.reasons + semantic.failures, verdict.advice or [advice], verdict.command)
-
-
 def describe_source(source: Source) -> dict[str, Any]:
     facts: dict[str, Any] = {"name": source.name, "commit": source.commit, "model_type": source.model_type}
     if source.other_towers:
@@ -213,7 +163,7 @@ def provenance(
     return {"source": source, **hashes, **environment(device, processes)}
 
 
-def _with_confirmation(report: Report, confirmation: Report) -> Report:
+def _with_confirmation(report: Report, confirmation: Report, config: StrataConfig) -> Report:
     """A card shows only what was measured on these very weights, under this very plan."""
     for part in ("weights", "plan"):
         if confirmation.provenance.get(f"{part}_sha256") != report.provenance[f"{part}_sha256"]:
@@ -221,14 +171,15 @@ def _with_confirmation(report: Report, confirmation: Report) -> Report:
                 f"The --report was measured with other {part} than this folder would have, so nothing was written. "
                 "Give the same --plan, --window, --sinks, compression and --dtype, or confirm again."
             )
-    return replace(
+    confirmed = replace(
         confirmation,
         provenance=confirmation.provenance | {"source": report.provenance["source"]},
         conversion=report.conversion,
         imported=report.imported,
         adapter=report.adapter or confirmation.adapter,
-        notes=list(dict.fromkeys(report.notes + confirmation.notes)),
+        notes=report.notes,
     )
+    return conclude(confirmed.noting(confirmation.notes), config)
 
 
 def finish(
@@ -244,8 +195,8 @@ def finish(
     Returns the report as stored.
     """
     if confirmation is not None:
-        report = _with_confirmation(report, confirmation)
-    report = replace(report, tasks=report.tasks and report.tasks.without_text())
+        report = _with_confirmation(report, confirmation, config)
+    report = published(report)
     if not has_own_tensors(config):
         stored = {"stored_sha256": stored_sha256(folder.glob("model*.safetensors"))}
         report = replace(report, provenance=report.provenance | stored)
@@ -273,12 +224,12 @@ def write_folder(
     extras: Mapping[str, bytes],
     confirmation: Report | None = None,
 ) -> Report:
-    """Write everything or nothing. Returns the report as stored, with the check of the written weights."""
+    """Write everything or nothing. Returns the report as stored, with what only its author may see."""
     with destination.staged() as folder:
         agreement = write_checkpoint(converted, folder)
         notes = report.notes + hosting_notes(converted.model.config, report.provenance["source"], agreement)
         report = replace(report, conversion=agreement, notes=notes)
-        return finish(folder, converted.model.config, plan, report, extras, confirmation)
+        return for_its_author(finish(folder, converted.model.config, plan, report, extras, confirmation), report)
 
 
 def write_results(destination: Destination, report: Report) -> None:

@@ -27,12 +27,12 @@ from strata.workflows.options import ConfirmOptions
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
-    judge_semantic,
     provenance,
     semantic_notes,
     text_notes,
     warn_if_uncalibrated,
 )
+from strata.workflows.verdict import conclude, earlier_report, with_folder_settings
 
 # What cases are made of: documents for generated events, or the sentences of a treebank.
 Material = Windows | list[Sentence]
@@ -101,12 +101,11 @@ def cases_for_adapter(source: Source, data: Data, material: Material, context: i
 def add_semantic(
     report: Report, model: Any, cases: CaseSet, runner: Runner, seed: int
 ) -> tuple[Report, list[np.ndarray]]:
-    """Score the cases. Returns the report with their section and verdict, and the scores behind that."""
+    """Score the cases. Returns the report with their section, and the scores behind that."""
     result, scores = confirm_semantic(model, cases, runner, seed=seed, weights=report.provenance["weights_sha256"])
     # As the token KV beside it: in the dtype that the model is stored in, not the one that it was measured in.
     result = replace(result, graph_bytes=result.nodes * report.kv.graph_node_bytes)
-    verdict, notes = judge_semantic(report.verdict, result), report.notes + semantic_notes(result, model.config)
-    return replace(report, semantic=result, verdict=verdict, notes=notes), scores
+    return replace(report, semantic=result).noting(semantic_notes(result, model.config)), scores
 
 
 def run_semantic(options: ConfirmOptions, job: Job) -> Report:
@@ -114,6 +113,7 @@ def run_semantic(options: ConfirmOptions, job: Job) -> Report:
     data = text_of(options)
     source, plan = open_planned(options, options.plan, options)
     check_adapter(source.config, source.location)
+    options = with_folder_settings(options, earlier_report(source, plan, options.plan))
     context = source.choose_context(options.context)
     maker = WindowMaker(needs_tokenizer(source), context, source.config.vocab_size)
     with waiting("Making cases", options.progress and processes.is_main):
@@ -136,5 +136,5 @@ def run_semantic(options: ConfirmOptions, job: Job) -> Report:
         "dtype": dtype_name(network.dtype),
         "data": {"confirmation": description, "semantic": description, "passed_over": dict(maker.passed_over)},
     }
-    report = Report(kv=kv, provenance=facts, notes=text_notes(data, maker, {}) + notes)
-    return add_semantic(report, network, cases, runner, options.seed)[0]
+    report = Report(kv=kv, provenance=facts).noting(text_notes(data, maker, {}) + notes, maker.reading_notes)
+    return conclude(add_semantic(report, network, cases, runner, options.seed)[0], source.config)

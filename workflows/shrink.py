@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from strata.configuration_strata import CALIBRATION_FILE
 from strata.convert.output import Destination
@@ -13,13 +14,15 @@ from strata.convert.plan import Plan, Selection
 from strata.convert.save import gather_credit
 from strata.convert.source import Source
 from strata.convert.weights import plain_tensors
-from strata.corpus import Window, WindowMaker, split_comparably
+from strata.corpus import Data, Window, WindowMaker, split_comparably
 from strata.defaults import MIN_DOCUMENTS
+from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
-from strata.eval.recall import SEARCHING
+from strata.eval.perplexity import reach_of
+from strata.eval.recall import SEARCHING, ProbeGrid
 from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.runner import Runner
-from strata.eval.tasks.answering import Context, first_questions
+from strata.eval.tasks.answering import question_hashes
 from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate
 from strata.selection.questions import Asking
 from strata.selection.shape import Shape
@@ -53,34 +56,42 @@ from strata.workflows.reporting import (
 _USUAL_LOCAL = 0.75  # of the heads, for the forecast
 
 
-def _open(options: ShrinkOptions) -> tuple[Source, Shape, WindowMaker]:
+def _open(options: ShrinkOptions, data: Data) -> tuple[Source, Shape, WindowMaker]:
     """The source under no plan, with the shortest window as its own."""
     source, for_engine = open_model(options), options.engine == "vllm"
     config, context = source.config, source.choose_context(options.context)
     window, sinks = (BLOCK_SIZE, SERVING_SINKS) if for_engine else (shortest_window(context), None)
     Plan(config.resolve_modes(None), config.local_window, config.sink_tokens).apply(config)
     shape = set_shape(source, context, window, sinks if options.sinks is None else options.sinks)
-    maker, block = WindowMaker(source.tokenizer, context, config.vocab_size, ()), BLOCK_SIZE if for_engine else 1
-    shape = cover_system_prompt(source, shape, maker, text_of(options), options.sinks is not None, block)
+    maker = WindowMaker(source.tokenizer, context, config.vocab_size, takes_window=False)
+    block = BLOCK_SIZE if for_engine else 1
+    shape = cover_system_prompt(source, shape, maker, data, options.sinks is not None, block)
     maker.beyond = config.layout.local_slots
     if for_engine:
         check_servable(config)
     return source, shape, maker
 
 
-def _questions(
-    check: TasksCheck, windows: Sequence[Window], can_copy: bool, options: ShrinkOptions, asking: Asking | None = None
-) -> tuple[Sequence[Context], Sequence[Context]]:
-    """Contexts to price heads on, and others to measure plans on: a plan is fitted to the first, and keeps too many.
+def _fit_to_text(
+    source: Source, shape: Shape, confirmation: Sequence[Window], maker: WindowMaker, for_engine: bool
+) -> tuple[Shape, Choices]:
+    """A plan is made for the length that its verdict will reach, so that the text tests every window."""
+    reach, sinks = reach_of(confirmation), shape.sink_tokens
+    window = shape.local_window if for_engine else shortest_window(reach)
+    if reach < shape.context:
+        found = f"Only {reach} of the context's {shape.context} tokens are reached by {MIN_DOCUMENTS} documents"
+        if not ProbeGrid.has_room(reach, window, sinks):
+            raise StrataError(f"{found}: too few to test a window of {window} and {sinks} sinks. Give longer ones.")
+        maker.remark(f"{found}, so the plan and its size are for that length. Give longer text for a longer one.")
+    set_shape(source, reach, window, sinks)
+    choices = Choices.of(source.config, reach, 2, for_engine)
+    return set_shape(source, reach, choices.windows[0], sinks), choices
 
-    With `asking`, both are crowded for a model that gets few right.
-    """
-    contexts = check.for_selection(windows, 2 * options.calibration_questions, can_copy, options.seed)
-    pricing = first_questions(contexts[: max(2 * len(contexts) // 3, 1)], options.calibration_questions)
-    both = [*pricing, *first_questions(contexts[len(pricing) :], options.calibration_questions)]
-    if asking and both and (crowded := check.crowding(windows, options.seed)):
-        both = asking.where_able(both, crowded)
-    return both[: len(pricing)], both[len(pricing) :]
+
+def _check_goal(choices: Choices, times: float | None) -> None:
+    choices.check_any()
+    if times is not None:
+        choices.budget(times)
 
 
 def _forecast(
@@ -91,7 +102,7 @@ def _forecast(
     runner: Runner,
 ) -> None:
     forecast, check = Forecast(subject.dense, subject.shape.context, runner), confirmation.check
-    contexts, held_out = _questions(check, calibration, True, options)
+    contexts, held_out = check.for_search(calibration, options.calibration_questions, True, options.seed)
     if options.engine != "vllm":
         forecast.calibration(calibration[:CALIBRATION_DOCUMENTS])
     forecast.shrinking(contexts, held_out, options.recall_probes, _USUAL_LOCAL, searches=options.times is None)
@@ -115,7 +126,7 @@ def choose(
     runner.say(f"Round 1 of {ROUNDS}: pricing {choices.sizes.shape[1]} choices for each of {choices.heads} KV heads.")
     auditor.probe_around(choices.source)
     asking = Asking(dense, subject.source.tokenizer, runner)
-    contexts, held_out = _questions(check, windows, auditor.can_copy, options, asking)
+    contexts, held_out = check.for_search(windows, options.calibration_questions, auditor.can_copy, seed, asking)
     batches = partial(asking.batches, most=options.calibration_questions)
     answered = batches(contexts) or batches([*contexts, *held_out])
     auditor.questions = [answers_of(*own) for own in answered]
@@ -136,7 +147,7 @@ def choose(
     search = Search(auditor, measure)
     chosen = search.smallest() if options.times is None else search.of_size(choices.budget(options.times))
     used = [digest for window in windows for digest in window.hashes]
-    used += [question.sha256 for context in (*contexts, *held_out) for question in context.questions]
+    used += question_hashes([*contexts, *held_out])
     method = f"a window{' and bits' * choices.has_bits} for each head, priced in {ROUNDS} rounds"
     record = Selection(method, 0.0, None, seed, choices.context, subject.weights, used, subject.backbone)
     files = {PRICES_FILE: f"{json.dumps(prices_to_dict(prices := search.prices, record, code))}\n".encode()}
@@ -169,7 +180,7 @@ def shrink(options: ShrinkOptions) -> Report:
     """Give each KV head of `model` the window and the bits that it needs, confirm that, and write it to `out`.
 
     The cache is `times` smaller than the source's in 16 bits, or else the smallest that should pass.
-    A failed verdict is no error: the folder is written, and `report.verdict.passed` is False.
+    A verdict that did not pass is no error: the folder is written, and `report.verdict.passed` is False.
 
     Raises:
         StrataError: On bad input. Nothing is written then.
@@ -178,35 +189,38 @@ def shrink(options: ShrinkOptions) -> Report:
     destination, runner = job.claim(Destination, options.out), job.runner
 
     # Everything that can be refused without the weights comes before them.
-    source, shape, maker = _open(options)
-    config, data, for_engine = source.config, text_of(options), options.engine == "vllm"
-    if options.times is not None:
-        Choices.of(config, shape.context, 2, for_engine).budget(options.times)  # and again once the dtype is known
-    check = check_for_choice(source, shape.context, options)
+    data = text_of(options)
+    source, shape, maker = _open(options, data)
     other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
     wanted = {"confirm": options.documents, "calibrate": options.calibration_documents}
     confirmation, calibration = split_comparably(
         maker, data, other, **wanted, at_least=MIN_DOCUMENTS, calibrate_at_least=1
     )
+    shape, choices = _fit_to_text(source, shape, confirmation, maker, options.engine == "vllm")
+    dtype = job.dtype or source.config.dtype
+    choices = replace(choices, itemsize=dtype.itemsize if isinstance(dtype, torch.dtype) else 2)
+    _check_goal(choices, options.times)  # and again once the weights show their dtype
+    check = check_for_choice(source, shape.context, options)
+    check.check_possible(confirmation, options.seed)
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
     subject = Subject.load(source, shape, job.device, job.dtype)
-    choices = Choices.of(config, shape.context, subject.stored_dtype.itemsize, for_engine)
-    if options.times is not None:
-        choices.budget(options.times)
+    choices = replace(choices, itemsize=subject.stored_dtype.itemsize)
+    _check_goal(choices, options.times)
 
     checks = Confirmation(confirmation, check, options.verdict_margin)
     if runner.progress:
         _forecast(subject, calibration, checks, options, runner)
     plan, frontier, files = choose(subject, choices, calibration, check, options, runner)
     judged = checks.run(subject, plan, runner, options.seed)
-    sizes = _sizes(subject, choices, judged.kv, frontier, options)
+    sizes = _sizes(subject, choices, judged.results.kv, frontier, options)
 
     read = {
-        "confirmation": describe_documents(data, confirmation),
+        "confirmation": describe_documents(data, judged.windows),
         "calibration": describe_documents(other or data, calibration),
         "passed_over": dict(maker.passed_over),
     }
     counts = {name: (len(own), wanted[name]) for name, own in zip(wanted, (confirmation, calibration), strict=True)}
     report = judged.report(job.device, read, text_notes(data, maker, counts), shrink=sizes, **earlier)
+    report = report.noting([], maker.reading_notes)
     return judged.write(destination, advise_larger(report, options), notices | files)

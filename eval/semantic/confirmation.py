@@ -15,7 +15,7 @@ from strata.eval.scoring import StrataScorer
 from strata.eval.semantic.cases import NEW_WORDING, STANDARD, TWO_STEP, CaseSource, Pack, Spacing
 from strata.eval.semantic.generated import GeneratedCases
 from strata.eval.semantic.scoring import CONTROLS, LOSS, RIGHT, TOP1, score_pack
-from strata.eval.statistics import ratio_of_sums, share_interval
+from strata.eval.statistics import FAILED, PASSED, ratio_of_sums, share_interval
 from strata.eval.texts import evaluating, text_context
 
 MIN_TYPED = 0.99
@@ -75,6 +75,11 @@ class SemanticResult(Counts):
     graph_bytes: int = 0  # of those nodes' states
     two_step: Counts | None = None
     new_wording: Counts | None = None
+
+    @property
+    def outcome(self) -> str | None:
+        """None where no case was run."""
+        return {True: PASSED, False: FAILED, None: None}[self.passed]
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
-from typing import Any
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,26 +16,60 @@ from strata.corpus import tokens_sha256
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, digest, naming
 from strata.eval.scoring import Scorer
+from strata.eval.tasks.grading import ANY, find_answer
+from strata.eval.tasks.thinking import ThinkingMarkers
 from strata.generation_strata import CACHE_KEY
 
 _MOST_READ_AGAIN = 128  # tokens of a question. A longer one gets no draft, since a wrong draft has it read twice.
+_LONGEST_DRAFT = 256  # tokens, whose logits are all held at once
+_MARKER_TOKENS = 48  # in which the longest marker of thinking fits
+_KNOWN_MARKERS = ThinkingMarkers()
 
 
 @dataclass(frozen=True, eq=False)
 class Question:
     task: str
     tokens: torch.Tensor  # the whole prompt
-    answers: tuple[str, ...]  # any one counts
+    answers: tuple[str, ...]
     text: str  # its last words, for a reader
     origin: str
     distance: int | None  # tokens from the answer's last mention to the prompt's end, if it has one
-    max_new_tokens: int
+    max_new_tokens: int  # of the final answer
     stops: str = ""  # characters that end a reply, once it has a word
     draft: tuple[int, ...] = ()  # the tokens with which a right reply is likely to begin
+    match: str = ANY
+    record_sha256: str | None = None  # of a user's question, whatever template or tokenizer it is asked through
+    markers: ThinkingMarkers = _KNOWN_MARKERS
+    thinking_tokens: int = 0  # that a reply may spend before its answer
+    is_thinking: bool = False  # the prompt itself opens the thinking
+    has_long_reply: bool = False  # which may outgrow a window that the prompt fits in
 
     @property
     def sha256(self) -> str:
         return tokens_sha256(self.tokens)
+
+    @property
+    def hashes(self) -> tuple[str, ...]:
+        """By which a plan records that this question chose it."""
+        return tuple(digest for digest in (self.record_sha256, self.sha256) if digest)
+
+    @property
+    def most_tokens(self) -> int:
+        return self.thinking_tokens + self.max_new_tokens
+
+    def outgrows(self, intact_tokens: int, reply_tokens: int) -> bool:
+        """Whether a plan that keeps so many tokens whole could change a reply of this length."""
+        return len(self.tokens) + (reply_tokens - 1 if self.has_long_reply else 0) > intact_tokens
+
+
+class Reply(NamedTuple):
+    """As it is graded."""
+
+    answer: str  # without the thinking
+    tokens: int
+    is_right: bool
+    is_cut: bool  # by a limit, and not by its own end
+    is_thinking: bool  # at its end, so that it has no final answer
 
 
 Replies = Mapping[Question, np.ndarray]
@@ -66,6 +101,16 @@ def count_questions(contexts: Sequence[Context]) -> int:
     return sum(len(context.questions) for context in contexts)
 
 
+def question_hashes(contexts: Sequence[Context]) -> list[str]:
+    return [digest for context in contexts for question in context.questions for digest in question.hashes]
+
+
+def keeping(contexts: Sequence[Context], is_kept: Callable[[Question], bool]) -> list[Context]:
+    """Without the other questions, and without the contexts that are then empty."""
+    kept = [context.only(list(filter(is_kept, context.questions))) for context in contexts]
+    return [context for context in kept if context.questions]
+
+
 def first_questions(contexts: Sequence[Context], count: int) -> list[Context]:
     kept = []
     for context in contexts:
@@ -73,6 +118,10 @@ def first_questions(contexts: Sequence[Context], count: int) -> list[Context]:
             kept.append(context.only(context.questions[:count]))
         count -= len(context.questions)
     return kept
+
+
+def _has_stopped(answer: str, stops: str) -> bool:
+    return bool(stops and re.search(rf"\w.*[{re.escape(stops)}]", answer, re.DOTALL))
 
 
 def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
@@ -89,8 +138,26 @@ class Answerer:
     tokenizer: PreTrainedTokenizerBase
     ends: frozenset[int]
 
-    def text(self, reply: Sequence[int] | np.ndarray) -> str:
-        return str(self.tokenizer.decode([int(token) for token in reply], skip_special_tokens=True))
+    def text(self, reply: Sequence[int] | np.ndarray, with_special_tokens: bool = False) -> str:
+        return str(self.tokenizer.decode([int(token) for token in reply], skip_special_tokens=not with_special_tokens))
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        tokens = sorted({*added, *self.tokenizer.all_special_tokens}, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, tokens)))
+
+    def grade(self, question: Question, reply: np.ndarray) -> Reply:
+        whole = self.text(reply, with_special_tokens=True)
+        answer = question.markers.final_answer(whole, question.is_thinking)
+        answer = self.text(reply) if answer == whole else self._special_tokens.sub("", answer).lstrip()
+        return Reply(
+            answer=answer,
+            tokens=len(reply),
+            is_right=find_answer(answer, question.answers, question.match),
+            is_cut=int(reply[-1]) not in self.ends and not _has_stopped(answer, question.stops),
+            is_thinking=question.markers.is_thinking(whole, question.is_thinking),
+        )
 
     def _step(self, tokens: torch.Tensor, cache: Any, count: int = 1) -> tuple[torch.Tensor, Any]:
         """The likeliest token after each of the last `count`."""
@@ -117,13 +184,23 @@ class Answerer:
             yield int(tokens)
 
     def _reply(self, question: Question, shared: int, cache: Any, draft: Sequence[int]) -> np.ndarray:
-        asked, reply = question.tokens[shared:], list[int]()
-        ended = re.compile(rf"\w.*[{re.escape(question.stops)}]", re.DOTALL) if question.stops else None
-        drafted = question.max_new_tokens - 1 if len(asked) <= _MOST_READ_AGAIN else 0
+        """The answer's limit and its stops hold from where the thinking ends."""
+        asked, markers, reply = question.tokens[shared:], question.markers, list[int]()
+        drafted = min(question.most_tokens - 1, _LONGEST_DRAFT) if len(asked) <= _MOST_READ_AGAIN else 0
         known = list(takewhile(lambda token: token < self.scorer.vocab_size, draft[:drafted]))
-        for token in islice(self._tokens(asked, cache, asked.new_tensor(known)), question.max_new_tokens):
+        is_thinking, thought = question.is_thinking, 0  # the tokens before the answer
+        for token in self._tokens(asked, cache, asked.new_tensor(known)):
             reply.append(token)
-            if token in self.ends or (ended and ended.search(self.text(reply))):
+            if token in self.ends or len(reply) == question.most_tokens:
+                break
+            latest = self.text(reply[-_MARKER_TOKENS:], with_special_tokens=True)
+            was_thinking, is_thinking = is_thinking, markers.is_thinking(latest, is_thinking)
+            if was_thinking or is_thinking or (thought and not self.text(reply[thought:]).strip()):
+                thought = len(reply)
+            if is_thinking and thought >= question.thinking_tokens:
+                break
+            is_full = len(reply) - thought >= question.max_new_tokens and not markers.may_open(latest)
+            if is_full or (question.stops and _has_stopped(self.text(reply[thought:]), question.stops)):
                 break
         return np.array(reply)
 
@@ -131,7 +208,8 @@ class Answerer:
     def _replies(self, context: Context, runner: Runner, others: Replies) -> list[np.ndarray]:
         replies, cache = [], None
         for question in context.questions:
-            settings = digest(context.shared, question.max_new_tokens, question.stops, sorted(self.ends))
+            limits = question.max_new_tokens, question.thinking_tokens, question.stops, sorted(self.ends)
+            settings = digest(context.shared, *limits, sorted(question.markers.openers | question.markers.closers))
             key = ["reply", question.sha256, settings, self.scorer.key]
             if (reply := runner.store.get(key)) is None:
                 draft = others[question][:-1].tolist() if question in others else question.draft

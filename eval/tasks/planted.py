@@ -1,25 +1,26 @@
 """The built-in tasks: the facts of `builtin.yaml`, planted in any text, and questions on them at its end."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import yaml
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from strata.convert.formats import build_record
 from strata.corpus import Window
+from strata.corpus.chats import Conversation, begin_reply
 from strata.errors_strata import StrataError
 from strata.eval.tasks.answering import Context, Question, first_questions
 
+BUILT_IN = "the built-in tasks"
 CONFIRMATION, CALIBRATION = PURPOSES = ("confirmation", "calibration")
 
 _SLACK = 6  # tokens of a reply beyond its answer's
@@ -171,6 +172,7 @@ class Planter:
     context: int
     window: int
     sinks: int
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def _ids(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -182,20 +184,18 @@ class Planter:
             return f"{opening}\n\nQuestion: {ask.question}\nAnswer: {ask.lead}"
 
         def chat(*turns: tuple[str, str]) -> str:
+            turns += ("assistant", _READ), ("user", ask.question)
             messages = [{"role": role, "content": content} for role, content in turns]
-            messages += [{"role": "assistant", "content": _READ}, {"role": "user", "content": ask.question}]
-            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-            return f"{self.tokenizer.apply_chat_template(messages, **options)}{ask.lead}"  # type: ignore[arg-type]
+            conversation = Conversation(messages, template_kwargs=dict(self.template_kwargs))
+            return begin_reply(self.tokenizer, conversation, ask.lead, "A built-in question")
 
-        try:
+        with suppress(StrataError):  # some templates have no system role
             if system and system in (prompt := chat(("system", system), ("user", text))):
                 return prompt
-        except TemplateError:
-            pass  # some templates have no system role
         try:
             return chat(("user", opening))
-        except TemplateError as error:
-            raise StrataError(f"The chat template refuses a plain conversation ({error}). Give --tasks.") from error
+        except StrataError as error:
+            raise StrataError(f"{error} Give --tasks, or --questions 0.") from error
 
     def _encode(self, prompt: str) -> torch.Tensor:
         is_plain = not self.tokenizer.chat_template  # a template writes its own special tokens

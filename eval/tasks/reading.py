@@ -1,84 +1,42 @@
-"""A user's tasks file: one record a question, with `messages` or `prompt`, and `answer`."""
+"""A user's tasks file as tokens: the questions that a check could fail on, by the contexts that they share."""
 
-import ast
-import math
 import os
-import re
-import reprlib
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from strata.corpus import Data, chats
-from strata.corpus.readers import CHAT_NAMES, PROMPT_NAMES, check_size, check_text, explained, matching, warn
-from strata.defaults import MIN_QUESTIONS
+from strata.corpus.readers import warn
+from strata.corpus.templates import has_template
+from strata.defaults import MIN_QUESTIONS, THINKING_TOKENS
 from strata.errors_strata import StrataError
 from strata.eval.tasks.answering import Context, Question, common_length
-from strata.eval.tasks.grading import answer_pattern
+from strata.eval.tasks.grading import ALL, answer_pattern
+from strata.eval.tasks.records import Record, read_records
+from strata.eval.tasks.thinking import ThinkingMarkers
 
-UNNAMED = "questions"  # the task of a record that names none
-
-_ANSWER_NAMES, _TASK_NAMES = (("answer",), ("answers",)), (("task",),)
 _SHOWN = 200  # characters of a prompt's end
-_QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
-_SPELLED_LIST = re.compile(rf"\s*+\[(?:\s*+{_QUOTED}\s*+,?)*+\s*+\]\s*+")  # as a CSV cell holds one
-
-
-def _is_blank(value: Any) -> bool:
-    return (
-        value is None or (isinstance(value, float) and math.isnan(value)) or (type(value) is str and not value.strip())
-    )
-
-
-def _cell(record: Mapping[str, Any], names: Sequence[Sequence[str]], origin: str) -> Any:
-    """None if it is absent or blank."""
-    found = matching((name for name, value in record.items() if not _is_blank(value)), None, names)
-    if len(found) > 1:
-        raise StrataError(f"{origin} has both {found[0]!r} and {found[1]!r}. Keep one of them.")
-    return record[found[0]] if found else None
-
-
-def _answers(value: Any, origin: str) -> tuple[str, ...]:
-    if isinstance(value, str) and _SPELLED_LIST.fullmatch(value):
-        with explained(f"{origin}: its answers {value!r:.40} cannot be read"):
-            value = [ast.literal_eval(item) for item in re.findall(_QUOTED, value)]
-    answers = []
-    for item in np.asarray(value, dtype=object).tolist() if isinstance(value, list | tuple | np.ndarray) else [value]:
-        if isinstance(item, float) and item.is_integer():  # a table with a gap stores whole numbers so
-            item = int(item)
-        if not isinstance(item, str | int | float | None):
-            raise StrataError(f"{origin}: an answer must be a string or a list of them, not {reprlib.repr(item):.60}.")
-        answers += [] if _is_blank(item) else [check_text(str(item), origin).strip()]
-    if not answers:
-        raise StrataError(f"{origin} has no `answer`. Give a string, or a list of which any one counts.")
-    return tuple(answers)
-
-
-def _messages(record: Mapping[str, Any], column: str, origin: str) -> chats.Conversation:
-    chat = chats.read_conversation(record, [column], origin)
-    if not chat.messages or chat.messages[-1]["role"] == "assistant" or not chat.messages[-1]["content"].strip():
-        raise StrataError(f"{origin}: its turns must end with the question. Put the assistant's reply in `answer`.")
-    return chat
+_WORDIER = 4  # than a worked solution, a reply may be
+_BETWEEN = 4  # tokens between the values of a list
 
 
 def group(questions: Sequence[Question]) -> list[Context]:
     """Prompts that agree for over half of their length share a context. Both keep the order of `questions`."""
     groups: list[list[Question]] = []
-    for question in sorted(questions, key=lambda own: own.tokens.numpy().astype(">u4").tobytes()):
+    for question in sorted(questions, key=lambda question: question.tokens.numpy().astype(">u4").tobytes()):
         first = groups[-1][0].tokens if groups else question.tokens[:0]
         if 2 * common_length(first, question.tokens) > max(len(first), len(question.tokens)):
             groups[-1].append(question)
         else:
             groups.append([question])
     place = {question: number for number, question in enumerate(questions)}
-    ordered = [sorted(own, key=place.__getitem__) for own in groups]
-    return [Context.of(own) for own in sorted(ordered, key=lambda own: place[own[0]])]
+    ordered = [sorted(members, key=place.__getitem__) for members in groups]
+    return [Context.of(members) for members in sorted(ordered, key=lambda members: place[members[0]])]
 
 
 @dataclass(eq=False)
@@ -86,15 +44,18 @@ class TasksFile:
     """Gives the questions that a check could fail on. `skipped` counts the others, by reason."""
 
     data: Data
-    tokenizer: PreTrainedTokenizerBase | None
-    reach: int  # a prompt of so many tokens is seen whole under the plan
+    tokenizer: PreTrainedTokenizerBase
+    intact_tokens: int  # a row of so many is seen whole under the plan
     positions: int  # of the model
     reply_tokens: int
+    thinking_tokens: int = THINKING_TOKENS
+    tasks: list[str] = field(default_factory=list)  # all in the file, even if every question of one is skipped
     skipped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    reading_notes: list[str] = field(default_factory=list)  # they name files and columns
 
     def _note(self, note: str) -> None:
-        self.notes.append(note)
+        self.reading_notes.append(note)
         warn(note)
 
     def _without_folder(self, origin: str) -> str:
@@ -103,67 +64,95 @@ class TasksFile:
             return origin
         return origin.removeprefix(f"{Path(self.data.source).expanduser().parent}{os.sep}")
 
-    def _question(self, record: Any, origin: str, tokenizer: PreTrainedTokenizerBase) -> Question:
-        def count(text: str) -> int:
-            return len(chats.token_ids(tokenizer, text))
+    @cached_property
+    def _markers(self) -> ThinkingMarkers:
+        return ThinkingMarkers.of(self.tokenizer, self.data.template_kwargs)
 
-        record = record if isinstance(record, Mapping) else {}
-        filled = [name for name, value in record.items() if not _is_blank(value)]
-        if len(found := matching(filled, None, [CHAT_NAMES + PROMPT_NAMES])) != 1:
-            raise StrataError(f"{origin} needs either `messages` or `prompt`, and `answer`. It has {filled!r:.200}.")
-        answers, given = _answers(_cell(record, _ANSWER_NAMES, origin), origin), record[found[0]]
-        if isinstance(given, str) and not chats.holds_turns(given) and matching(found, None, [PROMPT_NAMES]):
-            check_size(len(given), origin)
-            prompt = last = check_text(given, origin).strip(" ")  # a final space would be a token of its own
-            ids = tokenizer(prompt, verbose=False)["input_ids"]
-            stops = "" if any("\n" in answer for answer in answers) else "\n"
+    def _count(self, text: str) -> int:
+        return len(chats.token_ids(self.tokenizer, text))
+
+    def _answer_tokens(self, record: Record) -> tuple[int, int]:
+        """The fewest that a right reply has, and how many it is given beside `reply_tokens`."""
+        lengths = [self._count(answer) for answer in record.answers]
+        if record.match == ALL:
+            return sum(lengths), sum(lengths) + _BETWEEN * (len(lengths) - 1)
+        return min(lengths), max(*lengths, _WORDIER * self._count(record.solution))
+
+    def _question(self, record: Record) -> Question:
+        chat, origin, stops = record.chat, record.origin, ""
+        if chat is not None and (record.prompt is None or has_template(self.tokenizer)):
+            if record.lead:
+                prompt = chats.begin_reply(self.tokenizer, chat, record.lead, origin)
+            else:
+                prompt = chats.render(self.tokenizer, chat, origin, add_generation_prompt=True)
+            ids, last = chats.token_ids(self.tokenizer, prompt), str(chat.messages[-1]["content"])
         else:
-            chat = _messages(record, found[0], origin)
-            prompt = chats.render(tokenizer, chat, origin, add_generation_prompt=True)
-            ids, last, stops = chats.token_ids(tokenizer, prompt), chat.messages[-1]["content"], ""
-        mentions = [match.end() for answer in answers for match in answer_pattern(answer).finditer(prompt)]
-        task = _cell(record, _TASK_NAMES, origin)
+            prompt = last = " ".join(filter(None, [record.prompt, record.lead]))
+            ids = self.tokenizer(prompt, verbose=False)["input_ids"]
+            if not (record.solution or record.match == ALL or any("\n" in answer for answer in record.answers)):
+                stops = "\n"
+        mentions = [match.end() for answer in record.answers for match in answer_pattern(answer).finditer(prompt)]
+        room = self.positions - len(ids)
+        max_new_tokens = min(self._answer_tokens(record)[1] + self.reply_tokens, room)
+        is_thinking = self._markers.opens(prompt)
+        may_think = self._markers.is_expected and not (stops or record.lead or self._markers.closes(prompt))
         return Question(
-            task=UNNAMED if task is None else check_text(str(task), origin).strip(),
+            task=record.task,
             tokens=torch.tensor(ids),
-            answers=answers,
+            answers=record.answers,
             text=last.strip()[-_SHOWN:].rpartition("\n\n")[2],
             origin=self._without_folder(origin),
-            distance=count(prompt[max(mentions) :]) if mentions else None,
-            max_new_tokens=min(max(map(count, answers)) + self.reply_tokens, self.positions - len(ids)),
+            distance=self._count(prompt[max(mentions) :]) if mentions else None,
+            max_new_tokens=max_new_tokens,
             stops=stops,
+            match=record.match,
+            record_sha256=record.sha256,
+            markers=self._markers,
+            thinking_tokens=min(self.thinking_tokens, room - max_new_tokens),
+            is_thinking=is_thinking,
+            has_long_reply=is_thinking or may_think or bool(record.solution),
         )
+
+    def _why_skipped(self, record: Record, question: Question) -> str | None:
+        if not question.outgrows(self.intact_tokens, question.most_tokens):
+            return f"fit within the {self.intact_tokens} tokens that the plan keeps whole"
+        if question.max_new_tokens < self._answer_tokens(record)[0]:
+            return f"too long for the model's {self.positions} positions"
+        return None
 
     def read(self, selection_hashes: Collection[str] = (), skips_selection: bool = False) -> list[Context]:
         """Every record is read, so that a broken one stops the run before it begins."""
-        if self.tokenizer is None:
-            raise StrataError("The model has no tokenizer, so it cannot read --tasks. Save one beside it.")
-        questions, used = dict[str, Question](), frozenset(selection_hashes)
-        for origin, record in self.data.records(self._note):
-            if isinstance(record, Mapping) and all(map(_is_blank, record.values())):
+        questions, used = dict[tuple[str, str], Question](), frozenset(selection_hashes)
+        tasks, unread = dict[str, None](), dict[str, None]()
+        for record in read_records(self.data, self.data.records(self._note)):
+            tasks[record.task] = None
+            unread |= dict.fromkeys(record.unread)
+            if not record.answers:
+                self.skipped["marked as having no answer"] += 1
                 continue
-            question = self._question(record, origin, self.tokenizer)
-            if (key := question.sha256) in used and not skips_selection:
-                raise StrataError(
-                    f"{origin} was used to select this plan, so it cannot confirm it. Ask other questions, or skip "
-                    "such ones with --skip-selection-documents."
-                )
-            needed = min(len(chats.token_ids(self.tokenizer, answer)) for answer in question.answers)
-            reasons = {
-                f"fit within the {self.reach} tokens that the plan keeps whole": len(question.tokens) <= self.reach,
-                f"too long for the model's {self.positions} positions": question.max_new_tokens < needed,
-                "duplicate": key in questions,
-                "used to select the plan": key in used,
-            }
-            if reason := next((reason for reason, holds in reasons.items() if holds), None):
-                self.skipped[reason] += 1
+            question = self._question(record)
+            key, reason = (question.task, question.sha256), self._why_skipped(record, question)
+            if not used.isdisjoint(question.hashes):
+                reason = "used to select the plan"
+                if not skips_selection:
+                    raise StrataError(
+                        f"{record.origin} was used to select this plan, so it cannot confirm it. Ask other questions, "
+                        "or skip such ones with --skip-selection-documents."
+                    )
+            if reason or key in questions:
+                self.skipped[reason or "duplicate"] += 1
             else:
                 questions[key] = question
         skipped = ", ".join(f"{count} {reason}" for reason, count in self.skipped.items())
         if len(questions) < MIN_QUESTIONS:
+            beside = f" (skipped: {skipped})" if skipped else ""
             raise StrataError(
-                f"--tasks gave {len(questions)} usable questions{f' (skipped: {skipped})' * bool(skipped)}, "
-                f"but a verdict needs {MIN_QUESTIONS}. Give more questions whose prompts reach beyond the window."
+                f"--tasks gave {len(questions)} usable questions{beside}, but a verdict needs {MIN_QUESTIONS}. "
+                "Give more questions whose prompts reach beyond the window."
             )
-        self.notes += [f"Questions skipped: {skipped}."] * bool(skipped)
+        if skipped:
+            self.notes.append(f"Questions skipped: {skipped}.")
+        if unread:
+            self._note(f"These columns of --tasks hold text that is not asked: {', '.join(map(repr, unread))}.")
+        self.tasks = list(tasks)
         return group(list(questions.values()))

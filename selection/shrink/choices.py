@@ -1,5 +1,6 @@
 """What each KV head can be given, and the bytes that it then takes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +11,11 @@ import numpy as np
 from strata.configuration_strata import GLOBAL, LOCAL, WIDTHS, Bits, Compression, StrataConfig
 from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
+from strata.eval.recall import ProbeGrid
 from strata.quantization_strata import row_bytes
 from strata.selection.shape import Row
 
+MOST = 0.95  # of the source's cache, so that there is always something to confirm
 _SHORTEST = 32  # a head's exact tokens then take under 1% of a long context
 
 
@@ -36,10 +39,13 @@ class Choices:
 
     @classmethod
     def of(cls, config: StrataConfig, context: int, itemsize: int, for_engine: bool = False) -> "Choices":
-        """Windows double from the config's. An engine pads each window's blocks, so it gets three at most."""
+        """Windows double from the config's, as far as a text of `context` tokens can test them.
+
+        An engine pads each window's blocks, so it gets three at most.
+        """
         rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in config.attention_layers)
         windows = [config.local_window]
-        while 2 * windows[-1] <= context // 2:
+        while 2 * windows[-1] <= context // 2 and ProbeGrid.has_room(context, 2 * windows[-1], config.sink_tokens):
             windows.append(2 * windows[-1])
         if for_engine:
             windows = windows[-2::-2][:3][::-1] or windows
@@ -90,11 +96,25 @@ class Choices:
     def least_bytes(self) -> int:
         return int(self.sizes.min(1).sum())
 
+    @property
+    def most_bytes(self) -> int:
+        return int(MOST * self.size(self.source))
+
+    def check_any(self) -> None:
+        if self.least_bytes > self.most_bytes:
+            kept = f"the last {self.windows[0]} tokens and {self.sinks} sinks"
+            raise StrataError(
+                f"This cache cannot be made smaller at a context of {self.context}: every head keeps {kept} exact, "
+                "and the source's own heads keep hardly more."
+            )
+
     def budget(self, times: float) -> int:
-        if (budget := int(self.source_bytes / times)) < self.least_bytes:
+        self.check_any()
+        if (budget := int(min(self.source_bytes / times, self.most_bytes))) < self.least_bytes:
+            smallest = math.floor(100 * self.source_bytes / self.least_bytes) / 100
             raise StrataError(
                 f"No plan is {times:g} times smaller at a context of {self.context}: the very smallest is "
-                f"{self.source_bytes / self.least_bytes:.1f} times. Lower --times, or raise --context."
+                f"{smallest:g} times. Lower --times, or raise --context and give longer text."
             )
         return budget
 

@@ -19,7 +19,6 @@ _SWEEPS = 3
 _WEIGHINGS = 4
 _LEAST_WEIGHT = 0.1  # of the largest: a check with room to spare is still estimated with error
 _CLOSE = 1.02  # budgets within this ratio are alike
-MOST = 0.95  # of the source's cache, so that there is always something to confirm
 
 
 def few_choices(costs: np.ndarray, most: int) -> np.ndarray:
@@ -108,7 +107,7 @@ class Knapsack:
 
     def solve(self, budget: int) -> np.ndarray:
         """A choice for each head."""
-        tried, budget = [], min(budget, int(MOST * self._choices.size(self._choices.source)))
+        tried, budget = [], min(budget, self._choices.most_bytes)
         for _ in range(_WEIGHINGS if self.prices.has_check.sum() > 1 else 1):
             tried.append(chosen := self._weighed(budget))
             weights = self.weights * (self.shares(chosen) + 1e-9) ** 0.5

@@ -10,7 +10,7 @@ from strata.convert.plan import Selection
 from strata.eval.recall import MIN_RETAINED as MIN_RECALL
 from strata.eval.report import SizePoint
 from strata.eval.tasks.grading import MIN_RETAINED as MIN_ANSWERS
-from strata.selection.shrink.knapsack import MOST, Knapsack
+from strata.selection.shrink.knapsack import Knapsack
 from strata.selection.shrink.prices import CHECKS, KL, RECALL, TASKS, Prices
 from strata.selection.shrink.pricing import Auditor
 
@@ -91,7 +91,7 @@ class Search:
     def smallest(self) -> np.ndarray:
         """If no plan passes, the largest, and the confirmation will say what it is worth."""
         self._refine(Knapsack.smallest)
-        size, largest = self._choices.size, int(MOST * self._choices.size(self._choices.source))
+        size, largest = self._choices.size, self._choices.most_bytes
         best, failed, trials = None, 0, 0
         while best is None or trials < TRIALS:
             chosen = (knapsack := Knapsack.of(self.prices)).smallest()

@@ -11,7 +11,6 @@ from strata.corpus import tokens_sha256
 from strata.eval.recall import Probe
 from strata.eval.runner import Runner
 from strata.eval.scoring import Scorer, log_probabilities
-from strata.eval.tasks.grading import MIN_RIGHT
 from strata.generation_strata import CACHE_KEY
 from strata.selection.reading import margins_of
 from strata.selection.shrink.pricing import Material
@@ -26,9 +25,8 @@ def _text_positions(probe: Probe) -> torch.Tensor:
 
 
 def share_lost(tasks: Sequence[str], right: np.ndarray, kept: np.ndarray) -> float:
-    """One task can fail a verdict, so another's gain does not make up for its loss. Small tasks are pooled."""
-    _, groups, sizes = np.unique(tasks, return_inverse=True, return_counts=True)
-    lost = np.bincount(np.where(sizes[groups] < MIN_RIGHT, len(sizes), groups), right - kept)
+    """As in a verdict, no task's gain makes up for another's loss."""
+    lost = np.bincount(np.unique(tasks, return_inverse=True)[1], right - kept)
     return float(np.maximum(lost, 0).sum() / right.sum())
 
 
@@ -76,7 +74,9 @@ class Trial:
 
         return self.runner.store.remember(["each right", material.sha256, scorer.key], measure)
 
-    def _answers(self, planned: Scorer) -> float:
+    def answers_lost(self, planned: Scorer) -> float:
+        """As a share."""
+
         def job(index: int) -> np.ndarray:
             return np.stack([self._right(scorer, self.questions[index]) for scorer in (self.dense, planned)])
 
@@ -87,5 +87,5 @@ class Trial:
         """KL, and the shares of recall and of answers that are lost."""
         found = self.runner.map(lambda i: self._probe(planned, self.probes[i]), len(self.probes), "Measuring the plan")
         kl, recalled, still = np.mean(found, axis=0)
-        answers = self._answers(planned) if self.questions else 0
+        answers = self.answers_lost(planned) if self.questions else 0
         return np.array([max(kl, 0), 1 - still / max(recalled, 1e-30), answers])

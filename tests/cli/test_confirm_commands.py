@@ -39,7 +39,11 @@ def test_each_eval_command_gives_its_section_of_confirm(command, localized, fres
     ppl = report_of(command, "eval", "ppl", localized, "--data", fresh, "--no-store")
     recall = report_of(command, "eval", "retrieval", localized, "--data", fresh, "--no-store", "--out", "out")
     assert (ppl["perplexity"], "retrieval" in ppl) == (whole["perplexity"], False)
-    assert (recall["retrieval"], "perplexity" in recall, "verdict" in recall) == (whole["retrieval"], False, False)
+    assert (recall["retrieval"], "perplexity" in recall, recall["verdict"]["outcome"]) == (
+        whole["retrieval"],
+        False,
+        "undecided",
+    )
     assert set(os.listdir("out")) & PLOTS == {"recall_by_distance.png"}
     assert os.listdir(os.environ["STRATA_STORE"]) == []
 
@@ -70,7 +74,7 @@ def test_token_ids_give_the_texts_result_and_need_no_tokenizer(localized, tmp_pa
     np.savez(tmp_path / "ids.npz", np.array([tiny_tokenizer()(text).input_ids[:130] for text in documents]))
     AutoModelForCausalLM.from_pretrained(localized).save_pretrained(tmp_path / "bare")
     report = strata.confirm(tmp_path / "bare", data=tmp_path / "ids.npz", store=False)
-    assert report.perplexity == strata.evaluate_perplexity(localized, data=documents).perplexity
+    assert report.perplexity == strata.evaluate_perplexity(localized, data=documents, margin=1.03).perplexity
     assert report.retrieval.documents == 8
     assert any("does not record which documents chose it" in note for note in report.notes)
 

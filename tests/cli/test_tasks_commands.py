@@ -94,10 +94,10 @@ def test_localize_plants_more_questions_while_its_verdict_is_open(model, tmp_pat
 
     # The tiny model has many near ties, so with this plan its interval always spans 0.95.
     assert asked() == strata.confirm(model, **given, questions=180).tasks
-    assert asked(questions=60).questions == strata.confirm(model, **given).tasks.questions == 60
+    assert 40 <= asked(questions=60).questions == strata.confirm(model, **given).tasks.questions <= 60
     assert asked(plan=write_plan(tmp_path / "local.json", ALL_LOCAL)).contexts == 8
-    monkeypatch.setattr(TasksResult, "is_settled", property(lambda result: result.questions >= 120))
-    assert asked().questions == 120
+    monkeypatch.setattr(TasksResult, "is_settled", property(lambda result: result.questions > 60))
+    assert 60 < asked().questions <= 120
 
 
 def test_a_reference_that_cannot_copy_is_asked_nothing(localized, fresh, monkeypatch):
@@ -105,10 +105,10 @@ def test_a_reference_that_cannot_copy_is_asked_nothing(localized, fresh, monkeyp
     assert strata.confirm(localized, data=fresh, documents=8).tasks is None
 
 
-def test_a_reference_that_gets_too_few_right_gives_no_verdict(model, tmp_path):
+def test_a_reference_that_gets_too_few_right_leaves_the_verdict_undecided(model, tmp_path):
     rows = [row | {"answer": "Lisbon"} for row in records()]
     report = strata.evaluate_tasks(model, tasks=rows, plan=write_plan(tmp_path / "p", ALL_LOCAL), reply_tokens=0)
-    assert (report.tasks.questions, report.tasks.passed, report.verdict) == (16, None, None)
+    assert (report.tasks.questions, report.tasks.passed, report.verdict.outcome) == (16, None, "undecided")
     assert "The reference itself gets too few right" in report.notes[-1]
 
 

@@ -14,7 +14,7 @@ from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
 from strata.eval.runner import Runner, ScoreStore
 from strata.eval.scoring import Scorer, StrataScorer
-from strata.eval.tasks.answering import Answerer, Context, Question, end_tokens
+from strata.eval.tasks.answering import Answerer, Context, Question, Reply, end_tokens
 from strata.eval.tasks.confirmation import Graded, summarize_replies
 from strata.eval.tasks.grading import compare_answers, find_answer
 from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter, _crowd, _draw, catalogue
@@ -41,10 +41,44 @@ NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system 
         ("It is a cat: B", "A", False),
         ("答案是北京市", "北京", True),
         ("use C++17", "c++", True),
+        *((wrong, "7", False) for wrong in ("-7", "It is \u22127.", "-$7", "7/8", "3/7", ".7", "7:30", "7 1/2", "7½")),
+        *((right, "7", True) for right in ("- 7", "db-7", "+7", "$7", "7%", "(7)", "so...7", "答案是7个", "7, 8")),
+        ("答案是-7", "7", False),
+        (r"\frac{3}{4}", "4", False),
+        *((right, "3/4", True) for right in ("¾", r"$\frac{3}{4}$", "It is 3/4.")),
+        ("1 3/4", "3/4", False),
+        ("It is \u22127", "-7", True),
+        ("3-7", "-7", False),
+        ("रामायण", "राम", False),
+        ("कमी", "कम", False),
+        ("कमीज", "कमी", False),
+        ("सीताराम", "राम", False),
+        ("वह राम है", "राम", True),
+        ("كتابٌ", "كتاب", False),
+        ("cafe\u0301", "cafe", False),
+        ("cafe\u0301", "café", True),
+        ("ข้าว", "ข", False),
     ],
 )
 def test_an_answer_counts_as_whole_words_in_any_case(reply, answer, is_right):
     assert find_answer(reply, ["nothing", answer]) is is_right
+
+
+@pytest.mark.parametrize(
+    ("reply", "answers", "match", "is_right"),
+    [
+        ("12, and 7", ["7", "12"], "all", True),
+        ("12", ["7", "12"], "all", False),
+        ("72 in all, of which 24 in May.", ["72"], "last_number", False),
+        ("24 in May, so $1,072.00.", ["1072"], "last_number", True),
+        ("It falls to -3", ["3"], "last_number", False),
+        ("Half: 1/2", ["0.5"], "last_number", True),
+        ("1/0", ["1"], "last_number", False),
+        ("No idea", ["1"], "last_number", False),
+    ],
+)
+def test_a_reply_may_need_every_answer_or_be_graded_by_its_last_number(reply, answers, match, is_right):
+    assert find_answer(reply, answers, match) is is_right
 
 
 def test_the_interval_resamples_contexts_not_questions():
@@ -60,8 +94,8 @@ def question(task="t", tokens=(1, 2), limit=6):
 
 def graded(task, count, reference, candidate):
     """The first `reference` and `candidate` of them are right."""
-    replies = [tuple("yes" if i < right else "no" for right in (reference, candidate)) for i in range(count)]
-    return [Graded(question(task), i, own) for i, own in enumerate(replies)]
+    yes, no = Reply("yes", 1, True, False, False), Reply("no", 1, False, False, False)
+    return [Graded(question(task), i, *(yes if i < n else no for n in (reference, candidate))) for i in range(count)]
 
 
 def test_one_lost_task_fails_the_whole_and_one_that_the_reference_fails_gets_no_verdict():
@@ -90,9 +124,31 @@ def test_a_verdict_is_settled_only_by_enough_answers(reference, candidate, passe
     assert (result.passed, result.is_settled) == (passed, is_settled)
 
 
+@pytest.mark.parametrize("built_in", [False, True])
+@pytest.mark.parametrize("gaining", [("able", 200, 150, 200), ("too hard", 40, 0, 10), ("small", 7, 2, 7)])
+def test_no_gain_pays_for_another_tasks_loss(gaining, built_in):
+    result = summarize_replies(graded(*gaining) + graded("loses", 400, 400, 370), built_in)
+    assert result.retained == (370 + gaining[2]) / (400 + gaining[2])
+    assert result.interval[0] < result.retained < result.interval[1] < 1
+    assert result.outcome == "failed"
+
+
 def test_a_task_that_may_yet_fail_keeps_a_passing_verdict_open():
-    result = summarize_replies(graded("gains", 200, 150, 200) + graded("loses", 40, 33, 30), built_in=True)
-    assert (result.passed, result.interval[0] > 0.95, result.is_settled) == (True, True, False)
+    rows = graded("large", 400, 400, 400) + graded("loses", 40, 33, 30)
+    built_in, given = summarize_replies(rows, built_in=True), summarize_replies(rows, built_in=False)
+    assert (built_in.passed, built_in.interval[0] > 0.95, built_in.is_settled) == (True, True, False)
+    assert (given.passed, given.outcome) == (None, "undecided")
+    assert given.doubts == [
+        "The questions of task 2 got no verdict: less than 0.95 is retained, on too few questions to tell."
+    ]
+
+
+@pytest.mark.parametrize("other", [graded("other", 20, 2, 2), graded("other", 5, 5, 5), []])
+def test_a_users_task_with_no_verdict_leaves_the_check_undecided(other):
+    result = summarize_replies(graded("fine", 40, 40, 40) + other, built_in=False, tasks=["other", "fine"])
+    assert (result.retained, result.passed, result.outcome) == (1, None, "undecided")
+    assert [(row.task, row.passed) for row in result.by_task] == [("other", None), ("fine", True)]
+    assert "task 1" in result.doubts[0]
 
 
 def test_calibration_and_confirmation_share_no_wording_and_no_value():
@@ -202,8 +258,10 @@ def test_a_tasks_file_reads_the_same_in_any_form(tmp_path):
     [
         ({"prompt": "w1"}, "has no `answer`"),
         ({"prompt": "w1", "answer": [" "]}, "has no `answer`"),
-        ({"prompt": "w1", "answer": {"text": "w2"}}, "must be a string or a list"),
-        ({"question": "w1", "answer": "w2"}, "needs either `messages` or `prompt`"),
+        ({"prompt": "w1", "answer": {"a": "w2"}}, "must be a string or a list"),
+        ({"asks": "w1", "answer": "w2"}, "needs `messages`, `prompt`, or `context` with `question`"),
+        ({"question": "w1", "report": "w2 " * 99, "answer": "w2"}, "a long text in 'report'"),
+        ({"prompt": "w1", "answer": "w2", "match": "some"}, "`match` must be one of"),
         ({"messages": [{"role": "assistant", "content": "w1"}], "answer": "w2"}, "must end with the question"),
         ({"messages": [{"role": "user", "content": ""}], "answer": "w2"}, "must end with the question"),
         ({"messages": [{"role": "system", "content": "w1"}], "answer": "w2"}, "template refuses.*No system role"),

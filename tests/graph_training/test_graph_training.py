@@ -51,7 +51,7 @@ def test_reserved_heads_stay_within_the_budget_and_keep_their_confirmation(folde
     training_flags = ["--data", folder / "train.jsonl", *FLAGS, "--semantic-examples", 130, "--attribution", "--json"]
     after = json.loads(command("graph", "train", "q", "--out", "g", *training_flags)[1])
     assert (passes, after["perplexity"], after["kv"]["ratio"]) == ([], before["perplexity"], before["kv"]["ratio"])
-    assert after["notes"][0].startswith("No head had to become local, so perplexity and recall are the source folder's")
+    assert after["notes"][0].startswith("No head had to become local, so the other checks are the source folder's")
     modes, programs = (json.loads(Path("g/config.json").read_text())[key] for key in ("head_modes", "graph_programs"))
     assert [program is not None for program in programs] == [mode == "LOCAL_GRAPH" for mode in modes[-1] for _ in "qq"]
     result = after["attribution"]

@@ -104,12 +104,14 @@ def test_a_users_names_stay_text_in_yaml_and_markdown(source, data, tmp_path):
     shutil.copytree(source, tmp_path / name)
     shutil.copy(data, tmp_path / f"{name}.jsonl")
     strata.localize(tmp_path / name, tmp_path / "out", data=tmp_path / f"{name}.jsonl", calibration_documents=2)
-    result, line = card(tmp_path / "out"), " ".join(name.split())
-    assert (result.data.license, result.data.model_name) == (None, f"{line} (Strata)")
-    assert result.data.eval_results[0].dataset_name == f"{line}.jsonl"
-    page = MarkdownIt("commonmark").enable("table").render(result.text)
-    assert f"<h1>{html.escape(line)}, as a Strata model</h1>" in page
-    assert f"Text: {html.escape(line)}.jsonl." in page
+    result, line = card(tmp_path / "out"), html.escape(" ".join(name.split()))
+    assert (result.data.license, result.data.model_name) == (None, "a local llama model (Strata)")
+    assert result.data.eval_results[0].dataset_name == "local text"
+    markdown = MarkdownIt("commonmark").enable("table")
+    strata.confirm(tmp_path / name, tmp_path / "results", key_bits=8, exact_window=8, data=tmp_path / f"{name}.jsonl")
+    page = markdown.render((tmp_path / "results/summary.md").read_text())
+    assert f"<h1>Confirmation of {line}</h1>" in page
+    assert f"Text: {line}.jsonl." in page
 
 
 def test_a_later_confirmation_gets_on_the_card_only_if_it_is_of_this_model(releases, imported, tmp_path):
@@ -137,4 +139,6 @@ def test_the_published_reports_open_whole():
     paths = list(Path(__file__).parents[2].glob("benchmarks/results/*/report.json"))
     assert paths
     for path in paths:  # a report may lack a key that has a default
-        assert_holds(json.loads(json.dumps(read_report(path).to_dict())), json.loads(path.read_text()), free=set())
+        assert_holds(
+            json.loads(json.dumps(read_report(path).to_dict())), json.loads(path.read_text()), free={"version"}
+        )

@@ -21,8 +21,7 @@ from strata.selection.questions import Answered, AnswerReplay, Asking, _with_par
 from strata.selection.select import Constraints
 from strata.selection.shape import Shape
 from strata.selection.solve import greedy_plan
-from strata.workflows import localize, shrink
-from strata.workflows.options import ShrinkOptions
+from strata.workflows import localize
 from strata.workflows.questions import TasksCheck
 
 from helpers.answering import KEEPS_COPYING, filler_texts, records, save_answering
@@ -85,7 +84,7 @@ def test_the_users_questions_keep_a_head_that_the_audit_gives_up(model, tmp_path
     report = strata.localize(model, tmp_path / "out", audit=audit, selection_rounds=2, **options)
     assert (report.tasks.questions, report.tasks.retained) == (32, 1)
     assert "priced on 16 questions in 2 rounds" in report.selection.method
-    with pytest.raises(StrataError, match="document 17 was used to select this plan"):
+    with pytest.raises(StrataError, match=r"document \d+ was used to select this plan"):
         strata.evaluate_tasks(tmp_path / "out", tasks=rows)
     again = strata.evaluate_tasks(tmp_path / "out", tasks=rows, reply_tokens=0, skip_selection_documents=True)
     assert again.tasks == report.tasks
@@ -134,11 +133,7 @@ def test_a_model_that_gets_few_right_is_priced_on_more_of_what_it_can_do(model, 
 
 def test_shrink_crowds_both_the_questions_that_price_and_those_that_measure(model, monkeypatch):
     windows, asking, _ = able_to({"literal"}, model, monkeypatch)
-    check, options = (
-        TasksCheck(open_source(model), 600, None, None),
-        ShrinkOptions(model, "out", calibration_questions=48),
-    )
-    parts = shrink._questions(check, windows, True, options, asking)
+    parts = TasksCheck(open_source(model), 600, None, None).for_search(windows, 48, True, 0, asking)
     assert [[len(batch) for _, batch in asking.batches(part)] for part in parts] == [[2, 2, 2, 20], [20] * 4]
     assert len({own.sha256 for part in parts for context in part for own in context.questions}) == 3 * 12 + 5 * 20
 

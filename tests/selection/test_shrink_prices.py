@@ -135,12 +135,12 @@ def test_the_smallest_plan_is_allowed_and_one_a_tenth_smaller_is_not():
 
 
 def test_a_size_that_no_plan_has_is_refused_with_the_smallest():
-    with pytest.raises(StrataError, match=r"very smallest is 16\.0 times"):
+    with pytest.raises(StrataError, match=r"very smallest is 16 times"):
         made_up(1, 2, 0).choices.budget(17)
 
 
 @pytest.mark.parametrize(
-    ("tasks", "lost"), [("a" * 8 + "b" * 8, 2 / 8), ("a" * 16, 1 / 8), ("abcdefghijklmnop", 1 / 8)]
+    ("tasks", "lost"), [("a" * 8 + "b" * 8, 2 / 8), ("a" * 16, 1 / 8), ("abcdefghijklmnop", 2 / 8)]
 )
 def test_a_gain_in_one_task_does_not_hide_a_loss_in_another(tasks, lost):
     right, kept = np.full(16, 0.5), np.repeat([0.25, 0.625], 8)

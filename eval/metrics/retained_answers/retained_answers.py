@@ -8,18 +8,23 @@ import evaluate
 
 from strata.defaults import MIN_QUESTIONS
 from strata.errors_strata import StrataError
-from strata.eval.tasks.grading import MIN_RETAINED, compare_answers, find_answer
+from strata.eval.tasks.grading import ANY, MATCHES, MIN_RETAINED, compare_answers, find_answer
+from strata.eval.tasks.thinking import ThinkingMarkers, restore_channels
 
 _INPUTS = """
 Args:
-    predictions (list of str): The candidate's reply to each question.
+    predictions (list of str): The candidate's reply to each question. Only what follows its thinking is graded.
     references (list of str): The reference's reply to the same question.
     answers (list of str, or of lists of str): What a right reply holds. Of a list, any one counts.
     contexts (list of int or str): A label of each question's context. By default each has its own.
+    tasks (list of int or str): A label of each question's task. No task's gain then pays for another's loss.
+    match (str): "any" answer counts, "all" are needed, or one must be the reply's "last_number". Defaults to "any".
+    opens_thinking (bool): The prompts end by opening the thinking, so a reply that never closes it has no answer.
+        By default, this is so if some reply closes a thinking that it did not open.
     seed (int): Seeds the bootstrap. Defaults to 0.
 Returns:
-    questions, reference and candidate (shares of right answers), retained, interval, lost, gained, changed, threshold
-    and passed.
+    questions, reference and candidate (shares of right answers), retained, interval, lost, gained, changed,
+    unfinished, threshold and passed.
 """
 
 
@@ -49,16 +54,31 @@ class RetainedAnswers(evaluate.Comparison):
         answers: list[list[str]],
         contexts: list[int] | list[str] | None = None,
         seed: int = 0,
+        tasks: list[int] | list[str] | None = None,
+        match: str = ANY,
+        opens_thinking: bool | None = None,
     ) -> dict[str, Any]:
         if (count := len(answers)) < MIN_QUESTIONS:
             raise StrataError(f"A verdict needs at least {MIN_QUESTIONS} questions; got {count}.")
-        if contexts is not None and len(contexts) != count:
-            raise StrataError(f"contexts needs one label for each of the {count} questions; got {len(contexts)}.")
+        for name, labels in {"contexts": contexts, "tasks": tasks}.items():
+            if labels is not None and len(labels) != count:
+                raise StrataError(f"{name} needs one label for each of the {count} questions; got {len(labels)}.")
+        if match not in MATCHES:
+            raise StrataError(f"match must be one of {', '.join(MATCHES)}; got {match!r}.")
         rows = list(zip(references, predictions, answers, strict=True))
         for number, (reference, prediction, own) in enumerate(rows, 1):
             if None in (reference, prediction) or not own or not all(answer and answer.strip() for answer in own):
                 raise StrataError(f"Question {number} lacks a reply or an answer. Leave it out of every list.")
-        right = [list(map(find_answer, replies, answers)) for replies in (references, predictions)]
-        result = compare_answers(right[0], right[1], range(count) if contexts is None else contexts, seed)
-        changed = sum(reference != prediction for reference, prediction, _ in rows)
-        return asdict(result) | {"changed": changed, "threshold": MIN_RETAINED, "passed": result.is_enough}
+        markers = ThinkingMarkers()
+        sides = [list(map(restore_channels, replies)) for replies in (references, predictions)]
+        if opens_thinking is None:
+            opens_thinking = any(markers.begins_inside(reply) for replies in sides for reply in replies)
+        finals = [[markers.final_answer(reply, opens_thinking) for reply in replies] for replies in sides]
+        right = [[find_answer(*pair, match) for pair in zip(replies, answers, strict=True)] for replies in finals]
+        result = compare_answers(right[0], right[1], range(count) if contexts is None else contexts, seed, tasks)
+        return asdict(result) | {
+            "changed": sum(reference != prediction for reference, prediction in zip(*finals, strict=True)),
+            "unfinished": [sum(markers.is_thinking(reply, opens_thinking) for reply in replies) for replies in sides],
+            "threshold": MIN_RETAINED,
+            "passed": result.is_enough,
+        }
