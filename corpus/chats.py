@@ -1,10 +1,10 @@
-"""Conversations: their usual stored forms, and their tokens under a model's chat template."""
+"""Conversations: their usual stored forms, and their text under a model's chat template."""
 
 import ast
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,19 +23,28 @@ from strata.corpus.readers import (
     matching,
     normal,
 )
-from strata.corpus.templates import Message, Template, agreement, end_of_thinking
-from strata.corpus.templates import shared_length as _shared
+from strata.corpus.replies import reply_opening
+from strata.corpus.templates import ROLES, Message, Stored, Template, fit, is_parts
 from strata.errors_strata import StrataError
 
+RECORD_FIELDS = ("system", "system_prompt", "tools", "chat_template_kwargs")  # that are read beside the turns
+
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    **{role: role for role in ROLES},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("function", "observation", "function_response"), "tool"),
 }
 _SPELLED = re.compile(r"\s*\[\s*\{\s*[\"']")  # as a CSV cell holds a list of turns
 _NO_COMMA = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|\}\s+\{""")  # between turns, outside of strings
-_MARK = "\ue000"  # of private use, so that no template writes it
+_FIELDS = ("role", "from", "content", "value", "name", "tool_calls", "tool_call_id", "thinking", "reasoning_content")
+_IN_PLACE_OF_CONTENT = {
+    *("tool_calls", "function_call", "function_calls", "tool_responses", "tools", "functions"),
+    *("thinking", "reasoning", "reasoning_content", "tool_plan", "refusal"),
+}
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file)(_url)?")  # the types of parts
+_TEXT_TYPES = ("text", "input_text", "output_text", "thinking", "reasoning")
+_MEANT_NULLS = ("arguments", "default")  # the keys at and under which a null is a value
 _RESERVED_KWARGS = re.compile(  # the arguments of `apply_chat_template` itself
     r"self|conversations?|messages|tools|chat_template|add_generation_prompt|continue_final_message|tokenize"
     r"|tokenizer_kwargs|sanitize_control_tokens|padding|truncation|max_length|return_\w+|strftime_now|raise_exception"
@@ -55,8 +64,17 @@ class Conversation:
     @property
     def canonical(self) -> str:
         """The same for every form that it may be stored in, and for every template."""
-        turns = [[message.get(key) for key in ("role", "content", "tool_calls")] for message in self.messages]
-        return json.dumps([turns, self.tools], sort_keys=True, default=str)
+        turns = [[message["role"], message["content"], _canonical_calls(message)] for message in self.messages]
+        return json.dumps([turns, _plain(self.tools)], sort_keys=True, default=str)
+
+
+def _canonical_calls(message: Message) -> list[Any] | None:
+    if not isinstance(calls := _plain(message.get("tool_calls")), list):
+        return None
+    for call in calls:
+        with suppress(TypeError, KeyError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return calls
 
 
 def _parsed(text: str, origin: str) -> Any:
@@ -71,20 +89,33 @@ def _parsed(text: str, origin: str) -> Any:
             raise
 
 
-def _plain(value: Any) -> Any:
-    """Without NumPy's arrays, and without the nulls that Arrow gives one turn for the keys of another."""
+def _plain(value: Any, meant: Collection[str] = (), keeps_nulls: bool = False) -> Any:
+    """Without NumPy's arrays, and without nulls, but for those at and under the keys that are `meant`."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple | np.ndarray) else value
-
-
-def _turns(value: Any, origin: str) -> Any:
-    if isinstance(value, str) and _SPELLED.match(value):
-        value = _parsed(value, origin)
-    if isinstance(value := _plain(value), dict) and all(isinstance(column, list) for column in value.values()):
-        with explained(f"{origin}: the lists of its turns differ in length"):  # a `Sequence` of `datasets`
-            return [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=True)]
+        return {
+            key: _plain(item, meant, keeps_nulls or key in meant)
+            for key, item in value.items()
+            if item is not None or keeps_nulls or key in meant
+        }
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_plain(item, meant, keeps_nulls) for item in value]
     return value
+
+
+def _turns(value: Any, origin: str) -> list[Any]:
+    turns = _plain(_parsed(value, origin) if isinstance(value, str) and _SPELLED.match(value) else value, (), True)
+    if isinstance(turns, dict) and all(isinstance(column, list | None) for column in turns.values()):
+        columns = {name: column for name, column in turns.items() if column is not None}
+        with explained(f"{origin}: the lists of its turns differ in length"):  # a `Sequence` of `datasets`
+            return [dict(zip(columns, turn, strict=True)) for turn in zip(*columns.values(), strict=True)]
+    if not isinstance(turns, list):
+        raise StrataError(f"{origin}: a conversation must be a list of turns, not {reprlib.repr(value):.60}.")
+    return turns
+
+
+def _is_padded(turns: Sequence[Any]) -> bool:
+    """Arrow gives each turn the keys of all others, and each call their arguments, as nulls that nobody wrote."""
+    return len({frozenset(turn) for turn in turns if isinstance(turn, dict)}) < 2
 
 
 def holds_turns(value: Any) -> bool:
@@ -94,42 +125,57 @@ def holds_turns(value: Any) -> bool:
     return is_conversation([value] if isinstance(value, Mapping) else value)
 
 
-def _words(content: Any, place: str) -> str:
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        if all(isinstance(part, str) for part in parts):
-            content = "".join(map(str, parts))
-    elif type(content) in (int, float):
-        content = str(content)
-    if not isinstance(content, str):
+def _content(content: Any, place: str) -> str:
+    """Its text. Parts, and the data that a tool returned, stay beside it for the templates that take them."""
+    if isinstance(content, str) or type(content) in (int, float):
+        return check_text(str(content), place)
+    parts = content if isinstance(content, list) else [content]
+    kinds = [str(part.get("type")) for part in parts if isinstance(part, dict)]
+    if not isinstance(content, list | dict | bool) or any(map(_MEDIA.fullmatch, kinds)):
         raise StrataError(f"{place}: only text can be scored, not {reprlib.repr(content):.80}.")
-    return check_text(content, place)
+    spelled = check_text(json.dumps(content, ensure_ascii=False, default=str), place)
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if isinstance(content, list) and all(isinstance(text, str) for text in texts):
+        return Stored.of("".join(map(str, texts)), content) if kinds else "".join(map(str, texts))
+    if is_parts(content) and all(kind in _TEXT_TYPES for kind in kinds):
+        return Stored.of("".join(text for text in texts if isinstance(text, str)), content)
+    return Stored.of(spelled, content)
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's logs hold a call's arguments as a string, which templates would quote a second time."""
-    with suppress(TypeError, KeyError, ValueError):
-        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-    return call
+def _tool_calls(calls: Any, place: str) -> Any:
+    parsed = _parsed(calls, place) if isinstance(calls, str) else calls
+    if not isinstance(parsed, list | dict | None):
+        raise StrataError(f"{place}: `tool_calls` must be a list of calls, not {reprlib.repr(calls):.60}.")
+    if not parsed or isinstance(calls, list):
+        return parsed
+    return Stored.of(str(calls), parsed if isinstance(parsed, list) else [parsed])
 
 
-def _message(turn: Any, place: str) -> Message:
-    fields = {normal(key): value for key, value in turn.items()} if isinstance(turn, dict) else {}
-    role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
-    if role is None or (content is None and not fields.get("tool_calls")):
+def _message(turn: Any, place: str, meant_nulls: Collection[str]) -> Message:
+    given = {normal(key) if normal(key) in _FIELDS else key: turn[key] for key in turn} if type(turn) is dict else {}
+    fields = _plain(given, meant_nulls)
+    role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", ""))
+    has_content = "content" in given or "value" in given or not _IN_PLACE_OF_CONTENT.isdisjoint(fields)
+    if not isinstance(role, str) or not has_content:
         raise StrataError(f"{place} needs `role` and `content`, or `from` and `value`; got {reprlib.repr(turn):.80}.")
-    if normal(role) not in _ROLES:
-        raise StrataError(f"{place} has the role {role!r:.40}. Use system, user, assistant or tool.")
-    if isinstance(calls := fields.pop("tool_calls", None), list) and calls:  # templates test for the key
-        fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
-    return {"role": _ROLES[normal(role)], "content": _words("" if content is None else content, place), **fields}
+    if meant_nulls and isinstance(content, dict | list) and not is_parts(content):  # a tool's data
+        content = given.get("content") or content
+    if calls := _tool_calls(fields.pop("tool_calls", None) or None, place):  # templates test for the key
+        fields["tool_calls"] = calls
+    check_text(json.dumps([role, fields], ensure_ascii=False, default=str), place)
+    usual = _ROLES.get(normal(role), role)
+    return {
+        "role": usual if usual == normal(role) else Stored.of(usual, role),
+        "content": _content(content, place),
+        **fields,
+    }
 
 
 def read_messages(value: Any, origin: str) -> list[Message]:
     """From `role` and `content` or ShareGPT's `from` and `value`: as a list, or spelled out in a cell."""
-    if not isinstance(turns := _turns(value, origin), list):
-        raise StrataError(f"{origin}: a conversation must be a list of turns, not {reprlib.repr(value):.60}.")
-    messages = [_message(turn, f"{origin}, turn {number}") for number, turn in enumerate(turns, 1)]
+    turns = _turns(value, origin)
+    meant_nulls = () if _is_padded(turns) else _MEANT_NULLS
+    messages = [_message(turn, f"{origin}, turn {number}", meant_nulls) for number, turn in enumerate(turns, 1)]
     check_size(sum(len(message["content"]) for message in messages), origin)
     return messages
 
@@ -182,115 +228,50 @@ def read_conversation(
     """
     if missing := [name for name in columns if not matching(record, name)]:
         raise StrataError(f"{origin} has no {missing[0]!r}, only {list(record)}. Give every record the same form.")
-    parts = []
+    parts, meant_nulls = [], tuple[str, ...]()
     for name, role in zip(columns, ("user", "assistant"), strict=False):
         value = _cell(record, name)
         is_turns = len(columns) == 1 or holds_turns(value)
-        turns = [] if value is None else value if is_turns else [{"role": role, "content": value}]
+        turns = [] if value is None else _turns(value, origin) if is_turns else [{"role": role, "content": value}]
+        meant_nulls = meant_nulls if _is_padded(turns) else _MEANT_NULLS
         parts.append(read_messages(turns, origin))
     if not all(parts):
         return Conversation([])
     if (system := _cell(record, "system") or _cell(record, "system_prompt")) and parts[0][0]["role"] != "system":
-        parts[0].insert(0, {"role": "system", "content": _words(system, origin)})
+        parts[0].insert(0, {"role": "system", "content": _content(_plain(system), origin)})
     tools = _cell(record, "tools")
-    tools = _plain(_parsed(tools, origin) if isinstance(tools, str) else tools) or None
+    tools = _plain(_parsed(tools, origin), _MEANT_NULLS) if isinstance(tools, str) else _plain(tools, meant_nulls)
     kwargs = check_template_kwargs(template_kwargs, "--template-kwargs")
     kwargs |= check_template_kwargs(_cell(record, "chat_template_kwargs"), origin)
     messages = [message for part in parts for message in part]
-    return Conversation(messages, tools, first_scored=len(parts[0]) * (len(parts) - 1), template_kwargs=kwargs)
+    return Conversation(messages, tools or None, first_scored=len(parts[0]) * (len(parts) - 1), template_kwargs=kwargs)
+
+
+def template_for(tokenizer: PreTrainedTokenizerBase | None, chat: Conversation, origin: str) -> Template:
+    if tokenizer is None or not tokenizer.chat_template:
+        raise StrataError(
+            f"{origin} holds a conversation, but the model has no chat template. Use its chat or instruct version, "
+            "save a template in its folder as chat_template.jinja, or give plain text."
+        )
+    return Template(tokenizer, chat.tools, chat.template_kwargs, origin)
 
 
 def render(
     tokenizer: PreTrainedTokenizerBase | None, chat: Conversation, origin: str, *, add_generation_prompt: bool = False
 ) -> str:
     """The text that the model reads. It holds the special tokens, so tokenize it with `add_special_tokens=False`."""
-    return Template(tokenizer, chat.tools, chat.template_kwargs, origin)(chat.messages, add_generation_prompt)
+    template = template_for(tokenizer, chat, origin)
+    form = fit(template, chat.messages, add_generation_prompt).form
+    return template(list(map(form, chat.messages)), add_generation_prompt)
 
 
 def begin_reply(tokenizer: PreTrainedTokenizerBase | None, chat: Conversation, words: str, origin: str) -> str:
     """What the model has read once it has begun its final answer to `chat` with `words`, without thinking."""
     chat = replace(chat, template_kwargs={"enable_thinking": False} | chat.template_kwargs)
-    prompt = render(tokenizer, chat, origin, add_generation_prompt=True)
-    *earlier, last = chat.messages
-    turns = [*earlier, last | {"content": last["content"] + _MARK}, {"role": "assistant", "content": _MARK}]
-    *_, written, _ = render(tokenizer, replace(chat, messages=turns), origin).split(_MARK)
-    offered = prompt.rpartition(last["content"].strip())[2]
-    same = agreement(offered, written)
-    if written[same:]:
-        return prompt.removesuffix(offered) + written + words
-    return prompt + end_of_thinking(prompt) + words
+    template = template_for(tokenizer, chat, origin)
+    form = fit(template, chat.messages, add_generation_prompt=True).form
+    return reply_opening(template, form, chat.messages) + words
 
 
 def token_ids(tokenizer: PreTrainedTokenizerBase, rendered: str) -> list[int]:
     return list(tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
-
-
-def _answers(
-    tokenizer: PreTrainedTokenizerBase, chat: Conversation, text: str, origin: str
-) -> Iterator[tuple[int, int]]:
-    """Where each turn of the assistant stands in `text`, with the token that ends it.
-
-    Few templates mark those turns, and many trim them or write the last one differently. So a turn is what changes when
-    a mark takes its place.
-    """
-    closers, messages = sorted(tokenizer.get_added_vocab(), key=len, reverse=True), chat.messages
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or index < chat.first_scored:
-            continue
-        before, after = messages[:index], messages[index + 1 :]
-        try:
-            turn = {"role": "assistant", "content": _MARK}
-            marked = render(tokenizer, replace(chat, messages=[*before, turn, *after]), origin)
-        except StrataError:  # a tool's result may need the call before it
-            marked = render(tokenizer, replace(chat, messages=[*before, message | {"content": _MARK}, *after]), origin)
-        start = _shared(text, marked)
-        end = len(text) - _shared(text[start:][::-1], marked[start:][::-1])
-        if start < end:
-            gap = len(rest := text[end : end + 256]) - len(rest.lstrip())
-            yield start, end + next((gap + len(token) for token in closers if rest.startswith(token, gap)), 0)
-
-
-def encode_chat(
-    tokenizer: PreTrainedTokenizerBase | None, chat: Conversation, origin: str, limit: int, characters: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The first `limit` tokens, which lie in the first `characters`, and for each whether it is the assistant's."""
-    text = render(tokenizer, chat, origin)
-    assert tokenizer is not None
-    has_offsets = getattr(tokenizer, "is_fast", False)
-    offsets: dict[str, Any] = {"return_offsets_mapping": True} if has_offsets else {}
-    encoded = tokenizer(text[:characters], add_special_tokens=False, verbose=False, **offsets)
-    ids = list(encoded["input_ids"][:limit])
-    scored, spans = np.zeros(len(ids), dtype=bool), np.reshape(encoded.get("offset_mapping", [])[:limit], (-1, 2))
-    for start, end in _answers(tokenizer, chat, text, origin):
-        if has_offsets:
-            first, last = int(np.searchsorted(spans[:, 1], start, "right")), int(np.searchsorted(spans[:, 0], end))
-        else:
-            first, last = (_shared(ids, token_ids(tokenizer, text[: min(stop, characters)])) for stop in (start, end))
-        if first >= len(ids):
-            break
-        scored[first:last] = True
-    scored[:1] = False  # nothing predicts it
-    return np.array(ids, dtype=np.int64), scored
-
-
-def _preamble(tokenizer: PreTrainedTokenizerBase, chat: Conversation, origin: str) -> list[int]:
-    """The tokens before the user's first words, if a system prompt is among them: the chat's or the template's."""
-
-    def before_user(*system: Message) -> str:
-        messages = [*system, {"role": "user", "content": _MARK}]
-        return render(tokenizer, replace(chat, messages=messages), origin).partition(_MARK)[0]
-
-    roles = [message["role"] in ("system", "developer") for message in chat.messages]
-    system = chat.messages[: [*roles, False].index(False)]
-    with suppress(StrataError):  # it is for `encode_chat` to refuse a conversation, and only one that is used
-        text = before_user(*system)
-        if system or chat.tools or len(text) > len(before_user({"role": "system", "content": "."})):
-            return token_ids(tokenizer, text)
-    return []
-
-
-def shared_prompt_tokens(tokenizer: PreTrainedTokenizerBase, chats: Sequence[tuple[str, Conversation]]) -> int:
-    """How many first tokens hold a system prompt that half of the chats share, whole or for the most part. Or 0."""
-    preambles, half = sorted(_preamble(tokenizer, chat, origin) for origin, chat in chats), (len(chats) + 1) // 2
-    pairs = zip(preambles, preambles[max(half - 1, 1) :], strict=False)
-    return max((count for one, other in pairs if 2 * (count := _shared(one, other)) > len(one)), default=0)

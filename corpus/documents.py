@@ -5,7 +5,7 @@ import re
 import reprlib
 import sysconfig
 import tokenize
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from strata.corpus import readers
-from strata.corpus.chats import Conversation, chat_columns, read_conversation
+from strata.corpus import columns, readers
+from strata.corpus.chats import RECORD_FIELDS, Conversation, read_conversation
 from strata.corpus.readers import Note, Records, explained, is_conversation, matching, normal
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
@@ -28,10 +28,6 @@ _SUPPORTED = f"Give a {', '.join(_FORMATS)} file (also compressed), a folder of 
 _SAMPLE_BY = ("line", "paragraph", "document")
 BUILT_IN_TEXT = "Python's built-in documentation and sources"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-
-_SAMPLE_RECORDS, _SAMPLE_SIZE = 100, 500_000  # what the text's column is judged on: whichever is reached first
-_SPELLED_IDS = re.compile(r"\s*+((tensor\()?\[[-\d\s,.]*+\]\)?|\d++([\s,;]++\d++){3,}+)\s*+")  # as CSV holds a list
-_IDENTIFIER = re.compile(r"(?=\D*\d)[\w.:/#+-]{1,100}|https?://\S+", re.ASCII)  # also a count or a date
 
 # Not the standard library, the topics over again, or tables that are nearly the same from file to file.
 _SKIPPED_FOLDERS = {"site-packages", "dist-packages", "pydoc_data", "encodings", "test", "tests", "idle_test"}
@@ -201,105 +197,6 @@ def _files(path: Path, note: Note) -> list[Path]:
     return files
 
 
-def _sample(records: Records) -> list[tuple[str, Any]]:
-    sample, size = [], 0
-    for origin, record in records:
-        sample.append((origin, record))
-        values = record.values() if isinstance(record, Mapping) else [record]
-        size += sum(len(value) for value in values if isinstance(value, str | list | np.ndarray))
-        if len(sample) == _SAMPLE_RECORDS or (size >= _SAMPLE_SIZE and len(sample) > 1):
-            break
-    return sample
-
-
-def _prose(value: Any) -> int:
-    """How many characters of words a value holds: as a string, or in a list of strings or of turns."""
-    if isinstance(value, str):
-        return len(value) * (any(map(str.isalpha, value)) and not _IDENTIFIER.fullmatch(value.strip()))
-    items = value if isinstance(value, list) else []
-    parts = chain.from_iterable(item.values() if isinstance(item, Mapping) else [item] for item in items)
-    return sum(_prose(part) for part in parts if isinstance(part, str))
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _is_label(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, str) and bool(_IDENTIFIER.fullmatch(value.strip())))
-
-
-def _columns(sample: list[tuple[str, Any]]) -> dict[str, list[Any]]:
-    """The values that are not blank."""
-    columns: dict[str, list[Any]] = {}
-    for _, record in sample:
-        for name, value in record.items() if isinstance(record, Mapping) else ():
-            columns.setdefault(name, []).extend([] if _is_blank(value) else [value])
-    return columns
-
-
-def _unlabelled(columns: dict[str, list[Any]]) -> list[str]:
-    # Under a name like "tokens" or "article", there may be a count or an identifier.
-    labels = {name for name, values in columns.items() if 2 * sum(map(_is_label, values)) >= len(values)}
-    return [name for name in columns if normal(name) == "text" or name not in labels]
-
-
-def _find_chats(columns: dict[str, list[Any]], asked: str | None, note: Note) -> list[str]:
-    """The columns that hold conversations. A column that is named as text comes first."""
-    found = chat_columns(columns, asked)
-    if asked is None and (texts := matching(_unlabelled(columns), None, readers.TEXT_NAMES)):
-        if len(found) == 1 and found != texts:
-            note(f"The column {texts[0]!r} is scored as text. --text-column {found[0]} takes the conversations.")
-        elif matching(columns, "role"):
-            note("Each record looks like one turn, and is scored as text. A chat needs its turns in one `messages`.")
-        return chat_columns(columns, texts[0]) if len(texts) == 1 else []
-    if asked is None and len(found) == 1 and normal(found[0]) not in readers.CHAT_NAMES:
-        note(f"The column {found[0]!r} is taken, as the only one with conversations. --text-column names another.")
-    return found
-
-
-def _find_text(columns: dict[str, list[Any]]) -> list[str]:
-    """The columns with a known name, or else all that hold words and are not known to be something else."""
-    names = _unlabelled(columns)
-    if found := matching(names, None, readers.TEXT_NAMES):
-        return found
-    sizes = {name: sum(map(_prose, columns[name])) for name in names if normal(name) not in readers.METADATA}
-    strings = [name for name, size in sizes.items() if size and isinstance(columns[name][0], str)]
-    most = max((sizes[name] for name in strings), default=0)  # a list of tags is no rival to a text
-    return [name for name in sizes if name in strings or sizes[name] > most or is_conversation(columns[name][0])]
-
-
-def _one(found: list[str], names: Iterable[str], origin: str, asked: str | None, role: str) -> str:
-    if len(found) == 1:
-        return found[0]
-    if found:
-        cause = f"has several columns that could hold the {role}, {found}"
-    else:
-        cause = f"has no column {f'for the {role}' if asked is None else repr(asked)}, only {list(names)}"
-    raise StrataError(f"{origin} {cause}. Name one with --{role}-column.")
-
-
-def _choose_column(sample: list[tuple[str, Any]], asked: str | None, note: Note) -> tuple[str | None, bool]:
-    """The text's column, and whether its strings spell out token ids."""
-    if not (rows := [(origin, record) for origin, record in sample if isinstance(record, Mapping)]):
-        return asked, False
-    columns = _columns(sample)
-    found = _find_text(columns) if asked is None else matching(columns, asked)
-    name = _one(found, columns, rows[0][0], asked, "text")
-    if asked is None and not matching([name], None, readers.TEXT_NAMES):
-        note(f"The column {name!r} is taken for the text, as the only one with words. --text-column names another.")
-    values = columns[name]
-    is_spelled = bool(values) and all(isinstance(value, str) and _SPELLED_IDS.fullmatch(value) for value in values)
-    if normal(name) != "text":
-        return name, is_spelled or (normal(name) in readers.ID_NAMES and not any(map(_prose, values)))
-    if is_spelled and asked is None:
-        raise StrataError(
-            f"{rows[0][0]}: the text is all numbers. If they are token ids, save them in a column `input_ids` or as "
-            ".npy. To score them as text, give --text-column text."
-        )
-    return name, False
-
-
 def _numbers(value: Any, origin: str) -> Any:
     """The list of whole numbers that a string spells out."""
     if not isinstance(value, str):
@@ -325,32 +222,67 @@ def _content(value: Any, origin: str, data: Data) -> str | np.ndarray | Conversa
 
 def _language(record: Mapping[str, Any], asked: str | None, origin: str) -> str | None:
     found = matching(record, asked, readers.LANGUAGE_NAMES)
-    language = record[_one(found, record, origin, asked, "language")] if found or asked is not None else None
+    language = (
+        record[columns.only_column(found, record, origin, asked, "language")] if found or asked is not None else None
+    )
     label = "" if language is None else language.decode() if isinstance(language, bytes) else str(language)
     return label.strip() or None
 
 
+def _conversation(record: Mapping[str, Any], chats: Sequence[str], origin: str, data: Data) -> Conversation:
+    """With the record's `context` before the user's first words, and its `input` after them."""
+    chat = read_conversation(record, chats, origin, data.template_kwargs)
+    messages = list(chat.messages)
+    for name in columns.context_columns(record, chats) if chat else []:
+        text = readers.check_text(columns.passages(record[name]) or "", origin)
+        readers.check_size(len(text), origin)
+        if not text or any(text.strip() in turn["content"] for turn in messages if turn["role"] != "assistant"):
+            continue
+        first = next((number for number, turn in enumerate(messages) if turn["role"] == "user"), None)
+        if first is None:
+            raise StrataError(f"{origin} has no turn of the user's that its {name!r} could join. Add one.")
+        words = messages[first]["content"]
+        joined = f"{text}\n\n{words}" if normal(name) == "context" else f"{words}\n\n{text}"
+        messages[first] = messages[first] | {"content": joined}
+    return replace(chat, messages=messages)
+
+
+def _text_document(
+    record: Mapping[str, Any], column: str | None, is_spelled: bool, origin: str, data: Data
+) -> Document:
+    value = record[columns.only_column(matching(record, column, readers.TEXT_NAMES), record, origin, column, "text")]
+    content, mask = _content(_numbers(value, origin) if is_spelled else value, origin, data), None
+    found = matching(record, None, readers.MASK_NAMES)
+    if found and not columns.is_blank(record[found[0]]) and isinstance(content, np.ndarray):
+        with explained(f"{origin}: its {found[0]} is not one number for each of its {len(content)} ids"):
+            mask = np.asarray(_numbers(record[found[0]], origin)).astype(float).reshape(content.shape)
+        content = content[mask != 0]
+    return Document(origin, content, _language(record, data.language_column, origin), mask is not None)
+
+
 def _to_documents(records: Records, data: Data, note: Note) -> Iterator[Document]:
     """The documents of one table."""
-    asked = data.text_column
-    chats = _find_chats(_columns(sample := _sample(records)), asked, note)
-    column, is_spelled = (None, False) if chats else _choose_column(sample, asked, note)
+    records = ((origin, columns.flattened(record)) for origin, record in records)
+    sample = columns.take_sample(records)
+    sampled, judged = columns.filled_columns(sample), set[str]()
+    chats = columns.find_chats(sampled, data.text_column, note)
+    column, is_spelled = (None, False) if chats else columns.choose_column(sample, data.text_column, note)
     for origin, record in chain(sample, records):
         if not isinstance(record, Mapping):
             yield Document(origin, _content(record, origin, data))
             continue
-        language = _language(record, data.language_column, origin)
+        # A column may have its first value after the sample.
+        filled = {name: sampled.get(name) or [value] for name, value in record.items() if not columns.is_blank(value)}
+        if fresh := {name: values for name, values in filled.items() if name not in judged}:
+            judged.update(fresh)
+            beside = [*RECORD_FIELDS, *columns.context_columns(record, chats)]
+            used = [*chats, *beside] if chats else matching(record, column, readers.TEXT_NAMES)
+            columns.note_unused(fresh, used, note)
         if chats:
-            yield Document(origin, read_conversation(record, chats, origin, data.template_kwargs), language)
-            continue
-        value = record[_one(matching(record, column, readers.TEXT_NAMES), record, origin, column, "text")]
-        content, mask = _content(_numbers(value, origin) if is_spelled else value, origin, data), None
-        found = matching(record, None, readers.MASK_NAMES)
-        if found and not _is_blank(record[found[0]]) and isinstance(content, np.ndarray):
-            with explained(f"{origin}: its {found[0]} is not one number for each of its {len(content)} ids"):
-                mask = np.asarray(_numbers(record[found[0]], origin)).astype(float).reshape(content.shape)
-            content = content[mask != 0]
-        yield Document(origin, content, language, mask is not None)
+            chat = _conversation(record, chats, origin, data)
+            yield Document(origin, chat, _language(record, data.language_column, origin))
+        else:
+            yield _text_document(record, column, is_spelled, origin, data)
 
 
 def builtin_texts() -> Iterator[tuple[str, str]]:

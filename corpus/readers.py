@@ -9,7 +9,7 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TextIO
@@ -20,6 +20,7 @@ from strata.errors_strata import StrataError
 
 # In characters or token ids. A long novel has about three million characters.
 MAX_DOCUMENT_SIZE = 100_000_000
+LONG_TEXT = 200  # characters, which a title or a remark does not have
 
 # Names of columns, each from the surest group down.
 ID_NAMES = ("input_ids", "token_ids", "tokens")
@@ -27,9 +28,12 @@ TEXT_NAMES = (("text",), ("texts", "content", "contents", "body", "article", "do
 CHAT_NAMES = ("messages", "conversations", "conversation", "chat")
 PROMPT_NAMES, COMPLETION_NAMES = ("prompt",), ("completion", "response")
 _DOCUMENT_NAMES = (*TEXT_NAMES, CHAT_NAMES, PROMPT_NAMES + COMPLETION_NAMES)
+_ASKING_NAMES, _ANSWERING_NAMES = ("question", "input", "instruction"), ("answer", "answers", "output", "outputs")
+QUESTION_NAMES = ("context", *_ASKING_NAMES, *_ANSWERING_NAMES)
 LANGUAGE_NAMES = (("lang",), ("language",), ("langs", "languages"))
 MASK_NAMES = (("attention_mask", "mask"),)
 METADATA = {"", "id", "title", "name", "url", "date", "source", "author", "label", "lang", "language"}
+_KNOWN_NAMES = METADATA.union(*_DOCUMENT_NAMES, QUESTION_NAMES, ("system", "tools", "chat_template_kwargs", "task"))
 
 COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|lzma|zst|lz4|zip)$", re.IGNORECASE)
 _CHUNK = 2**20
@@ -104,24 +108,29 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def open_text(path: Path, note: Note = warn) -> Iterator[TextIO]:
-    """A file's text without its byte order mark, and with every line end as a newline."""
+def open_text(path: Path, detect_encoding: Callable[[bytes], str] = json.detect_encoding) -> Iterator[TextIO]:
+    """A file's text, with every line end as a newline. By default it must be Unicode, as what programs write is."""
     with open_bytes(path) as raw:
-        head = raw.peek()
-        head = head[: next((i for i in range(_CHUNK, 0, -4) if head[i : i + 2].isascii()), 0)]  # whole characters
-        # UTF-16 without a mark can be valid UTF-8 too, full of zeros.
-        is_wide, encoding = head.count(0) > len(head) / 32, "utf-8"
-        if is_wide or not head.isascii():  # so a config or a plan needs no library that a profile could do without
-            from bs4.dammit import UnicodeDammit
-
-            guess = UnicodeDammit(head, user_encodings=[] if is_wide else [encoding])
-            if not (encoding := str(guess.original_encoding)).startswith("utf"):
-                note(f"{path.name!r} is not Unicode, and was read as {encoding}. If that is wrong, save it as UTF-8.")
-            raw.read(max(len(head) - len(guess.markup), 0))
+        encoding = detect_encoding(raw.peek())
         try:
             yield io.TextIOWrapper(raw, encoding)
         except UnicodeError as error:
             raise StrataError(f"{path} is not {encoding} text throughout ({error}). Save it as UTF-8.") from error
+
+
+@contextmanager
+def _open_saved(path: Path, note: Note) -> Iterator[TextIO]:
+    """The text of a file that a person saved, perhaps in a code page of Windows."""
+    from bs4.dammit import UnicodeDammit
+
+    def detect_encoding(head: bytes) -> str:
+        sample = head[: next((i for i in range(_CHUNK, 0, -4) if head[i : i + 2].isascii()), 0)]  # whole characters
+        return UnicodeDammit(sample, [json.detect_encoding(head)]).original_encoding or "utf-8"
+
+    with open_text(path, detect_encoding) as file:
+        if not file.encoding.startswith("utf"):
+            note(f"{path.name!r} is not Unicode, and was read as {file.encoding}. If that is wrong, save it as UTF-8.")
+        yield file
 
 
 def read_text(path: Path, limit: int, noun: str) -> str:
@@ -139,12 +148,14 @@ def _lines(file: TextIO, path: Path, start: int = 1) -> Iterator[tuple[int, str]
     """Numbered lines, without the byte order marks that joined files keep. None is read beyond the limit."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_SIZE + 1), ""), start):
         check_size(len(line) - line.endswith("\n"), f"{path}, line {number}")
+        if line.startswith("\0") or line.endswith("\0\n"):
+            raise StrataError(f"{path}, line {number} has zero bytes, as UTF-16 without a BOM has. Save it as UTF-8.")
         yield number, line.lstrip("\ufeff")
 
 
 def read_plain(path: Path, sample_by: str, note: Note) -> Records:
     """A text file's lines, its paragraphs, or the whole as one document, without the blank space around each."""
-    with open_text(path, note) as file:
+    with _open_saved(path, note) as file:
         lines: list[str] = []
         origin, size = str(path), 0
         for number, line in _lines(file, path):
@@ -205,10 +216,22 @@ def column_records(columns: Mapping[str, Any], name: str) -> Records:
         yield f"{name}, record {number}", {column: values.get(label) for column, values in table.items()}
 
 
+def _is_one_record(content: dict[str, Any]) -> bool:
+    """Whether an object is a conversation or a question. Its lists are then tools or answers, and not records."""
+    strings = [key for key, value in content.items() if isinstance(value, str)]
+    is_asked = matching(strings, None, [PROMPT_NAMES + _ASKING_NAMES])
+    is_answered = matching(content, None, [COMPLETION_NAMES + _ANSWERING_NAMES])
+    has_context = any(is_asked or is_answered or len(content[key]) >= LONG_TEXT for key in matching(strings, "context"))
+    return has_context or bool(is_asked and is_answered) or any(map(is_conversation, content.values()))
+
+
 def _unwrap(content: dict[str, Any], path: Path, text_column: str | None) -> Records | None:
     """The records of a file that is one object: a table by columns, or a list under some key."""
+    if _is_one_record(content):
+        return None
     tables = [key for key, value in content.items() if isinstance(value, dict | list)]
-    if named := matching(content, text_column, TEXT_NAMES) or matching(tables, text_column, _DOCUMENT_NAMES):
+    known = (*_DOCUMENT_NAMES, *([name] for name in QUESTION_NAMES))
+    if named := matching(content, text_column, TEXT_NAMES) or matching(tables, text_column, known):
         column = content[named[0]]
         values = list(column.values()) if isinstance(column, dict) else column
         if not isinstance(values, list) or all(type(value) is int for value in values):
@@ -220,22 +243,23 @@ def _unwrap(content: dict[str, Any], path: Path, text_column: str | None) -> Rec
         raise StrataError(f"{path} holds several lists, {lists}. Save the one with the documents on its own.")
     rows = content[lists[0]] if lists else []
     is_field = len(str(rows[:100])) < max((len(text) for text in content.values() if isinstance(text, str)), default=0)
-    if not rows or type(rows[0]) is int or is_conversation(rows) or (is_field and not isinstance(rows[0], dict)):
+    if not rows or type(rows[0]) is int or (is_field and not isinstance(rows[0], dict)):
         return None
     return ((f"{path}, record {i}", record) for i, record in enumerate(rows, 1))
 
 
 def is_conversation(value: Any) -> bool:
     is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    keys = set(map(normal, value[0])) if is_list and len(value) and isinstance(value[0], Mapping) else set()
-    return {"role", "content"} <= keys or {"from", "value"} <= keys
+    turns = takewhile(lambda turn: isinstance(turn, Mapping), value[:2] if is_list else [])
+    keys = {normal(key) for turn in turns for key in turn}  # the first turn may hold only tools, or only calls
+    return {"role", "content"} <= keys or {"role", "tool_calls"} <= keys or {"from", "value"} <= keys
 
 
 def read_json_records(path: Path, text_column: str | None, note: Note) -> Records:
     """JSON or JSON Lines. The content tells them apart, since names do not."""
-    with open_text(path, note) as file:
+    with _open_saved(path, note) as file:
         pieces, line = iter(lambda: file.readline(_CHUNK), ""), 1
-        while (first := next(pieces, "")).isspace():
+        while (first := next(pieces, "").lstrip("\ufeff")).isspace():
             line += 1
         if first.lstrip().startswith("["):
             yield from _stream_json(chain([first], pieces), "item", path, line)
@@ -265,6 +289,12 @@ class _Header(NamedTuple):
     def width(self) -> int:
         return sum(map(bool, self.names))
 
+    @property
+    def names_questions(self) -> bool:
+        """One such word among others may be a label in a row."""
+        known = {normal(name) for name in self.names if name} & _KNOWN_NAMES
+        return not known.isdisjoint(QUESTION_NAMES) and len(known) >= min(self.width, 2)
+
 
 def _trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
@@ -282,13 +312,12 @@ def _find_header(head: list[tuple[int, str]], path: Path, text_column: str | Non
         row = max(splits, key=lambda split: len(split.cells))
         if row.width and not re.fullmatch(r'"?sep=."?\s*', line):  # Excel's hint
             rows.append(row)
-    named = [row for row in rows if matching(row.names, text_column, _DOCUMENT_NAMES)]
+    named = [row for row in rows if matching(row.names, text_column, _DOCUMENT_NAMES) or row.names_questions]
     # A title is one cell, and may itself read "Text".
     if candidates := [row for row in named or rows if row.width > 1] or named or rows:
         header = candidates[0]
         above = [row for row in rows[: rows.index(header)] if row.width >= header.width and row.cells[0][:1] != "#"]
-        known = METADATA.union(*_DOCUMENT_NAMES, ("system", "tools"))
-        if named and header.width > 1 and all(normal(name) in known for name in header.names):
+        if named and header.width > 1 and all(normal(name) in _KNOWN_NAMES for name in header.names):
             return header
         # Above a single column, two lines may still be a title and a subtitle.
         if named and text_column is None and len(above) > (2 if header.width == 1 else 0):
@@ -304,7 +333,7 @@ def _find_header(head: list[tuple[int, str]], path: Path, text_column: str | Non
 def read_csv(path: Path, text_column: str | None, note: Note) -> Records:
     """CSV as spreadsheets save it: any common separator, and title rows above the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_SIZE))
-    with open_text(path, note) as file:
+    with _open_saved(path, note) as file:
         lines = _lines(file, path)
         head = list(islice(lines, 30))
         if not any(line.strip() for _, line in head):
@@ -313,9 +342,14 @@ def read_csv(path: Path, text_column: str | None, note: Note) -> Records:
         names = header.names
         if header.line > 1:
             note(f"The header of {path.name!r} is taken to be line {header.line}, and the lines above it are skipped.")
-        for found in matching(names, text_column, TEXT_NAMES), matching(names, None, LANGUAGE_NAMES):
-            if len(set(found)) < len(found):
-                raise StrataError(f"{path}, line {header.line} names the column {found[0]!r} twice. Rename one.")
+        for found in (
+            matching(names, text_column, TEXT_NAMES),
+            matching(names, None, LANGUAGE_NAMES),
+            matching(names, None, [QUESTION_NAMES + CHAT_NAMES + PROMPT_NAMES + COMPLETION_NAMES]),
+        ):
+            if twice := [name for name in found if found.count(name) > 1]:
+                raise StrataError(f"{path}, line {header.line} names the column {twice[0]!r} twice. Rename one.")
+        keys = [f"{name} ({i + 1})" if name in names[:i] else name for i, name in enumerate(names)]
         reader = csv.reader(
             (line for _, line in chain(head[header.line :], lines)),
             delimiter=header.separator if len(header.cells) > 1 else "\x1f",  # one column keeps its commas
@@ -338,7 +372,7 @@ def read_csv(path: Path, text_column: str | None, note: Note) -> Records:
                     f"{origin} has {len(filled)} cells, but the header on line {header.line} has {len(names)}. "
                     "Quote each text that holds a separator or a line break."
                 )
-            yield origin, dict(zip(names, row, strict=False))
+            yield origin, dict(zip(keys, row, strict=False))
 
 
 def _map_arrays(path: Path, scratch: Path) -> dict[str, np.ndarray]:

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from strata.corpus.chats import Conversation, encode_chat, shared_prompt_tokens
+from strata.corpus.chats import Conversation
 from strata.corpus.documents import Data, Document
 from strata.corpus.readers import Note, warn
+from strata.corpus.transcripts import encode_chat, shared_prompt_tokens
 from strata.errors_strata import StrataError
 
 # Far above any tokenizer's average, and spares tokenizing a whole book for its first pages.
@@ -120,7 +121,7 @@ def encode(
             "token ids."
         )
     elif isinstance(content, Conversation):
-        ids, mask = encode_chat(tokenizer, content, origin, context, characters)
+        ids, mask = encode_chat(tokenizer, content, origin, limit=context, characters=characters, note=note)
         text, scored = content.canonical, torch.from_numpy(mask)
     else:
         text, ids = content, np.array(tokenizer(content[:characters], verbose=False)["input_ids"][:context])
@@ -215,7 +216,9 @@ class WindowMaker:
                 break
         self._opened[data] = chain(head, documents)  # a source may be readable only once
         chats = [(own.origin, own.content) for own in head if isinstance(own.content, Conversation) and own.content]
-        return 0 if self.tokenizer is None else shared_prompt_tokens(self.tokenizer, chats)
+        if self.tokenizer is None:
+            return 0
+        return shared_prompt_tokens(self.tokenizer, chats, self.context, self.context * _CHARACTERS_PER_TOKEN)
 
     def _windows(self, documents: Iterable[Document]) -> Iterator[Window]:
         for document in documents:

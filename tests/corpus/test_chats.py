@@ -1,5 +1,6 @@
 """Conversations: every stored form gives the same turns, and only the assistant's tokens are scored."""
 
+import hashlib
 import json
 
 import datasets
@@ -56,6 +57,31 @@ def test_every_form_gives_the_same_turns_in_every_format(tmp_path, form):
         assert read(source) == CHATS, source
 
 
+def test_a_records_template_arguments_override_the_defaults_in_every_format(tmp_path):
+    given = [{"enable_thinking": False}, {"effort": "low"}, None]
+    rows = [{"messages": CHATS[0], "chat_template_kwargs": kwargs} for kwargs in given]
+    defaults = {"enable_thinking": True, "effort": "high"}
+    cells = pd.DataFrame(rows).map(lambda cell: cell and json.dumps(cell)).to_csv(index=False)
+    for source in rows, datasets.Dataset.from_list(rows), saved(tmp_path, "a.csv", cells):
+        chats = [document.content for document in Data(source, template_kwargs=defaults).documents()]
+        assert [chat.template_kwargs for chat in chats] == [defaults | (kwargs or {}) for kwargs in given]
+        assert len({chat.canonical for chat in chats}) == 1
+    assert next(Data(CHATS, template_kwargs=defaults).documents()).content.template_kwargs == defaults
+
+
+def test_the_hash_of_a_conversation_is_the_one_that_stored_plans_hold():
+    calls = [
+        {"function": {"name": "f", "arguments": given}, "id": None} for given in ('{"a": null}', {"a": None, "b": 1})
+    ]
+    messages = [
+        {"from": "human", "value": [{"type": "text", "text": "Wh"}, {"type": "text", "text": "y?"}]},
+        {"role": "assistant", "content": None, "tool_calls": calls, "thinking": "Hm."},
+        {"role": "observation", "content": 7},
+    ]
+    (document,) = Data([{"messages": messages, "tools": [{"name": "f", "default": None}]}]).documents()
+    assert hashlib.sha256(document.content.canonical.encode()).hexdigest()[:16] == "2d179dea1329d552"
+
+
 def test_bare_lists_and_turns_stored_by_column_are_conversations_too():
     by_column = [{"messages": {key: [m[key] for m in chat] for key in ("role", "content")}} for chat in CHATS]
     assert read(CHATS) == read(by_column) == CHATS
@@ -73,7 +99,8 @@ def test_a_text_column_comes_first_and_the_note_names_the_other():
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"messages": [{"role": "narrator", "content": "a"}]}, ", turn 1 has the role 'narrator'"),
+        ({"messages": turns("a"), "chat_template_kwargs": {"tokenize": True}}, ": 'tokenize' is an argument of"),
+        ({"messages": turns("a"), "chat_template_kwargs": "thinking"}, ": .* must be a JSON object"),
         ({"messages": [*turns("a"), {"role": "assistant"}]}, ", turn 2 needs `role` and `content`"),
         ({"messages": turns([{"type": "image"}])}, ", turn 1: only text can be scored"),
         ({"messages": "hello"}, ": a conversation must be a list of turns"),

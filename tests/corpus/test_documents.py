@@ -102,7 +102,7 @@ def test_the_only_column_with_words_is_the_text_and_the_choice_is_told(rows, tex
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"product": "kettle", "review": ""}, {"product": "pan", "review": STORY}], r"\['product', 'review'\]"),
+        ([{"german": STORY, "english": ""}, {"german": STORY, "english": STORY}], r"\['german', 'english'\]"),
         ([{"chosen": CHAT, "rejected": CHAT}], r"\['chosen', 'rejected'\]"),
         ([{"heading": "One", "paragraphs": [STORY]}], r"\['heading', 'paragraphs'\]"),
         ([{"uuid": "3f2a-91bc"}], "has no column for the text"),
@@ -112,6 +112,107 @@ def test_the_only_column_with_words_is_the_text_and_the_choice_is_told(rows, tex
 def test_a_column_is_not_taken_for_the_text_while_another_may_be(rows, message):
     with pytest.raises(StrataError, match=message):
         read(rows)
+
+
+LONG = " ".join([STORY] * 20)
+QUESTION = {"id": "mill", "context": LONG, "question": "Who?", "answers": ["A miller"], "task": "explicit"}
+UNUSED = "Columns of text that are not used: {}. --text-column takes one instead."
+TABLES = {
+    "a label": ({"product": "kettle", "review": STORY}, STORY, None),
+    "a label under a text's name": ({"document": "Annual report", "story": LONG}, LONG, None),
+    "a text under a label's name": ({"source": LONG, "category": "news"}, LONG, None),
+    "a title": ({"title": STORY, "text": LONG}, LONG, None),
+    "a caption": ({"caption": STORY, "story": LONG}, LONG, "'caption'"),
+    "a summary": ({"text": LONG, "summary": STORY}, LONG, "'summary'"),
+    "nested text": ({"text": STORY, "meta": {"comments": [LONG]}}, STORY, "'meta'"),
+    "questions": (QUESTION, LONG, "'question', 'answers'"),
+    "RULER": ({"index": 3, "input": LONG, "outputs": ["7301"], "length": 900}, LONG, "'outputs'"),
+}
+
+
+@names(TABLES)
+def test_the_long_text_is_found_and_every_other_is_named(name):
+    row, text, unused = TABLES[name]
+    contents, notes = noted([row] * 3)
+    assert contents == [text] * 3
+    assert notes.count("not used") == (unused is not None)
+    assert unused is None or UNUSED.format(unused) in notes
+
+
+def test_a_column_that_begins_after_the_sample_is_named():
+    assert noted([{"text": STORY, "reply": None}] * 150 + [{"text": STORY, "reply": LONG}])[1] == UNUSED.format(
+        "'reply'"
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "asked", "unused"),
+    [
+        ({"context": STORY, "prompt": "Why?", "completion": "Because."}, f"{STORY}\n\nWhy?", None),
+        ({"context": ["One", "Two"], "messages": CHAT}, "One\n\nTwo\n\nWhy?", None),
+        ({"context": "Why", "messages": CHAT}, "Why?", None),
+        ({"instruction": "Why?", "input": STORY, "output": "Because."}, f"Why?\n\n{STORY}", None),
+        ({"instruction": "Why?", "input": "", "output": "Because."}, "Why?", None),
+        ({"instruction": "Why?", "context": STORY, "response": "Because.", "category": "qa"}, f"{STORY}\n\nWhy?", None),
+        ({"context": {"sentences": [STORY]}, "system": "", "messages": CHAT}, "Why?", "'context'"),
+        ({"prompt": "Why?", "completion": "Because.", "rationale": STORY}, "Why?", "'rationale'"),
+    ],
+    ids=["context", "passages", "given twice", "Alpaca", "no input", "Dolly", "not text", "another column"],
+)
+def test_each_part_of_a_conversations_record_is_read_or_named(row, asked, unused):
+    (chat,), notes = noted([row])
+    assert chat.messages == [{"role": "user", "content": asked}, CHAT[1]]
+    assert notes == (UNUSED.format(unused) if unused else "")
+
+
+def records(path):
+    return [record for _, record in Data(path).records()]
+
+
+def test_squad_gives_its_articles_as_records_and_as_documents(tmp_path):
+    paragraphs = [
+        {"context": text, "qas": [{"question": "What was there once upon a time?"}]} for text in (LONG, STORY)
+    ]
+    articles = [{"title": title, "paragraphs": paragraphs} for title in ("One", "Two")]
+    path = saved(tmp_path, "a.json", json.dumps({"version": "v2.0", "data": articles}))
+    assert records(path) == articles
+    contents, notes = noted(path)
+    assert contents == [f"{LONG}\n\n{STORY}"] * 2
+    assert UNUSED.format("'qas'") in notes
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        QUESTION | {"all_classes": ["a", "b"]},
+        {"question": "Who?", "answers": [STORY, LONG]},
+        {"input": "Which?", "outputs": ["7301", "7302"]},
+        {"messages": CHAT[:1], "answers": ["a"], "tools": [{"name": "find"}]},
+    ],
+    ids=["context", "long answers", "outputs", "messages"],
+)
+def test_questions_in_json_are_the_same_alone_wrapped_or_by_column(tmp_path, row):
+    assert records(saved(tmp_path, "a.json", json.dumps(row))) == [row]
+    frame = pd.DataFrame([row] * 2)
+    for content in json.dumps({"task": "qa", "data": [row] * 2}), json.dumps(frame.to_dict("list")), frame.to_json():
+        assert records(saved(tmp_path, "a.json", content)) == [row] * 2, content
+
+
+@names(["context,question,answer", "Question;Answers;level", "task,input,outputs"])
+def test_a_header_of_questions_is_found_under_a_title_of_two_cells(tmp_path, name):
+    separator = ";" if ";" in name else ","
+    path = saved(tmp_path, "a.csv", f"Our questions,2026\n{name}\n{separator.join('abc')}\n")
+    assert records(path) == [dict(zip(name.split(separator), "abc", strict=True))]
+
+
+def test_a_row_with_the_label_question_is_no_header(tmp_path):
+    assert read(saved(tmp_path, "a.csv", f"kind,story\nquestion,{STORY}\nanswer,{STORY}\n")) == [STORY] * 2
+
+
+def test_no_column_hides_another_of_its_name(tmp_path):
+    assert UNUSED.format("'remark'") in noted(saved(tmp_path, "a.csv", f"text,remark,remark\na,{STORY},ok\n"))[1]
+    with pytest.raises(StrataError, match="names the column 'answer' twice"):
+        records(saved(tmp_path, "a.csv", "question,answer,answer\na,b,c\n"))
 
 
 @names(["[5, 6, 7, 8]", "[5 6\n 7 8]", "5 6 7 8", "5,6,7,8", "tensor([5, 6, 7, 8])"])

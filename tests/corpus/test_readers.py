@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import re
+import sys
 import tracemalloc
 import zipfile
 
@@ -41,6 +42,9 @@ SAVED = {
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "joined.jsonl": LINES.replace("}\n", "}\n\ufeff"),
     "windows.JSONL": LINES.replace("}\n", "}\r\n").encode("utf-16"),
+    "big-endian.json": ("\ufeff" + json.dumps([row | {"id": "Ü"} for row in ROWS], ensure_ascii=False)).encode(
+        "utf-16-be"
+    ),
     "blank-lines.ndjson": "\n" + LINES.replace("}\n", "}\n  \n"),
     "no-last-newline.jsonl": LINES.rstrip(),
     "capital.jsonl": LINES.replace('"text"', '"Text"'),
@@ -129,11 +133,25 @@ def test_a_file_in_a_windows_code_page_is_read_and_the_guess_is_told(tmp_path, t
 
 
 @names(["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize(
-    "lines", [["Привет мир", "Вторая строка"], ["The first line", "and the second"]], ids=["ru", "en"]
-)
-def test_unicode_is_read_with_or_without_its_mark(tmp_path, name, lines):
+def test_unicode_is_read_with_or_without_its_mark(tmp_path, name):
+    lines = ["The first line", "Вторая строка, Übung 🙂"]
     assert noted(saved(tmp_path, "a.txt", "".join(line + "\n" for line in lines).encode(name))) == (lines, "")
+
+
+@names(["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_wide_text_that_does_not_begin_in_ascii_needs_its_mark(tmp_path, name):
+    lines = ["Привет мир", "Вторая строка"]
+    assert read(saved(tmp_path, "a.txt", ("\ufeff" + "\n".join(lines)).encode(name))) == lines
+    with pytest.raises(StrataError, match="has zero bytes, as UTF-16 without a BOM has"):
+        read(saved(tmp_path, "a.txt", "\n".join(lines).encode(name)))
+
+
+def test_a_config_in_any_unicode_needs_no_library(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bs4.dammit", None)
+    for encoding in "utf-8", "utf-8-sig", "utf-16":
+        assert readers.read_text(saved(tmp_path, "a.json", '"café"'.encode(encoding)), 99, "a config") == '"café"'
+    with pytest.raises(StrataError, match=r"a\.json is not utf-8 text"):
+        readers.read_text(saved(tmp_path, "a.json", '"café"'.encode("cp1252")), 99, "a config")
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), st.integers(1, 9))
@@ -141,7 +159,8 @@ def test_unicode_is_read_with_or_without_its_mark(tmp_path, name, lines):
 def test_valid_utf8_is_read_as_utf8_wherever_its_sample_ends(tmp_path_factory, text, words):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(readers, "_CHUNK", 4 * words)
-        assert readers.read_text(saved(tmp_path_factory.getbasetemp(), "any.txt", text), 10**6, "a test") == text
+        path = saved(tmp_path_factory.getbasetemp(), "any.txt", text)
+        assert noted(path, sample_by="document") == ([text.strip()], "")
 
 
 def test_a_stray_zero_byte_does_not_change_the_encoding(tmp_path):
