@@ -28,6 +28,7 @@ _SUPPORTED = f"Give a {', '.join(_FORMATS)} file (also compressed), a folder of 
 _SAMPLE_BY = ("line", "paragraph", "document")
 BUILT_IN_TEXT = "Python's built-in documentation and sources"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_QUOTATION = 32  # characters. A shorter text may stand in a turn by chance.
 
 # Not the standard library, the topics over again, or tables that are nearly the same from file to file.
 _SKIPPED_FOLDERS = {"site-packages", "dist-packages", "pydoc_data", "encodings", "test", "tests", "idle_test"}
@@ -236,7 +237,8 @@ def _conversation(record: Mapping[str, Any], chats: Sequence[str], origin: str, 
     for name in columns.context_columns(record, chats) if chat else []:
         text = readers.check_text(columns.passages(record[name]) or "", origin)
         readers.check_size(len(text), origin)
-        if not text or any(text.strip() in turn["content"] for turn in messages if turn["role"] != "assistant"):
+        is_held = any(text.strip() in turn["content"] for turn in messages if turn["role"] != "assistant")
+        if not text or (is_held and len(text) >= _QUOTATION):
             continue
         first = next((number for number, turn in enumerate(messages) if turn["role"] == "user"), None)
         if first is None:

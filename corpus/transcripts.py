@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from strata.corpus.chats import Conversation, render, template_for, token_ids
 from strata.corpus.readers import Note
 from strata.corpus.replies import Ending, Reply, Span, as_generated, reply_spans, shared_length
-from strata.corpus.templates import MARK, Form, Message, Template, fit, marked
+from strata.corpus.templates import MARK, ROLES, Form, Message, Template, fit, marked
 from strata.errors_strata import StrataError
 
 _QUESTION = {"role": "user", "content": "Question7f3a"}
@@ -137,6 +137,8 @@ def encode_chat(
             lost_in_prompt = fit(template, messages[: replies[-1]], add_generation_prompt=True).lost
             lost = [mark for mark in lost if mark in lost_in_prompt or mark[0] == replies[-1]]
     _note_losses(messages, lost, note)
+    for role in sorted({str(message["role"]) for message in messages} - set(ROLES)):
+        note(f"Turns with the role {role!r:.40} are read and not scored. If the model wrote them, use `assistant`.")
     text, spans = _transcript(template, form, messages, replies)
 
     has_offsets = getattr(tokenizer, "is_fast", False)

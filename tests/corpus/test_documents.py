@@ -150,14 +150,25 @@ def test_a_column_that_begins_after_the_sample_is_named():
     [
         ({"context": STORY, "prompt": "Why?", "completion": "Because."}, f"{STORY}\n\nWhy?", None),
         ({"context": ["One", "Two"], "messages": CHAT}, "One\n\nTwo\n\nWhy?", None),
-        ({"context": "Why", "messages": CHAT}, "Why?", None),
+        ({"context": STORY, "prompt": f"{STORY}. Why?", "completion": "Because."}, f"{STORY}. Why?", None),
+        ({"instruction": "Add 15.", "input": "5", "output": "Because."}, "Add 15.\n\n5", None),
         ({"instruction": "Why?", "input": STORY, "output": "Because."}, f"Why?\n\n{STORY}", None),
         ({"instruction": "Why?", "input": "", "output": "Because."}, "Why?", None),
         ({"instruction": "Why?", "context": STORY, "response": "Because.", "category": "qa"}, f"{STORY}\n\nWhy?", None),
         ({"context": {"sentences": [STORY]}, "system": "", "messages": CHAT}, "Why?", "'context'"),
         ({"prompt": "Why?", "completion": "Because.", "rationale": STORY}, "Why?", "'rationale'"),
     ],
-    ids=["context", "passages", "given twice", "Alpaca", "no input", "Dolly", "not text", "another column"],
+    ids=[
+        "context",
+        "passages",
+        "given twice",
+        "by chance",
+        "Alpaca",
+        "no input",
+        "Dolly",
+        "not text",
+        "another column",
+    ],
 )
 def test_each_part_of_a_conversations_record_is_read_or_named(row, asked, unused):
     (chat,), notes = noted([row])

@@ -241,6 +241,8 @@ def test_what_a_template_leaves_out_is_told():
     notes = []
     measured(trl("phi3"), CALLING, note=notes.append)
     assert ["leaves out tool calls" in notes[0], "the role `tool`" in notes[1]] == [True, True]
+    measured(trl("llama3"), [*PLAIN, {"role": "asistant", "content": "A"}], note=notes.append)
+    assert "the role 'asistant' are read and not scored" in notes[2]
     measured(tagged_tokenizer(NEMO), turns("U", "A", system="S"), note=pytest.fail)
     measured(trl("gptoss"), CALLING, note=pytest.fail)
 
