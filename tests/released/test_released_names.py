@@ -1,90 +1,110 @@
-"""A program or a script that was written for release 0.1.0 finds every name, argument and flag that it had."""
+"""A program that follows the user docs of the released commit 86020ed finds every name that those docs show.
+
+names.json lists them. In a list of arguments, `_` is a position whose name the docs do not give, and those after `*`
+are given by keyword. A flag that takes a value ends in `=`. tests/slow/test_released_keys.py has the keys of results.
+"""
 
 import inspect
 import pkgutil
+from operator import attrgetter
 
 import pytest
-from transformers import AutoModelForCausalLM
 
 import strata
 
 from helpers.released import NAMES, read_json
 
-RELEASE = read_json(NAMES)
+DOCUMENTED = read_json(NAMES)
 
 
-def assert_takes(function, arguments, takes_options=False):
-    """Positional arguments keep their places, all keep their names, and no new one is required."""
-    positional, named = (part.split() for part in arguments.split("*"))
-    found = {name: own for name, own in inspect.signature(function).parameters.items() if name not in ("self", "cls")}
-    in_order = [name for name, own in found.items() if own.kind == own.POSITIONAL_OR_KEYWORD]
-    required = [own for own in found.values() if own.default is own.empty and "VAR" not in own.kind.name]
-    assert in_order[: len(positional)] == positional, function
-    assert takes_options or not set(named) - found.keys(), function
-    assert {own.name for own in required} <= {*positional, *named}, function
+def assert_takes(function, arguments):
+    """Positional arguments keep their places, all keep their documented names, and no further one is required."""
+    positional, keywords = (part.split() for part in arguments.split("*"))
+    signature = inspect.signature(function)
+    bound = signature.bind(*positional, **dict.fromkeys(keywords)).arguments
+    assert not set(keywords) - bound.keys(), "`**kwargs` would swallow these"
+    for name in set(positional) - {"_"}:
+        assert bound[name] == name
+    if positional:
+        signature.bind(*positional)
 
 
-def test_the_package_exports_what_it_did():
-    assert not set(RELEASE["all"]) - set(strata.__all__)
+def test_the_package_exports_the_documented_names():
+    functions = [name for name in DOCUMENTED["functions"] if "." not in name]
+    assert not {*DOCUMENTED["classes"].split(), *functions} - set(strata.__all__)
+    assert all(inspect.isclass(getattr(strata, name)) for name in DOCUMENTED["classes"].split())
     assert issubclass(strata.VerificationError, strata.StrataError)
     assert issubclass(strata.StrataError, ValueError)
 
 
-@pytest.mark.parametrize("path", RELEASE["names"])
-def test_a_name_has_its_arguments_and_methods(path):
-    thing, released = pkgutil.resolve_name(f"strata.{path}"), RELEASE["names"][path]
-    if released["arguments"] is not None:
-        assert_takes(thing, released["arguments"], takes_options=path in RELEASE["keywords"])
-    for name, arguments in released.get("members", {}).items():
-        member = getattr(thing, name)
-        if arguments is not None:
-            assert_takes(member, arguments)
+@pytest.mark.parametrize("name", DOCUMENTED["functions"])
+def test_a_function_takes_its_documented_arguments(name):
+    assert_takes(pkgutil.resolve_name(f"strata.{name}"), DOCUMENTED["functions"][name])
 
 
-@pytest.mark.parametrize("name", RELEASE["keywords"])
-def test_a_function_takes_every_keyword(name, tmp_path, monkeypatch):
-    """With all of them it gets as far as with none, which is to a missing input. An unknown one stops it sooner."""
-    monkeypatch.chdir(tmp_path)
-    keywords, positional = RELEASE["keywords"][name], RELEASE["names"][name]["arguments"].split("*")[0].split()
-    required = [str(tmp_path / "missing"), "user/name"][: len(set(positional) - keywords.keys())]
+@pytest.mark.parametrize("name", DOCUMENTED["values"])
+def test_a_keyword_takes_its_documented_values(name, tmp_path):
+    """A job with such a value gets as far as its missing model. An unknown value stops it sooner."""
 
-    def refusal(**given):
-        with pytest.raises((strata.StrataError, TypeError)) as caught:
-            getattr(strata, name)(*required, **given)
+    def refusal(**keywords):
+        with pytest.raises(strata.StrataError) as caught:
+            getattr(strata, name)(tmp_path / "missing", out=tmp_path / "out", **keywords)
         return str(caught.value)
 
-    assert required[0] in refusal()
-    assert refusal(**keywords) == refusal()
-    assert "no_such_keyword" in refusal(no_such_keyword=1)
+    plain = refusal()
+    for keyword, values in DOCUMENTED["values"][name].items():
+        assert [value for value in values if refusal(**{keyword: value}) != plain] == [], keyword
+        assert refusal(**{keyword: "unknown"}) != plain, keyword
 
 
-@pytest.mark.parametrize("words", RELEASE["commands"])
-def test_a_command_takes_every_flag(words, command):
+@pytest.mark.parametrize("words", [words for words in DOCUMENTED["commands"] if words != "serve"])
+def test_a_command_takes_its_documented_flags(words, command):
     """Flags are parsed before --help acts."""
-    line = RELEASE["commands"][words].replace("=", "=1").split()
+    line = DOCUMENTED["commands"][words].replace("=", "=1").split()
     status, out, err = command(*words.split(), *line, "--help")
     assert (status, "Usage" in out) == (0, True), err
     assert command(*words.split(), "--no-such-flag", "--help")[0] == 2
 
 
-def test_the_config_has_its_fields_and_their_defaults():
-    defaults = RELEASE["config"] | {"head_modes": [["GLOBAL"] * 16] * 24}
-    for config in (strata.StrataConfig(), strata.StrataConfig(**RELEASE["config"])):
+def test_serve_lists_its_documented_flags(command):
+    """It would hand an unknown flag to the engine, so parsing proves nothing."""
+    listed = command("serve", "--help")[1].split()
+    assert not set(DOCUMENTED["commands"]["serve"].replace("=", "").split()) - set(listed)
+
+
+def test_the_command_prints_its_version(command):
+    status, out, _ = command("--version")
+    assert (status, strata.__version__ in out) == (0, True)
+
+
+def test_the_config_has_its_documented_fields_and_defaults():
+    fields = DOCUMENTED["config"]
+    assert not fields.keys() - inspect.signature(strata.StrataConfig).parameters.keys()
+    defaults = fields | {"head_modes": [["GLOBAL"] * 16] * 24}
+    for config in (strata.StrataConfig(), strata.StrataConfig(**fields)):
         assert {name: getattr(config, name) for name in defaults} == defaults
-    assert not defaults.keys() - inspect.signature(strata.StrataConfig).parameters.keys()
 
 
-def test_sparse_v_is_counted_under_its_names():
+@pytest.fixture(scope="module")
+def instances():
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    with AutoModelForCausalLM.from_config(strata.StrataConfig(**sizes)).counting_sparse_v() as tally:
-        assert (tally.skipped, tally.dropped_mass) == (0, 0)
+    model = strata.StrataForCausalLM(strata.StrataConfig(**sizes, num_hidden_layers=1))
+    graph = strata.PredicateGraph(nodes=[strata.Node("n1", token=0)], events=[], scopes=[])
+    with model.counting_sparse_v() as tally:
+        return {"model": model, "cache": model.new_cache(), "tally": tally, "graph": graph}
 
 
-def test_the_evaluate_modules_have_their_names():
-    with pytest.raises(strata.StrataError) as caught:
-        strata.eval.load("none")
-    assert [name for name in RELEASE["metrics"] if name in str(caught.value)] == RELEASE["metrics"]
+@pytest.mark.parametrize(
+    ("kind", "name"), [(kind, name) for kind, members in DOCUMENTED["members"].items() for name in members]
+)
+def test_an_object_has_its_documented_member(kind, name, instances):
+    member, arguments = attrgetter(name)(instances[kind]), DOCUMENTED["members"][kind][name]
+    if arguments is None:
+        assert not inspect.ismethod(member)
+    else:
+        assert_takes(member, arguments)
 
 
-def test_the_kernels_have_the_interface_that_released_checkpoints_ask_for():
-    assert pkgutil.resolve_name("strata.kernels.interface.INTERFACE") == 1
+@pytest.mark.parametrize("name", DOCUMENTED["metrics"].split())
+def test_an_evaluate_module_loads_by_its_documented_name(name):
+    assert strata.eval.load(name).name == name

@@ -1,4 +1,4 @@
-"""Writes `files.tar.xz` and `names.json` with the code of release 0.1.0, commit 2b430cb.
+"""Writes `files.tar.xz` with the code of release 0.1.0, commit 2b430cb.
 
     git worktree add /tmp/release/strata 2b430cb
     PYTHONPATH=/tmp/release python tests/released/write_release.py
@@ -7,26 +7,21 @@ What it wrote stands for the files that users hold, so never write it again to m
 The archive keeps each checkpoint's own code once, and out of reach of linters and of search and replace.
 """
 
-import inspect
 import io
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-import typing
 from contextlib import chdir
-from dataclasses import fields
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 import torch
-import typer
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -36,36 +31,27 @@ RELEASE = Path(strata.__file__).parent
 sys.path += [str(Path(__file__).parents[1]), str(RELEASE / "tests")]
 released = import_module("helpers.released")
 
-# The classes of the keywords that a function takes through **options.
-OPTIONS = {
-    "audit": "selection_options.AuditOptions",
-    "select": "selection_options.SelectOptions",
-    "localize": "selection_options.LocalizeOptions",
-    "confirm": "confirmation_options.Options",
-    "evaluate_perplexity": "confirmation_options.Options",
-    "evaluate_retrieval": "confirmation_options.Options",
-    "evaluate_semantic": "confirmation_options.Options",
-    "evaluate_sparse_v": "sparse_v.SweepOptions",
-    "train_graph": "graph_options.GraphOptions",
-    "find_modules": "modules_options.ModulesOptions",
+_TEXT = {"data": "confirm.jsonl", "documents": 8, "device": "cpu"}
+_CHECKS = {"margin": 2, "kl_documents": 1}
+# Run in the unpacked folder. Each takes a store, and its result is kept as `results/NAME.json`.
+JOBS = {
+    "confirm": lambda store: strata.confirm("rotary", **_TEXT, **_CHECKS, store=store),
+    "confirm-quantized": lambda store: strata.confirm("quantized", **_TEXT, **_CHECKS, store=store),
+    "confirm-graph": lambda store: strata.confirm("graph", **_TEXT, **_CHECKS, semantic_examples=24, store=store),
+    "confirm-import": lambda store: strata.confirm("imported", release="published", documents=8, store=store),
+    "sparse-v": lambda store: strata.evaluate_sparse_v("rotary", **_TEXT, tau=0.05, store=store),
+    "audit": lambda store: strata.audit(
+        "rotary", data="calibrate.jsonl", documents=2, recall_probes=2, exact=True, triples=2, device="cpu", store=store
+    ),
+    "modules": lambda store: strata.find_modules(
+        "rotary", **_TEXT, bootstraps=3, significance=1, recall_probes=0, causal_documents=8, store=store
+    ),
+    "select": lambda store: strata.select("results/audit.json", fraction=0.5),
+    "verify": lambda store: strata.verify("quantized"),
+    "preview": lambda store: strata.preview_import("published"),
+    "profile": lambda store: strata.profile("quantized", prefix=24, batch=1, new_tokens=2, repeats=1, device="cpu"),
 }
-# No page names these, and only the model's own files call them.
-INNER = {
-    "StrataCache": {"begin", "commit", "history", "starts", "takes_fixed_step"},
-    "StrataConfig": {"centers_shape", "compress", "compression", "layout"},
-}
-# transformers calls these, with arguments that change with its versions.
-HOOKS = {"get_compiled_call", "offload", "prepare_inputs_for_generation"}
-# These the docs name, outside `strata.__all__`.
-DOCUMENTED = ["eval.load", "corpus.read_conllu", "modeling_strata.StrataForCausalLM", "modeling_strata.StrataModel"]
-DOCUMENTED += ["modeling_strata.StrataPreTrainedModel", "configuration_strata.StrataConfig"]
-KERNELS = ["Layer", "LowBit", "Pass", "Shape", "Sparse", "linear", "suits"]
-
-
-def inner(path):
-    """Looked up by text, since the release's modules need not exist beside this script."""
-    module, _, name = path.rpartition(".")
-    return getattr(import_module(f"strata.{module}" if module else "strata"), name)
+STORED = ["confirm", "confirm-quantized", "confirm-graph", "audit", "modules"]  # the jobs whose scores are in `store`
 
 
 def write_json(path, content):
@@ -127,7 +113,7 @@ def write_logits():
     )
     graph.save("graph.json")
     text, tensors = released.read_json("results/prompt.json"), {}
-    for name in released.CHECKPOINTS:
+    for name in ("rotary", "quantized", "graph", "imported"):
         ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :60].contiguous()
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
         logits = released.logits_of(model, ids, graph if name == "graph" else None)
@@ -136,85 +122,11 @@ def write_logits():
 
 
 def write_results():
-    """Returns the keys that each job's type of result declares."""
     Path("results").mkdir()
     write_json("results/prompt.json", import_module("sources").texts(1, 80)[0])
-    keys = {}
-    for name, job in released.JOBS.items():
-        result = job("store" if name in released.STORED else False)
+    for name, job in JOBS.items():
+        result = job("store" if name in STORED else False)
         write_json(f"results/{name}.json", result.to_dict())
-        if (declared := sorted(released.declared_keys(type(result)))) not in keys.values():
-            keys[name] = declared
-    return keys
-
-
-def arguments(function):
-    """Their names. Those after `*` are keywords alone."""
-    found = [own for own in inspect.signature(function).parameters.values() if own.name not in ("self", "cls")]
-    positional = [own.name for own in found if own.kind == own.POSITIONAL_OR_KEYWORD]
-    return " ".join([*positional, "*", *(own.name for own in found if own.kind == own.KEYWORD_ONLY)])
-
-
-def members(kind):
-    """The public methods and properties that Strata gives a class. A property has no arguments."""
-    owners = [owner for owner in kind.__mro__ if owner.__module__.startswith("strata.")]
-    names = {name for owner in owners for name in vars(owner) if name[0] != "_"} - INNER.get(kind.__name__, set())
-    found = {name: getattr(kind, name) for name in sorted(names)}
-    methods = {name: arguments(own) for name, own in found.items() if inspect.isfunction(own) or inspect.ismethod(own)}
-    properties = [name for name, own in found.items() if inspect.isdatadescriptor(own)]
-    return methods | dict.fromkeys([*properties, *(name for name in methods if name in HOOKS)])
-
-
-def describe(thing):
-    if not inspect.isclass(thing):
-        return {"arguments": arguments(thing)}
-    has_own = not issubclass(thing, Exception | strata.StrataConfig)  # the config's fields are listed apart
-    return {"arguments": arguments(thing) if has_own else None, "members": members(thing)}
-
-
-def keywords(name):
-    """With their defaults."""
-    found = inspect.signature(getattr(strata, name)).parameters.values()
-    named = {own.name: own.default for own in found if own.default is not own.empty}
-    if name not in OPTIONS:
-        return named
-    return named | {field.name: field.default for field in fields(inner(f"workflows.{OPTIONS[name]}"))}
-
-
-def commands():
-    """Each command's flags. One that takes a value ends in `=`."""
-    apps = []
-    with mock.patch.object(typer.main, "get_command", side_effect=lambda app: apps.append(app) or mock.Mock()):
-        inner("cli.main.run")([])
-
-    def walk(words, command):
-        for word, part in getattr(command, "commands", {}).items():
-            yield from walk([*words, word], part)
-        if not hasattr(command, "commands"):
-            options = [own for own in command.params if own.param_type_name == "option"]
-            flags = [flag + "=" * (not own.is_flag) for own in options for flag in own.opts + own.secondary_opts]
-            yield " ".join(words), " ".join(flags)
-
-    return dict(walk([], typer.main.get_command(apps[0])))
-
-
-def names(keys):
-    pages = [RELEASE / "README.md", *(page for page in RELEASE.glob("docs/*.md") if page.stem != "architecture")]
-    named = {name for page in pages for name in re.findall(r"\bstrata\.([\w.]*\w)", page.read_text())}
-    assert named <= {*strata.__all__, *DOCUMENTED}, named
-    functions = [name for name in strata.__all__ if not inspect.isclass(inner(name))]
-    assert {name for name in functions if "options" in typing.get_type_hints(inner(name))} == set(OPTIONS)
-    config = strata.StrataConfig()
-    paths = [*strata.__all__, *DOCUMENTED, *(f"kernels.interface.{name}" for name in KERNELS)]
-    return {
-        "all": strata.__all__,
-        "names": {path: describe(inner(path)) for path in paths},
-        "keywords": {name: keywords(name) for name in functions},
-        "config": {name: getattr(config, name) for name in strata.StrataConfig.__annotations__} | {"head_modes": None},
-        "metrics": sorted(path.stem for path in RELEASE.glob("eval/metrics/*/*.py")),
-        "commands": commands(),
-        "keys": {name: " ".join(own) for name, own in keys.items()},
-    }
 
 
 def main():
@@ -222,15 +134,14 @@ def main():
     os.environ["STRATA_KERNELS"] = "0"
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_checkpoints()
-        keys = write_results()
+        write_results()
         write_logits()
-        with tarfile.open(released.ARCHIVE, "w:xz") as archive:
+        with tarfile.open(released.ARCHIVES["2b430cb"], "w:xz") as archive:
             for path in sorted(path for path in Path().rglob("*") if path.is_file()):
                 assert not any(own.encode() in path.read_bytes() for own in (folder, str(RELEASE), sys.prefix)), path
                 entry = tarfile.TarInfo(path.as_posix())  # with no owner and no time
                 entry.size = path.stat().st_size
                 archive.addfile(entry, io.BytesIO(path.read_bytes()))
-    write_json(released.NAMES, names(keys))
 
 
 if __name__ == "__main__":
