@@ -1,19 +1,35 @@
-"""A released checkpoint's own code gives its logits, whatever has become of the compiler and its cache."""
+"""A checkpoint's own code gives its logits, whatever has become of the compiler and its cache."""
 
 import shutil
 
 import pytest
 
+import strata
+
 from helpers.kernels import DAMAGES, damage
 from helpers.released import run_own_code, unpack
 
 KERNELS = ["_linear", "_normalize", "_rotate", "_activate", "_quantize", "_change_basis"]  # one for each damage
+COUNT_STEPS = """
+from strata.kernels import interface
+run, runs = interface.Pass.run, []
+interface.Pass.run = lambda *args: runs.append(run(*args))
+"""
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """Gives the numbers that a process prints, the last of which is its steps on the kernels, and its stderr."""
     folder, modules = unpack(tmp_path_factory.mktemp("released")), tmp_path_factory.mktemp("modules")
-    return lambda *prelude, **environment: run_own_code(folder, modules, ["quantized"], *prelude, **environment)
+    stored = (folder / "quantized").rename(folder / "stored")
+    strata.convert_model(stored, folder / "quantized")  # only today's code is sure to run on today's kernels
+
+    def call(prelude="", after="", **environment):
+        code = {"before": COUNT_STEPS + prelude, "after": after + "print(len(runs))"}
+        out, err = run_own_code(folder, modules, ["quantized"], "float32", **code, **environment)
+        return list(map(int, out.split())), err
+
+    return call
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +47,9 @@ def compilations(run, cache, prelude=""):
     """How many kernels a process on the kernels had to compile."""
     count = """
 from strata.kernels import compiling
-interface.suits(torch.float32, 1)
 print(sum(not kernel.cache_hits for kernel in compiling._compiled.values()))
 """
-    (compiled, steps), _ = run(prelude + count, NUMBA_CACHE_DIR=str(cache))
+    (compiled, steps), _ = run(prelude, count, NUMBA_CACHE_DIR=str(cache))
     assert steps >= 5
     return compiled
 
