@@ -69,6 +69,18 @@ def unpack(folder):
     return folder
 
 
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    return unpack(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(autouse=True)
+def among_the_files(unpacked, monkeypatch):
+    """Import this and `unpacked` to run a module's tests in the unpacked folder, on plain torch."""
+    monkeypatch.chdir(unpacked)
+    monkeypatch.setenv("STRATA_KERNELS", "0")
+
+
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 

@@ -22,6 +22,7 @@ from helpers.released import (
     CACHES,
     CHECKPOINTS,
     SAVED_COLUMNS,
+    among_the_files,  # noqa: F401
     as_json,
     assert_holds,
     continued_logits,
@@ -29,7 +30,7 @@ from helpers.released import (
     read_json,
     run_own_code,
     stored_logits,
-    unpack,
+    unpacked,  # noqa: F401
 )
 
 # Each stored result of `confirm`, with its checkpoint and what it was measured on.
@@ -54,17 +55,6 @@ AUDITS = [
 # A model's folder gets published, so it may leave out whatever can quote a user's files, tasks or text.
 PRIVATE = {"notes", "provenance.*.name", "adapter.data", "verdict.reasons", "verdict.advice"}
 PRIVATE |= {"tasks.changes", "tasks.by_task.task"}
-
-
-@pytest.fixture(scope="module")
-def unpacked(tmp_path_factory):
-    return unpack(tmp_path_factory.mktemp("released"))
-
-
-@pytest.fixture(autouse=True)
-def _among_the_files(unpacked, monkeypatch):
-    monkeypatch.chdir(unpacked)
-    monkeypatch.setenv("STRATA_KERNELS", "0")
 
 
 def reread(path):
@@ -110,15 +100,15 @@ def test_a_checkpoint_gives_its_tokens_and_logits(name):
     assert_logits(name, name)
 
 
-def test_a_checkpoints_own_code_gives_its_logits(unpacked, tmp_path):
-    checked, _ = run_own_code(unpacked, tmp_path, CHECKPOINTS, "float64", after="print(*models)")
+def test_a_checkpoints_own_code_gives_its_logits(tmp_path):
+    checked, _ = run_own_code(Path(), tmp_path, CHECKPOINTS, "float64", after="print(*models)")
     assert checked.split() == CHECKPOINTS
 
 
-def test_a_checkpoints_own_code_gives_its_logits_beside_todays_kernels(unpacked, tmp_path):
+def test_a_checkpoints_own_code_gives_its_logits_beside_todays_kernels(tmp_path):
     """In float32 that code calls the installed package's kernels. They may leave every step to torch."""
     names = ["rotary", "quantized", "86020ed/windows", "86020ed/calibrated", "86020ed/hosted"]
-    checked, _ = run_own_code(unpacked, tmp_path, names, "float32", after="print(*models)")
+    checked, _ = run_own_code(Path(), tmp_path, names, "float32", after="print(*models)")
     assert checked.split() == names
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import strata
 
-from helpers.released import NAMES, as_json, assert_documented_keys, read_json, unpack
+from helpers.released import NAMES, among_the_files, as_json, assert_documented_keys, read_json, unpacked  # noqa: F401
 
 TEXT = {"data": "86020ed/texts.jsonl", "documents": 8, "store": False, "device": "cpu"}
 CALIBRATION = {"calibration_data": "86020ed/calibrate.jsonl", "calibration_documents": 2, "recall_probes": 2}
@@ -46,17 +46,6 @@ REPORTS = {
     "graph": (train_graph, "semantic adapter attribution"),
     "sparse-v": (lambda out: strata.evaluate_sparse_v(COPYING, **TEXT, tau=[0.05]), "sparse_v"),
 }
-
-
-@pytest.fixture(scope="module")
-def unpacked(tmp_path_factory):
-    return unpack(tmp_path_factory.mktemp("released"))
-
-
-@pytest.fixture(autouse=True)
-def _among_the_files(unpacked, monkeypatch):
-    monkeypatch.chdir(unpacked)
-    monkeypatch.setenv("STRATA_KERNELS", "0")
 
 
 def test_some_job_gives_each_documented_section():
