@@ -93,7 +93,7 @@ _HOMES = {
     "train_graph": "strata.workflows.graph_train",
     "verify": "strata.workflows.verify",
 }
-_MODULES = ("configuration_strata", "eval", "modeling_strata")
+_MODULES = ("configuration_strata", "corpus", "eval", "modeling_strata")
 
 register_when_loaded()
 
