@@ -125,12 +125,16 @@ def host_under(config: StrataConfig, stock: Any) -> StrataForCausalLM:
     return StrataForCausalLM(config, stock).eval()
 
 
+def use_usual_attention(stock: Any) -> None:
+    stock.set_attn_implementation("sdpa" if stock._supports_sdpa else "eager")
+
+
 def unhosted(model: StrataForCausalLM) -> Any:
     """A stock model on a hosted one's weights, with its family's usual attention and no graph adapter."""
     stock = borrow(model.stock)
     stock.base_model._modules.pop("graph_adapter", None)
     stock.generation_config = model.generation_config
-    stock.set_attn_implementation("sdpa" if stock._supports_sdpa else "eager")
+    use_usual_attention(stock)
     return stock
 
 

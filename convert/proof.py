@@ -35,7 +35,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Probe:
-    """A fixed run of random tokens, and a source's logits on the last of them."""
+    """A fixed run of tokens, and a source's logits on the last of them."""
 
     ids: torch.Tensor  # [1, tokens]
     logits: torch.Tensor  # [kept tokens, vocab]
@@ -73,7 +73,7 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _logits(model: Any, ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
+def last_logits(model: Any, ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
     """Of the last PROBE_TOKENS columns at most, since a vocabulary may be large."""
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = PROBE_TOKENS
@@ -100,6 +100,16 @@ def _lengths(model: Any) -> list[int]:
 
 
 @torch.no_grad()
+def take_probe(model: Any, ids: torch.Tensor) -> Probe:
+    """What the weights of `model` compute on `ids` in float32. Quantized ones run in their own dtype."""
+    with _in_float32(model):
+        logits = last_logits(model, ids, use_cache=False)[0]
+    if not logits.isfinite().all():
+        cause = f", or overflow in {model.dtype}: try another --dtype" if is_quantized(model) else ""
+        raise StrataError(f"The source model's own logits are not finite. Its weights are damaged{cause}.")
+    return Probe(ids, logits)
+
+
 def take_probes(model: Any) -> list[Probe]:
     """What `model` computes now. They are taken before anything is changed."""
     text, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)
@@ -109,11 +119,7 @@ def take_probes(model: Any) -> list[Probe]:
     ids = torch.arange(text.vocab_size)
     ids = ids[~torch.isin(ids, torch.tensor(reserved, dtype=torch.long))]
     rows = [ids[torch.randint(len(ids), (1, length), generator=generator)] for length in _lengths(model)]
-    with _in_float32(model):
-        probes = [Probe(row, _logits(model, row, use_cache=False)[0]) for row in rows]
-    if not all(probe.logits.isfinite().all() for probe in probes):
-        raise StrataError("The source model's own logits are not finite. Its weights are damaged.")
-    return probes
+    return [take_probe(model, row) for row in rows]
 
 
 def _cached(model: Any, ids: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
@@ -122,14 +128,14 @@ def _cached(model: Any, ids: torch.Tensor, mask: torch.Tensor | None = None) -> 
     singles = max(width - _SINGLE_TOKENS, 0)
     for start, end in pairwise(sorted({0, max(singles - PROBE_TOKENS // 3, 0), *range(singles, width + 1)})):
         seen = None if mask is None else mask[:, :end].to(model.device)
-        parts.append(_logits(model, ids[:, start:end], attention_mask=seen, cache=cache, use_cache=True))
+        parts.append(last_logits(model, ids[:, start:end], attention_mask=seen, cache=cache, use_cache=True))
     return torch.cat(parts, dim=1)[:, -PROBE_TOKENS:]
 
 
 def _passes(model: Any, probe: Probe, thorough: bool) -> Iterator[tuple[str, torch.Tensor]]:
     """Each way of running the model, with its logits on as many of the probe's first kept tokens as it covers."""
     ids = probe.ids
-    yield "in one pass", _logits(model, ids, use_cache=False)[0]
+    yield "in one pass", last_logits(model, ids, use_cache=False)[0]
     if not thorough:
         return
     yield "with a cache", _cached(model, ids)[0]

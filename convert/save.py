@@ -11,7 +11,8 @@ from huggingface_hub import RepoCard
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.proof import Agreement, check_logits
+from strata.convert.precision import check_precision, check_weights, finite_logits
+from strata.convert.proof import Agreement, all_global, check_logits
 from strata.convert.source import Converted, Source
 from strata.convert.tokenizer import write_fast
 from strata.convert.weights import keep_unpacked
@@ -63,7 +64,14 @@ def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
     write_model(converted.model, folder)
     write_tokenizer(converted.tokenizer, folder)
     keep_unpacked(written := StrataForCausalLM.from_pretrained(folder))
-    return check_logits(written, converted.probes)
+    check_weights(written, written.dtype)
+    agreement = check_logits(written, converted.probes)
+    if converted.reference is not None:
+        with all_global(written):
+            check_precision(written, converted.reference)
+        with written.using_plain_torch():  # under its plan
+            finite_logits(written, converted.reference.ids)
+    return agreement
 
 
 NOTICES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")

@@ -4,7 +4,7 @@ import copy
 import os
 import pickle
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,7 +47,8 @@ from strata.convert.hosting import (
 )
 from strata.convert.hub import HubError, NotCachedError, expand, explain, find_on_hub, is_folder, using_hub
 from strata.convert.plan import read_calibration
-from strata.convert.proof import Probe, all_global, check_logits, take_probes
+from strata.convert.precision import HALF_PRECISION, check_precision, check_weights, sample_ids
+from strata.convert.proof import Probe, all_global, check_logits, take_probe, take_probes
 from strata.convert.tokenizer import read_tekken, split_as_tekken
 from strata.convert.weights import MERGE_FIRST, borrow, check_in_memory, is_quantized, keep_unpacked
 from strata.errors_strata import StrataError
@@ -294,6 +295,7 @@ class Converted:
     model: StrataForCausalLM
     tokenizer: PreTrainedTokenizerBase | None
     probes: list[Probe]  # of the source
+    reference: Probe | None  # for a model in 16 bits: its weights as the source stores them, computed in float32
     _dtypes: dict[str, torch.dtype] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -388,29 +390,33 @@ def open_config(found: Pretrained, hosted: bool = False) -> Source:
     return _source_of(found, config, hosted)
 
 
-def _load_strata(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCausalLM, list[Probe]]:
+Prober = Callable[[Any], list[Probe]]
+Loaded = tuple[StrataForCausalLM, list[Probe]]
+
+
+def _load_strata(source: Source, dtype: torch.dtype | None, probe: Prober) -> Loaded:
     model = source.read_model(dtype)
     if not source.config.is_hosted:
         model.config = model.strata_model.config = source.config
         with all_global(model):
-            return model, take_probes(model)
+            return model, probe(model)
     with model.as_stock() as stock:
-        probes, stock.generation_config = take_probes(stock), model.generation_config
+        probes, stock.generation_config = probe(stock), model.generation_config
     source.config.dtype = model.dtype
     return StrataForCausalLM(source.config, stock).eval(), probes
 
 
-def _load_hosted(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCausalLM, list[Probe]]:
+def _load_hosted(source: Source, dtype: torch.dtype | None, probe: Prober) -> Loaded:
     """Only eager attention computes all of a family: sdpa leaves out Gemma 2's softcap."""
     config = source.stock_config  # a class that serves several families would read the file as its own
     whole = source.read_model(dtype, kind=stock_class(config), config=config, attn_implementation="eager")
     with reading("weights", source.location):
         whole.set_attn_implementation("eager")
-        probes = take_probes(whole)
+        probes = probe(whole)
         return host_under(source.config, text_decoder(whole)), probes
 
 
-def _load_own(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCausalLM, list[Probe]]:
+def _load_own(source: Source, dtype: torch.dtype | None, probe: Prober) -> Loaded:
     original, config = source.read_model(dtype, **spelled_out(source.model_type, source.config)), source.config
     # transformers unties a checkpoint whose two matrices differ, whatever its config says.
     config.tie_word_embeddings = original.lm_head.weight is original.get_input_embeddings().weight
@@ -419,7 +425,7 @@ def _load_own(source: Source, dtype: torch.dtype | None) -> tuple[StrataForCausa
     model.load_state_dict(dict(convert_tensors(source.model_type, original.state_dict())), assign=True)
     model.tie_weights()
     model.generation_config = original.generation_config
-    return model.eval(), take_probes(original)
+    return model.eval(), probe(original)
 
 
 def _settle_generation(model: StrataForCausalLM) -> None:
@@ -433,18 +439,48 @@ def _settle_generation(model: StrataForCausalLM) -> None:
     model.generation_config._from_model_config = False
 
 
+def _load(source: Source, dtype: torch.dtype | None, probe: Prober) -> Loaded:
+    load = _load_strata if source.is_strata else _load_hosted if source.config.is_hosted else _load_own
+    return load(source, dtype, probe)
+
+
+def _reference_of(model: StrataForCausalLM, source: Source, dtype: torch.dtype) -> Probe:
+    """What `model` must compute once it is in `dtype`."""
+    check_weights(model, dtype)
+    with all_global(model):
+        return take_probe(model, sample_ids(source.config, source.tokenizer))
+
+
+def _reference_before_cast(source: Source, dtype: torch.dtype | None) -> Probe | None:
+    """None unless `dtype` rounds the source to 16 bits. What that loses shows only against the weights as stored."""
+    stored_dtype = (source.in_memory or source.config).dtype
+    if dtype is None or dtype not in HALF_PRECISION or dtype == stored_dtype:
+        return None
+    stored, *_ = _load(source, None, probe=lambda _: [])
+    return _reference_of(stored, source, dtype)
+
+
 def load_converted(source: Source, dtype: torch.dtype | None = None) -> Converted:
-    """Load the weights, in `dtype` or as stored, and check the result against the source's logits."""
+    """Load the weights, in `dtype` or as stored, and check the result against the source's logits.
+
+    A model in 16 bits must also work in them, since it is used so even where a job measures it in float32.
+    """
     # transformers would load an adapter on top of the weights.
     if source.in_memory is None and source.find_files([ADAPTER_CONFIG])[0]:
         raise StrataError(f"{source.location} holds {ADAPTER_CONFIG} beside its weights. {MERGE_FIRST}")
     is_hosted = source.config.is_hosted
-    model, probes = (_load_strata if source.is_strata else _load_hosted if is_hosted else _load_own)(source, dtype)
+    reference = _reference_before_cast(source, dtype)
+    model, probes = _load(source, dtype, take_probes)
     if not source.is_strata:
         _settle_generation(model)
     if is_hosted or not source.is_strata:  # a hosted folder's layers are those of whichever transformers is installed
         check_logits(model, probes, thorough=is_hosted)
-    return Converted(model, source.tokenizer, probes)
+    if reference is None and model.dtype in HALF_PRECISION and not is_quantized(model):
+        reference = _reference_of(model, source, model.dtype)
+    if reference is not None:
+        with all_global(model):
+            check_precision(model, reference)
+    return Converted(model, source.tokenizer, probes, reference)
 
 
 def stock_twin(model: StrataForCausalLM, preferred: str) -> Any:

@@ -26,7 +26,7 @@ from strata.convert.plan import (
 )
 from strata.convert.release import layout
 from strata.convert.release.checkpoint import Checkpoint, Weights, open_checkpoint
-from strata.convert.release.importer import ImportResult, import_weights, read_tokenizer
+from strata.convert.release.importer import ImportResult, check_import_precision, import_weights, read_tokenizer
 from strata.convert.release.layout import find_release
 from strata.convert.release.names import KeyMap, read_key_map
 from strata.convert.release.placement import Row, Setting
@@ -143,6 +143,7 @@ def _import_release(
     tokenizer = read_tokenizer(files, config.max_position_embeddings, config.vocab_size)
     weights, result = import_weights(files, opened, key_map, options.compare)
     plan, dtype = _plan(weights, plan_file), dtype or weights.dtype
+    check_import_precision(weights, tokenizer, dtype)
     notices = {name: files.fetch(name).read_bytes() for name in NOTICES if files.has(name) and not files.leaves(name)}
     _CREDIT.apply(config)
     with destination.staged() as folder:

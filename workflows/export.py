@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from strata.convert.families import FAMILIES, as_stock
 from strata.convert.formats import index_weights
-from strata.convert.hosting import unhosted
+from strata.convert.hosting import unhosted, use_usual_attention
 from strata.convert.output import Destination
 from strata.convert.plan import CALIBRATED, Plan, count_modes, describe_counts
+from strata.convert.precision import check_precision, check_weights
 from strata.convert.proof import Agreement, all_global, check_stock_logits, take_probes
 from strata.convert.save import Credit, gather_credit, write_model, write_tokenizer
 from strata.convert.source import Converted, Source, load_converted, open_source
@@ -105,7 +106,12 @@ def export(options: ExportOptions) -> Export:
         write_tokenizer(converted.tokenizer, folder)
         written = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
         keep_unpacked(written)
+        check_weights(written, written.dtype)
         agreement = check_stock_logits(written, probes)
+        if converted.reference is not None:
+            # As it is loaded by default. Eager attention rounds its scores, and fused attention does not.
+            use_usual_attention(written)
+            check_precision(written, converted.reference)
         result = Export(written.config.model_type, type(written).__name__, agreement, _notes(source, plan))
         for name, content in notices.items():
             (folder / name).write_bytes(content)

@@ -8,7 +8,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
@@ -241,6 +241,9 @@ def open_checkpoint(
     return Checkpoint(name, pickle, placement, config, settings, [statement.origin for statement in said])
 
 
+_LAYERS = "model.layers."
+
+
 class Weights:
     """Reads a layer at a time, so that only what the caller keeps stays in memory."""
 
@@ -302,10 +305,30 @@ class Weights:
                 raise StrataError(f"{self.checkpoint.name}: {source} has values that are not finite, so it {cause}.")
             yield name, tensor
 
-    def build_model(self, dtype: torch.dtype | None = None) -> StrataForCausalLM:
+    def _model_with(self, names: Iterable[str], dtype: torch.dtype) -> StrataForCausalLM:
+        """Its other tensors are on the meta device."""
         with torch.device("meta"):
             model = StrataForCausalLM(self.config)
-        state = dict(self.read_as(self.names, dtype or self.dtype))
-        model.load_state_dict({LM_HEAD: state[EMBEDDING]} | state, assign=True)
+        state = dict(self.read_as(names, dtype))
+        model.load_state_dict({LM_HEAD: state[EMBEDDING]} | state, assign=True, strict=False)
         model.tie_weights()
         return model.eval()
+
+    def build_model(self, dtype: torch.dtype | None = None) -> StrataForCausalLM:
+        return self._model_with(self.names, dtype or self.dtype)
+
+    def stream_model(self, dtype: torch.dtype) -> StrataForCausalLM:
+        """A model for plain torch that holds each layer's weights only while that layer runs."""
+        model = self._model_with([name for name in self.names if not name.startswith(_LAYERS)], dtype)
+
+        def read(prefix: str, layer: torch.nn.Module, *_: Any) -> None:
+            tensors = self.read_as([name for name in self.names if name.startswith(prefix)], dtype)
+            layer.load_state_dict({name.removeprefix(prefix): tensor for name, tensor in tensors}, assign=True)
+
+        def free(layer: torch.nn.Module, *_: Any) -> None:
+            layer.to("meta")
+
+        for index, layer in enumerate(model.model.layers):
+            layer.register_forward_pre_hook(partial(read, f"{_LAYERS}{index}."))
+            layer.register_forward_hook(free)
+        return model
