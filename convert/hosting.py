@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -172,7 +172,7 @@ def find_misfits(kind: Any, config: Any, stored: Mapping[str, Shape]) -> Misfits
     packed = set()
     if quantized:
         matrices = {name.rpartition(".")[0] for name, shape in shapes.items() if len(shape) > 1}
-        owners = {name: _innermost(name, matrices) for name in unexpected}
+        owners = {name: innermost(name, matrices) for name in unexpected}
         unexpected, packed = [name for name in unexpected if owners[name] is None], set(owners.values())
 
     def is_plain(name: str) -> bool:
@@ -185,7 +185,8 @@ def find_misfits(kind: Any, config: Any, stored: Mapping[str, Shape]) -> Misfits
     )
 
 
-def _innermost(name: str, modules: set[str]) -> str | None:
+def innermost(name: str, modules: Container[str]) -> str | None:
+    """Of `modules`, the path of the one nearest to the tensor `name`."""
     while name := name.rpartition(".")[0]:
         if name in modules:
             return name

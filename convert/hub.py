@@ -129,6 +129,20 @@ def find_on_hub(repo: str, commit: str, name: str) -> Path | None:
     return None
 
 
+def list_on_hub(repo: str, commit: str) -> list[str]:
+    """The names of a commit's files. Offline, they may be only those of its cached ones."""
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+    return Files.find(repo, commit, landmarks=[constants.CONFIG_NAME]).names
+
+
+def tensor_names_on_hub(repo: str, commit: str, name: str) -> list[str]:
+    """From the header of a safetensors file, which is not downloaded."""
+    with using_hub(repo, commit), suppress(errors.SafetensorsParsingError):
+        return list(HfApi().parse_safetensors_file_metadata(repo, name, revision=commit).tensors)
+    return []
+
+
 _CLUTTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 

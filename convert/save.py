@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from huggingface_hub import RepoCard
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
@@ -13,9 +14,10 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 from strata.configuration_strata import StrataConfig
 from strata.convert.precision import check_precision, check_weights, finite_logits
 from strata.convert.proof import Agreement, all_global, check_logits
+from strata.convert.quantized import placed_on
 from strata.convert.source import Converted, Source
 from strata.convert.tokenizer import write_fast
-from strata.convert.weights import keep_unpacked
+from strata.convert.weights import is_quantized, keep_unpacked
 from strata.corpus.documents import HUB_ID
 from strata.corpus.readers import open_text
 from strata.errors_strata import StrataError, VerificationError
@@ -58,12 +60,22 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> 
         write_fast(tokenizer, folder)
 
 
+def read_back(model: Any, folder: Path, kind: Any, **settings: Any) -> Any:
+    """What was saved of `model`. Quantized weights take the place of its own, on the device where those ran."""
+    if is_quantized(model):
+        settings |= placed_on({"": model.device})
+        torch.nn.Module.to(model, "cpu")
+    written = kind.from_pretrained(folder, **settings)
+    keep_unpacked(written)
+    return written
+
+
 def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
     """Save config, weights, code, generation config and tokenizer, then hold the saved files against the source."""
     converted.restore()
     write_model(converted.model, folder)
     write_tokenizer(converted.tokenizer, folder)
-    keep_unpacked(written := StrataForCausalLM.from_pretrained(folder))
+    written = read_back(converted.model, folder, StrataForCausalLM)
     check_weights(written, written.dtype)
     agreement = check_logits(written, converted.probes)
     if converted.reference is not None:

@@ -27,8 +27,9 @@ from strata.convert.formats import INDEX, WEIGHTS, file_sha256, read_header, rea
 from strata.convert.hosting import check_own_code, find_misfits, stock_class
 from strata.convert.hub import Files, HubError
 from strata.convert.plan import COMPRESSION_KEYS, Plan, count_modes, describe_counts, hash_tensors, read_plan
+from strata.convert.pretrained import Pretrained, reading
 from strata.convert.save import code_files
-from strata.convert.source import ADAPTER_CONFIG, Pretrained, own_config, read_plain_config, reading
+from strata.convert.source import ADAPTER_CONFIG, own_config, read_plain_config
 from strata.convert.weights import MERGE_FIRST
 from strata.errors_strata import StrataError
 from strata.graph_adapter_strata import GraphAdapter

@@ -98,6 +98,17 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     return [*model.modules(), *filter(None, [getattr(model, "stock", None)])]
 
 
+def gather(model: nn.Module) -> None:
+    """Bring a model that a `device_map` has spread onto one device. A borrowed one has no hooks to move its states.
+
+    That is the CPU, which has room where one GPU may not. Quantized weights stay where they can run.
+    """
+    devices = list(dict.fromkeys(tensor.device for tensor in (*model.parameters(), *model.buffers())))
+    if len(devices) > 1:
+        accelerators = [device for device in devices if device.type != "cpu"]
+        nn.Module.to(model, accelerators[0] if is_quantized(model) else "cpu")
+
+
 def borrow(model: PreTrainedModel) -> Any:
     """Another model on the same weights, without hooks and in eval mode. It can be moved, cast and taken apart."""
     memo: dict[int, Any] = {id(parameter): _alias(parameter) for parameter in model.parameters()}
@@ -110,8 +121,8 @@ def borrow(model: PreTrainedModel) -> Any:
         for parameter in model.parameters():  # bitsandbytes keeps a weight's scales on the parameter
             if not _is_wrapper(parameter):
                 vars(memo[id(parameter)]).update(copy.deepcopy(vars(parameter), memo))
-    remove_hook_from_module(twin, recurse=True)
     for module in _modules(twin):
+        remove_hook_from_module(module)
         for name in _LEFT_BY_RUNS:
             vars(module).pop(name, None)
         if getattr(module, "gradient_checkpointing", False):

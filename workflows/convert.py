@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from strata.convert.dropped import dropped_notes
 from strata.convert.families import EMBEDDING, LM_HEAD, expected_shapes
 from strata.convert.formats import read_json, read_tensors, write_shards
 from strata.convert.hub import Files
@@ -152,11 +153,13 @@ def _import_release(
         check_plan_weights(plan_file, plan.selection, weights_hash, written)
         imported: ImportResult = replace(result, fast_tokenizer=write_fast(tokenizer, folder))
         source = {"name": files.name, "commit": files.commit, "model_type": "release"}
+        notes = dropped_notes(row.name for row in imported.left_out)
+        notes += import_notes(imported, plan, key_map.unused([*opened.pickle.tensors, *opened.pickle.values]))
         report = Report(
             kv=kv_size(config, config.max_position_embeddings, dtype),
             provenance=provenance(source, weights_hash, plan, torch.device("cpu")),
             imported=imported,
-            notes=import_notes(imported, plan, key_map.unused([*opened.pickle.tensors, *opened.pickle.values])),
+            notes=notes,
         )
         return finish(folder, config, plan, report, notices, confirmation)
 

@@ -13,9 +13,9 @@ from strata.convert.output import Destination
 from strata.convert.plan import CALIBRATED, Plan, count_modes, describe_counts
 from strata.convert.precision import check_precision, check_weights
 from strata.convert.proof import Agreement, all_global, check_stock_logits, take_probes
-from strata.convert.save import Credit, gather_credit, write_model, write_tokenizer
+from strata.convert.save import Credit, gather_credit, read_back, write_model, write_tokenizer
 from strata.convert.source import Converted, Source, load_converted, open_source
-from strata.convert.weights import is_quantized, keep_unpacked
+from strata.convert.weights import is_quantized
 from strata.errors_strata import StrataError
 from strata.eval.device import parse_dtype
 from strata.model_card.escaping import plain
@@ -104,15 +104,15 @@ def export(options: ExportOptions) -> Export:
         if plan.code == CALIBRATED:
             index_weights(folder)
         write_tokenizer(converted.tokenizer, folder)
-        written = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-        keep_unpacked(written)
+        written = read_back(stock, folder, AutoModelForCausalLM, attn_implementation="eager")
         check_weights(written, written.dtype)
         agreement = check_stock_logits(written, probes)
         if converted.reference is not None:
             # As it is loaded by default. Eager attention rounds its scores, and fused attention does not.
             use_usual_attention(written)
             check_precision(written, converted.reference)
-        result = Export(written.config.model_type, type(written).__name__, agreement, _notes(source, plan))
+        notes = _notes(source, plan) + converted.notes
+        result = Export(written.config.model_type, type(written).__name__, agreement, notes)
         for name, content in notices.items():
             (folder / name).write_bytes(content)
         plan.write(folder)

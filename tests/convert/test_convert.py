@@ -165,8 +165,8 @@ def test_stale_buffers_are_skipped_and_other_tensors_are_not(tmp_path, model_typ
     ids = random_ids(1, 9)
     assert_same(load_converted(open_source(tmp_path)).model(ids).logits, stock(ids).logits, 5e-4)
     assert verify(tmp_path).failures == []
-    save_file(tensors | {"v_head.weight": torch.ones(2)}, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(StrataError, match=r"1 unexpected tensors, such as v_head\.weight"):
+    save_file(tensors | {"lm_head.bias": torch.ones(2)}, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(StrataError, match=r"1 unexpected tensors, such as lm_head\.bias"):
         load_converted(open_source(tmp_path))
 
 

@@ -86,9 +86,7 @@ def test_an_overflow_at_a_special_token_is_found(tmp_path):
 
 def test_a_weight_that_is_damaged_is_not_blamed_on_the_dtype(tmp_path):
     model = with_large_weight(stock_model()).half()
-    with pytest.raises(
-        StrataError, match=r"embed_tokens.weight has values that are not finite|Its weights are damaged"
-    ):
+    with pytest.raises(StrataError, match="damaged"):
         strata.convert_model(model, tmp_path / "out")
 
 

@@ -15,6 +15,7 @@ DEVICE = torch.device("lazy", 0)  # a kind that every build of torch knows, and 
 aten = torch.ops.aten
 # MPS converts on the CPU before it uploads, so only these may read a float64 tensor.
 _COPIES = {aten._to_copy.default, aten.copy_.default}
+_CROSSING = {*_COPIES, aten.empty_like.default}  # these may take a tensor of another device
 _INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
 
 
@@ -54,7 +55,7 @@ def _run(func, args, kwargs):
     if not ours and not _is_ours(kwargs.get("device")):
         return func(*args, **kwargs)
     others = [tensor for tensor in tensors if not isinstance(tensor, OnDevice) and tensor.ndim]
-    if others and func not in _COPIES and not (func in _INDEXING and isinstance(args[0], OnDevice)):
+    if others and func not in _CROSSING and not (func in _INDEXING and isinstance(args[0], OnDevice)):
         raise RuntimeError(f"{func} got tensors on two devices.")
     leaves = kwargs.get("device") is not None and not _is_ours(kwargs["device"])
     own_args, own_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
