@@ -43,7 +43,7 @@ def choose_model(
     if model is None or isinstance(model, str | os.PathLike):
         found = Pretrained.find(str(model_id or model), revision, trust_remote_code)
         device, dtype = parse_device(device), parse_dtype(dtype)
-        model = found.read_model(dtype, allow_unused=True)
+        model = found.read_model(dtype, device, allow_unused=True)
         place(model, device, dtype)
     elif device is not None or dtype is not None:
         raise StrataError("A loaded model is scored as it is. Move it yourself, and leave out device and dtype.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ class _Reference(NamedTuple):
     name: str
     commit: str | None
     vocab_size: int
-    load: Callable[[torch.dtype | None], Any]
+    load: Callable[[torch.dtype | None, torch.device], Any]
 
 
 def _open_candidate(options: ConfirmOptions, sweeps: bool) -> tuple[Source, Plan]:
@@ -83,23 +84,25 @@ def _open_reference(
 ) -> _Reference | None:
     if release is not None:
         dense, files = release.open_dense(source.config, context), release.files
-        return _Reference(f"{DENSE} of {files.name}", files.commit, dense.config.vocab_size, dense.build_model)
+        return _Reference(
+            f"{DENSE} of {files.name}", files.commit, dense.config.vocab_size, lambda dtype, _: dense.build_model(dtype)
+        )
     if options.reference is None:
         return None
     found = Pretrained.find(options.reference, options.reference_revision, options.trust_remote_code)
     size = check_reference(found, source, context)
-    return _Reference(found.name, found.commit, size, lambda dtype: found.read_model(dtype, allow_unused=True))
+    return _Reference(found.name, found.commit, size, partial(found.read_model, allow_unused=True))
 
 
 def _load_pair(
     source: Source, reference: _Reference | None, used: list[str], device: torch.device, dtype: torch.dtype | None
 ) -> tuple[Pair, torch.dtype]:
     """Also returns the candidate's dtype as loaded, which is that of its cache."""
-    model, other, other_weights = load_converted(source, dtype).model, None, None
+    model, other, other_weights = load_converted(source, dtype, device).model, None, None
     weights, loaded_dtype = weights_sha256(model), model.dtype
     place(model, device, dtype)
     if reference is not None:
-        other = reference.load(dtype)
+        other = reference.load(dtype, device)
         other_weights = weights_sha256(other)
         place(other, device, dtype)
     return Pair.of(model, other, weights=weights, reference_weights=other_weights, selection_hashes=used), loaded_dtype

@@ -268,7 +268,7 @@ def train_graph(options: GraphOptions) -> Report:
     source.check_savable()
     notices, earlier, warned = gather_credit(source), stored_report(source), warn_if_uncalibrated(source_plan)
 
-    converted = load_converted(source, dtype)
+    converted = load_converted(source, dtype, device)
     network, stored_dtype = converted.model, converted.model.dtype
     backbone = source_weights = weights_sha256(network)
     if config.programs:

@@ -203,7 +203,7 @@ class Subject:
 
     @classmethod
     def load(cls, source: Source, shape: Shape, device: torch.device, dtype: torch.dtype | None) -> "Subject":
-        vocabulary, converted = ordinary_tokens(source.tokenizer, source.config), load_converted(source, dtype)
+        vocabulary, converted = ordinary_tokens(source.tokenizer, source.config), load_converted(source, dtype, device)
         model = converted.model
         subject = cls(
             source, shape, converted, model.dtype, weights_sha256(model), backbone_sha256(tensors_of(model)), vocabulary

@@ -202,7 +202,7 @@ def profile(options: ProfileOptions) -> Profile:
     if is_random:
         ours = _random_model(source, dtype or parse_dtype(source.config.dtype), seed)
     else:
-        ours = load_converted(source, dtype).model
+        ours = load_converted(source, dtype, device).model
     place(ours, device, dtype)
     stock = stock_twin(ours, source.model_type)
     variants = make_variants(ours, stock, plans, context, compile)

@@ -227,7 +227,8 @@ def write_folder(
     """Write everything or nothing. Returns the report as stored, with what only its author may see."""
     with destination.staged() as folder:
         agreement = write_checkpoint(converted, folder)
-        notes = report.notes + hosting_notes(converted.model.config, report.provenance["source"], agreement)
+        notes = report.notes + converted.notes
+        notes += hosting_notes(converted.model.config, report.provenance["source"], agreement)
         report = replace(report, conversion=agreement, notes=notes)
         return for_its_author(finish(folder, converted.model.config, plan, report, extras, confirmation), report)
 

@@ -124,7 +124,7 @@ def run_semantic(options: ConfirmOptions, job: Job) -> Report:
         )
         cases, description, notes = cases_for_adapter(source, data, material, context, options)
     notes = warn_if_uncalibrated(plan) + notes
-    network = load_converted(source, dtype).model
+    network = load_converted(source, dtype, device).model
     weights, kv = weights_sha256(network), kv_size(source.config, context, network.dtype)
     place(network, device, dtype)
     processes.check_same("documents", digest(description))
