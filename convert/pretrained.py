@@ -22,11 +22,11 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import CHAT_TEMPLATE_DIR
 
 from strata.convert.dropped import holds_weights, misfits_among, stored_names
 from strata.convert.families import STALE_BUFFERS
 from strata.convert.hub import (
-    Files,
     HubError,
     NotCachedError,
     expand,
@@ -38,6 +38,7 @@ from strata.convert.hub import (
     using_hub,
 )
 from strata.convert.quantized import Quantized
+from strata.convert.templates import add_processor_templates, add_templates, named_template_files
 from strata.convert.tokenizer import read_tekken, split_as_tekken
 from strata.convert.weights import MERGE_FIRST, borrow, check_in_memory, gather, is_quantized, keep_unpacked
 from strata.errors_strata import StrataError
@@ -160,11 +161,13 @@ class Pretrained:
         return found, unknown
 
     @cached_property
-    def file_names(self) -> list[str]:
-        """Of its files, relative to its folder. Offline, those that were never downloaded may be missing."""
-        if self.commit is not None:
-            return list_on_hub(self.location, self.commit)
-        return [] if self.config_file is None else Files(self.location, folder=self.config_file.parent).names
+    def _hub_files(self) -> list[str]:
+        """Of its files on the Hub. Offline, those that were never downloaded may be missing. A folder has none."""
+        return [] if self.commit is None else list_on_hub(self.location, self.commit)
+
+    def _named_templates(self) -> list[str]:
+        at_hand = [f"{CHAT_TEMPLATE_DIR}/{path.name}" for path in Path(self.location, CHAT_TEMPLATE_DIR).glob("*")]
+        return named_template_files(at_hand if self.commit is None else self._hub_files)
 
     def tensor_names(self) -> set[str]:
         """Of all tensors in its files. For a model in memory, only in those that are at hand."""
@@ -173,7 +176,7 @@ class Pretrained:
         folder = self.config_file.parent
         names = stored_names(folder)
         if self.commit is not None and self.in_memory is None and not constants.HF_HUB_OFFLINE:
-            for file in filter(holds_weights, self.file_names):
+            for file in filter(holds_weights, self._hub_files):
                 if not (folder / file).exists():
                     names.update(tensor_names_on_hub(self.location, self.commit, file))
         return names
@@ -186,12 +189,17 @@ class Pretrained:
     def is_dequantized(self, dtype: torch.dtype | None) -> bool:
         return self.in_memory is None and self.quantized is not None and self.quantized.is_dequantized(dtype)
 
-    def _fetch_extras(self, names: Sequence[str]) -> None:
-        if unknown := self.find_files(names)[1]:
+    def _fetch_extras(self, names: Sequence[str]) -> dict[str, Path]:
+        found, unknown = self.find_files(names)
+        if unknown:
             warnings.warn(
                 f"HF_HUB_OFFLINE is set, so if {self.location} has {' or '.join(unknown)}, that is not used.",
                 stacklevel=2,
             )
+        return found
+
+    def _find_extra(self, name: str) -> Path | None:
+        return self._fetch_extras([name]).get(name)
 
     def read_config(self) -> Any:
         if self.in_memory is not None:
@@ -206,13 +214,24 @@ class Pretrained:
             if unknown:
                 raise NotCachedError.of(self.location, unknown[0])
             return None
-        self._fetch_extras(_TOKENIZER_EXTRAS)
+        extras = self._fetch_extras([*_TOKENIZER_EXTRAS, *self._named_templates()])
         with reading("tokenizer", self.location):
+            tokenizer: PreTrainedTokenizerBase
             if (tekken := found.get("tekken.json")) and "tokenizer.json" not in found:
-                return read_tekken(tekken)
-            tokenizer = AutoTokenizer.from_pretrained(self.location, **self._options, mistral_format=False)
-            if tekken:
-                split_as_tekken(tokenizer, tekken)
+                tokenizer = read_tekken(tekken)
+            else:
+                tokenizer = AutoTokenizer.from_pretrained(self.location, **self._options, mistral_format=False)
+                if tekken:
+                    split_as_tekken(tokenizer, tekken)
+            add_templates(tokenizer, extras, self._find_extra)
+        return tokenizer
+
+    def complete_tokenizer(self, given: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+        """A copy of the caller's tokenizer. One that was loaded from here gets what `AutoTokenizer` did not read."""
+        tokenizer = copy.deepcopy(given)
+        if os.path.normpath(given.name_or_path) == os.path.normpath(self.location):
+            with reading("tokenizer", self.location):
+                add_processor_templates(tokenizer, self._find_extra)
         return tokenizer
 
     def read_model(

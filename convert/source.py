@@ -1,6 +1,5 @@
 """Opening a model as a Strata model, which is checked by its logits."""
 
-import copy
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -167,7 +166,9 @@ def open_source(location: Any, revision: str | None = None, hosted: bool = False
         raise StrataError(f"tokenizer must be one that `AutoTokenizer` gives; got a {type(tokenizer).__name__}.")
     found = Pretrained.find(location, revision)
     source = _source_of(found, read_plain_config(found), hosted)
-    return replace(source, tokenizer=found.read_tokenizer() if tokenizer is None else copy.deepcopy(tokenizer))
+    return replace(
+        source, tokenizer=found.read_tokenizer() if tokenizer is None else found.complete_tokenizer(tokenizer)
+    )
 
 
 def open_config(found: Pretrained, hosted: bool = False) -> Source:

@@ -143,6 +143,8 @@ def build_fast(tokenizer: StrataTokenizer) -> PreTrainedTokenizerFast:
         split_special_tokens=True,
         model_max_length=tokenizer.model_max_length,
         model_input_names=tokenizer.model_input_names,
+        chat_template=tokenizer.chat_template,
+        response_template=tokenizer.response_template,
         **tokenizer.special_tokens_map,
     )
 

@@ -1,6 +1,5 @@
 """All-global is the source model, and any plan is the source model under a mask."""
 
-import base64
 import json
 from dataclasses import dataclass
 
@@ -23,7 +22,7 @@ from strata.convert import families
 from strata.convert.source import choose_context, load_converted, open_source, own_config
 from strata.convert.tokenizer import read_tekken
 
-from helpers.sources import CHAT_TEMPLATE, save_source, stock_model
+from helpers.sources import CHAT_TEMPLATE, save_source, stock_model, write_tekken
 from helpers.tiny import assert_same, chunked_logits, masked_attention, random_ids, random_plan
 
 
@@ -180,16 +179,6 @@ def test_the_context_follows_yarns_factor(tmp_path):
         assert choose_context(config, 512, "it") == 512
         with pytest.raises(StrataError, match=r"past the 512 positions of it \(with YaRN's factor\)"):
             choose_context(config, 513, "it")
-
-
-def write_tekken(folder):
-    tokens = [bytes([byte]) for byte in range(256)] + [b"ka", b"zu", b"kazu", b" kazu", b"uM"]
-    pattern = r" ?\p{Lu}?\p{Ll}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+|\p{L}"
-    sizes = {"num_vocab_tokens": 261, "default_vocab_size": 291, "default_num_special_tokens": 30}
-    vocab = [{"rank": i, "token_bytes": base64.b64encode(t).decode(), "token_str": None} for i, t in enumerate(tokens)]
-    (folder / "tekken.json").write_text(
-        json.dumps({"config": {"pattern": pattern, "version": "v3", **sizes}, "vocab": vocab})
-    )
 
 
 @pytest.mark.parametrize("with_tokenizer_json", [False, True])

@@ -1,6 +1,8 @@
 """Tiny stock models of every family, a real tokenizer, and text for it."""
 
+import base64
 import copy
+import json
 import random
 
 import torch
@@ -45,6 +47,16 @@ def tiny_tokenizer():
     )
     backend.train_from_iterator(texts(5), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", chat_template=CHAT_TEMPLATE)
+
+
+def write_tekken(folder):
+    tokens = [bytes([byte]) for byte in range(256)] + [b"ka", b"zu", b"kazu", b" kazu", b"uM"]
+    pattern = r" ?\p{Lu}?\p{Ll}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+|\p{L}"
+    sizes = {"num_vocab_tokens": 261, "default_vocab_size": 291, "default_num_special_tokens": 30}
+    vocab = [{"rank": i, "token_bytes": base64.b64encode(t).decode(), "token_str": None} for i, t in enumerate(tokens)]
+    (folder / "tekken.json").write_text(
+        json.dumps({"config": {"pattern": pattern, "version": "v3", **sizes}, "vocab": vocab})
+    )
 
 
 def save_source(folder, model=None):
