@@ -70,6 +70,7 @@ def file_sha256(path: Path) -> str:
 
 MANIFEST_FORMAT = "strata-manifest"
 MANIFEST_VERSION = 1
+OTHER_FILES = "other_files"  # in a pushed manifest: what its repository held already, and is no part of the model
 
 
 def write_manifest(folder: Path) -> None:
@@ -92,6 +93,11 @@ def read_manifest(path: Path) -> dict[str, str]:
     if not isinstance(hashes, dict) or not all(isinstance(digest, str) for digest in hashes.values()):
         raise StrataError('a manifest needs "sha256": a map from file names to their hashes.')
     return hashes
+
+
+def read_other_files(path: Path) -> list[str]:
+    """Of a manifest that `read_manifest` accepts."""
+    return build_record(list[str], read_json(path).get(OTHER_FILES, []), OTHER_FILES)
 
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,7 +23,16 @@ from strata.convert.families import (
     expected_shapes,
     family_of,
 )
-from strata.convert.formats import INDEX, WEIGHTS, file_sha256, read_header, read_json, read_manifest, read_tensors
+from strata.convert.formats import (
+    INDEX,
+    WEIGHTS,
+    file_sha256,
+    read_header,
+    read_json,
+    read_manifest,
+    read_other_files,
+    read_tensors,
+)
 from strata.convert.hosting import check_own_code, find_misfits, stock_class
 from strata.convert.hub import Files, HubError
 from strata.convert.plan import COMPRESSION_KEYS, Plan, count_modes, describe_counts, hash_tensors, read_plan
@@ -40,9 +49,7 @@ from strata.saving_strata import CARD, MANIFEST, REPORT, without_claims
 
 VERIFICATION_VERSION = 1
 # No loader reads these, and a repository gathers them.
-_READING_MATTER = re.compile(
-    r"(?!.*(?:vocab|merges)\.txt).*(?:\.(?:md|txt|pdf|png|jpe?g|gif|svg)|LICENSE|NOTICE)", re.I
-)
+READING_MATTER = re.compile(r"(?!.*(?:vocab|merges)\.txt).*(?:\.(?:md|txt|pdf|png|jpe?g|gif|svg)|LICENSE|NOTICE)", re.I)
 
 
 @dataclass(frozen=True)
@@ -115,8 +122,10 @@ class Findings:
             message = re.sub(rf"^(?:.*/)?{re.escape(name)}[:,]? ", "", str(error), count=1)
             self.fail(check, name, message.rstrip("."))
 
-    def check_hashes(self, hashes: Iterable[tuple[str, str]], lists: list[str], all_listed: bool = True) -> None:
-        """`all_listed` makes a file without a hash a failure, unless it is only there to be read by people."""
+    def check_hashes(
+        self, hashes: Iterable[tuple[str, str]], lists: list[str], all_listed: bool = True, others: Collection[str] = ()
+    ) -> None:
+        """`all_listed` makes a file without a hash a failure, unless it is among `others` or only for people."""
         listed = dict.fromkeys(hashes)
         for name, digest in listed:
             if path := self.fetch("hashes", name):
@@ -125,7 +134,7 @@ class Findings:
                         self.fail("hashes", name, f"has another SHA-256 than {' or '.join(lists)} lists")
         known = {name for name, _ in listed}
         extra = [name for name in self.files.names if name not in known and name not in lists]
-        harmless = [name for name in extra if not all_listed or _READING_MATTER.fullmatch(name)]
+        harmless = [name for name in extra if not all_listed or name in others or READING_MATTER.fullmatch(name)]
         for name in sorted(set(extra) - set(harmless)):
             self.fail("hashes", name, f"is not listed in {' or '.join(lists)}")
         if harmless:
@@ -158,13 +167,13 @@ def _read_object(found: Findings, check: str, name: str) -> dict[str, Any] | Non
 def _check_manifest(found: Findings) -> None:
     if not found.files.has(MANIFEST):
         return found.skip("hashes", f"there is no {MANIFEST}, as in a folder from plain save_pretrained")
-    hashes = None
+    hashes, others = None, []
     if path := found.fetch("hashes", MANIFEST):
         with found.reading("hashes", MANIFEST):
-            hashes = read_manifest(path)
+            hashes, others = read_manifest(path), read_other_files(path)
     if hashes is None:
         return found.done("hashes", f"{MANIFEST} cannot be read")
-    return found.check_hashes(hashes.items(), [MANIFEST])
+    return found.check_hashes(hashes.items(), [MANIFEST], others=others)
 
 
 def _read_config(found: Findings) -> tuple[str, Any] | None:

@@ -607,7 +607,7 @@ class ServeOptions(ModelOptions):
     _: KW_ONLY
     engine: Annotated[
         str,
-        Option("What serves it.", Choice("auto", "vllm", "transformers"), shown="auto, which is vLLM if installed"),
+        Option("What serves it.", Choice("auto", "vllm", "transformers"), shown="auto: vLLM if it can serve it"),
     ] = "auto"
     host: Annotated[str, Option("The address to listen on.", value="HOST")] = "127.0.0.1"
     port: Annotated[int, Option("The port to listen on.", Count(1, 65_535))] = 8000
@@ -618,10 +618,11 @@ class PushOptions(Options):
     folder: Annotated[Location, Option("The checkpoint's folder.", reads="FOLDER")]
     repo: Annotated[str, Option("The Hub id, such as owner/name.", value="REPO")]
     _: KW_ONLY
-    private: Annotated[bool, Option("Create it as private, and refuse a public one.")] = False
+    public: Annotated[bool, Option("Create it as public instead of private, and refuse a private one.")] = False
+    private: Annotated[bool, Option("Refuse a repository that exists and is public.")] = False
     revision: Annotated[str | None, Option("The branch, created if need be.", shown="main")] = None
     message: Annotated[str | None, Option("The commit's message.", value="TEXT")] = None
-    rehash: Annotated[bool, Option("Accept edited files: write manifest.json anew, if all else verifies.")] = False
+    rehash: Annotated[bool, Option("Accept edited files and upload added ones, if all else verifies.")] = False
 
 
 @dataclass(frozen=True, eq=False)

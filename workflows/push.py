@@ -11,6 +11,11 @@ from strata.errors_strata import StrataError, VerificationError
 from strata.workflows.option_types import takes
 from strata.workflows.options import PushOptions
 
+_REHASH = (
+    "\nIf you changed or added these files on purpose, pass --rehash. That uploads every file of the folder but the "
+    "hidden ones, so first move out any that is private."
+)
+
 
 def _require(result: Verification, files: Files) -> None:
     lines = [f"{failure.file}: {failure.problem}" for failure in result.failures]
@@ -19,7 +24,7 @@ def _require(result: Verification, files: Files) -> None:
     ]
     if lines:
         only_hashes = {failure.check for failure in result.failures} == {"hashes"}
-        advice = "\nIf you changed or added these files on purpose, pass --rehash." if only_hashes else ""
+        advice = _REHASH if only_hashes else ""
         raise VerificationError(
             "\n  ".join([f"{files.location} does not verify, so nothing was pushed:", *lines]) + advice
         )
@@ -27,11 +32,14 @@ def _require(result: Verification, files: Files) -> None:
 
 @takes(PushOptions)
 def push(options: PushOptions) -> Upload:
-    """Verify `folder`, and upload all of it but hidden files to `repo` in one commit.
+    """Verify `folder`, and upload its checkpoint to `repo` in one commit. A new repository is private unless `public`.
 
     Raises:
         StrataError: On bad input or a refusal by the Hub, or as VerificationError if the folder does not verify.
     """
+    if options.private and options.public:
+        raise StrataError("--private and --public contradict each other. Pass one of them.")
+    private = options.private if options.private or options.public else None
     folder, path = options.folder, Path(options.folder).expanduser()
     if not path.is_dir():
         raise StrataError(f"{folder} is not a folder. The arguments are the folder, and then the Hub id.")
@@ -44,4 +52,4 @@ def push(options: PushOptions) -> Upload:
         write_manifest(path)
         files = Files.find(path)
     _require(verify_checkpoint(files), files)
-    return upload(files, options.repo, options.private, options.revision, options.message)
+    return upload(files, options.repo, private, options.revision, options.message)

@@ -8,11 +8,13 @@ import sys
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import strata
 
 from helpers.hub import READER, Repo
-from helpers.releases import BUNDLE, DENSE, EXPORT, IDS, PLAN, SETTINGS, TOKENIZER, contents, reference_logits
+from helpers.releases import BUNDLE, DENSE, EXPORT, IDS, PLAN, SETTINGS, TOKENIZER, contents, reference_logits, write
+from helpers.sources import texts
 
 PULL = """
 import sys
@@ -52,7 +54,7 @@ def test_the_release_goes_from_the_hub_through_every_step_and_back(hub, releases
         status, _, err = hub.run("convert", f"authors/{style}", "--out", out := tmp_path / style)
         assert status == 0, err
         assert hub.run("verify", out)[0] == 0
-        status, result, err = hub.run("push", out, repo := f"team/{style}")
+        status, result, err = hub.run("push", out, repo := f"team/{style}", "--public")
         assert status == 0, err
         assert pushed(hub, repo) == contents(out)
         assert list(hub.repos[repo].commits)[1:] == [result["commit"]]
@@ -112,6 +114,85 @@ def test_private_and_a_branch(hub, folder):
     assert "If it is private, it needs a token" in hub.run("verify", "team/secret", token="")[2]
 
 
+@pytest.mark.parametrize(("flags", "private"), [([], True), (["--private"], True), (["--public"], False)])
+def test_a_new_repository_is_private_unless_it_is_to_be_public(hub, folder, tmp_path, flags, private):
+    repo = f"team/{tmp_path.name}"
+    status, result, err = hub.run("push", folder, repo, *flags)
+    assert (status, result["private"], hub.repos[repo].private) == (0, private, private), err
+    assert "anyone can read" not in err
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_repository_that_exists_keeps_its_visibility(hub, folder, private):
+    hub.repos[repo := f"team/stays-{private}"] = Repo(private=private)
+    status, _, err = hub.run("push", folder, repo, "--public" if private else "--private", "--revision", "new")
+    assert (status, "so nothing was pushed" in err, list(hub.repos[repo].branches)) == (2, True, ["main"])
+    status, result, err = hub.run("push", folder, repo)
+    assert (status, result["private"], "anyone can read this push" in err) == (0, private, not private)
+
+
+@pytest.fixture(scope="module")
+def finished(source, imported, tmp_path_factory):
+    """Folders that have, between them, every file that Strata writes."""
+    root = tmp_path_factory.mktemp("finished")
+    shutil.copytree(source, other := root / "source")
+    write(other, "additional_chat_templates/tool_use.jinja", b"{{ messages }}")
+    write(other, "USE_POLICY.md", b"The source's terms")
+    options = {"data": texts(40), "documents": 8, "calibration_documents": 1, "recall_probes": 1, "store": False}
+    strata.localize(other, root / "localized", fraction=0.5, replications=1, **options)
+    strata.shrink(source, root / "shrunk", times=2, **options)
+    strata.export(root / "shrunk", root / "exported")
+    return [root / "localized", root / "shrunk", imported, root / "exported"]
+
+
+def test_a_push_over_any_strata_model_leaves_none_of_it_and_all_of_the_users(hub, finished):
+    users = {"notes.md": b"mine", "results/scores.json": b"{}", "train.py": b"", "replications/mine.csv": b"1"}
+    users["LICENSE.md"] = b"Mine"
+    hub.repos["team/reused"] = Repo(dict(users), private=True)
+    seen = set()
+    for folder in [*finished, finished[0]]:
+        status, result, err = hub.run("push", folder, "team/reused")
+        assert (status, result["kept"]) == (0, sorted(users)), err
+        remote, expected = pushed(hub, "team/reused"), contents(folder) | users
+        assert remote.keys() == expected.keys()
+        assert all(remote[name] == expected[name] for name in remote if name != "manifest.json")
+        status, verified, _ = hub.run("verify", "team/reused")
+        assert (status, verified["failures"]) == (0, [])
+        seen.update(result["removed"])
+    assert seen >= {"audit.json", "prices.json", "USE_POLICY.md", "additional_chat_templates/tool_use.jinja"}
+    assert any(name.startswith("replications/seed-") for name in seen)
+    hub.repos["team/reused"].files()["extra.py"] = b""
+    assert [failure["file"] for failure in hub.run("verify", "team/reused")[1]["failures"]] == ["extra.py"]
+
+
+def test_in_a_repository_without_a_model_every_file_is_the_users(hub, folder):
+    hub.repos["team/shop"] = Repo({"prices.json": b"[1]"})
+    assert hub.run("push", folder, "team/shop")[1]["kept"] == ["prices.json"]
+
+
+def test_what_merely_lies_in_a_finished_folder_is_not_uploaded(hub, folder):
+    expected, private = contents(folder), ["customers.txt", "notes/plan.md", "scan.pdf"]
+    for name in private:
+        write(folder, name, b"private")
+    _, result, err = hub.run("push", folder, "team/tidy")
+    assert (pushed(hub, "team/tidy"), result["left_out"]) == (expected, private), err
+    write(folder, "train.jsonl", b"private")
+    status, _, err = hub.run("push", folder, "team/tidy")
+    assert (status, "first move out any that is private" in err, pushed(hub, "team/tidy")) == (1, True, expected)
+
+
+def test_of_a_trainers_folder_only_the_model_is_uploaded_and_the_repositorys_licence_stays(hub, localized, tmp_path):
+    AutoModelForCausalLM.from_pretrained(localized).save_pretrained(tmp_path, max_shard_size="40KB")
+    AutoTokenizer.from_pretrained(localized).save_pretrained(tmp_path)
+    expected = contents(tmp_path)
+    for name in ("training_args.bin", "train.jsonl", "train.py", "runs/events", "checkpoint-9/model.safetensors"):
+        write(tmp_path, name, b"private")
+    shutil.copytree(localized, earlier := tmp_path / ".earlier")
+    write(earlier, "LICENSE", b"MIT")
+    assert hub.run("push", earlier, "team/trained", "--rehash")[0] == hub.run("push", tmp_path, "team/trained")[0] == 0
+    assert pushed(hub, "team/trained").keys() == expected.keys() | {"README.md", "LICENSE"}
+
+
 def test_a_push_replaces_the_old_checkpoint_and_keeps_other_files(hub, folder):
     old = {"model-00001-of-00002.safetensors": b"", "model.safetensors.index.json": b"{}", "tokenizer.json": b"{}"}
     hub.repos["team/used"] = Repo(old | {"notes.md": b"mine"})
@@ -155,6 +236,7 @@ def test_a_link_out_of_the_folder_is_never_uploaded(hub, folder, tmp_path):
         ("push DIR team/open", READER, "no permission for this on team/open"),
         ("push DIR others/new", None, "no permission for this on others/new"),
         ("push DIR team/open --private", None, "team/open exists and is public, so nothing was pushed"),
+        ("push DIR team/new --private --public", None, "contradict each other"),
         ("push DIR team/open --revision refs/pr/9", None, "has no branch, tag or commit 'refs/pr/9'"),
         (f"push DIR team/open --revision {'a' * 40}", None, "must name a branch"),
         ("push DIR a/b/c", None, "is no Hub id"),
