@@ -1,6 +1,5 @@
 """What the vLLM plugin can serve, judged from a config or a version alone. It loads neither vLLM nor torch."""
 
-import json
 import os
 from typing import TYPE_CHECKING
 
@@ -17,8 +16,7 @@ TESTED_VLLM = "0.32"  # it ran on its compiled CPU kernels, and in Triton's inte
 OPT_IN_VLLM = "0.36"  # it ran only in Triton's interpreter
 OPT_IN = "STRATA_ALLOW_UNTESTED_VLLM"
 
-# With the value that switches each off.
-_UNSERVED = {"key_bits": None, "value_bits": None, "head_bits": None, "calibration": None, "sparse_v_threshold": 0}
+_UNSERVED = ("key_bits", "value_bits", "head_bits", "calibration", "sparse_v_threshold")
 _OTHER_ENGINE = "`strata serve --engine transformers`"
 
 
@@ -28,14 +26,13 @@ def fits_blocks(window: int | None, sinks: int, block_size: int) -> bool:
 
 
 def _check_compression(config: "StrataConfig") -> None:
-    used = {name: off for name, off in _UNSERVED.items() if getattr(config, name)}
+    used = [name for name in _UNSERVED if getattr(config, name)]
     if not used:
         return
     features = {"sparse V" if name == "sparse_v_threshold" else "the low-bit cache": None for name in used}
     raise StrataError(
         f"vLLM cannot reproduce {' or '.join(features)}, which this model has on ({', '.join(used)}). Use "
-        f"{_OTHER_ENGINE}. Or set {json.dumps(used)[1:-1]} in a copy of its plan.json, and serve what "
-        "`strata convert MODEL --plan FILE --out DIR` writes. vLLM's own `--kv-cache-dtype fp8` works with any plan."
+        f"{_OTHER_ENGINE}. `strata shrink MODEL --engine vllm --out DIR` chooses a plan that vLLM can serve."
     )
 
 
@@ -60,7 +57,7 @@ def _slow_path_note(config: "StrataConfig", block_size: int) -> str | None:
         cause, flag = f"A window of {window} with sinks is shorter than a block", f"--window {block_size}"
     return (
         f"{cause} of {block_size} tokens, so in vLLM such heads take a slower path, with the same results. "
-        f"For the engine's own kernel, choose the plan with `strata localize --engine vllm`, or keep its heads with "
+        f"For the engine's own kernel, choose the plan with `strata shrink --engine vllm`, or keep its heads with "
         f"`strata convert MODEL {flag} --out DIR`."
     )
 
@@ -81,6 +78,19 @@ def check_servable(config: "StrataConfig", block_size: int = BLOCK_SIZE) -> list
             "call without a graph."
         )
     return [note for note in notes if note]
+
+
+def check_tensor(name: str) -> None:
+    if name.endswith((".k_scale", ".v_scale", ".kv_scale")):
+        raise StrataError(
+            f"This checkpoint has scales for an FP8 cache ({name}), but the plugin's FP8 cache has scale 1. "
+            "Convert a checkpoint without them."
+        )
+
+
+def without_other_engine(refusal: str) -> str:
+    """A refusal of the plugin's, for a user who has been through to transformers already."""
+    return refusal.replace(f" Use {_OTHER_ENGINE}.", "")
 
 
 def release_of(version: str) -> str:

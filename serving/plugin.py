@@ -7,19 +7,14 @@ import torch
 import vllm
 from torch import nn
 
-from strata.errors_strata import StrataError
-from strata.serving.limits import OPT_IN_VLLM, TESTED_VLLM, check_vllm_version, release_of
+from strata.serving.limits import OPT_IN_VLLM, TESTED_VLLM, check_tensor, check_vllm_version, release_of
 
 ARCHITECTURE = "StrataForCausalLM"
 
 
 def _served(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in weights:
-        if name.endswith((".k_scale", ".v_scale", ".kv_scale")):
-            raise StrataError(
-                f"This checkpoint has scales for an FP8 cache ({name}), but the plugin's FP8 cache has scale 1. "
-                "Convert a checkpoint without them."
-            )
+        check_tensor(name)
         if "graph_adapter" not in name.split("."):  # without a graph it has no effect
             yield name, tensor
 

@@ -1,8 +1,10 @@
 """`strata serve`: refuse what an engine cannot do, and then become that engine."""
 
 import importlib.metadata
+import inspect
 import ipaddress
 import os
+import re
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,9 +14,12 @@ from typing import NamedTuple, NoReturn
 from transformers import PreTrainedTokenizerBase
 
 from strata.configuration_strata import StrataConfig
-from strata.convert.source import Pretrained, read_plain_config
+from strata.convert.hub import HubError
+from strata.convert.pretrained import Pretrained
+from strata.convert.source import read_plain_config
 from strata.errors_strata import StrataError
-from strata.serving.limits import check_servable, check_vllm_version
+from strata.serving.limits import check_servable, check_tensor, check_vllm_version, without_other_engine
+from strata.serving.trial import check_in_vllm
 from strata.workflows.options import ServeOptions
 
 _PACKAGES = {"vllm": ("vllm",), "transformers": ("fastapi", "openai", "uvicorn")}
@@ -35,19 +40,12 @@ class Launch(NamedTuple):
         os.execve(self.command[0], self.command, self.environment)
 
 
-def _missing(engine: str) -> list[str]:
-    return [name for name in _PACKAGES[engine] if find_spec(name) is None]
-
-
-def _choose_engine(asked: str) -> str:
-    engine = ("transformers" if _missing("vllm") else "vllm") if asked == "auto" else asked
-    if missing := _missing(engine):
-        other = ', or `pip install ".[vllm]"` for vLLM' * (asked == "auto")
+def _check_installed(engine: str) -> None:
+    if missing := [name for name in _PACKAGES[engine] if find_spec(name) is None]:
         raise StrataError(
             f"Serving through {engine} needs {', '.join(missing)}. In Strata's checkout, run "
-            f'`pip install ".[{_EXTRAS[engine]}]"`{other}.'
+            f'`pip install ".[{_EXTRAS[engine]}]"`.'
         )
-    return engine
 
 
 def _check_address(host: str, port: int) -> bool:
@@ -73,21 +71,28 @@ def on_loopback(environment: Mapping[str, str]) -> dict[str, str]:
     return settings | dict(environment) | {"VLLM_HOST_IP": address}
 
 
-def _vllm_command(found: Pretrained) -> list[str]:
-    """`vllm serve` asks for the version of a package named vllm, so a build with another name gets the server alone."""
-    revision = [] if found.revision is None else ["--revision", found.revision]
-    if any(importlib.metadata.distributions(name="vllm")):
-        return ["vllm.entrypoints.cli.main", "serve", found.location, *revision]
-    return ["vllm.entrypoints.launchers.api_server.entry", "--model", found.location, *revision]
+def _vllm_version() -> str:
+    try:
+        return importlib.import_module("vllm").__version__
+    except Exception as error:  # a build for another torch or another GPU fails in any way
+        raise StrataError(
+            f"vLLM is installed, but importing it fails ({type(error).__name__}: {error}). In Strata's checkout, run "
+            '`pip install ".[vllm]"`.'
+        ) from error
+
+
+def _transformers_flags() -> set[str]:
+    from transformers.cli.serve import Serve
+
+    names = [name.replace("_", "-") for name in inspect.signature(Serve).parameters]
+    return {"--help", "-h", *(f"--{prefix}{name}" for name in names for prefix in ("", "no-"))}
 
 
 def _check_for_transformers(arguments: Sequence[str]) -> None:
     words = [word for argument in arguments for word in argument.split("=", 1)]
     for flag, value in zip(words, [*words[1:], None], strict=False):
         if flag == "--continuous-batching" or flag.startswith("--cb-"):
-            cause = (
-                "its paged cache cannot hold global and local heads apart. For continuous batching use --engine vllm"
-            )
+            cause = "its paged cache cannot hold global and local heads apart. Leave it out, or use --engine vllm"
         elif flag == "--compile":
             cause = "its static cache cannot hold global and local heads apart. Leave it out, or use --engine vllm"
         elif flag == "--attn-implementation" and value not in _ATTENTION:
@@ -95,20 +100,87 @@ def _check_for_transformers(arguments: Sequence[str]) -> None:
         else:
             continue
         raise StrataError(f"`transformers serve` cannot run a Strata model with {flag}: {cause}.")
+    flags = [argument.partition("=")[0] for argument in arguments if re.match("--?[a-zA-Z]", argument)]
+    if flags and (unknown := sorted(set(flags) - _transformers_flags())):
+        raise StrataError(f"`transformers serve` does not take {' or '.join(unknown)}. Leave that out.")
 
 
-def _open(options: ServeOptions) -> tuple[Pretrained, StrataConfig, PreTrainedTokenizerBase]:
+class _Served(NamedTuple):
+    found: Pretrained
+    config: StrataConfig
+    tokenizer: PreTrainedTokenizerBase
+    is_loopback: bool
+
+
+class _Start(NamedTuple):
+    """The part of a `Launch` that depends on the engine."""
+
+    engine: str
+    model: str
+    notes: list[str]
+    module: list[str]  # for `python -m`, with the arguments that name the model
+    environment: dict[str, str]
+
+
+def _open(options: ServeOptions) -> _Served:
     if str(options.model).startswith("-"):
         raise StrataError(f"{options.model} is no model. Name the model first, and then the engine's arguments.")
     found = Pretrained.find(options.model, options.revision)
     if not isinstance(config := read_plain_config(found), StrataConfig):
         raise StrataError(
-            f"{found.location} is a stock model, which any engine serves by itself. Run `strata localize` on it first, "
+            f"{found.location} is a stock model, which any engine serves by itself. Run `strata shrink` on it first, "
             "and serve the folder that it writes."
         )
     if (tokenizer := found.read_tokenizer()) is None:
         raise StrataError(f"{found.location} has no tokenizer, which a server needs. Save the source's into it.")
-    return found, config, tokenizer
+    return _Served(found, config, tokenizer, _check_address(options.host, options.port))
+
+
+def _through_vllm(served: _Served, arguments: Sequence[str], with_trial: bool = False) -> _Start:
+    """The plugin gives its notes itself, once it knows the size of a block."""
+    found = served.found
+    check_servable(served.config)  # first, since installing vLLM would not help then
+    _check_installed("vllm")
+    check_vllm_version(_vllm_version())
+    environment = on_loopback(os.environ) if served.is_loopback else dict(os.environ)
+    model = [found.location] + ([] if found.revision is None else ["--revision", found.revision])
+    if with_trial:
+        for name in found.tensor_names():
+            check_tensor(name)
+        check_in_vllm(["--model", *model, *arguments], on_loopback(os.environ))
+    # `vllm serve` asks for the version of a package named vllm, so a build with another name gets the server alone.
+    if any(importlib.metadata.distributions(name="vllm")):
+        module = ["vllm.entrypoints.cli.main", "serve", *model]
+    else:
+        module = ["vllm.entrypoints.launchers.api_server.entry", "--model", *model]
+    return _Start("vllm", found.location, [], module, environment)
+
+
+def _through_transformers(served: _Served, arguments: Sequence[str]) -> _Start:
+    found, notes = served.found, []
+    _check_installed("transformers")
+    _check_for_transformers(arguments)
+    model = f"{found.location}@{found.revision}" if found.revision and found.commit else found.location
+    if not served.tokenizer.is_fast:
+        notes.append("`transformers serve` cannot stream without a tokenizer.json, which this model lacks.")
+    return _Start("transformers", model, notes, ["strata.serving.transformers_serve", model], dict(os.environ))
+
+
+def _through_either(served: _Served, arguments: Sequence[str]) -> _Start:
+    """vLLM if it can serve the model, and else transformers, with the reason."""
+    try:
+        return _through_vllm(served, arguments, with_trial=True)
+    except HubError:
+        raise
+    except StrataError as error:
+        cause = without_other_engine(str(error))
+    try:
+        start = _through_transformers(served, arguments)
+    except StrataError as error:
+        raise StrataError(f"Neither engine can serve this model.\n  vllm: {cause}\n  transformers: {error}") from error
+    if find_spec("vllm") is not None:
+        start.notes.insert(0, f"transformers serves it, one request at a time. {cause}")
+    return start
 
 
 def prepare(options: ServeOptions, arguments: Sequence[str] = ()) -> Launch:
@@ -117,24 +189,11 @@ def prepare(options: ServeOptions, arguments: Sequence[str] = ()) -> Launch:
     Raises:
         StrataError: If the engine is not installed, cannot serve this model in this way, or could not listen.
     """
-    engine = _choose_engine(options.engine)
-    found, config, tokenizer = _open(options)
-    model, notes, environment = found.location, [], dict(os.environ)
-    if engine == "vllm":
-        # The plugin gives their notes itself, once it knows the size of a block.
-        check_vllm_version(importlib.import_module("vllm").__version__)
-        check_servable(config)
-        module = _vllm_command(found)
-    else:
-        _check_for_transformers(arguments)
-        model += f"@{found.revision}" if found.revision and found.commit else ""
-        module = ["strata.serving.transformers_serve", model]
-        if not tokenizer.is_fast:
-            notes.append("`transformers serve` cannot stream without a tokenizer.json, which this model lacks.")
-    if not tokenizer.chat_template:
+    served = _open(options)
+    through = {"auto": _through_either, "vllm": _through_vllm, "transformers": _through_transformers}[options.engine]
+    engine, model, notes, module, environment = through(served, arguments)
+    if not served.tokenizer.chat_template:
         notes.append("The tokenizer has no chat template, so use /v1/completions.")
-    if _check_address(options.host, options.port) and engine == "vllm":
-        environment = on_loopback(environment)
     # With -P, no folder in the working directory can hide a package.
     command = [sys.executable, "-P", "-m", *module, "--host", options.host, "--port", str(options.port), *arguments]
     host = f"[{options.host}]" if ":" in options.host else options.host

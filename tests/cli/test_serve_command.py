@@ -9,6 +9,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from strata.serving.limits import TESTED_VLLM
 from strata.workflows.options import ServeOptions
@@ -82,7 +84,9 @@ def test_auto_takes_vllm_if_it_is_installed_and_else_transformers(launch, locali
 def test_a_missing_engine_is_refused_with_its_extra(launch, localized, monkeypatch):
     hide(monkeypatch, "vllm", "uvicorn")
     assert 'pip install ".[vllm]"' in launch(localized, "--engine", "vllm")[0]
-    assert 'needs uvicorn. In Strata\'s checkout, run `pip install ".[serve]"`, or' in launch(localized)[0]
+    said = launch(localized)[0]
+    assert 'needs uvicorn. In Strata\'s checkout, run `pip install ".[serve]"`' in said
+    assert 'pip install ".[vllm]"' in said
 
 
 def test_further_arguments_reach_the_engine_as_they_were_given(launch, localized, site, port):
@@ -125,15 +129,65 @@ def test_the_users_own_variables_stand():
 
 def test_what_the_plugin_refuses_is_refused_before_vllm_starts(launch, localized, site, tmp_path):
     folder = changed(localized, tmp_path / "low-bit", key_bits=8)
-    said, started = launch(folder)
+    said, started = launch(folder, "--engine", "vllm")
     assert (started, "low-bit cache" in said, "--engine transformers" in said) == (None, True, True)
     assert launch(folder, "--engine", "transformers")[1].engine == "transformers"
 
 
 def test_an_untested_vllm_is_refused_before_it_starts(launch, localized, site):
     (site / "vllm/__init__.py").write_text("__version__ = '0.1.0'")
-    said, started = launch(localized)
+    said, started = launch(localized, "--engine", "vllm")
     assert (started, "does not support vLLM 0.1.0" in said) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "package", "cause"),
+    [
+        ({"key_bits": 8}, None, "(key_bits). `strata shrink MODEL --engine vllm --out DIR` chooses"),
+        ({"sparse_v_threshold": 1e-4}, None, "cannot reproduce sparse V"),
+        ({}, "__version__ = '0.1.0'", "does not support vLLM 0.1.0"),
+        ({}, "raise OSError('libcudart.so is missing')", "importing it fails (OSError: libcudart.so is missing)"),
+    ],
+)
+def test_auto_takes_transformers_where_vllm_cannot_serve_and_says_why(
+    launch, localized, site, tmp_path, monkeypatch, fields, package, cause
+):
+    if package:
+        (site / "vllm/__init__.py").write_text(package)
+    folder = changed(localized, tmp_path / "model", **fields)
+    said, started = launch(folder, "--device", "cpu")
+    assert (started.engine, started.environment, cause in said) == ("transformers", dict(os.environ), True)
+    hide(monkeypatch, "uvicorn")
+    said, started = launch(folder)
+    assert (started, cause in said, 'pip install ".[serve]"' in said) == (None, True, True)
+    assert "--engine transformers" not in said
+
+
+def test_auto_takes_transformers_if_vllm_dies_in_its_trial(launch, localized, site, monkeypatch):
+    (site / "vllm/engine").mkdir()
+    (site / "vllm/platforms.py").write_text("import os; os._exit(9)")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
+    said, started = launch(localized)
+    assert (started.engine, "vLLM ended with status 9" in said) == ("transformers", True)
+
+
+def test_auto_takes_transformers_for_a_checkpoint_with_scales_for_its_cache(launch, localized, site, tmp_path):
+    folder = changed(localized, tmp_path / "model")
+    save_file({"model.layers.0.self_attn.k_scale": torch.ones(())}, folder / "model.safetensors")
+    said, started = launch(folder)
+    assert (started.engine, "scales for an FP8 cache" in said) == ("transformers", True)
+
+
+def test_a_flag_of_vllms_is_refused_with_the_reason_that_vllm_is_not_taken(launch, localized, site, tmp_path):
+    said, started = launch(changed(localized, tmp_path / "low-bit", key_bits=8), "--enforce-eager")
+    assert (started, "low-bit cache" in said) == (None, True)
+    assert "does not take --enforce-eager. Leave that out" in said
+
+
+def test_an_engine_that_could_not_serve_the_model_is_not_recommended(launch, localized, tmp_path, monkeypatch):
+    hide(monkeypatch, "vllm", "uvicorn")
+    said = launch(changed(localized, tmp_path / "low-bit", key_bits=8))[0]
+    assert ('".[serve]"' in said, '".[vllm]"' in said) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +201,7 @@ def test_what_transformers_cannot_do_with_a_plan_is_refused_by_name(launch, loca
 
 def test_a_model_or_a_port_that_cannot_be_served_is_refused(launch, localized, source, site, tmp_path, port):
     bare = shutil.copytree(localized, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
-    assert "is a stock model" in launch(source)[0]
+    assert "is a stock model, which any engine serves by itself. Run `strata shrink`" in launch(source)[0]
     assert "has no tokenizer" in launch(bare)[0]
     assert "Name the model first" in launch("--max-model-len", 64, localized)[0]
     with socket.create_server(("127.0.0.1", port)):
