@@ -125,9 +125,8 @@ def of_verification(result: Verification) -> Output:
 def of_upload(upload: Upload) -> Output:
     visibility = "private" if upload.private else "public"
     rows = [("Pushed", f"{len(upload.files)} files to {upload.repo} ({visibility}), branch {upload.revision}")]
-    rows += [
-        (label, ", ".join(names)) for label, names in (("Removed", upload.removed), ("Kept", upload.kept)) if names
-    ]
+    lists = {"Removed": upload.removed, "Kept": upload.kept, "Left out": upload.left_out}
+    rows += [(label, ", ".join(names)) for label, names in lists.items() if names]
     return Output(upload, [*rows, ("Commit", upload.url)])
 
 
