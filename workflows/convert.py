@@ -153,8 +153,8 @@ def _import_release(
         check_plan_weights(plan_file, plan.selection, weights_hash, written)
         imported: ImportResult = replace(result, fast_tokenizer=write_fast(tokenizer, folder))
         source = {"name": files.name, "commit": files.commit, "model_type": "release"}
-        notes = dropped_notes(row.name for row in imported.left_out)
-        notes += import_notes(imported, plan, key_map.unused([*opened.pickle.tensors, *opened.pickle.values]))
+        notes = import_notes(imported, plan, key_map.unused([*opened.pickle.tensors, *opened.pickle.values]))
+        notes += dropped_notes(row.name for row in imported.left_out)
         report = Report(
             kv=kv_size(config, config.max_position_embeddings, dtype),
             provenance=provenance(source, weights_hash, plan, torch.device("cpu")),
