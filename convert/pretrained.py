@@ -37,7 +37,7 @@ from strata.convert.hub import (
     tensor_names_on_hub,
     using_hub,
 )
-from strata.convert.quantized import Quantized
+from strata.convert.quantized import Quantized, forget_quantized_form
 from strata.convert.templates import add_processor_templates, add_templates, named_template_files
 from strata.convert.tokenizer import read_tekken, split_as_tekken
 from strata.convert.weights import MERGE_FIRST, borrow, check_in_memory, gather, is_quantized, keep_unpacked
@@ -255,6 +255,8 @@ class Pretrained:
                 with reading("quantized weights", self.location):
                     settings |= self.quantized.settings(dtype, device)
             model = self._load(kind, dtype, allow_unused, settings)
+            if self.is_dequantized(dtype):
+                forget_quantized_form(model)
         keep_unpacked(model)
         return model
 

@@ -31,6 +31,12 @@ def placed_on(places: dict[str, torch.device] | None) -> dict[str, Any]:
     return {"device_map": places, "use_kernels": False}
 
 
+def forget_quantized_form(model: Any) -> None:
+    """For a model that was dequantized as it loaded. transformers 5.17 would half undo that when it is saved."""
+    for part in filter(None, [model, getattr(model, "stock", None)]):
+        vars(part).pop("_weight_conversions", None)
+
+
 @dataclass(frozen=True)
 class Quantized:
     """The `quantization_config` of a checkpoint."""
