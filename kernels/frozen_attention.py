@@ -6,7 +6,6 @@ the logarithm of its softmax's total, and so keeps no more than the output.
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.nn import functional as F
 
@@ -24,7 +23,7 @@ from strata.kernels.intrinsics import (
     store,
     zero_below,
 )
-from strata.kernels.linear import add_weighted, clear
+from strata.kernels.linear import add_weighted, clear, is_zero
 from strata.kernels.machine import LANES, ROWS
 from strata.kernels.prefill_attention import score_floats, weigh_floats
 from strata.kernels.prefill_quantized import BLOCK
@@ -137,14 +136,6 @@ def _differentiate(scores: Pointer, slopes: Pointer, shifts: Pointer, count: int
             store(slopes + place, weights * (load(slopes + place) - mean))
 
 
-@helper
-def _is_zero(values: Pointer, count: int) -> bool:
-    for place in range(count):  # noqa: SIM110
-        if values[place] != np.float32(0):
-            return False
-    return True
-
-
 @kernel("gradients")
 def _go_back(arguments: int, layer: Any, head: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_job(arguments)
@@ -154,7 +145,7 @@ def _go_back(arguments: int, layer: Any, head: int, scratch: Pointer, stored: Po
         scratch + 2 * BLOCK * depth,
         scratch + BLOCK * (2 * depth + PANEL),
     )
-    if _is_zero(job.gradient + head * job.panels * size, job.panels * size):  # as behind a closed gate
+    if is_zero(job.gradient + head * job.panels * size, job.panels * size):  # as behind a closed gate
         return
     for block in range(blocks):
         count = 0

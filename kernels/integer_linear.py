@@ -2,18 +2,22 @@
 
 The inputs are rounded once for all layers that read them. A task rounds its own weights, a block at a time, into panels
 that stay in the second-level cache while its tokens pass. Nothing is kept of them, so a changed weight is seen at once.
+
+Where outliers swamp the other channels, a tile is multiplied as floats instead. Two things tell: a row of weights that
+is mostly lost in the rounding, and results that are not far enough above their error.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from strata.kernels.compiling import helper, kernel
 from strata.kernels.intrinsics import Floats, Pointer, pointer_like, reader
-from strata.kernels.linear import start_outputs
+from strata.kernels.linear import is_zero, start_outputs
 from strata.kernels.machine import FEW_TOKENS, LANES
-from strata.kernels.pairwise import HAS_PAIRS, integer_tile, pair_up, transpose_pairs
+from strata.kernels.pairwise import HAS_PAIRS, checked_tile, float_tile, pair_up, transpose_pairs
 from strata.kernels.rounding import round_pairs, round_row
 from strata.kernels.schedule import Stage, floats
 
@@ -21,11 +25,12 @@ _LINES, _VECTORS = 6, 4 if LANES == 16 else 2  # of a tile's sums
 _PANEL = _VECTORS * LANES  # outputs
 _DEPTH = 1024  # values that share a unit, at most
 _PANELS = 256 // _PANEL  # of a task, at most
-_TOKENS = 2052  # likewise
-_ROUNDED_AT_ONCE = 8 * _LINES  # tokens
+_TILES = 342  # likewise
+_ROUNDED_AT_ONCE = 8 * _LINES
 _PACE = 4 * _LINES // 4  # bytes for each pair: four panels fetch the next tile's inputs
+_FREE_FAILURES, _TILES_PER_FAILURE = 2, 4  # a panel that fails more often goes straight to floats for a while
 
-_tile = integer_tile(_LINES, _VECTORS, adds=True, pace=_PACE)
+_try_integers, _add_floats = checked_tile(_LINES, _VECTORS, _PACE), float_tile(_LINES, _VECTORS)
 
 
 class _Product(NamedTuple):
@@ -33,7 +38,7 @@ class _Product(NamedTuple):
     pairs: Floats  # the inputs as integers: [blocks, lines, block / 2]
     units: Floats  # [blocks, lines]
     tokens: int
-    lines: int  # the tokens, in whole tiles
+    tiles: int  # of `_LINES` lines, for that many tokens or fewer
     depth: int
     block: int
     is_transposed: bool  # whether the weights are [depth, rows]
@@ -41,20 +46,39 @@ class _Product(NamedTuple):
     out: Floats = 0
     rows: int = 0
     part: int = 0
-    token_block: int = 0
+    tile_block: int = 0
     row_block: int = 0
+
+
+class _Panels(NamedTuple):
+    """A task's block of weights, in its scratch."""
+
+    units: Pointer
+    failures: Pointer  # at a panel's first row: how many tiles could not take integers
+    rounded: Pointer
+    unrounded: Pointer  # pairs of bfloat16, laid out when the panel first fails
 
 
 _read_product = reader(_Product)
 
 
+@helper
+def _find_tokens(job: _Product, tile: int) -> tuple[int, int]:
+    """A tile's first token, and how many it has. They are shared out evenly: one or two could not judge a panel."""
+    first = tile * job.tokens // job.tiles
+    return first, (tile + 1) * job.tokens // job.tiles - first
+
+
 @kernel("pairs", reads_stored=False)
 def _round_inputs(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_product(arguments)
-    for token in range(task * _ROUNDED_AT_ONCE, min((task + 1) * _ROUNDED_AT_ONCE, job.tokens)):
+    for line in range(task * _ROUNDED_AT_ONCE, min((task + 1) * _ROUNDED_AT_ONCE, job.tiles * _LINES)):
+        token, tokens = _find_tokens(job, line // _LINES)
+        inputs = job.inputs + (token + min(line % _LINES, tokens - 1)) * job.depth  # the last token fills its tile
         for first in range(0, job.depth, job.block):
-            line, values = first // job.block * job.lines + token, job.inputs + (token * job.depth + first)
-            job.units[line] = round_row(job.pairs + line * job.block // 2, values, min(job.block, job.depth - first))
+            place, count = first // job.block * job.tiles * _LINES + line, min(job.block, job.depth - first)
+            unit = round_row(job.pairs + place * job.block // 2, inputs + first, count)
+            job.units[place] = 0.0 if is_zero(inputs + first, count) else unit  # zeros have no error
 
 
 @helper
@@ -73,28 +97,57 @@ def _lay_panels(job: _Product, panels: Pointer, weights: Pointer, row: int, rows
             transpose_pairs(target, _PANEL, weights + ((row + own) * job.depth + first + 2 * pair), job.depth)
 
 
+@helper
+def _find_panels(job: _Product, scratch: Pointer) -> _Panels:
+    rounded = scratch + 2 * job.row_block
+    return _Panels(scratch, scratch + job.row_block, rounded, rounded + job.row_block * job.block // 2)
+
+
+@helper
+def _round_weights(
+    job: _Product, panels: _Panels, weights: Pointer, row: int, rows: int, first: int, span: int
+) -> None:
+    """A panel that outliers swamp has failed for good. So have all for a single tile, which is as quick in floats."""
+    pairs, is_brief = span // 2, job.tiles == 1
+    _lay_panels(job, panels.unrounded if is_brief else panels.rounded, weights, row, rows, first, span)
+    for column in range(0, rows, _PANEL):
+        panels.failures[column] = np.inf
+        if is_brief:
+            continue
+        if round_pairs(panels.rounded + column * pairs, panels.units + column, pairs, _PANEL):
+            panels.failures[column] = 0.0
+        else:
+            _lay_panels(job, panels.unrounded + column * pairs, weights, row + column, _PANEL, first, span)
+
+
 @kernel("pairs")
 def _multiply(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_product(arguments)
-    token_task, row_task = divmod(task, -(-job.rows // job.row_block))
-    begin, row = token_task * job.token_block, row_task * job.row_block
-    end, rows = min(begin + job.token_block, job.tokens), min(job.row_block, job.rows - row)
+    tile_task, row_task = divmod(task, -(-job.rows // job.row_block))
+    begin, row = tile_task * job.tile_block, row_task * job.row_block
+    end, rows = min(begin + job.tile_block, job.tiles), min(job.row_block, job.rows - row)
     weights, bias = pointer_like(stored, layer[job.part]), layer[job.part + 1]
-    units, panels = scratch, scratch + job.row_block
+    panels, stride = _find_panels(job, scratch), job.block // 2
     for first in range(0, job.depth, job.block):
         pairs = min(job.block, job.depth - first) // 2
-        _lay_panels(job, panels, weights, row, rows, first, 2 * pairs)
-        for own in range(0, rows, _PANEL):
-            round_pairs(panels + own * pairs, units + own, pairs, _PANEL)
-        for token in range(begin, end, _LINES):
-            out, count = job.out + (token * job.rows + row), min(_LINES, end - token)
+        _round_weights(job, panels, weights, row, rows, first, 2 * pairs)
+        for tile in range(begin, end):
+            (token, count), line = _find_tokens(job, tile), (first // job.block * job.tiles + tile) * _LINES
+            outputs, inputs = job.out + (token * job.rows + row), job.inputs + (token * job.depth + first)
+            whole, units = job.pairs + line * stride, job.units + line
             if not first:
-                start_outputs(out, job.rows, count, row, rows, job.adds, bias, stored)
-            line, stride = first // job.block * job.lines + token, job.block // 2
-            for own in range(0, rows, _PANEL):
-                inputs, panel = job.pairs + line * stride, panels + own * pairs
-                ahead = 4 * _LINES * stride + own // _PANEL % 4 * _PACE * pairs
-                _tile(out + own, job.rows, count, inputs, stride, 1, job.units + line, panel, units + own, pairs, ahead)
+                start_outputs(outputs, job.rows, count, row, rows, job.adds, bias, stored)
+            for column in range(0, rows, _PANEL):
+                out, unrounded = outputs + column, panels.unrounded + column * pairs
+                if panels.failures[column] < _FREE_FAILURES + (tile - begin) // _TILES_PER_FAILURE:
+                    panel, panel_units = panels.rounded + column * pairs, panels.units + column
+                    ahead = 4 * _LINES * stride + column // _PANEL % 4 * _PACE * pairs
+                    if _try_integers(out, job.rows, count, whole, stride, units, panel, panel_units, pairs, ahead):
+                        continue
+                    if not panels.failures[column]:
+                        _lay_panels(job, unrounded, weights, row + column, _PANEL, first, 2 * pairs)
+                    panels.failures[column] += 1
+                _add_floats(out, job.rows, count, inputs, job.depth, unrounded, pairs)
 
 
 def takes_integers(dtype: torch.dtype, tokens: int) -> bool:
@@ -116,16 +169,16 @@ def integer_stages(
 ) -> list[Stage]:
     """As `linear_stage`, for each of `outs` and its part."""
     (tokens, depth), threads = inputs.shape, torch.get_num_threads()
-    blocks, lines = -(-depth // _DEPTH), -(-tokens // _LINES) * _LINES
-    block = -(-depth // (blocks * 2 * LANES)) * 2 * LANES
+    blocks, tiles = -(-depth // _DEPTH), -(-tokens // _LINES)
+    block, lines = -(-depth // (blocks * 2 * LANES)) * 2 * LANES, tiles * _LINES
     pairs, units = floats(blocks, lines, block // 2), floats(blocks, lines)
-    job = _Product(inputs, pairs, units, tokens, lines, depth, block, is_transposed, adds)
-    stages = [Stage(_round_inputs, job, -(-tokens // _ROUNDED_AT_ONCE))]
+    job = _Product(inputs, pairs, units, tokens, tiles, depth, block, is_transposed, adds)
+    stages = [Stage(_round_inputs, job, -(-lines // _ROUNDED_AT_ONCE))]
     for number, (out, part) in enumerate(zip(outs, parts, strict=True)):
-        rows, token_blocks = out.shape[1], -(-tokens // _TOKENS)
-        row_block = _PANEL * min(max(rows // _PANEL * token_blocks // (6 * threads), 1), _PANELS)
-        token_block = -(-tokens // (token_blocks * _LINES)) * _LINES
-        own = job._replace(out=out, rows=rows, part=part, token_block=token_block, row_block=row_block)
-        tasks = -(-tokens // token_block) * -(-rows // row_block)
-        stages.append(Stage(_multiply, own, tasks, row_block * (1 + block // 2), waits=not number))
+        rows, tile_blocks = out.shape[1], -(-tiles // _TILES)
+        row_block = _PANEL * min(max(rows // _PANEL * tile_blocks // (6 * threads), 1), _PANELS)
+        tile_block = -(-tiles // tile_blocks)
+        product = job._replace(out=out, rows=rows, part=part, tile_block=tile_block, row_block=row_block)
+        tasks = -(-tiles // tile_block) * -(-rows // row_block)
+        stages.append(Stage(_multiply, product, tasks, row_block * (2 + block), waits=not number))
     return stages

@@ -1,11 +1,13 @@
 """As `readers`, by integer dot products: for the calibrated code, and a head size that is a multiple of `SPAN`.
 
-A query, or a block of its weights, is rounded to a line of 16-bit integers. That is finer than bfloat16. For float32,
-what the rounding left becomes a second line: the second of two `digits`.
+A query, or a block of its weights, is rounded to a line of 16-bit integers. That is mostly finer than bfloat16. For
+float32, and where outliers make it coarser, what the rounding left becomes a second line: the second of two `digits`.
 
 Arithmetic and memory take about equally long here, and overlap only if rows are asked for at an even pace, a few lines
 at a time. The caller has asked for the first part of them, during work of its own.
 """
+
+import math
 
 import numpy as np
 
@@ -47,9 +49,10 @@ from strata.kernels.intrinsics import (
 )
 from strata.kernels.linear import clear
 from strata.kernels.machine import LANES, LINE
-from strata.kernels.pairwise import store_whole
+from strata.kernels.pairwise import BFLOAT16_NOISE, store_whole
 
 _TINY = 1e-30  # the least peak whose inverse, scaled up, is finite
+_SPREAD = 64  # of a block's largest value over its smallest, up to which one digit serves the weights of both
 
 
 @helper
@@ -114,6 +117,36 @@ def _find_block(rows: Pointer, first: int, count: int, listed: int, spare: Point
     return block, padded
 
 
+@helper
+def _scale_range(scales: Pointer, count: int) -> tuple[float, float]:
+    """The smallest and the largest of so many. With less than a vector of them, the smallest is 0."""
+    lowered, peaks = splat(-np.inf), splat(0.0)
+    for row in range(0, count, LANES):
+        found = scales_at(scales, max(min(row, count - LANES), 0))
+        lowered, peaks = maximum(splat(0.0) - found, lowered), maximum(found, peaks)
+    return -largest(lowered), largest(peaks)
+
+
+@helper
+def _round_queries(
+    pairs: Pointer, terms: Pointer, queries: Pointer, group: int, digits: int, rows: Pointer, table: Pointer
+) -> float:
+    """Returns the largest scale of a key whose weight they move by less than rounding it to bfloat16 would."""
+    depth, coarsest = channels_of(rows), np.float32(0)
+    codes, rest = codes_per_word(bits_of(rows), depth), pairs + group * depth * PAIR
+    whole = rest + (depth + LANES)
+    for query in range(group):
+        copy_bytes(address_in(rest + LANES), address_in(queries + query * depth), 4 * depth)
+        for line in range(query * digits, (query + 1) * digits):
+            _round(whole, terms + 2 * line, rest + LANES, depth, table)
+            coarsest = max(coarsest, terms[2 * line] / table[UNIT])
+            for pair in range(depth // 2):
+                channel = pair + (pair & -codes)
+                repeat_pair(pairs + (line * depth // 2 + pair) * PAIR, whole, channel, channel + codes)
+    # A rounding's standard error is its unit over the root of 12, and a score is divided by the root of the depth.
+    return float(BFLOAT16_NOISE * math.sqrt(12 * depth) / coarsest)
+
+
 def score_integers(
     out: Pointer,
     queries: Pointer,
@@ -126,25 +159,18 @@ def score_integers(
     digits: int,
 ) -> None:
     """It writes whole vectors, with junk past `count`."""
-    depth, lines, pairs = channels_of(rows), group * digits, _aligned(scratch)
-    size, codes, rest = (
-        row_bytes(depth, bits_of(rows)),
-        codes_per_word(bits_of(rows), depth),
-        pairs + group * depth * PAIR,
-    )
-    whole, spare = rest + (depth + LANES), rest + (2 * depth + LANES)
-    terms = spare + _block_size(depth)
+    depth, pairs = channels_of(rows), _aligned(scratch)
+    size, spare = row_bytes(depth, bits_of(rows)), pairs + (group * depth * PAIR + 2 * depth + LANES)
+    terms, wanted = spare + _block_size(depth), address_in(rows) + fetched_early(count * size)
     for query in range(group):
         clear(out + query * STRIDE, count + LANES)
-        copy_bytes(address_in(rest + LANES), address_in(queries + query * depth), 4 * depth)
-        for line in range(query * digits, (query + 1) * digits):
-            _round(whole, terms + 2 * line, rest + LANES, depth, table)
-            for pair in range(depth // 2):
-                channel = pair + (pair & -codes)
-                repeat_pair(pairs + (line * depth // 2 + pair) * PAIR, whole, channel, channel + codes)
-    wanted = address_in(rows) + fetched_early(count * size)
+    longest = _round_queries(pairs, terms, queries, group, digits, rows, table)
     for first in range(0, count, BLOCK):
-        (block, own), line, pace = _find_block(rows, first, count, 0, spare), 0, size * 3 // 4
+        block, own = _find_block(rows, first, count, 0, spare)
+        if digits == 1 and _scale_range(spare, own)[1] > longest:
+            digits = 2
+            _round_queries(pairs, terms, queries, group, digits, rows, table)
+        line, lines, pace = 0, group * digits, size * 3 // 4
         while line < lines:
             width, given, ahead = tile_lines(lines - line), pairs + line * depth // 2 * PAIR, wanted - address_in(block)
             key_tile(out + first, given, terms + 2 * line, line, width, digits, block, spare, table, own, ahead, pace)
@@ -163,7 +189,7 @@ def add_integers(
     digits: int,
 ) -> None:
     """It spoils the weights."""
-    depth, lines, totals = channels_of(rows), group * digits, _aligned(scratch + scratch_size(group))
+    depth, totals = channels_of(rows), _aligned(scratch + scratch_size(group))
     size, listed, whole = row_bytes(depth, bits_of(rows)), integers_in(scratch), totals + group * depth
     spare = whole + group * BLOCK
     terms, is_dense = spare + _block_size(depth), count > 0 and listed[count - 1] == count - 1
@@ -176,20 +202,22 @@ def add_integers(
     wanted = address_in(rows) + fetched_early(count * size)
     for first in range(0, count, BLOCK):
         block, keys = _find_block(rows, first, count, 0 if is_dense else address_in(scratch), spare)
+        shortest, longest = _scale_range(spare, min(BLOCK, count - first))
+        taken = 2 if longest > _SPREAD * shortest else digits
         for query in range(group):
             own = weights + (query * STRIDE + first)
             for key in range(0, keys, LANES):
                 store(own + key, load(own + key) * scales_at(spare, key))
-            for line in range(query * digits, (query + 1) * digits):
+            for line in range(query * taken, (query + 1) * taken):
                 _round(whole + line * BLOCK // 2, terms + 2 * line, own, keys, table)
-        line, pace = 0, size * SPAN // depth * 3 // 4 * is_dense
+        line, lines, pace = 0, group * taken, size * SPAN // depth * 3 // 4 * is_dense
         while line < lines:
             width, given = tile_lines(lines - line), whole + line * BLOCK // 2
             for channel in range(0, depth, SPAN):
                 part = block + channel * bits_of(rows) // 8
                 ahead = wanted - address_in(part)
                 value_tile(
-                    totals + channel, given, terms + 2 * line, line, width, digits, part, table, keys, ahead, pace
+                    totals + channel, given, terms + 2 * line, line, width, taken, part, table, keys, ahead, pace
                 )
                 wanted += pace * keys
             line, pace = line + width, 0

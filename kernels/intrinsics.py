@@ -370,6 +370,12 @@ def zero_below(builder: ir.IRBuilder, vector: Value, least: Value) -> Value:
     return builder.select(builder.fcmp_ordered("<", vector, least), WIDE(0.0), vector)
 
 
+@primitive(VECTOR, VECTOR, VECTOR)
+def falls_short(builder: ir.IRBuilder, vector: Value, least: Value) -> Value:
+    """1 where the magnitude is below `least`, or either is NaN. Elsewhere 0."""
+    return builder.select(builder.fcmp_unordered("<", magnitude(builder, vector), least), WIDE(1.0), WIDE(0.0))
+
+
 def _fold(builder: ir.IRBuilder, vector: Value, join: Callable[..., Any]) -> Value:
     while (half := vector.type.count // 2) > 0:
         vector = join(*(shuffle(builder, vector, vector, list(range(first, first + half))) for first in (0, half)))

@@ -178,6 +178,14 @@ def clear(values: Pointer, count: int) -> None:
 
 
 @helper
+def is_zero(values: Pointer, count: int) -> bool:
+    for place in range(count):  # noqa: SIM110
+        if values[place] != np.float32(0):
+            return False
+    return True
+
+
+@helper
 def start_outputs(
     out: Pointer, stride: int, tokens: int, row: int, rows: int, adds: bool, bias: int, stored: Pointer
 ) -> None:

@@ -15,7 +15,16 @@ from strata.kernels.kv_cache import UNBOUNDED, Attention, find_head, gather, rea
 from strata.kernels.linear import clear
 from strata.kernels.machine import COLUMNS, FEW_TOKENS, LANES, ROWS
 from strata.kernels.pairwise import HAS_PAIRS
-from strata.kernels.prefill_integers import round_block, round_queries, rounded_size, score_block, weigh_block
+from strata.kernels.prefill_integers import (
+    query_rows,
+    round_keys,
+    round_queries,
+    round_values,
+    rounded_size,
+    score_block,
+    suits_scores,
+    weigh_block,
+)
 from strata.kernels.prefill_quantized import BLOCK, expand_scratch, find_expanded, oldest_quantized, with_expansion
 from strata.kernels.prefill_softmax import (
     DROPPED,
@@ -41,6 +50,12 @@ _score, _weigh = outer_tile(ROWS, COLUMNS, adds=False), outer_tile(ROWS, COLUMNS
 def _padded(head_dim: int) -> int:
     """Channels in a panel: whole tiles."""
     return -(-head_dim // 16) * 16
+
+
+@helper
+def _panel_rows(head_dim: int) -> int:
+    """A panel has its queries, their running sums, and the queries as integers."""
+    return 2 * _padded(head_dim) + TALLIES + query_rows(head_dim)
 
 
 @helper
@@ -95,12 +110,12 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
         for channel in range(head_dim):
             job.out[_place(job, pair, query) + channel] = 0.0
 
-    # Scratch holds a block's keys and values, their integers, its scores, each panel's queries and running sums, and
-    # a block's weights.
+    # Scratch holds a block's keys and values, their integers, its scores, the panels, and a block's weights.
     rounded = scratch + expand_scratch(head_dim)
     scores = rounded + rounded_size(head_dim)
     takes_integers = HAS_PAIRS and itemsize(stored) == 2 and job.width > FEW_TOKENS and head_dim % (2 * LANES) == 0
-    panels, rows = scores + BLOCK * PANEL, 2 * channels + TALLIES
+    panels, rows = scores + BLOCK * PANEL, _panel_rows(head_dim)
+    rounded_queries = panels + (2 * channels + TALLIES) * PANEL
     needed, read = panels + lanes * rows, 0
     # Tiles read past a block, and subnormal numbers there would be slow.
     clear(scratch, 2 * BLOCK * head_dim + channels)
@@ -112,7 +127,7 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
             lane[channel * PANEL] = job.query[source + channel] * job.scale
         lane[(2 * channels + PEAKS) * PANEL] = NO_PEAK
     for query in range(0, lanes * takes_integers, PANEL):
-        round_queries(panels + query * rows, head_dim, scores)
+        round_queries(rounded_queries + query * rows, panels + query * rows, head_dim)
 
     # The sinks, the quantized tokens and the exact ones. A query sees a key from `near` tokens back, up to `far`.
     exact, quantized = head.exact, head.quantized
@@ -134,8 +149,8 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                 )
             else:
                 call_kernel(job.expander, arguments, layer, pair * job.expanded_blocks + place // BLOCK, scratch)
-            if takes_integers:
-                round_block(rounded, keys, values, high - low, head_dim)
+            key_unit = round_keys(rounded, keys, high - low, head_dim) if takes_integers else np.inf
+            weighs_integers = takes_integers and weighs and round_values(rounded, values, high - low, head_dim)
             for query in range(first, end, PANEL):
                 earliest, latest = start + query // group, start + (query + PANEL - 1) // group
                 oldest = max(low, earliest - far + 1)
@@ -144,9 +159,9 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                 if count <= 0:
                     continue
                 queries, tiled = panels + (query - first) * rows, -(-count // ROWS) * ROWS
-                sums = queries + channels * PANEL
-                if takes_integers:
-                    score_block(scores, rounded, queries, oldest - low, count, head_dim)
+                sums, whole_queries = queries + channels * PANEL, rounded_queries + (query - first) * rows
+                if takes_integers and suits_scores(whole_queries, key_unit, head_dim):
+                    score_block(scores, rounded, whole_queries, oldest - low, count, head_dim)
                 else:
                     score_floats(scores, keys + (oldest - low) * head_dim, queries, count, head_dim)
                 if job.softcap:
@@ -162,7 +177,7 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                 if not weighs:
                     continue
                 exponentiate(scores, tiled, sums, channels, job.threshold)
-                if takes_integers:
+                if weighs_integers:
                     weigh_block(sums, rounded, scores, oldest - low, count, head_dim)
                 else:
                     weigh_floats(sums, values + (oldest - low) * head_dim, scores, count, head_dim)
@@ -194,9 +209,9 @@ def prefill_tasks(job: Attention) -> int:
 
 def prefill_stages(job: Attention, longest: int) -> list[Stage]:
     """`longest` is the most tokens that any row has. The last stage's tasks are those that count."""
-    channels, size = _padded(job.head_dim), _task_tokens(job.group)
+    size = _task_tokens(job.group)
     job, before = with_expansion(job, longest, job.width > size) if job.leaving else (job, [])
     lanes = -(-size * job.group // PANEL) * PANEL
     scratch = expand_scratch(job.head_dim) + rounded_size(job.head_dim) + BLOCK * PANEL
-    scratch += lanes * (2 * channels + TALLIES + BLOCK * job.counts)
+    scratch += lanes * (_panel_rows(job.head_dim) + BLOCK * job.counts)
     return [*before, Stage(_attend_panels, job, prefill_tasks(job), scratch)]

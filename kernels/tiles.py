@@ -145,7 +145,7 @@ def stream_tile(tokens: int) -> Any:
     return tile
 
 
-def _begin_sums(
+def begin_sums(
     builder: ir.IRBuilder, outs: list[Memory], vectors: int, adds: bool
 ) -> tuple[list[list[Memory]], list[list[Value]]]:
     targets = [[out + vector * LANES for vector in range(vectors)] for out in outs]
@@ -153,14 +153,14 @@ def _begin_sums(
     return targets, [[cgutils.alloca_once_value(builder, start) for start in line] for line in starts]
 
 
-def _add_outer(builder: ir.IRBuilder, sums: list[list[Value]], factors: list[Value], given: list[Value]) -> None:
+def add_outer(builder: ir.IRBuilder, sums: list[list[Value]], factors: list[Value], given: list[Value]) -> None:
     """The fewer operands stay in registers while the others pass, or with AVX2 a sum would have to leave them."""
     places = list(product(range(len(factors)), range(len(given))))
     for row, vector in sorted(places, key=itemgetter(int(len(factors) < len(given)))):
         add_to(builder, sums[row][vector], factors[row], given[vector])
 
 
-def _store_sums(builder: ir.IRBuilder, targets: list[list[Memory]], sums: list[list[Value]]) -> None:
+def store_sums(builder: ir.IRBuilder, targets: list[list[Memory]], sums: list[list[Value]]) -> None:
     for target, variable in zip(chain(*targets), chain(*sums), strict=True):
         target.store(builder.load(variable))
 
@@ -183,12 +183,12 @@ def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
         stride: Value,
         depth: Value,
     ) -> None:
-        targets, sums = _begin_sums(builder, spaced(out, out_stride, rows), vectors, adds)
+        targets, sums = begin_sums(builder, spaced(out, out_stride, rows), vectors, adds)
         with rolled(builder, depth) as index:
             line, column = matrix + builder.mul(index, stride), factors + builder.mul(index, depth_step)
             given = line.load_run(LANES, vectors)
-            _add_outer(builder, sums, [splat(builder, own.load()) for own in spaced(column, row_step, rows)], given)
-        _store_sums(builder, targets, sums)
+            add_outer(builder, sums, [splat(builder, own.load()) for own in spaced(column, row_step, rows)], given)
+        store_sums(builder, targets, sums)
 
     return tile
 
@@ -206,14 +206,14 @@ def add_listed(
 
     The row is a `Memory`, or reads like one.
     """
-    targets, sums = _begin_sums(builder, outs, vectors, adds=True)
+    targets, sums = begin_sums(builder, outs, vectors, adds=True)
     with rolled(builder, count) as index:
         number, later = (builder.load(builder.gep(listed, [builder.add(index, I64(gap))])) for gap in (0, AHEAD))
         row, scale = find(number, later)
         found = ((line + number).load() for line in weights)
         factors = [splat(builder, own if scale is None else builder.fmul(own, scale)) for own in found]
-        _add_outer(builder, sums, factors, row.load_run(LANES, vectors))
-    _store_sums(builder, targets, sums)
+        add_outer(builder, sums, factors, row.load_run(LANES, vectors))
+    store_sums(builder, targets, sums)
 
 
 def listed_tile(queries: int, vectors: int) -> Any:

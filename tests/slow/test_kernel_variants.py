@@ -106,17 +106,32 @@ def call(builder, name, result, *args, whole=intrinsics.call):
     found = [whole(builder, "llvm.x86.avx2." + HALVES[name], half, *part) for part in parts]
     return intrinsics.shuffle(builder, *found, [*range(result.count)])
 intrinsics.call = call
+"""
+_CODES = """
 from strata.kernels.codec import compile_readers
 from helpers.kernels import assert_integer_products_are_exact
 assert compile_readers(4, 64)[0] and not compile_readers(4, 32)[0]
 assert_integer_products_are_exact(examples=10)
 """
+# And its tiles of long steps, with the two instructions that VNNI has as one.
+_LONG_STEPS = """
+from strata.kernels import pairwise
+pairwise.HAS_PAIRS = True
+from helpers.kernels import assert_pairs_are_close
+from helpers.outliers import IN_ATTENTION, IN_PRODUCTS, LIMIT, SCALES, attention_ratio, product_ratios
+assert_pairs_are_close(examples=10)
+for scale in SCALES:
+    assert max(ratio for kind in IN_PRODUCTS for ratio in product_ratios(kind, scale)) < LIMIT
+    assert max(attention_ratio(kind, scale) for kind in IN_ATTENTION) < LIMIT
+"""
 
 
 @pytest.mark.skipif(machine.LANES != 8 or "avx2" not in machine.FEATURES, reason="it stands in for AVX-512 on AVX2")
-def test_integer_dot_products_in_the_shapes_of_avx512_give_the_same(tmp_path):
+@pytest.mark.parametrize("check", [_CODES, _LONG_STEPS], ids=["codes", "long steps"])
+def test_integer_products_in_the_shapes_of_avx512_give_the_same(tmp_path, check):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", _IN_HALVES], cwd=Path(__file__).parents[1], env=environment, check=True)
+    command = [sys.executable, "-c", _IN_HALVES + check]
+    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True)
 
 
 @pytest.mark.skipif("avx512vbmi" not in machine.FEATURES, reason="the other tests run this processor's own")
