@@ -15,8 +15,8 @@ from strata.errors_strata import StrataError
 
 Span = tuple[int, int]
 
-_TAG = re.compile(r"<\|[^<>\n]{1,48}\|>|<[^<>\s]{1,48}>|\[/?[A-Z_]{2,48}\]")  # as templates spell control tokens
-_NEXT_TAG = re.compile(rf"\s*({_TAG.pattern})")
+TAG = re.compile(r"<\|[^<>\n]{1,48}\|>|<[^<>\s]{1,48}>|\[/?[A-Z_]{2,48}\]")  # as templates spell control tokens
+_NEXT_TAG = re.compile(rf"\s*({TAG.pattern})")
 _TAG_SIZE = 52
 _THINKING = r"[\w:]*(?:think|thought|reason)\w*"
 _THINKING_TAG = re.compile(rf"(?:<\|channel>|[<\[]/?){_THINKING}", re.IGNORECASE)
@@ -49,11 +49,11 @@ def shared_length(one: Any, other: Any) -> int:
 
 
 def _tag_around(text: str, position: int) -> Span:
-    tags = _TAG.finditer(text, max(position - _TAG_SIZE, 0), position + _TAG_SIZE)
+    tags = TAG.finditer(text, max(position - _TAG_SIZE, 0), position + _TAG_SIZE)
     return next((tag.span() for tag in tags if tag.start() < position < tag.end()), (position, position))
 
 
-def _agreement(one: str, other: str) -> int:
+def agreement(one: str, other: str) -> int:
     """The length of the common start of two texts, which never ends within a tag."""
     length = shared_length(one, other)
     return min(_tag_around(one, length)[0], _tag_around(other, length)[0])
@@ -68,7 +68,7 @@ def _parting(text: str, other: str) -> Span:
     """Where each of two texts stands when they first differ after the last mark of `other` that both hold."""
     mark = next((mark[0] for mark in reversed(list(MARK.finditer(other))) if mark[0] in text), "")
     start, other_start = text.index(mark), other.index(mark)
-    length = _agreement(text[start:], other[other_start:])
+    length = agreement(text[start:], other[other_start:])
     return start + length, other_start + length
 
 
@@ -80,7 +80,7 @@ def _end_of_prompt(text: str, prompt: str) -> Span:
     for size in range(min(len(header), _LONGEST_HEADER), 0, -1):
         if len(header[-size:].strip()) > 3 and text.startswith(header[-size:], start):
             supplied += len(header) - size
-            length = _agreement(text[start:], prompt[supplied:])
+            length = agreement(text[start:], prompt[supplied:])
             return start + length, supplied + length
     return start, supplied
 
@@ -150,11 +150,11 @@ class Ending(NamedTuple):
         with suppress(StrataError):
             header = after(question, [question], add_generation_prompt=True)
             last, earlier = after(reply, [question, reply]), after(reply, [question, reply, question])
-            closer = last[: _agreement(last, earlier)].rstrip()
+            closer = last[: agreement(last, earlier)].rstrip()
             asks_again = bool(header.strip()) and last.endswith(header)
             if (tag := _NEXT_TAG.match(last)) and (asks_again or not closer):
                 closer = tag[0]
-            tag = _TAG.match(earlier)
+            tag = TAG.match(earlier)
             is_open = not last and tag is not None and tag[0] in template.tokenizer.get_added_vocab()
             return cls(last[len(closer) :], is_open)
         return cls()
@@ -192,7 +192,7 @@ def reply_spans(text: str, reply: Reply, ending: Ending) -> Iterator[Span]:
         if place >= end:
             yield start, ending.beyond(text, end, is_whole=False)
             start = _back_to(text, place, finished[:finished_place])
-        length = _agreement(text[place:], finished[finished_place:])
+        length = agreement(text[place:], finished[finished_place:])
         end, reached = place + length, finished_place + length
     if not places and end < start:  # the turn had only thinking, which later turns have dropped
         end, reached = start, 0

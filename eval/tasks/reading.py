@@ -12,7 +12,6 @@ from transformers import PreTrainedTokenizerBase
 
 from strata.corpus import Data, chats
 from strata.corpus.readers import warn
-from strata.corpus.templates import has_template
 from strata.defaults import MIN_QUESTIONS, THINKING_TOKENS
 from strata.errors_strata import StrataError
 from strata.eval.tasks.answering import Context, Question, common_length
@@ -80,12 +79,12 @@ class TasksFile:
 
     def _question(self, record: Record) -> Question:
         chat, origin, stops = record.chat, record.origin, ""
-        if chat is not None and (record.prompt is None or has_template(self.tokenizer)):
+        if chat is not None and (record.prompt is None or self.tokenizer.chat_template):
             if record.lead:
                 prompt = chats.begin_reply(self.tokenizer, chat, record.lead, origin)
             else:
                 prompt = chats.render(self.tokenizer, chat, origin, add_generation_prompt=True)
-            ids, last = chats.token_ids(self.tokenizer, prompt), str(chat.messages[-1]["content"])
+            ids, last = chats.token_ids(self.tokenizer, prompt), chat.messages[-1]["content"]
         else:
             prompt = last = " ".join(filter(None, [record.prompt, record.lead]))
             ids = self.tokenizer(prompt, verbose=False)["input_ids"]

@@ -25,7 +25,6 @@ _ASKING = ((*CHAT_NAMES, "prompt"), ("question",), ("query",), ("instruction",),
 _CONTEXT = (("context",), ("contexts", "passage", "passages", "document", "documents", "article", "story"), ("text",))
 _ANSWER = (("answer", "answers"), ("outputs",), ("output", "target"))
 _TASK = (("task",), ("dataset",), ("domain", "subject", "category"))
-_OF_CHATS = ("system", "system_prompt", "tools", "chat_template_kwargs")
 _WORKED = ("explanation", "rationale", "reasoning", "solution", "completion", "response")  # these give the answer away
 _LABELS = METADATA | {"_id", "uid", "index", "difficulty", "length", "sub_domain", "all_classes", "plausible_answers"}
 
@@ -56,10 +55,9 @@ class Record:
     def sha256(self) -> str:
         """The same for a question in any shape, under any template and tokenizer."""
         messages = self.chat.messages if self.chat else [{"content": self.prompt}]
-        words = " ".join(message["content"] for message in messages if isinstance(message["content"], str)).split()
-        others = [message["content"] for message in messages if not isinstance(message["content"], str)]
-        others += [message["tool_calls"] for message in messages if "tool_calls" in message]
-        return hashlib.sha256(json.dumps([words, others], sort_keys=True, default=str).encode()).hexdigest()
+        words = " ".join(str(message["content"]) for message in messages).split()
+        calls = [message["tool_calls"] for message in messages if "tool_calls" in message]
+        return hashlib.sha256(json.dumps([words, calls], sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _is_blank(value: Any) -> bool:
@@ -157,7 +155,7 @@ def _with_context(chat: chats.Conversation, context: str, choices: str) -> chats
     """The context goes before the user's first words, and the choices after the last."""
     messages = [dict(message) for message in chat.messages]
     asking = [message for message in messages if message["role"] == "user"] or messages
-    if context and context.strip() not in str(asking[0]["content"]):
+    if context and context.strip() not in asking[0]["content"]:
         asking[0]["content"] = f"{context}\n\n{asking[0]['content']}"
     if choices:
         asking[-1]["content"] += choices
@@ -198,7 +196,7 @@ def read_record(stored: Any, origin: str, data: Data) -> Record:
     choices, lead = _choices(columns), columns.text(("answer_prefix",)).strip()
     listed = "".join(f"\n{letter}. {text}" for letter, text in choices.items())
     listed += "\nAnswer with the letter." if choices else ""
-    of_chat = {key: columns.take((key,))[1] for key in _OF_CHATS}
+    of_chat = {key: columns.take((key,))[1] for key in chats.RECORD_FIELDS}
 
     chat = prompt = None
     if name in CHAT_NAMES or chats.holds_turns(asked):
@@ -218,7 +216,7 @@ def read_record(stored: Any, origin: str, data: Data) -> Record:
             chat = chats.read_conversation(of_chat | turns, ["messages"], origin, data.template_kwargs)
             chat = _with_context(chat, context, "")
 
-    read = "".join(str(message["content"]) for message in chat.messages) if chat else str(prompt)
+    read = "".join(message["content"] for message in chat.messages) if chat else str(prompt)
     record = Record(origin, columns.text(*_TASK).strip() or UNNAMED, chat, prompt, (), lead=lead)
     record = _graded(record, columns, choices, read)
     return replace(record, unread=_unread(columns, len(read), bool(context)))

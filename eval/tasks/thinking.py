@@ -9,7 +9,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from strata.corpus.templates import TAG, Template, agreement
+from strata.corpus.replies import TAG, agreement
+from strata.corpus.templates import Template
 from strata.errors_strata import StrataError
 
 _TAGS = ("think", "thinking", "thought", "reasoning", "seed:think")
