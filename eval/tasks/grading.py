@@ -24,6 +24,9 @@ _LETTER = r"(?:(?![\u0e00-\u0eff\u2e80-\ud7ff])[\p{L}\p{N}])"  # or digit, of a 
 _MARK = r"[\p{M}\u200c\u200d]"  # and the joiners, which also stand inside a word
 _SIGN = r"(?<![\p{N}\p{L}&&\P{Han}])-\p{Sc}?"  # after a word or a number, it is a hyphen
 _NUMBER = regex.compile(rf"(?V1)(?:{_SIGN})?(?:\d+(?:,\d{{3}})*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
+_WHOLE_NUMBER = regex.compile(
+    r"-?[1-9](?:[0-9]{0,2}(?:[, ][0-9]{3}){1,9}|[0-9]{0,30})(?:\.0+|\.[0-9]+[eE]\+[0-9]{1,2})?"
+)
 _PLAIN_FORMS = str.maketrans({"\u2019": "'", "\u2212": "-", "\u2013": "-", "\u2044": "/", "\u2215": "/"})
 
 
@@ -31,6 +34,14 @@ def _normal(text: str) -> str:
     text = regex.sub(r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])", " ", text)  # or 1½ would become 11/2
     text = regex.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
     return " ".join(unicodedata.normalize("NFKC", text).translate(_PLAIN_FORMS).split())
+
+
+def _spellings(answer: str) -> str:
+    """A whole number counts in the forms that spreadsheets and models give it: 1200, 1,200, 1 200, 1200.0, 1.2E+03."""
+    if not _WHOLE_NUMBER.fullmatch(answer) or (value := Fraction(regex.sub("[, ]", "", answer))).denominator > 1:
+        return regex.escape(answer)
+    digits = f"{value.numerator:,}".replace(",", "[, ]?")
+    return rf"(?:{regex.escape(answer)}|{digits}(?:\.0+)?)"
 
 
 @lru_cache(maxsize=4096)
@@ -52,7 +63,7 @@ def answer_pattern(answer: str) -> regex.Pattern[str]:
     if answer[-1:].isdigit():
         after += r"(?![.,/:]\d| \d+/\d)"
     case = regex.IGNORECASE if len(answer) > 1 else 0
-    return regex.compile(before + regex.escape(answer) + after, case | regex.V1)
+    return regex.compile(before + _spellings(answer) + after, case | regex.V1)
 
 
 def last_number(text: str) -> Fraction | None:

@@ -187,7 +187,7 @@ def read_record(stored: Any, origin: str, data: Data) -> Record:
     filled = list(columns.left)
     name, asked = columns.take(*_ASKING)
     context = columns.text(*_CONTEXT, ("input",))
-    if not name and context and matching(stored, None, _ASKING):  # as in LongBench's summaries
+    if not name and context and {"input", "dataset"} <= set(map(normal, stored)):  # LongBench's summaries
         name, asked = "question", "Summarize the text above."
     if not name:
         raise StrataError(
