@@ -11,6 +11,7 @@ from strata.kernels.attention import AttentionStages, Codes, Heads, Sparse, desc
 from strata.kernels.codec import Codec
 from strata.kernels.decode_softmax import CHUNK
 from strata.kernels.integer_linear import integer_stages, suits_integers, takes_integers
+from strata.kernels.kv_cache import CacheTable
 from strata.kernels.linear import linear_stage
 from strata.kernels.machine import FEW_TOKENS, LANES
 from strata.kernels.schedule import Program, Stage, Table, floats, reused
@@ -84,9 +85,10 @@ def _row(layer: Layer, window: int, code: tuple[Any, ...]) -> list[int]:
     return [*layer.weights, *unscaled, *describe_heads(layer.centers, layer.local, groups)]
 
 
-def tabulate(layers: Sequence[Layer]) -> Table:
+def tabulate(layers: Sequence[Layer]) -> CacheTable:
     """For layers with `heads`. It serves while their tensors and codecs live. Attention alone takes no `weights`."""
-    return Table([_row(layer, 0, ()) for layer in layers])
+    rows = [_row(layer, 0, ()) for layer in layers]
+    return CacheTable(rows, [[bool(heads.quantized) for heads in layer.heads] for layer in layers])
 
 
 def _linear_stages(

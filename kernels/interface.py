@@ -26,6 +26,7 @@ EXTENSIONS = frozenset({
     "pairs",  # `takes_integers` and `frozen_linear`
     "gradients",  # `frozen_attention` with `suits_gradients` and `tile_mask`
     "products",  # `outruns_torch`
+    "growth",  # `move_stores` of a table from `tabulate`
 })  # fmt: skip
 
 __all__ = [

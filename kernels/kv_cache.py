@@ -1,8 +1,10 @@
 """The KV cache as the attention kernels see it: their shared arguments, where a head's tokens lie, and the writer."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from strata.kernels.compiling import helper, kernel
 from strata.kernels.intrinsics import (
@@ -16,7 +18,7 @@ from strata.kernels.intrinsics import (
     rounded_like,
     splat,
 )
-from strata.kernels.schedule import Stage
+from strata.kernels.schedule import Stage, Table
 
 UNBOUNDED = 2**40  # tokens: a window that hides nothing. A larger one might overflow.
 
@@ -25,6 +27,25 @@ CENTERS, _NUMBERS = range(2)
 # Then it describes each group: its window, which is 0 for global heads, the windows of its exact and its quantized
 # tokens, the addresses of its keys' and its values' `Code`, and the keys, values and slots of each store.
 _WINDOWS, _CODECS, _EXACT, _QUANTIZED, _GROUP_FIELDS = 0, 3, 5, 8, 11
+
+
+class CacheTable(Table):
+    """A table whose stores can grow. Each row ends with its groups, and `is_quantized` has a flag for each of those."""
+
+    def __init__(self, rows: Sequence[Sequence[int]], is_quantized: Sequence[Sequence[bool]]) -> None:
+        super().__init__(rows)
+        self._places: list[int] = []
+        for layer, (row, flags) in enumerate(zip(rows, is_quantized, strict=True)):
+            end = layer * self.size + len(row)
+            for number, flag in enumerate(flags):
+                group = end - (len(flags) - number) * _GROUP_FIELDS
+                self._places += (group + _EXACT, group + _QUANTIZED) if flag else (group + _EXACT,)
+
+    def move_stores(self, stores: Iterable[Sequence[torch.Tensor]]) -> None:
+        """Take the new keys and values of every store: by layer and group, and the exact one first."""
+        table = self.values
+        for place, (keys, values) in zip(self._places, stores, strict=True):
+            table[place], table[place + 1], table[place + 2] = keys.data_ptr(), values.data_ptr(), keys.shape[2]
 
 
 class Attention(NamedTuple):
