@@ -26,7 +26,8 @@ from .quantization_strata import Code, Coder, find_coder, row_bytes
 from .saving_strata import Author, Tensors, read_cache, write_cache
 from .step_strata import StaticStep, Step, per_row
 
-GROWTH_BLOCK = 256
+GROWTH_BLOCK = 256  # the most slots that a store grows by for one token
+GROWTH_DIVISOR = 32  # a row has at most one spare slot for so many tokens
 
 # Keys and values, each [batch, kv_heads, slots, head_dim], or with a quantized row's bytes in place of head_dim.
 States = list[torch.Tensor]
@@ -46,12 +47,34 @@ def forms_of(states: States) -> list[Form]:
     return [Form(state.shape[0], state.shape[1], state.shape[3], state.dtype, state.device) for state in states]
 
 
-class Store:
-    """Keys and values of some heads, in buffers that grow in blocks and are written in place."""
+@dataclass
+class History:
+    """What the cache has seen. All layers share it."""
 
-    def __init__(self, context: int, reserved: int = 0) -> None:
-        self.context = context
-        self.reserved = reserved
+    seen: int = 0  # columns, padding included
+    counts: tuple[int, ...] = ()  # real tokens in each row
+    real: torch.Tensor | None = None  # [batch, seen] on the host; None without padding
+    tokens: torch.Tensor = field(default_factory=lambda: torch.empty(0, 0, dtype=torch.long))  # [batch, seen]
+    rollback: int = 0  # latest columns whose evictions were kept
+    is_recording: bool = False  # whether rings keep what they evict until the next `crop`
+    interrupted: bool = False
+    capacity: int = 0  # real tokens of a row that the stores have room for, so that they all grow in one step
+
+    def mask(self) -> torch.Tensor:
+        return torch.ones(len(self.counts), self.seen, dtype=torch.bool) if self.real is None else self.real
+
+
+class Store:
+    """Keys and values of some heads, in buffers that are written in place and grow to the history's capacity.
+
+    Args:
+        reserved: The tokens of a row to allocate for at once.
+        lag: The tokens of a row that another store holds.
+    """
+
+    def __init__(self, history: History, reserved: int, lag: int = 0) -> None:
+        self.history, self.lag = history, lag
+        self.reserved = reserved and max(reserved - lag, 1)
         self.states: States = []
         self.evicted: States = []  # of a ring: the tokens just before its window, oldest first, kept for rollback
         self._seen_by_autograd = False
@@ -62,8 +85,8 @@ class Store:
 
     @property
     def room(self) -> float:
-        """The most tokens that it takes without growing."""
-        return self.slots
+        """The most tokens that a row can have before this store must grow."""
+        return self.slots + self.lag
 
     def tensors(self) -> States:
         return self.states + self.evicted
@@ -75,10 +98,7 @@ class Store:
         self.states, self._seen_by_autograd = states, torch.is_grad_enabled()
 
     def _capacity(self, tokens: int) -> int:
-        if tokens <= self.reserved:
-            return self.reserved
-        blocks = -(-tokens // GROWTH_BLOCK) * GROWTH_BLOCK
-        return min(blocks, self.context) if tokens <= self.context else blocks
+        return max(tokens, self.reserved, self.history.capacity - self.lag)
 
     def _resize(self, slots: int, forms: Sequence[Form]) -> None:
         # Zeros, since a masked slot still enters the products, where a stray NaN would spread.
@@ -90,6 +110,14 @@ class Store:
         for new, old in zip(resized, self.states, strict=False):
             new[:, :, :kept] = old[:, :, :kept]
         self._replace(resized)
+
+    def grow(self, zeros: Callable[..., torch.Tensor]) -> None:
+        """`reserve` for full buffers that otherwise fit. A short row grows at every token, so this is kept cheap."""
+        capacity, grown = self._capacity(0), []
+        for state in self.states:
+            batch, heads, slots, size = state.shape
+            grown.append(torch.cat((state, zeros(batch, heads, capacity - slots, size, state.dtype)), 2))
+        self.states = grown
 
     def _may_overwrite(self) -> bool:
         if torch.is_grad_enabled() or self._seen_by_autograd:
@@ -140,9 +168,8 @@ class Store:
 
     def rewind(self, counts: Sequence[int], kept: Sequence[int]) -> None:
         """Go back from `counts` real tokens in each row to `kept`."""
-        # Spare a block that the very next token would allocate again.
-        if self.slots > self._capacity(max(kept) + 1):
-            self._resize(self._capacity(max(kept)), forms_of(self.states))
+        if self.slots > (slots := self._capacity(max(kept))):
+            self._resize(slots, forms_of(self.states))
 
 
 class RingStore(Store):
@@ -152,14 +179,15 @@ class RingStore(Store):
     which overwrites exactly the token that has just left its window. Longer steps go through `advance`.
     """
 
-    def __init__(self, context: int, window: int, sinks: int) -> None:
-        super().__init__(context)
+    def __init__(self, history: History, reserved: int, window: int, sinks: int, lag: int = 0) -> None:
+        super().__init__(history, reserved, lag)
         self.window = window
         self.sinks = sinks
 
     @property
     def room(self) -> float:
-        return math.inf if self.slots >= self.sinks + self.window else self.slots
+        slots = self.slots
+        return math.inf if slots >= self.sinks + self.window else slots + self.lag
 
     def select_rows(self, rows: torch.Tensor) -> None:
         super().select_rows(rows)
@@ -204,6 +232,7 @@ class RingStore(Store):
         if self.evicted and counts != kept:
             self._refill(self._reader(counts, []), kept, 0, self.states[0].device)
         self.evicted = []
+        super().rewind(counts, kept)
 
     def _reader(self, counts: Sequence[int], new: States) -> Callable[[torch.Tensor], States]:
         """A function from token indices to copies of their states, wherever those are: ring, evicted or `new`.
@@ -247,22 +276,6 @@ _Derived = TypeVar("_Derived")
 UNKNOWN_TOKEN = -1  # in a history, for a column that came as an embedding
 
 
-@dataclass
-class History:
-    """What the cache has seen. All layers share it."""
-
-    seen: int = 0  # columns, padding included
-    counts: tuple[int, ...] = ()  # real tokens in each row
-    real: torch.Tensor | None = None  # [batch, seen] on the host; None without padding
-    tokens: torch.Tensor = field(default_factory=lambda: torch.empty(0, 0, dtype=torch.long))  # [batch, seen]
-    rollback: int = 0  # latest columns whose evictions were kept
-    is_recording: bool = False  # whether rings keep what they evict until the next `crop`
-    interrupted: bool = False
-
-    def mask(self) -> torch.Tensor:
-        return torch.ones(len(self.counts), self.seen, dtype=torch.bool) if self.real is None else self.real
-
-
 def store_forms(layout: HeadLayout, group: HeadGroup, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
     """For a group's exact and any quantized store: how many of `tokens` reach it, and its keys' and values' forms."""
     tiers = [(tokens, [exact._replace(dtype=torch.uint8) if layout.cache_dtype else exact] * 2)]
@@ -279,13 +292,14 @@ class GroupCache:
     so none is held twice.
     """
 
-    def __init__(self, group: HeadGroup, history: History, context: int, reserved: int, is_shared: bool) -> None:
+    def __init__(self, group: HeadGroup, history: History, reserved: int, is_shared: bool) -> None:
         exact, quantized = group.exact_window, group.quantized_window
         self.group, self.history, self.is_shared = group, history, is_shared
-        self.stores = [Store(context, reserved) if exact is None else RingStore(context, exact, group.sinks)]
-        if quantized != 0:
-            context, reserved = max(context - group.lag, 1), reserved and max(reserved - group.lag, 1)
-            self.stores.append(Store(context, reserved) if quantized is None else RingStore(context, quantized, 0))
+        self.stores = [Store(history, reserved) if exact is None else RingStore(history, reserved, exact, group.sinks)]
+        if quantized is None:
+            self.stores.append(Store(history, reserved, lag=group.lag))
+        elif quantized:
+            self.stores.append(RingStore(history, reserved, window=quantized, sinks=0, lag=group.lag))
         self.coder: Coder | None = None  # for static steps, which cannot look one up
         self.codecs: Sequence[Code] = ()  # likewise
         self.visible: Any = None  # during a step, what its queries can see, if later layers read these keys too
@@ -366,7 +380,7 @@ class StrataCache(Cache):
 
     Args:
         config: The model's config.
-        max_cache_len: Allocate this many slots for global heads at once, instead of growing in blocks.
+        max_cache_len: Allocate for this many tokens at once, instead of growing with them.
     """
 
     layers: list[StrataCacheLayer]  # type: ignore[assignment]
@@ -376,10 +390,11 @@ class StrataCache(Cache):
             raise StrataError(f"max_cache_len must be at least 1; got {max_cache_len}.")
         super().__init__(layers=[])
         self.layout = config.layout
-        self._context, self._intact = config.max_position_embeddings, self.layout.intact_tokens
+        self._context, self._intact = config.max_context, self.layout.intact_tokens
         self._shared = {layer.shares for layer in config.attention_layers} - {None}
         self._is_recurrent = config.has_recurrent_layers
         self._reserved = max_cache_len or 0
+        self.expected_tokens = 0  # the most that `generate` will have it hold, so that it grows no further
         self._history, self.author = History(), Author()
         self.reset()
 
@@ -392,11 +407,11 @@ class StrataCache(Cache):
     def _clear(self) -> None:
         self.graphs: Memories = ()
         self.recurrent: Any = None  # transformers' own cache for a hosted backbone's recurrent layers
-        history, sizes = self._history, (self._context, self._reserved)
+        history, reserved = self._history, self._reserved
         self.layers = [
             StrataCacheLayer(
                 history,
-                [GroupCache(group, history, *sizes, index in self._shared) for group in self.layout.groups(index)],
+                [GroupCache(group, history, reserved, index in self._shared) for group in self.layout.groups(index)],
             )
             for index in range(len(self.layout.local))
         ]
@@ -495,10 +510,22 @@ class StrataCache(Cache):
         """Whether a step of this `width` and `dtype` is a StaticStep, which only a static cache takes."""
         return False
 
+    def _capacity(self, held: int, tokens: int) -> int:
+        """The tokens to have room for, in a row that goes from `held` to `tokens`. Growth is geometric, then linear."""
+        grown = max(tokens, held + min(1 + held // GROWTH_DIVISOR, GROWTH_BLOCK))
+        for limit in (self.expected_tokens, self._context, self._reserved):
+            if tokens <= limit:
+                grown = min(grown, limit)
+        return grown
+
     def begin(self, step: Step, drafts: int | None = None) -> None:
         """Announce a step, of which at most the last `drafts` tokens may be taken back."""
         history = self.history
         history.interrupted = True
+        if (tokens := max(step.ends)) > history.capacity:
+            # A prompt gets spare slots only if more tokens are known to follow.
+            held = tokens - 1 if step.is_first and self.expected_tokens > tokens else max(step.starts)
+            history.capacity = self._capacity(held, tokens)
         if drafts is None:
             drafts = PROMPT_ROLLBACK if step.is_first else step.width
         if not self.record_past:
@@ -563,6 +590,7 @@ class StrataCache(Cache):
                 "may be taken back, or keep a `copy.deepcopy` of the cache."
             )
         with self._changing():
+            history.capacity = min(history.capacity, self._capacity(max(kept) - 1, max(kept)))
             for part in (part for layer in self.layers for part in layer.parts):
                 for store, *move in zip(part.stores, *map(part.tier_counts, (history.counts, kept)), strict=True):
                     store.rewind(*move)
@@ -636,7 +664,7 @@ class StrataCache(Cache):
 
 
 def planned_bytes(config: StrataConfig, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
-    """For one row of `tokens`: the bytes that its keys and values need, and those that a cache allocates for them."""
+    """For one row of `tokens`: the bytes that its keys and values need, and those allocated for such a prompt."""
     cache, needed = StrataCache(config), 0
     for layer, shape in zip(cache.layers, config.attention_layers, strict=True):
         for part in layer.parts:
@@ -737,8 +765,6 @@ class StaticStrataCache(StrataCache):
         self._dtype: torch.dtype | None = None
         super()._clear()
         self._homes: list[States] = [[] for _ in self._stores()]
-        for store in self._stores():
-            store.reserved = store.reserved or self._reserved
 
     @property
     def history(self) -> History:

@@ -173,6 +173,7 @@ class StrataGenerationMixin(GenerationMixin):
         else:
             cache = model_kwargs[CACHE_KEY] = self.new_cache(generation_config.max_cache_len)
         cache.graphs, cache.record_past = graphs, bool(generation_config.is_assistant)
+        cache.expected_tokens = 0 if generation_config.is_assistant else max_cache_length
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
         """Only on request, and then on any device."""

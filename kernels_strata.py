@@ -38,7 +38,7 @@ from .quantization_strata import Coder, find_coder
 from .step_strata import Rotation, Step
 
 KERNEL_INTERFACE = 1
-KERNEL_EXTENSIONS = frozenset({"codecs", "tables", "attention", "int8", "products"})
+KERNEL_EXTENSIONS = frozenset({"codecs", "tables", "attention", "int8", "products", "growth"})
 _KERNELS = "strata.kernels.interface"
 
 # The config's fields that the kernels implement, or step aside for by looking at the modules.
@@ -356,26 +356,44 @@ def _form(shape: Any, size: int) -> Any:
     return shape._replace(window=0, sinks=0), size
 
 
+def _zeros(batch: int, heads: int, slots: int, size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros(batch, heads, slots, size, dtype=dtype, device="cpu")
+
+
 class _Room:
-    """A table of the kernels for some layers of a cache. It serves until one of their stores is full or replaced."""
+    """A table of the kernels for some layers of a cache. It serves until anything else replaces one of their stores."""
 
     def __init__(self, key: Any, caches: Sequence[StrataCacheLayer], table: Any) -> None:
-        parts = [part for layer in caches for part in layer.parts]
-        self.key, self.table, self._stores = key, table, [store for part in parts for store in part.stores]
-        self._tokens = min(
-            store.room + tier * part.group.lag for part in parts for tier, store in enumerate(part.stores)
-        )
+        self.key, self.table = key, table
+        self._stores = [store for layer in caches for part in layer.parts for store in part.stores]
+        self._limits = [store.room for store in self._stores]
+        self._note_stores()
+
+    def _note_stores(self) -> None:
+        self._tokens = min(self._limits)
         states = list(chain(*map(_STATES, self._stores)))
         self._states, self._addresses = list(map(weakref.ref, states)), list(map(torch.Tensor.data_ptr, states))
 
-    def takes(self, tokens: int) -> bool:
+    def is_current(self) -> bool:
         states = list(chain(*map(_STATES, self._stores)))
-        if tokens > self._tokens or any(map(_EVICTED, self._stores)):
+        if any(map(_EVICTED, self._stores)):
             return False
         return (
             all(map(is_, states, map(_FOLLOW, self._states)))
             and list(map(torch.Tensor.data_ptr, states)) == self._addresses
         )
+
+    def make_room(self, tokens: int) -> None:
+        """Grow the stores if they are full. That takes a fraction of the time of a new table."""
+        if tokens <= self._tokens:
+            return
+        zeros = cache(_zeros)
+        for number, store in enumerate(self._stores):
+            if tokens > self._limits[number]:
+                store.grow(zeros)
+                self._limits[number] = store.room
+        self.table.move_stores(map(_STATES, self._stores))
+        self._note_stores()
 
 
 _rooms: weakref.WeakKeyDictionary[StrataCacheLayer, _Room] = weakref.WeakKeyDictionary()  # by their first layer
@@ -451,7 +469,8 @@ class _Plan:
     def table(self, kernels: Any, first: int, rows: list[Row], caches: Sequence[StrataCacheLayer], step: Step) -> Any:
         """For a layer with each of these `rows` of weights, from the `first` on. `caches` has theirs, or is empty."""
         key = self, rows, len(step.ends), torch.is_inference_mode_enabled()
-        if caches and (room := _rooms.get(caches[0])) is not None and room.key == key and room.takes(max(step.ends)):
+        if caches and (room := _rooms.get(caches[0])) is not None and room.key == key and room.is_current():
+            room.make_room(max(step.ends))
             return room.table
         each: Sequence[StrataCacheLayer | None] = caches or [None] * len(rows)
         pairs = enumerate(zip(rows, each, strict=True), first)

@@ -20,7 +20,10 @@ def _packed_bytes(head_dim: int, bits: Bits | None) -> int:
 
 @dataclass(frozen=True)
 class KVResult:
-    """For one row of `context` tokens. Needed bytes include a quantized cache's scales, and allocated ones spare slots.
+    """For one row of `context` tokens. Needed bytes include a quantized cache's scales.
+
+    A prompt of that length allocates just those, as does a `generate` that ends there. The allocated bytes of an older
+    report also have spare slots.
 
     The dense cache is the source's own, in which a sliding layer keeps only its window. `ratio` is needed over dense
     bytes, both in `dtype`. `ratio_16bit` takes the dense cache in a 16-bit dtype, and `times_smaller` is its inverse.

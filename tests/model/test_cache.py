@@ -43,15 +43,15 @@ def filled(model, ids, sizes=None, mask=None, **options):
     return cache
 
 
-@pytest.mark.parametrize("sizes", [[300], [64], [250] + [1] * 50])
-def test_local_heads_hold_a_window_and_global_heads_whole_blocks(sizes):
+@pytest.mark.parametrize(("sizes", "slots"), [([300], 300), ([64], 300), ([299, 1], 309)])
+def test_local_heads_hold_a_window_and_global_heads_their_tokens(sizes, slots):
     cache = filled(tiny_model(), random_ids(1, 300), sizes)
-    assert stored_bytes(cache) == cache.nbytes == (GLOBAL_HEADS * 512 + LOCAL_HEADS * 8) * SLOT
+    assert stored_bytes(cache) == cache.nbytes == (GLOBAL_HEADS * slots + LOCAL_HEADS * 8) * SLOT
     assert cache.get_seq_length() == 300
 
 
 def test_no_head_holds_more_than_the_context():
-    cache = filled(tiny_model(max_position_embeddings=40, local_window=100), random_ids(1, 10))
+    cache = filled(tiny_model(max_position_embeddings=40, local_window=100), random_ids(1, 40), [38, 1, 1])
     assert stored_bytes(cache) == (GLOBAL_HEADS + LOCAL_HEADS) * 40 * SLOT
 
 
@@ -72,20 +72,19 @@ def test_the_release_plan_holds_78_125_percent_of_the_dense_bytes():
     dense = 384 * 8192 * 2 * 2 * 4
     ids = random_ids(1, 8192)
     cache = filled(model, ids[:, :8160])
-    assert stored_bytes(cache) / dense == 0.78125
     chunked_logits(model, ids, [1], cache=cache)
     assert (cache.get_seq_length(), stored_bytes(cache) / dense) == (8192, 0.78125)
 
 
-def test_decoding_writes_in_place():
-    model, ids = tiny_model(), random_ids(1, 60)
-    cache = filled(model, ids[:, :20])
+def test_decoding_writes_in_place_until_the_spare_slots_are_filled():
+    model, ids = tiny_model(), random_ids(1, 330)
+    cache = filled(model, ids[:, :321], [320, 1])
     before = storages(cache)
     chunked_logits(model, ids, [1], cache=cache)
     assert storages(cache) == before
 
 
-def test_max_cache_len_preallocates_global_heads_only():
+def test_max_cache_len_preallocates_and_a_ring_stays_its_window():
     model, ids = tiny_model(), random_ids(1, 300)
     cache = filled(model, ids[:, :10], max_cache_len=700)
     assert stored_bytes(cache) == (GLOBAL_HEADS * 700 + LOCAL_HEADS * 8) * SLOT
@@ -111,7 +110,7 @@ def test_rollback_leaves_no_trace_of_the_drafts(window, sinks, padded, rounds):
         cache.crop(torch.tensor(kept - ids.shape[1]))
         ids, mask = ids[:, :kept], mask[:, :kept]
         assert cache.get_seq_length() == kept
-        assert cache.nbytes <= 2 * (GLOBAL_HEADS * 256 + LOCAL_HEADS * (window + sinks)) * SLOT
+        assert cache.nbytes <= 2 * (GLOBAL_HEADS * (kept + kept // 32) + LOCAL_HEADS * (window + sinks)) * SLOT
     ids, mask = torch.cat([ids, random_ids(2, 3)], 1), torch.cat([mask, torch.ones(2, 3, dtype=torch.bool)], 1)
     logits = chunked_logits(model, ids, [1], mask, cache)
     for row, real in enumerate(mask):
@@ -130,11 +129,11 @@ def test_recording_never_keeps_the_whole_prompt(logits_to_keep, extra):
     assert stored_bytes(cache) == 12 * 8 * SLOT
 
 
-def test_crop_needs_no_recording_while_nothing_was_evicted_and_frees_blocks():
+def test_crop_needs_no_recording_while_nothing_was_evicted_and_frees_slots():
     model, ids = tiny_model(local_window=700), random_ids(1, 600)
     cache = filled(model, ids)
     cache.crop(-590)
-    assert max(layer.stores[0][0].slots for layer in cache.layers if layer.groups[0].window is None) == 256
+    assert stored_bytes(cache) == (GLOBAL_HEADS + LOCAL_HEADS) * 10 * SLOT
     assert_same(chunked_logits(model, ids[:, :30], [1, 7], cache=cache), oracle_logits(model, ids[:, :30])[:, 10:])
 
 

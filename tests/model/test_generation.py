@@ -6,6 +6,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from transformers.generation import BaseStreamer
 
 from strata import StrataError
+from strata.cache_strata import planned_bytes
 from strata.generation_strata import CACHE_KEY
 
 from helpers.tiny import VOCAB, assert_same, left_pad, oracle_attention, oracle_logits, random_ids, tiny_model
@@ -104,9 +105,8 @@ def test_prompt_lookup_equals_greedy_and_leaves_the_cache_evicting(model, drafts
     assert max(widths[1:]) > 1
     assert torch.equal(result.sequences, greedy(model, ids))
     cache = result[CACHE_KEY]
-    before = cache.nbytes
     model(random_ids(1, 20), cache=cache)
-    assert cache.nbytes == before
+    assert cache.nbytes == planned_bytes(model.config, cache.get_seq_length(), model.dtype)[0]
 
 
 @pytest.mark.parametrize(

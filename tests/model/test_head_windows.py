@@ -43,7 +43,7 @@ def test_each_head_holds_its_own_window_and_heads_of_one_window_share_a_store():
     model = mixed()
     model(random_ids(1, 200), cache=(cache := model.new_cache()))
     held = [[stores[0].states[0].shape[1:3] for stores in layer.stores] for layer in cache.layers]
-    assert held == [[(1, 256), (1, 5), (1, 8)], [(1, 3), (2, 11)]]
+    assert held == [[(1, 200), (1, 5), (1, 8)], [(1, 3), (2, 11)]]
     assert planned_bytes(model.config, 200, torch.float64) == ((200 + 5 + 8 + 3 + 22) * 128, cache.nbytes)
 
 

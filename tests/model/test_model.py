@@ -46,7 +46,7 @@ def test_narrow_dtypes_stay_close_and_store_their_own_width(dtype, tolerance):
     cache = model.new_cache()
     logits = chunked_logits(model, ids, [11, 1, 1], mask, cache)
     assert logits.dtype == dtype
-    assert cache.nbytes == 2 * (6 * 256 + 6 * 8) * 2 * 8 * dtype.itemsize
+    assert cache.nbytes == 2 * (6 * 30 + 6 * 8) * 2 * 8 * dtype.itemsize
     assert_same(logits.double()[mask.bool()], expected[mask.bool()], tolerance)
 
 
