@@ -7,13 +7,16 @@ Below the router, all columns are compact.
 """
 
 import importlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .cache_strata import Form, GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
@@ -279,6 +282,43 @@ def _query_block(query: torch.Tensor) -> int:
     return 128 if query.is_cpu else 512
 
 
+class _CudnnOff:
+    """torch has one switch for all threads. So the first to come turns it off, and the last to leave sets it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._callers, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._callers:
+                self._was_on = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self._callers += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._callers -= 1
+            if not self._callers:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_on)
+
+
+_cudnn_off = _CudnnOff()
+
+
+@torch.compiler.assume_constant_result
+def _other_backends() -> tuple[str, ...]:
+    """The names of SDPA's backends that the user has left on, but for cuDNN."""
+    enabled = torch.nn.attention._cur_sdpa_kernel_backends()
+    return tuple(backend.name for backend in enabled if backend != SDPBackend.CUDNN_ATTENTION)
+
+
+def without_cudnn() -> AbstractContextManager[None]:
+    """A block in which SDPA does not take cuDNN, which builds a plan for each new shape, and so for every token."""
+    if torch.compiler.is_dynamo_compiling():  # which follows only this way of choosing
+        return sdpa_kernel([getattr(SDPBackend, name) for name in _other_backends()])
+    return _cudnn_off
+
+
 def fused_attention(
     query: torch.Tensor, states: States, dropout: float, mask: torch.Tensor | None = None, causal: bool = False
 ) -> torch.Tensor:
@@ -299,7 +339,8 @@ def fused_attention(
         if mask is not None and len(mask) > 1:
             mask = mask.repeat_interleave(kv_heads, dim=0)
     keys, values = states
-    output = F.scaled_dot_product_attention(query, keys, values, attn_mask=mask, dropout_p=dropout, is_causal=causal)
+    with without_cudnn():
+        output = F.scaled_dot_product_attention(query, keys, values, mask, dropout_p=dropout, is_causal=causal)
     return output.reshape(batch, heads, tokens, head_dim)
 
 
