@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from strata.attention_strata import without_cudnn
 from strata.configuration_strata import Compression, HeadLayout, HeadModes, StrataConfig
 from strata.convert.plan import COMPRESSION_KEYS, Plan, weights_sha256
 from strata.convert.save import CREDIT_KEY
@@ -109,7 +110,7 @@ class Scorer:
 
     def running(self) -> AbstractContextManager[object]:
         """A block in which `model` itself computes what this scorer stands for."""
-        return nullcontext()
+        return without_cudnn()
 
     def _forward(self, ids: torch.Tensor, swap: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """The model's own logits, with `swap` applied to what enters its output embedding."""
@@ -120,7 +121,7 @@ class Scorer:
             return swap(args[0])
 
         output = self.model.get_output_embeddings()
-        with nullcontext() if output is None else output.register_forward_pre_hook(hook):
+        with without_cudnn(), nullcontext() if output is None else output.register_forward_pre_hook(hook):
             logits = self.model(input_ids=ids.to(self.model.device), use_cache=False).logits
         if calls != [ids.shape]:
             raise StrataError(

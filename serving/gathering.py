@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
+from strata.attention_strata import without_cudnn
 from strata.configuration_strata import is_visible
 from strata.serving.sink_blocks import Chunk
 
@@ -81,7 +82,8 @@ def _attend(
     folded = query.flatten(2, 3)
     if not scoring.softcap and scoring.sink_logits is None:
         mask = mask if mask.shape[2] == 1 else mask.repeat(1, 1, query.shape[2], 1)
-        return F.scaled_dot_product_attention(folded, keys, values, mask, scale=scoring.scale).view_as(query)
+        with without_cudnn():
+            return F.scaled_dot_product_attention(folded, keys, values, mask, scale=scoring.scale).view_as(query)
     scores = (folded @ keys.mT).float().unflatten(2, query.shape[2:4]) * scoring.scale
     if scoring.softcap:
         scores = (scores / scoring.softcap).tanh() * scoring.softcap

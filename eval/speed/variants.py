@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import CompileConfig
 
+from strata.attention_strata import without_cudnn
 from strata.configuration_strata import Compression
 from strata.convert.plan import Plan
 from strata.eval.kv_size import KVResult, kv_size
@@ -30,7 +31,7 @@ class Variant:
     @contextmanager
     def active(self) -> Iterator[None]:
         """The Strata variants share one model, so each sets it up for the length of a run."""
-        with ExitStack() as stack:
+        with without_cudnn(), ExitStack() as stack:  # the stock model too, or it would be unfairly slow
             if self.plan is not None:
                 config = self.model.config
                 stack.callback(Plan.of(config).apply, config)
