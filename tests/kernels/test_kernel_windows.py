@@ -67,4 +67,5 @@ def test_a_checkpoint_that_describes_its_groups_in_their_first_form_gets_the_sam
 
     monkeypatch.setattr(interface, "tabulate", lambda layers: list(map(first_form, layers)))
     monkeypatch.setattr(interface, "Pass", lambda *args: make(*args[:7], low_bit))
-    assert torch.equal(chunked_logits(model, ids, [20, 1]), expected)
+    cache = model.new_cache(30)  # which never grows, as such a checkpoint's code would make a new table
+    assert torch.equal(chunked_logits(model, ids, [20, 1], cache=cache), expected)
