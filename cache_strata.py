@@ -59,6 +59,7 @@ class History:
     is_recording: bool = False  # whether rings keep what they evict until the next `crop`
     interrupted: bool = False
     capacity: int = 0  # real tokens of a row that the stores have room for, so that they all grow in one step
+    rope_context: int = 0  # with LongRoPE, the length of text whose frequencies turned the keys
 
     def mask(self) -> torch.Tensor:
         return torch.ones(len(self.counts), self.seen, dtype=torch.bool) if self.real is None else self.real
@@ -416,6 +417,13 @@ class StrataCache(Cache):
             for index in range(len(self.layout.local))
         ]
 
+    def refill(self, config: StrataConfig, read: Callable[["StrataCache"], object]) -> None:
+        """Replace what this cache holds by what `read` puts in an empty one. If that fails, nothing has changed."""
+        fresh = StrataCache(config, self._reserved or None)
+        fresh.record_past, fresh.expected_tokens = self.record_past, self.expected_tokens
+        read(fresh)
+        vars(self).update(vars(fresh))
+
     @property
     def history(self) -> History:
         return self._history
@@ -638,7 +646,8 @@ class StrataCache(Cache):
             for part, state in zip(("keys", "values"), store.states if filled else (), strict=False):
                 tensors[f"{name}.{part}"] = state[:, :, :filled]
         graphs = [memory and _describe(memory, f"graphs.{row}", tensors) for row, memory in enumerate(self.graphs)]
-        write_cache(path, self.author, self.layout, {"graphs": graphs}, tensors)
+        fields = {"graphs": graphs, "rope_context": history.rope_context}
+        write_cache(path, self.author, self.layout, fields, tensors)
 
     def load(self, path: str | os.PathLike[str], decoder: torch.nn.Module) -> None:
         """Fill this empty cache from a file that `save` wrote for the same weights and plan."""
@@ -650,6 +659,7 @@ class StrataCache(Cache):
                 store.states = [tensors[key] for part in ("keys", "values") if (key := f"{name}.{part}") in tensors]
             history.seen, history.counts = real.shape[1], tuple(real.sum(1).tolist())
             history.real, history.tokens = None if real.all() else real, tensors["tokens"]
+            history.rope_context = fields.get("rope_context", max(history.counts))
             self.graphs = tuple(
                 graph and _recall(graph, f"graphs.{row}", tensors) for row, graph in enumerate(fields["graphs"])
             )

@@ -358,6 +358,15 @@ def max_context(config: PreTrainedConfig) -> int:
     return max(length, int((rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)))
 
 
+def rope_switch_of(rope_parameters: dict[str, Any] | None) -> int | None:
+    """The length beyond which LongRoPE takes other frequencies. None for any other kind of positions."""
+    rope = rope_parameters or {}
+    for settings in (rope, *rope.values()):  # a family may have them for each type of layer
+        if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
+            return settings.get("original_max_position_embeddings")
+    return None
+
+
 def _introduce_to_peft(family: str) -> None:
     """PEFT knows an adapter's default targets by model type. Ours are those of the family whose names we have."""
     for name, table in getattr(sys.modules.get("peft.utils.constants"), "__dict__", {}).items():
@@ -559,8 +568,12 @@ class StrataConfig(PreTrainedConfig):
     @property
     def rope_switch(self) -> int | None:
         """The length beyond which LongRoPE takes other frequencies, which outdates the keys in a cache."""
-        rope = (self.backbone_config or {}).get("rope_parameters") or {}
-        return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        return rope_switch_of((self.backbone_config or {}).get("rope_parameters"))
+
+    def is_past_rope_switch(self, tokens: int) -> bool:
+        """Whether a text of so many tokens takes LongRoPE's long frequencies."""
+        switch = self.rope_switch
+        return switch is not None and tokens > switch
 
     @property
     def max_context(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from .cache_strata import GROWTH_BLOCK, UNKNOWN_TOKEN, StrataCache, check_cache
+from .cache_strata import GROWTH_BLOCK, StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import Memories, admit, as_rows
@@ -116,6 +116,7 @@ class StrataGenerationMixin(GenerationMixin):
     """`generate` inspects the signatures of some of these methods, so their overrides keep them with `wraps`."""
 
     config: StrataConfig
+    device: torch.device
     new_cache: Callable[..., StrataCache]
 
     @wraps(GenerationMixin.generate)
@@ -193,7 +194,7 @@ class StrataGenerationMixin(GenerationMixin):
         cache: Any = kwargs.get(CACHE_KEY)
         positions: Any = kwargs.get("position_ids")
         is_next = next_sequence_length == 1 and not args and positions is not None and type(cache) is StrataCache
-        if is_next and _DECODING_KEYS.issuperset(kwargs) and self._takes_token_as_it_is(input_ids):
+        if is_next and _DECODING_KEYS.issuperset(kwargs) and input_ids.device == self.device:
             # The general case asks each layer of the cache and more, at a tenth of a token's time in Python.
             return kwargs | {
                 "input_ids": input_ids[:, -1:].contiguous(),
@@ -209,23 +210,7 @@ class StrataGenerationMixin(GenerationMixin):
             and positions.shape[-1] == input_ids.shape[-1]
         ):
             next_sequence_length = input_ids.shape[-1] - cache.get_seq_length()
-        if self._crosses_rope_switch(cache, input_ids):
-            # As in stock Phi-3, the whole text is read again with the new frequencies.
-            if graphs := [row and row.graph for row in cache.graphs]:
-                kwargs["graph"] = graphs
-            cache.crop(-cache.get_seq_length())
-            next_sequence_length = None
         return super().prepare_inputs_for_generation(input_ids, next_sequence_length, *args, **kwargs)
-
-    def _takes_token_as_it_is(self: Any, input_ids: torch.Tensor) -> bool:
-        return self.config.rope_switch is None and input_ids.device == self.device
-
-    def _crosses_rope_switch(self, cache: Any, input_ids: torch.Tensor) -> bool:
-        """Whether the keys in the cache were rotated for a shorter text than these ids, which are all of it, make."""
-        if (switch := self.config.rope_switch) is None or not isinstance(cache, StrataCache) or not cache.history.seen:
-            return False
-        held, unseen = max(cache.history.counts), input_ids.shape[1] - cache.history.seen
-        return held <= switch < held + unseen and bool((cache.history.tokens != UNKNOWN_TOKEN).all())
 
     def _prefill(
         self: Any,

@@ -10,11 +10,12 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AttentionInterface,
@@ -370,6 +371,32 @@ class _RecurrentCache(DynamicCache):
         return self.seen
 
 
+def _is_rotary(module: nn.Module) -> bool:
+    return any(name.endswith("inv_freq") for name in module._buffers)
+
+
+@contextmanager
+def _rotating_beyond(switch: int, rotaries: list[nn.Module]) -> Iterator[None]:
+    """Stock LongRoPE goes by the largest position. So it is shown one more, past its `switch`, in this thread's call."""
+    call = _current_call()
+
+    def add_position(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if getattr(_thread, "call", None) is not call:
+            return None
+        if "position_ids" in kwargs:
+            return args, kwargs | {"position_ids": F.pad(kwargs["position_ids"], (0, 1), value=switch)}
+        return (args[0], F.pad(args[1], (0, 1), value=switch), *args[2:]), kwargs
+
+    def drop_position(module: nn.Module, args: tuple[Any, ...], angles: tuple[torch.Tensor, ...]) -> Any:
+        return tuple(part[:, :-1] for part in angles) if getattr(_thread, "call", None) is call else None
+
+    with ExitStack() as hooks:
+        for rotary in rotaries:
+            hooks.enter_context(rotary.register_forward_pre_hook(add_position, with_kwargs=True))
+            hooks.enter_context(rotary.register_forward_hook(drop_position))
+        yield
+
+
 class Backbone:
     """The stock causal LM inside a hosted model, and a router for each of its layers that has attention."""
 
@@ -382,6 +409,7 @@ class Backbone:
         ]
         self._is_recurrent, self._rope_switch = config.has_recurrent_layers, config.rope_switch
         self.write_config(config)
+        self._rotaries = [name for name, module in stock.base_model.named_modules() if _is_rotary(module)]
         _set_attention(stock, ATTENTION)
 
     @property
@@ -413,11 +441,6 @@ class Backbone:
             raise StrataError("output_router_logits is not supported, nor is the auxiliary loss that needs them.")
         if isinstance(step, StaticStep):
             return
-        if self._rope_switch is not None and 0 < max(step.starts) <= self._rope_switch < max(step.ends):
-            raise StrataError(
-                f"Beyond {self._rope_switch} tokens LongRoPE takes other frequencies, which outdates this cache. Read "
-                "the text into a new one, with more than that many tokens in the first call."
-            )
         if not self._is_recurrent:
             return
         if step.breaks or (isinstance(step, CapturedStep) and step.mask is not None):
@@ -438,8 +461,12 @@ class Backbone:
         cache: StrataCache | None,
         on_input: Callable[[torch.Tensor], None] | None,
         is_tied: bool,
+        rope_context: int,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The final states, and the last of the hidden ones. `on_input` is shown each layer's input."""
+        """The final states, and the last of the hidden ones. `on_input` is shown each layer's input.
+
+        LongRoPE takes the frequencies of a text of `rope_context` tokens, or of these positions if they go further.
+        """
         if self.stock.config._attn_implementation != ATTENTION:  # `set_attn_implementation` reaches into any model
             _set_attention(self.stock, ATTENTION)
         name, given = ("inputs_embeds", inputs_embeds) if input_ids is None else ("input_ids", input_ids)
@@ -449,7 +476,7 @@ class Backbone:
             inputs |= {"output_hidden_states": True} | ({} if is_tied else {"tie_last_hidden_states": False})
         if self._is_recurrent and isinstance(step, Step):
             inputs |= self._recurrent_inputs(step, cache)
-        with _calling(Call(self.routers, step, cache)):
+        with _calling(Call(self.routers, step, cache)), self._rotating_for(rope_context):
             output = self.stock.base_model(**inputs, return_dict=True)
         if cache is not None and cache.recurrent is not None and isinstance(step, Step):
             # Stock layers take a step of one column for real. A row that has had only padding starts afresh.
@@ -461,6 +488,11 @@ class Backbone:
         for states in output.hidden_states[:-1]:
             on_input(states)
         return output.last_hidden_state, output.hidden_states[-1]
+
+    def _rotating_for(self, context: int) -> AbstractContextManager[None]:
+        if self._rope_switch is None or context <= self._rope_switch:
+            return nullcontext()
+        return _rotating_beyond(self._rope_switch, list(map(self.stock.base_model.get_submodule, self._rotaries)))
 
     def _recurrent_inputs(self, step: Step, cache: StrataCache | None) -> dict[str, Any]:
         real = _real_columns(step, cache)

@@ -1,6 +1,7 @@
 """The model, in modeling_llama's order: norm, rotary positions, MLP, attention, layer, decoder and LM head."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
@@ -321,6 +322,19 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         finally:
             decoder.uses_kernels = before
 
+    @contextmanager
+    def using_rope_context(self: _Model, tokens: int) -> Iterator[_Model]:
+        """For the length of a `with` block, a shorter text takes the rotary frequencies of one of so many `tokens`.
+
+        Only LongRoPE's depend on that.
+        """
+        decoder = self.strata_model
+        before, decoder.rope_context = decoder.rope_context, tokens
+        try:
+            yield self
+        finally:
+            decoder.rope_context = before
+
     def new_cache(self, max_cache_len: int | None = None, fixed: bool = False, *, static: bool = False) -> StrataCache:
         """An empty cache for the current plan. With a `static` one, a decoding step can be compiled whole.
 
@@ -352,6 +366,7 @@ class StrataModel(StrataPreTrainedModel):
         config.check()
         super().__init__(config)
         self.uses_kernels = True
+        self.rope_context = 0
         self.tally: Tally | None = None
         self.backbone = Backbone(stock or build_stock(config), config) if config.is_hosted else None
         if self.backbone is None:
@@ -438,23 +453,27 @@ class StrataModel(StrataPreTrainedModel):
         passed = past_key_values if cache is None else cache
         cache = self._choose_cache(passed, use_cache)
         step = self._make_step(given, dtype, attention_mask, position_ids, cache, graph is not None, kwargs)
-        memories: Memories = ()
-        if isinstance(step, Step):
-            if step.breaks and (passed is not None or use_cache or graph is not None):
+        if isinstance(step, Step) and step.breaks:
+            if passed is not None or use_cache or graph is not None:
                 raise StrataError(
                     "These are packed sequences, as position_ids that restart say, and a row has only one cache and "
                     "one graph. Pass `use_cache=False` and no graph, or give each sequence its own row."
                 )
-            cache = None if step.breaks else cache
+            cache = None
+        positions = step.positions(position_ids, self._position_limit())
+        if self.backbone is not None:
+            self.backbone.check(step, cache, kwargs)
+        rope_context = kwargs.get("rope_context", self.rope_context)
+        if isinstance(step, Step) and cache is not None and self.config.rope_switch is not None:
+            rope_context = max(rope_context, *step.ends, int(positions.max()) + 1)
+            self._follow_rope_switch(cache, step, positions, rope_context)
+
+        memories: Memories = ()
+        if isinstance(step, Step):
             lengths = step.ends if passed is None else None  # with the caller's cache, more text may follow
             memories = admit(graph, () if cache is None else cache.graphs, self.config, step.starts, lengths)
         if memories and (self.graph_adapter is None or self.graph_adapter.programs != self.config.programs):
             raise StrataError("graph_programs has changed since this model and its adapter were built. Set it back.")
-
-        is_bounded = self.config.position_embedding == "learned"
-        positions = step.positions(position_ids, self.config.max_position_embeddings if is_bounded else None)
-        if self.backbone is not None:
-            self.backbone.check(step, cache, kwargs)
         asked = _setting("output_hidden_states", output_hidden_states, self.config)
         collected = _HiddenStates(asked, self.config.num_hidden_layers + 1) if asked else None
         is_tied = _setting("tie_last_hidden_states", kwargs.get("tie_last_hidden_states"), self.config) is not False
@@ -471,7 +490,7 @@ class StrataModel(StrataPreTrainedModel):
         else:
             with self._taking_products(given, dtype):
                 hidden_states, last = self.backbone.run(
-                    input_ids, inputs_embeds, positions, step, cache, on_input, is_tied
+                    input_ids, inputs_embeds, positions, step, cache, on_input, is_tied, rope_context
                 )
         if self.tally is not None and isinstance(step, Step):
             heads = sum(layer.heads for layer in self.config.attention_layers)
@@ -491,6 +510,30 @@ class StrataModel(StrataPreTrainedModel):
             collected.add(normed if is_tied else last)
         outputs: dict[str, Any] = {CACHE_KEY: cache, "hidden_states": tuple(collected.states) if collected else None}
         return BaseModelOutputWithPast(last_hidden_state=cast(Any, normed), **outputs)
+
+    def _position_limit(self) -> int | None:
+        """Under a limit, padding gets position 0. So it never counts toward LongRoPE's switch."""
+        if self.config.position_embedding == "learned":
+            return self.config.max_position_embeddings
+        return None if self.config.rope_switch is None else sys.maxsize
+
+    def _follow_rope_switch(self, cache: StrataCache, step: Step, positions: torch.Tensor, context: int) -> None:
+        """Read the cached text again if its keys were turned by other frequencies than a text of `context` takes."""
+        config, history = self.config, cache.history
+        if history.seen and config.is_past_rope_switch(history.rope_context) != config.is_past_rope_switch(context):
+            real = history.mask().to(step.device)
+            ids = history.tokens.to(step.device) * real
+            is_in_place = (step.compact(positions) == step.index) | ~step.is_real
+            if (ids == UNKNOWN_TOKEN).any() or not is_in_place.all():
+                raise StrataError(
+                    f"Beyond {config.rope_switch} tokens LongRoPE takes other frequencies, which outdates this cache. "
+                    "Its text came as inputs_embeds or with other than the default positions, so it cannot be read "
+                    "again. Read the whole text into a new cache."
+                )
+            graphs = [row and row.graph for row in cache.graphs] or None
+            settings: dict[str, Any] = {"graph": graphs, "draft_tokens": history.rollback, "rope_context": context}
+            cache.refill(config, lambda fresh: self.forward(ids, real, cache=fresh, **settings))
+        cache.history.rope_context = context
 
     def _run_layers(
         self,

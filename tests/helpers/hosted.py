@@ -88,6 +88,13 @@ def hosted_model(family, dtype=torch.float32, seed=0, **overrides):
     return with_random_plan(StrataForCausalLM.host(stock_of(family, dtype, seed, **overrides)), seed)
 
 
+def longrope(switch, short_factor=1.0):
+    """Overrides for "phi3". With a `short_factor` of 9, its frequencies are the long ones at every length."""
+    factors = {"short_factor": [short_factor] * 2, "long_factor": [9.0] * 2}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "attention_factor": 1.2, **factors}
+    return {"rope_parameters": rope, "original_max_position_embeddings": switch}
+
+
 @torch.no_grad()
 def eager_logits(model, ids):
     """The stock model's, with the plan's masks added to its own in its own eager attention. For unpadded `ids`."""

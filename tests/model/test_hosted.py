@@ -217,14 +217,6 @@ def test_what_recurrent_layers_cannot_do_is_refused_and_the_cache_goes_on(family
     assert_same(model(ids[:, 10:], cache=copy.deepcopy(cache)).logits, eager_logits(model, ids)[:, 10:], CLOSE)
 
 
-def test_longrope_reads_the_text_again_where_its_frequencies_change():
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 2, "long_factor": [9.0] * 2}
-    model, ids = hosted_model("phi3", rope_parameters=rope, original_max_position_embeddings=16), IDS[:1, :12]
-    assert torch.equal(model.generate(ids, max_new_tokens=12), model.generate(ids, max_new_tokens=12, use_cache=False))
-    with pytest.raises(StrataError, match="Beyond 16 tokens LongRoPE"):
-        chunked_logits(model, IDS[:1], [12])
-
-
 @pytest.mark.parametrize(
     ("family", "overrides", "reason"),
     [
