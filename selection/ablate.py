@@ -16,7 +16,15 @@ from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, naming
 from strata.eval.scoring import StrataScorer, block_logits, log_probabilities
 from strata.modeling_strata import StrataForCausalLM
-from strata.selection.estimate import audit_key, audit_length, estimate_fisher, first_gated, scored_key, token_weights
+from strata.selection.estimate import (
+    audit_key,
+    audit_length,
+    estimate_fisher,
+    first_gated,
+    rope_key,
+    scored_key,
+    token_weights,
+)
 from strata.selection.passes import Rerun, frozen
 from strata.selection.shape import Shape
 
@@ -145,7 +153,8 @@ class _Ablations:
 
     def __init__(self, dense: StrataScorer, windows: Sequence[Window], runner: Runner) -> None:
         self.dense, self.windows, self.runner = dense, windows, runner
-        self.length = audit_length(dense.model.config, max(len(window.tokens) for window in windows))
+        self.context = max(len(window.tokens) for window in windows)
+        self.length = audit_length(dense.model.config, self.context)
         self.weights = token_weights(windows, first_gated(dense.model.config), self.length)
         self.current: dict[int, Ablator] = {}
 
@@ -159,12 +168,14 @@ class _Ablations:
     def measure(self, sets: Sequence[tuple[int, ...]], description: str) -> np.ndarray:
         if not (starts := range(0, len(sets), _SETS_A_JOB)):
             return np.zeros(0)
+        model = self.dense.model
+        rope = rope_key(model.config, self.context)
 
         def job(index: int) -> np.ndarray:
             document, number = divmod(index, len(starts))
             window, own = self.windows[document], sets[starts[number] : starts[number] + _SETS_A_JOB]
-            key = audit_key("ablations", self.dense, window.tokens[: self.length], own, *scored_key(window))
-            with naming(window.origin), frozen(self.dense.model):
+            key = audit_key("ablations", self.dense, window.tokens[: self.length], own, *scored_key(window), *rope)
+            with naming(window.origin), frozen(model), model.using_rope_context(self.context):
                 return self.runner.store.remember(key, lambda: self._ablate(document, own))
 
         results = self.runner.map(job, len(self.windows) * len(starts), description)

@@ -2,8 +2,8 @@
 
 Only `q·k` and what later layers make of a value matter. So each head's basis balances the spread of its keys or values
 against the second moment of what reads them: its queries, or the gradient that comes back through the output
-projection. Moments are taken before the rotary turn, and then averaged over the context's positions, so short pieces
-of text calibrate a long context.
+projection. Moments are taken before the rotary turn, and then averaged over the context's positions, so a few runs
+from all along each document calibrate a long context. They are read with that context's rotary frequencies.
 
 A key or a value counts by the attention that it gets from afar. Heads park much of that on a few kinds of token with
 almost no value, and a plain mean would give just those a large rounding error.
@@ -17,16 +17,17 @@ import numpy as np
 import torch
 
 from strata.configuration_strata import is_visible
-from strata.corpus import Window
+from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, digest, naming, track
 from strata.eval.scoring import StrataScorer
 from strata.quantization_strata import Calibration, rotation_matrix
-from strata.selection.estimate import sample_labels
+from strata.selection.estimate import rope_key, sample_labels
 from strata.selection.passes import Backward
 
 CALIBRATION_DOCUMENTS = 8
 _PIECE = 1024  # tokens of each document, where positions are rotary
+_RUNS = 4  # that they are taken in
 _NEAR = 32  # tokens, which stay exact
 _SAMPLED_QUERIES = 256
 _EVEN_SHARE = 0.1  # of each moment that is spread over all directions, since other text uses others
@@ -134,11 +135,29 @@ def calibration_length(config: Any, context: int) -> int:
     return context if config.position_embedding == "learned" else min(context, _PIECE + config.sink_tokens)
 
 
+def _sample_runs(tokens: torch.Tensor, length: int, sinks: int, offset: float) -> torch.Tensor:
+    """At most `length` tokens: the sinks, and a run from each of `_RUNS` equal parts of the rest.
+
+    `offset`, from 0 to 1, places the runs in their parts.
+    """
+    if len(tokens) <= length:
+        return tokens
+    runs, counts = [tokens[:sinks]], map(len, tokens[sinks:length].tensor_split(_RUNS))
+    for part, count in zip(tokens[sinks:].tensor_split(_RUNS), counts, strict=True):
+        start = round(offset * (len(part) - count))
+        runs.append(part[start : start + count])
+    return torch.cat(runs)
+
+
 def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runner: Runner) -> Calibration:
-    """From one backward pass over the start of each window, for caches of `context` tokens."""
+    """From one backward pass over a sample of each window, for caches of `context` tokens."""
     model, layers = dense.model, dict[int, _Moments]()
     length = calibration_length(model.config, context)
     sinks = min(max(model.config.sink_tokens, 1), min(len(window.tokens) for window in windows) - 1)
+    samples = [
+        _sample_runs(window.tokens, length, sinks, offset=(number + 0.5) / len(windows))
+        for number, window in enumerate(windows)
+    ]
 
     def tap(backward: Backward, router: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
         def receive(gradient: torch.Tensor, _: torch.Tensor, *given: torch.Tensor) -> None:
@@ -159,14 +178,15 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
 
     def measure() -> np.ndarray:
         backward, generator = Backward(model), torch.Generator().manual_seed(0)
-        with ExitStack() as hooks:
+        with model.using_rope_context(context), ExitStack() as hooks:
             for router in filter(None, model.strata_model.routers):
                 hooks.enter_context(router.register_forward_hook(lambda *call: tap(backward, *call)))
-            for window in track(windows, "Calibrating the code", runner.progress):
+            for window, tokens in zip(track(windows, "Calibrating the code", runner.progress), samples, strict=True):
                 with naming(window.origin):
-                    backward.run(window.tokens[:length], lambda log_probs, _: sample_labels(log_probs, generator))
+                    backward.run(tokens, lambda log_probs, _: sample_labels(log_probs, generator))
         tensors = {f"{i}.{name}": own for i, layer in layers.items() for name, own in layer.tensors(context).items()}
         return np.frombuffer(Calibration.of(tensors).data, dtype=np.uint8)
 
-    key = ["calibrated code", dense.key, digest([window.tokens_sha256 for window in windows], length, context, sinks)]
+    text = digest(list(map(tokens_sha256, samples)), context, sinks)
+    key = ["calibrated code", dense.key, text, *rope_key(model.config, context)]
     return Calibration(runner.store.remember(key, measure).tobytes())

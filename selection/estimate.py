@@ -68,6 +68,11 @@ def audit_key(kind: str, dense: StrataScorer, tokens: torch.Tensor, *more: objec
     return [kind, tokens_sha256(tokens), dense.key, digest(config.local_window, config.sink_tokens, *more)]
 
 
+def rope_key(config: StrataConfig, context: int) -> list[str]:
+    """What LongRoPE's long frequencies add to the key of a text that may be too short to take them by itself."""
+    return ["past the rope switch"] if config.is_past_rope_switch(context) else []
+
+
 def scored_key(window: Window) -> list[str]:
     """What a conversation adds to a key."""
     return [] if window.scored is None else [tokens_sha256(window.scored)]
@@ -141,7 +146,8 @@ def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runn
     Each window's labels depend on the seed and on that window alone, so any process can do it, in any order.
     """
     model, unaffected = dense.model, first_gated(dense.model.config)
-    length = audit_length(model.config, max(len(window.tokens) for window in windows))
+    context = max(len(window.tokens) for window in windows)
+    length = audit_length(model.config, context)
     if length <= unaffected:
         raise StrataError(f"The audit needs text longer than the window and sinks together, {unaffected} tokens.")
 
@@ -155,8 +161,9 @@ def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runn
 
     def job(index: int) -> np.ndarray:
         window = windows[index]
-        key = audit_key("fisher", dense, tokens := window.tokens[:length], seed, *scored_key(window))
-        with naming(window.origin):
+        tokens = window.tokens[:length]
+        key = audit_key("fisher", dense, tokens, seed, *scored_key(window), *rope_key(model.config, context))
+        with naming(window.origin), model.using_rope_context(context):
             return weights[index] * runner.store.remember(key, lambda: measure(tokens, window.predicting[:length]))
 
     return np.sum(runner.map(job, len(windows), "Auditing heads"), axis=0) / len(windows)
@@ -209,6 +216,7 @@ class Replay:
 
         with (
             lossless(model),
+            model.using_rope_context(len(probe.tokens)),
             replacing_attention(model, attend),
             recomputing(model) if self.is_whole else nullcontext(),
         ):
@@ -232,6 +240,7 @@ def audit_recall(
 ) -> RecallAudit:
     model = dense.model
     grid = ProbeGrid.over(windows, model.config.local_window, model.config.sink_tokens)
+    rope = rope_key(model.config, grid.context)
 
     def measure(probe: Probe, points: list[float]) -> np.ndarray:
         with frozen(model):
@@ -242,7 +251,7 @@ def audit_recall(
     def job(index: int) -> np.ndarray:
         probe = grid.probe(windows, index, vocabulary, seed, AUDITING)
         points = [(step + (index + 0.5) / probes) / PATH_STEPS for step in range(PATH_STEPS)]
-        key = audit_key("recall", dense, probe.tokens, probe.scored.tolist(), points)
+        key = audit_key("recall", dense, probe.tokens, probe.scored.tolist(), points, *rope)
         with naming(windows[index % len(windows)].origin):
             return runner.store.remember(key, lambda: measure(probe, points))
 

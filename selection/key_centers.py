@@ -14,6 +14,7 @@ from strata.corpus import Window
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner
 from strata.eval.scoring import StrataScorer, using_heads
+from strata.selection.estimate import rope_key
 from strata.step_strata import at_least_float32
 
 CENTER_DOCUMENTS = 4  # a mean over thousands of tokens settles early
@@ -22,6 +23,7 @@ CENTER_DOCUMENTS = 4  # a mean over thousands of tokens settles early
 def calibrate_centers(dense: StrataScorer, windows: Sequence[Window], runner: Runner) -> str:
     """Each head's mean key, as the config stores it. The sinks are left out, since they are never packed."""
     model, sinks = dense.model, dense.model.config.sink_tokens
+    context = max(len(window.tokens) for window in windows)
 
     @torch.no_grad()
     def measure(tokens: torch.Tensor) -> np.ndarray:
@@ -32,7 +34,12 @@ def calibrate_centers(dense: StrataScorer, windows: Sequence[Window], runner: Ru
             mean = at_least_float32(keys[0, :, sinks : len(tokens)]).mean(1)
             centers[layer, : len(mean), : mean.shape[1]] = mean.cpu().numpy()
 
-        with using_heads(model, None), model.using_compression(), ExitStack() as hooks:
+        with (
+            using_heads(model, None),
+            model.using_compression(),
+            model.using_rope_context(context),
+            ExitStack() as hooks,
+        ):
             for layer, router in zip(layers, model.strata_model.routers, strict=True):
                 if layer.kv_heads and layer.window is not None:  # the cache keeps only the end of these keys
                     hook = router.register_forward_pre_hook(lambda own, args: note(own.layer_idx, args[1][0]))
@@ -45,7 +52,7 @@ def calibrate_centers(dense: StrataScorer, windows: Sequence[Window], runner: Ru
 
     def job(index: int) -> np.ndarray:
         window = windows[index]
-        key = ["centers", window.tokens_sha256, dense.key, str(sinks)]
+        key = ["centers", window.tokens_sha256, dense.key, str(sinks), *rope_key(model.config, context)]
         return runner.store.remember(key, lambda: measure(window.tokens))
 
     if not np.isfinite(centers := np.mean(runner.map(job, len(windows), "Centering keys"), axis=0)).all():

@@ -62,6 +62,7 @@ def replacing_attention(model: Any, hook: Callable[..., torch.Tensor]) -> Any:
 class Reading:
     """The keys and values of `tokens`, under these heads and with no compression.
 
+    Rows that go past LongRoPE's switch have them read again, with its other frequencies.
     A recurrent layer's state cannot skip tokens, so a model with such layers reads them again, for one row at a time.
     """
 
@@ -70,10 +71,19 @@ class Reading:
     ) -> None:
         self.model, self.tokens, self._heads = model, tokens, (head_modes, head_windows)
         self.is_whole, self._kept = model.config.has_recurrent_layers, dict[Any, States]()
-        if not self.is_whole:
-            keeping = keeping_keys(model, self._kept)
-            with torch.no_grad(), using_heads(model, *self._heads), model.using_compression(), keeping:
-                final_states(model, tokens)
+        self._is_past_switch: bool | None = None  # of the kept keys
+        self._read(len(tokens))
+
+    @torch.no_grad()
+    def _read(self, context: int) -> None:
+        """Keep the keys and values as a text of `context` tokens has them."""
+        model, is_past_switch = self.model, self.model.config.is_past_rope_switch(context)
+        if self.is_whole or is_past_switch == self._is_past_switch:
+            return
+        keeping = keeping_keys(model, self._kept)
+        with using_heads(model, *self._heads), model.using_compression(), model.using_rope_context(context), keeping:
+            final_states(model, self.tokens)
+        self._is_past_switch = is_past_switch
 
     def _attend(
         self, shared: int, attend: Attend, router: Any, args: tuple[Any, ...], output: torch.Tensor
@@ -89,12 +99,14 @@ class Reading:
     def logits(self, shared: int, rows: Sequence[torch.Tensor], counts: Sequence[int], attend: Attend) -> torch.Tensor:
         """Of the last `counts` tokens of each of `rows`, which all continue the first `shared` tokens."""
         model, first = self.model, 0 if self.is_whole else shared
+        context = max(len(self.tokens), shared + max(map(len, rows)))
+        self._read(context)
         rows = [torch.cat([self.tokens[first:shared], row]) for row in rows]
         ids = pad_sequence(rows, batch_first=True).to(model.device)  # nothing that is scored sees the padding
         positions = (first + torch.arange(ids.shape[1], device=model.device)).expand_as(ids)
         attending = replacing_attention(model, partial(self._attend, shared, attend))
         plan = lossless(model, *self._heads) if self.is_whole else lossless(model)
-        with plan, attending, recomputing(model) if self.is_whole else nullcontext():
+        with plan, attending, model.using_rope_context(context), recomputing(model) if self.is_whole else nullcontext():
             states = model.strata_model(ids, position_ids=positions, use_cache=False).last_hidden_state
         scored = [own[len(row) - count : len(row)] for own, row, count in zip(states, rows, counts, strict=True)]
         return at_least_float32(block_logits(model, torch.cat(scored)))

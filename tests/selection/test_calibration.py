@@ -1,5 +1,7 @@
 """The calibrated code finds each family's turning mean, and loses less than the plain one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -58,3 +60,14 @@ def test_the_balanced_basis_beats_a_rotation_and_whitening():
 
     others = torch.eye(16).double(), torch.linalg.cholesky(spread[0].inverse())
     assert error(balanced_basis(spread, readers)[0]) < 0.8 * min(map(error, others))
+
+
+def test_every_quarter_of_a_long_document_enters_the_calibration_at_the_cost_of_a_short_one():
+    model = tiny_model(torch.float32, position_embedding="rotary", num_hidden_layers=1, head_modes=None)
+    dense, widths, (window,) = StrataScorer(model, dense=True), [], windows(1, length=4000)
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    found = {calibrate(dense, [window], 4000, Runner())}
+    for start in range(0, 4000, 1000):
+        changed = window.tokens.index_fill(0, torch.arange(start, start + 1000), 5)
+        found.add(calibrate(dense, [replace(window, tokens=changed)], 4000, Runner()))
+    assert (len(found), set(widths)) == (5, {1024 + 2})
