@@ -128,7 +128,8 @@ def _cached(model: Any, ids: torch.Tensor, mask: torch.Tensor | None = None) -> 
     singles = max(width - _SINGLE_TOKENS, 0)
     for start, end in pairwise(sorted({0, max(singles - PROBE_TOKENS // 3, 0), *range(singles, width + 1)})):
         seen = None if mask is None else mask[:, :end].to(model.device)
-        parts.append(last_logits(model, ids[:, start:end], attention_mask=seen, cache=cache, use_cache=True))
+        with model.using_rope_context(width):  # as the source's one pass has it
+            parts.append(last_logits(model, ids[:, start:end], attention_mask=seen, cache=cache, use_cache=True))
     return torch.cat(parts, dim=1)[:, -PROBE_TOKENS:]
 
 

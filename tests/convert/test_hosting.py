@@ -13,7 +13,7 @@ from strata import StrataError, VerificationError, hosted_strata
 from strata.convert import proof
 from strata.convert.source import load_converted, open_source
 
-from helpers.hosted import eager_logits, stock_of
+from helpers.hosted import eager_logits, longrope, stock_of
 from helpers.sources import save_source, stock_model
 from helpers.tiny import assert_same, random_ids
 
@@ -204,3 +204,10 @@ def test_a_scale_that_the_head_reads_from_the_decoder_is_applied():
     mamba = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 16}
     stock = stock_of("falcon_h1", lm_head_multiplier=0.3, **mamba)
     assert_same(load_converted(open_source(stock)).model(IDS).logits, stock(IDS).logits, 2e-4)
+
+
+def test_a_longrope_source_whose_switch_lies_inside_the_probe_is_proved(tmp_path):
+    save_source(tmp_path / "source", stock := stock_of("phi3", vocab_size=320, **longrope(proof.PROBE_TOKENS - 4)))
+    strata.convert_model(tmp_path / "source", tmp_path / "out")
+    ids = random_ids(1, proof.PROBE_TOKENS)
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits, stock(ids).logits, 2e-4)
