@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from strata.configuration_strata import rope_switch_of
 from strata.corpus import tokens_sha256
 from strata.errors_strata import StrataError
 from strata.eval.runner import Runner, digest, naming
@@ -183,13 +184,27 @@ class Answerer:
             tokens, cache = self._step(tokens, cache)
             yield int(tokens)
 
+    def _tokens_across(self, switch: int, text: torch.Tensor, shared: int, context: Any) -> Iterator[int]:
+        """As `_tokens`, where LongRoPE's `switch` may be passed. A draft would pass it early, and a stock cache never."""
+        cache, seen = copy.deepcopy(context), shared
+        while True:
+            if seen <= switch < len(text):
+                cache, seen = None, 0
+            token, cache = self._step(text[seen:], cache)
+            seen, text = len(text), torch.cat([text, token])
+            yield int(token)
+
     def _reply(self, question: Question, shared: int, cache: Any, draft: Sequence[int]) -> np.ndarray:
         """The answer's limit and its stops hold from where the thinking ends."""
         asked, markers, reply = question.tokens[shared:], question.markers, list[int]()
         drafted = min(question.most_tokens - 1, _LONGEST_DRAFT) if len(asked) <= _MOST_READ_AGAIN else 0
         known = list(takewhile(lambda token: token < self.scorer.vocab_size, draft[:drafted]))
+        tokens, config = self._tokens(asked, cache, asked.new_tensor(known)), self.scorer.model.config
+        switch = getattr(config, "rope_switch", None) or rope_switch_of(getattr(config, "rope_parameters", None))
+        if switch and shared <= switch < len(question.tokens) + question.most_tokens:
+            tokens = self._tokens_across(switch, question.tokens, shared, cache)
         is_thinking, thought = question.is_thinking, 0  # the tokens before the answer
-        for token in self._tokens(asked, cache, asked.new_tensor(known)):
+        for token in tokens:
             reply.append(token)
             if token in self.ends or len(reply) == question.most_tokens:
                 break
