@@ -377,7 +377,7 @@ def _is_rotary(module: nn.Module) -> bool:
 
 @contextmanager
 def _rotating_beyond(switch: int, rotaries: list[nn.Module]) -> Iterator[None]:
-    """Stock LongRoPE goes by the largest position. So it is shown one more, past its `switch`, in this thread's call."""
+    """Stock LongRoPE goes by the largest position. So this thread's call shows it one more, past its `switch`."""
     call = _current_call()
 
     def add_position(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -185,7 +185,7 @@ class Answerer:
             yield int(tokens)
 
     def _tokens_across(self, switch: int, text: torch.Tensor, shared: int, context: Any) -> Iterator[int]:
-        """As `_tokens`, where LongRoPE's `switch` may be passed. A draft would pass it early, and a stock cache never."""
+        """As `_tokens`, near LongRoPE's `switch`. A draft would pass it early, and a stock cache would miss it."""
         cache, seen = copy.deepcopy(context), shared
         while True:
             if seen <= switch < len(text):
