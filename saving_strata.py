@@ -74,6 +74,22 @@ def _digest(settings: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     return digest.hexdigest()
 
 
+def _plain_parts(name: str, entry: Any) -> Iterator[tuple[str, Any]]:
+    """An entry of a state dict as plain tensors and settings. A quantized weight has both."""
+    if hasattr(entry, "__tensor_flatten__"):  # torchao's, and any other that wraps its integers and scales
+        tensor_names, settings = entry.__tensor_flatten__()
+        yield f"{name}.settings", (type(entry).__name__, settings)
+        for tensor_name in tensor_names:
+            yield from _plain_parts(f"{name}.{tensor_name}", getattr(entry, tensor_name))
+    elif isinstance(entry, tuple):  # `torch.ao` packs a weight with its bias
+        for number, part in enumerate(entry):
+            yield from _plain_parts(f"{name}.{number}", part)
+    elif isinstance(entry, torch.Tensor) and entry.is_quantized:
+        yield name, entry.dequantize()
+    else:
+        yield name, entry
+
+
 def _weights_digest(decoder: Any) -> str:
     if any(weight.is_meta for weight in decoder.parameters()):
         raise StrataError("A saved cache is tied to a hash of the weights, and some of this model's are offloaded.")
@@ -82,7 +98,9 @@ def _weights_digest(decoder: Any) -> str:
         settings["rope_parameters"] = decoder.config.rope_parameters
     if (backbone := decoder.config.backbone_config) is not None:
         settings["backbone"] = {name: value for name, value in backbone.items() if name not in _INCIDENTAL}
-    return _digest(settings, decoder.state_dict().items())
+    parts = [part for named in decoder.state_dict().items() for part in _plain_parts(*named)]
+    settings |= {name: repr(part) for name, part in parts if not isinstance(part, torch.Tensor)}
+    return _digest(settings, [(name, part) for name, part in parts if isinstance(part, torch.Tensor)])
 
 
 def _stamp(decoder: nn.Module) -> list[tuple[int, int]]:
