@@ -116,7 +116,6 @@ class StrataGenerationMixin(GenerationMixin):
     """`generate` inspects the signatures of some of these methods, so their overrides keep them with `wraps`."""
 
     config: StrataConfig
-    device: torch.device
     new_cache: Callable[..., StrataCache]
 
     @wraps(GenerationMixin.generate)
@@ -189,7 +188,7 @@ class StrataGenerationMixin(GenerationMixin):
 
     @wraps(GenerationMixin.prepare_inputs_for_generation)
     def prepare_inputs_for_generation(
-        self, input_ids: torch.Tensor, next_sequence_length: int | None = None, *args: Any, **kwargs: Any
+        self: Any, input_ids: torch.Tensor, next_sequence_length: int | None = None, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
         cache: Any = kwargs.get(CACHE_KEY)
         positions: Any = kwargs.get("position_ids")
