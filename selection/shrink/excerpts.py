@@ -5,6 +5,7 @@ the head's attention weights, band by band. That gives what each window would ch
 value's rounding error would get through. Such errors are close to independent, so their costs add.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -15,14 +16,16 @@ from torch.nn import functional as F
 
 from strata.attention_strata import Scoring
 from strata.cache_strata import States
+from strata.configuration_strata import StrataConfig
 from strata.quantization_strata import CalibratedCodec
-from strata.selection.attending import Keys, Mask, masked_attention
+from strata.selection.attending import Keys, Masks, masked_attention
 from strata.selection.estimate import check_finite
 from strata.selection.passes import Backward
 from strata.selection.reading import Reading, margins_of, seen_by
 from strata.selection.shrink.choices import Choices
 
 _SCORES_AT_ONCE = 2**20
+_LEAST_QUERIES = 8  # at once
 _DEEPEST = 40.0  # nats below a query's best score. Powers of anything lower are denormal, and slow.
 _LEAST_WEIGHT = 1e-8  # likewise, for squares
 
@@ -54,24 +57,39 @@ class Slopes(NamedTuple):
 class _Sight(NamedTuple):
     """What an excerpt's queries see under each window."""
 
-    masks: Sequence[Mask]
-    seen: torch.Tensor  # [queries, keys, windows]
-    packed: torch.Tensor  # those of them that are beyond the exact window
-    hidden: torch.Tensor  # [queries, keys]: what the source does not see
+    first_window: torch.Tensor  # [queries, keys], in bytes: the shortest that sees the key. Past the last if none does.
+    is_exact: torch.Tensor  # likewise: whether the key is within the exact window
+
+
+def excerpt_bytes(config: StrataConfig, context: int, queries: int) -> int:
+    """About what pricing an excerpt of so many `queries` holds for each token of the context, beside its keys."""
+    windows = len(Choices.of(config, context, itemsize=2).windows) + 1
+    masks = 2 * queries * (windows + 1)  # as booleans, and as the kernels' tiles
+    heads = max(layer.heads for layer in config.attention_layers)
+    channels = max(layer.kv_heads * layer.head_dim for layer in config.attention_layers)
+    floats = _LEAST_QUERIES * (4 * heads + windows) + 6 * channels  # a block's scores, and one layer's keys and values
+    return masks + 4 * floats
 
 
 class Instrument:
     def __init__(self, reading: Reading, excerpt: Excerpt, choices: Choices, codecs: Codecs | None) -> None:
         self.reading, self.excerpt, self.choices, self.codecs = reading, excerpt, choices, codecs
+        self._masks: Masks = cache(partial(seen_by, *excerpt[:2]))
         self._sights: dict[int | None, _Sight] = {}
+
+    def _rules(self, layer: int) -> list[tuple[int | None, int]]:
+        """The window and the sinks under each choice of window. Each sees all that those before it see."""
+        slides = self.choices.rows[layer].window
+        return [(slides, 0) if slides else (window, self.choices.sinks) for window in (*self.choices.windows, None)]
 
     def _sight(self, layer: int, device: torch.device) -> _Sight:
         if (slides := self.choices.rows[layer].window) not in self._sights:
-            mask, sinks = cache(partial(seen_by, *self.excerpt[:2])), 0 if slides else self.choices.sinks
-            masks = [mask(slides or window, sinks) for window in (*self.choices.windows, None)]
-            seen = torch.stack([own.visible for own in masks], dim=-1).to(device)
-            packed = seen & ~mask(self.choices.windows[0], sinks).visible[..., None].to(device)
-            self._sights[slides] = _Sight(masks, seen.float(), packed.float(), ~seen[..., -1].contiguous())
+            rules = self._rules(layer)
+            is_exact = self._masks(self.choices.windows[0], rules[0][1]).visible
+            first_window = torch.zeros_like(is_exact, dtype=torch.uint8)
+            for rule, count in Counter(rules).items():
+                first_window.add_(~seen_by(*self.excerpt[:2], *rule).visible, alpha=count)
+            self._sights[slides] = _Sight(first_window.to(device), is_exact.to(device))
         return self._sights[slides]
 
     def _mixed(
@@ -79,7 +97,7 @@ class Instrument:
     ) -> torch.Tensor:
         shares, outputs = mixture[self.choices.layers[layer]], []
         for window in np.flatnonzero(shares.any(0)):
-            mask = self._sight(layer, query.device).masks[window]
+            mask = self._masks(*self._rules(layer)[window])
             own = torch.tensor(shares[:, window]).to(query).repeat_interleave(query.shape[1] // len(shares))
             outputs.append(own[:, None, None] * masked_attention(query, keys, mask, scoring))
         return sum(outputs[1:], outputs[0])
@@ -105,8 +123,9 @@ class Instrument:
         gradient, query = (own.unflatten(0, (len(keys), -1)) for own in (gradient, query * query.shape[-1] ** -0.5))
         sight, (softcap, sink_logits) = self._sight(layer, query.device), scoring or Scoring()
         sizes = self._sizes(layer, [query, gradient], [keys, values]) if with_variances else []
-        products, variances = [], query.new_zeros(len(keys), sight.seen.shape[2], 2)
-        step = max(_SCORES_AT_ONCE // (query.shape[0] * query.shape[1] * keys.shape[1]), 8)
+        windows = torch.arange(len(self.choices.windows) + 1, dtype=torch.uint8, device=query.device)[:, None]
+        products, variances = [], query.new_zeros(len(keys), len(windows), 2)
+        step = max(_SCORES_AT_ONCE // (query.shape[0] * query.shape[1] * keys.shape[1]), _LEAST_QUERIES)
 
         def dot(rows: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
             return (rows.flatten(1, 2) @ states.mT).unflatten(1, rows.shape[1:3])
@@ -116,9 +135,10 @@ class Instrument:
             return (weights.flatten(0, 1).transpose(0, 1) @ masks).transpose(0, 1).unflatten(0, weights.shape[:2])
 
         for block in (slice(first, first + step) for first in range(0, query.shape[2], step)):
-            scores, seen = dot(query[:, :, block], keys), sight.seen[block]
+            scores, first_window = dot(query[:, :, block], keys), sight.first_window[block]
+            seen = (first_window[:, None] <= windows).view(torch.uint8).float().mT  # [queries, keys, windows]
             scores = (scores / softcap).tanh() * softcap if softcap else scores
-            top = scores.masked_fill_(sight.hidden[block], -torch.inf).amax(-1, keepdim=True)
+            top = scores.masked_fill_(first_window == len(windows), -torch.inf).amax(-1, keepdim=True)
             weights, reads = scores.sub_(top).clamp_(min=-_DEEPEST).exp_(), dot(gradient[:, :, block], values)
             mass = by_window(weights, seen)
             if sink_logits is not None:
@@ -126,9 +146,10 @@ class Instrument:
             products.append(product := by_window(weights * reads, seen) / mass)
             if sizes:
                 squares = weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).square_()
+                squares.masked_fill_(sight.is_exact[block], 0)
                 through = reads.sub_(product[..., -1:]).square_().mul_(squares), squares
                 for which, (own, (readers, rows)) in enumerate(zip(through, sizes, strict=True)):
-                    passed = by_window(own.mul_(rows[:, None, None]), sight.packed[block])
+                    passed = by_window(own.mul_(rows[:, None, None]), seen)
                     variances[..., which] += (passed * readers[:, :, block, None]).sum((1, 2))
         return torch.cat(products, dim=2).sum(1).mT, variances
 
