@@ -135,6 +135,11 @@ def calibration_length(config: Any, context: int) -> int:
     return context if config.position_embedding == "learned" else min(context, _PIECE + config.sink_tokens)
 
 
+def moments_bytes(config: Any) -> int:
+    """What taking a layer's moments holds for each token: about 3 copies of its scores, and 6 of its queries."""
+    return max(layer.heads * (3 * 4 * _SAMPLED_QUERIES + 6 * 8 * layer.head_dim) for layer in config.attention_layers)
+
+
 def _sample_runs(tokens: torch.Tensor, length: int, sinks: int, offset: float) -> torch.Tensor:
     """At most `length` tokens: the sinks, and a run from each of `_RUNS` equal parts of the rest.
 

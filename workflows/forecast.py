@@ -23,9 +23,10 @@ from strata.eval.tasks.answering import Context, Question, count_questions
 from strata.eval.tasks.planted import NoRoomError
 from strata.model_card.summary import size
 from strata.selection.ablate import Protocol
-from strata.selection.calibration import calibration_length
+from strata.selection.calibration import calibration_length, moments_bytes
 from strata.selection.estimate import PATH_STEPS, audit_length, gate_gradients
 from strata.selection.questions import STEPS
+from strata.selection.shrink.excerpts import excerpt_bytes
 from strata.selection.shrink.pricing import TEXT_RUNS, text_length
 from strata.selection.shrink.search import ROUNDS, TRIALS
 from strata.workflows.questions import TasksCheck
@@ -33,6 +34,7 @@ from strata.workflows.questions import TasksCheck
 _PROBE = 256  # tokens: enough to keep a processor busy
 _WARM_UP = 32
 _REPLAYED = 40  # tokens of a question and its answer
+_QUESTION_TOKENS = 256  # that are priced at once
 _REPLY = 8  # tokens, since most replies end well before their limit
 _LONG_REPLY = 400  # tokens, with thinking or working
 _DRAFTED = 2  # steps of a reply that has a draft
@@ -93,7 +95,8 @@ class Forecast:
         # Bytes for each token: of its keys and values, of each layer's input, and of what one layer's matrices give.
         hidden, item = model.get_input_embeddings().weight.shape[1], model.dtype.itemsize
         self._kv = item * sum(2 * own.kv_heads * own.head_dim for own in layers)
-        self._inputs, self._layer = item * hidden * len(layers), item * weights / (hidden * len(layers))
+        activation = max(item, 4) if model.device.type == "cpu" else item  # the kernels keep float32 between operators
+        self._inputs, self._layer = item * hidden * len(layers), activation * weights / (hidden * len(layers))
 
     def _rate(self, kind: str, scorer: Scorer, work: Callable[[int], object]) -> float:
         if (key := (kind, id(scorer))) not in self._rates:
@@ -173,6 +176,7 @@ class Forecast:
     def calibration(self, windows: Sequence[Window]) -> None:
         lengths = np.minimum(_lengths(windows), calibration_length(self.dense.model.config, self.context))
         self.add(f"calibrate the code on {_documents(lengths)}", self.gradients(lengths))
+        self._hold(lengths, self._inputs + 4 * self._layer + moments_bytes(self.dense.model.config))
 
     def refinement(self, windows: Sequence[Window]) -> None:
         self.add(f"refine the plan on {_documents(lengths := _lengths(windows))}", self.gradients(lengths))
@@ -205,6 +209,8 @@ class Forecast:
         words = f"price every window and width on text, recall and {count_questions(contexts)} questions"
         self.add(f"{words}, {ROUNDS} times", seconds + (self.answers(contexts) if contexts else 0))
         self._hold(lengths, 2 * self._kv + self._layer)
+        queries = _QUESTION_TOKENS if contexts else text_length(self.context)
+        self._hold(lengths, self._kv + self._layer + excerpt_bytes(config, self.context, queries))
         lengths = np.array([self.context] * probes + [own.shared for own in held_out or contexts])
         dense, planned = self.passes(lengths) + (self.answers(held_out) if held_out else 0), self.passes(lengths, local)
         if searches:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 from dataclasses import replace
 from itertools import count
@@ -109,3 +110,12 @@ def test_a_job_that_cannot_fit_is_warned(monkeypatch, capsys):
 
 def test_a_duration_is_no_more_exact_than_it_is_known():
     assert list(map(duration, [0.01, 7.4, 43, 200, math.e * 3600])) == ["1 s", "7 s", "45 s", "3 min", "2.7 h"]
+
+
+def test_the_memory_of_pricing_counts_a_mask_for_each_window_over_the_context(capsys):
+    model = tiny_model(torch.float32, head_modes=None, position_embedding="rotary", local_window=32)
+    pricing = Forecast(StrataScorer(model, dense=True), 2**20, Runner(progress=True))
+    pricing.shrinking([], [], probes=2, local=0.5, searches=False)
+    pricing.say()
+    masks = 16 * 128 * 2**20  # bytes: windows, queries and keys
+    assert float(re.search(r"([\d.]+) GiB of memory", capsys.readouterr().err)[1]) * 2**30 > 2 * masks
