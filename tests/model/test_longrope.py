@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from strata import StrataError
+from strata import StrataError, StrataForCausalLM
 
-from helpers.hosted import eager_logits, hosted_model, longrope
+from helpers.graphs import simple_graph
+from helpers.hosted import eager_logits, hosted_model, longrope, stock_of
 from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
 
 SWITCH, CLOSE = 16, 2e-4
@@ -101,3 +102,14 @@ def test_the_start_of_a_text_can_be_read_with_the_frequencies_of_all_of_it(model
         assert_same(model(IDS[:, :10], use_cache=False).logits, eager_logits(model, IDS)[:, :10], CLOSE)
         assert_same(chunked_logits(model, IDS, [7]), eager_logits(model, IDS), CLOSE)
     assert_continues(model, model.new_cache(), (10,))
+
+
+def test_a_graph_is_read_again_with_its_text():
+    fields = {"head_modes": [["GLOBAL"] * 2, ["LOCAL_GRAPH"] * 2], "graph_programs": [["ARG0"], ["ARG1"], None, None]}
+    model = StrataForCausalLM.host(stock_of("phi3", **longrope(SWITCH)), local_window=5, **fields)
+    for weight in model.strata_model.graph_adapter.parameters():
+        weight.normal_(0, 0.3)
+    model(IDS[:, :12], cache=(cache := model.new_cache()), graph=simple_graph())
+    expected = model(IDS, graph=simple_graph()).logits
+    assert not torch.allclose(expected, model(IDS).logits, atol=0.01)
+    assert_same(model(IDS[:, 12:], cache=cache).logits, expected[:, 12:], CLOSE)

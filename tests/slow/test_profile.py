@@ -64,10 +64,10 @@ def test_a_finished_folder_is_profiled_under_its_own_plan(command, localized, tm
     cells = {(cell["batch"], cell["variant"]): cell for cell in content["cells"]}
     assert list(cells) == [(batch, name) for batch in (1, 4) for name in [*NAMES, "plan"]]
     assert [cell["prefill"] is not None for cell in cells.values()] == [True] * 4 + [False] * 4
-    # 3 layers of 2 KV heads of 8 float32 values, and half of the heads local. Our global heads have 128 slots.
+    # 3 layers of 2 KV heads of 8 float32 values, and half of the heads local.
     slot = 2 * 8 * 4
     assert cells[4, "stock"]["kv_bytes"] == 4 * 6 * (32 + 8) * slot
-    assert cells[4, "plan"]["kv_bytes"] == 4 * (3 * 128 + 3 * (16 + 4)) * slot
+    assert cells[4, "plan"]["kv_bytes"] == 4 * (3 * (32 + 8) + 3 * (16 + 4)) * slot
     assert cells[4, "dense"]["step_bytes"] - cells[4, "plan"]["step_bytes"] == 4 * 3 * (32 + 5 - 20) * slot
 
 
