@@ -194,6 +194,16 @@ class _HiddenStates:
         self.states.append(states if len(self.states) in self._kept else None)
 
 
+@contextmanager
+def _assigning(owner: object, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     config: StrataConfig
     base_model_prefix = "model"
@@ -305,22 +315,15 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     @contextmanager
     def counting_sparse_v(self) -> Iterator[Tally]:
         """Count what sparse V leaves out in a `with` block. It waits for the device, so do not compile then."""
-        decoder = self.strata_model
-        before, decoder.tally = decoder.tally, Tally()
-        try:
-            yield decoder.tally
-        finally:
-            decoder.tally = before
+        tally = Tally()
+        with _assigning(self.strata_model, "tally", tally):
+            yield tally
 
     @contextmanager
     def using_plain_torch(self: _Model) -> Iterator[_Model]:
         """Keep this model off the CPU kernels for the length of a `with` block."""
-        decoder = self.strata_model
-        before, decoder.uses_kernels = decoder.uses_kernels, False
-        try:
+        with _assigning(self.strata_model, "uses_kernels", False):
             yield self
-        finally:
-            decoder.uses_kernels = before
 
     @contextmanager
     def using_rope_context(self: _Model, tokens: int) -> Iterator[_Model]:
@@ -328,12 +331,8 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
 
         Only LongRoPE's depend on that.
         """
-        decoder = self.strata_model
-        before, decoder.rope_context = decoder.rope_context, tokens
-        try:
+        with _assigning(self.strata_model, "rope_context", tokens):
             yield self
-        finally:
-            decoder.rope_context = before
 
     def new_cache(self, max_cache_len: int | None = None, fixed: bool = False, *, static: bool = False) -> StrataCache:
         """An empty cache for the current plan. With a `static` one, a decoding step can be compiled whole.
