@@ -16,10 +16,10 @@ import torch
 import typer
 
 from strata import StrataConfig, StrataForCausalLM
-from strata.eval.recall import ProbeGrid
-from strata.eval.scoring import StrataScorer
-from strata.selection.estimate import Replay, gate_gradients
-from strata.selection.passes import frozen
+from strata.eval.checks.recall import ProbeGrid
+from strata.runtime.passes import frozen
+from strata.runtime.scoring import StrataScorer
+from strata.selection.headquotient.fisher import Replay, gate_gradients
 
 WIDTH, LAYERS, VOCABULARY = 4096, 32, 32000
 SIZES = ((256, 2), (256, 8), (512, 2), (512, 8), (WIDTH, 2))

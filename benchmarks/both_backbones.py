@@ -14,7 +14,7 @@ import strata
 from strata.convert.plan import Plan
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
-from strata.selection.solve import joint_cost
+from strata.selection.headquotient.solve import joint_cost
 
 FRACTIONS = (0.25, 0.5, 0.75)
 

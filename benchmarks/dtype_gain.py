@@ -18,7 +18,7 @@ import typer
 from strata.convert.source import load_converted
 from strata.corpus import Data, WindowMaker
 from strata.eval.speed.report import Spread
-from strata.selection.estimate import gate_gradients
+from strata.selection.headquotient.fisher import gate_gradients
 from strata.workflows.loading import open_planned
 from strata.workflows.options import TextOptions
 

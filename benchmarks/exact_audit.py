@@ -10,11 +10,12 @@ import typer
 
 from strata.convert.source import open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.device import parse_device
-from strata.eval.runner import Runner, ScoreStore
-from strata.selection.ablate import Protocol, audit_exactly
-from strata.selection.estimate import estimate_fisher
-from strata.workflows.loading import Subject, set_shape
+from strata.runtime.device import parse_device
+from strata.runtime.runner import Runner
+from strata.runtime.store import ResultCache
+from strata.selection.headquotient.ablate import Protocol, audit_exactly
+from strata.selection.headquotient.fisher import estimate_fisher
+from strata.workflows.loading import LoadedModel, set_shape
 
 
 def main(
@@ -24,10 +25,10 @@ def main(
     protocol = Protocol.of(shape.heads, pool, triples, pool_around)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     windows = maker.take(Data(data), documents, documents, "--documents asks for more")
-    dense = Subject.load(source, shape, parse_device(None), None).dense
+    dense = LoadedModel.load(source, shape, parse_device(None), None).dense
     dense.losses(windows[0].tokens)  # warms up
     with tempfile.TemporaryDirectory() as folder:
-        runner = Runner(ScoreStore(folder))  # through which the exact audit finds the estimate done
+        runner = Runner(ResultCache(folder))  # through which the exact audit finds the estimate done
         start = time.perf_counter()
         estimate_fisher(dense, windows, runner)
         middle = time.perf_counter()

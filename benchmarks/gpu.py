@@ -36,13 +36,13 @@ from strata.convert.families import convert_config
 from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import kv_size
-from strata.eval.speed.memory import settled_bytes
 from strata.eval.speed.profiler import Prompted, time_decode, time_prefill
 from strata.eval.speed.report import Spread
 from strata.eval.speed.variants import STOCK, Variant
 from strata.generation_strata import CACHE_KEY
 from strata.modeling_strata import StrataForCausalLM
 from strata.quantization_strata import Calibration
+from strata.runtime.memory import settled_bytes
 
 LLAMA = {
     **{"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},

@@ -20,10 +20,10 @@ import typer
 
 from strata.convert.source import load_converted
 from strata.corpus import Data, WindowMaker
-from strata.eval.speed.memory import Bandwidth
 from strata.eval.speed.profiler import time_decode, time_prefill
 from strata.eval.speed.report import Spread
 from strata.eval.speed.variants import make_variants
+from strata.runtime.memory import Bandwidth
 from strata.workflows.loading import open_planned
 from strata.workflows.options import TextOptions
 

@@ -12,7 +12,7 @@ import typer
 
 from strata import StrataForCausalLM
 from strata.convert.source import Pretrained, open_config
-from strata.eval.speed.memory import settled_bytes
+from strata.runtime.memory import settled_bytes
 
 
 @torch.no_grad()

@@ -12,12 +12,12 @@ import typer
 
 from strata.configuration_strata import Compression
 from strata.corpus import Data, WindowMaker
+from strata.eval.checks.perplexity import paired_losses
+from strata.eval.checks.recall import SEARCHING, ProbeGrid, probe_hits
 from strata.eval.kv_size import kv_size
-from strata.eval.perplexity import paired_losses
-from strata.eval.recall import SEARCHING, ProbeGrid, probe_hits
-from strata.eval.runner import Runner
+from strata.runtime.runner import Runner
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
-from strata.workflows.loading import Subject, open_planned, open_store, set_shape
+from strata.workflows.loading import LoadedModel, open_planned, open_store, set_shape
 from strata.workflows.options import TextOptions
 
 
@@ -31,7 +31,7 @@ def main(model: str, data: str, plan_file: Path, settings: list[str], documents:
         CENTER_DOCUMENTS + documents,
     )
     windows = maker.take(Data(data), needed, needed, f"the screen needs {needed}")
-    subject, screened = Subject.load(source, shape, torch.device("cpu"), torch.float32), windows[CENTER_DOCUMENTS:]
+    subject, screened = LoadedModel.load(source, shape, torch.device("cpu"), torch.float32), windows[CENTER_DOCUMENTS:]
     centers = calibrate_centers(subject.dense, windows[:CENTER_DOCUMENTS], runner)
     grid = ProbeGrid(shape.context, shape.local_window, shape.sink_tokens)
     planted = [grid.probe(screened, index, subject.vocabulary, 0, SEARCHING) for index in range(probes)]

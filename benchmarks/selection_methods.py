@@ -20,17 +20,17 @@ from strata.configuration_strata import is_visible
 from strata.convert.plan import Plan, local_head_count
 from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
-from strata.eval.device import parse_device
-from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import confirm_recall
-from strata.eval.runner import Runner
-from strata.selection.audit import Audit, lower_triangle, read_audit
-from strata.workflows.loading import Subject, open_store, set_shape
+from strata.eval.checks.perplexity import confirm_perplexity
+from strata.eval.checks.recall import confirm_recall
+from strata.runtime.device import parse_device
+from strata.runtime.runner import Runner
+from strata.selection.headquotient.audit import Audit, lower_triangle, read_audit
+from strata.workflows.loading import LoadedModel, open_store, set_shape
 
 FRACTIONS = (0.25, 0.5, 0.75)
 
 
-def attention_mass(subject: Subject, windows: Sequence[Window]) -> np.ndarray:
+def attention_mass(subject: LoadedModel, windows: Sequence[Window]) -> np.ndarray:
     """For each KV head, the attention that it pays to keys which it would lose if it were local."""
     shape = subject.shape
     mass = np.zeros((shape.layers, shape.kv_heads))
@@ -67,7 +67,7 @@ def main(
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     calibrating = maker.take(Data(calibration), audit.documents, audit.documents, "the audit read more")
     windows = maker.take(Data(confirmation), documents, documents, "--documents asks for more")
-    subject = Subject.load(source, shape, parse_device(None), None)
+    subject = LoadedModel.load(source, shape, parse_device(None), None)
     alone = replace(audit, fisher=lower_triangle(np.diag(np.diag(audit.costs(exact=False)))), exact=None)
     mass, drawn = attention_mass(subject, calibrating), np.random.default_rng(audit.seed).random(shape.heads)
     methods = {

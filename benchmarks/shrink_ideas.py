@@ -14,17 +14,17 @@ import torch
 from strata.configuration_strata import CALIBRATION_FILE
 from strata.convert.source import open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.recall import SEARCHING, ProbeGrid
-from strata.eval.runner import Runner
+from strata.eval.checks.recall import SEARCHING, ProbeGrid
 from strata.quantization_strata import Calibration
+from strata.runtime.runner import Runner
 from strata.selection.key_centers import calibrate_centers
-from strata.selection.shrink.knapsack import Knapsack
-from strata.selection.shrink.prices import PRICES_FILE, Prices, read_prices
-from strata.selection.shrink.trials import Trial
-from strata.workflows.loading import Subject, open_store, set_shape
+from strata.selection.knapsack import Knapsack
+from strata.selection.sensitivities import PRICES_FILE, Sensitivities, read_prices
+from strata.selection.validation import Trial
+from strata.workflows.loading import LoadedModel, open_store, set_shape
 
 
-def best_among(prices: Prices, budget: int, masks: list[np.ndarray]) -> np.ndarray:
+def best_among(prices: Sensitivities, budget: int, masks: list[np.ndarray]) -> np.ndarray:
     """By the estimates, of the plans that have only the choices which one of `masks` marks."""
     sizes = [np.where(mask, prices.choices.sizes, np.inf) for mask in masks]
     plans = [Knapsack(prices, own).solve(budget) for own in sizes if own.min(1).sum() <= budget]
@@ -48,7 +48,7 @@ def main() -> None:
     shape = set_shape(source, choices.context, choices.windows[0], choices.sinks)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size, record.document_hashes)
     windows = maker.take(Data(args.text), args.probes, 1, "a probe needs one")
-    subject = Subject.load(source, shape, torch.device("cpu"), getattr(torch, args.dtype))
+    subject = LoadedModel.load(source, shape, torch.device("cpu"), getattr(torch, args.dtype))
     grid = ProbeGrid(shape.context, shape.local_window, shape.sink_tokens)
     probes = [grid.probe(windows, number, subject.vocabulary, 0, SEARCHING) for number in range(args.probes)]
     trial = Trial(subject.dense, probes, [], runner)

@@ -17,15 +17,16 @@ from transformers import AutoModelForCausalLM, QuantizedCache
 from strata.configuration_strata import LOCAL, Compression
 from strata.convert.plan import Plan
 from strata.corpus import Data, WindowMaker, split_comparably
+from strata.eval.checks.perplexity import paired_losses
+from strata.eval.checks.recall import CONFIRMING, ProbeGrid, probe_hits
 from strata.eval.kv_size import kv_size
-from strata.eval.perplexity import paired_losses
-from strata.eval.recall import CONFIRMING, ProbeGrid, probe_hits
-from strata.eval.runner import Runner
-from strata.eval.scoring import Pair, Scorer
+from strata.eval.pair import Pair
 from strata.eval.statistics import compare_perplexity
 from strata.generation_strata import CACHE_KEY
-from strata.selection.shape import Shape
-from strata.workflows.loading import Subject, open_planned, open_store
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import Scorer
+from strata.selection.headquotient.shape import Shape
+from strata.workflows.loading import LoadedModel, open_planned, open_store
 from strata.workflows.options import TextOptions
 
 CHUNK = 512  # whose tokens see each other exact, which favours this peer: it keeps at most 128 while it decodes
@@ -67,7 +68,7 @@ def main() -> None:
     counts = {"confirm": args.documents, "calibrate": 0, "at_least": args.first, "calibrate_at_least": 0}
     windows = split_comparably(maker, Data(args.text), None, **counts)[0][: args.first]
     subject, grid = (
-        Subject.load(source, Shape.of(config, context), torch.device("cpu"), getattr(torch, args.dtype)),
+        LoadedModel.load(source, Shape.of(config, context), torch.device("cpu"), getattr(torch, args.dtype)),
         ProbeGrid.of(config, context),
     )
     numbers = range(args.first if args.probes is None else args.probes)

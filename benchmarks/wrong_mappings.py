@@ -14,8 +14,8 @@ import typer
 
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.release import LOSS_SHARE, unigram_perplexity
-from strata.eval.scoring import StrataScorer
+from strata.eval.checks.release import LOSS_SHARE, unigram_perplexity
+from strata.runtime.scoring import StrataScorer
 
 Layer = dict[str, torch.Tensor]  # one layer's tensors, by their names within it
 

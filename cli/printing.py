@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from strata.eval.report import Report
     from strata.eval.speed.report import Profile
     from strata.functional_modules.report import Modules
-    from strata.selection.audit import Audit
+    from strata.selection.headquotient.audit import Audit
     from strata.workflows.convert import Preview
     from strata.workflows.export import Export
     from strata.workflows.serve import Launch

@@ -9,8 +9,8 @@ import torch
 from strata.cache_strata import planned_bytes
 from strata.configuration_strata import GLOBAL, LOCAL, Bits, StrataConfig
 from strata.convert.plan import CALIBRATED, PLAIN, LayerHeads, Plan, count_modes, count_windows
-from strata.eval.device import dtype_name
 from strata.quantization_strata import row_bytes
+from strata.runtime.device import dtype_name
 
 
 def _packed_bytes(head_dim: int, bits: Bits | None) -> int:

@@ -17,14 +17,14 @@ from strata.convert.plan import Selection
 from strata.convert.proof import Agreement
 from strata.convert.release.importer import ImportResult
 from strata.errors_strata import StrataError
+from strata.eval.checks.perplexity import PerplexityResult
+from strata.eval.checks.recall import RecallResult
+from strata.eval.checks.release import ReleaseResult
+from strata.eval.checks.semantic import Attribution, SemanticResult
 from strata.eval.kv_size import KVResult
-from strata.eval.perplexity import PerplexityResult
-from strata.eval.recall import RecallResult
-from strata.eval.release import ReleaseResult
-from strata.eval.semantic.confirmation import Attribution, SemanticResult
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.statistics import FAILED, PASSED
-from strata.eval.tasks.confirmation import TasksResult
+from strata.eval.tasks.comparison import TasksResult
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 2

@@ -16,10 +16,12 @@ import torch
 from transformers import PreTrainedModel
 
 from strata.corpus import Window, tokens_sha256
-from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import confirm_recall
-from strata.eval.runner import Runner, track
-from strata.eval.scoring import Pair, StrataScorer
+from strata.eval.checks.perplexity import confirm_perplexity
+from strata.eval.checks.recall import confirm_recall
+from strata.eval.pair import Pair
+from strata.runtime.progress import track
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
 from strata.step_strata import Tally
 
 ROUNDS = 31

@@ -1,21 +1,19 @@
 """One model on a list of texts, for the `evaluate` modules."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from strata.convert.source import Pretrained, choose_context
 from strata.corpus import Data, encode
 from strata.errors_strata import StrataError
-from strata.eval.device import parse_device, parse_dtype, place
-from strata.eval.runner import naming
-from strata.eval.scoring import scorer_for
 from strata.eval.statistics import perplexity
+from strata.runtime.device import parse_device, parse_dtype, place
+from strata.runtime.runner import naming
+from strata.runtime.scoring import evaluating, scorer_for
 
 
 @dataclass(frozen=True)
@@ -58,18 +56,6 @@ def text_context(model: Any, context: int | None) -> int:
     if context is not None and (type(context) is not int or context < 2):
         raise StrataError(f"context must be a whole number of at least 2; got {context!r}.")
     return choose_context(model.config, context, "the model")
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """No dropout. Each module is left in the mode that it had."""
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def text_perplexity(model: Any, tokenizer: Any, texts: Iterable[Any], context: int | None = None) -> TextPerplexity:

@@ -9,13 +9,13 @@ import torch
 
 from strata.corpus import Window
 from strata.defaults import RANDOM_SETS
-from strata.eval.runner import Runner, naming
-from strata.eval.scoring import LOGIT_BLOCK, StrataScorer, label_losses, log_probabilities
 from strata.eval.statistics import ratio_of_sums
 from strata.functional_modules.atoms import LOCAL_GATE, Atoms
-from strata.selection.estimate import audit_key
-from strata.selection.passes import Rerun, frozen
-from strata.selection.shape import Shape
+from strata.runtime.passes import Rerun, frozen
+from strata.runtime.runner import Runner, naming
+from strata.runtime.scoring import LOGIT_BLOCK, StrataScorer, label_losses, log_probabilities
+from strata.selection.headquotient.fisher import audit_key
+from strata.selection.headquotient.shape import Shape
 
 
 @dataclass(frozen=True)

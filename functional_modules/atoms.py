@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
-from strata.selection.estimate import first_gated
-from strata.selection.passes import final_states, frozen, lossless
+from strata.runtime.passes import final_states, frozen, lossless
+from strata.selection.headquotient.fisher import first_gated
 
 HEADS, NEURONS = "heads", "neurons"
 # The audit's gate makes a head local, so the atom is what it reads beyond the window. The other takes all of it.

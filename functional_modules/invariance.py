@@ -14,11 +14,12 @@ from torch import nn
 
 from strata.defaults import MAX_EXPONENT, SPLIT_ATOMS
 from strata.errors_strata import StrataError, VerificationError
-from strata.eval.runner import Runner, waiting
 from strata.functional_modules.atoms import HEADS, LINEAR, NEURONS, Atoms
 from strata.functional_modules.cluster import Grams, Partition, Settings, Similarity, compare_partitions, find_partition
 from strata.functional_modules.measure import Meter
-from strata.selection.passes import final_states, frozen, is_plain, lossless, matrix_of
+from strata.runtime.passes import final_states, frozen, is_plain, lossless, matrix_of
+from strata.runtime.progress import waiting
+from strata.runtime.runner import Runner
 from strata.step_strata import at_least_float32
 
 WEIGHTS, ACTIVATIONS, GRAM = "weights", "activations", "gram"

@@ -15,13 +15,14 @@ import numpy as np
 import torch
 
 from strata.corpus import Window, tokens_sha256
-from strata.eval.runner import Runner, ScoreStore, digest, naming
-from strata.eval.scoring import StrataScorer
 from strata.functional_modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms
 from strata.functional_modules.cluster import Grams, Resampler
-from strata.selection.estimate import audit_key, audit_length, estimate_fisher, sample_labels
-from strata.selection.passes import Backward, around_layers, final_states, flipped, frozen, lossless, matrix_of
-from strata.selection.shape import Shape
+from strata.runtime.passes import Backward, around_layers, final_states, flipped, frozen, lossless, matrix_of
+from strata.runtime.runner import Runner, naming
+from strata.runtime.scoring import StrataScorer
+from strata.runtime.store import ResultCache, digest
+from strata.selection.headquotient.fisher import audit_key, audit_length, estimate_fisher, sample_labels
+from strata.selection.headquotient.shape import Shape
 from strata.step_strata import at_least_float32
 
 L2, FISHER = "l2", "fisher"
@@ -130,7 +131,7 @@ class Meter:
         sums = [torch.cat(own, dim=-1).sum(-1) for own in self._by_owner(self._slices(products))]
         return _gram(torch.cat(sums, dim=1))
 
-    def gram(self, window: Window, store: ScoreStore) -> np.ndarray:
+    def gram(self, window: Window, store: ResultCache) -> np.ndarray:
         if self.metric == FISHER and self.atoms.gate == LOCAL_GATE:
             places = Shape.of(self.dense.model.config, len(window.tokens)).places
             heads = [place.layer in self.atoms.counts for place in places]
@@ -158,7 +159,7 @@ class Meter:
         def job(index: int) -> None:
             seen = Coefficients()
             with self.atoms.hooked(self.dense.model, lambda layer, values: seen.update({layer: values.detach()})):
-                grams.add(fresh.gram(self.windows[index], ScoreStore()))
+                grams.add(fresh.gram(self.windows[index], ResultCache()))
             joined = [torch.cat(own, dim=-1) for own in self._by_owner(self._slices(seen))]
             sizes = [own.norm(dim=-1) if self.atoms.kind == HEADS else own[..., 0] for own in joined]
             raw.add(_gram(torch.cat(sizes, dim=1)))

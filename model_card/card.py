@@ -15,10 +15,10 @@ from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report, Verdict
-from strata.eval.semantic.scoring import CONTROLS
-from strata.eval.semantic.wording import role_words
 from strata.eval.statistics import Perplexities
-from strata.eval.tasks.confirmation import TasksResult
+from strata.eval.tasks.comparison import TasksResult
+from strata.graph.scoring import CONTROLS
+from strata.graph.wording import role_words
 from strata.model_card.escaping import one_line, plain
 from strata.model_card.plots import FRONTIER_PLOT, HEAD_MAP
 from strata.model_card.summary import (
@@ -33,8 +33,8 @@ from strata.model_card.summary import (
     task_outcome,
     tasks_name,
 )
-from strata.selection.audit import AUDIT_FILE
-from strata.selection.shrink.prices import PRICES_FILE
+from strata.selection.headquotient.audit import AUDIT_FILE
+from strata.selection.sensitivities import PRICES_FILE
 from strata.serving.limits import check_servable
 
 

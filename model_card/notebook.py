@@ -11,7 +11,7 @@ from strata.eval.speed.report import Profile
 from strata.model_card.escaping import plain
 from strata.model_card.plots import cost_map, head_map, size_frontier
 from strata.model_card.summary import Rows, audit_rows, plan_rows, profile_rows, profile_tables, summarize
-from strata.selection.audit import Audit
+from strata.selection.headquotient.audit import Audit
 from strata.terminal import printable
 
 if TYPE_CHECKING:

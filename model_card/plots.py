@@ -14,17 +14,17 @@ import numpy as np
 from strata.configuration_strata import LOCAL, MODES, HeadModes
 from strata.convert.plan import LayerHeads, count_bits, count_windows
 from strata.defaults import DEFAULT_MARGIN
-from strata.eval.perplexity import PerplexityResult
-from strata.eval.recall import MIN_RETAINED, RecallResult
+from strata.eval.checks.perplexity import PerplexityResult
+from strata.eval.checks.recall import MIN_RETAINED, RecallResult
+from strata.eval.checks.semantic import SemanticResult
 from strata.eval.report import Report, ShrinkResult, SizePoint
-from strata.eval.semantic.confirmation import SemanticResult
-from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.speed.report import Cell, Profile, Spread
-from strata.eval.tasks.confirmation import TasksResult
+from strata.eval.tasks.comparison import TasksResult
 from strata.functional_modules.report import Modules, Name
+from strata.graph.scoring import CONTROLS
 from strata.model_card.summary import describe_atoms
-from strata.selection.audit import Audit
+from strata.selection.headquotient.audit import Audit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

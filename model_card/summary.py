@@ -11,22 +11,22 @@ from strata.convert.plan import CALIBRATED, LayerHeads, Plan, Selection, count_b
 from strata.convert.release.importer import Comparison, ImportResult
 from strata.convert.tokenizer import FAST_FOLDER, FastForm
 from strata.defaults import MIN_DOCUMENTS
+from strata.eval.checks.perplexity import PerplexityResult
+from strata.eval.checks.recall import MIN_RETAINED, RecallResult
+from strata.eval.checks.release import ReleaseResult
+from strata.eval.checks.semantic import MAX_WRONG, MIN_TYPED, Attribution, Counts, GraphEffect, SemanticResult
 from strata.eval.kv_size import KVResult
-from strata.eval.perplexity import PerplexityResult
-from strata.eval.recall import MIN_RETAINED, RecallResult
-from strata.eval.release import ReleaseResult
 from strata.eval.report import CHECKS, AdapterRecord, FrontierResult, ReplicationResult, Report, ShrinkResult, SizePoint
-from strata.eval.semantic.confirmation import MAX_WRONG, MIN_TYPED, Attribution, Counts, GraphEffect, SemanticResult
-from strata.eval.semantic.scoring import CONTROLS
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.speed.report import Profile, Speed, Spread
-from strata.eval.tasks.confirmation import TaskResult, TasksResult
+from strata.eval.tasks.comparison import TaskResult, TasksResult
 from strata.functional_modules.ablate import ModuleEffect
 from strata.functional_modules.atoms import LOCAL_GATE
 from strata.functional_modules.invariance import Invariance
 from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
-from strata.selection.ablate import SUFFICIENT
-from strata.selection.audit import Audit
+from strata.graph.scoring import CONTROLS
+from strata.selection.headquotient.ablate import SUFFICIENT
+from strata.selection.headquotient.audit import Audit
 
 Rows = list[tuple[str, str]]
 

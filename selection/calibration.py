@@ -19,11 +19,13 @@ import torch
 from strata.configuration_strata import is_visible
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
-from strata.eval.runner import Runner, digest, naming, track
-from strata.eval.scoring import StrataScorer
 from strata.quantization_strata import Calibration, rotation_matrix
-from strata.selection.estimate import rope_key, sample_labels
-from strata.selection.passes import Backward
+from strata.runtime.passes import Backward
+from strata.runtime.progress import track
+from strata.runtime.runner import Runner, naming
+from strata.runtime.scoring import StrataScorer
+from strata.runtime.store import digest
+from strata.selection.headquotient.fisher import rope_key, sample_labels
 
 CALIBRATION_DOCUMENTS = 8
 _PIECE = 1024  # tokens of each document, where positions are rotary

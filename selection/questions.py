@@ -19,20 +19,20 @@ from transformers import PreTrainedTokenizerBase
 from strata.configuration_strata import HeadModes
 from strata.convert.plan import Plan
 from strata.corpus import Window, tokens_sha256
-from strata.eval.recall import AUDITING, SEARCHING, ProbeGrid, probe_hits
-from strata.eval.runner import Runner, naming
-from strata.eval.scoring import StrataScorer
+from strata.eval.checks.recall import AUDITING, SEARCHING, ProbeGrid, probe_hits
 from strata.eval.tasks.answering import Answerer, Context, Question, count_questions, end_tokens, question_hashes
-from strata.eval.tasks.confirmation import failed_tasks, trial_of
+from strata.eval.tasks.comparison import failed_tasks, trial_of
 from strata.eval.tasks.grading import ALL, ANY, MIN_RIGHT, find_answer
-from strata.selection.attending import gated_attention
-from strata.selection.audit import Audit
-from strata.selection.estimate import Replay, audit_key, check_finite
-from strata.selection.passes import frozen, lossless
-from strata.selection.reading import Reading, margins_of, seen_by
-from strata.selection.select import Constraints, also_chosen_on
-from strata.selection.shape import Shape
-from strata.selection.solve import greedy_plan
+from strata.runtime.passes import frozen, lossless
+from strata.runtime.runner import Runner, naming
+from strata.runtime.scoring import StrataScorer
+from strata.selection.headquotient.audit import Audit
+from strata.selection.headquotient.fisher import Replay, audit_key, check_finite
+from strata.selection.headquotient.select import Constraints, also_chosen_on
+from strata.selection.headquotient.shape import Shape
+from strata.selection.headquotient.solve import greedy_plan
+from strata.selection.masked_attention import gated_attention
+from strata.selection.prefix_cache import PrefilledContext, margins_of, seen_by
 
 _LEAST_GATED, _MOST_GATED = 24, 128  # of a prompt's last tokens
 _LONGEST_LEAD = 64  # tokens of a reply before its answer, and of that answer
@@ -82,7 +82,7 @@ class AnswerReplay:
     """Questions and their answers, run with gates after the `shared` tokens."""
 
     def __init__(self, model: Any, head_modes: HeadModes, shared: torch.Tensor) -> None:
-        self.model, self.shared, self.reading = model, len(shared), Reading(model, shared, head_modes)
+        self.model, self.shared, self.reading = model, len(shared), PrefilledContext(model, shared, head_modes)
         self.shape, self.is_whole = Shape.of(model.config, len(shared)), self.reading.is_whole
 
     def margins(self, answered: Sequence[Answered], gates: torch.Tensor) -> list[torch.Tensor]:

@@ -1,171 +1,135 @@
-"""Going back to the model with a plan, on calibration text alone: to refine it, or to find the largest that passes.
-
-`½ xᵀ F x` is the expansion at the dense model, and a large plan lies far from there. At a plan `p` it predicts the
-slopes `F p`. Refinement measures the real slopes on the text's own next tokens. What they add to the prediction becomes
-a linear term `c`, and `½ xᵀ F x + cᵀ x` is solved again.
-"""
+"""From rounds of prices to a plan: one of a given size, or the smallest that is measured to lose little enough."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
-from scipy import stats
 
-from strata.convert.plan import Plan
-from strata.corpus import Window
-from strata.defaults import MIN_DOCUMENTS
-from strata.eval.perplexity import PerplexityResult, confirm_perplexity
-from strata.eval.recall import MIN_RETAINED, SEARCHING, confirm_recall
-from strata.eval.report import FrontierPoint, FrontierResult
-from strata.eval.runner import Runner, naming
-from strata.eval.scoring import Pair, Scorer, StrataScorer
-from strata.eval.statistics import CONFIDENCE
+from strata.convert.plan import Selection
+from strata.eval.checks.recall import MIN_RETAINED as MIN_RECALL
+from strata.eval.report import SizePoint
 from strata.eval.tasks.grading import MIN_RETAINED as MIN_ANSWERS
-from strata.selection.audit import Audit
-from strata.selection.estimate import audit_key, check_finite, first_gated, flip_gradients, scored_key, token_weights
-from strata.selection.select import Constraints, also_chosen_on, select_plan, solved_plan
-from strata.selection.shape import Shape
-from strata.selection.solve import ROUNDING, greedy_plan
+from strata.selection.estimator import Estimator
+from strata.selection.knapsack import Knapsack
+from strata.selection.sensitivities import CHECKS, KL, RECALL, TASKS, Sensitivities
 
-ROUND = 8  # documents measured around one plan
-
-_ANSWERS_AIM = (1 + MIN_ANSWERS) / 2  # half of what a verdict lets go. The rest is for chance.
-_CHANCE = 0.9  # that a plan at the edge of passing the search passes the confirmation
-
-
-def loss_slopes(dense: StrataScorer, windows: Sequence[Window], local: np.ndarray, runner: Runner) -> np.ndarray:
-    """The loss per token beyond the window, derived by each head's gate at the plan `local`: `[windows, heads]`."""
-    model = dense.model
-    head_modes = Shape.of(model.config, len(windows[0].tokens)).head_modes(local)
-
-    def measure(tokens: torch.Tensor, counted: torch.Tensor) -> np.ndarray:
-        def following(log_probs: torch.Tensor, start: int) -> torch.Tensor:
-            return tokens[start + 1 : start + 1 + len(log_probs), None].to(log_probs.device)
-
-        unaffected = first_gated(model.config)
-        gates = flip_gradients(model, tokens[:-1], following, head_modes, counted)[:, unaffected:].double()
-        return check_finite(np.where(local, 1, -1) * (gates.sum(1) / counted[unaffected:-1].sum()).numpy(), model)
-
-    def job(index: int) -> np.ndarray:
-        window = windows[index]
-        key = audit_key("slopes", dense, window.tokens, local.tolist(), *scored_key(window))
-        with naming(window.origin):
-            return runner.store.remember(key, lambda: measure(window.tokens, window.predicting))
-
-    return np.array(runner.map(job, len(windows), "Measuring slopes"))
+ROUNDS = 3  # of prices: at the source, and twice around the plan
+TRIALS = 4  # after the last round. There are more only while none has passed.
+_CLOSE = 1.04  # sizes within this ratio are not worth another trial
+_STEP_BACK = 1.2
+_NOISE = np.array([0.02, 0.4, 0.8])  # of a trial, in what each check allows. A loss below that corrects little.
+_FRONTIER = 2 ** np.linspace(-1, 1, 7)
 
 
-def shrunk_mean(rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """Each column's mean, less the share of it that its standard error explains. Selection would chase that noise."""
-    shares = (np.full(len(rows), 1.0) if weights is None else weights / weights.mean())[:, None]
-    mean = (shares * rows).mean(0)
-    noise = (shares * (rows - mean)).var(0, ddof=1) / len(rows)
-    return mean * np.divide(mean**2 - noise, mean**2, out=np.zeros(len(mean)), where=mean**2 > noise)
+def allowed_losses(margin: float) -> np.ndarray:
+    """Part of what a verdict allows. The rest is for the intervals, and for the chance in other text."""
+    return np.array([0.7 * max(math.log(margin), 1e-6), 0.5 * (1 - MIN_RECALL), 0.5 * (1 - MIN_ANSWERS)])
 
 
-def refine_plan(
-    audit: Audit, constraints: Constraints, dense: StrataScorer, windows: Sequence[Window], runner: Runner, seed: int
-) -> Plan:
-    """Each round measures new documents around the best plan so far, and `c` is the mean of all rounds."""
-    problem = corrected = constraints.problem(audit, constraints.count(audit.shape))
-    residuals: list[np.ndarray] = []
-    weights = token_weights(windows, first_gated(dense.model.config))
-    for start in range(0, len(windows), ROUND):
-        runner.say(f"Refining the plan: {start} of {len(windows)} documents done.")
-        local, _ = greedy_plan(corrected)
-        residuals += list(loss_slopes(dense, windows[start : start + ROUND], local, runner) - problem.costs @ local)
-        corrected = problem.plus(shrunk_mean(np.array(residuals), weights[: len(residuals)]))
-    method = f"{audit.method()}, refined on {len(windows)} documents"
-    return also_chosen_on(solved_plan(audit, constraints, corrected, seed, method), windows)
-
-
-def forecast(result: PerplexityResult, documents: int) -> float:
-    """What the interval on `documents` other documents of the same kind should end below.
-
-    The search stops at the edge of what passes. Held to its own interval, its choice would often fail on new text.
-    """
-    error = (result.interval[1] - result.ratio) / stats.norm.ppf((1 + CONFIDENCE) / 2)
-    other = error * math.sqrt(result.documents / documents)
-    drift = stats.norm.ppf(_CHANCE) * math.hypot(error, other)
-    return float(result.ratio + drift + stats.norm.ppf((1 + CONFIDENCE) / 2) * other)
-
-
-def largest_passing(counts: range, attempt: Callable[[int], Plan | None]) -> Plan | None:
-    """By bisection, which takes it that fewer local heads never do worse."""
-    best = None
-    while counts:
-        middle = len(counts) // 2
-        if plan := attempt(counts[middle]):
-            best, counts = plan, counts[middle + 1 :]
-        else:
-            counts = counts[:middle]
-    return best
+def estimated(record: Selection, prices: Sensitivities, chosen: np.ndarray) -> Selection:
+    """`record`, with what it says of one plan."""
+    losses, windows = prices.losses(chosen), prices.choices.window_of(chosen)
+    return replace(
+        record,
+        fraction=float(np.mean(windows < len(prices.choices.windows))),
+        estimated_kl=float(losses[KL]),
+        estimated_recall=float(1 - losses[RECALL]) if prices.has_check[RECALL] else None,
+    )
 
 
 @dataclass(eq=False)
 class Search:
-    audit: Audit
-    constraints: Constraints
-    pair_under: Callable[[Plan], Pair]
-    windows: Sequence[Window]  # calibration documents that the audit did not read
-    vocabulary: np.ndarray
-    runner: Runner
-    seed: int
-    max_ratio: float
-    confirmation_documents: int
-    answers_lost: Callable[[Scorer], float] | None = None  # on calibration questions that priced no head
-    points: list[FrontierPoint] = field(default_factory=list)
+    """It begins after the auditor's first round.
 
-    def _measure(self, count: int, constraints: Constraints) -> tuple[Plan, FrontierPoint]:
-        plan, quiet = select_plan(self.audit, constraints, count, self.seed), replace(self.runner, progress=False)
-        assert plan.selection is not None
-        assert plan.selection.estimated_kl is not None
-        self.runner.say(f"Trying {count} local heads on {len(self.windows)} calibration documents.")
-        pair, recall = self.pair_under(plan), None
-        ppl = confirm_perplexity(pair, self.windows, quiet, kl_documents=0, seed=self.seed)
-        end = forecast(ppl, self.confirmation_documents)
-        if end < self.max_ratio and self.audit.recall.parts is not None:
-            recall = confirm_recall(
-                pair, self.windows, self.vocabulary, quiet, documents=MIN_DOCUMENTS, seed=self.seed, purpose=SEARCHING
-            )
-        retained, interval = (recall.retained, recall.interval) if recall else (None, None)
-        passed, answers = end < self.max_ratio and (interval is None or interval[0] >= MIN_RETAINED), None
-        if passed and self.answers_lost is not None:
-            answers = 1 - self.answers_lost(pair.candidate)
-        point = FrontierPoint(
-            local_heads=count,
-            kv_saved=self.audit.shape.kv_saved(self.audit.shape.local(plan.head_modes)),
-            estimated_kl=plan.selection.estimated_kl,
-            estimated_recall=plan.selection.estimated_recall,
-            ratio=ppl.ratio,
-            interval=ppl.interval,
-            forecast=end,
-            retained=retained,
-            retained_interval=interval,
-            passed=passed and (answers is None or answers >= _ANSWERS_AIM),
-            answers=answers,
+    `measure` gives a plan's true losses on calibration text, or if told to be brief on half of it.
+    """
+
+    auditor: Estimator
+    measure: Callable[[np.ndarray, bool], np.ndarray]
+    _scales: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))
+    _tried: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._choices, self._say = self.auditor.choices, self.auditor.runner.say
+
+    @property
+    def prices(self) -> Sensitivities:
+        """Corrected by the latest trial."""
+        return self.auditor.prices.scaled(self._scales)
+
+    def _times(self, chosen: np.ndarray) -> float:
+        return self._choices.source_bytes / self._choices.size(chosen)
+
+    def _price_around(self, chosen: np.ndarray) -> None:
+        number, times = self.auditor.rounds + 1, self._times(chosen)
+        self._say(f"Round {number} of {ROUNDS}: pricing around a cache {times:.1f} times smaller.")
+        self.auditor.probe_around(chosen)
+        self.auditor.ask_around(chosen)
+
+    def _passes(self, chosen: np.ndarray, is_brief: bool = False) -> bool:
+        prices = self.auditor.prices
+        self._tried.append((chosen, losses := self.measure(chosen, is_brief) * prices.has_check))
+        noise = _NOISE * prices.allowed
+        self._scales = (np.maximum(losses, 0) + noise) / (prices.losses(chosen) + noise)
+        point = self._point(prices, chosen, losses, measured=True)
+        figures = {"ratio": point.ratio, "recall": point.recall, "answers": point.tasks}
+        found = ", ".join(f"{name} {own:.3f}" for name, own in figures.items() if own is not None)
+        self._say(f"{point.times:.1f} times smaller: {found}: {'within' if point.passed else 'beyond'} its aims.")
+        return bool(point.passed)
+
+    def _refine(self, choose: Callable[[Knapsack], np.ndarray]) -> None:
+        """The trial between the two rounds shows which check is really nearest to its limit."""
+        self._price_around(choose(Knapsack.of(self.prices)))
+        self._passes(choose(Knapsack.of(self.prices)), is_brief=True)
+        self._price_around(choose(Knapsack.of(self.prices)))
+
+    def of_size(self, budget: int) -> np.ndarray:
+        self._refine(lambda knapsack: knapsack.solve(budget))
+        return Knapsack.of(self.prices).solve(budget)
+
+    def smallest(self) -> np.ndarray:
+        """If no plan passes, the largest, and the confirmation will say what it is worth."""
+        self._refine(Knapsack.smallest)
+        size, largest = self._choices.size, self._choices.most_bytes
+        best, failed, trials = None, 0, 0
+        while best is None or trials < TRIALS:
+            chosen = (knapsack := Knapsack.of(self.prices)).smallest()
+            if best is not None and (size(best) < _CLOSE * size(chosen) or size(best) < _CLOSE**2 * failed):
+                break
+            budget = size(chosen)
+            if budget < (least := failed * (_STEP_BACK if best is None else _CLOSE)):
+                budget = int(least) if best is None else math.isqrt(failed * size(best))
+                chosen = knapsack.solve(budget)
+            trials += 1
+            if self._passes(chosen) or budget >= largest:
+                best = chosen
+            else:
+                failed = budget
+        return best
+
+    def _point(
+        self, prices: Sensitivities, plan: np.ndarray, losses: np.ndarray, measured: bool = False, chosen: bool = False
+    ) -> SizePoint:
+        recall, tasks = (max(float(1 - losses[own]), 0.0) if prices.has_check[own] else None for own in (RECALL, TASKS))
+        return SizePoint(
+            bytes=self._choices.size(plan),
+            times=self._times(plan),
+            measured=measured,
+            chosen=chosen,
+            ratio=math.exp(min(losses[KL], 20)),
+            recall=recall,
+            tasks=tasks,
+            passed=bool((losses <= prices.allowed).all()),
         )
-        self.points.append(point)
-        kept = "" if retained is None else f", recall {retained:.3f}"
-        kept += "" if answers is None else f", answers {answers:.3f}"
-        self.runner.say(f"  Ratio {ppl.ratio:.5f}{kept}: {'kept' if point.passed else 'ruled out'}.")
-        return plan, point
 
-    def _attempt(self, count: int) -> Plan | None:
-        most = min(self.constraints.best_recall(self.audit, count) or 0, 1)
-        if self.audit.recall.parts and (asked := self.constraints.min_recall) and most < asked - ROUNDING:
-            return None
-        plan, point = self._measure(count, self.constraints)
-        # Where only recall or answers fail, the estimate was too kind. Another plan of this size may keep them.
-        has_room = most >= max(MIN_RETAINED, (point.estimated_recall or 0) + 1e-5)
-        if not point.passed and (point.retained, point.answers) != (None, None) and has_room:
-            plan, point = self._measure(count, replace(self.constraints, min_recall=most))
-        return plan if point.passed else None
-
-    def run(self) -> tuple[Plan, FrontierResult]:
-        """If no plan passes, the smallest one is returned, and the confirmation will say what it is worth."""
-        counts = self.constraints.counts(self.audit.shape)
-        plan = largest_passing(counts, self._attempt) or select_plan(self.audit, self.constraints, counts[0], self.seed)
-        return also_chosen_on(plan, self.windows), FrontierResult(self.max_ratio, len(self.windows), self.points)
+    def frontier(self, best: np.ndarray) -> list[SizePoint]:
+        """The trials, and estimates from half to twice the size of `best`."""
+        prices, size = self.prices, self._choices.size
+        points = [self._point(prices, *own, measured=True, chosen=own[0] is best) for own in self._tried]
+        knapsack, budgets = Knapsack.of(prices), [int(size(best) * own) for own in _FRONTIER if own != 1]
+        plans = [knapsack.solve(budget) for budget in budgets if budget >= self._choices.least_bytes]
+        others = {size(own): own for own in [*plans, best]}.values()
+        is_marked = any(point.chosen for point in points)
+        points += [self._point(prices, own, prices.losses(own), chosen=own is best and not is_marked) for own in others]
+        return sorted(points, key=lambda point: point.bytes)

@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 import strata
 from strata.cli.main import run
-from strata.eval.scoring import StrataScorer
+from strata.runtime.scoring import StrataScorer
 
 from helpers.hub import serve
 from helpers.recalling import documents, recalling_model

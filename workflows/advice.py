@@ -22,9 +22,9 @@ from strata.defaults import DEFAULT_MIN_RECALL
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
 from strata.eval.statistics import FAILED
-from strata.selection.audit import AUDIT_FILE, Audit, read_audit
-from strata.selection.select import Constraints
-from strata.selection.solve import greedy_plan
+from strata.selection.headquotient.audit import AUDIT_FILE, Audit, read_audit
+from strata.selection.headquotient.select import Constraints
+from strata.selection.headquotient.solve import greedy_plan
 from strata.serving.limits import SERVING_SINKS
 from strata.workflows.loading import DEFAULT_SINKS
 from strata.workflows.option_types import Declared, flag_of

@@ -5,21 +5,22 @@ from dataclasses import replace
 
 from strata.convert.output import FileDestination
 from strata.corpus import Data, Window, WindowMaker
-from strata.eval.device import dtype_name
 from strata.eval.report import environment
-from strata.eval.runner import Runner, digest
-from strata.selection.ablate import Protocol, audit_exactly
-from strata.selection.audit import Audit, lower_triangle
-from strata.selection.estimate import audit_length, audit_recall, estimate_fisher
+from strata.runtime.device import dtype_name
+from strata.runtime.runner import Runner
+from strata.runtime.store import digest
+from strata.selection.headquotient.ablate import Protocol, audit_exactly
+from strata.selection.headquotient.audit import Audit, lower_triangle
+from strata.selection.headquotient.fisher import audit_length, audit_recall, estimate_fisher
 from strata.workflows.forecast import Forecast
-from strata.workflows.loading import Job, Subject, cover_system_prompt, open_model, set_shape, text_of
+from strata.workflows.loading import Job, LoadedModel, cover_system_prompt, open_model, set_shape, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import AuditOptions
 from strata.workflows.reporting import describe_documents, describe_source
 
 
 def take_audit(
-    subject: Subject, data: Data, windows: Sequence[Window], runner: Runner, probes: int, seed: int
+    subject: LoadedModel, data: Data, windows: Sequence[Window], runner: Runner, probes: int, seed: int
 ) -> Audit:
     """The gradient estimate, and each head's part in recall."""
     dense, model = subject.dense, subject.converted.model
@@ -67,7 +68,7 @@ def audit(options: AuditOptions) -> Audit:
     needed = options.exact_documents or 1
     windows = maker.take(text, options.documents, needed, f"the audit needs {needed}")
     ablated = windows[: options.ablated]
-    subject = Subject.load(source, shape, job.device, job.dtype)
+    subject = LoadedModel.load(source, shape, job.device, job.dtype)
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights or dtype", subject.dense.key)
     processes.check_same("options", (shape, protocol, len(ablated), options.recall_probes, seed))

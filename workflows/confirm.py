@@ -15,15 +15,16 @@ from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import Data, WindowMaker, Windows
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, place
+from strata.eval.checks.perplexity import confirm_perplexity
+from strata.eval.checks.recall import ProbeGrid, confirm_recall, ordinary_tokens
+from strata.eval.checks.release import Record, check_release, unigram_perplexity
+from strata.eval.checks.semantic import CaseSet, SemanticResult
 from strata.eval.kv_size import kv_size
-from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import ProbeGrid, confirm_recall, ordinary_tokens
-from strata.eval.release import Record, check_release, unigram_perplexity
+from strata.eval.pair import Pair
 from strata.eval.report import Report
-from strata.eval.runner import digest, waiting
-from strata.eval.scoring import Pair
-from strata.eval.semantic.confirmation import CaseSet, SemanticResult
+from strata.runtime.device import dtype_name, place
+from strata.runtime.progress import waiting
+from strata.runtime.store import digest
 from strata.workflows.advice import advise
 from strata.workflows.forecast import forecast_checks
 from strata.workflows.loading import Job, compressed, open_planned, stored_report, text_of, unaffected_tokens

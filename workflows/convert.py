@@ -35,10 +35,10 @@ from strata.convert.save import NOTICES, Credit, gather_credit
 from strata.convert.source import load_converted
 from strata.convert.tokenizer import write_fast, write_sentencepiece
 from strata.errors_strata import StrataError
-from strata.eval.device import parse_dtype
 from strata.eval.kv_size import kv_size
 from strata.eval.report import Report, read_confirmation
 from strata.modeling_strata import StrataForCausalLM
+from strata.runtime.device import parse_dtype
 from strata.tokenization_strata import StrataTokenizer
 from strata.workflows.loading import choose_plan, compressed, inherited_sections, open_model, set_default_window
 from strata.workflows.option_types import takes

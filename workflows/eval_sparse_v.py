@@ -8,10 +8,10 @@ import torch
 from strata.convert.output import Destination
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
-from strata.eval.runner import digest
 from strata.eval.sparse_v import TAUS, measure_threshold, prefixes, time_thresholds
-from strata.eval.speed import memory
 from strata.kernels_strata import find_kernels
+from strata.runtime import memory
+from strata.runtime.store import digest
 from strata.workflows.confirm import prepare
 from strata.workflows.loading import Job
 from strata.workflows.option_types import several, takes

@@ -17,8 +17,8 @@ from strata.convert.save import Credit, gather_credit, read_back, write_model, w
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.convert.weights import is_quantized
 from strata.errors_strata import StrataError
-from strata.eval.device import parse_dtype
 from strata.model_card.escaping import plain
+from strata.runtime.device import parse_dtype
 from strata.workflows.loading import choose_plan, stored_report
 from strata.workflows.option_types import takes
 from strata.workflows.options import ExportOptions

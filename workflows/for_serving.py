@@ -3,8 +3,8 @@
 from strata.configuration_strata import StrataConfig
 from strata.convert.source import Source
 from strata.errors_strata import StrataError
+from strata.selection.headquotient.shape import Shape
 from strata.selection.ranks import imbalance_notes, stored_heads
-from strata.selection.shape import Shape
 from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable, fits_blocks
 from strata.workflows.loading import set_shape
 from strata.workflows.options import LocalizeOptions

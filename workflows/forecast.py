@@ -15,20 +15,21 @@ import torch
 from strata.configuration_strata import GLOBAL, HeadModes
 from strata.corpus import Window
 from strata.defaults import KL_DOCUMENTS, MIN_DOCUMENTS, MIN_QUESTIONS
-from strata.eval import recall
-from strata.eval.runner import Runner
-from strata.eval.scoring import LOGIT_BLOCK, Pair, Scorer, StrataScorer, log_probabilities
-from strata.eval.speed import memory
+from strata.eval.checks import recall
+from strata.eval.pair import Pair
 from strata.eval.tasks.answering import Context, Question, count_questions
 from strata.eval.tasks.planted import NoRoomError
 from strata.model_card.summary import size
-from strata.selection.ablate import Protocol
+from strata.runtime import memory
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import LOGIT_BLOCK, Scorer, StrataScorer, log_probabilities
 from strata.selection.calibration import calibration_length, moments_bytes
-from strata.selection.estimate import PATH_STEPS, audit_length, gate_gradients
+from strata.selection.estimator import TEXT_RUNS, text_length
+from strata.selection.headquotient.ablate import Protocol
+from strata.selection.headquotient.fisher import PATH_STEPS, audit_length, gate_gradients
 from strata.selection.questions import STEPS
-from strata.selection.shrink.excerpts import excerpt_bytes
-from strata.selection.shrink.pricing import TEXT_RUNS, text_length
-from strata.selection.shrink.search import ROUNDS, TRIALS
+from strata.selection.search import ROUNDS, TRIALS
+from strata.selection.sensitivity_probe import excerpt_bytes
 from strata.workflows.questions import TasksCheck
 
 _PROBE = 256  # tokens: enough to keep a processor busy

@@ -18,23 +18,25 @@ from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, spl
 from strata.corpus.treebank import count_roles, is_treebank
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, place
+from strata.eval.checks.perplexity import confirm_perplexity
+from strata.eval.checks.recall import ProbeGrid, confirm_recall, ordinary_tokens
+from strata.eval.checks.semantic import attribute, score_packs
 from strata.eval.kv_size import kv_size
-from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import ProbeGrid, confirm_recall, ordinary_tokens
+from strata.eval.pair import Pair
 from strata.eval.report import CHECKS, AdapterRecord, Report
-from strata.eval.runner import Runner, waiting
-from strata.eval.scoring import Pair, StrataScorer
-from strata.eval.semantic.cases import TRAINING, Pack
-from strata.eval.semantic.confirmation import attribute, score_packs
-from strata.eval.semantic.wording import Program
 from strata.eval.statistics import FAILED
-from strata.graph_training.programs import by_query_head, choose_programs, parse_programs
-from strata.graph_training.train import GATE_STEPS, JOINT_STEPS, train_adapter, training_spacings
-from strata.selection.estimate import audit_length, estimate_fisher
-from strata.selection.select import with_graph_heads
-from strata.selection.shape import Shape
-from strata.selection.solve import add_heads, joint_cost
+from strata.graph.cases import TRAINING, Pack
+from strata.graph.programs import by_query_head, choose_programs, parse_programs
+from strata.graph.training import GATE_STEPS, JOINT_STEPS, train_adapter, training_spacings
+from strata.graph.wording import Program
+from strata.runtime.device import dtype_name, place
+from strata.runtime.progress import waiting
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.selection.headquotient.fisher import audit_length, estimate_fisher
+from strata.selection.headquotient.select import with_graph_heads
+from strata.selection.headquotient.shape import Shape
+from strata.selection.headquotient.solve import add_heads, joint_cost
 from strata.workflows.loading import Job, open_planned, other_part, stored_report, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import GraphOptions

@@ -10,14 +10,14 @@ from strata.convert.output import Destination
 from strata.convert.plan import Plan
 from strata.corpus import Window, Windows
 from strata.defaults import MIN_DOCUMENTS
-from strata.eval.device import dtype_name
+from strata.eval.checks.perplexity import confirm_perplexity
+from strata.eval.checks.recall import confirm_recall
 from strata.eval.kv_size import kv_size
-from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import confirm_recall
 from strata.eval.report import Report
-from strata.eval.runner import Runner
+from strata.runtime.device import dtype_name
+from strata.runtime.runner import Runner
 from strata.workflows.forecast import Forecast
-from strata.workflows.loading import Subject
+from strata.workflows.loading import LoadedModel
 from strata.workflows.questions import TasksCheck
 from strata.workflows.reporting import adapter_notes, describe_source, provenance, recall_notes, write_folder
 from strata.workflows.verdict import conclude, with_open_results
@@ -25,7 +25,7 @@ from strata.workflows.verdict import conclude, with_open_results
 
 @dataclass(frozen=True, eq=False)
 class Judged:
-    subject: Subject
+    subject: LoadedModel
     plan: Plan
     seed: int
     windows: Sequence[Window]  # those that could show a loss of this plan
@@ -57,7 +57,7 @@ class Confirmation:
         forecast.recall(self.windows, MIN_DOCUMENTS, local)
         forecast.tasks(self.check, self.windows, local)
 
-    def run(self, subject: Subject, plan: Plan, runner: Runner, seed: int) -> Judged:
+    def run(self, subject: LoadedModel, plan: Plan, runner: Runner, seed: int) -> Judged:
         """Leaves the model under `plan`."""
         pair, config, context = subject.pair_under(plan), subject.source.config, subject.shape.context
         windows = Windows(window for window in self.windows if window.reach - 1 > pair.candidate.intact_tokens)

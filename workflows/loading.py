@@ -18,12 +18,15 @@ from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.corpus import Data, DocumentSource, WindowMaker
 from strata.corpus.chats import check_template_kwargs
 from strata.errors_strata import StrataError
-from strata.eval.device import parse_device, parse_dtype, place
-from strata.eval.recall import ProbeGrid, ordinary_tokens
+from strata.eval.checks.recall import ProbeGrid, ordinary_tokens
+from strata.eval.pair import Pair
 from strata.eval.report import Report, read_report
-from strata.eval.runner import Processes, Runner, ScoreStore, default_store
-from strata.eval.scoring import Pair, StrataScorer
-from strata.selection.shape import Shape
+from strata.runtime.device import parse_device, parse_dtype, place
+from strata.runtime.processes import Processes
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.runtime.store import ResultCache, default_store
+from strata.selection.headquotient.shape import Shape
 from strata.workflows.options import CompressionOptions, ConvertOptions, PatternOptions, RunOptions, TextOptions
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
@@ -32,9 +35,9 @@ DEFAULT_SINKS = 4
 Output = TypeVar("Output", Destination, FileDestination)
 
 
-def open_store(store: str | os.PathLike[str] | bool) -> ScoreStore:
+def open_store(store: str | os.PathLike[str] | bool) -> ResultCache:
     """True stands for the default folder, and False keeps nothing."""
-    return ScoreStore((default_store() if store else None) if isinstance(store, bool) else store)
+    return ResultCache((default_store() if store else None) if isinstance(store, bool) else store)
 
 
 class Job(NamedTuple):
@@ -192,7 +195,7 @@ def cover_system_prompt(
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class LoadedModel:
     source: Source
     shape: Shape
     converted: Converted  # on its device, in the dtype that it is measured in
@@ -202,7 +205,7 @@ class Subject:
     vocabulary: np.ndarray  # the ids for recall probes
 
     @classmethod
-    def load(cls, source: Source, shape: Shape, device: torch.device, dtype: torch.dtype | None) -> "Subject":
+    def load(cls, source: Source, shape: Shape, device: torch.device, dtype: torch.dtype | None) -> "LoadedModel":
         vocabulary, converted = ordinary_tokens(source.tokenizer, source.config), load_converted(source, dtype, device)
         model = converted.model
         subject = cls(

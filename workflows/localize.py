@@ -20,19 +20,19 @@ from strata.convert.source import Source
 from strata.corpus import Data, Window, WindowMaker, split_comparably
 from strata.defaults import MIN_DOCUMENTS, ROUNDS, ROUNDS_ABOVE
 from strata.errors_strata import StrataError
+from strata.eval.pair import check_reads_quantized
 from strata.eval.report import CampaignResult, FrontierResult, ReplicationResult, Report
-from strata.eval.runner import Runner
-from strata.eval.scoring import check_reads_quantized
 from strata.eval.tasks.answering import question_hashes
-from strata.selection.audit import AUDIT_FILE, Audit, read_audit
+from strata.runtime.runner import Runner
 from strata.selection.calibration import calibrate
+from strata.selection.estimator import answers_of
+from strata.selection.headquotient.audit import AUDIT_FILE, Audit, read_audit
+from strata.selection.headquotient.refine import Search, refine_plan
+from strata.selection.headquotient.select import Constraints, also_chosen_on, select_plan
+from strata.selection.headquotient.shape import Shape
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
 from strata.selection.questions import Asking, Pricing
-from strata.selection.search import Search, refine_plan
-from strata.selection.select import Constraints, also_chosen_on, select_plan
-from strata.selection.shape import Shape
-from strata.selection.shrink.pricing import answers_of
-from strata.selection.shrink.trials import Trial
+from strata.selection.validation import Trial
 from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
 from strata.workflows.for_serving import check_for_engine, rank_notes, shape_for_engine, sink_block
@@ -40,7 +40,7 @@ from strata.workflows.forecast import Forecast, local_share
 from strata.workflows.judging import Confirmation, Judged
 from strata.workflows.loading import (
     Job,
-    Subject,
+    LoadedModel,
     choose_plan,
     compressed,
     cover_system_prompt,
@@ -125,7 +125,7 @@ def _code_to_calibrate(config: StrataConfig, options: LocalizeOptions) -> tuple[
     return (PLAIN, CENTER_DOCUMENTS) if config.calibration is None else (None, 0)
 
 
-def _record_code(plan: Plan, subject: Subject, windows: Sequence[Window], seed: int) -> Plan:
+def _record_code(plan: Plan, subject: LoadedModel, windows: Sequence[Window], seed: int) -> Plan:
     """No confirmation may take the documents that calibrated the code, even if the heads came with no record."""
     if plan.selection is None:
         share = int(subject.shape.local(plan.head_modes).sum()) / max(subject.shape.heads, 1)
@@ -147,7 +147,7 @@ def _count_rounds(shape: Shape, check: TasksCheck, options: LocalizeOptions) -> 
 
 
 def _select(
-    subject: Subject,
+    subject: LoadedModel,
     audit: Audit,
     texts: CampaignTexts,
     check: TasksCheck,
@@ -183,7 +183,7 @@ def _select(
 
 
 def _search(
-    subject: Subject,
+    subject: LoadedModel,
     audit: Audit,
     texts: CampaignTexts,
     confirmation: Confirmation,
@@ -224,7 +224,7 @@ def _search(
 
 def run_campaign(
     number: int,
-    subject: Subject,
+    subject: LoadedModel,
     texts: Texts,
     given: Audit | Plan | None,
     confirmation: Confirmation,
@@ -314,7 +314,7 @@ def _give_heads(source: Source, options: LocalizeOptions) -> tuple[Plan, Shape]:
 
 
 def _forecast(
-    subject: Subject,
+    subject: LoadedModel,
     texts: Texts,
     given: Audit | Plan | None,
     check: TasksCheck,
@@ -412,7 +412,7 @@ def localize(options: LocalizeOptions) -> Report:
     confirmation = Confirmation(texts.confirmation, check, margin, judged_before)
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
-    subject = Subject.load(source, shape, job.device, job.dtype)
+    subject = LoadedModel.load(source, shape, job.device, job.dtype)
     if audit and set(audit.backbone_sha256).isdisjoint(subject.backbone):
         raise StrataError(
             f"The audit was made for other weights ({audit.weights_sha256[:12]}; this model's are "

@@ -12,9 +12,7 @@ from strata.convert.plan import Plan, check_plan_weights, tensors_of
 from strata.corpus import Window, WindowMaker
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name
-from strata.eval.recall import ProbeGrid
-from strata.eval.runner import waiting
+from strata.eval.checks.recall import ProbeGrid
 from strata.functional_modules.ablate import ablate_modules
 from strata.functional_modules.atoms import HEADS, NEURONS, Atoms
 from strata.functional_modules.cluster import (
@@ -30,9 +28,11 @@ from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit, c
 from strata.functional_modules.measure import Meter
 from strata.functional_modules.report import MODULES_FILE, Modules, cohesion, recall_overlap
 from strata.model_card.plots import draw_couplings, draw_module_map
-from strata.selection.estimate import audit_recall
-from strata.selection.shape import Shape
-from strata.workflows.loading import Job, Subject, open_planned, other_part, text_of
+from strata.runtime.device import dtype_name
+from strata.runtime.progress import waiting
+from strata.selection.headquotient.fisher import audit_recall
+from strata.selection.headquotient.shape import Shape
+from strata.workflows.loading import Job, LoadedModel, open_planned, other_part, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import NEURON_CONTEXT, ModulesOptions
 from strata.workflows.reporting import describe_documents, describe_source, provenance, text_notes
@@ -43,7 +43,7 @@ _SCRATCH_MATRICES = 8
 
 
 class Inputs(NamedTuple):
-    subject: Subject
+    subject: LoadedModel
     atoms: Atoms
     plan: Plan
     windows: Sequence[Window]
@@ -104,7 +104,7 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
     _check_memory(len(atoms), options)
     maker = WindowMaker(source.tokenizer, context, config.vocab_size)
     windows, held_out = _take_texts(maker, options)
-    subject = Subject.load(source, shape, device, dtype)
+    subject = LoadedModel.load(source, shape, device, dtype)
     loaded = subject.converted.model
     check_plan_weights(options.plan, plan.selection, subject.weights, tensors_of(loaded))
     _check_memory(len(atoms := atoms.located(loaded)), options)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from strata.corpus import DocumentSource
-    from strata.selection.audit import Audit
+    from strata.selection.headquotient.audit import Audit
 
 MAX_TOKENS = 2**24  # of one row
 MAX_DOCUMENTS = 1_000_000

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from strata.corpus.documents import BUILT_IN_TEXT
-from strata.eval.perplexity import UNLABELLED, PerplexityResult
+from strata.eval.checks.perplexity import UNLABELLED, PerplexityResult
 from strata.eval.report import Report
 from strata.eval.tasks.planted import BUILT_IN
 

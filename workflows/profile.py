@@ -26,14 +26,14 @@ from strata.convert.source import (
 )
 from strata.defaults import DEFAULT_FRACTION
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, parse_device, parse_dtype, place
 from strata.eval.report import environment
-from strata.eval.speed import memory
 from strata.eval.speed.profiler import Profiler
 from strata.eval.speed.report import Grid, Profile
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, make_variants
 from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
+from strata.runtime import memory
+from strata.runtime.device import dtype_name, parse_device, parse_dtype, place
 from strata.terminal import printable
 from strata.workflows.loading import compressed, open_model, set_default_window
 from strata.workflows.option_types import check_product, several, takes

@@ -12,16 +12,17 @@ from strata.corpus import Data, Window
 from strata.corpus.readers import warn
 from strata.defaults import DEFAULT_QUESTIONS, MIN_DOCUMENTS, MIN_QUESTIONS, MOST_QUESTIONS
 from strata.errors_strata import StrataError
-from strata.eval.recall import RecallResult
+from strata.eval.checks.recall import RecallResult
+from strata.eval.pair import Pair
 from strata.eval.report import Report
-from strata.eval.runner import Runner, digest
-from strata.eval.scoring import Pair
 from strata.eval.tasks.answering import Context, count_questions, first_questions
-from strata.eval.tasks.confirmation import Examination, TasksResult
+from strata.eval.tasks.comparison import Examination, TasksResult
 from strata.eval.tasks.grading import MIN_RIGHT, MIN_SHARE
 from strata.eval.tasks.planted import BUILT_IN, CALIBRATION, CONFIRMATION, NoRoomError, Planter
 from strata.eval.tasks.reading import TasksFile
 from strata.eval.tasks.sampling import count_by_task, sample_questions, split_contexts
+from strata.runtime.runner import Runner
+from strata.runtime.store import digest
 from strata.selection.questions import Asking, Crowded
 from strata.workflows.loading import text_of, unaffected_tokens
 from strata.workflows.options import TaskOptions

@@ -18,7 +18,7 @@ from strata.convert.release.plans import Grid, entries, words
 from strata.convert.source import Pretrained, Source, choose_context
 from strata.corpus import Data
 from strata.errors_strata import StrataError
-from strata.eval.release import Record
+from strata.eval.checks.release import Record
 from strata.workflows.loading import inherited_sections
 
 _RECORDED = re.compile("(?:.*_)?(?:dense_(?:ppl|perplexity)|(?:ppl|perplexity)_dense)")

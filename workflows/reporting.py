@@ -23,9 +23,9 @@ from strata.convert.source import Converted, Source
 from strata.convert.verify import has_own_tensors, stored_sha256, verify_checkpoint
 from strata.corpus import Data, Window, WindowMaker
 from strata.errors_strata import StrataError, VerificationError
-from strata.eval.recall import MIN_REFERENCE, RecallResult
+from strata.eval.checks.recall import MIN_REFERENCE, RecallResult
+from strata.eval.checks.semantic import MIN_TYPED, SemanticResult
 from strata.eval.report import FrontierResult, ReplicationResult, Report, environment
-from strata.eval.semantic.confirmation import MIN_TYPED, SemanticResult
 from strata.model_card.card import render_card, render_page
 from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
 from strata.workflows.privacy import for_its_author, published

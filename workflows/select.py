@@ -9,11 +9,11 @@ from strata.convert.output import FileDestination
 from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 from strata.quantization_strata import Calibration
-from strata.selection.audit import Audit, read_audit
-from strata.selection.select import Constraints, select_plan
-from strata.selection.shrink.knapsack import Knapsack
-from strata.selection.shrink.prices import PRICES_FILE, read_prices
-from strata.selection.shrink.search import estimated
+from strata.selection.headquotient.audit import Audit, read_audit
+from strata.selection.headquotient.select import Constraints, select_plan
+from strata.selection.knapsack import Knapsack
+from strata.selection.search import estimated
+from strata.selection.sensitivities import PRICES_FILE, read_prices
 from strata.workflows.option_types import takes
 from strata.workflows.options import BudgetOptions, SelectOptions
 

@@ -12,16 +12,18 @@ from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, Window, WindowMaker, Windows, read_conllu
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
-from strata.eval.device import dtype_name, place
+from strata.eval.checks.recall import ordinary_tokens
+from strata.eval.checks.semantic import CaseSet, check_adapter, confirm_semantic
 from strata.eval.kv_size import kv_size
-from strata.eval.recall import ordinary_tokens
 from strata.eval.report import Report
-from strata.eval.runner import Runner, digest, waiting
-from strata.eval.semantic.cases import CaseSource
-from strata.eval.semantic.confirmation import CaseSet, check_adapter, confirm_semantic
-from strata.eval.semantic.generated import GeneratedCases
-from strata.eval.semantic.real import TreebankCases
-from strata.eval.semantic.wording import Program
+from strata.graph.cases import CaseSource
+from strata.graph.generated import GeneratedCases
+from strata.graph.real import TreebankCases
+from strata.graph.wording import Program
+from strata.runtime.device import dtype_name, place
+from strata.runtime.progress import waiting
+from strata.runtime.runner import Runner
+from strata.runtime.store import digest
 from strata.workflows.loading import Job, open_planned, text_of, training_hashes
 from strata.workflows.options import ConfirmOptions
 from strata.workflows.reporting import (

@@ -17,27 +17,27 @@ from strata.convert.weights import plain_tensors
 from strata.corpus import Data, Window, WindowMaker, split_comparably
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
+from strata.eval.checks.perplexity import reach_of
+from strata.eval.checks.recall import SEARCHING, ProbeGrid
 from strata.eval.kv_size import KVResult
-from strata.eval.perplexity import reach_of
-from strata.eval.recall import SEARCHING, ProbeGrid
 from strata.eval.report import Report, ShrinkResult, SizePoint
-from strata.eval.runner import Runner
 from strata.eval.tasks.answering import question_hashes
+from strata.runtime.runner import Runner
 from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate
+from strata.selection.estimator import Estimator, answers_of
+from strata.selection.headquotient.shape import Shape
 from strata.selection.questions import Asking
-from strata.selection.shape import Shape
-from strata.selection.shrink.choices import Choices, shortest_window
-from strata.selection.shrink.prices import PRICES_FILE, prices_to_dict
-from strata.selection.shrink.pricing import Auditor, answers_of
-from strata.selection.shrink.search import ROUNDS, Search, allowed_losses, estimated
-from strata.selection.shrink.trials import Trial
+from strata.selection.search import ROUNDS, Search, allowed_losses, estimated
+from strata.selection.search_space import SearchSpace, shortest_window
+from strata.selection.sensitivities import PRICES_FILE, prices_to_dict
+from strata.selection.validation import Trial
 from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable
 from strata.workflows.advice import advise_larger
 from strata.workflows.forecast import Forecast
 from strata.workflows.judging import Confirmation
 from strata.workflows.loading import (
     Job,
-    Subject,
+    LoadedModel,
     cover_system_prompt,
     inherited_sections,
     open_model,
@@ -74,7 +74,7 @@ def _open(options: ShrinkOptions, data: Data) -> tuple[Source, Shape, WindowMake
 
 def _fit_to_text(
     source: Source, shape: Shape, confirmation: Sequence[Window], maker: WindowMaker, for_engine: bool
-) -> tuple[Shape, Choices]:
+) -> tuple[Shape, SearchSpace]:
     """A plan is made for the length that its verdict will reach, so that the text tests every window."""
     reach, sinks = reach_of(confirmation), shape.sink_tokens
     window = shape.local_window if for_engine else shortest_window(reach)
@@ -84,18 +84,18 @@ def _fit_to_text(
             raise StrataError(f"{found}: too few to test a window of {window} and {sinks} sinks. Give longer ones.")
         maker.remark(f"{found}, so the plan and its size are for that length. Give longer text for a longer one.")
     set_shape(source, reach, window, sinks)
-    choices = Choices.of(source.config, reach, 2, for_engine)
+    choices = SearchSpace.of(source.config, reach, 2, for_engine)
     return set_shape(source, reach, choices.windows[0], sinks), choices
 
 
-def _check_goal(choices: Choices, times: float | None) -> None:
+def _check_goal(choices: SearchSpace, times: float | None) -> None:
     choices.check_any()
     if times is not None:
         choices.budget(times)
 
 
 def _forecast(
-    subject: Subject,
+    subject: LoadedModel,
     calibration: Sequence[Window],
     confirmation: Confirmation,
     options: ShrinkOptions,
@@ -111,8 +111,8 @@ def _forecast(
 
 
 def choose(
-    subject: Subject,
-    choices: Choices,
+    subject: LoadedModel,
+    choices: SearchSpace,
     windows: Sequence[Window],
     check: TasksCheck,
     options: ShrinkOptions,
@@ -122,7 +122,7 @@ def choose(
     seed, dense, config = options.seed, subject.dense, subject.source.config
     code = calibrate(dense, windows[:CALIBRATION_DOCUMENTS], choices.context, runner) if choices.has_bits else None
     probing = windows, subject.vocabulary, -(-options.recall_probes // 2)
-    auditor = Auditor(dense, choices, code, *probing, runner, seed, allowed_losses(options.verdict_margin))
+    auditor = Estimator(dense, choices, code, *probing, runner, seed, allowed_losses(options.verdict_margin))
     runner.say(f"Round 1 of {ROUNDS}: pricing {choices.sizes.shape[1]} choices for each of {choices.heads} KV heads.")
     auditor.probe_around(choices.source)
     asking = Asking(dense, subject.source.tokenizer, runner)
@@ -157,7 +157,7 @@ def choose(
 
 
 def _sizes(
-    subject: Subject, choices: Choices, kv: KVResult, frontier: list[SizePoint], options: ShrinkOptions
+    subject: LoadedModel, choices: SearchSpace, kv: KVResult, frontier: list[SizePoint], options: ShrinkOptions
 ) -> ShrinkResult:
     model, memory = subject.converted.model, int(options.memory * 1e9)
     stored = {own.data_ptr(): own for _, own in plain_tensors(model.state_dict())}.values()  # tied weights count once
@@ -204,7 +204,7 @@ def shrink(options: ShrinkOptions) -> Report:
     check.check_possible(confirmation, options.seed)
     source.check_savable()
     notices, earlier = gather_credit(source), inherited_sections(source)
-    subject = Subject.load(source, shape, job.device, job.dtype)
+    subject = LoadedModel.load(source, shape, job.device, job.dtype)
     choices = replace(choices, itemsize=subject.stored_dtype.itemsize)
     _check_goal(choices, options.times)
 

@@ -12,8 +12,8 @@ from strata.convert.plan import Plan
 from strata.convert.source import Source
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
+from strata.eval.checks.recall import MIN_REFERENCE
 from strata.eval.kv_size import kv_size
-from strata.eval.recall import MIN_REFERENCE
 from strata.eval.report import CHECKS, Report, Verdict, read_report
 from strata.eval.statistics import FAILED, PASSED, SKIPPED, UNDECIDED
 from strata.workflows.loading import stored_report

@@ -13,11 +13,11 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation import BaseStreamer
 
-from strata.eval.runner import track
-from strata.eval.speed import memory
 from strata.eval.speed.report import Cell, Grid, Skipped, Speed, Spread
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, streamed_bytes, weight_bytes
 from strata.generation_strata import CACHE_KEY
+from strata.runtime import memory
+from strata.runtime.progress import track
 
 T = TypeVar("T")
 _USABLE = 0.9  # of the free memory

@@ -15,11 +15,12 @@ from transformers import PreTrainedTokenizerBase
 from strata.configuration_strata import rope_switch_of
 from strata.corpus import tokens_sha256
 from strata.errors_strata import StrataError
-from strata.eval.runner import Runner, digest, naming
-from strata.eval.scoring import Scorer
 from strata.eval.tasks.grading import ANY, find_answer
 from strata.eval.tasks.thinking import ThinkingMarkers
 from strata.generation_strata import CACHE_KEY
+from strata.runtime.runner import Runner, naming
+from strata.runtime.scoring import Scorer
+from strata.runtime.store import digest
 
 _MOST_READ_AGAIN = 128  # tokens of a question. A longer one gets no draft, since a wrong draft has it read twice.
 _LONGEST_DRAFT = 256  # tokens, whose logits are all held at once

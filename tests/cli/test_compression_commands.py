@@ -15,7 +15,7 @@ from strata.configuration_strata import read_centers
 from strata.eval import sparse_v
 from strata.eval.report import read_report
 from strata.eval.sparse_v import TAUS
-from strata.eval.speed import memory
+from strata.runtime import memory
 
 from helpers.commands import load, report_of, small_samples  # noqa: F401
 from helpers.recalling import documents

@@ -17,9 +17,9 @@ from strata.configuration_strata import Compression
 from strata.convert.plan import Plan, parse_plan, read_plan
 from strata.convert.source import open_source
 from strata.eval.report import read_report
-from strata.eval.scoring import StrataScorer
 from strata.model_card.plots import head_map
 from strata.model_card.summary import plan_rows, summarize
+from strata.runtime.scoring import StrataScorer
 from strata.workflows.loading import compressed
 from strata.workflows.options import CompressionOptions
 from strata.workflows.reporting import warn_if_uncalibrated

@@ -14,8 +14,8 @@ from strata.functional_modules import invariance
 from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.cluster import REST, Partition
 from strata.functional_modules.report import recall_overlap
-from strata.selection.estimate import RecallAudit
-from strata.selection.shape import Shape
+from strata.selection.headquotient.fisher import RecallAudit
+from strata.selection.headquotient.shape import Shape
 from strata.workflows import modules
 
 from helpers.recalling import documents
@@ -181,7 +181,7 @@ def test_a_seed_fixes_the_result_and_other_text_can_serve_the_causal_check(plant
     ],
 )
 def test_bad_input_is_named_before_any_weight_is_read(flags, message, source, data, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(modules.Subject, "load", None)
+    monkeypatch.setattr(modules.LoadedModel, "load", None)
     status, out, err = command("modules", source, "--data", data, "--out", "out", "--json", *flags.split())
     assert (status, out, list(tmp_path.iterdir())) == (2, "", [])
     assert message in err

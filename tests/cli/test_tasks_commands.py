@@ -7,11 +7,11 @@ import pytest
 
 import strata
 from strata.corpus import Data
-from strata.eval.runner import Runner
-from strata.eval.scoring import Pair
+from strata.eval.pair import Pair
 from strata.eval.tasks.answering import Answerer
-from strata.eval.tasks.confirmation import Examination, TasksResult
+from strata.eval.tasks.comparison import Examination, TasksResult
 from strata.eval.tasks.reading import TasksFile
+from strata.runtime.runner import Runner
 from strata.workflows import questions
 
 from helpers.answering import (

@@ -11,7 +11,7 @@ from strata.convert import formats
 from strata.convert.formats import build_record, read_json
 from strata.convert.plan import read_plan
 from strata.eval.report import read_report
-from strata.selection import audit
+from strata.selection.headquotient import audit
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 import strata
 from strata import StrataError
 from strata.convert.plan import Plan, parse_plan
-from strata.eval.scoring import StrataScorer
+from strata.runtime.scoring import StrataScorer
 
 from helpers.commands import load
 from helpers.tiny import MIXED, tiny_config, tiny_model

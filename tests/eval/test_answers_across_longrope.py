@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from strata import StrataForCausalLM
-from strata.eval.runner import Runner
-from strata.eval.scoring import scorer_for
 from strata.eval.tasks.answering import Answerer, Context, Question
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import scorer_for
 
 from helpers.hosted import longrope, stock_of
 from helpers.tiny import random_ids

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata import StrataConfig, StrataError
+from strata.eval.checks.perplexity import confirm_perplexity
+from strata.eval.checks.recall import ProbeGrid, confirm_recall, summarize_hits
 from strata.eval.kv_size import kv_size
-from strata.eval.perplexity import confirm_perplexity
-from strata.eval.recall import ProbeGrid, confirm_recall, summarize_hits
-from strata.eval.scoring import Pair, scorer_for
+from strata.eval.pair import Pair
+from strata.runtime.scoring import scorer_for
 
 from helpers.sources import stock_model
 from helpers.tiny import MIXED, oracle_logits, random_ids, tiny_model, windows

@@ -12,13 +12,14 @@ import strata
 from strata import StrataError
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.runner import Runner, ScoreStore
-from strata.eval.scoring import Scorer, StrataScorer
 from strata.eval.tasks.answering import Answerer, Context, Question, Reply, end_tokens
-from strata.eval.tasks.confirmation import Graded, summarize_replies
+from strata.eval.tasks.comparison import Graded, summarize_replies
 from strata.eval.tasks.grading import compare_answers, find_answer
 from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter, _crowd, _draw, catalogue
 from strata.eval.tasks.reading import TasksFile
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import Scorer, StrataScorer
+from strata.runtime.store import ResultCache
 
 from helpers.answering import TEMPLATE, filler_texts, records, word_tokenizer, write_records
 from helpers.hosted import hosted_model
@@ -307,7 +308,7 @@ def test_replies_are_those_of_stock_generate_and_a_context_is_read_once(source, 
 
     def replies(scorer):
         answerer = Answerer(scorer, tokenizer, end_tokens(stock, tokenizer))
-        return [own.tolist() for own in answerer.replies([context], Runner(ScoreStore(tmp_path)), "").values()]
+        return [own.tolist() for own in answerer.replies([context], Runner(ResultCache(tmp_path)), "").values()]
 
     end = generated(stock)[1][2]
     stock.generation_config.eos_token_id = model.generation_config.eos_token_id = [0, end]

@@ -6,13 +6,14 @@ import torch
 from torch.nn import functional as F
 
 from strata import StrataError
-from strata.eval.runner import Runner, ScoreStore
-from strata.eval.scoring import StrataScorer
 from strata.functional_modules import invariance, measure
 from strata.functional_modules.ablate import AtomAblator
 from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.measure import Meter
-from strata.selection.passes import matrix_of
+from strata.runtime.passes import matrix_of
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.runtime.store import ResultCache
 
 from helpers.gates import SINKS, assert_close, dense_hosted, plain_gates
 from helpers.tiny import windows
@@ -27,7 +28,7 @@ def meter_for(model, kind, gate="output", layer=None, metric="l2"):
 
 
 def gram_of(meter):
-    return meter.gram(TEXTS[0], ScoreStore())
+    return meter.gram(TEXTS[0], ResultCache())
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,16 @@ import torch
 from torch.nn import functional as F
 
 from strata import VerificationError
-from strata.eval.runner import Runner, ScoreStore
-from strata.eval.scoring import StrataScorer
 from strata.functional_modules import invariance, measure
 from strata.functional_modules.ablate import AtomAblator, ablate_modules
 from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.measure import Meter
-from strata.selection import passes
-from strata.selection.estimate import estimate_fisher
-from strata.selection.shape import Shape
+from strata.runtime import passes
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.runtime.store import ResultCache
+from strata.selection.headquotient.fisher import estimate_fisher
+from strata.selection.headquotient.shape import Shape
 
 from helpers.tiny import MIXED, assert_same, masked_attention, tiny_model, windows
 
@@ -70,7 +71,7 @@ def test_l2_is_the_mean_product_of_what_the_atoms_write(kind, monkeypatch):
     meter = meter_for(model := biased_model(), *kind)
     written = gated_pass(model, meter.atoms, torch.ones(len(meter.atoms), 30))[1][:, 8 if kind[1] == "local" else 2 :]
     expected = torch.einsum("ith,jth->ij", written, written) / written.shape[1]
-    assert_same(torch.tensor(meter.gram(TEXTS[0], ScoreStore())), expected.detach())
+    assert_same(torch.tensor(meter.gram(TEXTS[0], ResultCache())), expected.detach())
 
 
 @pytest.mark.parametrize("kind", KINDS[:3], ids=str)
@@ -80,14 +81,14 @@ def test_fisher_equals_autograd_through_real_gates(kind, monkeypatch):
     meter = meter_for(model := biased_model(), *kind, "fisher")
     gates = torch.ones(len(meter.atoms), 30, dtype=torch.float64, requires_grad=True)
     gated_pass(model, meter.atoms, gates)[0].log_softmax(-1).max(-1).values.sum().backward()
-    assert_same(torch.tensor(meter.gram(TEXTS[0], ScoreStore())), gates.grad[:, 2:] @ gates.grad[:, 2:].T / 28)
+    assert_same(torch.tensor(meter.gram(TEXTS[0], ResultCache())), gates.grad[:, 2:] @ gates.grad[:, 2:].T / 28)
     assert model.config.head_modes == MIXED
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(("layer", "heads"), [(None, slice(12)), (2, slice(6, 9))])
 def test_the_heads_fisher_is_the_audits_own_and_comes_from_its_store(layer, heads, store):
-    meter, runner = meter_for(tiny_model(), "heads", "local", layer, "fisher"), Runner(ScoreStore(store))
+    meter, runner = meter_for(tiny_model(), "heads", "local", layer, "fisher"), Runner(ResultCache(store))
     audited = estimate_fisher(meter.dense, TEXTS, runner)
     np.testing.assert_allclose(meter.measure(runner, "").means[0], audited[heads, heads], rtol=1e-5, atol=1e-7)
     assert runner.store.reused == len(TEXTS)
@@ -95,7 +96,7 @@ def test_the_heads_fisher_is_the_audits_own_and_comes_from_its_store(layer, head
 
 def test_the_store_never_gives_one_gram_matrix_for_another(store):
     model, kinds = tiny_model(), [("output", 1, "l2"), ("output", 2, "l2"), ("output", 1, "fisher"), ("local", 1, "l2")]
-    grams = [meter_for(model, "heads", *kind).gram(TEXTS[0], ScoreStore(store)) for kind in kinds]
+    grams = [meter_for(model, "heads", *kind).gram(TEXTS[0], ResultCache(store)) for kind in kinds]
     assert len({gram.tobytes() for gram in grams}) == len(kinds)
 
 
@@ -171,7 +172,7 @@ def test_each_module_is_held_against_fresh_random_sets_of_its_size(monkeypatch, 
         [np.arange(4), np.arange(10, 16)],
         np.arange(20),
         TEXTS,
-        Runner(ScoreStore(store)),
+        Runner(ResultCache(store)),
     )
     result = ablate_modules(*arguments, random_sets=3)
     needed, idle = result.effects

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from strata.eval import recall, sparse_v
-from strata.eval.speed import memory
+from strata.eval import sparse_v
+from strata.eval.checks import recall
+from strata.runtime import memory
 
 
 def load(path):

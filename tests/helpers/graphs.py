@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from strata.eval.semantic import wording
+from strata.graph import wording
 
 from helpers.sources import stock_model, texts
 from helpers.tiny import tiny_model

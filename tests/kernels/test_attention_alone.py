@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata.eval.scoring import StrataScorer
 from strata.kernels import readiness
 from strata.kernels.readiness import is_faster
+from strata.runtime.scoring import StrataScorer
 
 from helpers.hosted import hosted_model
 from helpers.kernels import (

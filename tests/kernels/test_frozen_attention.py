@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata.kernels import frozen, interface
-from strata.selection.estimate import flip_gradients
+from strata.selection.headquotient.fisher import flip_gradients
 
 from helpers.kernels import busy_model, on_any_processor, on_threads  # noqa: F401
 from helpers.tiny import assert_same, random_ids

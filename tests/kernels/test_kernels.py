@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from strata import kernels_strata
-from strata.eval.scoring import StrataScorer
 from strata.kernels import interface, schedule
+from strata.runtime.scoring import StrataScorer
 
 from helpers.kernels import (
     DTYPES,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from strata.kernels import interface, pairwise
-from strata.selection.estimate import flip_gradients
+from strata.selection.headquotient.fisher import flip_gradients
 
 from helpers.kernels import (
     assert_follows_plain_torch,

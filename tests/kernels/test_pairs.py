@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from strata.eval.scoring import StrataScorer
 from strata.kernels import integer_linear, interface, pairwise, readiness
-from strata.selection.estimate import flip_gradients
-from strata.selection.passes import frozen
+from strata.runtime.passes import frozen
+from strata.runtime.scoring import StrataScorer
+from strata.selection.headquotient.fisher import flip_gradients
 
 from helpers.hosted import hosted_model
 from helpers.kernels import (

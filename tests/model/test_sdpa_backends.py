@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from strata.attention_strata import without_cudnn
-from strata.eval.scoring import Scorer
+from strata.runtime.scoring import Scorer
 
 from helpers.hosted import stock_of
 from helpers.tiny import MIXED, chunked_logits, random_ids, tiny_model

@@ -13,7 +13,7 @@ import strata
 from strata.convert.plan import LayerHeads
 from strata.eval.report import read_report
 from strata.model_card.plots import cost_map, head_map
-from strata.selection.audit import read_audit
+from strata.selection.headquotient.audit import read_audit
 
 MARKUP = "<script>alert(1)</script> $x^2$ &amp; **bold**"
 

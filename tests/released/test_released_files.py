@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import strata
 from strata.eval.report import read_report
-from strata.selection.audit import read_audit
-from strata.selection.shrink.prices import prices_to_dict, read_prices
+from strata.selection.headquotient.audit import read_audit
+from strata.selection.sensitivities import prices_to_dict, read_prices
 
 from helpers.released import (
     CACHES,

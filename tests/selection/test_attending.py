@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from strata.attention_strata import Scoring
-from strata.selection import attending
-from strata.selection.attending import Keys, masked_attention
-from strata.selection.reading import seen_by
+from strata.selection import masked_attention as attending
+from strata.selection.masked_attention import Keys, masked_attention
+from strata.selection.prefix_cache import seen_by
 
 from helpers.tiny import assert_same
 

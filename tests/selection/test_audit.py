@@ -8,14 +8,15 @@ import torch
 
 from strata import StrataError
 from strata.corpus import Window
-from strata.eval.recall import AUDITING, CONFIRMING, SEARCHING, ProbeGrid
-from strata.eval.runner import Runner, ScoreStore
-from strata.eval.scoring import StrataScorer
-from strata.selection import estimate
-from strata.selection.ablate import Ablator, Protocol, audit_exactly
-from strata.selection.estimate import Replay, audit_recall
-from strata.selection.shape import Shape
-from strata.selection.solve import joint_cost
+from strata.eval.checks.recall import AUDITING, CONFIRMING, SEARCHING, ProbeGrid
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.runtime.store import ResultCache
+from strata.selection.headquotient import fisher as estimate
+from strata.selection.headquotient.ablate import Ablator, Protocol, audit_exactly
+from strata.selection.headquotient.fisher import Replay, audit_recall
+from strata.selection.headquotient.shape import Shape
+from strata.selection.headquotient.solve import joint_cost
 
 from helpers.recalling import CONTEXT, COPYING, VOCAB, documents, recalling_model
 from helpers.stand_in_device import stand_in_device
@@ -27,7 +28,7 @@ def dense(model):
 
 
 def fisher_of(model, documents, seed=0, store=None):
-    return estimate.estimate_fisher(dense(model), documents, Runner(ScoreStore(store)), seed)
+    return estimate.estimate_fisher(dense(model), documents, Runner(ResultCache(store)), seed)
 
 
 @torch.no_grad()

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from strata.eval.runner import Runner, ScoreStore
-from strata.eval.scoring import StrataScorer
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.runtime.store import ResultCache
 from strata.selection.calibration import balanced_basis, calibrate
 from strata.selection.key_centers import calibrate_centers
 
@@ -44,7 +45,7 @@ def test_it_takes_out_a_mean_that_turns_where_a_center_cannot(make):
 
 
 def test_layers_that_slide_or_share_keys_are_calibrated_and_the_store_gives_the_same_file(tmp_path):
-    dense, runner = StrataScorer(hosted_model("gemma4_text"), dense=True), Runner(ScoreStore(tmp_path))
+    dense, runner = StrataScorer(hosted_model("gemma4_text"), dense=True), Runner(ResultCache(tmp_path))
     (first := calibrate(dense, windows(1), 64, runner)).check(dense.model.config)
     assert calibrate(dense, windows(1), 64, runner) == first
     assert runner.store.reused == 1

@@ -12,17 +12,17 @@ import strata
 from strata import StrataError
 from strata.configuration_strata import read_centers
 from strata.convert.weights import keep_unpacked
-from strata.eval.recall import ProbeGrid
-from strata.eval.runner import Runner
-from strata.eval.scoring import StrataScorer
-from strata.selection import estimate
-from strata.selection.ablate import Ablator
-from strata.selection.audit import Audit, lower_triangle, read_audit
-from strata.selection.estimate import RecallAudit, Replay
+from strata.eval.checks.recall import ProbeGrid
+from strata.runtime.passes import matrix_of
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.selection.headquotient import fisher as estimate
+from strata.selection.headquotient.ablate import Ablator
+from strata.selection.headquotient.audit import Audit, lower_triangle, read_audit
+from strata.selection.headquotient.fisher import RecallAudit, Replay
+from strata.selection.headquotient.refine import loss_slopes
+from strata.selection.headquotient.shape import Row, Shape
 from strata.selection.key_centers import calibrate_centers
-from strata.selection.passes import matrix_of
-from strata.selection.search import loss_slopes
-from strata.selection.shape import Row, Shape
 
 from helpers.gates import SINKS, WINDOW, assert_close, dense_hosted, plain_gates
 from helpers.hosted import eager_logits, with_random_plan

@@ -11,16 +11,16 @@ import strata
 from strata import StrataError
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.runner import Runner
-from strata.eval.scoring import StrataScorer
 from strata.eval.tasks.answering import Answerer, Question, count_questions
 from strata.eval.tasks.planted import CALIBRATION, Planter, catalogue
-from strata.selection.audit import read_audit
-from strata.selection.passes import frozen
+from strata.runtime.passes import frozen
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.selection.headquotient.audit import read_audit
+from strata.selection.headquotient.select import Constraints
+from strata.selection.headquotient.shape import Shape
+from strata.selection.headquotient.solve import greedy_plan
 from strata.selection.questions import Answered, AnswerReplay, Asking, _with_parts
-from strata.selection.select import Constraints
-from strata.selection.shape import Shape
-from strata.selection.solve import greedy_plan
 from strata.workflows import localize
 from strata.workflows.questions import TasksCheck
 

@@ -9,10 +9,10 @@ import pytest
 
 import strata
 from strata import StrataConfig, StrataError
-from strata.selection.audit import lower_triangle, read_audit
+from strata.selection.headquotient.audit import lower_triangle, read_audit
+from strata.selection.headquotient.select import Constraints
+from strata.selection.headquotient.shape import Row, Shape
 from strata.selection.ranks import Balance, head_ranks, heads_of_rank, selected_heads
-from strata.selection.select import Constraints
-from strata.selection.shape import Row, Shape
 
 
 def config_of(*rows, **fields):

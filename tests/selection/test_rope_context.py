@@ -9,16 +9,18 @@ import numpy as np
 import pytest
 import torch
 
-from strata.eval.recall import AUDITING, ProbeGrid
-from strata.eval.runner import Runner, ScoreStore
-from strata.eval.scoring import StrataScorer
-from strata.selection import calibration, estimate
-from strata.selection.ablate import Protocol, audit_exactly
-from strata.selection.attending import masked_attention
+from strata.eval.checks.recall import AUDITING, ProbeGrid
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.runtime.store import ResultCache
+from strata.selection import calibration
 from strata.selection.calibration import calibrate
-from strata.selection.estimate import Replay, estimate_fisher
+from strata.selection.headquotient import fisher as estimate
+from strata.selection.headquotient.ablate import Protocol, audit_exactly
+from strata.selection.headquotient.fisher import Replay, estimate_fisher
 from strata.selection.key_centers import calibrate_centers
-from strata.selection.reading import Reading, seen_by
+from strata.selection.masked_attention import masked_attention
+from strata.selection.prefix_cache import PrefilledContext, seen_by
 
 from helpers.hosted import hosted_model, longrope
 from helpers.tiny import VOCAB, assert_same, random_ids, windows
@@ -59,7 +61,7 @@ def test_the_short_frequencies_play_no_part(measure):
 
 
 def test_the_store_keeps_audits_of_the_two_sides_apart(tmp_path):
-    dense, runner, (long,) = dense_model(), Runner(ScoreStore(tmp_path)), windows(1)
+    dense, runner, (long,) = dense_model(), Runner(ResultCache(tmp_path)), windows(1)
     short = replace(long, tokens=long.tokens[:40])
     assert not np.allclose(estimate_fisher(dense, [short], runner), estimate_fisher(dense, [long], runner), atol=0)
 
@@ -74,4 +76,4 @@ def test_rows_after_a_context_are_scored_as_in_one_pass_over_the_longer_of_them(
 
     with torch.no_grad():
         expected = model(tokens[None, : max(read, shared + row)]).logits[0, shared : shared + row]
-        assert_same(Reading(model, tokens[:read], None).logits(shared, rows, [row], attend), expected, 2e-4)
+        assert_same(PrefilledContext(model, tokens[:read], None).logits(shared, rows, [row], attend), expected, 2e-4)

@@ -13,7 +13,7 @@ import torch
 import strata
 from strata import StrataError
 from strata.convert.plan import local_head_count
-from strata.selection.audit import read_audit
+from strata.selection.headquotient.audit import read_audit
 
 from helpers.recalling import COPYING, documents
 from helpers.sources import save_source, stock_model

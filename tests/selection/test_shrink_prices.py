@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 
 from strata import StrataConfig, StrataError
 from strata.cache_strata import planned_bytes
-from strata.eval.runner import Runner
-from strata.eval.scoring import StrataScorer
+from strata.runtime.passes import frozen
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
 from strata.selection.calibration import calibrate
-from strata.selection.passes import frozen
-from strata.selection.reading import Reading
-from strata.selection.shrink.choices import Choices
-from strata.selection.shrink.excerpts import Excerpt, Instrument
-from strata.selection.shrink.knapsack import MAX_GROUPS, Knapsack
-from strata.selection.shrink.prices import KL, Prices
-from strata.selection.shrink.pricing import Auditor
-from strata.selection.shrink.trials import share_lost
+from strata.selection.estimator import Estimator
+from strata.selection.knapsack import MAX_GROUPS, Knapsack
+from strata.selection.prefix_cache import PrefilledContext
+from strata.selection.search_space import SearchSpace
+from strata.selection.sensitivities import KL, Sensitivities
+from strata.selection.sensitivity_probe import Continuation, SensitivityProbe
+from strata.selection.validation import share_lost
 
 from helpers.gates import dense_hosted
 from helpers.tiny import random_ids, tiny_model, windows
@@ -33,7 +33,7 @@ MODELS = {
 
 def choices_of(model, context=48):
     model.config.local_window, model.config.sink_tokens = 4, 2
-    return Choices.of(model.config, context, model.dtype.itemsize)
+    return SearchSpace.of(model.config, context, model.dtype.itemsize)
 
 
 def drawn(choices, seed):
@@ -60,8 +60,10 @@ def test_an_excerpt_is_the_model_under_its_windows_and_its_slopes_are_finite_dif
         with torch.no_grad():
             plan.apply(model.config)
             logits = [model(torch.cat([tokens[:36], row])[None]).logits[0, -3:] for row in rows]
-        excerpt = Excerpt(36, rows, [own.argmax(-1) for own in logits], is_answer=True)
-        instrument = Instrument(Reading(model, tokens, plan.head_modes, plan.head_windows), excerpt, choices, None)
+        excerpt = Continuation(36, rows, [own.argmax(-1) for own in logits], is_answer=True)
+        instrument = SensitivityProbe(
+            PrefilledContext(model, tokens, plan.head_modes, plan.head_windows), excerpt, choices, None
+        )
 
         def right(mixture):
             return instrument.of_predictions(mixture, torch.Generator()).right
@@ -79,7 +81,7 @@ def test_the_price_of_bits_is_the_kl_that_they_cause(bits):
     model, documents = tiny_model(torch.float32, head_modes=None, head_dim=16, num_hidden_layers=2), windows(4)
     choices, dense, runner = choices_of(model, 64), StrataScorer(model, dense=True), Runner()
     code = calibrate(dense, documents, 64, runner)
-    auditor = Auditor(dense, choices, code, documents, np.arange(9), 4, runner, 0, np.ones(3))
+    auditor = Estimator(dense, choices, code, documents, np.arange(9), 4, runner, 0, np.ones(3))
     auditor.probe_around(choices.source)
     assert not auditor.can_copy
     with torch.no_grad():
@@ -91,12 +93,12 @@ def test_the_price_of_bits_is_the_kl_that_they_cause(bits):
 
 def made_up(layers, heads, seed, has_bits=True, context=512, pairs=0.0):
     config = StrataConfig(num_hidden_layers=layers, num_attention_heads=heads, head_dim=64, local_window=32)
-    choices, rng = Choices.of(config, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
+    choices, rng = SearchSpace.of(config, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
     shape = (3, choices.heads, len(choices.windows) + 1)
     bands = rng.lognormal(-6, 2, shape) * (np.arange(shape[2]) < shape[2] - 1)
     dropped, rounded = bands[..., ::-1].cumsum(-1)[..., ::-1], rng.lognormal(-4, 1.5, (*shape, 2)).cumsum(2)
     factors = pairs * dropped[KL, ..., None] ** 0.5 * rng.choice([-1, 1], (choices.heads, 1, 1))
-    return Prices(choices, dropped, rounded, factors, np.array([0.01, 0.025, 0.025]))
+    return Sensitivities(choices, dropped, rounded, factors, np.array([0.01, 0.025, 0.025]))
 
 
 @given(seed=st.integers(0, 999), times=st.floats(1.5, 12), heads=st.sampled_from([2, 9]))

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from strata.selection import solve as solver
-from strata.selection.solve import Problem, Quotas, greedy_plan, safest, solve
+from strata.selection.headquotient import solve as solver
+from strata.selection.headquotient.solve import Problem, Quotas, greedy_plan, safest, solve
 
 
 def final_layer(heads, layers):

@@ -15,7 +15,7 @@ from strata.configuration_strata import Compression
 from strata.convert.plan import Plan
 from strata.convert.source import open_source
 from strata.eval.report import read_report
-from strata.graph_training import train as training
+from strata.graph import training
 
 from helpers.commands import load, small_samples  # noqa: F401
 from helpers.gates import layered_stock

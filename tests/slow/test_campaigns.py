@@ -13,10 +13,10 @@ import strata
 from strata import StrataError
 from strata.corpus import Data
 from strata.eval.report import read_report
-from strata.eval.scoring import StrataScorer
 from strata.eval.statistics import compare_perplexity
-from strata.selection.audit import read_audit
-from strata.selection.search import forecast, largest_passing
+from strata.runtime.scoring import StrataScorer
+from strata.selection.headquotient.audit import read_audit
+from strata.selection.headquotient.refine import forecast, largest_passing
 
 from helpers.commands import load, small_samples  # noqa: F401
 from helpers.recalling import COPYING, documents

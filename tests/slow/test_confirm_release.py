@@ -13,7 +13,7 @@ import strata
 from strata import StrataConfig, StrataError
 from strata.convert.hub import Files
 from strata.convert.release.names import KeyMap
-from strata.eval.release import Record, check_release
+from strata.eval.checks.release import Record, check_release
 from strata.workflows.references import ReleaseReference
 
 from helpers.commands import small_samples  # noqa: F401

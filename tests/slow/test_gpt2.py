@@ -13,7 +13,7 @@ import strata
 from strata.convert.hub import Files
 from strata.convert.release.checkpoint import Weights, open_checkpoint
 from strata.convert.release.names import parse_key_map
-from strata.eval import recall
+from strata.eval.checks import recall
 
 from helpers.releases import EXPORT, PLAN, SETTINGS, write
 

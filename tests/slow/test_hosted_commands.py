@@ -10,13 +10,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import strata
 from strata import StrataError
 from strata.corpus import Data, WindowMaker
-from strata.eval import recall, sparse_v
-from strata.eval.recall import ordinary_tokens
-from strata.eval.semantic.confirmation import CaseSet
-from strata.eval.semantic.generated import GeneratedCases
-from strata.eval.semantic.scoring import LOSS, score_pack
-from strata.graph_training import train as training
-from strata.selection.audit import read_audit
+from strata.eval import sparse_v
+from strata.eval.checks import recall
+from strata.eval.checks.recall import ordinary_tokens
+from strata.eval.checks.semantic import CaseSet
+from strata.graph import training
+from strata.graph.generated import GeneratedCases
+from strata.graph.scoring import LOSS, score_pack
+from strata.selection.headquotient.audit import read_audit
 
 from helpers.gates import layered_stock
 from helpers.graphs import SMALL, save_training_inputs

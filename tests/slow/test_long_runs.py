@@ -13,10 +13,11 @@ import torch
 
 import strata
 from strata import StrataError
-from strata.eval.perplexity import confirm_perplexity
-from strata.eval.runner import Runner, ScoreStore
-from strata.eval.scoring import Pair
-from strata.selection.ablate import Ablator
+from strata.eval.checks.perplexity import confirm_perplexity
+from strata.eval.pair import Pair
+from strata.runtime.runner import Runner
+from strata.runtime.store import ResultCache
+from strata.selection.headquotient.ablate import Ablator
 
 from helpers.answering import records, save_answering, write_plan, write_records
 from helpers.ports import reserved_port
@@ -25,7 +26,7 @@ from helpers.tiny import ALL_LOCAL, tiny_model, windows
 KILL_AT_THE_TENTH_PASS = """
 import itertools, os, signal
 from strata.cli.main import main
-from strata.eval.scoring import StrataScorer
+from strata.runtime.scoring import StrataScorer
 
 states, count = StrataScorer.states, itertools.count(1)
 def killing(*args):
@@ -37,7 +38,7 @@ main()
 
 
 def confirm(model, store=None, documents=None, **options):
-    return confirm_perplexity(Pair.of(model), documents or windows(10), Runner(ScoreStore(store)), **options)
+    return confirm_perplexity(Pair.of(model), documents or windows(10), Runner(ResultCache(store)), **options)
 
 
 def test_after_a_kill_the_same_command_resumes_and_gives_the_same_report(command, localized, fresh, passes):
@@ -84,7 +85,7 @@ def test_only_new_tokens_are_scored(store, passes):
 
 
 def test_a_score_that_is_cut_or_changed_at_any_byte_is_computed_again(store):
-    values, scores = np.arange(5.0), ScoreStore(store)
+    values, scores = np.arange(5.0), ResultCache(store)
     scores.put(["key"], values)
     (path,) = store.rglob("*.npz")
     whole = path.read_bytes()

@@ -7,8 +7,9 @@ import torch
 
 import strata
 from strata import StrataError
-from strata.eval import recall, sparse_v
-from strata.graph_training import train
+from strata.eval import sparse_v
+from strata.eval.checks import recall
+from strata.graph import training as train
 
 from helpers.graphs import prose, save_case_source
 from helpers.sources import texts

@@ -12,8 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Each imports only later ones.
-LEVELS = ["cli", "workflows", "model_card", "serving", "functional_modules", "graph_training", "selection"]
-LEVELS += ["eval", "convert", "corpus", "kernels"]
+LEVELS = ["cli", "workflows", "model_card", "serving", "functional_modules", "selection", "eval", "graph"]
+LEVELS += ["runtime", "convert", "corpus", "kernels"]
 
 
 def imports(path):

@@ -10,9 +10,10 @@ import torch
 import strata
 from strata import StrataError
 from strata.convert.source import load_converted, open_source, stock_twin
-from strata.eval.speed import memory, profiler, variants
+from strata.eval.speed import profiler, variants
 from strata.eval.speed.report import Grid, Spread
 from strata.kernels import decoder
+from strata.runtime import memory
 from strata.workflows.options import ProfileOptions
 from strata.workflows.profile import choose_grid
 

@@ -32,7 +32,7 @@ def search(out):
 def train_graph(out):
     cases = {"training_examples": 24, "semantic_examples": 100, "attribution": True}
     text = TEXT | {"data": "train.jsonl", "confirmation_data": "confirm.jsonl"}
-    with mock.patch.multiple("strata.graph_training.train", GATE_STEPS=5, JOINT_STEPS=5):  # only to save time
+    with mock.patch.multiple("strata.graph.training", GATE_STEPS=5, JOINT_STEPS=5):  # only to save time
         return strata.train_graph("graph", out, **text, **cases)
 
 

@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import strata
-from strata.selection.shrink import excerpts
-from strata.selection.shrink.pricing import Auditor
-from strata.selection.shrink.trials import Trial
+from strata.selection import sensitivity_probe as excerpts
+from strata.selection.estimator import Estimator
+from strata.selection.validation import Trial
 from strata.serving.limits import check_servable
 
 from helpers.answering import filler_texts, records, save_answering, write_records
@@ -70,7 +70,7 @@ def test_nothing_that_chose_the_plan_confirms_it(small):
 
 
 def test_plans_are_measured_on_questions_that_priced_no_head(small, inputs, tmp_path, monkeypatch):
-    asked = {"Auditor": set(), "Trial": set()}
+    asked = {"Estimator": set(), "Trial": set()}
 
     def spy(kind, name):
         def call(self, *args):
@@ -80,14 +80,14 @@ def test_plans_are_measured_on_questions_that_priced_no_head(small, inputs, tmp_
         method = getattr(kind, name)
         monkeypatch.setattr(kind, name, call)
 
-    spy(Auditor, "ask_around")
+    spy(Estimator, "ask_around")
     spy(Trial, "losses")
     strata.shrink(out=tmp_path / "again", reply_tokens=0, **inputs, **FEW)
-    assert [len(asked["Auditor"]), len(asked["Trial"]), asked["Auditor"] & asked["Trial"]] == [1, 1, set()]
+    assert [len(asked["Estimator"]), len(asked["Trial"]), asked["Estimator"] & asked["Trial"]] == [1, 1, set()]
 
 
 def test_the_same_command_takes_every_price_from_the_store(small, inputs, tmp_path, monkeypatch):
-    monkeypatch.delattr(excerpts.Instrument, "_slopes")
+    monkeypatch.delattr(excerpts.SensitivityProbe, "_slopes")
     again = strata.shrink(out=tmp_path / "again", reply_tokens=0, **inputs, **FEW)
     assert again.provenance["plan_sha256"] == small[1].provenance["plan_sha256"]
 

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import strata
 from strata import StrataError
 from strata.eval.report import read_report
-from strata.graph_training import train as training
+from strata.graph import training
 
 from helpers.graphs import SMALL, prose, save_training_inputs, treebank
 

@@ -15,8 +15,8 @@ import torch
 
 import strata
 from strata.eval.report import read_report
-from strata.eval.runner import Runner
-from strata.eval.scoring import StrataScorer
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
 from strata.workflows import forecast
 from strata.workflows.advice import Estimate, should_pass
 from strata.workflows.forecast import Forecast, duration

@@ -6,9 +6,10 @@ from transformers import AutoConfig
 
 import strata
 from strata import StrataError
-from strata.selection import questions, search
+from strata.selection import questions
+from strata.selection.headquotient import refine as search
 from strata.serving.limits import check_servable
-from strata.workflows.loading import Subject
+from strata.workflows.loading import LoadedModel
 
 from helpers.chats import chat_tokenizer, chats
 from helpers.commands import small_samples  # noqa: F401
@@ -31,7 +32,7 @@ def chosen(monkeypatch, tmp_path):
         raise OpenedError(shape.local_window, shape.sink_tokens)
 
     def call(model, **keywords):
-        monkeypatch.setattr(Subject, "load", stop)
+        monkeypatch.setattr(LoadedModel, "load", stop)
         with pytest.raises(OpenedError) as stopped:
             strata.localize(model, tmp_path / "out", engine="vllm", **FEW, **keywords)
         return stopped.value.args
@@ -66,7 +67,7 @@ def test_the_sinks_cover_a_system_prompt_in_whole_blocks(chosen, tmp_path):
 def test_what_could_not_be_served_is_refused_before_the_weights_are_read(source, data, tmp_path, monkeypatch):
     strata.convert_model(source, tmp_path / "low-bit", key_bits=8)
     recurrent = save_source(tmp_path / "recurrent", stock_of("lfm2", vocab_size=320))
-    monkeypatch.setattr(Subject, "load", None)
+    monkeypatch.setattr(LoadedModel, "load", None)
     cases = [
         (source, {"engine": "vllm", "value_bits": 4}, "vLLM cannot reproduce --value-bits"),
         (source, {"engine": "vllm", "sparse_v_threshold": 1e-4}, "vLLM cannot reproduce --sparse-v-threshold"),

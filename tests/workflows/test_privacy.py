@@ -7,8 +7,8 @@ import stat
 import pytest
 
 import strata
-from strata.eval.runner import ScoreStore
-from strata.graph_training import train as training
+from strata.graph import training
+from strata.runtime.store import ResultCache
 
 from helpers.answering import ALL_LOCAL, filler_texts, records, save_answering, write_plan, write_records
 from helpers.commands import small_samples  # noqa: F401
@@ -80,7 +80,7 @@ def test_nor_do_hosted_exported_and_imported_ones(home, releases):
 
 def test_the_store_is_readable_by_its_owner_alone(source, data, tmp_path):
     (earlier := tmp_path / "shared/scores-v1").mkdir(0o755, parents=True)
-    ScoreStore(tmp_path / "shared")
+    ResultCache(tmp_path / "shared")
     strata.localize(source, tmp_path / "out", data=data, store=tmp_path / "new", **QUICK)
     kept = [earlier, tmp_path / "new", *(tmp_path / "new").rglob("*")]
     assert len(kept) > 10

@@ -7,12 +7,12 @@ import pytest
 
 import strata
 from strata import StrataError
-from strata.eval import recall
+from strata.eval.checks import recall
 from strata.eval.report import read_report
-from strata.graph_training import train as training
-from strata.selection import estimate
-from strata.selection.shrink.pricing import Auditor
-from strata.selection.shrink.search import Search
+from strata.graph import training
+from strata.selection.estimator import Estimator
+from strata.selection.headquotient import fisher as estimate
+from strata.selection.search import Search
 
 from helpers.answering import ALL_LOCAL, KEEPS_COPYING, filler_texts, fillers, records, save_answering, write_plan
 from helpers.commands import load, small_samples  # noqa: F401
@@ -120,7 +120,7 @@ def test_shrink_holds_questions_against_its_final_windows(model, tmp_path, monke
     ],
 )
 def test_shrink_refuses_before_the_search_what_could_not_work(tmp_path, monkeypatch, settings, options, message):
-    monkeypatch.delattr(Auditor, "probe_around")
+    monkeypatch.delattr(Estimator, "probe_around")
     source = save_source(tmp_path / "source", stock_model(**settings))
     with pytest.raises(StrataError, match=message):
         strata.shrink(source, tmp_path / "out", **{"data": texts(12)} | QUICK | options)

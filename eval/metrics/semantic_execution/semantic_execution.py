@@ -7,7 +7,7 @@ import datasets
 import evaluate
 
 from strata.defaults import DEFAULT_CASES
-from strata.eval.semantic.confirmation import confirm_on_texts
+from strata.eval.checks.semantic import confirm_on_texts
 from strata.eval.texts import choose_model
 
 _INPUTS = """

@@ -1,0 +1,235 @@
+"""The perplexity confirmation: each document's losses under a pair of models, and their comparison."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from strata.corpus import Window
+from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS, MIN_DOCUMENTS
+from strata.eval.pair import Pair
+from strata.eval.statistics import FAILED, PASSED, Perplexities, compare_perplexity
+from strata.runtime.runner import Runner, naming
+from strata.runtime.scoring import LOGIT_BLOCK, Scorer, label_losses, log_probabilities
+from strata.runtime.store import ResultCache
+
+BANDS = 8
+LENGTH_GROUPS = 4
+UNLABELLED = "unlabelled"
+
+
+@dataclass(frozen=True, eq=False)
+class Losses:
+    """One entry for every token but the first."""
+
+    reference: np.ndarray
+    candidate: np.ndarray
+    kl: np.ndarray | None
+
+
+def _key(kind: str, window: Window, *scorers: Scorer) -> list[str]:
+    return [kind, window.tokens_sha256, *(scorer.key for scorer in scorers)]
+
+
+def _reference_states(scorer: Scorer, window: Window, store: ResultCache) -> torch.Tensor:
+    """KL needs the reference's logits for every new plan. Its states are far smaller, and spare the pass."""
+    weight = scorer.model.get_output_embeddings().weight
+    # As bytes, since numpy has no bfloat16.
+    stored = store.remember(
+        _key("states", window, scorer),
+        lambda: scorer.states(window.tokens).to("cpu", weight.dtype).contiguous().view(torch.uint8).numpy(),
+    )
+    return torch.tensor(stored).view(weight.dtype).to(weight.device)
+
+
+def _divergence(reference: torch.Tensor, candidate: torch.Tensor) -> np.ndarray:
+    """KL(reference || candidate) for each row of log-probabilities."""
+    if reference.shape != candidate.shape:  # one tokenizer, but embeddings padded to different sizes
+        shared = min(reference.shape[1], candidate.shape[1])
+        reference, candidate = reference[:, :shared].log_softmax(-1), candidate[:, :shared].log_softmax(-1)
+    return (reference.exp() * (reference - candidate.to(reference.device))).sum(-1).cpu().numpy()
+
+
+def _with_kl(pair: Pair, window: Window, store: ResultCache) -> list[np.ndarray]:
+    blocks = zip(
+        log_probabilities(pair.reference.head, _reference_states(pair.reference, window, store)[:-1]),
+        log_probabilities(pair.candidate.head, pair.candidate.states(window.tokens)[:-1]),
+        window.tokens[1:].split(LOGIT_BLOCK),
+        strict=True,
+    )
+    rows = [(label_losses(p, labels), label_losses(q, labels), _divergence(p, q)) for p, q, labels in blocks]
+    return [np.concatenate(column) for column in zip(*rows, strict=True)]
+
+
+def paired_losses(pair: Pair, window: Window, store: ResultCache, with_kl: bool) -> Losses:
+    def losses(scorer: Scorer) -> np.ndarray:
+        return store.remember(_key("losses", window, scorer), lambda: scorer.losses(window.tokens))
+
+    kl_key = _key("kl", window, pair.reference, pair.candidate)
+    kl = store.get(kl_key) if with_kl else None
+    if kl is not None or not with_kl:
+        return Losses(losses(pair.reference), losses(pair.candidate), kl)
+    reference, candidate, kl = _with_kl(pair, window, store)
+    return Losses(
+        store.put(_key("losses", window, pair.reference), reference),
+        store.put(_key("losses", window, pair.candidate), candidate),
+        store.put(kl_key, kl),
+    )
+
+
+@dataclass(frozen=True)
+class BandResult(Perplexities):
+    """The tokens at the positions from `start` up to, but not including, `end`."""
+
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class LanguageResult(Perplexities):
+    language: str
+
+
+@dataclass(frozen=True)
+class LengthResult(Perplexities):
+    """The documents of `shortest` to `longest` tokens, counted up to the last scored one."""
+
+    shortest: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class PerplexityResult:
+    """`passed` means that the interval of candidate over reference ends below `margin`."""
+
+    documents: int
+    tokens: int
+    reference: float
+    candidate: float
+    ratio: float
+    interval: tuple[float, float]
+    second_half_ratio: float
+    second_half_interval: tuple[float, float] | None
+    margin: float
+    passed: bool
+    kl: float | None  # mean KL(reference || candidate) in nats per token, on the first `kl_documents`
+    kl_documents: int
+    by_position: list[BandResult]
+    by_language: list[LanguageResult]  # empty when no document has a label
+    by_document: list[float]  # each document's own ratio
+    conversations: int = 0  # the documents in which only the assistant's tokens are scored
+    # The rest is set when some documents end before the context does.
+    reach: int | None = None  # the length that MIN_DOCUMENTS of them have, and so as far as the verdict goes
+    by_length: list[LengthResult] = field(default_factory=list)
+    beyond_window: Perplexities | None = None  # the tokens that the local heads can change
+
+    @property
+    def outcome(self) -> str:
+        return PASSED if self.passed else FAILED
+
+
+@dataclass(frozen=True, eq=False)
+class _Sums:
+    """All that is kept of a scored document."""
+
+    bands: np.ndarray  # [3, bands]: the reference's loss, the candidate's, and tokens
+    beyond: np.ndarray  # [3]: the same for the tokens beyond the window
+    kl: float | None  # its sum
+    language: str | None
+
+
+def reach_of(windows: Sequence[Window]) -> int:
+    """The length that enough of them have for a verdict."""
+    return sorted(window.reach for window in windows)[-MIN_DOCUMENTS]
+
+
+def confirm_perplexity(
+    pair: Pair,
+    windows: Sequence[Window],
+    runner: Runner | None = None,
+    *,
+    margin: float = DEFAULT_MARGIN,
+    kl_documents: int = KL_DOCUMENTS,
+    seed: int = 0,
+) -> PerplexityResult:
+    """Compare the pair on one window of each document. Every scored token weighs the same."""
+    pair.check_can_fail(windows)
+    runner = runner or Runner()
+    facts = [(window.reach, window.context or len(window.tokens), window.scored is not None) for window in windows]
+    lengths, contexts, is_chat = np.array(facts).T
+    edges = np.unique(np.maximum(np.arange(BANDS + 1) * lengths.max() // BANDS, 1))  # position 0 is never predicted
+    layout = pair.candidate.layout
+
+    def score(index: int) -> _Sums:
+        window = windows[index]
+        with naming(window.origin):
+            losses = paired_losses(pair, window, runner.store, with_kl=index < kl_documents)
+        counted, rows = np.flatnonzero(window.predicting[:-1]), np.zeros((3, edges[-1] - 1))
+        rows[:, counted] = losses.reference[counted], losses.candidate[counted], np.ones(len(counted))
+        kl = None if losses.kl is None else float(losses.kl[counted].sum(dtype=np.float64))
+        beyond = rows[:, layout.local_slots if layout else 0 :].sum(1)
+        return _Sums(np.add.reduceat(rows, edges[:-1] - 1, axis=1), beyond, kl, window.language)
+
+    documents = runner.map(score, len(windows), "Confirming perplexity")
+    result = replace(_summarize(documents, edges, margin, seed), conversations=int(is_chat.sum()))
+    if (lengths == contexts).all():
+        return result
+    return replace(
+        result,
+        reach=reach_of(windows),
+        by_length=_by_length(np.stack([document.bands.sum(1) for document in documents], axis=1), lengths, seed),
+        beyond_window=_compare(np.stack([own.beyond for own in documents], axis=1), seed) if layout else None,
+    )
+
+
+def _compare(sums: np.ndarray, seed: int) -> Perplexities:
+    """`sums` is `[3, documents]`. A document with no token there takes no part."""
+    reference, candidate, tokens = sums[:, sums[2] > 0]
+    return compare_perplexity(reference, candidate, tokens, seed)
+
+
+def _by_length(totals: np.ndarray, lengths: np.ndarray, seed: int) -> list[LengthResult]:
+    """Groups of about one size, large enough for an interval if there can be two such. A length is in one group."""
+    parts = np.array_split(np.sort(lengths), np.clip(len(lengths) // MIN_DOCUMENTS, 2, LENGTH_GROUPS))
+    starts = [part[0] for part in parts[1:]]
+    groups = np.searchsorted(np.unique(starts), lengths, "right")
+    return [
+        LengthResult(
+            **vars(_compare(totals[:, own], seed)), shortest=int(lengths[own].min()), longest=int(lengths[own].max())
+        )
+        for own in (groups == group for group in np.unique(groups))
+    ]
+
+
+def _summarize(documents: list[_Sums], edges: np.ndarray, margin: float, seed: int) -> PerplexityResult:
+    def compare(sums: np.ndarray) -> Perplexities:
+        return _compare(sums, seed)
+
+    bands = np.stack([document.bands for document in documents], axis=1)  # [3, documents, bands]
+    totals = bands.sum(2)
+    whole, late = compare(totals), compare(bands[:, :, edges[:-1] >= edges[-1] // 2].sum(2))
+    kls = [(document.kl, document.bands[2].sum()) for document in documents if document.kl is not None]
+    labels, spelling = [document.language or UNLABELLED for document in documents], dict[str, str]()
+    languages = np.array([spelling.setdefault(label.casefold(), label) for label in labels])  # "EN" joins "en"
+    return PerplexityResult(
+        **vars(whole),
+        second_half_ratio=late.ratio,
+        second_half_interval=late.interval,
+        margin=margin,
+        passed=whole.is_below(margin),
+        kl=max(float(np.divide(*np.sum(kls, axis=0))), 0.0) if kls else None,  # rounding can go below zero
+        kl_documents=len(kls),
+        by_position=[
+            BandResult(**vars(compare(bands[:, :, band])), start=int(start), end=int(end))
+            for band, (start, end) in enumerate(pairwise(edges))
+            if bands[2, :, band].any()
+        ],
+        by_language=[
+            LanguageResult(**vars(compare(totals[:, languages == language])), language=str(language))
+            for language in np.unique(languages)
+            if any(document.language for document in documents)
+        ],
+        by_document=[compare(totals[:, [index]]).ratio for index in range(len(documents))],
+    )

@@ -1,0 +1,62 @@
+"""The check that an imported release is right: its figures beside the frozen ones, and its absolute perplexity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import entropy
+
+from strata.convert.release.layout import FROZEN, Figures
+from strata.corpus import Window
+from strata.eval.checks.perplexity import PerplexityResult
+
+# Of the loss of guessing each token by its frequency. Working models stay far below it, and misread ones above 1.
+LOSS_SHARE = 0.8
+RECORD_TOLERANCE = 1.02
+
+
+@dataclass(frozen=True)
+class Record:
+    """What the release's files say about a run."""
+
+    comparable: bool
+    perplexity: float | None
+
+
+@dataclass(frozen=True)
+class ReleaseResult:
+    """`frozen` are the authors' figures. They judge only a run of all their windows under their plan."""
+
+    frozen: Figures
+    comparable: bool
+    matches_frozen: bool | None  # our ratio lies in the frozen interval
+    unigram_perplexity: float
+    recorded_perplexity: float | None  # the dense checkpoint's, if the release records it
+    ceiling: float
+    ceiling_from: str
+    plausible: bool  # the reference is below the ceiling, and not clearly worse than the candidate
+    passed: bool
+
+
+def unigram_perplexity(windows: Sequence[Window]) -> float:
+    """Of a model that knows how often each token occurs in these very windows, and nothing else."""
+    counts = np.zeros(1)
+    for window in windows:
+        found = np.bincount(window.tokens[1:].numpy(), minlength=len(counts))
+        counts = np.pad(counts, (0, len(found) - len(counts))) + found
+    return float(np.exp(entropy(counts)))
+
+
+def check_release(result: PerplexityResult, unigram: float, record: Record, ceiling: float | None) -> ReleaseResult:
+    """A ratio cannot show a mistake that both checkpoints share. A `ceiling` replaces the one that is worked out."""
+    comparable, recorded = record.comparable, record.perplexity
+    if ceiling is not None:
+        origin = "--max-perplexity"
+    elif comparable and recorded is not None:
+        ceiling, origin = RECORD_TOLERANCE * recorded, f"{RECORD_TOLERANCE} times the release's recorded figure"
+    else:
+        ceiling, origin = unigram**LOSS_SHARE, f"{LOSS_SHARE} of the loss that token frequencies alone give"
+    plausible = result.reference < ceiling and result.interval[1] > 1 / result.margin
+    matches = FROZEN.interval[0] <= result.ratio <= FROZEN.interval[1] if comparable else None
+    passed = plausible and matches is not False
+    return ReleaseResult(FROZEN, comparable, matches, unigram, recorded, ceiling, origin, plausible, passed)

@@ -1,0 +1,215 @@
+"""The semantic confirmation: does the model answer from the typed graph, and only from the right part of it?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from strata.configuration_strata import StrataConfig
+from strata.corpus import Data, WindowMaker, tokens_sha256
+from strata.errors_strata import StrataError
+from strata.eval.checks.recall import ordinary_tokens
+from strata.eval.statistics import FAILED, PASSED, ratio_of_sums, share_interval
+from strata.eval.texts import text_context
+from strata.graph.cases import NEW_WORDING, STANDARD, TWO_STEP, CaseSource, Pack, Spacing
+from strata.graph.generated import GeneratedCases
+from strata.graph.scoring import CONTROLS, LOSS, RIGHT, TOP1, score_pack
+from strata.runtime.runner import Runner, naming
+from strata.runtime.scoring import StrataScorer, evaluating
+from strata.runtime.store import digest
+
+MIN_TYPED = 0.99
+MAX_WRONG = 0.01
+_TYPED, _OFF = CONTROLS.index("typed"), CONTROLS.index("graph_off")
+
+CASES_PER_WINDOW = 250
+_SIDE_SHARE = 4  # the rows beside the verdict's get a quarter as many cases
+_STREAM = 14
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    """How many of `cases` were right under each control. `intervals` has each count's share, at 95%."""
+
+    cases: int = 0
+    typed: int = 0
+    untyped: int = 0
+    wrong_role: int = 0
+    wrong_event: int = 0
+    graph_off: int = 0
+    top1: int = 0  # typed, and first in the whole vocabulary
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, scores: Sequence[np.ndarray]) -> "Counts":
+        """From each window's `score_pack`."""
+        joined = np.concatenate(scores, axis=1)
+        counts = {name: int(row[:, RIGHT].sum()) for name, row in zip(CONTROLS, joined, strict=True)}
+        counts["top1"], cases = int(joined[_TYPED, :, TOP1].sum()), joined.shape[1]
+        return cls(cases=cases, intervals={name: share_interval(n, cases) for name, n in counts.items()}, **counts)
+
+    @property
+    def failures(self) -> list[str]:
+        reasons = []
+        if self.typed < MIN_TYPED * self.cases:
+            reasons.append(f"Only {self.typed} of {self.cases} typed cases are right, below {MIN_TYPED:.0%}.")
+        return reasons + [
+            f"{count} of {self.cases} cases stay right with the wrong {what}, above {MAX_WRONG:.0%}."
+            for what, count in (("role", self.wrong_role), ("event", self.wrong_event))
+            if count > MAX_WRONG * self.cases
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SemanticResult(Counts):
+    """The counts are of one-step programs in trained wordings. They alone decide `passed`."""
+
+    requested: int
+    passed: bool | None = None
+    not_run: str | None = None  # the reason, if there are no cases
+    windows: int = 0
+    distance: int | None = None  # the fewest tokens between a filler and its question's last token
+    chance: float | None = None  # of guessing among the asked event's arguments
+    coverage: float | None = None  # real graphs: the share of their edges that a one-step program reads
+    nodes: int = 0  # in the largest window
+    graph_bytes: int = 0  # of those nodes' states
+    two_step: Counts | None = None
+    new_wording: Counts | None = None
+
+    @property
+    def outcome(self) -> str | None:
+        """None where no case was run."""
+        return {True: PASSED, False: FAILED, None: None}[self.passed]
+
+
+@dataclass(frozen=True)
+class GraphEffect:
+    """What the graph gains on each model, and the candidate's gain minus H0's, with its 95% interval."""
+
+    candidate: float
+    dense: float
+    difference: float
+    interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """H0 has the same weights, programs and adapter training, and every head global."""
+
+    dense: Counts
+    windows: int
+    accuracy: GraphEffect  # typed minus graph off
+    loss: GraphEffect  # of the answer, in nats: graph off minus typed
+
+
+def attribute(candidate: Sequence[np.ndarray], dense: Sequence[np.ndarray], seed: int = 0) -> Attribution:
+    """From the two models' scores on the same windows, which are resampled whole and in pairs."""
+    cases = [scores.shape[1] for scores in candidate]
+
+    def effect(column: int, sign: int) -> GraphEffect:
+        ours, theirs = (
+            sign * np.array([(row[_TYPED, :, column] - row[_OFF, :, column]).sum(dtype=np.float64) for row in scores])
+            for scores in (candidate, dense)
+        )
+        difference, interval = ratio_of_sums(ours - theirs, cases, seed)
+        return GraphEffect(float(ours.sum() / sum(cases)), float(theirs.sum() / sum(cases)), difference, interval)
+
+    return Attribution(Counts.of(dense), len(cases), effect(RIGHT, 1), effect(LOSS, -1))
+
+
+def check_adapter(config: StrataConfig, name: str) -> None:
+    if not getattr(config, "programs", None):
+        raise StrataError(f"{name} has no graph adapter, so it cannot answer cases. `strata graph train` makes one.")
+
+
+@dataclass(frozen=True)
+class CaseSet:
+    """The windows of one confirmation. They need no weights, so bad input shows before those are read."""
+
+    requested: int
+    main: list[Pack]
+    two_step: list[Pack]
+    new_wording: list[Pack]
+    coverage: float | None
+
+    @classmethod
+    def make(cls, source: CaseSource, config: StrataConfig, context: int, cases: int, seed: int) -> "CaseSet":
+        spacings, side = [Spacing.beyond_window(config, context, CASES_PER_WINDOW)], -(-cases // _SIDE_SHARE)
+        kind = STANDARD if STANDARD.asks(source.programs) else TWO_STEP
+        if not (main := source.make(kind, spacings, cases, seed)):
+            raise StrataError("The graphs give no case: fewer than two sentences have an edge that a program reads.")
+        two_step = source.make(TWO_STEP, spacings, side, seed, optional=True) if kind is STANDARD else []
+        return cls(
+            cases, main, two_step, source.make(NEW_WORDING, spacings, side, seed, optional=True), source.coverage
+        )
+
+
+def score_packs(
+    model: Any, packs: Sequence[Pack], runner: Runner, seed: int, description: str, weights: str | None = None
+) -> list[np.ndarray]:
+    """`score_pack` of each window, under the plan that the model has now."""
+    key = StrataScorer(model, weights).key if runner.store.folder is not None else ""
+
+    def score(index: int) -> np.ndarray:
+        pack, entropy = packs[index], [seed, _STREAM, index]
+        name = ["semantic", tokens_sha256(pack.tokens), digest(pack.graph.to_dict(), pack.cases, entropy), key]
+        with naming(pack.origin):
+            return runner.store.remember(name, lambda: score_pack(model, pack, np.random.default_rng(entropy)))
+
+    return runner.map(score, len(packs), description) if packs else []
+
+
+def confirm_semantic(
+    model: Any, cases: CaseSet, runner: Runner | None = None, *, seed: int = 0, weights: str | None = None
+) -> tuple[SemanticResult, list[np.ndarray]]:
+    """Returns the result, and the scores behind its verdict. `weights` is the model's hash, if it is known."""
+    runner = runner or Runner()
+    scores, two_step, new_wording = (
+        score_packs(model, packs, runner, seed, description, weights)
+        for packs, description in (
+            (cases.main, "Confirming semantic cases"),
+            (cases.two_step, "Two-step programs"),
+            (cases.new_wording, "New wordings"),
+        )
+    )
+    asked = [
+        (pack.graph, scope.event, case)
+        for pack in cases.main
+        for scope, case in zip(pack.graph.scopes, pack.cases, strict=True)
+    ]
+    counts, nodes = Counts.of(scores), max(len(set(pack.graph.anchors.values())) for pack in cases.main)
+    result = SemanticResult(
+        **vars(counts),
+        requested=cases.requested,
+        passed=not counts.failures,
+        windows=len(scores),
+        distance=min(
+            case.reader - graph.anchors[node]
+            for graph, event, case in asked
+            for node in graph.follow(event, case.program)
+        ),
+        chance=float(np.mean([1 / len(graph.events_by_id[event].roles) for graph, event, _ in asked])),
+        coverage=cases.coverage,
+        nodes=nodes,
+        graph_bytes=nodes * model.config.graph_state_size * model.dtype.itemsize,
+        two_step=Counts.of(two_step) if two_step else None,
+        new_wording=Counts.of(new_wording) if new_wording else None,
+    )
+    return result, scores
+
+
+def confirm_on_texts(
+    model: Any, tokenizer: Any, texts: Sequence[str], cases: int, context: int | None = None, seed: int = 0
+) -> SemanticResult:
+    """Generated cases for a loaded model, which is left in the mode that it had."""
+    config = model.config
+    check_adapter(config, "The model")
+    for name, value, least in (("cases", cases, 1), ("seed", seed, 0)):
+        if type(value) is not int or value < least:
+            raise StrataError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+    context = text_context(model, context)
+    windows = WindowMaker(tokenizer, context, config.vocab_size).take(Data(texts), len(texts), 1, "cases need one")
+    source = GeneratedCases(tokenizer, config.programs, windows, ordinary_tokens(tokenizer, config), held_out=True)
+    with evaluating(model):
+        return confirm_semantic(model, CaseSet.make(source, config, context, cases, seed), seed=seed)[0]

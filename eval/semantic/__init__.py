@@ -1,1 +1,0 @@
-"""The semantic confirmation: cases, their controls, and the counts."""

@@ -1,0 +1,1 @@
+"""The graph heads outside the model: their programs, the semantic cases, and their adapter's training."""

@@ -1,1 +1,0 @@
-"""Graph heads: which programs they get, and the training of their adapter."""

@@ -1,0 +1,248 @@
+"""Scoring tokens with a causal model, without ever holding a window of logits."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from strata.attention_strata import without_cudnn
+from strata.configuration_strata import Compression, HeadLayout, HeadModes, StrataConfig
+from strata.convert.plan import COMPRESSION_KEYS, Plan, weights_sha256
+from strata.convert.save import CREDIT_KEY
+from strata.errors_strata import StrataError
+from strata.kernels_strata import find_kernels
+from strata.runtime.store import digest
+from strata.step_strata import at_least_float32
+
+LOGIT_BLOCK = 256
+_PROBE = 16
+# Where a config came from, and how the model is called. None of them changes a score.
+_INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
+_INCIDENTAL |= {"graph_state_size", "graph_gate_size"}  # the weights' hash covers them, if there is an adapter
+_PLAN = {"head_modes", "head_windows", "local_window", "sink_tokens", *COMPRESSION_KEYS}
+# The fields that every key has held. A newer one enters a key only away from its default, so stored scores stay valid.
+_FIRST_FIELDS = {field.name for field in fields(PreTrainedConfig)} | {
+    *("graph_programs", "strata_format", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings", "position_embedding"),
+    *("rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qkv_bias", "output_bias", "mlp_bias"),
+    *("qk_norm", "tie_word_embeddings", "attention_dropout", "embedding_dropout", "residual_dropout"),
+    *("initializer_range", "pad_token_id", "bos_token_id", "eos_token_id"),
+}
+
+
+def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Next-token log-probabilities of `states`, a block at a time: `[LOGIT_BLOCK, vocab]`."""
+    for block in states.split(LOGIT_BLOCK):
+        result = at_least_float32(head(block)).log_softmax(-1)
+        if not result.detach().sum().isfinite():
+            raise StrataError(
+                f"The model's logits are not finite in {states.dtype}. Try --dtype float32, or check the weights."
+            )
+        yield result
+
+
+def block_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
+    """A Strata model's, for blocks of many tokens, which do not gain from the CPU kernels on every processor."""
+    kernels = find_kernels(states.device, states.dtype, 1, frozenset())
+    gains = kernels is not None and kernels.outruns_torch(states.dtype, states.shape[-1] * model.config.vocab_size)
+    with nullcontext() if gains else model.using_plain_torch():
+        return model.logits_of(states)
+
+
+@contextmanager
+def using_heads(model: Any, head_modes: HeadModes | None, head_windows: Any = None) -> Iterator[None]:
+    """Other modes and windows for the length of a `with` block."""
+    before = model.config.head_windows
+    try:
+        with model.set_head_windows(head_windows).using_head_modes(head_modes):
+            yield
+    finally:
+        model.config.head_windows = before
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout. Each module is left in the mode that it had."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def label_losses(log_probs: torch.Tensor, labels: torch.Tensor) -> np.ndarray:
+    return -log_probs.gather(1, labels[:, None].to(log_probs.device))[:, 0].cpu().numpy()
+
+
+class Scorer:
+    """Any causal model, cut in two at its output embedding: one pass gives `states`, and `head` their logits.
+
+    Args:
+        weights: The hash of the weights, if it is known already.
+    """
+
+    layout: HeadLayout | None = None  # set when some heads are local
+    exact_tokens = 0  # set for a quantized cache: a row's tokens before the first is packed
+    has_idle_bits = False  # set if heads' own bits are all the compression, and those heads keep only exact tokens
+
+    def __init__(self, model: PreTrainedModel, weights: str | None = None) -> None:
+        self.model: Any = model
+        if weights is not None:
+            self.weights = weights
+
+    @cached_property
+    def weights(self) -> str:
+        return weights_sha256(self.model)
+
+    @property
+    def intact_tokens(self) -> int:
+        """A row must be longer to meet both the shortest window and the packed tokens."""
+        return max(self.layout.local_slots if self.layout else 0, self.exact_tokens)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.model.config.get_text_config().vocab_size)
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of all that the scores depend on, apart from the tokens."""
+        return digest(self.weights, self._settings(), str(self.model.dtype), self.model.device.type)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.model.config.to_dict().items() if name not in _INCIDENTAL}
+
+    def running(self) -> AbstractContextManager[object]:
+        """A block in which `model` itself computes what this scorer stands for."""
+        return without_cudnn()
+
+    def _forward(self, ids: torch.Tensor, swap: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """The model's own logits, with `swap` applied to what enters its output embedding."""
+        calls = []
+
+        def hook(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            calls.append(args[0].shape[:-1])
+            return swap(args[0])
+
+        output = self.model.get_output_embeddings()
+        with without_cudnn(), nullcontext() if output is None else output.register_forward_pre_hook(hook):
+            logits = self.model(input_ids=ids.to(self.model.device), use_cache=False).logits
+        if calls != [ids.shape]:
+            raise StrataError(
+                f"{type(self.model).__name__} does not get its logits from one call of its output embedding, so it "
+                "cannot be scored in blocks."
+            )
+        return logits[0]
+
+    @torch.no_grad()
+    def states(self, tokens: torch.Tensor) -> torch.Tensor:
+        """`[tokens, hidden]`."""
+        kept = []
+
+        def keep(states: torch.Tensor) -> torch.Tensor:
+            kept.append(states[0])
+            return states[:, :1]
+
+        self._forward(tokens[None], keep)
+        return kept[0]
+
+    @torch.no_grad()
+    def head(self, block: torch.Tensor) -> torch.Tensor:
+        """The block takes one token's place in a forward, since some families scale or cap their logits there."""
+        return self._forward(torch.zeros(1, 1, dtype=torch.long), lambda states: block[None].to(states.device))
+
+    def check_causal(self) -> None:
+        """transformers also loads encoders as causal models. They see their labels, so their loss means nothing."""
+        tokens = torch.randint(self.vocab_size, (_PROBE,), generator=torch.Generator().manual_seed(0))
+        other = torch.cat([tokens[: _PROBE // 2], (tokens[_PROBE // 2 :] + 1) % self.vocab_size])
+        before, after = self.states(tokens)[: _PROBE // 2], self.states(other)[: _PROBE // 2]
+        if (before - after).abs().max() > max(8 * torch.finfo(before.dtype).eps, 1e-4) * before.abs().max():
+            raise StrataError(f"{type(self.model).__name__} is not causal: later tokens change earlier predictions.")
+
+    def losses(self, tokens: torch.Tensor) -> np.ndarray:
+        """The negative log-likelihood of every token but the first."""
+        blocks = zip(log_probabilities(self.head, self.states(tokens)[:-1]), tokens[1:].split(LOGIT_BLOCK), strict=True)
+        return np.concatenate([label_losses(block, labels) for block, labels in blocks])
+
+    def predictions(self, tokens: torch.Tensor, positions: torch.Tensor) -> np.ndarray:
+        """The likeliest token for each of `positions`, given the tokens before it."""
+        states = self.states(tokens)
+        blocks = log_probabilities(self.head, states[(positions - 1).to(states.device)])
+        return torch.cat([block.argmax(-1) for block in blocks]).cpu().numpy()
+
+
+class StrataScorer(Scorer):
+    """A Strata model under the plan that it has now, or with every head global and no compression if `dense`."""
+
+    def __init__(self, model: PreTrainedModel, weights: str | None = None, dense: bool = False) -> None:
+        super().__init__(model, weights)
+        self._heads = (None, None) if dense else (model.config.head_modes, model.config.head_windows)
+        if not dense and model.config.layout.has_local_heads:
+            self.layout = model.config.layout
+        self._compression = Compression() if dense else model.config.compression
+        self._compression_settings = {} if dense else Plan.of(self.model.config).compression_settings
+        self._code = None if dense else (model.config.key_centers, model.config.calibration)
+        if self._compression.is_quantized:
+            layout = model.config.layout
+            groups = [group for layer in range(len(layout.local)) for group in layout.groups(layer)]
+            self.exact_tokens = layout.lag
+            is_all = self._compression.head_bits is not None and not self._compression.sparse_v_threshold
+            self.has_idle_bits = is_all and all(group.quantized_window == 0 for group in groups)
+
+    def _settings(self) -> dict[str, Any]:
+        """Without local heads the window does not matter, so every plan has the same dense reference."""
+        plan = self.layout and [self.layout.local, self.layout.window, self.layout.sinks]
+        if plan and self.layout and self.layout.windows:
+            plan.append(self.layout.windows)
+        config = self.model.config
+        unused = {field.name for field in fields(config) if getattr(config, field.name, None) == field.default}
+        left_out = _PLAN | (unused - _FIRST_FIELDS)
+        settings = {name: value for name, value in super()._settings().items() if name not in left_out} | {"plan": plan}
+        settings["strata_format"] = 1  # it follows from the other fields, the plan's among them
+        if backbone := config.backbone_config:
+            settings["backbone_config"] = {name: value for name, value in backbone.items() if name not in _INCIDENTAL}
+        if self._compression_settings:
+            # The name is part of the keys of stored scores.
+            settings["lossy"] = self._compression_settings | {"exact_tokens": self.exact_tokens}
+        # The CPU kernels keep float32 between operators, so their scores must not be paired with torch's bfloat16.
+        if self.model.dtype == torch.bfloat16 and self.model.strata_model.uses_kernels:
+            step = self.model.device, torch.bfloat16, self.model.config.max_position_embeddings
+            if not config.is_hosted:
+                settings["kernels"] = find_kernels(*step) is not None
+            is_whole = settings.get("kernels") and not getattr(self.model, "is_quantized", False)
+            if not is_whole and find_kernels(*step, frozenset({"attention"})) is not None:
+                settings["kernels"] = "attention and products"
+            if settings.get("kernels") and find_kernels(*step, frozenset()).takes_integers(*step[1:]):
+                settings["integers"] = True
+        return settings
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        config = self.model.config
+        before = config.key_centers, config.calibration
+        try:
+            config.key_centers, config.calibration = self._code or before
+            with using_heads(self.model, *self._heads), self.model.using_compression(*self._compression):
+                yield
+        finally:
+            config.key_centers, config.calibration = before
+
+    @torch.no_grad()
+    def states(self, tokens: torch.Tensor) -> torch.Tensor:
+        with self.running():
+            return self.model.strata_model(tokens[None].to(self.model.device), use_cache=False).last_hidden_state[0]
+
+    @torch.no_grad()
+    def head(self, block: torch.Tensor) -> torch.Tensor:
+        return block_logits(self.model, block)
+
+
+def scorer_for(model: PreTrainedModel, weights: str | None = None) -> Scorer:
+    # A remote-code load has its own copies of our classes, so the config decides.
+    return (StrataScorer if model.config.model_type == StrataConfig.model_type else Scorer)(model, weights)

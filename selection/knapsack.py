@@ -1,0 +1,126 @@
+"""One choice for each head under a byte budget: a multiple-choice knapsack, with pair terms and few groups a layer.
+
+At a price for each byte, every layer takes its cheapest choices, given the other layers'. Bisection finds the price
+that fits the budget, and single upgrades spend what is left. The checks are weighed so that the one nearest to its
+limit is as far from it as can be.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from strata.selection.sensitivities import CHECKS, KL, Sensitivities
+
+MAX_GROUPS = 4  # of a layer, each of which has its own stores and its own call of attention
+
+_BISECTIONS = 14
+_SWEEPS = 3
+_WEIGHINGS = 4
+_LEAST_WEIGHT = 0.1  # of the largest: a check with room to spare is still estimated with error
+_CLOSE = 1.02  # budgets within this ratio are alike
+
+
+def few_choices(costs: np.ndarray, most: int) -> np.ndarray:
+    """A cheap column for each row, with at most `most` different ones: added greedily, then each exchanged once."""
+    if len(set((best := costs.argmin(1)).tolist())) <= most:
+        return best
+    taken: list[int] = []
+    for step in range(2 * most):
+        taken = taken[1:] if step >= most else taken
+        so_far = costs[:, taken].min(1, initial=np.inf, keepdims=True)
+        taken.append(int(np.minimum(costs, so_far).sum(0).argmin()))
+    return np.array(taken)[costs[:, taken].argmin(1)]
+
+
+@dataclass(eq=False)
+class Knapsack:
+    """`sizes` may rule out more choices than `prices` does, by making them infinite."""
+
+    prices: Sensitivities
+    sizes: np.ndarray
+    weights: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))  # kept from one budget for the next
+
+    def __post_init__(self) -> None:
+        self._heads, self._choices = np.arange(len(self.sizes)), self.prices.choices
+        self._layers = [layer for layer in self._choices.layers if layer.stop > layer.start]
+
+    @classmethod
+    def of(cls, prices: Sensitivities) -> "Knapsack":
+        return cls(prices, prices.choices.sizes)
+
+    def shares(self, chosen: np.ndarray) -> np.ndarray:
+        """Of what each check allows."""
+        return self.prices.losses(chosen) / self.prices.allowed
+
+    def _factors(self, chosen: np.ndarray, heads: slice = slice(None)) -> np.ndarray:
+        return self.prices.factors[self._heads[heads], self._choices.window_of(chosen[heads])]
+
+    def _pair_terms(self, heads: slice, chosen: np.ndarray, total: np.ndarray) -> np.ndarray:
+        """Of each choice of these `heads` with all other heads. `total` is the sum of the chosen factors."""
+        by_window = np.einsum("hwr,hr->hw", self.prices.factors[heads], total - self._factors(chosen, heads))
+        return (2 * self.weights[KL] / self.prices.allowed[KL] * by_window).repeat(len(self._choices.bits), axis=1)
+
+    def _at_price(self, costs: np.ndarray, price: float) -> np.ndarray:
+        costs, chosen = costs + price * self.sizes, self._choices.source
+        total, best = np.zeros(self.prices.factors.shape[2]), (math.inf, chosen)
+        for _ in range(_SWEEPS):
+            before, chosen = chosen, chosen.copy()
+            for layer in self._layers:
+                picked = few_choices(costs[layer] + self._pair_terms(layer, chosen, total), MAX_GROUPS)
+                total -= self._factors(chosen, layer).sum(0)
+                chosen[layer] = picked
+                total += self._factors(chosen, layer).sum(0)
+            # A layer's heads move at once, so a sweep can also make it worse.
+            if (value := self.weights @ self.shares(chosen) + price * self._choices.size(chosen)) < best[0]:
+                best = value, chosen
+            if (before == chosen).all():
+                break
+        return best[1]
+
+    def _spend_rest(self, costs: np.ndarray, chosen: np.ndarray, budget: int) -> np.ndarray:
+        for _ in self._heads:
+            own = costs + self._pair_terms(slice(None), chosen, self._factors(chosen).sum(0))
+            gain, more = own[self._heads, chosen, None] - own, self.sizes - self.sizes[self._heads, chosen, None]
+            worth = np.where(more <= budget - self._choices.size(chosen), gain / np.maximum(more, 1), 0)
+            for layer in self._layers:
+                counts = np.bincount(chosen[layer], minlength=own.shape[1])
+                if np.count_nonzero(counts) == MAX_GROUPS:
+                    worth[layer] *= (counts > 0) | (counts[chosen[layer], None] == 1)
+            if worth.max() <= 0:
+                break
+            head, choice = divmod(int(worth.argmax()), own.shape[1])
+            chosen[head] = choice
+        return chosen
+
+    def _weighed(self, budget: int) -> np.ndarray:
+        costs = np.tensordot(self.weights / self.prices.allowed, self.prices.costs, 1)
+        best, scale = self.sizes.argmin(1), math.log(max(costs.max(), 1e-12) / self._choices.least_bytes)
+        low, high = scale - 25, scale + 10
+        for _ in range(_BISECTIONS):
+            chosen = self._at_price(costs, math.exp(middle := (low + high) / 2))
+            if self._choices.size(chosen) <= budget:
+                best, high = chosen, middle
+            else:
+                low = middle
+        return self._spend_rest(costs, best, budget)
+
+    def solve(self, budget: int) -> np.ndarray:
+        """A choice for each head."""
+        tried, budget = [], min(budget, self._choices.most_bytes)
+        for _ in range(_WEIGHINGS if self.prices.has_check.sum() > 1 else 1):
+            tried.append(chosen := self._weighed(budget))
+            weights = self.weights * (self.shares(chosen) + 1e-9) ** 0.5
+            self.weights = np.maximum(weights / weights.max(), _LEAST_WEIGHT)
+        return min(tried, key=lambda own: self.shares(own).max())
+
+    def smallest(self) -> np.ndarray:
+        """The smallest plan whose estimates are all allowed, or else the largest."""
+        low, high = self._choices.least_bytes, self._choices.size(self._choices.source)
+        best = self.solve(high)
+        while high > _CLOSE * low:
+            if self.shares(chosen := self.solve(middle := math.isqrt(low * high))).max() <= 1:
+                best, high = chosen, middle
+            else:
+                low = middle + 1
+        return best

@@ -1,0 +1,112 @@
+"""A context that is read once, and a few tokens that are run after it many times, with attention of the caller's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from strata.attention_strata import Scoring
+from strata.cache_strata import States
+from strata.configuration_strata import HeadModes, is_visible
+from strata.runtime.passes import around_layers, final_states, lossless, recomputing
+from strata.runtime.scoring import block_logits, using_heads
+from strata.selection.masked_attention import Keys, Mask
+from strata.step_strata import at_least_float32
+
+# From a layer's number, the rows' queries, the keys, and the layer's scoring, to the rows' outputs.
+Attend = Callable[[int, torch.Tensor, Keys, Scoring | None], torch.Tensor]
+
+
+def margins_of(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Each label's logit, less the best other one."""
+    labels = labels[:, None].to(logits.device)
+    return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).max(1).values
+
+
+def seen_by(shared: int, rows: Sequence[torch.Tensor], window: int | None, sinks: int) -> Mask:
+    """The rows stand one after another, padded, so that they all read one copy of the context."""
+    width = max(map(len, rows))
+    index = torch.arange(-shared, width * len(rows))
+    positions, row = shared + torch.where(index < 0, index, index % width), index // width
+    is_near = is_visible(positions[shared:, None], positions, window, sinks)
+    return Mask(((index < 0) | (row[shared:, None] == row)) & is_near, shared)
+
+
+@contextmanager
+def keeping_keys(model: Any, kept: dict[Any, States]) -> Iterator[None]:
+    """A pass leaves each router's keys and values in `kept`."""
+
+    def keep(router: Any, args: tuple[Any, ...]) -> None:
+        kept[router] = [own.contiguous() for own in args[1]]
+
+    with ExitStack() as hooks:
+        for router in filter(None, model.strata_model.routers):
+            hooks.enter_context(router.register_forward_pre_hook(keep))
+        yield
+
+
+def replacing_attention(model: Any, hook: Callable[..., torch.Tensor]) -> Any:
+    """A forward hook on every router, which holds too when a layer is run again on the way back."""
+    routers = model.strata_model.routers
+
+    def hooked(layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if (router := routers[layer]) is None else router.register_forward_hook(hook):
+            return forward(*args, **kwargs)
+
+    return around_layers(model, hooked)
+
+
+class PrefilledContext:
+    """The keys and values of `tokens`, under these heads and with no compression.
+
+    Rows that go past LongRoPE's switch have them read again, with its other frequencies.
+    A recurrent layer's state cannot skip tokens, so a model with such layers reads them again, for one row at a time.
+    """
+
+    def __init__(
+        self, model: Any, tokens: torch.Tensor, head_modes: HeadModes | None, head_windows: Any = None
+    ) -> None:
+        self.model, self.tokens, self._heads = model, tokens, (head_modes, head_windows)
+        self.is_whole, self._kept = model.config.has_recurrent_layers, dict[Any, States]()
+        self._is_past_switch: bool | None = None  # of the kept keys
+        self._read(len(tokens))
+
+    @torch.no_grad()
+    def _read(self, context: int) -> None:
+        """Keep the keys and values as a text of `context` tokens has them."""
+        model, is_past_switch = self.model, self.model.config.is_past_rope_switch(context)
+        if self.is_whole or is_past_switch == self._is_past_switch:
+            return
+        keeping = keeping_keys(model, self._kept)
+        with using_heads(model, *self._heads), model.using_compression(), model.using_rope_context(context), keeping:
+            final_states(model, self.tokens)
+        self._is_past_switch = is_past_switch
+
+    def _attend(
+        self, shared: int, attend: Attend, router: Any, args: tuple[Any, ...], output: torch.Tensor
+    ) -> torch.Tensor:
+        query, own, _, _, scoring = args
+        if self.is_whole:
+            keys = Keys([state[:, :, :shared] for state in own], [state[:, :, shared:] for state in own])
+            return torch.cat([output[:, :, :shared], attend(router.layer_idx, query[:, :, shared:], keys, scoring)], 2)
+        query, *own = (tensor.transpose(0, 1).flatten(1, 2)[None] for tensor in (query, *own))
+        keys = Keys([kept[:, :, :shared] for kept in self._kept[router]], own)
+        return attend(router.layer_idx, query, keys, scoring)[0].unflatten(1, (len(output), -1)).transpose(0, 1)
+
+    def logits(self, shared: int, rows: Sequence[torch.Tensor], counts: Sequence[int], attend: Attend) -> torch.Tensor:
+        """Of the last `counts` tokens of each of `rows`, which all continue the first `shared` tokens."""
+        model, first = self.model, 0 if self.is_whole else shared
+        context = max(len(self.tokens), shared + max(map(len, rows)))
+        self._read(context)
+        rows = [torch.cat([self.tokens[first:shared], row]) for row in rows]
+        ids = pad_sequence(rows, batch_first=True).to(model.device)  # nothing that is scored sees the padding
+        positions = (first + torch.arange(ids.shape[1], device=model.device)).expand_as(ids)
+        attending = replacing_attention(model, partial(self._attend, shared, attend))
+        plan = lossless(model, *self._heads) if self.is_whole else lossless(model)
+        with plan, attending, model.using_rope_context(context), recomputing(model) if self.is_whole else nullcontext():
+            states = model.strata_model(ids, position_ids=positions, use_cache=False).last_hidden_state
+        scored = [own[len(row) - count : len(row)] for own, row, count in zip(states, rows, counts, strict=True)]
+        return at_least_float32(block_logits(model, torch.cat(scored)))

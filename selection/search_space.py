@@ -1,0 +1,139 @@
+"""What each KV head can be given, and the bytes that it then takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise, product
+
+import numpy as np
+
+from strata.configuration_strata import GLOBAL, LOCAL, WIDTHS, Bits, Compression, StrataConfig
+from strata.convert.plan import Plan
+from strata.errors_strata import StrataError
+from strata.eval.checks.recall import ProbeGrid
+from strata.quantization_strata import row_bytes
+from strata.selection.headquotient.shape import Row
+
+MOST = 0.95  # of the source's cache, so that there is always something to confirm
+_SHORTEST = 32  # a head's exact tokens then take under 1% of a long context
+
+
+def shortest_window(context: int) -> int:
+    return min(_SHORTEST, max(context // 16, 1))
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    """Heads are numbered layer by layer, those that slide in the source too. Choices are numbered window by window.
+
+    The last window is the source's own. The first is also the exact window, so it needs no bits.
+    """
+
+    rows: tuple[Row, ...]
+    windows: tuple[int, ...]  # rising, without the source's
+    sinks: int
+    context: int
+    itemsize: int  # of an exact channel
+    has_bits: bool
+
+    @classmethod
+    def of(cls, config: StrataConfig, context: int, itemsize: int, for_engine: bool = False) -> "SearchSpace":
+        """Windows double from the config's, as far as a text of `context` tokens can test them.
+
+        An engine pads each window's blocks, so it gets three at most.
+        """
+        rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in config.attention_layers)
+        windows = [config.local_window]
+        while 2 * windows[-1] <= context // 2 and ProbeGrid.has_room(context, 2 * windows[-1], config.sink_tokens):
+            windows.append(2 * windows[-1])
+        if for_engine:
+            windows = windows[-2::-2][:3][::-1] or windows
+        return cls(rows, tuple(windows), config.sink_tokens, context, itemsize, not for_engine)
+
+    @property
+    def bits(self) -> list[Bits | None]:
+        return [None, *product(WIDTHS, WIDTHS)] if self.has_bits else [None]
+
+    @cached_property
+    def layers(self) -> list[slice]:
+        return [slice(*ends) for ends in pairwise(accumulate((row.kv_heads for row in self.rows), initial=0))]
+
+    @property
+    def heads(self) -> int:
+        return self.layers[-1].stop
+
+    def _bytes(self, row: Row, window: int | None, bits: Bits | None) -> float:
+        sinks = 0 if row.window else self.sinks
+        held = min((row.window or window or self.context) + sinks, self.context)
+        exact = min(self.windows[0] + sinks, held) if bits else held
+        if (row.window and window) or (bits and exact == held):
+            return np.inf
+        packed = sum(row_bytes(row.head_dim, own) for own in bits or ())
+        return 2 * row.head_dim * self.itemsize * exact + packed * (held - exact)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """`[heads, choices]`, at the context. Infinite for a choice that a head does not have."""
+        choices = list(product([*self.windows, None], self.bits))
+        by_row = {row: [self._bytes(row, *choice) for choice in choices] for row in set(self.rows)}
+        return np.array([by_row[row] for row in self.rows for _ in range(row.kv_heads)], dtype=float)
+
+    @property
+    def source(self) -> np.ndarray:
+        """The choice that leaves each head as it is."""
+        return np.full(self.heads, len(self.windows) * len(self.bits))
+
+    def size(self, chosen: np.ndarray) -> int:
+        return int(self.sizes[np.arange(self.heads), chosen].sum())
+
+    @property
+    def source_bytes(self) -> int:
+        """In 16 bits."""
+        return 2 * self.size(self.source) // self.itemsize
+
+    @property
+    def least_bytes(self) -> int:
+        return int(self.sizes.min(1).sum())
+
+    @property
+    def most_bytes(self) -> int:
+        return int(MOST * self.size(self.source))
+
+    def check_any(self) -> None:
+        if self.least_bytes > self.most_bytes:
+            kept = f"the last {self.windows[0]} tokens and {self.sinks} sinks"
+            raise StrataError(
+                f"This cache cannot be made smaller at a context of {self.context}: every head keeps {kept} exact, "
+                "and the source's own heads keep hardly more."
+            )
+
+    def budget(self, times: float) -> int:
+        self.check_any()
+        if (budget := int(min(self.source_bytes / times, self.most_bytes))) < self.least_bytes:
+            smallest = math.floor(100 * self.source_bytes / self.least_bytes) / 100
+            raise StrataError(
+                f"No plan is {times:g} times smaller at a context of {self.context}: the very smallest is "
+                f"{smallest:g} times. Lower --times, or raise --context and give longer text."
+            )
+        return budget
+
+    def window_of(self, chosen: np.ndarray) -> np.ndarray:
+        return chosen // len(self.bits)
+
+    def _by_layer(self, values: Sequence[object]) -> list[list]:
+        return [list(values[layer]) for layer in self.layers]
+
+    def plan(self, chosen: np.ndarray, calibration: str | None = None) -> Plan:
+        windows = [[*self.windows, None][number] for number in self.window_of(chosen)]
+        pairs = self.bits
+        bits = tuple(map(tuple, self._by_layer([pairs[number % len(pairs)] for number in chosen])))
+        has_bits = any(map(any, bits))
+        return Plan(
+            self._by_layer([LOCAL if window else GLOBAL for window in windows]),
+            min(filter(None, windows), default=self.windows[0]),
+            self.sinks,
+            compression=Compression(exact_window=self.windows[0], head_bits=bits) if has_bits else Compression(),
+            head_windows=self._by_layer(windows),
+            calibration=calibration if has_bits else None,
+        )

@@ -1,0 +1,118 @@
+"""What every choice costs each head, in each check. `strata shrink` stores it, so other sizes need no model."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strata.configuration_strata import WIDTHS
+from strata.convert.formats import MAX_JSON_SIZE, build_record, check_format, read_json
+from strata.convert.plan import Selection
+from strata.errors_strata import StrataError
+from strata.selection.search_space import SearchSpace
+
+PRICES_FILE = "prices.json"
+PRICES_FORMAT = "strata-prices"
+PRICES_VERSION = 1
+
+CHECKS = KL, RECALL, TASKS = range(3)
+# A rounded vector's squared error over its squared length. Up to 6 bits they follow Max (1960).
+ERRORS = dict(zip(WIDTHS, (0.1175, 0.0345, 0.0095, 0.0025, 0.00066, 0.00009), strict=True))
+_MAX_WINDOWS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Sensitivities:
+    """KL is in nats a token. Recall and tasks are the shares lost, and all zero where the model has none to lose."""
+
+    choices: SearchSpace
+    dropped: np.ndarray  # [checks, heads, windows]: of the tokens that a window drops
+    rounded: np.ndarray  # [checks, heads, windows, 2]: of the keys and the values that it packs, at an error of 1
+    factors: np.ndarray  # [heads, windows, rank]. Two heads add twice their product to KL.
+    allowed: np.ndarray  # [checks]: the losses that a plan aims to stay below
+
+    @cached_property
+    def costs(self) -> np.ndarray:
+        """`[checks, heads, choices]`, for each head alone."""
+        errors = np.array([[ERRORS[own] for own in bits] if bits else [0, 0] for bits in self.choices.bits])
+        return (self.dropped[..., None] + self.rounded @ errors.T).reshape(len(CHECKS), self.choices.heads, -1)
+
+    @property
+    def has_check(self) -> np.ndarray:
+        return self.costs.max((1, 2)) > 0
+
+    def losses(self, chosen: np.ndarray) -> np.ndarray:
+        heads = np.arange(len(chosen))
+        losses, factors = self.costs[:, heads, chosen].sum(1), self.factors[heads, self.choices.window_of(chosen)]
+        losses[KL] = max(losses[KL] + np.square(factors.sum(0)).sum() - np.square(factors).sum(), 0)
+        return losses
+
+    def scaled(self, scales: np.ndarray) -> "Sensitivities":
+        return replace(
+            self,
+            dropped=self.dropped * scales[:, None, None],
+            rounded=self.rounded * scales[:, None, None, None],
+            factors=self.factors * scales[KL] ** 0.5,
+        )
+
+
+@dataclass(frozen=True)
+class _Stored:
+    choices: SearchSpace
+    selection: Selection
+    calibration: str | None
+    allowed: list[float]
+    dropped: list[float]
+    rounded: list[float]
+    factors: list[float]
+
+
+def prices_to_dict(prices: Sensitivities, selection: Selection, calibration: str | None) -> dict[str, Any]:
+    """Arrays are flat, to five digits."""
+    arrays = (prices.allowed, prices.dropped, prices.rounded, prices.factors)
+    stored = _Stored(prices.choices, selection, calibration, *([float(f"{x:.5g}") for x in own.flat] for own in arrays))
+    return {"format": PRICES_FORMAT, "version": PRICES_VERSION, **asdict(stored)}
+
+
+def _unflatten(stored: _Stored) -> Sensitivities:
+    choices = stored.choices
+    sizes = [choices.context, choices.itemsize, *choices.windows, *(row.window for row in choices.rows if row.window)]
+    is_sound = (
+        0 < len(choices.windows) <= _MAX_WINDOWS
+        and list(choices.windows) == sorted(set(choices.windows))
+        and min(sizes) > 0 <= choices.sinks
+        and all(row.kv_heads >= 0 and (row.head_dim > 0 or not row.kv_heads) for row in choices.rows)
+        and any(row.kv_heads for row in choices.rows)
+        and len(stored.allowed) == len(CHECKS)
+        and min(stored.allowed) > 0 <= min(stored.dropped + stored.rounded, default=0)
+    )
+    shape = (choices.heads, len(choices.windows) + 1) if is_sound else (1, 1)
+    each = shape[0] * shape[1]
+    if not is_sound or (len(stored.dropped), len(stored.rounded), len(stored.factors) % each) != (
+        3 * each,
+        6 * each,
+        0,
+    ):
+        raise StrataError("its prices do not fit its choices. The file is damaged: run `strata shrink` again.")
+    return Sensitivities(
+        choices,
+        np.reshape(stored.dropped, (len(CHECKS), *shape)),
+        np.reshape(stored.rounded, (len(CHECKS), *shape, 2)),
+        np.reshape(stored.factors, (*shape, len(stored.factors) // each)),
+        np.array(stored.allowed),
+    )
+
+
+def read_prices(path: Path) -> tuple[Sensitivities, Selection, str | None]:
+    """With the record of their text and weights, and the hash of their calibration."""
+    content = read_json(path, MAX_JSON_SIZE, "a file of prices")
+    try:
+        if not isinstance(content, dict) or "format" not in content:
+            raise StrataError("this is no file of prices. `strata shrink` writes one.")
+        check_format(content, PRICES_FORMAT, PRICES_VERSION, "file of prices")
+        stored = build_record(_Stored, content, "prices")
+        return _unflatten(stored), stored.selection, stored.calibration
+    except StrataError as error:
+        raise StrataError(f"{path}: {error}") from error

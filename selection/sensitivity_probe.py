@@ -1,0 +1,193 @@
+"""Pricing every window and width at once, on a few tokens after a context that was read once.
+
+A head's output is a mixture of what it would be under each window. On the way back, the gradient at that output meets
+the head's attention weights, band by band. That gives what each window would change, and how much of a key's or a
+value's rounding error would get through. Such errors are close to independent, so their costs add.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from strata.attention_strata import Scoring
+from strata.cache_strata import States
+from strata.configuration_strata import StrataConfig
+from strata.quantization_strata import CalibratedCodec
+from strata.runtime.passes import Backward
+from strata.selection.headquotient.fisher import check_finite
+from strata.selection.masked_attention import Keys, Masks, masked_attention
+from strata.selection.prefix_cache import PrefilledContext, margins_of, seen_by
+from strata.selection.search_space import SearchSpace
+
+_SCORES_AT_ONCE = 2**20
+_LEAST_QUERIES = 8  # at once
+_DEEPEST = 40.0  # nats below a query's best score. Powers of anything lower are denormal, and slow.
+_LEAST_WEIGHT = 1e-8  # likewise, for squares
+
+Codecs = Callable[[int], Sequence[CalibratedCodec]]  # for all of a layer's keys, and its values
+
+
+class Continuation(NamedTuple):
+    """Rows that each continue the first `shared` tokens of a context. A row's last tokens predict its labels."""
+
+    shared: int
+    rows: Sequence[torch.Tensor]
+    labels: Sequence[torch.Tensor]
+    is_answer: bool = False  # which counts only as far as every one of its tokens wins
+
+    def right(self, logits: torch.Tensor) -> torch.Tensor:
+        """A smoothed count."""
+        margins = margins_of(logits, torch.cat([*self.labels]))
+        if not self.is_answer:
+            return margins.sigmoid().sum()
+        return torch.stack([own.sum() for own in F.logsigmoid(margins).split([*map(len, self.labels)])]).exp().sum()
+
+
+class Slopes(NamedTuple):
+    changes: np.ndarray  # [heads, windows, queries]: of the function, if the head took that window for the source's
+    variances: np.ndarray  # [heads, windows, 2]: of the function, from its packed keys and values, at an error of 1
+    right: float
+
+
+class _Sight(NamedTuple):
+    """What an excerpt's queries see under each window."""
+
+    first_window: torch.Tensor  # [queries, keys], in bytes: the shortest that sees the key. Past the last if none does.
+    is_exact: torch.Tensor  # likewise: whether the key is within the exact window
+
+
+def excerpt_bytes(config: StrataConfig, context: int, queries: int) -> int:
+    """About what pricing an excerpt of so many `queries` holds for each token of the context, beside its keys."""
+    windows = len(SearchSpace.of(config, context, itemsize=2).windows) + 1
+    masks = 2 * queries * (windows + 1)  # as booleans, and as the kernels' tiles
+    heads = max(layer.heads for layer in config.attention_layers)
+    channels = max(layer.kv_heads * layer.head_dim for layer in config.attention_layers)
+    floats = _LEAST_QUERIES * (4 * heads + windows) + 6 * channels  # a block's scores, and one layer's keys and values
+    return masks + 4 * floats
+
+
+class SensitivityProbe:
+    def __init__(
+        self, reading: PrefilledContext, excerpt: Continuation, choices: SearchSpace, codecs: Codecs | None
+    ) -> None:
+        self.reading, self.excerpt, self.choices, self.codecs = reading, excerpt, choices, codecs
+        self._masks: Masks = cache(partial(seen_by, *excerpt[:2]))
+        self._sights: dict[int | None, _Sight] = {}
+
+    def _rules(self, layer: int) -> list[tuple[int | None, int]]:
+        """The window and the sinks under each choice of window. Each sees all that those before it see."""
+        slides = self.choices.rows[layer].window
+        return [(slides, 0) if slides else (window, self.choices.sinks) for window in (*self.choices.windows, None)]
+
+    def _sight(self, layer: int, device: torch.device) -> _Sight:
+        if (slides := self.choices.rows[layer].window) not in self._sights:
+            rules = self._rules(layer)
+            is_exact = self._masks(self.choices.windows[0], rules[0][1]).visible
+            first_window = torch.zeros_like(is_exact, dtype=torch.uint8)
+            for rule, count in Counter(rules).items():
+                first_window.add_(~seen_by(*self.excerpt[:2], *rule).visible, alpha=count)
+            self._sights[slides] = _Sight(first_window.to(device), is_exact.to(device))
+        return self._sights[slides]
+
+    def _mixed(
+        self, mixture: np.ndarray, layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None
+    ) -> torch.Tensor:
+        shares, outputs = mixture[self.choices.layers[layer]], []
+        for window in np.flatnonzero(shares.any(0)):
+            mask = self._masks(*self._rules(layer)[window])
+            own = torch.tensor(shares[:, window]).to(query).repeat_interleave(query.shape[1] // len(shares))
+            outputs.append(own[:, None, None] * masked_attention(query, keys, mask, scoring))
+        return sum(outputs[1:], outputs[0])
+
+    def _sizes(self, layer: int, readers: States, states: States) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """In the code's bases: the squared length of each query or gradient, and the mean square of each row."""
+        assert self.codecs is not None
+        shared, width = self.excerpt.shared, max(map(len, self.excerpt.rows))
+        index = torch.cat([torch.arange(shared), shared + torch.arange(width).repeat(len(self.excerpt.rows))])
+        return [
+            (
+                (reader @ codec.inverse.float().mT[:, None]).square().sum(-1),
+                codec.residual(state[None], index[None].to(state.device))[0].square().mean(-1).float(),
+            )
+            for codec, reader, state in zip(self.codecs(layer), readers, states, strict=True)
+        ]
+
+    def _look(
+        self, layer: int, scoring: Scoring | None, with_variances: bool, *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The gradient's product with each window's output, `[kv_heads, windows, queries]`, and the variances."""
+        gradient, query, keys, values = (own[0].float() for own in tensors)
+        gradient, query = (own.unflatten(0, (len(keys), -1)) for own in (gradient, query * query.shape[-1] ** -0.5))
+        sight, (softcap, sink_logits) = self._sight(layer, query.device), scoring or Scoring()
+        sizes = self._sizes(layer, [query, gradient], [keys, values]) if with_variances else []
+        windows = torch.arange(len(self.choices.windows) + 1, dtype=torch.uint8, device=query.device)[:, None]
+        products, variances = [], query.new_zeros(len(keys), len(windows), 2)
+        step = max(_SCORES_AT_ONCE // (query.shape[0] * query.shape[1] * keys.shape[1]), _LEAST_QUERIES)
+
+        def dot(rows: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+            return (rows.flatten(1, 2) @ states.mT).unflatten(1, rows.shape[1:3])
+
+        def by_window(weights: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+            """From `[kv_heads, group, queries, keys]` to windows in place of keys."""
+            return (weights.flatten(0, 1).transpose(0, 1) @ masks).transpose(0, 1).unflatten(0, weights.shape[:2])
+
+        for block in (slice(first, first + step) for first in range(0, query.shape[2], step)):
+            scores, first_window = dot(query[:, :, block], keys), sight.first_window[block]
+            seen = (first_window[:, None] <= windows).view(torch.uint8).float().mT  # [queries, keys, windows]
+            scores = (scores / softcap).tanh() * softcap if softcap else scores
+            top = scores.masked_fill_(first_window == len(windows), -torch.inf).amax(-1, keepdim=True)
+            weights, reads = scores.sub_(top).clamp_(min=-_DEEPEST).exp_(), dot(gradient[:, :, block], values)
+            mass = by_window(weights, seen)
+            if sink_logits is not None:
+                mass = mass + (sink_logits.float().view(*top.shape[:2], 1, 1) - top).clamp(max=_DEEPEST).exp()
+            products.append(product := by_window(weights * reads, seen) / mass)
+            if sizes:
+                squares = weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).square_()
+                squares.masked_fill_(sight.is_exact[block], 0)
+                through = reads.sub_(product[..., -1:]).square_().mul_(squares), squares
+                for which, (own, (readers, rows)) in enumerate(zip(through, sizes, strict=True)):
+                    passed = by_window(own.mul_(rows[:, None, None]), seen)
+                    variances[..., which] += (passed * readers[:, :, block, None]).sum((1, 2))
+        return torch.cat(products, dim=2).sum(1).mT, variances
+
+    def _slopes(
+        self, mixture: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor], with_variances: bool
+    ) -> Slopes:
+        (shared, rows, labels, _), model = self.excerpt, self.reading.model
+        backward, variances = Backward(model), np.zeros((*mixture.shape, 2))
+        products = np.zeros((*mixture.shape, len(rows) * max(map(len, rows))))
+
+        def attend(layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None) -> torch.Tensor:
+            def receive(gradient: torch.Tensor, _: torch.Tensor, query: torch.Tensor, *states: torch.Tensor) -> None:
+                joined = Keys([*states[:2]], [*states[2:]]).joined()
+                found = self._look(layer, scoring, with_variances, gradient, query, *joined)
+                for total, own in zip((products, variances), found, strict=True):
+                    total[self.choices.layers[layer]] += own.cpu().numpy()
+
+            return backward.tap(
+                receive, self._mixed(mixture, layer, query, keys, scoring), query, *keys.context, *keys.own
+            )
+
+        with torch.enable_grad():
+            logits = self.reading.logits(shared, rows, [*map(len, labels)], attend)
+            backward.start_at(function(logits))
+        right = float(self.excerpt.right(logits.detach()))
+        return Slopes(check_finite(products - products[:, -1:], model), check_finite(variances, model), right)
+
+    def of_right(self, mixture: np.ndarray) -> np.ndarray:
+        """What each window would add to the smoothed count: `[heads, windows]`. `mixture` is of that shape too."""
+        return self._slopes(mixture, self.excerpt.right, False).changes.sum(2)
+
+    def of_predictions(self, mixture: np.ndarray, generator: torch.Generator) -> Slopes:
+        """For a random direction of the logits, so drawn that a change's mean square is twice its KL."""
+
+        def direction(logits: torch.Tensor) -> torch.Tensor:
+            signs = torch.randint(2, logits.shape, generator=generator, dtype=torch.int8).to(logits) * 2 - 1
+            return (logits.detach().softmax(-1).sqrt() * signs * logits.log_softmax(-1)).sum()
+
+        return self._slopes(mixture, direction, self.codecs is not None)
