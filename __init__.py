@@ -17,10 +17,15 @@ if TYPE_CHECKING:
     from strata.modeling_strata import StrataForCausalLM, StrataModel
     from strata.tokenization_strata import StrataTokenizer
     from strata.workflows.audit import audit
-    from strata.workflows.confirm import confirm, evaluate_perplexity, evaluate_retrieval, evaluate_semantic
+    from strata.workflows.confirm import (
+        confirm,
+        evaluate_perplexity,
+        evaluate_retrieval,
+        evaluate_semantic,
+        evaluate_tasks,
+    )
     from strata.workflows.convert import convert_model, preview_import
     from strata.workflows.eval_sparse_v import evaluate_sparse_v
-    from strata.workflows.eval_tasks import evaluate_tasks
     from strata.workflows.export import export
     from strata.workflows.graph_train import train_graph
     from strata.workflows.localize import localize
@@ -82,7 +87,7 @@ _HOMES = {
     "evaluate_semantic": "strata.workflows.confirm",
     "evaluate_sparse_v": "strata.workflows.eval_sparse_v",
     "export": "strata.workflows.export",
-    "evaluate_tasks": "strata.workflows.eval_tasks",
+    "evaluate_tasks": "strata.workflows.confirm",
     "find_modules": "strata.workflows.modules",
     "localize": "strata.workflows.localize",
     "preview_import": "strata.workflows.convert",

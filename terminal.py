@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
+def size(count: int) -> str:
+    power = min((count.bit_length() - 1) // 10, 3)
+    return f"{count / 1024**power:.1f} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+
+
 @contextmanager
 def printable_warnings_and_logs() -> Iterator[None]:
     """Libraries quote file names and labels in theirs. This holds for the whole process, so it is for commands."""

@@ -16,10 +16,10 @@ import torch
 import typer
 
 from strata import StrataConfig, StrataForCausalLM
-from strata.eval.checks.recall import ProbeGrid
-from strata.runtime.passes import frozen
+from strata.corpus import Window
+from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
-from strata.selection.headquotient.fisher import Replay, gate_gradients
+from strata.selection.headquotient.fisher import audit_recall, gate_gradients
 
 WIDTH, LAYERS, VOCABULARY = 4096, 32, 32000
 SIZES = ((256, 2), (256, 8), (512, 2), (512, 8), (WIDTH, 2))
@@ -52,9 +52,7 @@ def beyond_weights(job: str, width: int, layers: int, tokens: int, device: str) 
     if job == GRADIENT:
         gate_gradients(model, ids, torch.Generator())
     elif job == RECALL:
-        probe = ProbeGrid(tokens, tokens // 8, 4).plant(ids, np.arange(VOCABULARY), np.random.default_rng(0))
-        with frozen(model):
-            Replay(StrataScorer(model, dense=True), probe).lost(0.5)
+        audit_recall(StrataScorer(model, dense=True), [Window(ids, None, "", "")], np.arange(VOCABULARY), Runner(), 1)
     else:
         model(ids[None].to(device), labels=ids[None].to(device), use_cache=False).loss.backward()
     if device == "cpu":

@@ -25,7 +25,7 @@ from strata.eval.statistics import compare_perplexity
 from strata.generation_strata import CACHE_KEY
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import Scorer
-from strata.selection.headquotient.shape import Shape
+from strata.selection.shape import Shape
 from strata.workflows.loading import LoadedModel, open_planned, open_store
 from strata.workflows.options import TextOptions
 

@@ -75,6 +75,12 @@ class KVResult:
         return list(count_windows(self.layers or [])) or [self.local_window]
 
     @property
+    def kept_tokens(self) -> float:
+        """The share of the context that the mean head keeps."""
+        windows = [window or self.context for layer in self.heads for window in layer.windows]
+        return sum(min(window / self.context, 1) for window in windows) / max(len(windows), 1)
+
+    @property
     def sliding_heads(self) -> int:
         """The global heads that keep only the source's own window."""
         return sum(len(layer.modes) for layer in self.layers or [] if layer.source_window)

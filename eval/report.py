@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,20 +17,22 @@ from strata.convert.plan import Selection
 from strata.convert.proof import Agreement
 from strata.convert.release.importer import ImportResult
 from strata.errors_strata import StrataError
+from strata.eval.checks.base import FAILED, PASSED, Result
 from strata.eval.checks.perplexity import PerplexityResult
 from strata.eval.checks.recall import RecallResult
 from strata.eval.checks.release import ReleaseResult
 from strata.eval.checks.semantic import Attribution, SemanticResult
 from strata.eval.kv_size import KVResult
 from strata.eval.sparse_v import SparseVResult
-from strata.eval.statistics import FAILED, PASSED
 from strata.eval.tasks.comparison import TasksResult
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 2
 
-# The sections that a verdict is taken over, each with its name in a sentence.
-CHECKS = {"perplexity": "perplexity", "retrieval": "recall", "tasks": "answers", "semantic": "semantic cases"}
+
+def _check(words: str) -> Any:
+    """A section that the verdict is taken over. `words` name it in a sentence."""
+    return field(default=None, metadata={"check": words})
 
 
 @dataclass(frozen=True)
@@ -138,28 +140,32 @@ class Report:
     kv: KVResult
     provenance: dict[str, Any]
     conversion: Agreement | None = None
-    perplexity: PerplexityResult | None = None
-    retrieval: RecallResult | None = None
+    perplexity: PerplexityResult | None = _check("perplexity")
+    retrieval: RecallResult | None = _check("recall")
+    tasks: TasksResult | None = _check("answers")
+    release: ReleaseResult | None = _check("the import")
+    semantic: SemanticResult | None = _check("semantic cases")
     verdict: Verdict | None = None
     notes: list[str] = field(default_factory=list)
     imported: ImportResult | None = None
-    release: ReleaseResult | None = None
-    semantic: SemanticResult | None = None
     adapter: AdapterRecord | None = None
     attribution: Attribution | None = None
     selection: Selection | None = None
     frontier: FrontierResult | None = None
     replication: ReplicationResult | None = None
     sparse_v: list[SparseVResult] | None = None
-    tasks: TasksResult | None = None
     shrink: ShrinkResult | None = None
     private_notes: list[str] = field(default_factory=list)  # those of `notes` that may name the user's files
 
     @property
-    def outcomes(self) -> dict[str, str]:
+    def results(self) -> dict[str, Result]:
         """Of the checks that were run, by their sections."""
-        results = {name: getattr(self, name) for name in CHECKS}
-        return {name: result.outcome for name, result in results.items() if result and result.outcome}
+        sections = {name: getattr(self, name) for name in CHECKS}
+        return {name: result for name, result in sections.items() if result and result.outcome}
+
+    @property
+    def outcomes(self) -> dict[str, str | None]:
+        return {name: result.outcome for name, result in self.results.items()}
 
     @property
     def context(self) -> int:
@@ -210,6 +216,9 @@ class Report:
         if not self.private_notes:
             del sections["private_notes"]
         return {"format": REPORT_FORMAT, "version": REPORT_VERSION, **sections}
+
+
+CHECKS = {section.name: section.metadata["check"] for section in fields(Report) if section.metadata}
 
 
 def environment(device: torch.device, processes: int = 1) -> dict[str, Any]:

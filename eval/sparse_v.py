@@ -16,9 +16,9 @@ import torch
 from transformers import PreTrainedModel
 
 from strata.corpus import Window, tokens_sha256
-from strata.eval.checks.perplexity import confirm_perplexity
-from strata.eval.checks.recall import confirm_recall
-from strata.eval.pair import Pair
+from strata.eval.checks.base import FAILED, Comparison, run_checks
+from strata.eval.checks.perplexity import PerplexityCheck
+from strata.eval.checks.recall import RecallCheck
 from strata.runtime.progress import track
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
@@ -116,26 +116,15 @@ def _total(scorer: _CountingScorer, windows: Sequence[Window], runner: Runner) -
     return Tally(*np.sum(replace(runner, progress=False).map(job, len(windows), ""), axis=0).tolist())
 
 
-def measure_threshold(
-    pair: Pair,
-    tau: float,
-    windows: Sequence[Window],
-    vocabulary: np.ndarray,
-    runner: Runner,
-    *,
-    margin: float,
-    kl_documents: int,
-    retrieval_documents: int | None,
-    seed: int,
-) -> SparseVResult:
+def measure_threshold(tau: float, checks: tuple[PerplexityCheck, RecallCheck], comparison: Comparison) -> SparseVResult:
     """All but the speed."""
-    model = pair.candidate.model
-    with model.using_compression(*model.config.compression._replace(sparse_v_threshold=tau)):
-        scorer = _CountingScorer(model, pair.candidate.weights)
-    pair = replace(pair, candidate=scorer, is_control=tau == 0)
-    ppl = confirm_perplexity(pair, windows, runner, margin=margin, kl_documents=kl_documents, seed=seed)
-    tally = _total(scorer, windows, runner)
-    recall = confirm_recall(pair, windows, vocabulary, runner, documents=retrieval_documents, seed=seed)
+    candidate = comparison.pair.candidate
+    with candidate.model.using_compression(*candidate.model.config.compression._replace(sparse_v_threshold=tau)):
+        scorer = _CountingScorer(candidate.model, candidate.weights)
+    pair = replace(comparison.pair, candidate=scorer, is_control=tau == 0)
+    results = run_checks(checks, replace(comparison, pair=pair)).sections
+    ppl, recall = results["perplexity"], results["retrieval"]
+    tally = _total(scorer, comparison.windows, comparison.runner)
     return SparseVResult(
         tau=tau,
         ratio=ppl.ratio,
@@ -145,6 +134,6 @@ def measure_threshold(
         dropped_mass=tally.dropped_mass,
         recall=recall.retained,
         recall_interval=recall.interval,
-        passed=ppl.passed and recall.passed is not False,
+        passed=all(result.outcome != FAILED for result in results.values()),
         decode=[],
     )

@@ -13,8 +13,6 @@ from strata.errors_strata import StrataError
 
 RESAMPLES = 10_000
 CONFIDENCE = 0.95
-PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
-SKIPPED = "skipped"  # of a check that the reference itself cannot do, so that there is nothing to lose
 _EXPAND_BELOW = 30
 _DRAWS_AT_ONCE = 2**20
 

@@ -15,7 +15,7 @@ from strata.runtime.passes import Rerun, frozen
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import LOGIT_BLOCK, StrataScorer, label_losses, log_probabilities
 from strata.selection.headquotient.fisher import audit_key
-from strata.selection.headquotient.shape import Shape
+from strata.selection.shape import Shape
 
 
 @dataclass(frozen=True)

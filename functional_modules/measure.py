@@ -17,12 +17,21 @@ import torch
 from strata.corpus import Window, tokens_sha256
 from strata.functional_modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms
 from strata.functional_modules.cluster import Grams, Resampler
-from strata.runtime.passes import Backward, around_layers, final_states, flipped, frozen, lossless, matrix_of
+from strata.runtime.passes import (
+    Backward,
+    around_layers,
+    final_states,
+    flipped,
+    frozen,
+    lossless,
+    matrix_of,
+    sample_labels,
+)
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache, digest
-from strata.selection.headquotient.fisher import audit_key, audit_length, estimate_fisher, sample_labels
-from strata.selection.headquotient.shape import Shape
+from strata.selection.headquotient.fisher import audit_key, audit_length, estimate_fisher
+from strata.selection.shape import Shape
 from strata.step_strata import at_least_float32
 
 L2, FISHER = "l2", "fisher"

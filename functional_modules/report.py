@@ -10,7 +10,7 @@ from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.cluster import REST, Partition, Settings, jaccard
 from strata.functional_modules.invariance import Invariance
 from strata.selection.headquotient.fisher import RecallAudit
-from strata.selection.headquotient.shape import Place, Shape
+from strata.selection.shape import Place, Shape
 
 MODULES_FILE = "modules.json"
 MODULES_FORMAT = "strata-modules"

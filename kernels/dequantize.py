@@ -108,7 +108,7 @@ class Codes:
     row: Value
     levels: Memory
     bits: int
-    channel: Value = I64(0)  # noqa: RUF009
+    channel: Value = I64(0)
 
     def __add__(self, offset: Value) -> "Codes":
         offset = I64(offset) if isinstance(offset, int) else offset

@@ -27,7 +27,6 @@ from strata.model_card.summary import (
     count_text,
     own_reference,
     semantic_text,
-    size,
     summarize,
     sweep_table,
     task_outcome,
@@ -36,6 +35,7 @@ from strata.model_card.summary import (
 from strata.selection.headquotient.audit import AUDIT_FILE
 from strata.selection.sensitivities import PRICES_FILE
 from strata.serving.limits import check_servable
+from strata.terminal import size
 
 
 def _results(report: Report) -> list[EvalResult]:

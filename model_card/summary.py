@@ -27,6 +27,7 @@ from strata.functional_modules.report import RECALL_SHARE, Modules, Name, Recall
 from strata.graph.scoring import CONTROLS
 from strata.selection.headquotient.ablate import SUFFICIENT
 from strata.selection.headquotient.audit import Audit
+from strata.terminal import size
 
 Rows = list[tuple[str, str]]
 
@@ -356,11 +357,6 @@ def release_rows(result: ReleaseResult, ours: PerplexityResult) -> Rows:
 
 
 # A whole report
-
-
-def size(count: int) -> str:
-    power = min((count.bit_length() - 1) // 10, 3)
-    return f"{count / 1024**power:.1f} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def own_reference(report: Report) -> str:

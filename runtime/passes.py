@@ -9,12 +9,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from strata.configuration_strata import HeadModes
+from strata.configuration_strata import HeadModes, StrataConfig
 from strata.errors_strata import StrataError
 from strata.runtime.cpu_autograd import quicker
 from strata.runtime.scoring import LOGIT_BLOCK, evaluating, log_probabilities, using_heads
@@ -117,6 +118,24 @@ def recomputing(model: Any) -> Any:
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
 
     return around_layers(model, call)
+
+
+def check_finite(values: np.ndarray, model: Any) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise StrataError(f"The model's gradients are not finite in {model.dtype}. Try --dtype float32.")
+    return values
+
+
+def sample_labels(log_probs: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """One label a row, `[rows, 1]`. Faster than `multinomial`, and a seed draws the same numbers on any device."""
+    cumulative = log_probs.detach().exp().cumsum(-1)
+    draws = torch.rand(len(cumulative), 1, generator=generator).to(cumulative) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1)
+
+
+def rope_key(config: StrataConfig, context: int) -> list[str]:
+    """What LongRoPE's long frequencies add to the key of a text that may be too short to take them by itself."""
+    return ["past the rope switch"] if config.is_past_rope_switch(context) else []
 
 
 class _Tap(torch.autograd.Function):

@@ -43,6 +43,7 @@ class ResultCache:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = None if folder is None else Path(folder).expanduser() / f"scores-v{STORE_VERSION}"
         self.reused = 0
+        self.small: dict[tuple[str, ...], np.ndarray] = {}  # that a job asks for again, even with no folder
         if self.folder is not None and (cause := why_unwritable(self.folder)):
             raise self._unwritable(cause)
         for existing in self.folder.parent.glob("scores-v*") if self.folder else ():

@@ -20,12 +20,12 @@ from strata.configuration_strata import is_visible
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
 from strata.quantization_strata import Calibration, rotation_matrix
-from strata.runtime.passes import Backward
+from strata.runtime.forecast import Cost, describe_lengths
+from strata.runtime.passes import Backward, rope_key, sample_labels
 from strata.runtime.progress import track
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
-from strata.selection.headquotient.fisher import rope_key, sample_labels
 
 CALIBRATION_DOCUMENTS = 8
 _PIECE = 1024  # tokens of each document, where positions are rotary
@@ -197,3 +197,9 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
     text = digest(list(map(tokens_sha256, samples)), context, sinks)
     key = ["calibrated code", dense.key, text, *rope_key(model.config, context)]
     return Calibration(runner.store.remember(key, measure).tobytes())
+
+
+def calibration_cost(config: Any, windows: Sequence[Window], context: int) -> Cost:
+    lengths = [min(len(window.tokens), calibration_length(config, context)) for window in windows]
+    words = f"calibrate the quantizer on {describe_lengths(lengths)}"
+    return Cost(words=words, backward=lengths, token_bytes=moments_bytes(config))

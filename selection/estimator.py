@@ -1,4 +1,4 @@
-"""The audit of `strata shrink`: rounds of prices on text, recall probes and questions, each around the plan so far.
+"""The estimator: rounds of sensitivities on text, recall probes and questions, each around the plan so far.
 
 Text is priced at the source's windows, by the Fisher information. Recall and answers are saturated there, so their
 heads move along two legs: from the source to the plan, and on to ever shorter windows.
@@ -12,23 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.configuration_strata import HeadGroup, Quantization
+from strata.configuration_strata import HeadGroup, Quantization, StrataConfig
 from strata.corpus import Window, tokens_sha256
-from strata.eval.checks.recall import AUDITING, MIN_REFERENCE, Probe, ProbeGrid
+from strata.eval.checks.recall import AUDITING, DISTANCES, MIN_REFERENCE, Probe, ProbeGrid
+from strata.eval.tasks.answering import Context, count_questions
 from strata.quantization_strata import find_coder
+from strata.runtime.forecast import Cost
 from strata.runtime.passes import frozen
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
-from strata.selection.headquotient.fisher import POSITION_BLOCK
 from strata.selection.prefix_cache import PrefilledContext
 from strata.selection.questions import Answered
 from strata.selection.search_space import SearchSpace
 from strata.selection.sensitivities import CHECKS, KL, RECALL, TASKS, Sensitivities
-from strata.selection.sensitivity_probe import Continuation, SensitivityProbe
+from strata.selection.sensitivity_probe import POSITION_BLOCK, Continuation, SensitivityProbe, excerpt_bytes
 
 TEXT_RUNS, _TEXT_RUN = 6, 128  # of each probe, and the most tokens of each
 _TOKENS_AT_ONCE = 256
+_QUESTION_TOKENS = 24  # that are continued for the mean question, since only right answers count
 _SECOND_LEG = 0.6  # how far a round goes along it. Beyond, heads fail together, which says little of the next one.
 _LOST_A_NAT = 0.35  # right predictions that rounding loses, for each nat of KL that it puts on them
 _RANK = 16  # of the pair terms
@@ -95,12 +97,22 @@ class Estimator:
     allowed: np.ndarray
     questions: Sequence[CalibrationBatch] = ()
     can_copy: bool = True
+    fisher: np.ndarray | None = None  # an audit's, in place of the estimate on text
+    first_probe: int = 0  # those before it were an audit's
     rounds: int = 0
+    recalled: tuple[float, int] = (0.0, 0)  # in the first round: the smoothed count of hits, and the tokens
     _text: list[np.ndarray] = field(default_factory=list)  # each probe's sums, and then its blocks' changes
     _parts: dict[int, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.grid = ProbeGrid(self.choices.context, self.choices.windows[0], self.choices.sinks)
+
+    def start_from(self, recall_parts: Sequence[float] | None, probes: int) -> None:
+        """From an audit of so many probes, in place of a round at the source. It has a part for each local head."""
+        self.can_copy, self.first_probe = recall_parts is not None, probes
+        if recall_parts is not None:
+            self._parts[RECALL] = np.zeros((self.choices.heads, 2, 3))
+            self._parts[RECALL][self.choices.can_be_local, 0, 0] = recall_parts
 
     def _codecs(self, layer: int) -> Sequence[Any]:
         model, row = self.dense.model, self.choices.rows[layer]
@@ -131,7 +143,10 @@ class Estimator:
         shortest, sums = self._mixture(np.zeros_like(windows)), np.zeros((*plan.shape, 4))
         is_shorter = np.arange(plan.shape[1]) < windows[:, None]
         for instrument, point in instruments:
-            _, variances, right = instrument.of_predictions(plan, generator)
+            if self.calibration:
+                _, variances, right = instrument.of_predictions(plan, generator)
+            else:
+                variances, right = np.zeros((*plan.shape, 2)), instrument.right(plan)
             if (plan == source).all():
                 legs = [instrument.of_right(plan + own / 2 * (shortest - plan)) for own in (point, 1 + point)]
                 lost = -np.mean(legs, axis=0)
@@ -172,20 +187,25 @@ class Estimator:
 
     def probe_around(self, chosen: np.ndarray) -> None:
         """On probes that no earlier round took. The first round finds whether the model has recall to lose."""
-        windows, first = self.choices.window_of(chosen), self.rounds * self.probes
+        windows, first = self.choices.window_of(chosen), self.first_probe + self.rounds * self.probes
+        if not self.can_copy and self.fisher is not None:
+            return
 
         def job(index: int) -> tuple[dict[int, np.ndarray], int]:
             probe = self.grid.probe(self.windows, first + index, self.vocabulary, self.seed, AUDITING)
-            materials = {KL: text_of(probe, np.random.default_rng([self.seed, first + index]))}
+            rng = np.random.default_rng([self.seed, first + index])
+            materials = {KL: text_of(probe, rng)} if self.fisher is None else {}
             materials |= {RECALL: repeats_of(probe, self.grid.cue)} if self.can_copy else {}
             return self._price(materials, windows, (index + 0.5) / (self.probes * len(probe.repeats))), len(
                 probe.scored
             )
 
         found, tokens = zip(*self.runner.map(job, self.probes, "Pricing text and recall"), strict=True)
-        self._text += [own[KL] for own in found]
-        if not self.rounds:
-            self.can_copy = bool(sum(own[RECALL][0, 0, 3] for own in found) >= MIN_REFERENCE / 2 * sum(tokens))
+        self._text += [sums[KL] for sums in found if KL in sums]
+        if RECALL not in self._parts and self.can_copy:
+            self.recalled = float(sum(sums[RECALL][0, 0, 3] for sums in found)), sum(tokens)
+            # Well below what a verdict needs, since that may find the model a little better than these probes do.
+            self.can_copy = self.recalled[0] >= MIN_REFERENCE / 2 * self.recalled[1]
         if self.can_copy:
             self._add(RECALL, [own[RECALL] for own in found])
 
@@ -202,6 +222,11 @@ class Estimator:
 
     @property
     def prices(self) -> Sensitivities:
+        if self.fisher is not None:
+            nothing = np.zeros((self.choices.heads, 2, 3))
+            table = np.stack([self._parts.get(check, nothing) for check in CHECKS])
+            dropped, rounded = _falling(table[..., 0]), table[..., 1:]
+            return Sensitivities(self.choices, dropped, rounded, nothing[..., :0], self.allowed, self.fisher)
         sums = np.sum([own[..., :4] for own in self._text], axis=0, dtype=float)
         blocks = np.dstack([own[..., 4:] for own in self._text]) / (2 * sums[0, 0, 3]) ** 0.5
         parts = self._parts | {KL: sums[..., :3] / sums[0, 0, 3]}
@@ -213,3 +238,24 @@ class Estimator:
         return Sensitivities(
             self.choices, _falling(table[..., 0]), table[..., 1:], _TRUSTED**0.5 * blocks @ directions, self.allowed
         )
+
+
+def estimating_cost(
+    config: StrataConfig, space: SearchSpace, probes: int, contexts: Sequence[Context], rounds: int, with_text: bool
+) -> Cost:
+    """A round reads its probes and half of the contexts, and then runs their continuations up to three times."""
+    grid = ProbeGrid(space.context, space.windows[0], space.sinks)
+    lengths = [space.context] * probes + [context.shared for context in contexts[::2]]
+    continued = 3 * (probes * DISTANCES * grid.run + _QUESTION_TOKENS * count_questions(contexts[::2]))
+    continued += probes * TEXT_RUNS * text_length(space.context) if with_text else 0
+    kinds = ["text"] if with_text else []
+    kinds += [f"{probes} recall probes", *([f"{count_questions(contexts)} questions"] if contexts else [])]
+    queries = _TOKENS_AT_ONCE if contexts else text_length(space.context)
+    return Cost(
+        words=f"estimate the heads' sensitivities on {', '.join(kinds)}" + (f", {rounds} times" if rounds > 1 else ""),
+        dense=lengths,
+        planned=lengths * (rounds - 1),
+        continued=rounds * continued,
+        caches=2,
+        token_bytes=excerpt_bytes(config, space.context, queries),
+    )

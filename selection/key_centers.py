@@ -12,9 +12,9 @@ import torch
 from strata.configuration_strata import write_centers
 from strata.corpus import Window
 from strata.errors_strata import StrataError
+from strata.runtime.passes import rope_key
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer, using_heads
-from strata.selection.headquotient.fisher import rope_key
 from strata.step_strata import at_least_float32
 
 CENTER_DOCUMENTS = 4  # a mean over thousands of tokens settles early

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from strata.selection.constraints import Constraints
+from strata.selection.restrictions import allowed_sizes, balance_ranks
 from strata.selection.sensitivities import CHECKS, KL, Sensitivities
 
 MAX_GROUPS = 4  # of a layer, each of which has its own stores and its own call of attention
@@ -39,6 +41,7 @@ class Knapsack:
 
     prices: Sensitivities
     sizes: np.ndarray
+    ranks: int = 1
     weights: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))  # kept from one budget for the next
 
     def __post_init__(self) -> None:
@@ -46,8 +49,21 @@ class Knapsack:
         self._layers = [layer for layer in self._choices.layers if layer.stop > layer.start]
 
     @classmethod
-    def of(cls, prices: Sensitivities) -> "Knapsack":
-        return cls(prices, prices.choices.sizes)
+    def of(cls, prices: Sensitivities, constraints: Constraints | None = None) -> "Knapsack":
+        constraints = constraints or Constraints()
+        needs = (prices.dropped[:, :, -2] / prices.allowed[:, None]).sum(0)
+        return cls(prices, allowed_sizes(prices.choices, constraints, needs), constraints.ranks)
+
+    @property
+    def least_bytes(self) -> int:
+        return int(self.sizes.min(1).sum())
+
+    @property
+    def most_bytes(self) -> int:
+        return self._choices.most_bytes
+
+    def finish(self, chosen: np.ndarray) -> np.ndarray:
+        return chosen
 
     def shares(self, chosen: np.ndarray) -> np.ndarray:
         """Of what each check allows."""
@@ -95,7 +111,7 @@ class Knapsack:
 
     def _weighed(self, budget: int) -> np.ndarray:
         costs = np.tensordot(self.weights / self.prices.allowed, self.prices.costs, 1)
-        best, scale = self.sizes.argmin(1), math.log(max(costs.max(), 1e-12) / self._choices.least_bytes)
+        best, scale = self.sizes.argmin(1), math.log(max(costs.max(), 1e-12) / self.least_bytes)
         low, high = scale - 25, scale + 10
         for _ in range(_BISECTIONS):
             chosen = self._at_price(costs, math.exp(middle := (low + high) / 2))
@@ -103,7 +119,8 @@ class Knapsack:
                 best, high = chosen, middle
             else:
                 low = middle
-        return self._spend_rest(costs, best, budget)
+        chosen = self._spend_rest(costs, best, budget)
+        return chosen if self.ranks == 1 else balance_ranks(self._choices, self.sizes, costs, chosen, self.ranks)
 
     def solve(self, budget: int) -> np.ndarray:
         """A choice for each head."""
@@ -116,7 +133,7 @@ class Knapsack:
 
     def smallest(self) -> np.ndarray:
         """The smallest plan whose estimates are all allowed, or else the largest."""
-        low, high = self._choices.least_bytes, self._choices.size(self._choices.source)
+        low, high = self.least_bytes, self._choices.size(self._choices.source)
         best = self.solve(high)
         while high > _CLOSE * low:
             if self.shares(chosen := self.solve(middle := math.isqrt(low * high))).max() <= 1:

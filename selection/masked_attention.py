@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from strata.attention_strata import Scoring, fused_attention
 from strata.cache_strata import States
 from strata.runtime.cpu_autograd import attention_kernels
-from strata.selection.headquotient.shape import Shape
 from strata.step_strata import at_least_float32
 
 _KEYS_AT_ONCE = 1024  # whose scores are formed, where a family changes them
@@ -145,21 +144,3 @@ def masked_attention(query: torch.Tensor, keys: Keys, mask: Mask, scoring: Scori
     if (kernels := attention_kernels(query, states)) is not None:
         return kernels.frozen_attention(query, *keys, mask.tiles(kernels))
     return checkpoint(_fused, mask, query, *states, use_reentrant=False, preserve_rng_state=False)
-
-
-def gated_attention(
-    shape: Shape,
-    masks: Masks,
-    gates: torch.Tensor,
-    layer: int,
-    query: torch.Tensor,
-    keys: Keys,
-    scoring: Scoring | None,
-) -> torch.Tensor:
-    """`gates` has one for each head of the model that can be local: 0 is global, and 1 is local."""
-    if (window := shape.row(layer).window) is not None:
-        return masked_attention(query, keys, masks(window, 0), scoring)
-    own = gates.split([shape.row(index).localizable for index in range(shape.layers)])[layer]
-    rules = (None, 0), (shape.local_window, shape.sink_tokens)
-    whole, local = (masked_attention(query, keys, masks(*rule), scoring) for rule in rules)
-    return whole + own.to(query).repeat_interleave(query.shape[1] // len(own))[:, None, None] * (local - whole)

@@ -12,7 +12,7 @@ import numpy as np
 
 from strata.configuration_strata import GLOBAL, HeadModes, StrataConfig
 from strata.errors_strata import StrataError
-from strata.selection.headquotient.shape import Shape
+from strata.selection.shape import Shape
 
 USUAL_RANKS = (2, 4, 8)
 

@@ -1,17 +1,19 @@
-"""From rounds of prices to a plan: one of a given size, or the smallest that is measured to lose little enough."""
+"""From rounds of sensitivities to a plan: one of a given size, or the smallest that is measured to pass."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
 from strata.convert.plan import Selection
 from strata.eval.checks.recall import MIN_RETAINED as MIN_RECALL
 from strata.eval.report import SizePoint
+from strata.eval.tasks.answering import Context
 from strata.eval.tasks.grading import MIN_RETAINED as MIN_ANSWERS
-from strata.selection.estimator import Estimator
-from strata.selection.knapsack import Knapsack
+from strata.selection.estimator import CalibrationBatch, Estimator, answers_of
+from strata.selection.questions import CalibrationQuestions
 from strata.selection.sensitivities import CHECKS, KL, RECALL, TASKS, Sensitivities
 
 ROUNDS = 3  # of prices: at the source, and twice around the plan
@@ -20,6 +22,9 @@ _CLOSE = 1.04  # sizes within this ratio are not worth another trial
 _STEP_BACK = 1.2
 _NOISE = np.array([0.02, 0.4, 0.8])  # of a trial, in what each check allows. A loss below that corrects little.
 _FRONTIER = 2 ** np.linspace(-1, 1, 7)
+
+# From a plan, the part of the calibration text to take, and right answers, to the plan's true loss in each check.
+Measure = Callable[[np.ndarray, slice, Sequence[CalibrationBatch]], np.ndarray]
 
 
 def allowed_losses(margin: float) -> np.ndarray:
@@ -38,71 +43,107 @@ def estimated(record: Selection, prices: Sensitivities, chosen: np.ndarray) -> S
     )
 
 
+class Solver(Protocol):
+    """It chooses by one set of sensitivities. A plan is the number of each head's choice in the search space."""
+
+    @property
+    def least_bytes(self) -> int: ...
+
+    @property
+    def most_bytes(self) -> int: ...
+
+    def solve(self, budget: int) -> np.ndarray: ...
+
+    def smallest(self) -> np.ndarray:
+        """The smallest plan whose estimates are all allowed, or else the largest."""
+
+    def finish(self, chosen: np.ndarray) -> np.ndarray:
+        """With any slow last step, which only a plan that may be written is worth."""
+
+
 @dataclass(eq=False)
 class Search:
-    """It begins after the auditor's first round.
+    """Estimate, solve, measure, rescale. It begins after a round at the source, or from an audit."""
 
-    `measure` gives a plan's true losses on calibration text, or if told to be brief on half of it.
-    """
-
-    auditor: Estimator
-    measure: Callable[[np.ndarray, bool], np.ndarray]
+    estimator: Estimator
+    questions: CalibrationQuestions
+    solver_for: Callable[[Sensitivities], Solver]
+    measure: Measure
+    rounds: int = ROUNDS - 1  # around the plan
+    tries_briefly: bool = True
+    trials: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # plans, with their true losses
     _scales: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))
-    _tried: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._choices, self._say = self.auditor.choices, self.auditor.runner.say
+        estimator = self.estimator
+        self._choices, self._say = estimator.choices, estimator.runner.say
+        self.questions = self.questions.where_able(estimator.dense, estimator.can_copy, estimator.runner)
+        estimator.questions = self._answers(self.questions.estimating) or self._answers(self.questions.contexts)
+
+    def _answers(self, contexts: Sequence[Context]) -> list[CalibrationBatch]:
+        batches = self.questions.batches(self.estimator.dense, contexts, self.estimator.runner)
+        return [answers_of(shared, answered) for shared, answered in batches]
 
     @property
     def prices(self) -> Sensitivities:
         """Corrected by the latest trial."""
-        return self.auditor.prices.scaled(self._scales)
+        return self.estimator.prices.scaled(self._scales)
+
+    @property
+    def _solver(self) -> Solver:
+        return self.solver_for(self.prices)
 
     def _times(self, chosen: np.ndarray) -> float:
         return self._choices.source_bytes / self._choices.size(chosen)
 
-    def _price_around(self, chosen: np.ndarray) -> None:
-        number, times = self.auditor.rounds + 1, self._times(chosen)
-        self._say(f"Round {number} of {ROUNDS}: pricing around a cache {times:.1f} times smaller.")
-        self.auditor.probe_around(chosen)
-        self.auditor.ask_around(chosen)
-
     def _passes(self, chosen: np.ndarray, is_brief: bool = False) -> bool:
-        prices = self.auditor.prices
-        self._tried.append((chosen, losses := self.measure(chosen, is_brief) * prices.has_check))
+        """A brief trial takes half of the calibration text."""
+        prices, some = self.estimator.prices, slice(None, None, 2 if is_brief else 1)
+        held_out, answers = self.questions.held_out, self.estimator.questions[some]
+        if answers:
+            answers = self._answers(held_out[some]) or self._answers(held_out) or answers
+        losses = self.measure(chosen, some, answers) * prices.has_check
+        self.trials.append((chosen, losses))
         noise = _NOISE * prices.allowed
         self._scales = (np.maximum(losses, 0) + noise) / (prices.losses(chosen) + noise)
         point = self._point(prices, chosen, losses, measured=True)
         figures = {"ratio": point.ratio, "recall": point.recall, "answers": point.tasks}
-        found = ", ".join(f"{name} {own:.3f}" for name, own in figures.items() if own is not None)
+        found = ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
         self._say(f"{point.times:.1f} times smaller: {found}: {'within' if point.passed else 'beyond'} its aims.")
         return bool(point.passed)
 
-    def _refine(self, choose: Callable[[Knapsack], np.ndarray]) -> None:
-        """The trial between the two rounds shows which check is really nearest to its limit."""
-        self._price_around(choose(Knapsack.of(self.prices)))
-        self._passes(choose(Knapsack.of(self.prices)), is_brief=True)
-        self._price_around(choose(Knapsack.of(self.prices)))
+    def _refine(self, choose: Callable[[Solver], np.ndarray]) -> None:
+        """A trial before the last round shows which check is really nearest to its limit."""
+        for number in range(1, self.rounds + 1):
+            if number == self.rounds > 1 and self.tries_briefly:
+                self._passes(choose(self._solver), is_brief=True)
+            chosen = choose(self._solver)
+            self._say(
+                f"Round {number} of {self.rounds}: estimating around a cache {self._times(chosen):.1f} times smaller."
+            )
+            self.estimator.probe_around(chosen)
+            self.estimator.ask_around(chosen)
 
     def of_size(self, budget: int) -> np.ndarray:
-        self._refine(lambda knapsack: knapsack.solve(budget))
-        return Knapsack.of(self.prices).solve(budget)
+        self._refine(lambda solver: solver.solve(budget))
+        solver = self._solver
+        return solver.finish(solver.solve(budget))
 
     def smallest(self) -> np.ndarray:
         """If no plan passes, the largest, and the confirmation will say what it is worth."""
-        self._refine(Knapsack.smallest)
-        size, largest = self._choices.size, self._choices.most_bytes
-        best, failed, trials = None, 0, 0
+        self._refine(lambda solver: solver.smallest())
+        size, best, failed, trials = self._choices.size, None, 0, 0
         while best is None or trials < TRIALS:
-            chosen = (knapsack := Knapsack.of(self.prices)).smallest()
+            solver = self._solver
+            chosen = solver.smallest()
             if best is not None and (size(best) < _CLOSE * size(chosen) or size(best) < _CLOSE**2 * failed):
                 break
             budget = size(chosen)
             if budget < (least := failed * (_STEP_BACK if best is None else _CLOSE)):
                 budget = int(least) if best is None else math.isqrt(failed * size(best))
-                chosen = knapsack.solve(budget)
-            trials += 1
-            if self._passes(chosen) or budget >= largest:
+                chosen = solver.solve(budget)
+            chosen, trials = solver.finish(chosen), trials + 1
+            if self._passes(chosen) or budget >= solver.most_bytes:
                 best = chosen
             else:
                 failed = budget
@@ -126,9 +167,9 @@ class Search:
     def frontier(self, best: np.ndarray) -> list[SizePoint]:
         """The trials, and estimates from half to twice the size of `best`."""
         prices, size = self.prices, self._choices.size
-        points = [self._point(prices, *own, measured=True, chosen=own[0] is best) for own in self._tried]
-        knapsack, budgets = Knapsack.of(prices), [int(size(best) * own) for own in _FRONTIER if own != 1]
-        plans = [knapsack.solve(budget) for budget in budgets if budget >= self._choices.least_bytes]
+        points = [self._point(prices, *own, measured=True, chosen=own[0] is best) for own in self.trials]
+        solver, budgets = self._solver, [int(size(best) * own) for own in _FRONTIER if own != 1]
+        plans = [solver.solve(budget) for budget in budgets if budget >= solver.least_bytes]
         others = {size(own): own for own in [*plans, best]}.values()
         is_marked = any(point.chosen for point in points)
         points += [self._point(prices, own, prices.losses(own), chosen=own is best and not is_marked) for own in others]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise, product
 
@@ -13,7 +13,7 @@ from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 from strata.eval.checks.recall import ProbeGrid
 from strata.quantization_strata import row_bytes
-from strata.selection.headquotient.shape import Row
+from strata.selection.shape import Row, Shape
 
 MOST = 0.95  # of the source's cache, so that there is always something to confirm
 _SHORTEST = 32  # a head's exact tokens then take under 1% of a long context
@@ -50,6 +50,31 @@ class SearchSpace:
         if for_engine:
             windows = windows[-2::-2][:3][::-1] or windows
         return cls(rows, tuple(windows), config.sink_tokens, context, itemsize, not for_engine)
+
+    @classmethod
+    def of_one_window(cls, config: StrataConfig, context: int, itemsize: int = 2) -> "SearchSpace":
+        """A head has the config's window, or stays as it is."""
+        return replace(cls.of(config, context, itemsize), windows=(config.local_window,), has_bits=False)
+
+    @cached_property
+    def can_be_local(self) -> np.ndarray:
+        return np.array([row.window is None for row in self.rows for _ in range(row.kv_heads)])
+
+    @property
+    def shape(self) -> Shape:
+        """It numbers the heads that can be local."""
+        kv_heads = max(row.kv_heads for row in self.rows)
+        return Shape(len(self.rows), kv_heads, self.windows[0], self.sinks, self.context, self.rows)
+
+    def is_local(self, chosen: np.ndarray) -> np.ndarray:
+        """For each head that can be."""
+        return (self.window_of(chosen) < len(self.windows))[self.can_be_local]
+
+    def localizing(self, local: np.ndarray) -> np.ndarray:
+        """The choice that gives these heads the shortest window, and leaves the others as they are."""
+        chosen = self.source
+        chosen[np.flatnonzero(self.can_be_local)[local]] = 0
+        return chosen
 
     @property
     def bits(self) -> list[Bits | None]:
@@ -93,27 +118,26 @@ class SearchSpace:
         return 2 * self.size(self.source) // self.itemsize
 
     @property
-    def least_bytes(self) -> int:
-        return int(self.sizes.min(1).sum())
-
-    @property
     def most_bytes(self) -> int:
         return int(MOST * self.size(self.source))
 
-    def check_any(self) -> None:
-        if self.least_bytes > self.most_bytes:
+    def budget(self, times: float | None, sizes: np.ndarray | None = None) -> int:
+        """In bytes. `sizes` may rule out choices, by making them infinite."""
+        least = int((self.sizes if sizes is None else sizes).min(1).sum())
+        bounded = " under these constraints" if least > self.sizes.min(1).sum() else ""
+        if least > self.most_bytes:
             kept = f"the last {self.windows[0]} tokens and {self.sinks} sinks"
             raise StrataError(
-                f"This cache cannot be made smaller at a context of {self.context}: every head keeps {kept} exact, "
-                "and the source's own heads keep hardly more."
+                f"This cache cannot be made smaller at a context of {self.context}{bounded}: every head keeps {kept} "
+                "exact, and the source's own heads keep hardly more."
             )
-
-    def budget(self, times: float) -> int:
-        self.check_any()
-        if (budget := int(min(self.source_bytes / times, self.most_bytes))) < self.least_bytes:
-            smallest = math.floor(100 * self.source_bytes / self.least_bytes) / 100
+        if times is not None and times < 1 and self.source_bytes >= times * self.size(self.source):
+            raise StrataError(f"--times {times:g} would not make the cache smaller. A tenth of the size is --times 10.")
+        budget = self.most_bytes if times is None else int(min(self.source_bytes / times, self.most_bytes))
+        if budget < least:
+            smallest = math.floor(100 * self.source_bytes / least) / 100
             raise StrataError(
-                f"No plan is {times:g} times smaller at a context of {self.context}: the very smallest is "
+                f"No plan is {times:g} times smaller at a context of {self.context}{bounded}: the very smallest is "
                 f"{smallest:g} times. Lower --times, or raise --context and give longer text."
             )
         return budget

@@ -32,6 +32,8 @@ class Sensitivities:
     rounded: np.ndarray  # [checks, heads, windows, 2]: of the keys and the values that it packs, at an error of 1
     factors: np.ndarray  # [heads, windows, rank]. Two heads add twice their product to KL.
     allowed: np.ndarray  # [checks]: the losses that a plan aims to stay below
+    fisher: np.ndarray | None = None  # an audit's, over the heads that can be local, in place of all the above for KL
+    kl_scale: float = 1.0  # of `fisher`
 
     @cached_property
     def costs(self) -> np.ndarray:
@@ -41,12 +43,15 @@ class Sensitivities:
 
     @property
     def has_check(self) -> np.ndarray:
-        return self.costs.max((1, 2)) > 0
+        return (self.costs.max((1, 2)) > 0) | ((np.array(CHECKS) == KL) & (self.fisher is not None))
 
     def losses(self, chosen: np.ndarray) -> np.ndarray:
         heads = np.arange(len(chosen))
         losses, factors = self.costs[:, heads, chosen].sum(1), self.factors[heads, self.choices.window_of(chosen)]
         losses[KL] = max(losses[KL] + np.square(factors.sum(0)).sum() - np.square(factors).sum(), 0)
+        if self.fisher is not None:
+            local = self.choices.is_local(chosen)
+            losses[KL] = max(self.kl_scale * (local @ self.fisher @ local) / 2, 0)
         return losses
 
     def scaled(self, scales: np.ndarray) -> "Sensitivities":
@@ -55,6 +60,7 @@ class Sensitivities:
             dropped=self.dropped * scales[:, None, None],
             rounded=self.rounded * scales[:, None, None, None],
             factors=self.factors * scales[KL] ** 0.5,
+            kl_scale=self.kl_scale * scales[KL],
         )
 
 

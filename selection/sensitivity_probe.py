@@ -18,11 +18,13 @@ from strata.attention_strata import Scoring
 from strata.cache_strata import States
 from strata.configuration_strata import StrataConfig
 from strata.quantization_strata import CalibratedCodec
-from strata.runtime.passes import Backward
-from strata.selection.headquotient.fisher import check_finite
+from strata.runtime.passes import Backward, check_finite
 from strata.selection.masked_attention import Keys, Masks, masked_attention
 from strata.selection.prefix_cache import PrefilledContext, margins_of, seen_by
 from strata.selection.search_space import SearchSpace
+
+# Neighbouring positions change the same predictions, so their gradients add. A longer block leaves fewer samples.
+POSITION_BLOCK = 16
 
 _SCORES_AT_ONCE = 2**20
 _LEAST_QUERIES = 8  # at once
@@ -178,6 +180,14 @@ class SensitivityProbe:
             backward.start_at(function(logits))
         right = float(self.excerpt.right(logits.detach()))
         return Slopes(check_finite(products - products[:, -1:], model), check_finite(variances, model), right)
+
+    @torch.no_grad()
+    def right(self, mixture: np.ndarray) -> float:
+        """The smoothed count."""
+        shared, rows, labels, _ = self.excerpt
+        return float(
+            self.excerpt.right(self.reading.logits(shared, rows, [*map(len, labels)], partial(self._mixed, mixture)))
+        )
 
     def of_right(self, mixture: np.ndarray) -> np.ndarray:
         """What each window would add to the smoothed count: `[heads, windows]`. `mixture` is of that shape too."""

@@ -9,7 +9,9 @@ import torch
 
 from strata.corpus import tokens_sha256
 from strata.eval.checks.recall import Probe
+from strata.eval.tasks.answering import Context
 from strata.generation_strata import CACHE_KEY
+from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import Scorer, log_probabilities
 from strata.selection.estimator import CalibrationBatch
@@ -89,3 +91,10 @@ class Trial:
         kl, recalled, still = np.mean(found, axis=0)
         answers = self.answers_lost(planned) if self.questions else 0
         return np.array([max(kl, 0), 1 - still / max(recalled, 1e-30), answers])
+
+
+def validation_cost(which: str, lengths: Sequence[int], contexts: Sequence[Context], plans: int) -> Cost:
+    """The dense model reads each text once, and every plan once."""
+    lengths = [*lengths, *(context.shared for context in contexts)]
+    logits = (plans + 1) * sum(min(length, KL_TOKENS) for length in lengths)
+    return Cost(words=f"measure {which}", dense=lengths, planned=lengths * plans, logits=logits, caches=2)

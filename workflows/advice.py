@@ -16,24 +16,24 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from strata.convert.plan import CALIBRATED
 from strata.corpus import Data
 from strata.defaults import DEFAULT_MIN_RECALL
 from strata.errors_strata import StrataError
+from strata.eval.checks.base import FAILED
 from strata.eval.report import Report
-from strata.eval.statistics import FAILED
 from strata.selection.headquotient.audit import AUDIT_FILE, Audit, read_audit
-from strata.selection.headquotient.select import Constraints
+from strata.selection.headquotient.select import Budget
 from strata.selection.headquotient.solve import greedy_plan
 from strata.serving.limits import SERVING_SINKS
 from strata.workflows.loading import DEFAULT_SINKS
 from strata.workflows.option_types import Declared, flag_of
 from strata.workflows.options import BudgetOptions, ConfirmOptions, LocalizeOptions, ShrinkOptions
-from strata.workflows.select import constraints_of
+from strata.workflows.select import budget_of
 
 _USED = 0.8  # of what a check allows. The rest is for the error of the prediction.
 _SIZES = 96  # that are predicted at most
 _OF_BUDGET = ("fraction", "kv_saved", "max_ratio", "search_documents", "plan", "audit", "replications", "overwrite")
+_OF_THE_HUB = ("model", "data", "calibration_data", "tasks")  # the only names that are published
 _OF_THE_USER = ("text_column", "language_column", "split", "calibration_split", "template_kwargs")
 
 Flags = dict[str, Any]  # by the options' names. None leaves one out.
@@ -46,7 +46,7 @@ class Estimate(NamedTuple):
     recall_lost: float
 
     @classmethod
-    def of(cls, audit: Audit, asked: Constraints, heads: int) -> "Estimate":
+    def of(cls, audit: Audit, asked: Budget, heads: int) -> "Estimate":
         problem = asked.problem(audit, heads)
         local, _ = greedy_plan(problem)
         return cls(max(problem.cost(local), 0.0), max(float(problem.parts @ local), 0.0))
@@ -82,7 +82,7 @@ def should_pass(report: Report, measured: Estimate, other: Estimate, blames_head
     return True
 
 
-def largest_likely(report: Report, audit: Audit, was: Constraints, asked: Constraints, eased: bool) -> int | None:
+def largest_likely(report: Report, audit: Audit, was: Budget, asked: Budget, eased: bool) -> int | None:
     """The most local heads that should pass under `asked`. The report is on a plan that was chosen under `was`."""
     heads = report.kv.local_heads + report.kv.graph_heads
     with suppress(StrataError):  # of a plan that was not chosen so
@@ -107,8 +107,6 @@ def _eased(report: Report) -> tuple[list[str], Flags]:
     if kv.key_bits and kv.value_bits:  # keys need more bits than values
         words = ["more bits"] if min(kv.key_bits, kv.value_bits) < 8 else []
         flags = {"key_bits": 8, "value_bits": max(kv.value_bits, 4) if kv.key_bits < 8 else 8}
-    if kv.code == CALIBRATED:
-        flags["calibrated_code"] = True
     if kv.cache_dtype == "float8_e5m2":
         words, flags = ["the finer FP8"], {"cache_dtype": "fp8"}
     if kv.sparse_v_threshold:
@@ -141,7 +139,7 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
     flags |= {"margin": margin if options.margin or getattr(options, "max_ratio", None) else None}
     if not heads:
         if not words and kv.key_bits and not kv.keys_centered:
-            words = ["centered keys"]
+            words = ["a calibration"]
         elif not words and kv.exact_window and 4 * kv.exact_window <= kv.context:
             words, flags["exact_window"] = ["more exact tokens"], 2 * kv.exact_window
         return (" and ".join(words), flags | {"fraction": 0, "selection_rounds": None}) if words else None
@@ -154,7 +152,7 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
         return "sinks, which need a new audit", flags | shape | {"fraction": round(share, 4), "sinks": sinks}
     audit, folder = (audit, options.out) if audit else _stored_audit(options, report)
     if audit is not None:
-        was = constraints_of(options) if isinstance(options, BudgetOptions) else Constraints()
+        was = budget_of(options) if isinstance(options, BudgetOptions) else Budget()
         was = asked = replace(was, graph_heads=kv.graph_heads)
         if was.min_recall is not None and was.min_recall < DEFAULT_MIN_RECALL and report.retrieval:
             asked, flags["min_recall"] = replace(was, min_recall=None), None
@@ -178,8 +176,8 @@ def _next(options: LocalizeOptions | ConfirmOptions, report: Report, audit: Audi
     return "no plan is likely to pass with this window, so a longer one", flags | {"force_local": None}
 
 
-def _is_local(value: Any) -> bool:
-    return not (isinstance(value, str) and Data(value).hub_id)
+def _is_hub_id(value: Any) -> bool:
+    return isinstance(value, str) and Data(value).hub_id is not None
 
 
 def _spelled(own: Declared, value: Any, public: bool) -> list[str]:
@@ -188,7 +186,9 @@ def _spelled(own: Declared, value: Any, public: bool) -> list[str]:
     if isinstance(value, bool):
         return flag if value else [f"--no-{flag[0][2:]}"]
     if option.reads or option.value == "DIR":  # what was given in memory has no name
-        is_named = isinstance(value, str | os.PathLike) and not (public and (_is_local(value) or not option.reads))
+        is_named = isinstance(value, str | os.PathLike) and (
+            not public or (own.name in _OF_THE_HUB and _is_hub_id(value))
+        )
         return [*flag, os.fspath(value) if is_named else option.reads or option.value]
     if public and own.name in _OF_THE_USER:
         return [*flag, option.value]

@@ -7,12 +7,12 @@ from strata.convert.output import FileDestination
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.report import environment
 from strata.runtime.device import dtype_name
+from strata.runtime.forecast import say_forecast
 from strata.runtime.runner import Runner
 from strata.runtime.store import digest
-from strata.selection.headquotient.ablate import Protocol, audit_exactly
+from strata.selection.headquotient.ablate import Protocol, ablation_cost, audit_exactly
 from strata.selection.headquotient.audit import Audit, lower_triangle
-from strata.selection.headquotient.fisher import audit_length, audit_recall, estimate_fisher
-from strata.workflows.forecast import Forecast
+from strata.selection.headquotient.fisher import audit_costs, audit_length, audit_recall, estimate_fisher
 from strata.workflows.loading import Job, LoadedModel, cover_system_prompt, open_model, set_shape, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import AuditOptions
@@ -75,11 +75,9 @@ def audit(options: AuditOptions) -> Audit:
 
     if len(windows) < options.documents:
         runner.say(f"The text gave {len(windows)} of the {options.documents} documents asked for.")
-    if options.progress and processes.is_main:
-        (forecast := Forecast(subject.dense, shape.context, runner)).audit(windows, options.recall_probes)
-        if protocol:
-            forecast.ablations(ablated, protocol)
-        forecast.say()
+    costs = audit_costs(source.config, windows, options.recall_probes)
+    costs += [ablation_cost(subject.dense, ablated, protocol)] if protocol else []
+    say_forecast(costs, subject.dense, shape.context, runner)
     runner.say_how_to_resume()
     result = take_audit(subject, text, windows, runner, options.recall_probes, seed)
     if protocol:

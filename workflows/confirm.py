@@ -1,11 +1,10 @@
 """`strata confirm`, and the `strata eval` commands that run one of its checks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from strata.convert.output import Destination
@@ -15,46 +14,49 @@ from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import Data, WindowMaker, Windows
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.checks.perplexity import confirm_perplexity
-from strata.eval.checks.recall import ProbeGrid, confirm_recall, ordinary_tokens
-from strata.eval.checks.release import Record, check_release, unigram_perplexity
-from strata.eval.checks.semantic import CaseSet, SemanticResult
+from strata.eval.checks.answers import AnswersCheck
+from strata.eval.checks.base import Check, Comparison
+from strata.eval.checks.perplexity import PerplexityCheck
+from strata.eval.checks.recall import ProbeGrid, RecallCheck, ordinary_tokens
+from strata.eval.checks.release import ReleaseCheck
+from strata.eval.checks.semantic import SemanticCheck, SemanticResult
+from strata.eval.evaluate import costs_of, evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import Report
 from strata.runtime.device import dtype_name, place
+from strata.runtime.forecast import say_forecast
 from strata.runtime.progress import waiting
+from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
 from strata.workflows.advice import advise
-from strata.workflows.forecast import forecast_checks
+from strata.workflows.earlier import earlier_report, with_folder_settings, with_open_results
+from strata.workflows.evaluation import answers_check, read_questions
 from strata.workflows.loading import Job, compressed, open_planned, stored_report, text_of, unaffected_tokens
 from strata.workflows.option_types import takes
-from strata.workflows.options import CompressionOptions, ConfirmOptions
-from strata.workflows.questions import TasksCheck, read_questions
+from strata.workflows.options import CompressionOptions, ConfirmOptions, EvalTasksOptions
 from strata.workflows.references import ReleaseReference, check_reference
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
     provenance,
-    recall_notes,
     text_notes,
     warn_if_uncalibrated,
     write_results,
 )
-from strata.workflows.semantic import add_semantic, cases_for_adapter, run_semantic
-from strata.workflows.verdict import conclude, earlier_report, with_folder_settings, with_open_results
+from strata.workflows.semantic import cases_for_adapter, run_semantic
 
 
 class Prepared(NamedTuple):
-    pair: Pair
-    windows: Windows
-    vocabulary: np.ndarray  # the ids for recall probes
+    """A confirmation whose inputs have been checked, and whose report has no result yet."""
+
+    comparison: Comparison
     report: Report
-    record: Record | None  # with --release
-    cases: CaseSet | None  # if they were asked for, and the model has an adapter
-    tasks: TasksCheck
     options: ConfirmOptions  # with the folder's margin and context
     earlier: Report | None  # on this plan and these weights
+    answers: AnswersCheck | None  # these three if they apply
+    release: ReleaseCheck | None
+    semantic: SemanticCheck | None
 
 
 class _Reference(NamedTuple):
@@ -109,18 +111,38 @@ def _load_pair(
     return Pair.of(model, other, weights=weights, reference_weights=other_weights, selection_hashes=used), loaded_dtype
 
 
+def _answers(source: Source, plan: Plan, options: ConfirmOptions, alone: bool) -> AnswersCheck:
+    given = None
+    if options.tasks is not None:
+        used = plan.selection.document_hashes if plan.selection else []
+        given = read_questions(source, options, plan.has_local_heads, used, options.skip_selection_documents)
+    return answers_check(source, options, given, asks_every_task=alone)
+
+
+def _describe(source: Source, plan: Plan, pair: Pair, reference: _Reference | None, job: Job) -> dict[str, Any]:
+    facts = provenance(describe_source(source), pair.candidate.weights, plan, job.device, job.runner.processes.count)
+    facts |= {"seed": job.options.seed, "dtype": dtype_name(pair.candidate.model.dtype)}
+    if reference is not None:
+        facts["reference"] = {
+            "name": reference.name,
+            "commit": reference.commit,
+            "weights_sha256": pair.reference.weights,
+            "dtype": dtype_name(pair.reference.model.dtype),
+        }
+    return facts
+
+
 def prepare(
     options: ConfirmOptions,
     job: Job,
-    retrieval: bool,
-    semantic: bool = False,
+    *,
+    probes_recall: bool = False,
+    is_whole: bool = False,
+    only_answers: bool = False,
     sweeps: bool = False,
-    reads_text: bool = True,
-    asks: bool = False,
 ) -> Prepared:
-    """The two models, the documents, and a report with no check in it yet."""
-    processes, device, data, release = job.runner.processes, job.device, text_of(options), None
-    # The weights come last, since most mistakes show without them.
+    """`is_whole` is for every check that applies. The weights come last, since most mistakes show without them."""
+    processes, data, release = job.runner.processes, text_of(options), None
     source, plan = _open_candidate(options, sweeps)
     earlier = earlier_report(source, plan, options.plan)
     if options.release is None:
@@ -132,56 +154,85 @@ def prepare(
     reference = _open_reference(options, release, source, context)
     vocab_size = min(config.vocab_size, reference.vocab_size) if reference else config.vocab_size
     vocabulary = ordinary_tokens(source.tokenizer, config)
-    if retrieval:
+    if probes_recall:
         ProbeGrid.of(config, context)  # refuses now what the check would at the end
+    answers = _answers(source, plan, options, only_answers) if is_whole or only_answers else None
+
     used = plan.selection.document_hashes if plan.selection else []
     # `localize` calibrates on the built-in text too, and a user cannot take those documents out of it.
     skipped = used if options.skip_selection_documents or data.source is None else ()
-    maker = WindowMaker(source.tokenizer, context, vocab_size, skipped)
-    if release is None and not (semantic and config.programs):  # frozen figures and semantic cases need whole windows
+    maker, has_cases = WindowMaker(source.tokenizer, context, vocab_size, skipped), is_whole and bool(config.programs)
+    if release is None and not has_cases:  # frozen figures and semantic cases need whole windows
         maker.beyond = unaffected_tokens(config, plan.has_local_heads)
-    given, windows = None, Windows([])
-    if options.tasks is not None:
-        given = read_questions(source, options, plan.has_local_heads, used, options.skip_selection_documents)
-    tasks = TasksCheck.of(source, context, given, options)
-    if reads_text:
+    if only_answers and options.tasks is not None:
+        data, windows, notes = Data(options.tasks), Windows(), list[str]()
+    else:
         with waiting("Reading documents", options.progress and processes.is_main):
             windows = maker.take(data, options.documents, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
-    else:
-        data = Data(options.tasks)
-    if asks and reads_text:
-        tasks.check_possible(windows, options.seed)
+        notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)})
+    if answers:
+        answers.check_possible(windows, context, config.layout.local_windows[0], config.sink_tokens)
+    texts = {"confirmation": describe_documents(data, windows), "passed_over": dict(maker.passed_over)}
     record = release.record(config, len(windows), context) if release else None
-    held_out = None
-    if semantic and config.programs:
-        held_out = cases_for_adapter(source, data, windows, context, options)
-    warned = warn_if_uncalibrated(plan)
-    pair, loaded_dtype = _load_pair(source, reference, used, device, job.dtype)
-    check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
+    held_out = cases_for_adapter(source, data, windows, context, options) if has_cases else None
+    notes = warn_if_uncalibrated(plan) + notes
 
-    facts: dict[str, Any] = provenance(
-        describe_source(source), pair.candidate.weights, plan, device, processes.count
-    ) | {
-        "seed": options.seed,
-        "dtype": dtype_name(pair.candidate.model.dtype),
-        "data": {"confirmation": describe_documents(data, windows), "passed_over": dict(maker.passed_over)},
-    }
-    if reference is not None:
-        facts["reference"] = {
-            "name": reference.name,
-            "commit": reference.commit,
-            "weights_sha256": pair.reference.weights,
-            "dtype": dtype_name(pair.reference.model.dtype),
-        }
-    notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)}) if reads_text else []
+    pair, loaded_dtype = _load_pair(source, reference, used, job.device, job.dtype)
+    check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
+    processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
+    processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
     if pair.candidate.layout and plan.selection is None:
         notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
     if held_out is not None:
-        facts["data"]["semantic"], notes = held_out.description, notes + held_out.notes
-    report = Report(kv=kv_size(config, context, loaded_dtype), provenance=facts)
-    report = report.noting(warned + notes, maker.reading_notes)
-    cases = held_out.cases if held_out else None
-    return Prepared(pair, windows, vocabulary[vocabulary < vocab_size], report, record, cases, tasks, options, earlier)
+        texts["semantic"], notes = held_out.description, notes + held_out.notes
+    kv, facts = kv_size(config, context, loaded_dtype), _describe(source, plan, pair, reference, job) | {"data": texts}
+    vocabulary = vocabulary[vocabulary < vocab_size]
+    return Prepared(
+        Comparison(
+            pair=pair, windows=windows, context=context, vocabulary=vocabulary, runner=job.runner, seed=options.seed
+        ),
+        Report(kv=kv, provenance=facts).noting(notes, maker.reading_notes),
+        options,
+        earlier,
+        answers,
+        release=ReleaseCheck(record, options.max_perplexity) if record else None,
+        semantic=held_out and SemanticCheck(held_out.cases, kv.graph_node_bytes),
+    )
+
+
+def _run(options: ConfirmOptions, choose: Callable[[Prepared], Sequence[Check | None]], **needs: bool) -> Report:
+    """`choose` gives the checks, with None for one that does not apply."""
+    job = Job.start(options, distributed=True)
+    destination = job.claim_if_asked(Destination, options.out)
+    prepared = prepare(options, job, **needs)
+    comparison, options, runner = prepared.comparison, prepared.options, job.runner
+    checks, candidate = list(filter(None, choose(prepared))), comparison.pair.candidate
+    counts = options.retrieval_documents, options.kl_documents, options.cases, options.questions
+    runner.processes.check_same("options", (len(checks), options.seed, counts))
+    if comparison.windows:
+        comparison.pair.check_can_fail(comparison.windows)
+    if runner.progress:
+        dense = StrataScorer(candidate.model, candidate.weights, dense=True)
+        say_forecast(
+            costs_of(checks, comparison), dense, comparison.context, runner, kept=prepared.report.kv.kept_tokens
+        )
+    runner.say_how_to_resume()
+
+    report = evaluate(prepared.report, checks, comparison)
+    if needs.get("is_whole") and "reference" not in report.provenance:
+        report = with_open_results(report, prepared.earlier, candidate.model.config)
+    if needs.get("is_whole") and not report.semantic and (options.release, options.semantic_examples) != (None, None):
+        report = replace(
+            report, semantic=SemanticResult(requested=options.cases, not_run="the model has no graph adapter")
+        )
+    report = advise(report, options)
+    if destination is not None:
+        write_results(destination, report)
+    return report
+
+
+def _perplexity(prepared: Prepared) -> list[Check | None]:
+    return [PerplexityCheck(prepared.options.verdict_margin, prepared.options.kl_documents), prepared.release]
 
 
 @takes(ConfirmOptions)
@@ -195,20 +246,36 @@ def confirm(options: ConfirmOptions) -> Report:
         StrataError: On bad input, or a loss that is not finite. `out` is not written then.
     """
     # The release promises nothing about recall, so there a loss of it would not mean a wrong import.
-    retrieval = options.release is None or options.retrieval_documents is not None
-    return _run(options, perplexity=True, retrieval=retrieval, semantic=True, tasks=True)
+    recall = (
+        RecallCheck(options.retrieval_documents) if options.release is None or options.retrieval_documents else None
+    )
+
+    def checks(prepared: Prepared) -> list[Check | None]:
+        return [*_perplexity(prepared), recall, prepared.answers, prepared.semantic]
+
+    return _run(options, checks, probes_recall=recall is not None, is_whole=True)
 
 
 @takes(ConfirmOptions)
 def evaluate_perplexity(options: ConfirmOptions) -> Report:
     """As `confirm`, with the perplexity check alone."""
-    return _run(options, perplexity=True, retrieval=False)
+    return _run(options, _perplexity)
 
 
 @takes(ConfirmOptions)
 def evaluate_retrieval(options: ConfirmOptions) -> Report:
     """As `confirm`, with the recall check alone. It is undecided if the reference itself cannot recall."""
-    return _run(options, perplexity=False, retrieval=True)
+    return _run(options, lambda _: [RecallCheck(options.retrieval_documents)], probes_recall=True)
+
+
+@takes(EvalTasksOptions)
+def evaluate_tasks(options: EvalTasksOptions) -> Report:
+    """As `confirm`, with the questions alone. It is undecided if the reference gets too few right.
+
+    They are those of `tasks`, which may also be a dataset or a list of records, or else every built-in task, planted
+    in `data`.
+    """
+    return _run(options, lambda prepared: [prepared.answers], only_answers=True)
 
 
 @takes(ConfirmOptions)
@@ -219,54 +286,6 @@ def evaluate_semantic(options: ConfirmOptions) -> Report:
     job = Job.start(options, distributed=True)
     destination = job.claim_if_asked(Destination, options.out)
     report = run_semantic(options, job)
-    if destination is not None:
-        write_results(destination, report)
-    return report
-
-
-def _run(
-    options: ConfirmOptions, perplexity: bool, retrieval: bool, semantic: bool = False, tasks: bool = False
-) -> Report:
-    job = Job.start(options, distributed=True)
-    destination = job.claim_if_asked(Destination, options.out)
-    runner, processes = job.runner, job.runner.processes
-    prepared = prepare(options, job, retrieval, semantic, asks=tasks)
-    pair, windows, vocabulary, report, record, cases, check, options, earlier = prepared
-    seed, probed = options.seed, options.retrieval_documents
-    processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
-    processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
-    processes.check_same(
-        "options", (perplexity, retrieval, seed, probed, options.kl_documents, options.cases, check.count)
-    )
-    pair.check_can_fail(windows)
-    recalled, asked = (probed or len(windows)) * retrieval, check if tasks else None
-    forecast_checks(
-        pair, windows, report.kv.context, runner, perplexity=perplexity, recall_documents=recalled, check=asked
-    )
-    runner.say_how_to_resume()
-
-    ppl = recall = None
-    if perplexity:
-        ppl = confirm_perplexity(
-            pair, windows, runner, margin=options.verdict_margin, kl_documents=options.kl_documents, seed=seed
-        )
-    if retrieval:
-        recall = confirm_recall(pair, windows, vocabulary, runner, documents=probed, seed=seed)
-    if tasks:
-        report = check.run(pair, windows, recall, runner, seed).added_to(report)
-    report = replace(report, perplexity=ppl, retrieval=recall).noting(recall_notes(recall))
-    if record and ppl:
-        report = replace(
-            report, release=check_release(ppl, unigram_perplexity(windows), record, options.max_perplexity)
-        )
-    if cases is not None:
-        report, _ = add_semantic(report, pair.candidate.model, cases, runner, seed)
-    elif semantic and (options.release, options.semantic_examples) != (None, None):
-        skipped = SemanticResult(requested=options.cases, not_run="the model has no graph adapter")
-        report = replace(report, semantic=skipped)
-    if tasks and "reference" not in report.provenance:  # the whole verdict, and not one check of it
-        report = with_open_results(report, earlier)
-    report = advise(conclude(report, check.source.config), options)
     if destination is not None:
         write_results(destination, report)
     return report

@@ -40,6 +40,7 @@ from strata.eval.report import Report, read_confirmation
 from strata.modeling_strata import StrataForCausalLM
 from strata.runtime.device import parse_dtype
 from strata.tokenization_strata import StrataTokenizer
+from strata.workflows.earlier import earlier_report, with_open_results
 from strata.workflows.loading import choose_plan, compressed, inherited_sections, open_model, set_default_window
 from strata.workflows.option_types import takes
 from strata.workflows.options import ConvertOptions, ImportOptions, PreviewOptions
@@ -51,7 +52,6 @@ from strata.workflows.reporting import (
     warn_if_uncalibrated,
     write_folder,
 )
-from strata.workflows.verdict import earlier_report, with_open_results
 
 PREVIEW_VERSION = 1
 IMPORT_FIRST = (
@@ -203,5 +203,5 @@ def convert_model(options: ConvertOptions) -> Report:
     )
     earlier = earlier_report(source, chosen, plan)
     if earlier and earlier.verdict and earlier.provenance["weights_sha256"] == weights:
-        confirmation = earlier if confirmation is None else with_open_results(confirmation, earlier)
+        confirmation = earlier if confirmation is None else with_open_results(confirmation, earlier, source.config)
     return write_folder(destination, converted, chosen, result, notices, confirmation)

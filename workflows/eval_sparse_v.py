@@ -1,17 +1,18 @@
 """`strata eval sparse-v`: sweep the threshold of sparse V."""
 
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 
 from strata.convert.output import Destination
 from strata.errors_strata import StrataError
+from strata.eval.checks.perplexity import PerplexityCheck
+from strata.eval.checks.recall import RecallCheck
 from strata.eval.report import Report
 from strata.eval.sparse_v import TAUS, measure_threshold, prefixes, time_thresholds
 from strata.kernels_strata import find_kernels
 from strata.runtime import memory
-from strata.runtime.store import digest
 from strata.workflows.confirm import prepare
 from strata.workflows.loading import Job
 from strata.workflows.option_types import several, takes
@@ -43,27 +44,21 @@ def evaluate_sparse_v(options: SweepOptions) -> Report:
     destination = job.claim_if_asked(Destination, options.out)
     runner, processes, seed = job.runner, job.runner.processes, options.seed
     taus = sorted({0.0, *map(float, several(options.tau) or TAUS)})
-    prepared = prepare(options, job, retrieval=True, sweeps=True)
-    pair, windows, vocabulary, report, *_ = prepared
+    prepared = prepare(options, job, probes_recall=True, sweeps=True)
+    comparison, report, options = prepared.comparison, prepared.report, cast(SweepOptions, prepared.options)
+    pair, windows = comparison.pair, comparison.windows
     if processes.is_main:
         _check_memory(report, options.batch, job.device)
     if len(windows[0].tokens) < len(taus) + 2:
         raise StrataError(f"Timing {len(taus)} thresholds needs a context of {len(taus) + 2}. Give fewer --tau.")
-    checks: dict[str, Any] = {
-        "margin": prepared.options.verdict_margin,
-        "kl_documents": options.kl_documents,
-        "seed": seed,
-    }
-    checks |= {"retrieval_documents": options.retrieval_documents}
-    processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
-    processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
-    processes.check_same("options", (taus, checks))
+    checks = PerplexityCheck(options.verdict_margin, options.kl_documents), RecallCheck(options.retrieval_documents)
+    processes.check_same("options", (taus, checks, seed))
     runner.say_how_to_resume()
 
     rows = []
     for number, tau in enumerate(taus, 1):
         runner.say(f"Threshold {tau:g} ({number} of {len(taus)}).")
-        rows.append(measure_threshold(pair, tau, windows, vocabulary, runner, **checks))
+        rows.append(measure_threshold(tau, checks, comparison))
     network, tokens = pair.candidate.model, windows[0].tokens
     for prefix in prefixes(len(tokens), len(taus)) if processes.is_main else ():
         speeds = time_thresholds(network, tokens, taus, prefix, options.batch, seed, options.progress)

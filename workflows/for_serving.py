@@ -3,8 +3,8 @@
 from strata.configuration_strata import StrataConfig
 from strata.convert.source import Source
 from strata.errors_strata import StrataError
-from strata.selection.headquotient.shape import Shape
 from strata.selection.ranks import imbalance_notes, stored_heads
+from strata.selection.shape import Shape
 from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable, fits_blocks
 from strata.workflows.loading import set_shape
 from strata.workflows.options import LocalizeOptions
@@ -24,13 +24,17 @@ def shape_for_engine(source: Source, shape: Shape, options: LocalizeOptions) -> 
     return set_shape(source, shape.context, window, sinks if options.sinks is None else options.sinks)
 
 
-def check_for_engine(config: StrataConfig, has_local_heads: bool, options: LocalizeOptions) -> list[str]:
-    """Before the weights are read: refuse what could not be served, and say what would be served slowly."""
-    if uneven := [layer.heads for layer in config.attention_layers if layer.heads % options.ranks]:
+def check_ranks(config: StrataConfig, ranks: int) -> None:
+    if uneven := [layer.heads for layer in config.attention_layers if layer.heads % ranks]:
         raise StrataError(
-            f"A layer's {uneven[0]} query heads cannot be split over {options.ranks} ranks. Pass a --ranks that "
+            f"A layer's {uneven[0]} query heads cannot be split over {ranks} ranks. Pass a --ranks that "
             f"divides {uneven[0]}."
         )
+
+
+def check_for_engine(config: StrataConfig, has_local_heads: bool, options: LocalizeOptions) -> list[str]:
+    """Before the weights are read: refuse what could not be served, and say what would be served slowly."""
+    check_ranks(config, options.ranks)
     if options.engine != "vllm":
         return []
     check_servable(config)

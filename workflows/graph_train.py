@@ -18,13 +18,14 @@ from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, spl
 from strata.corpus.treebank import count_roles, is_treebank
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.checks.perplexity import confirm_perplexity
-from strata.eval.checks.recall import ProbeGrid, confirm_recall, ordinary_tokens
-from strata.eval.checks.semantic import attribute, score_packs
+from strata.eval.checks.answers import AnswersCheck
+from strata.eval.checks.base import FAILED, Comparison
+from strata.eval.checks.recall import ProbeGrid, ordinary_tokens
+from strata.eval.checks.semantic import SemanticCheck, score_packs
+from strata.eval.evaluate import evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import CHECKS, AdapterRecord, Report
-from strata.eval.statistics import FAILED
 from strata.graph.cases import TRAINING, Pack
 from strata.graph.programs import by_query_head, choose_programs, parse_programs
 from strata.graph.training import GATE_STEPS, JOINT_STEPS, train_adapter, training_spacings
@@ -33,19 +34,19 @@ from strata.runtime.device import dtype_name, place
 from strata.runtime.progress import waiting
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
+from strata.selection.constraints import with_graph_heads
 from strata.selection.headquotient.fisher import audit_length, estimate_fisher
-from strata.selection.headquotient.select import with_graph_heads
-from strata.selection.headquotient.shape import Shape
 from strata.selection.headquotient.solve import add_heads, joint_cost
+from strata.selection.shape import Shape
+from strata.workflows.earlier import earlier_report, unpassed_checks, with_folder_settings, with_results_of
+from strata.workflows.evaluation import answers_check, checks_for_new_plan, read_questions
 from strata.workflows.loading import Job, open_planned, other_part, stored_report, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import GraphOptions
-from strata.workflows.questions import TasksCheck, read_questions
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
     provenance,
-    recall_notes,
     text_notes,
     warn_if_uncalibrated,
     write_folder,
@@ -53,13 +54,12 @@ from strata.workflows.reporting import (
 from strata.workflows.semantic import (
     HeldOut,
     Material,
-    add_semantic,
     case_source,
+    evaluate_cases,
     hashes_of,
     held_out_cases,
     needs_tokenizer,
 )
-from strata.workflows.verdict import conclude, earlier_report, unpassed_checks, with_folder_settings, with_results_of
 
 _TRAINING_DOCUMENTS = 32
 _HELD_OUT_SENTENCES = 4  # one in so many, when one treebank both trains and confirms
@@ -86,7 +86,7 @@ class Inputs(NamedTuple):
     coverage: float | None
     held_out: HeldOut
     texts: Texts | None  # None if no documents are needed
-    check: TasksCheck | None  # None if the plan is not confirmed again
+    check: AnswersCheck | None  # None if the plan is not confirmed again
 
 
 def _sources(options: GraphOptions) -> tuple[Data, Data | None]:
@@ -130,7 +130,7 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
     if missing or options.tasks is not None or options.questions:
         ProbeGrid.of(config, context)  # refuses now what the recall check would
         questions = None if options.tasks is None else read_questions(source, options, True, used, True)
-        check = TasksCheck.of(source, context, questions, options, until_settled=True)
+        check = answers_check(source, options, questions, until_settled=True)
 
     texts, confirmed_on = None, confirming or training
     if check or sentences is None or unseen is None:
@@ -138,7 +138,7 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
         sources = training if sentences is None else Data(), confirming if unseen is None else None
         texts = _read_texts(*sources, maker, options.documents, MIN_DOCUMENTS if check else 1)
     if check and texts:
-        check.check_possible(texts.confirmation, seed)
+        check.check_possible(texts.confirmation, context, config.layout.local_windows[0], config.sink_tokens)
     taught: Material = texts.training if texts and sentences is None else sentences or []
     asked: Material = texts.confirmation if texts and unseen is None else unseen or []
 
@@ -207,18 +207,19 @@ def confirm_again(
     assert texts is not None
     assert check is not None
     pair, windows, data = Pair.of(network, weights=weights), texts.confirmation, texts.confirmation_data
-    perplexity = confirm_perplexity(pair, windows, runner, margin=options.verdict_margin, seed=seed)
-    retrieval = confirm_recall(pair, windows, vocabulary, runner, documents=MIN_DOCUMENTS, seed=seed)
     read = {"confirmation": describe_documents(data, windows), "passed_over": dict(texts.maker.passed_over)}
-    notes = text_notes(data, texts.maker, {"confirm": (len(windows), options.documents)}) + recall_notes(retrieval)
+    notes = text_notes(data, texts.maker, {"confirm": (len(windows), options.documents)})
     if inputs.missing:
         notes.insert(
             0,
             f"{_more_heads(inputs.missing)} for the graph, so the plan was confirmed again. "
             "`strata localize --graph-heads` reserves them within its budget.",
         )
-    report = replace(report, provenance={"data": read}, perplexity=perplexity, retrieval=retrieval, notes=notes)
-    return check.run(pair, windows, retrieval, runner, seed).added_to(report)
+    comparison = Comparison(
+        pair=pair, windows=windows, context=report.context, vocabulary=vocabulary, runner=runner, seed=seed
+    )
+    report = replace(report, provenance={"data": read}, notes=notes)
+    return evaluate(report, checks_for_new_plan(options.verdict_margin, check), comparison)
 
 
 def carry_over(report: Report, earlier: Report | None, weights: str) -> Report:
@@ -228,8 +229,8 @@ def carry_over(report: Report, earlier: Report | None, weights: str) -> Report:
         return report.noting(["No head had to become local. Perplexity, recall and answers need `strata confirm`."])
     note = "No head had to become local, so the other checks are the source folder's. They need no graph."
     facts: dict[str, Any] = {key: earlier.provenance[key] for key in ("data", "reference") if key in earlier.provenance}
-    report = with_results_of(replace(report, provenance=facts, release=earlier.release), earlier, names)
-    return report.noting([note, *recall_notes(earlier.retrieval)])
+    report = with_results_of(replace(report, provenance=facts), earlier, names)
+    return report.noting([note])
 
 
 def keep_failures(report: Report, earlier: Report | None) -> Report:
@@ -323,7 +324,5 @@ def train_graph(options: GraphOptions) -> Report:
         adapter=record,
         notes=warned + report.notes,
     ).noting(held_out.notes, texts.maker.reading_notes if texts else ())
-    report, scores = add_semantic(report, network, held_out.cases, runner, seed)
-    if dense_scores is not None:
-        report = replace(report, attribution=attribute(scores, dense_scores, seed))
-    return write_folder(destination, converted, plan, conclude(report, config), notices)
+    check = SemanticCheck(held_out.cases, report.kv.graph_node_bytes, dense_scores)
+    return write_folder(destination, converted, plan, evaluate_cases(report, network, check, runner, seed), notices)

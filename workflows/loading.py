@@ -26,7 +26,7 @@ from strata.runtime.processes import Processes
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache, default_store
-from strata.selection.headquotient.shape import Shape
+from strata.selection.shape import Shape
 from strata.workflows.options import CompressionOptions, ConvertOptions, PatternOptions, RunOptions, TextOptions
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.

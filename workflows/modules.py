@@ -31,7 +31,7 @@ from strata.model_card.plots import draw_couplings, draw_module_map
 from strata.runtime.device import dtype_name
 from strata.runtime.progress import waiting
 from strata.selection.headquotient.fisher import audit_recall
-from strata.selection.headquotient.shape import Shape
+from strata.selection.shape import Shape
 from strata.workflows.loading import Job, LoadedModel, open_planned, other_part, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import NEURON_CONTEXT, ModulesOptions

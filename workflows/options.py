@@ -270,20 +270,9 @@ class TaskOptions(TextOptions):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class BudgetOptions(Options):
-    """What `select` and `localize` ask of a plan."""
+class ConstraintOptions(Options):
+    """What any plan may be asked for."""
 
-    fraction: Annotated[
-        float | None, Option("The share of KV heads to make local.", _FRACTION, shown=str(defaults.DEFAULT_FRACTION))
-    ] = None
-    kv_saved: Annotated[
-        float | None,
-        Option(
-            "In place of --fraction, the share of KV bytes to free at the full context.",
-            Number(above=0, below=1, example="0.5 for half of the bytes"),
-            Group.HEADS,
-        ),
-    ] = None
     graph_heads: Annotated[
         int,
         Option("Local heads of the final layer to reserve for `strata graph train`.", Count(0, MAX_HEADS), Group.HEADS),
@@ -297,8 +286,25 @@ class BudgetOptions(Options):
         Option("Heads that become local, in the same form.", group=Group.HEADS, value="HEADS"),
     ] = None
     ranks: Annotated[
-        int, Option("Balance the global heads over so many tensor-parallel ranks.", Count(1, MAX_HEADS), Group.HEADS)
+        int, Option("Balance the cache over so many tensor-parallel ranks.", Count(1, MAX_HEADS), Group.HEADS)
     ] = 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BudgetOptions(ConstraintOptions):
+    """What `select` and `localize` ask of a plan."""
+
+    fraction: Annotated[
+        float | None, Option("The share of KV heads to make local.", _FRACTION, shown=str(defaults.DEFAULT_FRACTION))
+    ] = None
+    kv_saved: Annotated[
+        float | None,
+        Option(
+            "In place of --fraction, the share of KV bytes to free at the full context.",
+            Number(above=0, below=1, example="0.5 for half of the bytes"),
+            Group.HEADS,
+        ),
+    ] = None
     min_recall: Annotated[
         float | None,
         Option(
@@ -322,10 +328,12 @@ class BudgetOptions(Options):
             raise StrataError(f"{' and '.join(map(flag_of, budgets))} each set the budget. Pass one of them.")
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class CalibrationOptions(Options):
-    """What `localize` and `shrink` choose a plan on."""
+@dataclass(frozen=True, eq=False)
+class CompressOptions(TaskOptions, VerdictOptions, ConstraintOptions):
+    """What `localize` and `shrink` share."""
 
+    out: OutFolder
+    _: KW_ONLY
     calibration_data: Annotated[
         "DocumentSource",
         Option("Text to choose the heads on.", None, Group.CALIBRATION, "other documents of --data", reads="SRC"),
@@ -348,12 +356,8 @@ class CalibrationOptions(Options):
     ] = defaults.CALIBRATION_QUESTIONS
 
 
-@dataclass(frozen=True, eq=False)
-class LocalizeOptions(
-    CalibrationOptions, CompressionOptions, WindowOptions, TaskOptions, VerdictOptions, BudgetOptions
-):
-    out: OutFolder
-    _: KW_ONLY
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LocalizeOptions(CompressionOptions, WindowOptions, CompressOptions, BudgetOptions):
     max_ratio: Annotated[
         float | None,
         Option(
@@ -458,10 +462,8 @@ class LocalizeOptions(
         return (self.refine_documents or 0) if self.max_ratio is None else self.search_documents or SEARCH_DOCUMENTS
 
 
-@dataclass(frozen=True, eq=False)
-class ShrinkOptions(CalibrationOptions, TaskOptions, VerdictOptions):
-    out: OutFolder
-    _: KW_ONLY
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ShrinkOptions(CompressOptions):
     times: Annotated[
         float | None,
         Option("Times smaller than the source's cache in 16 bits.", _TIMES, shown="the smallest that passes"),
@@ -537,7 +539,8 @@ class SelectOptions(BudgetOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = [own.name for own in fields(BudgetOptions) if getattr(self, own.name) != own.default]
+        of_budget = [field for field in fields(BudgetOptions) if field not in fields(ConstraintOptions)]
+        given = [field.name for field in of_budget if getattr(self, field.name) != field.default]
         if self.times is not None and given:
             raise StrataError(f"--times chooses by the prices of `strata shrink`, so leave out {flag_of(given[0])}.")
 

@@ -23,13 +23,11 @@ from strata.convert.source import Converted, Source
 from strata.convert.verify import has_own_tensors, stored_sha256, verify_checkpoint
 from strata.corpus import Data, Window, WindowMaker
 from strata.errors_strata import StrataError, VerificationError
-from strata.eval.checks.recall import MIN_REFERENCE, RecallResult
-from strata.eval.checks.semantic import MIN_TYPED, SemanticResult
-from strata.eval.report import FrontierResult, ReplicationResult, Report, environment
+from strata.eval.evaluate import conclude
+from strata.eval.report import Report, environment
 from strata.model_card.card import render_card, render_page
 from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
 from strata.workflows.privacy import for_its_author, published
-from strata.workflows.verdict import conclude
 
 NO_ADAPTER = (
     "The release's graph adapter is not imported, since its inner design is not published. `strata graph train` makes "
@@ -63,35 +61,6 @@ def text_notes(data: Data, maker: WindowMaker, counts: dict[str, tuple[int, int]
     return notes
 
 
-def recall_notes(retrieval: RecallResult | None) -> list[str]:
-    if retrieval is None or retrieval.passed is not None:
-        return []
-    return [
-        f"The reference itself recalls less than {MIN_REFERENCE} of the repeated tokens, so recall gets no verdict."
-    ]
-
-
-def campaign_notes(frontier: FrontierResult | None, replication: ReplicationResult | None) -> list[str]:
-    notes = []
-    if frontier and not any(point.passed for point in frontier.points):
-        notes.append(
-            f"No plan kept {frontier.max_ratio}, recall and answers in the search, so this is the smallest one."
-        )
-    if replication and (failed := sum(not campaign.passed for campaign in replication.campaigns[1:])):
-        notes.append(
-            f"{failed} of {len(replication.campaigns) - 1} replications failed. The verdict speaks for this folder's "
-            "plan alone."
-        )
-    return notes
-
-
-def adapter_notes(config: StrataConfig) -> list[str]:
-    """For a job that has changed the plan, and run no semantic case."""
-    if config.programs:
-        return ["The graph adapter was trained under another plan. `strata eval semantic` checks it under this one."]
-    return []
-
-
 def warn_if_uncalibrated(plan: Plan) -> list[str]:
     """For a job that takes a plan's bits as they are. It warns before the work, and returns the report's note."""
     narrowest = min((bits[0] for bits in chain(*plan.packed_bits) if bits), default=8)
@@ -116,20 +85,6 @@ def hosting_notes(config: StrataConfig, source: dict[str, Any], agreement: Agree
         notes.append(
             f"The conversion was checked on {agreement.tokens} tokens, which is short of the source's own window of "
             f"{window}. Its mask was checked at that window's edges."
-        )
-    return notes
-
-
-def semantic_notes(result: SemanticResult, config: StrataConfig) -> list[str]:
-    notes = []
-    if result.cases < result.requested:
-        notes.append(f"The graphs gave {result.cases} of the {result.requested} semantic cases asked for.")
-    if result.passed and result.intervals["typed"][0] < MIN_TYPED:
-        notes.append(f"The typed share passes, but on {result.cases} cases its interval reaches below {MIN_TYPED}.")
-    if not result.passed and not config.tie_word_embeddings:
-        notes.append(
-            "This model's input and output embeddings are not tied. A read can name a token only as far as a linear "
-            "map links the two, and more training does not mend that."
         )
     return notes
 

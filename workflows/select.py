@@ -9,24 +9,30 @@ from strata.convert.output import FileDestination
 from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 from strata.quantization_strata import Calibration
+from strata.selection.constraints import Constraints
 from strata.selection.headquotient.audit import Audit, read_audit
-from strata.selection.headquotient.select import Constraints, select_plan
+from strata.selection.headquotient.select import Budget, select_plan
 from strata.selection.knapsack import Knapsack
+from strata.selection.restrictions import with_graph_marks
 from strata.selection.search import estimated
 from strata.selection.sensitivities import PRICES_FILE, read_prices
 from strata.workflows.option_types import takes
-from strata.workflows.options import BudgetOptions, SelectOptions
+from strata.workflows.options import BudgetOptions, ConstraintOptions, SelectOptions
 
 
-def constraints_of(options: BudgetOptions) -> Constraints:
-    flags = {field.name for field in fields(Constraints)} - {"spare_kl"}
-    return Constraints(**{name: getattr(options, name) for name in flags})
+def constraints_of(options: ConstraintOptions) -> Constraints:
+    return Constraints(**{field.name: getattr(options, field.name) for field in fields(Constraints)})
+
+
+def budget_of(options: BudgetOptions) -> Budget:
+    flags = {field.name for field in fields(Budget)} - {"spare_kl"}
+    return Budget(**{name: getattr(options, name) for name in flags})
 
 
 def read_and_select(options: SelectOptions) -> tuple[Audit, Plan]:
     destination = None if options.out is None else FileDestination(options.out, options.overwrite, options.inputs)
     audit = options.audit if isinstance(options.audit, Audit) else read_audit(options.audit)
-    asked, seed = constraints_of(options), audit.seed if options.seed is None else options.seed
+    asked, seed = budget_of(options), audit.seed if options.seed is None else options.seed
     plan = select_plan(audit, asked, asked.count(audit.shape), seed, options.exact)
     if destination is not None:
         destination.write(plan.to_dict())
@@ -43,8 +49,10 @@ def select_by_prices(options: SelectOptions) -> tuple[Plan, float]:
         )
     prices, record, sha256 = read_prices(path)
     choices, calibration = prices.choices, sha256 and Calibration.read(path.with_name(CALIBRATION_FILE), sha256)
-    chosen = Knapsack.of(prices).solve(choices.budget(options.times or 1))
-    plan = replace(choices.plan(chosen, calibration), selection=estimated(record, prices, chosen))
+    knapsack = Knapsack.of(prices, constraints_of(options))
+    chosen = knapsack.solve(choices.budget(options.times, knapsack.sizes))
+    plan = with_graph_marks(choices.plan(chosen, calibration), choices, options.graph_heads)
+    plan = replace(plan, selection=estimated(record, prices, chosen))
     if destination is not None:
         if isinstance(plan.calibration, Calibration):
             _write_beside(destination.path, plan.calibration)

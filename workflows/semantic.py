@@ -1,7 +1,6 @@
 """The semantic part of a job: held-out cases for a model's adapter, and their place in the report."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,12 @@ from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, Window, WindowMaker, Windows, read_conllu
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
+from strata.eval.checks.base import Comparison
 from strata.eval.checks.recall import ordinary_tokens
-from strata.eval.checks.semantic import CaseSet, check_adapter, confirm_semantic
+from strata.eval.checks.semantic import CaseSet, SemanticCheck, check_adapter
+from strata.eval.evaluate import evaluate
 from strata.eval.kv_size import kv_size
+from strata.eval.pair import Pair
 from strata.eval.report import Report
 from strata.graph.cases import CaseSource
 from strata.graph.generated import GeneratedCases
@@ -24,17 +26,16 @@ from strata.runtime.device import dtype_name, place
 from strata.runtime.progress import waiting
 from strata.runtime.runner import Runner
 from strata.runtime.store import digest
+from strata.workflows.earlier import earlier_report, with_folder_settings
 from strata.workflows.loading import Job, open_planned, text_of, training_hashes
 from strata.workflows.options import ConfirmOptions
 from strata.workflows.reporting import (
     describe_documents,
     describe_source,
     provenance,
-    semantic_notes,
     text_notes,
     warn_if_uncalibrated,
 )
-from strata.workflows.verdict import conclude, earlier_report, with_folder_settings
 
 # What cases are made of: documents for generated events, or the sentences of a treebank.
 Material = Windows | list[Sentence]
@@ -100,14 +101,13 @@ def cases_for_adapter(source: Source, data: Data, material: Material, context: i
     return held_out_cases(source, programs, data, material, trained_on, context, options.cases, options.seed)
 
 
-def add_semantic(
-    report: Report, model: Any, cases: CaseSet, runner: Runner, seed: int
-) -> tuple[Report, list[np.ndarray]]:
-    """Score the cases. Returns the report with their section, and the scores behind that."""
-    result, scores = confirm_semantic(model, cases, runner, seed=seed, weights=report.provenance["weights_sha256"])
-    # As the token KV beside it: in the dtype that the model is stored in, not the one that it was measured in.
-    result = replace(result, graph_bytes=result.nodes * report.kv.graph_node_bytes)
-    return replace(report, semantic=result).noting(semantic_notes(result, model.config)), scores
+def evaluate_cases(report: Report, model: Any, check: SemanticCheck, runner: Runner, seed: int) -> Report:
+    """Semantic cases need no documents and no reference."""
+    pair = Pair.of(model, weights=report.provenance["weights_sha256"])
+    comparison = Comparison(
+        pair=pair, windows=(), context=report.context, vocabulary=np.arange(0), runner=runner, seed=seed
+    )
+    return evaluate(report, [check], comparison)
 
 
 def run_semantic(options: ConfirmOptions, job: Job) -> Report:
@@ -139,4 +139,4 @@ def run_semantic(options: ConfirmOptions, job: Job) -> Report:
         "data": {"confirmation": description, "semantic": description, "passed_over": dict(maker.passed_over)},
     }
     report = Report(kv=kv, provenance=facts).noting(text_notes(data, maker, {}) + notes, maker.reading_notes)
-    return conclude(add_semantic(report, network, cases, runner, options.seed)[0], source.config)
+    return evaluate_cases(report, network, SemanticCheck(cases, kv.graph_node_bytes), runner, options.seed)

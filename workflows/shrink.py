@@ -1,20 +1,19 @@
-"""`strata shrink`: calibrate, price, choose a window and bits for each head, confirm, write."""
+"""`strata shrink`: a window and bits for each head, by a knapsack under a budget of bytes."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from strata.configuration_strata import CALIBRATION_FILE
-from strata.convert.output import Destination
+from strata.configuration_strata import CALIBRATION_FILE, LOCAL_GRAPH
 from strata.convert.plan import Plan, Selection
-from strata.convert.save import gather_credit
 from strata.convert.source import Source
 from strata.convert.weights import plain_tensors
-from strata.corpus import Data, Window, WindowMaker, split_comparably
+from strata.corpus import Data, Window, WindowMaker
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.checks.perplexity import reach_of
@@ -22,157 +21,158 @@ from strata.eval.checks.recall import SEARCHING, ProbeGrid
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.tasks.answering import question_hashes
+from strata.runtime.device import parse_dtype
+from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
-from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate
-from strata.selection.estimator import Estimator, answers_of
-from strata.selection.headquotient.shape import Shape
-from strata.selection.questions import Asking
-from strata.selection.search import ROUNDS, Search, allowed_losses, estimated
+from strata.selection.constraints import parse_heads
+from strata.selection.estimator import CalibrationBatch, Estimator, estimating_cost
+from strata.selection.knapsack import Knapsack
+from strata.selection.questions import CalibrationQuestions
+from strata.selection.restrictions import allowed_sizes, with_graph_marks
+from strata.selection.search import ROUNDS, TRIALS, Search, allowed_losses, estimated
 from strata.selection.search_space import SearchSpace, shortest_window
 from strata.selection.sensitivities import PRICES_FILE, prices_to_dict
-from strata.selection.validation import Trial
+from strata.selection.validation import Trial, validation_cost
 from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable
 from strata.workflows.advice import advise_larger
-from strata.workflows.forecast import Forecast
-from strata.workflows.judging import Confirmation
-from strata.workflows.loading import (
-    Job,
-    LoadedModel,
-    cover_system_prompt,
-    inherited_sections,
-    open_model,
-    other_part,
-    set_shape,
-    text_of,
-)
+from strata.workflows.compress import Chosen, Run, Strategy, compress
+from strata.workflows.for_serving import check_ranks
+from strata.workflows.loading import LoadedModel, cover_system_prompt, set_shape
 from strata.workflows.option_types import takes
 from strata.workflows.options import ShrinkOptions
-from strata.workflows.questions import TasksCheck, check_for_choice
-from strata.workflows.reporting import (
-    describe_documents,
-    text_notes,
-)
-
-_USUAL_LOCAL = 0.75  # of the heads, for the forecast
+from strata.workflows.reporting import describe_documents
+from strata.workflows.select import constraints_of
 
 
-def _open(options: ShrinkOptions, data: Data) -> tuple[Source, Shape, WindowMaker]:
-    """The source under no plan, with the shortest window as its own."""
-    source, for_engine = open_model(options), options.engine == "vllm"
-    config, context = source.config, source.choose_context(options.context)
-    window, sinks = (BLOCK_SIZE, SERVING_SINKS) if for_engine else (shortest_window(context), None)
-    Plan(config.resolve_modes(None), config.local_window, config.sink_tokens).apply(config)
-    shape = set_shape(source, context, window, sinks if options.sinks is None else options.sinks)
-    maker = WindowMaker(source.tokenizer, context, config.vocab_size, takes_window=False)
-    block = BLOCK_SIZE if for_engine else 1
-    shape = cover_system_prompt(source, shape, maker, data, options.sinks is not None, block)
-    maker.beyond = config.layout.local_slots
-    if for_engine:
-        check_servable(config)
-    return source, shape, maker
+class Shrinking(Strategy):
+    kept_tokens = 0.4
 
+    def __init__(self, options: ShrinkOptions) -> None:
+        self.options, self.margin, self.constraints = options, options.verdict_margin, constraints_of(options)
+        self.for_engine = options.engine == "vllm"
+        self.calibrates = not self.for_engine
 
-def _fit_to_text(
-    source: Source, shape: Shape, confirmation: Sequence[Window], maker: WindowMaker, for_engine: bool
-) -> tuple[Shape, SearchSpace]:
-    """A plan is made for the length that its verdict will reach, so that the text tests every window."""
-    reach, sinks = reach_of(confirmation), shape.sink_tokens
-    window = shape.local_window if for_engine else shortest_window(reach)
-    if reach < shape.context:
-        found = f"Only {reach} of the context's {shape.context} tokens are reached by {MIN_DOCUMENTS} documents"
-        if not ProbeGrid.has_room(reach, window, sinks):
-            raise StrataError(f"{found}: too few to test a window of {window} and {sinks} sinks. Give longer ones.")
-        maker.remark(f"{found}, so the plan and its size are for that length. Give longer text for a longer one.")
-    set_shape(source, reach, window, sinks)
-    choices = SearchSpace.of(source.config, reach, 2, for_engine)
-    return set_shape(source, reach, choices.windows[0], sinks), choices
+    def _keep_graph_heads(self) -> None:
+        """Those of the source stay local, unless they are forced to be global."""
+        asked, layer, shape = self.constraints, self.source.config.graph_layer, self.shape
+        kept, local = asked.forced(shape)
+        marked = [(layer, head) for head, mode in enumerate(self._source_modes[layer]) if mode == LOCAL_GRAPH]
+        if (graph := parse_heads("", marked, shape) & ~kept).any() and not asked.graph_heads:
+            forced = [shape.name(head) for head in np.flatnonzero(local | graph)]
+            self.constraints = replace(asked, force_local=forced, graph_heads=int(graph.sum()))
 
+    def open(self, source: Source, data: Data, runner: Runner) -> WindowMaker:
+        options, config, context = self.options, source.config, source.choose_context(self.options.context)
+        self.source, self._source_modes = source, config.resolve_modes(config.head_modes)
+        window, sinks = (BLOCK_SIZE, SERVING_SINKS) if self.for_engine else (shortest_window(context), None)
+        Plan(config.resolve_modes(None), config.local_window, config.sink_tokens).apply(config)
+        shape = set_shape(source, context, window, sinks if options.sinks is None else options.sinks)
+        maker = WindowMaker(source.tokenizer, context, config.vocab_size, takes_window=False)
+        block = BLOCK_SIZE if self.for_engine else 1
+        self.shape = cover_system_prompt(source, shape, maker, data, options.sinks is not None, block)
+        maker.beyond = config.layout.local_slots
+        check_ranks(config, options.ranks)
+        self._keep_graph_heads()
+        if self.for_engine:
+            check_servable(config)
+        return maker
 
-def _check_goal(choices: SearchSpace, times: float | None) -> None:
-    choices.check_any()
-    if times is not None:
-        choices.budget(times)
+    def documents(self) -> tuple[Sequence[int], Sequence[int]]:
+        return [self.options.calibration_documents, 0], [1, 0]
 
+    def fit(self, confirmation: Sequence[Window], maker: WindowMaker) -> None:
+        """A plan is made for the length that its verdict will reach, so that the text tests every window."""
+        source, reach, sinks = self.source, reach_of(confirmation), self.shape.sink_tokens
+        window = self.shape.local_window if self.for_engine else shortest_window(reach)
+        if reach < self.shape.context:
+            found = (
+                f"Only {reach} of the context's {self.shape.context} tokens are reached by {MIN_DOCUMENTS} documents"
+            )
+            if not ProbeGrid.has_room(reach, window, sinks):
+                raise StrataError(f"{found}: too few to test a window of {window} and {sinks} sinks. Give longer ones.")
+            maker.remark(f"{found}, so the plan and its size are for that length. Give longer text for a longer one.")
+        set_shape(source, reach, window, sinks)
+        dtype = parse_dtype(self.options.dtype) or source.config.dtype
+        self.space = SearchSpace.of(
+            source.config, reach, dtype.itemsize if isinstance(dtype, torch.dtype) else 2, self.for_engine
+        )
+        self.shape = set_shape(source, reach, self.space.windows[0], sinks)
+        self._budget()
 
-def _forecast(
-    subject: LoadedModel,
-    calibration: Sequence[Window],
-    confirmation: Confirmation,
-    options: ShrinkOptions,
-    runner: Runner,
-) -> None:
-    forecast, check = Forecast(subject.dense, subject.shape.context, runner), confirmation.check
-    contexts, held_out = check.for_search(calibration, options.calibration_questions, True, options.seed)
-    if options.engine != "vllm":
-        forecast.calibration(calibration[:CALIBRATION_DOCUMENTS])
-    forecast.shrinking(contexts, held_out, options.recall_probes, _USUAL_LOCAL, searches=options.times is None)
-    confirmation.foresee(forecast, _USUAL_LOCAL)
-    forecast.say()
+    def _budget(self) -> int:
+        return self.space.budget(self.options.times, allowed_sizes(self.space, self.constraints))
 
+    def check_weights(self, model: LoadedModel) -> None:
+        self.model, self.space = model, replace(self.space, itemsize=model.stored_dtype.itemsize)
+        self._budget()
 
-def choose(
-    subject: LoadedModel,
-    choices: SearchSpace,
-    windows: Sequence[Window],
-    check: TasksCheck,
-    options: ShrinkOptions,
-    runner: Runner,
-) -> tuple[Plan, list[SizePoint], dict[str, bytes]]:
-    """On calibration text alone. With the plan come its frontier, and the files that serve other sizes."""
-    seed, dense, config = options.seed, subject.dense, subject.source.config
-    code = calibrate(dense, windows[:CALIBRATION_DOCUMENTS], choices.context, runner) if choices.has_bits else None
-    probing = windows, subject.vocabulary, -(-options.recall_probes // 2)
-    auditor = Estimator(dense, choices, code, *probing, runner, seed, allowed_losses(options.verdict_margin))
-    runner.say(f"Round 1 of {ROUNDS}: pricing {choices.sizes.shape[1]} choices for each of {choices.heads} KV heads.")
-    auditor.probe_around(choices.source)
-    asking = Asking(dense, subject.source.tokenizer, runner)
-    contexts, held_out = check.for_search(windows, options.calibration_questions, auditor.can_copy, seed, asking)
-    batches = partial(asking.batches, most=options.calibration_questions)
-    answered = batches(contexts) or batches([*contexts, *held_out])
-    auditor.questions = [answers_of(*own) for own in answered]
-    auditor.ask_around(choices.source)
+    def _questions(self, run: Run) -> CalibrationQuestions:
+        most = self.options.calibration_questions
+        return CalibrationQuestions.of(run.answers, self.space, run.texts.first, most, run.seed, validates=True)
 
-    numbers, unplanned = range(options.recall_probes), Plan.of(config)
-    probes = [auditor.grid.probe(windows, number, subject.vocabulary, seed, SEARCHING) for number in numbers]
+    def costs(self, run: Run) -> list[Cost]:
+        questions, probes, searches = self._questions(run), self.options.recall_probes, self.options.times is None
+        lengths = [self.space.context] * probes
+        return [
+            *questions.costs(),
+            estimating_cost(
+                self.source.config, self.space, -(-probes // 2), questions.estimating, ROUNDS, with_text=True
+            ),
+            validation_cost("a first plan", lengths[::2], questions.held_out[::2], plans=1),
+            *([validation_cost(f"up to {TRIALS} more", lengths, questions.held_out, TRIALS)] if searches else []),
+        ]
 
-    def measure(chosen: np.ndarray, is_brief: bool) -> np.ndarray:
-        some = slice(None, None, 1 + is_brief)
-        fresh = auditor.questions and (batches(held_out[some]) or batches(held_out))
-        trial = Trial(dense, probes[some], [answers_of(*own) for own in fresh] or auditor.questions[some], runner)
-        try:
-            return trial.losses(subject.pair_under(choices.plan(chosen, code)).candidate)
-        finally:
-            unplanned.apply(config)
+    def choose(self, run: Run, calibration: Any) -> Chosen:
+        options, space, model, runner, windows = self.options, self.space, run.model, run.runner, run.texts.first
+        probing = windows, model.vocabulary, -(-options.recall_probes // 2)
+        estimator = Estimator(model.dense, space, calibration, *probing, runner, run.seed, allowed_losses(self.margin))
+        numbers, unplanned = range(options.recall_probes), Plan.of(self.source.config)
+        probes = [estimator.grid.probe(windows, number, model.vocabulary, run.seed, SEARCHING) for number in numbers]
 
-    search = Search(auditor, measure)
-    chosen = search.smallest() if options.times is None else search.of_size(choices.budget(options.times))
-    used = [digest for window in windows for digest in window.hashes]
-    used += question_hashes([*contexts, *held_out])
-    method = f"a window{' and bits' * choices.has_bits} for each head, priced in {ROUNDS} rounds"
-    record = Selection(method, 0.0, None, seed, choices.context, subject.weights, used, subject.backbone)
-    files = {PRICES_FILE: f"{json.dumps(prices_to_dict(prices := search.prices, record, code))}\n".encode()}
-    files |= {} if code is None else {CALIBRATION_FILE: code.data}
-    plan = replace(choices.plan(chosen, code), selection=estimated(record, prices, chosen))
-    return plan, search.frontier(chosen), files
+        def measure(chosen: np.ndarray, part: slice, answers: Sequence[CalibrationBatch]) -> np.ndarray:
+            try:
+                planned = model.pair_under(space.plan(chosen, calibration)).candidate
+                return Trial(model.dense, probes[part], answers, runner).losses(planned)
+            finally:
+                unplanned.apply(self.source.config)
 
+        runner.say(f"Estimating {space.sizes.shape[1]} choices for each of {space.heads} KV heads.")
+        estimator.probe_around(space.source)
+        search = Search(estimator, self._questions(run), partial(Knapsack.of, constraints=self.constraints), measure)
+        estimator.ask_around(space.source)
+        chosen = search.smallest() if options.times is None else search.of_size(self._budget())
 
-def _sizes(
-    subject: LoadedModel, choices: SearchSpace, kv: KVResult, frontier: list[SizePoint], options: ShrinkOptions
-) -> ShrinkResult:
-    model, memory = subject.converted.model, int(options.memory * 1e9)
-    stored = {own.data_ptr(): own for _, own in plain_tensors(model.state_dict())}.values()  # tied weights count once
-    weights = sum(own.numel() * (choices.itemsize if own.dtype == model.dtype else own.itemsize) for own in stored)
-    return ShrinkResult(
-        goal=options.times,
-        times=choices.source_bytes / kv.needed_bytes,
-        bytes=kv.needed_bytes,
-        source_bytes=choices.source_bytes,
-        weight_bytes=weights,
-        memory=memory,
-        sequences=max(memory - weights - kv.calibration_bytes, 0) // kv.allocated_bytes,
-        source_sequences=max(memory - weights, 0) // choices.source_bytes,
-        frontier=frontier,
-    )
+        used = [digest for window in windows for digest in window.hashes] + question_hashes(search.questions.contexts)
+        method = f"{'a window and bits' if space.has_bits else 'a window'} for each head, estimated in {ROUNDS} rounds"
+        record = Selection(method, 0.0, None, run.seed, space.context, model.weights, used, model.backbone)
+        files = {PRICES_FILE: f"{json.dumps(prices_to_dict(search.prices, record, calibration))}\n".encode()}
+        files |= {} if calibration is None else {CALIBRATION_FILE: calibration.data}
+        plan = with_graph_marks(space.plan(chosen, calibration), space, self.constraints.graph_heads)
+        self.frontier = search.frontier(chosen)
+        plan = replace(plan, selection=estimated(record, search.prices, chosen))
+        return Chosen(plan, files, texts={"calibration": describe_documents(run.data, windows)})
+
+    def _sizes(self, kv: KVResult, frontier: list[SizePoint]) -> ShrinkResult:
+        model, memory, space = self.model.converted.model, int(self.options.memory * 1e9), self.space
+        tensors = {tensor.data_ptr(): tensor for _, tensor in plain_tensors(model.state_dict())}  # tied ones count once
+        weights = sum(
+            tensor.numel() * (space.itemsize if tensor.dtype == model.dtype else tensor.itemsize)
+            for tensor in tensors.values()
+        )
+        return ShrinkResult(
+            goal=self.options.times,
+            times=space.source_bytes / kv.needed_bytes,
+            bytes=kv.needed_bytes,
+            source_bytes=space.source_bytes,
+            weight_bytes=weights,
+            memory=memory,
+            sequences=max(memory - weights - kv.calibration_bytes, 0) // kv.allocated_bytes,
+            source_sequences=max(memory - weights, 0) // space.source_bytes,
+            frontier=frontier,
+        )
+
+    def finish(self, report: Report) -> Report:
+        return advise_larger(replace(report, shrink=self._sizes(report.kv, self.frontier)), self.options)
 
 
 @takes(ShrinkOptions)
@@ -185,42 +185,4 @@ def shrink(options: ShrinkOptions) -> Report:
     Raises:
         StrataError: On bad input. Nothing is written then.
     """
-    job = Job.start(options)
-    destination, runner = job.claim(Destination, options.out), job.runner
-
-    # Everything that can be refused without the weights comes before them.
-    data = text_of(options)
-    source, shape, maker = _open(options, data)
-    other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
-    wanted = {"confirm": options.documents, "calibrate": options.calibration_documents}
-    confirmation, calibration = split_comparably(
-        maker, data, other, **wanted, at_least=MIN_DOCUMENTS, calibrate_at_least=1
-    )
-    shape, choices = _fit_to_text(source, shape, confirmation, maker, options.engine == "vllm")
-    dtype = job.dtype or source.config.dtype
-    choices = replace(choices, itemsize=dtype.itemsize if isinstance(dtype, torch.dtype) else 2)
-    _check_goal(choices, options.times)  # and again once the weights show their dtype
-    check = check_for_choice(source, shape.context, options)
-    check.check_possible(confirmation, options.seed)
-    source.check_savable()
-    notices, earlier = gather_credit(source), inherited_sections(source)
-    subject = LoadedModel.load(source, shape, job.device, job.dtype)
-    choices = replace(choices, itemsize=subject.stored_dtype.itemsize)
-    _check_goal(choices, options.times)
-
-    checks = Confirmation(confirmation, check, options.verdict_margin)
-    if runner.progress:
-        _forecast(subject, calibration, checks, options, runner)
-    plan, frontier, files = choose(subject, choices, calibration, check, options, runner)
-    judged = checks.run(subject, plan, runner, options.seed)
-    sizes = _sizes(subject, choices, judged.results.kv, frontier, options)
-
-    read = {
-        "confirmation": describe_documents(data, judged.windows),
-        "calibration": describe_documents(other or data, calibration),
-        "passed_over": dict(maker.passed_over),
-    }
-    counts = {name: (len(own), wanted[name]) for name, own in zip(wanted, (confirmation, calibration), strict=True)}
-    report = judged.report(job.device, read, text_notes(data, maker, counts), shrink=sizes, **earlier)
-    report = report.noting([], maker.reading_notes)
-    return judged.write(destination, advise_larger(report, options), notices | files)
+    return compress(options, Shrinking(options))

@@ -1,16 +1,19 @@
 """The perplexity confirmation: each document's losses under a pair of models, and their comparison."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 
 from strata.corpus import Window
 from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS, MIN_DOCUMENTS
+from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
 from strata.eval.pair import Pair
-from strata.eval.statistics import FAILED, PASSED, Perplexities, compare_perplexity
+from strata.eval.statistics import Perplexities, compare_perplexity
+from strata.runtime.forecast import Cost, describe_lengths
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import LOGIT_BLOCK, Scorer, label_losses, log_probabilities
 from strata.runtime.store import ResultCache
@@ -129,6 +132,14 @@ class PerplexityResult:
     def outcome(self) -> str:
         return PASSED if self.passed else FAILED
 
+    @property
+    def reasons(self) -> list[str]:
+        return [f"The perplexity interval ends at {self.interval[1]:.5f}, not below the margin {self.margin}."]
+
+    @property
+    def advice(self) -> list[str]:
+        return [f"A narrower interval: --documents {4 * self.documents}."] if self.ratio < self.margin else []
+
 
 @dataclass(frozen=True, eq=False)
 class _Sums:
@@ -233,3 +244,22 @@ def _summarize(documents: list[_Sums], edges: np.ndarray, margin: float, seed: i
         ],
         by_document=[compare(totals[:, [index]]).ratio for index in range(len(documents))],
     )
+
+
+@dataclass(frozen=True)
+class PerplexityCheck:
+    margin: float = DEFAULT_MARGIN
+    kl_documents: int = KL_DOCUMENTS
+
+    def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
+        settings: dict[str, Any] = {"margin": self.margin, "kl_documents": self.kl_documents, "seed": comparison.seed}
+        result = confirm_perplexity(comparison.pair, comparison.windows, comparison.runner, **settings)
+        return Findings({"perplexity": result})
+
+    def cost(self, comparison: Comparison) -> Cost:
+        lengths = [len(window.tokens) for window in comparison.windows]
+        words, logits = (
+            f"confirm perplexity on {describe_lengths(lengths)}",
+            sum(2 * lengths + lengths[: self.kl_documents]),
+        )
+        return Cost(words=words, dense=lengths, planned=lengths, logits=logits)

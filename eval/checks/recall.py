@@ -3,8 +3,9 @@
 Perplexity hardly moves when a model can no longer copy from far back. Reports hold this section under `retrieval`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from strata.configuration_strata import StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
+from strata.eval.checks.base import FAILED, PASSED, SKIPPED, Comparison, Findings
 from strata.eval.pair import Pair
-from strata.eval.statistics import FAILED, PASSED, SKIPPED, ratio_of_sums
+from strata.eval.statistics import ratio_of_sums
+from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import Scorer
 from strata.runtime.store import ResultCache
@@ -133,6 +136,19 @@ class RecallResult:
     def outcome(self) -> str:
         return {True: PASSED, False: FAILED, None: SKIPPED}[self.passed]
 
+    @property
+    def reasons(self) -> list[str]:
+        if self.retained is None:
+            return [
+                f"The reference itself recalls less than {MIN_REFERENCE} of the repeated tokens, so recall gets no "
+                "verdict."
+            ]
+        return [f"Only {self.retained:.3f} of recall is retained, below {self.threshold}."]
+
+    @property
+    def advice(self) -> list[str]:
+        return []
+
 
 def ordinary_tokens(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> np.ndarray:
     """The ids that a run may hold: all but special and added tokens, which text seldom or never contains."""
@@ -155,6 +171,21 @@ def probe_hits(scorer: Scorer, probe: Probe, store: ResultCache) -> np.ndarray:
     return predictions == probe.tokens[probe.scored].numpy()
 
 
+def _probing(
+    pair: Pair, windows: Sequence[Window], documents: int | None, context: int | None, seed: int, purpose: int
+) -> tuple[ProbeGrid, int, int]:
+    """The grid, how many probes it takes, and about how many tokens each scores."""
+    config = pair.candidate.model.config
+    grid = ProbeGrid.over(windows, config.layout.local_windows[0], config.sink_tokens)
+    if context is not None and context < grid.context:
+        grid = ProbeGrid.of(config, context)
+    probes = tokens = 0
+    while tokens < MIN_TOKENS:
+        tokens += len(grid.probe(windows, probes, np.arange(1), seed, purpose).scored)
+        probes += 1
+    return grid, max(probes, MIN_DOCUMENTS, min(documents or len(windows), len(windows))), tokens // probes
+
+
 def confirm_recall(
     pair: Pair,
     windows: Sequence[Window],
@@ -172,15 +203,8 @@ def confirm_recall(
     probing goes on through the windows, and starts over at their end. No probe is longer than `context`.
     """
     pair.check_can_fail(windows)
-    runner, config = runner or Runner(), pair.candidate.model.config
-    grid = ProbeGrid.over(windows, config.layout.local_windows[0], config.sink_tokens)
-    if context is not None and context < grid.context:
-        grid = ProbeGrid.of(config, context)
-    probes = tokens = 0
-    while tokens < MIN_TOKENS:
-        tokens += len(grid.probe(windows, probes, vocabulary, seed, purpose).scored)
-        probes += 1
-    probes = max(probes, MIN_DOCUMENTS, min(documents or len(windows), len(windows)))
+    runner = runner or Runner()
+    grid, probes, _ = _probing(pair, windows, documents, context, seed, purpose)
 
     def score(index: int) -> np.ndarray:
         probe, document = grid.probe(windows, index, vocabulary, seed, purpose), index % len(windows)
@@ -220,3 +244,20 @@ def summarize_hits(
         worst_distance=worst,
         by_distance=by_distance,
     )
+
+
+@dataclass(frozen=True)
+class RecallCheck:
+    documents: int | None = None  # None is all
+
+    def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
+        inputs = comparison.pair, comparison.windows, comparison.vocabulary, comparison.runner
+        result = confirm_recall(*inputs, documents=self.documents, seed=comparison.seed, context=comparison.context)
+        return Findings({"retrieval": result}, notes=result.reasons if result.passed is None else [])
+
+    def cost(self, comparison: Comparison) -> Cost:
+        grid, probes, scored = _probing(
+            comparison.pair, comparison.windows, self.documents, comparison.context, comparison.seed, CONFIRMING
+        )
+        lengths, words = [grid.context] * probes, f"confirm recall on {probes} probes of {grid.context:,} tokens"
+        return Cost(words=words, dense=lengths, planned=lengths, logits=2 * probes * scored)

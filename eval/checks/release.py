@@ -1,13 +1,15 @@
 """The check that an imported release is right: its figures beside the frozen ones, and its absolute perplexity."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.stats import entropy
 
 from strata.convert.release.layout import FROZEN, Figures
 from strata.corpus import Window
+from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
 from strata.eval.checks.perplexity import PerplexityResult
 
 # Of the loss of guessing each token by its frequency. Working models stay far below it, and misread ones above 1.
@@ -37,6 +39,28 @@ class ReleaseResult:
     plausible: bool  # the reference is below the ceiling, and not clearly worse than the candidate
     passed: bool
 
+    @property
+    def outcome(self) -> str:
+        return PASSED if self.passed else FAILED
+
+    @property
+    def reasons(self) -> list[str]:
+        reasons = []
+        if not self.plausible:
+            reasons.append(
+                f"The dense checkpoint's perplexity is not below {self.ceiling:.4g}, or is clearly worse than the "
+                "export's, so its tensors or settings are probably misread."
+            )
+        if self.matches_frozen is False:
+            reasons.append("The ratio lies outside the frozen interval.")
+        return reasons
+
+    @property
+    def advice(self) -> list[str]:
+        return [
+            "Check each place and assumption that `strata convert --dry-run` prints, and correct it with --key-map."
+        ]
+
 
 def unigram_perplexity(windows: Sequence[Window]) -> float:
     """Of a model that knows how often each token occurs in these very windows, and nothing else."""
@@ -60,3 +84,18 @@ def check_release(result: PerplexityResult, unigram: float, record: Record, ceil
     matches = FROZEN.interval[0] <= result.ratio <= FROZEN.interval[1] if comparable else None
     passed = plausible and matches is not False
     return ReleaseResult(FROZEN, comparable, matches, unigram, recorded, ceiling, origin, plausible, passed)
+
+
+@dataclass(frozen=True)
+class ReleaseCheck:
+    """It follows the check of perplexity."""
+
+    record: Record
+    ceiling: float | None
+
+    def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
+        unigram = unigram_perplexity(comparison.windows)
+        return Findings({"release": check_release(earlier["perplexity"], unigram, self.record, self.ceiling)})
+
+    def cost(self, comparison: Comparison) -> None:
+        return None

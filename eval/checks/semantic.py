@@ -1,7 +1,7 @@
 """The semantic confirmation: does the model answer from the typed graph, and only from the right part of it?"""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,14 @@ import numpy as np
 from strata.configuration_strata import StrataConfig
 from strata.corpus import Data, WindowMaker, tokens_sha256
 from strata.errors_strata import StrataError
+from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
 from strata.eval.checks.recall import ordinary_tokens
-from strata.eval.statistics import FAILED, PASSED, ratio_of_sums, share_interval
+from strata.eval.statistics import ratio_of_sums, share_interval
 from strata.eval.texts import text_context
 from strata.graph.cases import NEW_WORDING, STANDARD, TWO_STEP, CaseSource, Pack, Spacing
 from strata.graph.generated import GeneratedCases
 from strata.graph.scoring import CONTROLS, LOSS, RIGHT, TOP1, score_pack
+from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer, evaluating
 from strata.runtime.store import digest
@@ -50,7 +52,7 @@ class Counts:
         return cls(cases=cases, intervals={name: share_interval(n, cases) for name, n in counts.items()}, **counts)
 
     @property
-    def failures(self) -> list[str]:
+    def reasons(self) -> list[str]:
         reasons = []
         if self.typed < MIN_TYPED * self.cases:
             reasons.append(f"Only {self.typed} of {self.cases} typed cases are right, below {MIN_TYPED:.0%}.")
@@ -81,6 +83,10 @@ class SemanticResult(Counts):
     def outcome(self) -> str | None:
         """None where no case was run."""
         return {True: PASSED, False: FAILED, None: None}[self.passed]
+
+    @property
+    def advice(self) -> list[str]:
+        return ["An adapter for this plan and this kind of text: `strata graph train`, with more --training-examples."]
 
 
 @dataclass(frozen=True)
@@ -182,7 +188,7 @@ def confirm_semantic(
     result = SemanticResult(
         **vars(counts),
         requested=cases.requested,
-        passed=not counts.failures,
+        passed=not counts.reasons,
         windows=len(scores),
         distance=min(
             case.reader - graph.anchors[node]
@@ -197,6 +203,45 @@ def confirm_semantic(
         new_wording=Counts.of(new_wording) if new_wording else None,
     )
     return result, scores
+
+
+def _notes(result: SemanticResult, config: StrataConfig) -> list[str]:
+    notes = []
+    if result.cases < result.requested:
+        notes.append(f"The graphs gave {result.cases} of the {result.requested} semantic cases asked for.")
+    if result.passed and result.intervals["typed"][0] < MIN_TYPED:
+        notes.append(f"The typed share passes, but on {result.cases} cases its interval reaches below {MIN_TYPED}.")
+    if not result.passed and not config.tie_word_embeddings:
+        notes.append(
+            "This model's input and output embeddings are not tied. A read can name a token only as far as a linear "
+            "map links the two, and more training does not mend that."
+        )
+    return notes
+
+
+@dataclass(frozen=True, eq=False)
+class SemanticCheck:
+    """Of the candidate alone."""
+
+    cases: CaseSet
+    node_bytes: int  # in the dtype that the model is stored in, as the token KV beside it is
+    dense_scores: Sequence[np.ndarray] | None = None  # H0's, to attribute the graph's effect
+
+    def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
+        candidate, seed = comparison.pair.candidate, comparison.seed
+        result, scores = confirm_semantic(
+            candidate.model, self.cases, comparison.runner, seed=seed, weights=candidate.weights
+        )
+        sections: dict[str, Any] = {"semantic": replace(result, graph_bytes=result.nodes * self.node_bytes)}
+        if self.dense_scores is not None:
+            sections["attribution"] = attribute(scores, self.dense_scores, seed)
+        return Findings(sections, _notes(result, candidate.model.config))
+
+    def cost(self, comparison: Comparison) -> Cost:
+        packs = [*self.cases.main, *self.cases.two_step, *self.cases.new_wording]
+        cases = sum(len(pack.cases) for pack in packs)
+        lengths = [len(pack.tokens) for pack in packs]
+        return Cost(words=f"ask {cases:,} semantic cases", planned=lengths, logits=len(CONTROLS) * cases)
 
 
 def confirm_on_texts(

@@ -18,6 +18,7 @@ from strata.errors_strata import StrataError
 from strata.eval.tasks.grading import ANY, find_answer
 from strata.eval.tasks.thinking import ThinkingMarkers
 from strata.generation_strata import CACHE_KEY
+from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import Scorer
 from strata.runtime.store import digest
@@ -25,6 +26,7 @@ from strata.runtime.store import digest
 _MOST_READ_AGAIN = 128  # tokens of a question. A longer one gets no draft, since a wrong draft has it read twice.
 _LONGEST_DRAFT = 256  # tokens, whose logits are all held at once
 _MARKER_TOKENS = 48  # in which the longest marker of thinking fits
+_DRAFTED, _SHORT_REPLY, _LONG_REPLY = 2, 8, 400  # steps, for a forecast
 _KNOWN_MARKERS = ThinkingMarkers()
 
 
@@ -140,6 +142,10 @@ class Answerer:
     tokenizer: PreTrainedTokenizerBase
     ends: frozenset[int]
 
+    @classmethod
+    def of(cls, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> "Answerer":
+        return cls(scorer, tokenizer, end_tokens(scorer.model, tokenizer))
+
     def text(self, reply: Sequence[int] | np.ndarray, with_special_tokens: bool = False) -> str:
         return str(self.tokenizer.decode([int(token) for token in reply], skip_special_tokens=not with_special_tokens))
 
@@ -220,13 +226,16 @@ class Answerer:
                 break
         return np.array(reply)
 
+    def _key(self, question: Question, shared: int) -> tuple[str, ...]:
+        limits = question.max_new_tokens, question.thinking_tokens, question.stops, sorted(self.ends)
+        markers = sorted(question.markers.openers | question.markers.closers)
+        return "reply", question.sha256, digest(shared, *limits, markers), self.scorer.key
+
     @torch.no_grad()
     def _replies(self, context: Context, runner: Runner, others: Replies) -> list[np.ndarray]:
         replies, cache = [], None
         for question in context.questions:
-            limits = question.max_new_tokens, question.thinking_tokens, question.stops, sorted(self.ends)
-            settings = digest(context.shared, *limits, sorted(question.markers.openers | question.markers.closers))
-            key = ["reply", question.sha256, settings, self.scorer.key]
+            key = self._key(question, context.shared)
             if (reply := runner.store.get(key)) is None:
                 draft = others[question][:-1].tolist() if question in others else question.draft
                 with naming(question.origin), self.scorer.running():
@@ -239,10 +248,27 @@ class Answerer:
     def replies(
         self, contexts: Sequence[Context], runner: Runner, description: str, others: Replies | None = None
     ) -> dict[Question, np.ndarray]:
-        """The new tokens for every question. Each process reads its share of the contexts.
+        """The new tokens for every question. Each process reads its share of the contexts, and none is asked twice.
 
         The replies of `others` change none, and save steps wherever this model's begin alike.
         """
-        done = runner.map(lambda i: self._replies(contexts[i], runner, others or {}), len(contexts), description)
-        questions = (question for context in contexts for question in context.questions)
-        return dict(zip(questions, (reply for replies in done for reply in replies), strict=True))
+        keys = {question: self._key(question, context.shared) for context in contexts for question in context.questions}
+        known = runner.store.small
+        if left := keeping(contexts, lambda question: keys[question] not in known):
+            done = runner.map(lambda index: self._replies(left[index], runner, others or {}), len(left), description)
+            for context, replies in zip(left, done, strict=True):
+                known |= zip(map(keys.__getitem__, context.questions), replies, strict=True)
+        return {question: known[key] for question, key in keys.items()}
+
+
+def answering_cost(words: str, contexts: Sequence[Context], under_plan: bool = False) -> Cost:
+    """For the dense model, and the planned one too if `under_plan`. Most replies end well before their limit."""
+    lengths, steps = [context.shared for context in contexts], 0
+    for context in contexts:
+        for question in context.questions:
+            lengths.append(len(question.tokens) - context.shared)
+            likely = _LONG_REPLY if question.has_long_reply else _DRAFTED if question.draft else _SHORT_REPLY
+            steps += min(question.most_tokens, likely) + 1
+    if under_plan:
+        return Cost(words=words, dense=lengths, planned=lengths, decoded=2 * steps, caches=2)
+    return Cost(words=words, dense=lengths, decoded=steps, caches=2)

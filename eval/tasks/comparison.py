@@ -1,18 +1,19 @@
 """The verdict on questions: both models' replies in pairs, by task and by distance."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from strata.eval.pair import Pair
-from strata.eval.statistics import FAILED, PASSED, SKIPPED, UNDECIDED
-from strata.eval.tasks.answering import Answerer, Context, Question, Reply, count_questions, end_tokens, keeping
+from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED, Comparison
+from strata.eval.tasks.answering import Answerer, Context, Question, Reply, count_questions, keeping
 from strata.eval.tasks.grading import MIN_RETAINED, MIN_RIGHT, MIN_SHARE, Retention, compare_answers
+from strata.eval.tasks.question_set import QuestionSet
 from strata.runtime.runner import Runner
+from strata.runtime.scoring import Scorer
 
 DISTANCES = 4
 MAX_CHANGES = 50  # of lost answers that a report shows, and of gained ones
@@ -102,15 +103,30 @@ class TasksResult(Retention):
         return [(row.task if self.built_in else f"task {number}", row) for number, row in rows if row.passed is passed]
 
     @property
-    def failures(self) -> list[str]:
+    def reasons(self) -> list[str]:
+        if self.passed is False:
+            return self._failures
+        return self.doubts or ["The reference itself gets too few answers right, so there was nothing to lose."]
+
+    @property
+    def advice(self) -> list[str]:
+        if self.outcome != UNDECIDED:
+            return []
+        more = "More questions in each task, beyond the window, that the reference can answer."
+        if self.is_unfinished:
+            return ["A higher --thinking-tokens, or --template-kwargs that switch the thinking off."]
+        if self.cut[0] and any(row.questions and row.retained is None for row in self.by_task):
+            return [f"A higher --reply-tokens, since the limit cut {self.cut[0]} of the reference's replies.", more]
+        return [more]
+
+    @property
+    def _failures(self) -> list[str]:
         reasons = []
         if self.is_enough is False:
             reasons.append(f"Only {self.retained:.3f} of the right answers are retained, below {self.threshold}.")
         if len(self.by_task) > 1 and (failed := [f"{name} ({row.retained:.3f})" for name, row in self._named(False)]):
             reasons.append(f"Clearly too few answers are retained in {', '.join(failed)}.")
-        if self.passed is False:
-            return reasons or [f"Less than {self.threshold} is retained in the tasks that the reference can do."]
-        return []
+        return reasons or [f"Less than {self.threshold} is retained in the tasks that the reference can do."]
 
     @property
     def is_unfinished(self) -> bool:
@@ -243,55 +259,32 @@ def trial_of(contexts: Sequence[Context]) -> Sequence[Context]:
     return trial
 
 
-def failed_tasks(trial: Sequence[Context], is_right: Callable[[Question], bool]) -> list[str]:
-    right = dict[str, list[bool]]()
-    for question in (question for context in trial for question in context.questions):
-        right.setdefault(question.task, []).append(is_right(question))
-    return [task for task, own in right.items() if np.mean(own) < MIN_SHARE]
+def tasks_failed_by(
+    reference: Scorer, tokenizer: PreTrainedTokenizerBase, contexts: Sequence[Context], runner: Runner
+) -> list[str]:
+    """The built-in tasks of which it gets too few right in a trial."""
+    answerer, right = Answerer.of(reference, tokenizer), dict[str, list[bool]]()
+    for question, reply in answerer.replies(trial_of(contexts), runner, "Asking the reference").items():
+        right.setdefault(question.task, []).append(answerer.grade(question, reply).is_right)
+    return [task for task, marks in right.items() if np.mean(marks) < MIN_SHARE]
 
 
-class Examination:
-    """Questions to a pair of models. None is asked twice, with or without a store."""
-
-    def __init__(self, pair: Pair, tokenizer: PreTrainedTokenizerBase, runner: Runner, seed: int = 0) -> None:
-        ends = end_tokens(pair.candidate.model, tokenizer)
-        self.runner, self.seed = runner, seed
-        scorers = {"reference": pair.reference, "candidate": pair.candidate}
-        self._answerers = {side: Answerer(scorer, tokenizer, ends) for side, scorer in scorers.items()}
-        self._replies: dict[str, dict[Question, np.ndarray]] = {side: {} for side in scorers}
-
-    def _ask(self, side: str, contexts: Sequence[Context]) -> Mapping[Question, Reply]:
-        answerer, known = self._answerers[side], self._replies[side]
-        if left := keeping(contexts, lambda question: question not in known):
-            known |= answerer.replies(left, self.runner, f"Asking the {side}", self._replies["reference"])
-        asked = (question for context in contexts for question in context.questions)
-        return {question: answerer.grade(question, known[question]) for question in asked}
-
-    def compare(
-        self, contexts: Sequence[Context], built_in: bool, tasks: Sequence[str] = (), intact_tokens: int = 0
-    ) -> TasksResult:
-        """Questions that fit in `intact_tokens` with the reference's reply cannot fail, and are not counted."""
-        possible = keeping(contexts, lambda question: question.outgrows(intact_tokens, question.most_tokens))
-        reference = self._ask("reference", possible)
-        counted = keeping(possible, lambda question: question.outgrows(intact_tokens, reference[question].tokens))
-        candidate = self._ask("candidate", counted)
-        rows = [
-            Graded(question, number, reference[question], candidate[question])
-            for number, context in enumerate(counted)
-            for question in context.questions
-        ]
-        result = summarize_replies(rows, built_in, self.seed, tasks)
-        return replace(result, within_window=count_questions(contexts) - len(rows))
-
-    def compare_where_able(self, contexts: Sequence[Context], first: int | None = None) -> TasksResult | None:
-        """The built-in tasks that the reference can do. None if there is none.
-
-        With `first`, the contexts after so many are asked only if the result is not settled by then.
-        """
-        replies = self._ask("reference", trial := trial_of(contexts))
-        failed = failed_tasks(trial, lambda question: replies[question].is_right)
-        if not (kept := keeping(contexts, lambda question: question.task not in failed)):
-            return None
-        if not (result := self.compare(kept[:first], built_in=True)).is_settled:
-            result = self.compare(kept, built_in=True)
-        return replace(result, not_asked=failed)
+def compare_replies(comparison: Comparison, tokenizer: PreTrainedTokenizerBase, questions: QuestionSet) -> TasksResult:
+    """A user's question that the plan sees whole with the reference's reply cannot fail, and is not counted."""
+    pair, runner = comparison.pair, comparison.runner
+    intact = 0 if questions.built_in else pair.candidate.intact_tokens
+    candidate = Answerer.of(pair.candidate, tokenizer)
+    reference = replace(Answerer.of(pair.reference, tokenizer), ends=candidate.ends)
+    possible = keeping(questions.confirmation, lambda question: question.outgrows(intact, question.most_tokens))
+    before = reference.replies(possible, runner, "Asking the reference")
+    counted = keeping(possible, lambda question: question.outgrows(intact, len(before[question])))
+    after = candidate.replies(counted, runner, "Asking the candidate", others=before)
+    rows = [
+        Graded(
+            question, number, reference.grade(question, before[question]), candidate.grade(question, after[question])
+        )
+        for number, context in enumerate(counted)
+        for question in context.questions
+    ]
+    result = summarize_replies(rows, questions.built_in, comparison.seed, questions.tasks)
+    return replace(result, within_window=count_questions(questions.confirmation) - len(rows))

@@ -14,7 +14,8 @@ from strata.corpus import Window
 from strata.defaults import RELEASE_POOL, RELEASE_TRIPLES
 from strata.errors_strata import StrataError
 from strata.modeling_strata import StrataForCausalLM
-from strata.runtime.passes import Rerun, frozen
+from strata.runtime.forecast import Cost, describe_lengths
+from strata.runtime.passes import Rerun, frozen, rope_key
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer, block_logits, log_probabilities
 from strata.selection.headquotient.fisher import (
@@ -22,11 +23,10 @@ from strata.selection.headquotient.fisher import (
     audit_length,
     estimate_fisher,
     first_gated,
-    rope_key,
     scored_key,
     token_weights,
 )
-from strata.selection.headquotient.shape import Shape
+from strata.selection.shape import Shape
 
 SUFFICIENT = 0.1  # pairs suffice if they predict nine triples in ten within this share
 _SETS_A_JOB = 8  # what a kill can lose
@@ -210,4 +210,18 @@ def audit_exactly(
         triple_kl=triple_kl.tolist(),
         fits={name: fit for name, fit in found.items() if fit},
         pairs_suffice=None if from_pairs is None else from_pairs.error_90 <= SUFFICIENT,
+    )
+
+
+def ablation_cost(dense: StrataScorer, windows: Sequence[Window], protocol: Protocol) -> Cost:
+    """One repeats only the layers from its lowest head on, which are half of them."""
+    config, lengths = dense.model.config, [len(window.tokens) for window in windows]
+    lengths = [min(length, audit_length(config, max(lengths))) for length in lengths]
+    sets = protocol.heads + protocol.pairs + protocol.triples
+    counts = f"{protocol.heads} single heads, {protocol.pairs:,} pairs and {protocol.triples:,} triples"
+    return Cost(
+        words=f"ablate {counts} on {describe_lengths(lengths)}",
+        dense=lengths * (sets // 2),
+        logits=sets * sum(lengths),
+        token_bytes=4 * (dense.vocab_size + config.num_hidden_layers * config.hidden_size),
     )

@@ -14,8 +14,8 @@ from strata.corpus.readers import parse_json, read_text
 from strata.errors_strata import StrataError
 from strata.selection.headquotient.ablate import ExactAudit
 from strata.selection.headquotient.fisher import RecallAudit
-from strata.selection.headquotient.shape import Row, Shape
 from strata.selection.sensitivities import PRICES_FILE
+from strata.selection.shape import Row, Shape
 
 AUDIT_FILE = "audit.json"
 AUDIT_FORMAT = "strata-audit"

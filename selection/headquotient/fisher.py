@@ -4,54 +4,42 @@ Each KV head `h` gets a gate at each position `t`: `output = global + g[h, t] * 
 sampled from the model itself, `a[h, t]` is the gradient of their log-likelihood at `g = 0`, and `F` is the mean of
 `a aᵀ` over the positions beyond the window, each block of them summed first. Localizing the set `x` then costs about
 `½ xᵀ F x` of KL per token. That takes one backward pass per window.
-
-At `g = 0` recall is saturated, so the gradient there says little of it. Instead all gates move together from 0, where
-the model recalls, to 1, where it cannot. Each head's gradient is summed along the way (an integrated gradient), so the
-parts add up to the whole loss.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from strata.cache_strata import States
-from strata.configuration_strata import HeadModes, StrataConfig, is_visible
+from strata.configuration_strata import HeadModes, StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
-from strata.eval.checks.recall import AUDITING, MIN_REFERENCE, Probe, ProbeGrid
+from strata.eval.checks.recall import ProbeGrid
 from strata.modeling_strata import StrataForCausalLM
+from strata.runtime.forecast import Cost, describe_lengths
 from strata.runtime.passes import (
     Backward,
     Labels,
-    final_states,
+    check_finite,
     flipped,
-    frozen,
-    lossless,
-    recomputing,
+    rope_key,
+    sample_labels,
 )
 from strata.runtime.runner import Runner, naming
-from strata.runtime.scoring import StrataScorer, block_logits
+from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
-from strata.selection.headquotient.shape import Shape
-from strata.selection.masked_attention import Keys, Mask, gated_attention
-from strata.selection.prefix_cache import keeping_keys, margins_of, replacing_attention
+from strata.selection.estimator import Estimator, estimating_cost
+from strata.selection.search_space import SearchSpace
+from strata.selection.sensitivities import RECALL
+from strata.selection.sensitivity_probe import POSITION_BLOCK
 from strata.step_strata import at_least_float32
 
 # The audit's cost grows with the square of its length, and a few windows' worth already shows who reads far back.
 _AUDIT_CONTEXT = 4096
 _AUDIT_WINDOWS = 4
-# Neighbouring positions change the same predictions, so their gradients add. A longer block leaves fewer samples.
-POSITION_BLOCK = 16
-
-PATH_STEPS = 3  # points on the path for each probe. The probes' points interleave.
-# Well below what a verdict needs, since a confirmation may find the model a little better than these probes do.
-_LEAST_REFERENCE = MIN_REFERENCE / 2
 
 
 def first_gated(config: StrataConfig) -> int:
@@ -69,11 +57,6 @@ def audit_key(kind: str, dense: StrataScorer, tokens: torch.Tensor, *more: objec
     return [kind, tokens_sha256(tokens), dense.key, digest(config.local_window, config.sink_tokens, *more)]
 
 
-def rope_key(config: StrataConfig, context: int) -> list[str]:
-    """What LongRoPE's long frequencies add to the key of a text that may be too short to take them by itself."""
-    return ["past the rope switch"] if config.is_past_rope_switch(context) else []
-
-
 def scored_key(window: Window) -> list[str]:
     """What a conversation adds to a key."""
     return [] if window.scored is None else [tokens_sha256(window.scored)]
@@ -85,19 +68,6 @@ def token_weights(windows: Sequence[Window], start: int, end: int | None = None)
     if not counts.any():
         raise StrataError(f"No calibration chat has an answer between its tokens {start} and {end}. Give other chats.")
     return counts / counts.mean()
-
-
-def check_finite(values: np.ndarray, model: StrataForCausalLM) -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise StrataError(f"The audit's gradients are not finite in {model.dtype}. Try --dtype float32.")
-    return values
-
-
-def sample_labels(log_probs: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """One label a row, `[rows, 1]`. Faster than `multinomial`, and a seed draws the same numbers on any device."""
-    cumulative = log_probs.detach().exp().cumsum(-1)
-    draws = torch.rand(len(cumulative), 1, generator=generator).to(cumulative) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1)
 
 
 def flip_gradients(
@@ -174,89 +144,28 @@ def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runn
 class RecallAudit:
     probes: int
     tokens: int
-    reference: float  # the dense model's accuracy
+    reference: float  # the dense model's accuracy, by a smoothed count
     parts: list[float] | None  # one for each head, with a sum of 1. None if the model has no recall to lose.
-
-
-class Replay:
-    """A probe's repeats, run again with gates. All other tokens keep their keys and values from one dense pass.
-
-    The repeats are a small part of a long context, so a point on the path costs far less than a pass. A recurrent
-    layer's state cannot skip tokens, so a model with such layers reads them all, and only its repeats are gated.
-    """
-
-    def __init__(self, dense: StrataScorer, probe: Probe) -> None:
-        self.model, self.probe, self.kept = dense.model, probe, dict[nn.Module, States]()
-        self.shape = Shape.of(self.model.config, len(probe.tokens))
-        self.is_whole, self._repeats = self.model.config.has_recurrent_layers, probe.repeats.flatten()
-        self._positions = torch.arange(int(self._repeats[-1]) + 1) if self.is_whole else self._repeats
-        self._masks = cache(
-            partial(self._mask, 0 if self.is_whole else len(probe.tokens), self._repeats, self._positions)
-        )
-        with nullcontext() if self.is_whole else keeping_keys(self.model, self.kept):
-            self.hits = dense.predictions(probe.tokens, probe.scored) == probe.tokens[probe.scored].numpy()
-
-    @staticmethod
-    def _mask(kept: int, repeats: torch.Tensor, positions: torch.Tensor, window: int | None, sinks: int) -> Mask:
-        """Over so many `kept` tokens, and then the `positions` that are run again in their place."""
-        visible = is_visible(repeats[:, None], torch.cat([torch.arange(kept), positions]), window, sinks)
-        visible[:, positions[positions < kept]] = False
-        return Mask(visible, kept)
-
-    def margins(self, gates: torch.Tensor) -> torch.Tensor:
-        """For each scored token in turn, its logit less the best other one. `gates` has one for each head."""
-        model, probe, positions = self.model, self.probe, self._positions
-        gated = partial(gated_attention, self.shape, self._masks, gates.flatten())
-
-        def attend(router: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
-            (query, own, _, _, scoring), columns = args, self._repeats.to(output.device)
-            if self.is_whole:
-                keys = Keys([state[:, :, :0] for state in own], own)
-                return output.index_copy(2, columns, gated(router.layer_idx, query[:, :, columns], keys, scoring))
-            return gated(router.layer_idx, query, Keys(self.kept[router], own), scoring)
-
-        with (
-            lossless(model),
-            model.using_rope_context(len(probe.tokens)),
-            replacing_attention(model, attend),
-            recomputing(model) if self.is_whole else nullcontext(),
-        ):
-            states = final_states(model, probe.tokens[positions], position_ids=positions[None].to(model.device))
-        logits = at_least_float32(
-            block_logits(model, states[torch.isin(positions + 1, probe.scored).to(states.device)])
-        )
-        return margins_of(logits, probe.tokens[probe.scored.sort().values])
-
-    def lost(self, point: float) -> np.ndarray:
-        """What each head takes from the smoothed count of hits, where every gate stands at `point`."""
-        # In the model's dtype, since their gradient comes from its device, and MPS has no float64.
-        gates = torch.full((self.shape.heads,), point, dtype=self.model.dtype, requires_grad=True)
-        with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(self.margins(gates).sigmoid().sum(), gates)
-        return -gradient.double().numpy()
 
 
 def audit_recall(
     dense: StrataScorer, windows: Sequence[Window], vocabulary: np.ndarray, runner: Runner, probes: int, seed: int = 0
 ) -> RecallAudit:
-    model = dense.model
-    grid = ProbeGrid.over(windows, model.config.local_window, model.config.sink_tokens)
-    rope = rope_key(model.config, grid.context)
+    """One round of the estimator, at the dense model."""
+    space = audit_space(dense.model.config, windows)
+    estimator = Estimator(dense, space, None, windows, vocabulary, probes, runner, seed, np.ones(3), fisher=np.eye(0))
+    estimator.probe_around(space.source)
+    (hits, tokens), lost = estimator.recalled, estimator.prices.dropped[RECALL, space.can_be_local, 0]
+    return RecallAudit(probes, tokens, hits / tokens, (lost / lost.sum()).tolist() if lost.sum() > 0 else None)
 
-    def measure(probe: Probe, points: list[float]) -> np.ndarray:
-        with frozen(model):
-            replay = Replay(dense, probe)
-            lost = np.mean([replay.lost(point) for point in points], axis=0)
-        return check_finite(np.array([replay.hits.sum(), len(replay.hits), *lost]), model)
 
-    def job(index: int) -> np.ndarray:
-        probe = grid.probe(windows, index, vocabulary, seed, AUDITING)
-        points = [(step + (index + 0.5) / probes) / PATH_STEPS for step in range(PATH_STEPS)]
-        key = audit_key("recall", dense, probe.tokens, probe.scored.tolist(), points, *rope)
-        with naming(windows[index % len(windows)].origin):
-            return runner.store.remember(key, lambda: measure(probe, points))
+def audit_space(config: StrataConfig, windows: Sequence[Window]) -> SearchSpace:
+    """At the length of a recall probe."""
+    return SearchSpace.of_one_window(config, ProbeGrid.over(windows, config.local_window, config.sink_tokens).context)
 
-    hits, tokens, *lost = np.sum(runner.map(job, probes, "Auditing recall"), axis=0).tolist()
-    total = sum(lost)
-    can_lose = hits / tokens >= _LEAST_REFERENCE and total > 0
-    return RecallAudit(probes, int(tokens), hits / tokens, [part / total for part in lost] if can_lose else None)
+
+def audit_costs(config: StrataConfig, windows: Sequence[Window], probes: int) -> list[Cost]:
+    lengths = [len(window.tokens) for window in windows]
+    lengths = [min(length, audit_length(config, max(lengths))) for length in lengths]
+    recall = estimating_cost(config, audit_space(config, windows), probes, (), rounds=1, with_text=False)
+    return [Cost(words=f"audit the heads on {describe_lengths(lengths)}", backward=lengths), recall]

@@ -1,19 +1,17 @@
 """From an audit to a plan: what a user asks of it, whether any plan can give that, and the one that does."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strata.configuration_strata import LOCAL, LOCAL_GRAPH, HeadModes
 from strata.convert.plan import Plan, Selection, SolverResult, local_head_count
 from strata.corpus import Window
 from strata.defaults import DEFAULT_FRACTION, DEFAULT_MIN_RECALL, DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.errors_strata import StrataError
+from strata.selection.constraints import Constraints, with_graph_heads
 from strata.selection.headquotient.audit import Audit
-from strata.selection.headquotient.shape import Place, Shape
 from strata.selection.headquotient.solve import (
     ROUNDING,
     Problem,
@@ -25,12 +23,11 @@ from strata.selection.headquotient.solve import (
     solve,
 )
 from strata.selection.ranks import head_ranks
+from strata.selection.shape import Shape
 
 # The default stays this far below the best there is, which localizes the costliest heads for their tiny parts.
 _LEEWAY = 0.02
 _LESS_LEEWAY = (0.0025, 0.005, 0.01)
-
-Heads = str | Sequence[str | Sequence[int]] | None
 
 
 def _width_to_save(share: float, shape: Shape) -> int:
@@ -45,62 +42,21 @@ def _width_to_save(share: float, shape: Shape) -> int:
     return width
 
 
-def parse_heads(flag: str, heads: Heads, shape: Shape, to_localize: bool = False) -> np.ndarray:
-    """From text such as "5.1,6.9,0.*", or from a list of such names or of (layer, head) pairs."""
-    marked = set[Place]()
-    for item in heads.replace(",", " ").split() if isinstance(heads, str) else heads or ():
-        name = ".".join(map(str, item)) if isinstance(item, list | tuple) else item
-        if not (isinstance(name, str) and (found := re.fullmatch(r"([0-9]+)\.([0-9]+|\*)", name.strip()))):
-            raise StrataError(f"{flag} lists heads as LAYER.HEAD, as in 5.1,6.9 or 0.* for a layer; got {item!r}.")
-        layer, head = int(found[1]), None if found[2] == "*" else int(found[2])
-        if layer >= shape.layers or (head or 0) >= shape.kv_heads:
-            raise StrataError(
-                f"{flag} names {name}, but the model has the layers 0 to {shape.layers - 1}, each with "
-                f"{'the' if shape.rows is None else 'at most the'} KV heads 0 to {shape.kv_heads - 1}."
-            )
-        row = shape.row(layer)
-        if not row.kv_heads or (head or 0) >= row.kv_heads:
-            raise StrataError(f"{flag} names {name}, but layer {layer} has {row.kv_heads or 'no'} KV heads of its own.")
-        if to_localize and not row.localizable:
-            raise StrataError(
-                f"{flag} names {name}, but layer {layer} already slides in the source, with a window of {row.window}. "
-                "Leave it out."
-            )
-        marked |= {Place(layer, own) for own in range(row.kv_heads) if head in (None, own)}
-    return np.array([place in marked for place in shape.places], dtype=bool)
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Constraints:
-    """The flags that `select` and `localize` share."""
+class Budget(Constraints):
+    """How many heads become local, and how much recall they may cost."""
 
     fraction: float | None = None
     kv_saved: float | None = None
-    graph_heads: int = 0
-    force_global: Heads = None
-    force_local: Heads = None
     min_recall: float | None = None
     pool: int = DEFAULT_POOL
     time_limit: float = DEFAULT_TIME_LIMIT
-    ranks: int = 1
     spare_kl: float = 0  # no flag: a plan may cost this much, if the default limit on recall then eases less
-
-    def _forced(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-        kept = parse_heads("--force-global", self.force_global, shape)
-        local = parse_heads("--force-local", self.force_local, shape, to_localize=True)
-        if (both := np.flatnonzero(kept & local)).size:
-            raise StrataError(f"--force-global and --force-local both name head {shape.name(both[0])}.")
-        return kept, local
 
     def counts(self, shape: Shape) -> range:
         """The numbers of local heads that the forced heads, the graph heads and the ranks leave possible."""
         shape.check_any()
-        (kept, local), final = self._forced(shape), shape.final
-        if self.graph_heads > (room := int((final & ~kept).sum())):
-            left = " that --force-global leaves" if room < final.sum() else ""
-            raise StrataError(
-                f"--graph-heads {self.graph_heads} is more than the {room} KV heads of the final layer{left}."
-            )
+        (kept, local), final = self.forced(shape), shape.final
         if kept.all():
             raise StrataError("--force-global names every head, so none can be local.")
         if self.ranks > 1:
@@ -125,7 +81,7 @@ class Constraints:
 
     def _fewest(self, shape: Shape, width: int) -> int:
         """The required heads come first, then the widest, and last those that must stay global."""
-        (kept, required), widths = self._forced(shape), shape.widths
+        (kept, required), widths = self.forced(shape), shape.widths
         missing = max(self.graph_heads - int((required & shape.final).sum()), 0)
         required[np.flatnonzero(shape.final & ~kept & ~required)[:missing]] = True
         return int(np.searchsorted(widths[np.lexsort((-widths, ~required, kept))].cumsum(), width)) + 1
@@ -156,7 +112,7 @@ class Constraints:
 
     def _without_recall(self, audit: Audit, count: int, costs: np.ndarray) -> Problem:
         shape = audit.shape
-        (kept, local), parts = self._forced(shape), np.array(audit.recall.parts or np.zeros(shape.heads))
+        (kept, local), parts = self.forced(shape), np.array(audit.recall.parts or np.zeros(shape.heads))
         problem = Problem(costs, count, local, ~kept & ~local, shape.final, self.graph_heads, parts)
         if self.ranks > 1:
             distinct = int((ranks := head_ranks(shape, self.ranks)).max()) + 1
@@ -198,20 +154,11 @@ class Constraints:
         return next((own for own in tighter if own.cost(greedy_plan(own)[0]) <= self.spare_kl), usual)
 
 
-def with_graph_heads(head_modes: HeadModes, count: int, layer: int) -> HeadModes:
-    """Exactly `count` of the layer's local heads as LOCAL_GRAPH. Those that are so already come first."""
-    modes = [list(row) for row in head_modes]
-    final = modes[layer]
-    chosen = [head for wanted in (LOCAL_GRAPH, LOCAL) for head, mode in enumerate(final) if mode == wanted][:count]
-    modes[layer] = [LOCAL_GRAPH if i in chosen else mode.replace(LOCAL_GRAPH, LOCAL) for i, mode in enumerate(final)]
-    return modes
-
-
 def _kept(lost: float) -> float:
     return round(max(1 - float(lost), 0.0), 6)
 
 
-def solved_plan(audit: Audit, constraints: Constraints, problem: Problem, seed: int, method: str) -> Plan:
+def solved_plan(audit: Audit, constraints: Budget, problem: Problem, seed: int, method: str) -> Plan:
     shape, parts = audit.shape, audit.recall.parts
     solved = solve(problem, constraints.pool, constraints.time_limit, seed)
     balanced = f", balanced over {constraints.ranks} ranks" * (constraints.ranks > 1)
@@ -234,7 +181,7 @@ def solved_plan(audit: Audit, constraints: Constraints, problem: Problem, seed: 
     return Plan(head_modes, shape.local_window, shape.sink_tokens, selection)
 
 
-def select_plan(audit: Audit, constraints: Constraints, count: int, seed: int, exact: bool = True) -> Plan:
+def select_plan(audit: Audit, constraints: Budget, count: int, seed: int, exact: bool = True) -> Plan:
     """The cheapest plan found with `count` local heads. Without `exact`, the audit's ablations are ignored."""
     return solved_plan(audit, constraints, constraints.problem(audit, count, exact), seed, audit.method(exact))
 

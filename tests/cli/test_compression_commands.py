@@ -240,6 +240,6 @@ def test_a_profile_times_each_step_of_compression_over_the_one_before(command, c
     rates = [cell["decode"]["tokens_per_second"]["median"] for cell in cells]
     gains = [cell["decode"]["compression_gain"] for cell in cells]
     assert [gain and gain["median"] for gain in gains] == [None, rates[1] / rates[0], rates[2] / rates[1]]
-    assert [cell["kv_bytes"] for cell in cells] == [3 * 148 * 64, *[6 * 8 * 64 + 3 * 132 * 15] * 2]
+    assert [cell["kv_bytes"] for cell in cells] == [3 * 123 * 64, *[6 * 8 * 64 + 3 * 107 * 15] * 2]
     status, out, _ = command("profile", source, "--key-bits", 4, *flags)
     assert (status, "Q25, 4/4 bits" in out, "Compression gain" in out) == (0, True, True)

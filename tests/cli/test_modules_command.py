@@ -15,7 +15,7 @@ from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.cluster import REST, Partition
 from strata.functional_modules.report import recall_overlap
 from strata.selection.headquotient.fisher import RecallAudit
-from strata.selection.headquotient.shape import Shape
+from strata.selection.shape import Shape
 from strata.workflows import modules
 
 from helpers.recalling import documents

@@ -7,12 +7,12 @@ import pytest
 
 import strata
 from strata.corpus import Data
+from strata.eval.checks import answers
+from strata.eval.checks.base import Comparison
 from strata.eval.pair import Pair
 from strata.eval.tasks.answering import Answerer
-from strata.eval.tasks.comparison import Examination, TasksResult
+from strata.eval.tasks.comparison import TasksResult
 from strata.eval.tasks.reading import TasksFile
-from strata.runtime.runner import Runner
-from strata.workflows import questions
 
 from helpers.answering import (
     ALL_LOCAL,
@@ -76,17 +76,23 @@ def test_the_built_in_tasks_join_the_verdict_where_the_reference_can_do_them(mod
 
 
 @pytest.mark.parametrize(("modes", "first", "asked"), [(KEEPS_COPYING, 8, 10), (ALL_LOCAL, 8, 8), (ALL_LOCAL, 4, 10)])
-def test_a_trial_drops_what_the_reference_fails_and_only_an_open_result_gets_more_questions(model, modes, first, asked):
+def test_a_trial_drops_what_the_reference_fails_and_only_an_open_result_gets_more_questions(
+    model, monkeypatch, modes, first, asked
+):
     rows = [row | {"answer": "Lisbon", "task": "hard"} if i % 2 else row for i, row in enumerate(records(10))]
     contexts = TasksFile(Data(rows), word_tokenizer(), 36, 256, 0).read()
     pair = Pair.of(strata.StrataForCausalLM.from_pretrained(model).set_head_modes(modes))
-    result = Examination(pair, word_tokenizer(), Runner()).compare_where_able(contexts, first)
+    monkeypatch.setattr(answers, "MIN_DOCUMENTS", first)
+    monkeypatch.setattr(answers, "MOST_QUESTIONS", 0)
+    monkeypatch.setattr(answers.AnswersCheck, "_plant", lambda *_: contexts)
+    check = answers.AnswersCheck(tokenizer=word_tokenizer(), until_settled=True)
+    result = check._ask_built_in(Comparison(pair=pair, windows=[], context=256, vocabulary=None)).sections["tasks"]
     assert (result.not_asked, result.reference, result.questions) == (["hard"], 1, asked)
 
 
 def test_localize_plants_more_questions_while_its_verdict_is_open(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(questions, "DEFAULT_QUESTIONS", 60)
-    monkeypatch.setattr(questions, "MOST_QUESTIONS", 180)
+    monkeypatch.setattr(answers, "DEFAULT_QUESTIONS", 60)
+    monkeypatch.setattr(answers, "MOST_QUESTIONS", 180)
     given = {"data": filler_texts(8), "documents": 8, "plan": write_plan(tmp_path / "plan.json", KEEPS_COPYING)}
 
     def asked(**options):

@@ -131,7 +131,7 @@ def test_scores_serve_in_every_command(command, files):
     few = ["--documents", 8, "--causal-documents", 0, "--recall-probes", 0, "--bootstraps", 2, "--metric", "l2"]
     assert report_of(command, "modules", *given, *text, *few)["head_modes"] == HALF
     failed = report_of(command, "eval", "ppl", *given, *text, "--key-bits", 3, "--exact-window", 1, "--margin", 1)
-    assert "duo.tsv --fraction 0.5" in failed["verdict"]["advice"][0]
+    assert "--plan FILE --fraction 0.5" in failed["verdict"]["advice"][0]
     assert "--fraction applies only" in command("confirm", "converted", "--fraction", 0.5)[2]
 
 

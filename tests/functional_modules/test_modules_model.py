@@ -17,7 +17,7 @@ from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
 from strata.selection.headquotient.fisher import estimate_fisher
-from strata.selection.headquotient.shape import Shape
+from strata.selection.shape import Shape
 
 from helpers.tiny import MIXED, assert_same, masked_attention, tiny_model, windows
 

@@ -200,7 +200,7 @@ def scores_with(cases=2000, **right):
     ],
 )
 def test_the_verdict_at_its_boundaries(right, failures):
-    assert len(Counts.of([scores_with(**right)]).failures) == failures
+    assert len(Counts.of([scores_with(**right)]).reasons) == failures
 
 
 def test_counts_have_exact_intervals():

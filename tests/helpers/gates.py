@@ -39,12 +39,12 @@ def plain_attention(query, keys, values, scoring, window=None, sinks=0):
 
 
 @contextmanager
-def plain_gates(model, gates, states_of=lambda _, states: states):
+def plain_gates(model, gates):
     """`gates` is `[heads that can be local, tokens]`, from global at 0 to local at 1."""
     by_layer, layers = gates.split([sum(row) for row in model.config.localizable]), model.config.attention_layers
 
     def gated(router, args, _):
-        query, (keys, values), scoring = args[0], states_of(router, args[1]), args[4]
+        query, (keys, values), scoring = args[0], args[1], args[4]
         whole = plain_attention(query, keys, values, scoring, layers[router.own_idx].window)
         if not len(own := by_layer[router.layer_idx]):
             return whole

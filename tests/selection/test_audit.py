@@ -12,11 +12,12 @@ from strata.eval.checks.recall import AUDITING, CONFIRMING, SEARCHING, ProbeGrid
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
+from strata.selection import estimator
 from strata.selection.headquotient import fisher as estimate
 from strata.selection.headquotient.ablate import Ablator, Protocol, audit_exactly
-from strata.selection.headquotient.fisher import Replay, audit_recall
-from strata.selection.headquotient.shape import Shape
+from strata.selection.headquotient.fisher import audit_recall
 from strata.selection.headquotient.solve import joint_cost
+from strata.selection.shape import Shape
 
 from helpers.recalling import CONTEXT, COPYING, VOCAB, documents, recalling_model
 from helpers.stand_in_device import stand_in_device
@@ -120,36 +121,12 @@ def test_the_audit_keeps_one_layers_activations_however_deep_the_model():
     assert most_saved(8) - most_saved(2) == 6 * 200 * 24  # each further layer's input
 
 
-@pytest.mark.parametrize("positions", ["learned", "rotary"])
-def test_a_replay_equals_a_whole_pass_in_which_only_the_repeats_are_gated(positions):
-    model, gates = tiny_model(position_embedding=positions), torch.rand(4, 3, dtype=torch.float64)
-    probe = ProbeGrid(200, 6, 2).plant(random_ids(200), np.arange(97), np.random.default_rng(0))
-    found = Replay(dense(model), probe).margins(gates)
-    assert model.config.head_modes == MIXED
-
-    repeated, kept = torch.isin(torch.arange(200), probe.repeats)[:, None], {}
-
-    def gated(router, args, _):
-        layer = router.layer_idx
-        before = kept.setdefault(layer, args[1])  # the first pass is the dense one
-        states = [own.where(repeated, old) for own, old in zip(args[1], before, strict=True)]
-        whole, local = (masked_attention(args[0], *states, [mode] * 3, 6, 2) for mode in ("GLOBAL", "LOCAL"))
-        return whole + (before is not args[1]) * gates[layer].repeat_interleave(2)[:, None, None] * (local - whole)
-
-    for layer in model.model.layers:
-        layer.self_attn.router.register_forward_hook(gated)
-    scored = probe.scored.sort().values
-    logits = [model(probe.tokens[None]).logits[0, scored - 1] for _ in range(2)][1]
-    right, (best, second) = logits.gather(1, probe.tokens[scored, None])[:, 0], logits.topk(2).values.T
-    assert_same(found, right - torch.where(right == best, second, best))
-
-
-def test_the_parts_in_recall_need_no_float64_on_the_models_device():
-    model = tiny_model(torch.float32)
-    probe = ProbeGrid(64, 6, 2).plant(random_ids(64), np.arange(97), np.random.default_rng(0))
-    expected = Replay(dense(model), probe).lost(0.3)
+def test_the_parts_in_recall_need_no_float64_on_the_models_device(monkeypatch):
+    monkeypatch.setattr(estimator, "MIN_REFERENCE", 0)
+    model, inputs = tiny_model(torch.float32), (windows(1), np.arange(97), Runner(), 1)
+    expected = audit_recall(dense(model), *inputs).parts
     with stand_in_device() as device:
-        np.testing.assert_allclose(Replay(dense(model.to(device)), probe).lost(0.3), expected, rtol=1e-3, atol=1e-6)
+        np.testing.assert_allclose(audit_recall(dense(model.to(device)), *inputs).parts, expected, rtol=1e-3, atol=1e-6)
 
 
 def test_recall_is_credited_to_the_head_that_copies_though_text_never_needs_it():

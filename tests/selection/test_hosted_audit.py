@@ -13,16 +13,20 @@ from strata import StrataError
 from strata.configuration_strata import read_centers
 from strata.convert.weights import keep_unpacked
 from strata.eval.checks.recall import ProbeGrid
-from strata.runtime.passes import matrix_of
+from strata.runtime.passes import frozen, matrix_of
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
+from strata.selection.estimator import repeats_of
 from strata.selection.headquotient import fisher as estimate
 from strata.selection.headquotient.ablate import Ablator
 from strata.selection.headquotient.audit import Audit, lower_triangle, read_audit
-from strata.selection.headquotient.fisher import RecallAudit, Replay
+from strata.selection.headquotient.fisher import RecallAudit
 from strata.selection.headquotient.refine import loss_slopes
-from strata.selection.headquotient.shape import Row, Shape
 from strata.selection.key_centers import calibrate_centers
+from strata.selection.prefix_cache import PrefilledContext
+from strata.selection.search_space import SearchSpace
+from strata.selection.sensitivity_probe import SensitivityProbe
+from strata.selection.shape import Row, Shape
 
 from helpers.gates import SINKS, WINDOW, assert_close, dense_hosted, plain_gates
 from helpers.hosted import eager_logits, with_random_plan
@@ -82,27 +86,26 @@ def test_bitsandbytes_layers_give_the_gradients_of_the_weights_that_they_stand_f
     assert_close(*(estimate.gate_gradients(own, random_ids(30), torch.Generator()) for own in (model, plain)), 0.05)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_replay_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeats_are_gated(family):
-    model = dense_hosted(family)
-    probe, kept = ProbeGrid(64, WINDOW, SINKS).plant(random_ids(64), np.arange(97), np.random.default_rng(0)), {}
-    gates = torch.rand(heads_of(model), dtype=torch.float64, requires_grad=True)
-    repeated, scored = torch.isin(torch.arange(64), probe.repeats), probe.scored.sort().values
+@pytest.mark.parametrize("family", [*FAMILIES, "learned", "rotary"])
+def test_a_probe_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeat_is_gated(family):
+    shape = {"head_modes": None, "local_window": WINDOW, "sink_tokens": SINKS}
+    model = dense_hosted(family) if family in FAMILIES else tiny_model(position_embedding=family, **shape)
+    grid, space = ProbeGrid(64, WINDOW, SINKS), SearchSpace.of_one_window(model.config, 64)
+    probe = grid.plant(random_ids(64), np.arange(97), np.random.default_rng(0))
+    gates, run = torch.rand(heads_of(model), dtype=torch.float64, requires_grad=True), probe.repeats[-1]
+    with plain_gates(model, gates[:, None] * torch.isin(torch.arange(64), run)):
+        logits = model(probe.tokens[None], use_cache=False).logits[0, run[grid.cue :] - 1]
+    right, (best, second) = logits.gather(1, probe.tokens[run[grid.cue :], None])[:, 0], logits.topk(2).values.T
+    expected = (right - torch.where(right == best, second, best)).sigmoid().sum()
+    (slopes,) = torch.autograd.grad(expected, gates)
 
-    def states_of(router, states):
-        """Without recurrent layers, the other tokens keep the keys and values of the first pass."""
-        before = kept.setdefault(router, [own.detach() for own in states])
-        mixed = [own.where(repeated[:, None], old) for own, old in zip(states, before, strict=True)]
-        return states if model.config.has_recurrent_layers else mixed
-
-    for scale in (0, 1):
-        with plain_gates(model, scale * gates[:, None] * repeated, states_of):
-            logits = model(probe.tokens[None], use_cache=False).logits[0, scored - 1]
-    right, (best, second) = logits.gather(1, probe.tokens[scored, None])[:, 0], logits.topk(2).values.T
-    expected = right - torch.where(right == best, second, best)
-    found = Replay(StrataScorer(model, dense=True), probe).margins(gates)
-    assert_close(found, expected)
-    assert_close(*(torch.autograd.grad(margins.sum(), gates)[0] for margins in (found, expected)))
+    local = np.zeros(space.heads)
+    local[space.can_be_local] = gates.detach()
+    mixture, context = np.column_stack([local, 1 - local]), PrefilledContext(model, probe.tokens, None)
+    found = SensitivityProbe(context, repeats_of(probe, grid.cue).excerpts[-1], space, None)
+    assert found.right(mixture) == pytest.approx(expected.item(), rel=1e-4)
+    with frozen(model):
+        assert_close(found.of_right(mixture)[space.can_be_local, 0], slopes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

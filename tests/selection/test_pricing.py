@@ -1,7 +1,6 @@
 """Pricing heads on questions, around a plan."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -11,23 +10,26 @@ import strata
 from strata import StrataError
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.tasks.answering import Answerer, Question, count_questions
-from strata.eval.tasks.planted import CALIBRATION, Planter, catalogue
-from strata.runtime.passes import frozen
+from strata.eval.checks.answers import AnswersCheck
+from strata.eval.tasks.answering import Answerer, Question
+from strata.eval.tasks.planted import catalogue
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
+from strata.selection.estimator import Estimator, answers_of
 from strata.selection.headquotient.audit import read_audit
-from strata.selection.headquotient.select import Constraints
-from strata.selection.headquotient.shape import Shape
+from strata.selection.headquotient.program import with_parts
+from strata.selection.headquotient.select import Budget
 from strata.selection.headquotient.solve import greedy_plan
-from strata.selection.questions import Answered, AnswerReplay, Asking, _with_parts
+from strata.selection.prefix_cache import PrefilledContext
+from strata.selection.questions import Answered, CalibrationQuestions
+from strata.selection.search_space import SearchSpace
+from strata.selection.sensitivities import RECALL, TASKS
+from strata.selection.sensitivity_probe import Continuation, SensitivityProbe
 from strata.workflows import localize
-from strata.workflows.questions import TasksCheck
 
 from helpers.answering import KEEPS_COPYING, filler_texts, records, save_answering
 from helpers.commands import small_samples  # noqa: F401
-from helpers.hosted import hosted_model
-from helpers.tiny import random_ids, tiny_model
+from helpers.tiny import ALL_LOCAL, random_ids, tiny_model
 
 
 def answered(shared, lengths=(3, 9, 6)):
@@ -35,39 +37,24 @@ def answered(shared, lengths=(3, 9, 6)):
     return [Answered(Question("", row, (), "", "", None, 3), random_ids(3, seed=len(row)), 1) for row in rows]
 
 
-@torch.no_grad()
-def true_margins(model, own):
-    logits = model(torch.cat([own.question.tokens, own.reply[:-1]])[None]).logits[0, -2:]
-    labels = own.reply[1:, None]
-    return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).max(1).values
+def test_the_heads_parts_add_up_to_what_all_of_them_would_lose():
+    model, questions = tiny_model(initializer_range=0.1, head_modes=None), answered(random_ids(20))
+    space, dense = SearchSpace.of_one_window(model.config, 40), StrataScorer(model, dense=True)
 
+    def right(head_modes):
+        with torch.no_grad():
+            model.set_head_modes(head_modes)
+            rows = [torch.cat([one.question.tokens, one.reply[:-1]]) for one in questions]
+            logits = torch.cat([model(row[None]).logits[0, -2:] for row in rows])
+        return float(Continuation(0, rows, [one.label for one in questions], is_answer=True).right(logits))
 
-@pytest.mark.parametrize("family", [None, "gemma2", "gpt_oss", "gemma4_text", "lfm2"])
-def test_gates_at_a_plan_give_that_plans_own_logits(family):
-    model, shared = tiny_model() if family is None else hosted_model(family).set_head_windows(None), random_ids(20)
-    shape = Shape.of(model.config, 40)
-    local = np.arange(shape.heads) % 2 == 0
-    replay, questions = AnswerReplay(model, shape.head_modes(local), shared), answered(shared)
-    batches = [[own] for own in questions] if replay.is_whole else [questions]
-    margins = [own for batch in batches for own in replay.margins(batch, torch.tensor(local, dtype=model.dtype))]
-    with frozen(model):
-        assert replay.lost(questions[:1], local, 0.5).any()
-    model.set_head_modes(shape.head_modes(local))
-    torch.testing.assert_close(margins, [true_margins(model, own) for own in questions], atol=1e-4, rtol=0)
-
-
-def test_the_global_heads_parts_add_up_to_what_the_plan_still_has():
-    model, shared = tiny_model(initializer_range=0.1), random_ids(20)
-    local = np.arange(12) % 3 == 0
-    replay, questions = AnswerReplay(model, Shape.of(model.config, 40).head_modes(local), shared), answered(shared)
-
-    def right(gates):
-        return replay.right(questions, torch.tensor(gates, dtype=model.dtype)).item()
-
-    with frozen(model):
-        parts = np.mean([replay.lost(questions, local, offset) for offset in (np.arange(12) + 0.5) / 12], axis=0)
-        assert parts[~local].sum() == pytest.approx(right(local) - right(np.ones(12)), rel=0.05)
-    assert parts[local].any()
+    context, (rows,) = PrefilledContext(model, (batch := answers_of(1, questions)).tokens, None), batch.excerpts
+    lost = 1 - right(ALL_LOCAL) / right(None)
+    assert SensitivityProbe(context, rows, space, None).right(np.eye(2)[[1] * 12]) == pytest.approx(right(None))
+    estimator = Estimator(dense, space, None, [], np.arange(9), 0, Runner(), 0, np.ones(3), fisher=np.eye(12))
+    estimator.questions = [batch] * 24
+    estimator.ask_around(space.source)
+    assert estimator._parts[TASKS][:, 0, 0].sum() == pytest.approx(lost, rel=0.05)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +70,7 @@ def test_the_users_questions_keep_a_head_that_the_audit_gives_up(model, tmp_path
     options = {"data": filler_texts(9), "documents": 8, "tasks": rows, "reply_tokens": 0, "fraction": 7 / 8}
     report = strata.localize(model, tmp_path / "out", audit=audit, selection_rounds=2, **options)
     assert (report.tasks.questions, report.tasks.retained) == (32, 1)
-    assert "priced on 16 questions in 2 rounds" in report.selection.method
+    assert "estimated on 16 questions in 2 rounds" in report.selection.method
     with pytest.raises(StrataError, match=r"document \d+ was used to select this plan"):
         strata.evaluate_tasks(tmp_path / "out", tasks=rows)
     again = strata.evaluate_tasks(tmp_path / "out", tasks=rows, reply_tokens=0, skip_selection_documents=True)
@@ -92,8 +79,14 @@ def test_the_users_questions_keep_a_head_that_the_audit_gives_up(model, tmp_path
 
 def test_a_head_that_seems_to_harm_recall_buys_no_room_for_one_that_serves_it(model):
     audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
-    kinds = {"recall": np.array([-0.5, 0.5, 0, 0, 0, 0, 1, 0]), "answers": np.array([0, 0, 0, 0, 0, 0, 1.25, -0.25])}
-    assert _with_parts(audit, kinds).recall.parts == pytest.approx([0, 1 / 6, 0, 0, 0, 0, 5 / 6, 0])
+    space = SearchSpace.of_one_window(open_source(model).config, 256)
+    estimator = Estimator(None, space, None, [], np.arange(9), 0, Runner(), 0, np.ones(3), fisher=audit.costs())
+    for check, lost in ((RECALL, [-0.5, 0.5, 0, 0, 0, 0, 1, 0]), (TASKS, [0, 0, 0, 0, 0, 0, 1.25, -0.25])):
+        sums = np.tile([0.0, 0, 0, 1], (8, 2, 1))
+        sums[:, 0, 0] = lost
+        estimator._add(check, [sums])
+    parts = with_parts(audit, estimator.prices, as_shares=True).recall.parts
+    assert parts == pytest.approx([0, 1 / 6, 0, 0, 0, 0, 5 / 6, 0])
 
 
 @pytest.mark.parametrize(("spare_kl", "local"), [(0, 7), (0.004, 7), (0.006, 6), (0.1, 5)])
@@ -103,39 +96,41 @@ def test_perplexity_that_is_to_spare_buys_back_what_the_limit_eased(model, spare
     audit = replace(
         audit, fisher=[row[: i + 1] for i, row in enumerate(fisher)], recall=replace(audit.recall, parts=parts)
     )
-    assert np.flatnonzero(greedy_plan(Constraints(spare_kl=spare_kl).problem(audit, 1))[0]).tolist() == [local]
+    assert np.flatnonzero(greedy_plan(Budget(spare_kl=spare_kl).problem(audit, 1))[0]).tolist() == [local]
 
 
-def able_to(tasks, model, monkeypatch):
-    """Windows, a model to ask that gets only these tasks right, and the questions that it is asked."""
-    asked = []
+def able_to(tasks, model, monkeypatch, most, validates):
+    """Calibration questions for a model that gets only these tasks right, and each part's batches of right answers."""
 
     def replies(self, contexts, *_):
-        asked.extend(questions := [own for context in contexts for own in context.questions])
-        return {own: np.array(own.draft if own.task in tasks else [1]) for own in questions}
+        questions = [question for context in contexts for question in context.questions]
+        return {question: np.array(question.draft if question.task in tasks else [1]) for question in questions}
 
     monkeypatch.setattr(Answerer, "replies", replies)
     source = open_source(model)
     windows = WindowMaker(source.tokenizer, 200, 2000).take(Data(filler_texts(3)), 3, 3, "")
-    return windows, Asking(StrataScorer(load_converted(source, None).model, ""), source.tokenizer, Runner()), asked
+    dense, space = StrataScorer(load_converted(source, None).model, ""), SearchSpace((), (32,), 8, 600, 2, False)
+    plain = CalibrationQuestions.of(AnswersCheck(tokenizer=source.tokenizer), space, windows, most, 0, validates)
+    found = plain.where_able(dense, True, Runner())
+    parts = found.estimating, found.held_out
+    return plain, found, [[len(batch) for _, batch in found.batches(dense, part, Runner())] for part in parts]
 
 
 @pytest.mark.parametrize(("able", "crowds"), [({"literal"}, True), (set(catalogue().tasks), False), (set(), False)])
-def test_a_model_that_gets_few_right_is_priced_on_more_of_what_it_can_do(model, monkeypatch, able, crowds):
-    windows, asking, asked = able_to(able, model, monkeypatch)
-    plain = (planter := Planter(asking.tokenizer, 600, 32, 8)).contexts(windows, 60, CALIBRATION, 0)
-    contexts = asking.where_able(plain, partial(planter.crowded, windows, 0))
-    assert (contexts[:3], contexts != plain, len(contexts)) == (plain[:3], crowds, 5)
-    priced = [sum(len(batch) for _, batch in asking.batches(contexts, most)) for most in (60, 30)]
-    assert priced == ([3 * 2 + 2 * 20, 30] if crowds else [60, 30] if able else [0, 0])
-    assert len(asked) == len(set(asked)) == count_questions(contexts)
+def test_a_model_that_gets_few_right_is_asked_more_of_what_it_can_do(model, monkeypatch, able, crowds):
+    plain, found, (batches, _) = able_to(able, model, monkeypatch, 60, validates=False)
+    assert (found.contexts[:3], found.contexts != plain.contexts, len(found.contexts)) == (
+        plain.contexts[:3],
+        crowds,
+        5,
+    )
+    assert sum(batches) == (3 * 2 + 2 * 20 if crowds else 60 if able else 0)
 
 
-def test_shrink_crowds_both_the_questions_that_price_and_those_that_measure(model, monkeypatch):
-    windows, asking, _ = able_to({"literal"}, model, monkeypatch)
-    parts = TasksCheck(open_source(model), 600, None, None).for_search(windows, 48, True, 0, asking)
-    assert [[len(batch) for _, batch in asking.batches(part)] for part in parts] == [[2, 2, 2, 20], [20] * 4]
-    assert len({own.sha256 for part in parts for context in part for own in context.questions}) == 3 * 12 + 5 * 20
+def test_a_search_crowds_both_the_questions_that_estimate_and_those_that_validate(model, monkeypatch):
+    _, found, batches = able_to({"literal"}, model, monkeypatch, 48, validates=True)
+    assert batches == [[2, 2, 2, 20], [20, 20, 8]]
+    assert len({question.sha256 for context in found.contexts for question in context.questions}) == 3 * 12 + 5 * 20
 
 
 def test_advice_follows_the_parts_that_chose_the_plan_and_the_folder_keeps_the_audits(model, tmp_path, monkeypatch):

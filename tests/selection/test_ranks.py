@@ -10,9 +10,9 @@ import pytest
 import strata
 from strata import StrataConfig, StrataError
 from strata.selection.headquotient.audit import lower_triangle, read_audit
-from strata.selection.headquotient.select import Constraints
-from strata.selection.headquotient.shape import Row, Shape
+from strata.selection.headquotient.select import Budget
 from strata.selection.ranks import Balance, head_ranks, heads_of_rank, selected_heads
+from strata.selection.shape import Row, Shape
 
 
 def config_of(*rows, **fields):
@@ -64,7 +64,7 @@ def test_heads_are_numbered_by_rank_across_unlike_layers():
     [({"fraction": 0.01 + 1 / 24}, 4), ({"fraction": 0.4}, 8), ({"fraction": 0.43}, 12), ({"kv_saved": 0.31}, 12)],
 )
 def test_a_budget_is_rounded_to_equal_shares(budget, count):
-    assert Constraints(ranks=4, **budget).count(shape_of(3, 8)) == count
+    assert Budget(ranks=4, **budget).count(shape_of(3, 8)) == count
 
 
 def test_the_possible_counts_are_exactly_those_that_have_a_balanced_plan():
@@ -83,7 +83,7 @@ def test_the_possible_counts_are_exactly_those_that_have_a_balanced_plan():
         allowed = (plan for plan in plans[ranks] if local <= plan and not kept & plan)
         expected = {len(plan) for plan in allowed if sum(head >= 4 for head in plan) >= graph_heads}
         forced = {"force_global": [divmod(h, 4) for h in kept], "force_local": [divmod(h, 4) for h in local]}
-        asked = Constraints(ranks=ranks, graph_heads=graph_heads, **forced)
+        asked = Budget(ranks=ranks, graph_heads=graph_heads, **forced)
         if expected:
             assert list(asked.counts(shape)) == sorted(expected), seed
         else:

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from strata.eval.checks.recall import AUDITING, ProbeGrid
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
@@ -17,7 +16,7 @@ from strata.selection import calibration
 from strata.selection.calibration import calibrate
 from strata.selection.headquotient import fisher as estimate
 from strata.selection.headquotient.ablate import Protocol, audit_exactly
-from strata.selection.headquotient.fisher import Replay, estimate_fisher
+from strata.selection.headquotient.fisher import audit_recall, estimate_fisher
 from strata.selection.key_centers import calibrate_centers
 from strata.selection.masked_attention import masked_attention
 from strata.selection.prefix_cache import PrefilledContext, seen_by
@@ -38,10 +37,8 @@ def dense_model(short_factor=1.0):
     return StrataScorer(hosted_model("phi3", **longrope(SWITCH, short_factor)).set_head_modes(None), dense=True)
 
 
-def replayed_margins(dense):
-    probe = ProbeGrid.over(windows(1), 5, 2).probe(windows(1), 0, np.arange(1, VOCAB), 0, AUDITING)
-    longer = replace(probe, tokens=torch.cat([probe.tokens, random_ids(8)]))
-    return Replay(dense, longer).margins(torch.full((4,), 0.5)).tolist()
+def recalled(dense):
+    return audit_recall(dense, windows(1), np.arange(1, VOCAB), Runner(), probes=1)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +49,7 @@ def replayed_margins(dense):
         lambda dense: calibrate_centers(dense, [*windows(1, length=20), *windows(1)], Runner()),
         lambda dense: estimate_fisher(dense, windows(2), Runner()).tolist(),
         lambda dense: audit_exactly(dense, windows(1), Protocol(4, 2, 0), Runner()).singles,
-        replayed_margins,
+        recalled,
     ],
     ids=["calibration", "short documents", "centers", "fisher", "ablations", "recall"],
 )

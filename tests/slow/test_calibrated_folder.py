@@ -69,7 +69,7 @@ def logits(folder):
 
 def test_the_calibration_goes_to_the_hub_and_back_and_leaves_with_its_model(hub, shrunk, hosted, localized, tmp_path):
     for folder, repo in ((shrunk, "team/shrunk"), (hosted, "team/shrunk-hosted")):
-        status, result, err = hub.run("push", folder, repo)
+        status, result, err = hub.run("push", folder, repo, "--public")
         assert (status, CALIBRATION in result["files"]) == (0, True), err
     torch.save(IDS, tmp_path / "ids.pt")
     subprocess.run([sys.executable, "-c", PULL], cwd=tmp_path, env=hub.environment, check=True)

@@ -16,18 +16,12 @@ from strata.eval.report import read_report
 from strata.eval.statistics import compare_perplexity
 from strata.runtime.scoring import StrataScorer
 from strata.selection.headquotient.audit import read_audit
-from strata.selection.headquotient.refine import forecast, largest_passing
+from strata.selection.headquotient.frontier import forecast
 
 from helpers.commands import load, small_samples  # noqa: F401
 from helpers.recalling import COPYING, documents
 
 TEXT = {"data": documents(8, seed=1), "calibration_data": documents(30, seed=2), "calibration_documents": 2}
-
-
-@pytest.mark.parametrize("edge", range(2, 12))
-def test_bisection_finds_the_edge(edge):
-    found = largest_passing(range(3, 11), lambda count: count if count <= edge else None)
-    assert found == (None if edge < 3 else min(edge, 10))
 
 
 def test_the_forecast_holds_the_next_interval_about_nine_times_in_ten():

@@ -40,7 +40,7 @@ def test_a_hosted_model_is_converted_pushed_verified_and_pulled_without_the_pack
         (plan := tmp_path / "plan.json").write_text(json.dumps(modes))
         out, repo = tmp_path / f"{family}-out", f"team/{family}"
         convert = ["convert", f"makers/{family}", "--plan", plan, "--window", 5, "--out", out]
-        for command in (convert, ["push", out, repo], ["verify", repo]):
+        for command in (convert, ["push", out, repo, "--public"], ["verify", repo]):
             status, _, err = hub.run(*command)
             assert status == 0, err
         model = AutoModelForCausalLM.from_pretrained(out)

@@ -123,7 +123,7 @@ def test_a_size_that_loses_recall_fails_and_the_advice_is_to_search(command, inp
     report = report_of(command, "shrink", *flags(inputs, times=6.3, out="tiny"))
     assert (report["shrink"]["times"] >= 6.3, report["retrieval"]["passed"]) == (True, False)
     advised = shlex.split(report["verdict"]["advice"][0].split("`")[1])
-    assert (advised[:2], "--times" in advised, "tiny-try2" in advised) == (["strata", "shrink"], False, True)
+    assert (advised[:2], "--times" in advised, "DIR" in advised) == (["strata", "shrink"], False, True)
 
 
 def test_a_size_that_no_plan_has_is_refused_before_any_work(command, inputs):

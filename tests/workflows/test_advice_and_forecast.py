@@ -9,17 +9,18 @@ from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 import strata
 from strata.eval.report import read_report
+from strata.runtime import forecast
+from strata.runtime.forecast import Cost, Pace, duration, say_forecast
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
-from strata.workflows import forecast
+from strata.selection.estimator import estimating_cost
+from strata.selection.search_space import SearchSpace
 from strata.workflows.advice import Estimate, should_pass
-from strata.workflows.forecast import Forecast, duration
 
 from helpers.commands import load, small_samples  # noqa: F401
 from helpers.documents import jsonl
@@ -41,8 +42,7 @@ def test_the_next_command_reuses_the_audit_and_passes_on_the_same_documents(comm
     status, out, err = command("localize", recalling / "model", "--out", "all", "--fraction", 1, *flags)
     assert (status, out.count("Try"), "audit the heads on 2 documents of 256 tokens" in err) == (1, 1, True)
     (advice,) = load("all/report.json")["verdict"]["advice"]
-    assert "--audit all" in advice
-    assert "--data 'my ids.jsonl'" in advice
+    assert ("--audit all" in advice, "--data SRC" in advice) == (True, True)
     assert str(data.parent) not in Path("all/report.json").read_text() + Path("all/README.md").read_text()
 
     status, out, err = command(*next_command(out), "--json")
@@ -92,19 +92,19 @@ def test_a_command_says_on_stderr_what_it_will_run_and_a_function_measures_nothi
 def test_the_forecast_scales_the_probe_by_the_models_arithmetic(monkeypatch):
     monkeypatch.setattr(forecast, "clock", count(0, 3).__next__)  # every probe takes 3 s
     model = tiny_model(torch.float32, head_modes=None, max_position_embeddings=4096)
-    own, config = Forecast(StrataScorer(model, dense=True), 4096, Runner()), model.config
+    pace, config = Pace(StrataScorer(model, dense=True), 4096, kept=0.5), model.config
     weights = sum(p.numel() for name, p in model.named_parameters() if ".layers." in name)
     pair = config.num_hidden_layers * config.num_attention_heads * config.head_size
-    assert own.passes(np.array([256, 256])) == pytest.approx(6)
-    assert own.passes(np.array([4096])) == pytest.approx(3 * 16 * (weights + 4096 * pair) / (weights + 256 * pair))
-    assert 3 * 16 * weights / (weights + 256 * pair) < own.passes(np.array([4096]), local=1) < 3 * 16
+    assert pace.seconds(Cost(words="", dense=[256, 256])) == pytest.approx(6)
+    for passes, keys in (({"dense": [4096]}, 4096), ({"planned": [4096]}, 2048)):
+        expected = 3 * 16 * (weights + keys * pair) / (weights + 256 * pair)
+        assert pace.seconds(Cost(words="", **passes)) == pytest.approx(expected)
 
 
 def test_a_job_that_cannot_fit_is_warned(monkeypatch, capsys):
     monkeypatch.setattr(forecast.memory, "free_bytes", lambda device: 1000)
-    own = Forecast(StrataScorer(tiny_model(torch.float32, head_modes=None), dense=True), 16, Runner(progress=True))
-    own.add("work", own.gradients(np.array([4096])))
-    own.say()
+    dense = StrataScorer(tiny_model(torch.float32, head_modes=None), dense=True)
+    say_forecast([Cost(words="work", backward=[4096])], dense, 16, Runner(progress=True))
     assert "more than is free" in capsys.readouterr().err
 
 
@@ -114,8 +114,7 @@ def test_a_duration_is_no_more_exact_than_it_is_known():
 
 def test_the_memory_of_pricing_counts_a_mask_for_each_window_over_the_context(capsys):
     model = tiny_model(torch.float32, head_modes=None, position_embedding="rotary", local_window=32)
-    pricing = Forecast(StrataScorer(model, dense=True), 2**20, Runner(progress=True))
-    pricing.shrinking([], [], probes=2, local=0.5, searches=False)
-    pricing.say()
+    cost = estimating_cost(model.config, SearchSpace.of(model.config, 2**20, 4), 2, (), rounds=3, with_text=True)
+    say_forecast([cost], StrataScorer(model, dense=True), 2**20, Runner(progress=True))
     masks = 16 * 128 * 2**20  # bytes: windows, queries and keys
     assert float(re.search(r"([\d.]+) GiB of memory", capsys.readouterr().err)[1]) * 2**30 > 2 * masks

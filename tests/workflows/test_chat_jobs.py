@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata.corpus import Data, WindowMaker
+from strata.runtime.passes import frozen
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.selection.headquotient.ablate import Ablator
-from strata.selection.headquotient.fisher import estimate_fisher, frozen
+from strata.selection.headquotient.fisher import estimate_fisher
 from strata.selection.headquotient.refine import loss_slopes, shrunk_mean
 
 from helpers.chats import chat_tokenizer, chats

@@ -10,8 +10,8 @@ from strata import StrataError
 from strata.eval.checks import recall
 from strata.eval.report import read_report
 from strata.graph import training
+from strata.selection import estimator
 from strata.selection.estimator import Estimator
-from strata.selection.headquotient import fisher as estimate
 from strata.selection.search import Search
 
 from helpers.answering import ALL_LOCAL, KEEPS_COPYING, filler_texts, fillers, records, save_answering, write_plan
@@ -97,7 +97,7 @@ def test_shrink_makes_its_plan_for_the_length_of_its_text(tmp_path, engine):
 
 def test_shrink_holds_questions_against_its_final_windows(model, tmp_path, monkeypatch):
     def longest_windows(search, _):
-        return search.auditor.choices.source - len(search.auditor.choices.bits)
+        return search.estimator.choices.source - len(search.estimator.choices.bits)
 
     monkeypatch.setattr(Search, "of_size", longest_windows)
     options = {"data": filler_texts(10), "tasks": records(), "reply_tokens": 0, "times": 0.6, "margin": 9}
@@ -126,8 +126,10 @@ def test_shrink_refuses_before_the_search_what_could_not_work(tmp_path, monkeypa
         strata.shrink(source, tmp_path / "out", **{"data": texts(12)} | QUICK | options)
 
 
-def test_any_goal_at_all_is_a_size(source, tmp_path):
-    assert strata.shrink(source, tmp_path / "out", data=texts(12), times=1e-320, **QUICK).kv.ratio <= 0.95
+@pytest.mark.parametrize("times", [0.1, 1e-320])
+def test_a_share_of_the_size_is_not_taken_for_times(source, tmp_path, times):
+    with pytest.raises(StrataError, match="A tenth of the size is --times 10"):
+        strata.shrink(source, tmp_path / "out", data=texts(12), times=times, **QUICK)
 
 
 def test_confirm_takes_the_folders_margin_and_context(source, data, fresh, tmp_path):
@@ -174,7 +176,7 @@ def test_no_command_turns_a_failed_verdict_into_a_passed_one(failed, tmp_path, m
 
 
 def test_the_search_of_localize_keeps_the_answers(model, tmp_path, monkeypatch):
-    for module in recall, estimate:  # so that only the questions need the copying head
+    for module in recall, estimator:  # so that only the questions need the copying head
         monkeypatch.setattr(module, "MIN_REFERENCE", 2)
     options = {"data": filler_texts(18), "search_documents": 8, "max_ratio": 9, "reply_tokens": 0, "window": 32}
     report = strata.localize(model, tmp_path / "out", tasks=records(48), **options, **QUICK)

@@ -41,4 +41,5 @@ class SemanticExecution(evaluate.Metric):
         context: int | None = None,
         **model: Any,
     ) -> dict[str, Any]:
-        return asdict(confirm_on_texts(*choose_model(**model), predictions, cases, context, seed))
+        result = confirm_on_texts(*choose_model(**model), predictions, cases, context, seed)
+        return asdict(result) | {"outcome": result.outcome}

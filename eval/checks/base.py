@@ -1,0 +1,70 @@
+"""What a check is, and what it gives back. A new one is a file beside this, and its section of `Report`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from strata.corpus import Window
+from strata.eval.pair import Pair
+from strata.runtime.forecast import Cost
+from strata.runtime.runner import Runner
+
+PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
+SKIPPED = "skipped"  # of a check that the reference itself cannot do, so that there is nothing to lose
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Comparison:
+    """What every check reads."""
+
+    pair: Pair
+    windows: Sequence[Window]
+    context: int
+    vocabulary: np.ndarray  # the ids that a recall probe may plant
+    runner: Runner = field(default_factory=Runner)
+    seed: int = 0
+
+
+class Result(Protocol):
+    @property
+    def outcome(self) -> str | None:
+        """None where nothing was run."""
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why it failed, or is undecided or skipped. They get published, so they name nothing of the user's."""
+
+    @property
+    def advice(self) -> list[str]:
+        """What to try, if that is not a larger cache."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a report gains."""
+
+    sections: dict[str, Any] = field(default_factory=dict)  # results, by their fields in `Report`
+    notes: list[str] = field(default_factory=list)
+    private_notes: list[str] = field(default_factory=list)
+    texts: dict[str, Any] = field(default_factory=dict)  # for the provenance, of any that it read by itself
+
+    def __or__(self, other: "Findings") -> "Findings":
+        notes, private_notes = self.notes + other.notes, self.private_notes + other.private_notes
+        return Findings(self.sections | other.sections, notes, private_notes, self.texts | other.texts)
+
+
+class Check(Protocol):
+    def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
+        """`earlier` has the sections of the checks before it."""
+
+    def cost(self, comparison: Comparison) -> Cost | None:
+        """It reads no weights, and the pair may still be dense. None for next to nothing."""
+
+
+def run_checks(checks: Sequence[Check], comparison: Comparison) -> Findings:
+    found = Findings()
+    for check in checks:
+        found |= check.run(comparison, found.sections)
+    return found

@@ -1,0 +1,58 @@
+"""The questions of a job: those that its verdict asks, and those that are set aside to choose a plan on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from strata.corpus.readers import warn
+from strata.defaults import MIN_QUESTIONS
+from strata.eval.tasks.answering import Context, count_questions
+from strata.eval.tasks.grading import MIN_RIGHT
+from strata.eval.tasks.sampling import count_by_task, sample_questions, split_contexts
+from strata.runtime.store import digest
+
+
+@dataclass(frozen=True, eq=False)
+class QuestionSet:
+    name: str
+    confirmation: Sequence[Context]
+    calibration: Sequence[Context] = ()
+    built_in: bool = False
+    hub_id: str | None = None
+    tasks: Sequence[str] = ()  # all of the user's, even one that has no question left
+    notes: list[str] = field(default_factory=list)
+    private_notes: list[str] = field(default_factory=list)
+
+    @property
+    def sha256(self) -> str:
+        questions = (question for context in self.confirmation for question in context.questions)
+        return digest(
+            [(question.sha256, question.answers, question.match, question.most_tokens) for question in questions]
+        )
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"name": self.name, "hub_id": self.hub_id, "sha256": self.sha256}
+
+    def set_aside(self) -> "QuestionSet":
+        """A third of each task for selection, if both sides then have enough."""
+        confirmation, calibration = split_contexts(self.confirmation)
+        if (count := count_questions(calibration)) < MIN_QUESTIONS:
+            note = (
+                f"All questions of --tasks confirm the plan. With {3 * MIN_QUESTIONS} or more, in large tasks "
+                "on several contexts, a third of them would help to choose it."
+            )
+            return replace(self, notes=[*self.notes, note])
+        note = f"{count} questions of --tasks were set aside for selection, and the verdict does not ask them."
+        return replace(self, confirmation=confirmation, calibration=calibration, notes=[*self.notes, note])
+
+    def sampled(self, count: int | None) -> "QuestionSet":
+        """With at most so many to confirm on. It says now if that leaves a task too few for a verdict."""
+        confirmation = self.confirmation if count is None else sample_questions(self.confirmation, count)
+        sizes = count_by_task(confirmation)
+        if small := [task for task in self.tasks if sizes[task] < MIN_RIGHT]:
+            warn(
+                f"{len(small)} tasks, such as {small[0]!r}, have fewer than {MIN_RIGHT} questions to ask, so the "
+                "verdict can fail but not pass. Give them more, or join them under one `task`."
+            )
+        return replace(self, confirmation=confirmation)

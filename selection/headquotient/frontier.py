@@ -1,0 +1,71 @@
+"""Measuring the plans of `localize --max-ratio` by the verdict's own checks, on calibration text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import stats
+
+from strata.convert.plan import Plan
+from strata.defaults import MIN_DOCUMENTS
+from strata.eval.checks.base import Comparison
+from strata.eval.checks.perplexity import PerplexityResult, confirm_perplexity
+from strata.eval.checks.recall import MIN_RETAINED, SEARCHING, confirm_recall
+from strata.eval.report import FrontierPoint
+from strata.eval.statistics import CONFIDENCE
+from strata.selection.estimator import CalibrationBatch
+from strata.selection.search import allowed_losses
+from strata.selection.shape import Shape
+from strata.selection.validation import Trial
+
+_CHANCE = 0.9  # that a plan at the edge of passing the search passes the confirmation
+
+
+def forecast(result: PerplexityResult, documents: int) -> float:
+    """What the interval on `documents` other documents of the same kind should end below.
+
+    The search stops at the edge of what passes. Held to its own interval, its choice would often fail on new text.
+    """
+    error = (result.interval[1] - result.ratio) / stats.norm.ppf((1 + CONFIDENCE) / 2)
+    other = error * math.sqrt(result.documents / documents)
+    drift = stats.norm.ppf(_CHANCE) * math.hypot(error, other)
+    return float(result.ratio + drift + stats.norm.ppf((1 + CONFIDENCE) / 2) * other)
+
+
+def measure_point(
+    plan: Plan,
+    shape: Shape,
+    comparison: Comparison,
+    answers: Sequence[CalibrationBatch],
+    *,
+    can_copy: bool,
+    margin: float,
+    documents: int,
+) -> tuple[FrontierPoint, np.ndarray]:
+    """With its losses, which meet the search's aims just where the verdict on so many `documents` should pass."""
+    pair, windows, seed = comparison.pair, comparison.windows, comparison.seed
+    runner, allowed, recall = replace(comparison.runner, progress=False), allowed_losses(margin), None
+    ppl = confirm_perplexity(pair, windows, runner, kl_documents=0, seed=seed)
+    if can_copy:
+        probing = comparison.vocabulary, runner
+        recall = confirm_recall(pair, windows, *probing, documents=MIN_DOCUMENTS, seed=seed, purpose=SEARCHING)
+    interval, end = recall.interval if recall else None, forecast(ppl, documents)
+    lost = Trial(pair.reference, [], answers, runner).answers_lost(pair.candidate) if answers else 0.0
+    used = [math.log(end) / math.log(margin), (1 - interval[0]) / (1 - MIN_RETAINED) if interval else 0]
+    losses, local = np.array([*(allowed[:2] * used), lost]), shape.local(plan.head_modes)
+    assert plan.selection is not None
+    point = FrontierPoint(
+        local_heads=int(local.sum()),
+        kv_saved=shape.kv_saved(local),
+        estimated_kl=plan.selection.estimated_kl or 0.0,
+        estimated_recall=plan.selection.estimated_recall if can_copy else None,
+        ratio=ppl.ratio,
+        interval=ppl.interval,
+        forecast=end,
+        retained=recall.retained if recall else None,
+        retained_interval=interval,
+        passed=bool((losses <= allowed).all()),
+        answers=1 - lost if answers else None,
+    )
+    return point, losses

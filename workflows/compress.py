@@ -1,0 +1,230 @@
+"""The pipeline of `shrink` and `localize`: load, split, calibrate, search, evaluate, write."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strata.configuration_strata import GLOBAL
+from strata.convert.output import Destination
+from strata.convert.plan import Plan
+from strata.convert.save import gather_credit
+from strata.convert.source import Source
+from strata.corpus import Data, Window, WindowMaker, Windows, split_comparably
+from strata.defaults import MIN_DOCUMENTS
+from strata.eval.checks.answers import AnswersCheck
+from strata.eval.checks.base import Check, Comparison
+from strata.eval.evaluate import costs_of, evaluate
+from strata.eval.kv_size import kv_size
+from strata.eval.pair import Pair
+from strata.eval.report import CampaignResult, ReplicationResult, Report
+from strata.runtime.device import dtype_name
+from strata.runtime.forecast import Cost, say_forecast
+from strata.runtime.runner import Runner
+from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate, calibration_cost
+from strata.selection.shape import Shape
+from strata.workflows.earlier import with_open_results
+from strata.workflows.evaluation import answers_check, checks_for_new_plan, read_questions
+from strata.workflows.loading import Job, LoadedModel, inherited_sections, open_model, other_part, text_of
+from strata.workflows.options import CompressOptions
+from strata.workflows.reporting import describe_documents, describe_source, provenance, text_notes, write_folder
+
+
+class Texts(NamedTuple):
+    """The calibration documents of one run. A part is empty where it is not needed."""
+
+    first: Sequence[Window]
+    further: Sequence[Window]  # to validate or to refine plans on
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Run:
+    """One selection and its verdict. A replication is another run, with its own seed and calibration text."""
+
+    number: int
+    model: LoadedModel
+    data: Data  # that `texts` are of
+    texts: Texts
+    answers: AnswersCheck
+    confirmation_documents: int
+    runner: Runner
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    plan: Plan
+    files: dict[str, bytes] = field(default_factory=dict)  # that serve other sizes
+    sections: dict[str, Any] = field(default_factory=dict)  # of the report
+    texts: dict[str, Any] = field(default_factory=dict)  # for its provenance
+    notes: list[str] = field(default_factory=list)
+
+
+class Strategy(ABC):
+    """How a command chooses its plan. The pipeline calls these in their order, and each may refuse the input."""
+
+    shape: Shape
+    margin: float
+    calibrates: bool  # a quantizer
+    kept_tokens: float  # the share that the plan's mean head will keep, for the forecast
+    given: Plan | None = None  # whose heads are settled
+    earlier: Report | None = None  # on that plan
+
+    @abstractmethod
+    def open(self, source: Source, data: Data, runner: Runner) -> WindowMaker:
+        """Settle the context, the shortest window and the sinks. Returns what reads documents for those."""
+
+    @abstractmethod
+    def documents(self) -> tuple[Sequence[int], Sequence[int]]:
+        """How many each part of each run's `Texts` wants, and the fewest that it can do with."""
+
+    def fit(self, confirmation: Sequence[Window], maker: WindowMaker) -> None:  # noqa: B027
+        """Once the text is known."""
+
+    @abstractmethod
+    def check_weights(self, model: LoadedModel) -> None: ...
+
+    @abstractmethod
+    def costs(self, run: Run) -> list[Cost]: ...
+
+    @abstractmethod
+    def choose(self, run: Run, calibration: Any) -> Chosen:
+        """On calibration text alone."""
+
+    @abstractmethod
+    def finish(self, report: Report) -> Report:
+        """With what follows from the verdict, such as the next command if that failed."""
+
+
+def _split(maker: WindowMaker, strategy: Strategy, options: CompressOptions) -> tuple[Windows, list[Texts], Data]:
+    """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
+    data, (wanted, least) = text_of(options), map(np.array, strategy.documents())
+    other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
+    confirmation, pool = split_comparably(
+        maker,
+        data,
+        other,
+        confirm=options.documents,
+        calibrate=int(wanted.sum()),
+        at_least=MIN_DOCUMENTS,
+        calibrate_at_least=int(least.sum()),
+    )
+    spare = np.cumsum([0, *(wanted - least)])
+    sizes = least + np.diff(spare * (len(pool) - least.sum()) // max(spare[-1], 1))
+    parts = [pool[start:end] for start, end in pairwise(accumulate(sizes.tolist(), initial=0))]
+    return confirmation, list(map(Texts, parts[::2], parts[1::2])), other or data
+
+
+def _answers(source: Source, strategy: Strategy, options: CompressOptions) -> AnswersCheck:
+    """As with documents, questions that chose a given plan are skipped."""
+    given, questions = strategy.given, None
+    if options.tasks is not None:
+        used = given.selection.document_hashes if given and given.selection else []
+        questions = read_questions(source, options, given is None or given.has_local_heads, used, skips_selection=True)
+        questions = questions.set_aside() if given is None else questions
+    return answers_check(source, options, questions, until_settled=True)
+
+
+def _confirm(run: Run, plan: Plan, checks: Sequence[Check], comparison: Comparison, job: Job) -> Report:
+    """On the documents that could show a loss of this plan."""
+    model, pair = run.model, run.model.pair_under(plan)
+    windows = Windows(window for window in comparison.windows if window.reach - 1 > pair.candidate.intact_tokens)
+    facts = provenance(describe_source(model.source), model.weights, plan, job.device)
+    texts = {"confirmation": describe_documents(text_of(job.options), windows)}
+    facts |= {"seed": run.seed, "dtype": dtype_name(model.converted.model.dtype), "data": texts}
+    kv = kv_size(model.source.config, comparison.context, model.stored_dtype)
+    report = Report(kv=kv, provenance=facts, selection=plan.selection, **inherited_sections(model.source))
+    if unseen := len(comparison.windows) - len(windows):
+        report = report.noting([f"{unseen} documents are not counted: the plan sees them whole."])
+    return evaluate(report, checks, replace(comparison, pair=pair, windows=windows, seed=run.seed))
+
+
+def _replication(plans: Sequence[Plan], reports: Sequence[Report]) -> ReplicationResult:
+    local, rows = np.array([[mode != GLOBAL for mode in chain(*plan.head_modes)] for plan in plans], dtype=int), []
+    for plan, report, heads in zip(plans, reports, local, strict=True):
+        ppl, recall, verdict = report.perplexity, report.retrieval, report.verdict
+        assert ppl and recall and verdict  # noqa: PT018
+        figures = ppl.ratio, ppl.interval, recall.retained, verdict.passed, verdict.reasons
+        rows.append(CampaignResult(report.provenance["seed"], plan.sha256, int(heads.sum()), *figures))
+    return ReplicationResult(rows, (local @ local.T).tolist(), int(local.all(0).sum()))
+
+
+def _with_replications(
+    report: Report, files: dict[str, bytes], runs: Sequence[tuple[Chosen, Report]]
+) -> tuple[Report, dict[str, bytes]]:
+    """Each one's audit can serve another budget, and its plan can be applied."""
+    if len(runs) == 1:
+        return report, files
+    for chosen, judged in runs[1:]:
+        folder = f"replications/seed-{judged.provenance['seed']}/"
+        files = files | {folder + name: content for name, content in (chosen.files | chosen.plan.files()).items()}
+    result = _replication([chosen.plan for chosen, _ in runs], [judged for _, judged in runs])
+    if failed := sum(not campaign.passed for campaign in result.campaigns[1:]):
+        note = f"{failed} of {len(runs) - 1} replications failed. The verdict speaks for this folder's plan alone."
+        report = report.noting([note])
+    return replace(report, replication=result), files
+
+
+def compress(options: CompressOptions, strategy: Strategy) -> Report:
+    """Choose a plan by `strategy`, confirm it once on text that chose nothing, and write the model's folder."""
+    job = Job.start(options)
+    destination, runner, data = job.claim(Destination, options.out), job.runner, text_of(options)
+
+    # Split the text. Everything that can be refused without the weights comes before them.
+    source = open_model(options)
+    maker, config = strategy.open(source, data, runner), source.config
+    confirmation, texts, calibration_data = _split(maker, strategy, options)
+    strategy.fit(confirmation, maker)
+    context, answers = strategy.shape.context, _answers(source, strategy, options)
+    answers.check_possible(confirmation, context, config.layout.local_windows[0], config.sink_tokens)
+    source.check_savable()
+    notices = gather_credit(source)
+
+    # Load, and say what the rest will take.
+    model = LoadedModel.load(source, strategy.shape, job.device, job.dtype)
+    strategy.check_weights(model)
+    shared: dict[str, Any] = {"model": model, "data": calibration_data, "answers": answers, "runner": runner}
+    runs = [
+        Run(number=number, texts=part, seed=options.seed + number, confirmation_documents=len(confirmation), **shared)
+        for number, part in enumerate(texts)
+    ]
+    checks, pair = checks_for_new_plan(strategy.margin, answers), Pair(model.dense, model.dense)
+    comparison = Comparison(
+        pair=pair, windows=confirmation, context=context, vocabulary=model.vocabulary, runner=runner
+    )
+    if runner.progress:
+        costs = (
+            [calibration_cost(config, texts[0].first[:CALIBRATION_DOCUMENTS], context)] if strategy.calibrates else []
+        )
+        costs += strategy.costs(runs[0]) + costs_of(checks, comparison)
+        say_forecast(costs, model.dense, context, runner, strategy.kept_tokens, repeats=len(runs))
+
+    # Calibrate, search, evaluate.
+    results = []
+    for run in runs:
+        if run.number:
+            runner.say(f"Replication {run.number} of {len(runs) - 1}.")
+        calibrating = run.texts.first[:CALIBRATION_DOCUMENTS]
+        calibration = calibrate(model.dense, calibrating, context, runner) if strategy.calibrates else None
+        chosen = strategy.choose(run, calibration)
+        results.append((chosen, _confirm(run, chosen.plan, checks, comparison, job)))
+
+    # Write the first run's plan: picking the best would bias its interval.
+    chosen, report = results[0]
+    chosen.plan.apply(config)
+    wanted, found = sum(strategy.documents()[0]), sum(len(part) for parts in texts for part in parts)
+    notes = text_notes(data, maker, {"confirm": (len(confirmation), options.documents), "calibrate": (found, wanted)})
+    if config.programs:
+        notes.append(
+            "The graph adapter was trained under another plan. `strata eval semantic` checks it under this one."
+        )
+    described = report.provenance["data"] | chosen.texts | {"passed_over": dict(maker.passed_over)}
+    report = replace(report, provenance=report.provenance | {"data": described}, **chosen.sections)
+    report = replace(report, notes=notes + chosen.notes).noting(report.notes, maker.reading_notes)
+    if strategy.earlier and strategy.earlier.provenance["plan_sha256"] == chosen.plan.sha256:
+        report = with_open_results(report, strategy.earlier, config)
+    report, files = _with_replications(report, notices | chosen.files, results)
+    return write_folder(destination, model.converted, chosen.plan, strategy.finish(report), files)
