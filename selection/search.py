@@ -112,6 +112,11 @@ class Search:
         self._say(f"{point.times:.1f} times smaller: {found}: {'within' if point.passed else 'beyond'} its aims.")
         return bool(point.passed)
 
+    @property
+    def _has_slack(self) -> bool:
+        """Whether the latest trial lost so little that a smaller plan is worth one, whatever the estimates say."""
+        return bool((self.trials[-1][1] < self.prices.allowed / 2).all())
+
     def _refine(self, choose: Callable[[Solver], np.ndarray]) -> None:
         """A trial before the last round shows which check is really nearest to its limit."""
         for number in range(1, self.rounds + 1):
@@ -136,6 +141,8 @@ class Search:
         while best is None or trials < TRIALS:
             solver = self._solver
             chosen = solver.smallest()
+            if best is not None and not failed and self._has_slack and size(best) < _CLOSE * size(chosen):
+                chosen = solver.solve(max(int(size(best) / _STEP_BACK), solver.least_bytes))
             if best is not None and (size(best) < _CLOSE * size(chosen) or size(best) < _CLOSE**2 * failed):
                 break
             budget = size(chosen)

@@ -99,9 +99,11 @@ class Strategy(ABC):
         """With what follows from the verdict, such as the next command if that failed."""
 
 
-def _split(maker: WindowMaker, strategy: Strategy, options: CompressOptions) -> tuple[Windows, list[Texts], Data]:
+def _split(
+    maker: WindowMaker, data: Data, strategy: Strategy, options: CompressOptions
+) -> tuple[Windows, list[Texts], Data]:
     """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
-    data, (wanted, least) = text_of(options), map(np.array, strategy.documents())
+    wanted, least = map(np.array, strategy.documents())
     other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
     confirmation, pool = split_comparably(
         maker,
@@ -176,7 +178,7 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
     # Split the text. Everything that can be refused without the weights comes before them.
     source = open_model(options)
     maker, config = strategy.open(source, data, runner), source.config
-    confirmation, texts, calibration_data = _split(maker, strategy, options)
+    confirmation, texts, calibration_data = _split(maker, data, strategy, options)
     strategy.fit(confirmation, maker)
     context, answers = strategy.shape.context, _answers(source, strategy, options)
     answers.check_possible(confirmation, context, config.layout.local_windows[0], config.sink_tokens)

@@ -11,7 +11,7 @@ from strata.convert.plan import Plan
 from strata.defaults import MIN_DOCUMENTS
 from strata.eval.checks.base import Comparison
 from strata.eval.checks.perplexity import PerplexityResult, confirm_perplexity
-from strata.eval.checks.recall import MIN_RETAINED, SEARCHING, confirm_recall
+from strata.eval.checks.recall import SEARCHING, confirm_recall
 from strata.eval.report import FrontierPoint
 from strata.eval.statistics import CONFIDENCE
 from strata.selection.estimator import CalibrationBatch
@@ -52,8 +52,9 @@ def measure_point(
         recall = confirm_recall(pair, windows, *probing, documents=MIN_DOCUMENTS, seed=seed, purpose=SEARCHING)
     interval, end = recall.interval if recall else None, forecast(ppl, documents)
     lost = Trial(pair.reference, [], answers, runner).answers_lost(pair.candidate) if answers else 0.0
-    used = [math.log(end) / math.log(margin), (1 - interval[0]) / (1 - MIN_RETAINED) if interval else 0]
-    losses, local = np.array([*(allowed[:2] * used), lost]), shape.local(plan.head_modes)
+    forgotten = 0.0 if recall is None or recall.retained is None else 1 - recall.retained
+    losses = np.array([allowed[0] * math.log(end) / math.log(margin), forgotten, lost])
+    local = shape.local(plan.head_modes)
     assert plan.selection is not None
     point = FrontierPoint(
         local_heads=int(local.sum()),

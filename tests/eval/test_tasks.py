@@ -109,7 +109,7 @@ def test_one_lost_task_fails_the_whole_and_one_that_the_reference_fails_gets_no_
     result = summarize_replies(rows, built_in=False)
     assert result.retained > 0.95
     assert [result.passed, *(row.passed for row in result.by_task)] == [False, True, False, None]
-    assert result.failures == ["Clearly too few answers are retained in task 2 (0.000)."]
+    assert result.reasons == ["Clearly too few answers are retained in task 2 (0.000)."]
     assert summarize_replies(graded("hard", 20, 2, 0), built_in=False).passed is None
     assert summarize_replies(graded("hard", 400, 2, 2) + graded("easy", 20, 20, 18), built_in=False).passed is False
 

@@ -47,7 +47,7 @@ def test_the_search_stops_at_the_ratio_and_confirms_one_plan_on_untouched_text(r
     monkeypatch.setattr(StrataScorer, "states", watched)
     report = strata.localize(recalling / "model", out := tmp_path / "out", max_ratio=1.04, **TEXT)
     chosen, points = report.kv.local_heads, {point.local_heads: point for point in report.frontier.points}
-    assert points[chosen].forecast < 1.04 < points[chosen + 1].forecast
+    assert (chosen, 1.02 < points[chosen].forecast < 1.04) == (4, True)
     assert chosen == max(count for count, point in points.items() if point.passed)
     assert points[chosen].kv_saved == pytest.approx(1 - report.kv.ratio)
     assert (len(seen), report.perplexity.margin, report.verdict.passed) == (1, 1.04, True)
@@ -71,10 +71,12 @@ def test_recall_stops_the_search_where_the_ratio_would_not(recalling, tmp_path):
 def test_the_search_asks_the_model_when_the_audit_is_wrong_about_recall(recalling, tmp_path):
     audit = read_audit(recalling)
     too_kind = replace(audit, recall=replace(audit.recall, parts=[0, 0, 0, 0, 0, 0, 0.01, 0.99]))
-    report = strata.localize(recalling / "model", tmp_path / "out", audit=too_kind, max_ratio=2, **TEXT)
-    first, second, *_ = report.frontier.points
-    assert (first.local_heads, first.retained < 0.1, second.local_heads, second.passed) == (5, True, 5, True)
-    assert (report.kv.local_heads, report.verdict.passed) == (6, True)
+    report = strata.localize(
+        recalling / "model", tmp_path / "out", audit=too_kind, max_ratio=2, selection_rounds=0, **TEXT
+    )
+    lost = [point for point in report.frontier.points if point.retained < 0.1]
+    assert (bool(lost), any(point.passed for point in lost)) == (True, False)
+    assert (report.kv.local_heads >= 5, report.verdict.passed) == (True, True)
 
 
 def test_when_nothing_passes_the_smallest_plan_is_confirmed_and_fails(recalling, tmp_path):

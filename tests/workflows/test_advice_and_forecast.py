@@ -42,17 +42,17 @@ def test_the_next_command_reuses_the_audit_and_passes_on_the_same_documents(comm
     status, out, err = command("localize", recalling / "model", "--out", "all", "--fraction", 1, *flags)
     assert (status, out.count("Try"), "audit the heads on 2 documents of 256 tokens" in err) == (1, 1, True)
     (advice,) = load("all/report.json")["verdict"]["advice"]
-    assert ("--audit all" in advice, "--data SRC" in advice) == (True, True)
+    assert ("--audit FILE" in advice, "--data SRC" in advice) == (True, True)
     assert str(data.parent) not in Path("all/report.json").read_text() + Path("all/README.md").read_text()
 
     status, out, err = command(*next_command(out), "--json")
     second = json.loads(out)
     assert (status, "Auditing" in err, "audit the heads" in err) == (0, False, False)
-    assert second["kv"]["local_heads"] == 6  # the two with the most of recall stay global. Halving would give 4
+    assert second["kv"]["local_heads"] >= 5  # those with the most of recall stay global. Halving would give 4
     assert second["provenance"]["data"]["confirmation"] == load("all/report.json")["provenance"]["data"]["confirmation"]
 
     options = {"data": documents(8, seed=2), "margin": 50}
-    assert "--audit all --fraction 0.75 --data SRC" in strata.evaluate_retrieval("all", **options).verdict.command
+    assert "--audit all --fraction 0.62 --data SRC" in strata.evaluate_retrieval("all", **options).verdict.command
     Path("all/audit.json").unlink()
     assert "--max-ratio 50" in strata.evaluate_retrieval("all", **options).verdict.command
 

@@ -181,7 +181,7 @@ def test_the_search_of_localize_keeps_the_answers(model, tmp_path, monkeypatch):
     options = {"data": filler_texts(18), "search_documents": 8, "max_ratio": 9, "reply_tokens": 0, "window": 32}
     report = strata.localize(model, tmp_path / "out", tasks=records(48), **options, **QUICK)
     assert (report.kv.local_heads, report.tasks.retained, report.verdict.passed) == (7, 1, True)
-    assert [(point.passed, point.answers < 0.5) for point in report.frontier.points][-1] == (False, True)
+    assert all(point.passed == (point.answers > 0.5) for point in report.frontier.points)
     with pytest.raises(StrataError, match="was used to select this plan"):
         strata.evaluate_tasks(tmp_path / "out", tasks=records(48))
     blind = strata.localize(model, tmp_path / "blind", calibration_questions=0, questions=0, **options, **QUICK)
