@@ -20,8 +20,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .cache_strata import Form, GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
-from .configuration_strata import HeadGroup, is_visible
 from .errors_strata import StrataError
+from .plan_strata import HeadGroup, is_visible
 from .quantization_strata import CalibratedCodec, Code, Coder, Float8, find_coder
 from .step_strata import StaticStep, Step, at_least_float32, making_constants, per_row
 
@@ -152,7 +152,7 @@ def add_states(
 
     `codecs` are those of the group's quantized store, if it has one.
     """
-    float8 = [Float8(name)] * 2 if (name := step.layout.cache_dtype) else []
+    float8 = [Float8(name)] * 2 if (name := step.plan.cache_dtype) else []
     states = _encode(float8, states, step.index) if float8 else states
     if isinstance(step, StaticStep):
         assert cache is not None
@@ -461,9 +461,9 @@ def _find_codecs(
     """The coder of a low-bit cache, and each group's codecs."""
     if caches[0] and caches[0].coder and isinstance(step, StaticStep):
         return caches[0].coder, [cast(GroupCache, cache).codecs for cache in caches]
-    if (quantization := step.layout.quantization) is None:
+    if (quantizer := step.plan.quantizer) is None:
         return None, [()] * len(groups)
-    coder = find_coder(quantization, query.shape[3], query.device, query.dtype)
+    coder = find_coder(quantizer, query.shape[3], query.device, query.dtype)
     return coder, [coder.codecs(layer_idx, group) for group in groups]
 
 
@@ -533,7 +533,7 @@ def _decodes(step: Step | StaticStep, cache: GroupCache | None) -> bool:
 def _suits_triton(
     query: torch.Tensor, states: States, step: Step | StaticStep, caches: Sequence[GroupCache | None], dropout: float
 ) -> bool:
-    if step.threshold or step.layout.cache_dtype or dropout:
+    if step.threshold or step.plan.cache_dtype or dropout:
         return False
     if torch.is_grad_enabled() or torch.is_autocast_enabled(query.device.type):
         return False
@@ -546,7 +546,7 @@ def _suits_triton(
     # A later chunk reads the exact stores as they were before it, which a layer that shares them has missed.
     if not (step.is_first or _decodes(step, caches[0])) and any(own.is_shared or len(own.stores) > 1 for own in held):
         return False
-    return find_gpu_kernels().suits(query, *states, step.layout.sinks, max(step.ends))
+    return find_gpu_kernels().suits(query, *states, step.plan.sinks, max(step.ends))
 
 
 def _reserve(keys: torch.Tensor, step: Step | StaticStep, cache: GroupCache) -> States:
@@ -655,11 +655,11 @@ def _attend(
     dropout: float,
     scoring: Scoring | None,
 ) -> torch.Tensor:
-    groups = step.layout.groups(layer_idx) if cache is None else cache.groups
+    groups = step.plan.groups(layer_idx) if cache is None else cache.groups
     caches: Sequence[GroupCache | None] = [None] * len(groups) if cache is None else cache.parts
     if step.triton and _suits_triton(query, states, step, caches, dropout):
         return _triton_attention(query, states, step, groups, caches, layer_idx, scoring)
-    if step.layout.quantization is not None or step.layout.cache_dtype or step.threshold or scoring is not None:
+    if step.plan.quantizer is not None or step.plan.cache_dtype or step.threshold or scoring is not None:
         return _scored_attention(query, states, step, groups, caches, layer_idx, dropout, scoring)
     if isinstance(step, Step) and suits_flex(query, step, groups, dropout):
         for part, heads in zip(cache.parts if cache else (), _head_order(groups, query.device), strict=False):

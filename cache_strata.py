@@ -18,11 +18,12 @@ import torch
 from torch.nn import functional as F
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from .configuration_strata import HeadGroup, HeadLayout, StrataConfig
+from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import GraphMemory, Memories, TokenVectors
 from .graph_strata import PredicateGraph
-from .quantization_strata import Code, Coder, find_coder, row_bytes
+from .plan_strata import HeadGroup, Plan, row_bytes
+from .quantization_strata import Code, Coder, find_coder
 from .saving_strata import Author, Tensors, read_cache, write_cache
 from .step_strata import StaticStep, Step, per_row
 
@@ -277,9 +278,9 @@ _Derived = TypeVar("_Derived")
 UNKNOWN_TOKEN = -1  # in a history, for a column that came as an embedding
 
 
-def store_forms(layout: HeadLayout, group: HeadGroup, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
+def store_forms(plan: Plan, group: HeadGroup, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
     """For a group's exact and any quantized store: how many of `tokens` reach it, and its keys' and values' forms."""
-    tiers = [(tokens, [exact._replace(dtype=torch.uint8) if layout.cache_dtype else exact] * 2)]
+    tiers = [(tokens, [exact._replace(dtype=torch.uint8) if plan.cache_dtype else exact] * 2)]
     if group.bits is not None and group.quantized_window != 0:
         sizes = [row_bytes(exact.size, bits) for bits in group.bits]
         tiers.append((max(tokens - group.lag, 0), [exact._replace(size=size, dtype=torch.uint8) for size in sizes]))
@@ -377,21 +378,22 @@ class StrataCacheLayer(CacheLayerMixin):
 
 
 class StrataCache(Cache):
-    """The KV cache of a Strata model, for the plan that `config` has now.
+    """The KV cache of a Strata model, for one plan.
 
     Args:
         config: The model's config.
         max_cache_len: Allocate for this many tokens at once, instead of growing with them.
+        plan: By default, the one that `config` has now.
     """
 
     layers: list[StrataCacheLayer]  # type: ignore[assignment]
 
-    def __init__(self, config: StrataConfig, max_cache_len: int | None = None) -> None:
+    def __init__(self, config: StrataConfig, max_cache_len: int | None = None, plan: Plan | None = None) -> None:
         if max_cache_len is not None and max_cache_len < 1:
             raise StrataError(f"max_cache_len must be at least 1; got {max_cache_len}.")
         super().__init__(layers=[])
-        self.layout = config.layout
-        self._context, self._intact = config.max_context, self.layout.intact_tokens
+        self.plan = config.plan_for(plan)
+        self._context, self._intact = config.max_context, self.plan.intact_tokens
         self._shared = {layer.shares for layer in config.attention_layers} - {None}
         self._is_recurrent = config.has_recurrent_layers
         self._reserved = max_cache_len or 0
@@ -412,14 +414,14 @@ class StrataCache(Cache):
         self.layers = [
             StrataCacheLayer(
                 history,
-                [GroupCache(group, history, reserved, index in self._shared) for group in self.layout.groups(index)],
+                [GroupCache(group, history, reserved, index in self._shared) for group in self.plan.groups(index)],
             )
-            for index in range(len(self.layout.local))
+            for index in range(len(self.plan.layers))
         ]
 
     def refill(self, config: StrataConfig, read: Callable[["StrataCache"], object]) -> None:
         """Replace what this cache holds by what `read` puts in an empty one. If that fails, nothing has changed."""
-        fresh = StrataCache(config, self._reserved or None)
+        fresh = StrataCache(config, self._reserved or None, self.plan)
         fresh.record_past, fresh.expected_tokens = self.record_past, self.expected_tokens
         read(fresh)
         vars(self).update(vars(fresh))
@@ -647,11 +649,11 @@ class StrataCache(Cache):
                 tensors[f"{name}.{part}"] = state[:, :, :filled]
         graphs = [memory and _describe(memory, f"graphs.{row}", tensors) for row, memory in enumerate(self.graphs)]
         fields = {"graphs": graphs, "rope_context": history.rope_context}
-        write_cache(path, self.author, self.layout, fields, tensors)
+        write_cache(path, self.author, self.plan, fields, tensors)
 
     def load(self, path: str | os.PathLike[str], decoder: torch.nn.Module) -> None:
         """Fill this empty cache from a file that `save` wrote for the same weights and plan."""
-        fields, tensors = read_cache(path, decoder)
+        fields, tensors = read_cache(path, decoder, self.plan)
         real = tensors["real"].cpu()
         self.note_author(decoder)
         with self._changing() as history:
@@ -671,18 +673,6 @@ class StrataCache(Cache):
                 tiers = zip(("exact", "quantized"), part.stores, part.tier_counts(self._history.counts), strict=False)
                 for tier, store, counts in tiers:
                     yield f"layers.{index}.groups.{number}.{tier}", store, max(counts, default=0)
-
-
-def planned_bytes(config: StrataConfig, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
-    """For one row of `tokens`: the bytes that its keys and values need, and those allocated for such a prompt."""
-    cache, needed = StrataCache(config), 0
-    for layer, shape in zip(cache.layers, config.attention_layers, strict=True):
-        for part in layer.parts:
-            exact = Form(1, len(part.group.heads), shape.head_dim, dtype, torch.device("meta"))  # takes no memory
-            tiers = store_forms(cache.layout, part.group, tokens, exact)
-            for store, (count, forms) in zip(part.stores, tiers, strict=True):
-                needed += sum(state[:, :, :count].nbytes for state in store.reserve(count, forms))
-    return needed, cache.nbytes
 
 
 def _describe(memory: GraphMemory, name: str, tensors: Tensors) -> dict[str, Any]:
@@ -721,17 +711,14 @@ def by_fields(derive: Callable[[StrataConfig], _Derived]) -> Callable[[StrataCon
     return find
 
 
-_layout_of = by_fields(lambda config: config.layout)
-
-
-def check_cache(cache: Any, config: StrataConfig) -> None:
-    """Refuse a cache that cannot hold this config's heads. No `isinstance`: remote code has its own classes."""
-    if not hasattr(cache, "layout"):
+def check_cache(cache: Any, plan: Plan) -> None:
+    """Refuse a cache that cannot hold this plan's heads. No `isinstance`: remote code has its own classes."""
+    if not hasattr(cache, "plan"):
         raise StrataError(
             f"A {type(cache).__name__} cannot hold global and local heads apart. Pass `model.new_cache()`, or no "
             "cache. PEFT's prefix tuning passes its own, so use prompt tuning or LoRA instead."
         )
-    if cache.layout != _layout_of(config):
+    if cache.plan is not plan and cache.plan.storage != plan.storage:
         raise StrataError(
             "This cache was made for other head modes, another window, other sinks or other low-bit settings. "
             "Use `model.new_cache()`."
@@ -763,12 +750,12 @@ class StaticStrataCache(StrataCache):
     in place, and the host reads them back only when it is asked. All other steps run as with any cache.
     """
 
-    def __init__(self, config: StrataConfig, max_cache_len: int | None) -> None:
+    def __init__(self, config: StrataConfig, max_cache_len: int | None, plan: Plan | None = None) -> None:
         if max_cache_len is None:
             raise StrataError("A static cache needs max_cache_len: the prompt's length plus the tokens to generate.")
         if config.has_recurrent_layers or config.rope_switch:
             raise StrataError("A static cache is not supported with recurrent layers or LongRoPE. Use a growing one.")
-        super().__init__(config, max_cache_len)
+        super().__init__(config, max_cache_len, plan)
 
     def _clear(self) -> None:
         self._cursor: _Cursor | None = None
@@ -866,10 +853,10 @@ class StaticStrataCache(StrataCache):
         for store, homes in zip(self._stores(), self._homes, strict=True):
             homes[:] = map(_pinned, store.states, homes or repeat(None))
             store.states = list(homes)
-        if (quantization := self.layout.quantization) is not None:
+        if (quantizer := self.plan.quantizer) is not None:
             for index, part in ((index, part) for index, layer in enumerate(self.layers) for part in layer.parts):
                 like = part.stores[0].states[0]
-                part.coder = find_coder(quantization, like.shape[3], like.device, like.dtype)
+                part.coder = find_coder(quantizer, like.shape[3], like.device, like.dtype)
                 part.codecs = part.coder.codecs(index, part.group)
         history, device = self._history, next(homes[0].device for homes in self._homes if homes)
         columns = [F.pad(held, (0, self._reserved - history.seen)) for held in (history.mask(), history.tokens)]

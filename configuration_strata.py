@@ -1,10 +1,12 @@
-"""StrataConfig, and what it is made of: head modes, the visibility rule and the compression settings."""
+"""StrataConfig: a backbone's sizes, and the stored spelling of a plan."""
 
 import base64
+import copy
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from huggingface_hub.dataclasses import strict
@@ -12,276 +14,9 @@ from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
 from .errors_strata import StrataError
+from .plan_strata import AttentionLayer, Plan, PlanFields, as_lists, centers_shape, graph_layer_of
 
-GLOBAL = "GLOBAL"
-LOCAL = "LOCAL"
-LOCAL_GRAPH = "LOCAL_GRAPH"
-MODES = (GLOBAL, LOCAL, LOCAL_GRAPH)
-
-_LARGEST_WINDOW = 2**62  # an index minus it must fit 64 bits
-
-HeadModes = list[list[str]]
-Bits = tuple[int, int]  # of the keys, and of the values
-HeadBits = tuple[tuple[Bits | None, ...], ...]
-
-
-def is_visible(
-    query_index: torch.Tensor,
-    key_index: torch.Tensor,
-    window: int | torch.Tensor | None = None,
-    sinks: int | torch.Tensor = 0,
-) -> torch.Tensor:
-    """The visibility rule, for indices that count a row's real tokens from 0. A global head has no `window`."""
-    causal = key_index <= query_index
-    if window is None:
-        return causal
-    return causal & ((key_index > query_index - window) | (key_index < sinks))
-
-
-class Quantization(NamedTuple):
-    """What attention and the cache need of the low-bit settings."""
-
-    key_bits: int | None
-    value_bits: int | None
-    exact_window: int
-    centers: str | None
-    shape: tuple[int, int, int]  # layers, and the most KV heads and channels of any
-    head_bits: HeadBits = ()  # [layer][kv_head], if any head has widths of its own
-    calibration: str | None = None  # None for the plain code
-
-    def bits(self, layer: int, head: int) -> Bits | None:
-        """None for a head that is not quantized."""
-        common = (self.key_bits, self.value_bits) if self.key_bits and self.value_bits else None
-        return (self.head_bits and self.head_bits[layer][head]) or common
-
-
-class AttentionLayer(NamedTuple):
-    """A layer as the source has it. One that is only recurrent, or that reads another's keys, has no KV heads."""
-
-    kv_heads: int = 0
-    heads: int = 0
-    head_dim: int = 0
-    window: int | None = None  # if it slides in the source
-    shares: int | None = None  # the layer whose keys it reads
-    is_recurrent: bool = False  # whether it keeps a recurrent or a convolution's state
-
-
-class HeadGroup(NamedTuple):
-    """The KV heads of a layer that keep the same tokens in the same bits, and so share their stores."""
-
-    heads: tuple[int, ...]
-    window: int | None  # None keeps every token
-    sinks: int
-    exact: int | None = None  # in a low-bit cache, the latest tokens that are not quantized
-    bits: Bits | None = None  # of the others
-
-    @property
-    def exact_window(self) -> int | None:
-        """The latest tokens that it reads exact, beside the sinks. None is all of them."""
-        return min(filter(None, (self.window, self.exact)), default=None)
-
-    @property
-    def quantized_window(self) -> int | None:
-        """The tokens before those, which it reads quantized. None is all of them."""
-        if self.exact is None:
-            return 0
-        return None if self.window is None else max(self.window - self.exact, 0)
-
-    @property
-    def lag(self) -> int:
-        """How many of a row's tokens are not quantized, once any is: the sinks and the exact window."""
-        return 0 if self.exact is None else self.sinks + self.exact
-
-    def quantized_counts(self, counts: Sequence[int]) -> tuple[int, ...]:
-        """For rows of so many tokens, how many have left the exact window."""
-        return tuple(max(count - self.lag, 0) for count in counts)
-
-
-class HeadLayout(NamedTuple):
-    """What attention and the cache need of a plan. A tuple, so that remote-code copies of the class compare equal."""
-
-    local: tuple[tuple[bool, ...], ...]  # [layer][kv_head]
-    window: int
-    sinks: int
-    quantization: Quantization | None = None
-    windows: tuple[tuple[int | None, ...], ...] = ()  # [layer][kv_head], if any local head has one of its own
-    slides: tuple[int | None, ...] = ()  # the source's window for each layer, if any has one
-    cache_dtype: str | None = None
-
-    def groups(self, layer: int) -> tuple[HeadGroup, ...]:
-        """The heads that keep everything first, then by rising window, and within a window by rising bits."""
-        quantization, slides = self.quantization, self.slides[layer] if self.slides else None
-        sinks, exact = 0 if slides else self.sinks, quantization and quantization.exact_window
-        heads: dict[tuple[int, Any], list[int]] = {}
-        for head, is_local in enumerate(self.local[layer]):
-            own = self.windows[layer][head] if self.windows else None
-            window = slides or ((own or self.window) if is_local else 0)
-            heads.setdefault((window, (quantization and quantization.bits(layer, head)) or ()), []).append(head)
-        return tuple(
-            HeadGroup(tuple(heads[window, bits]), window or None, sinks, exact if bits else None, bits or None)
-            for window, bits in sorted(heads)
-        )
-
-    @property
-    def has_local_heads(self) -> bool:
-        return any(map(any, self.local))
-
-    @property
-    def local_windows(self) -> list[int]:
-        """The windows of the local heads, each once and rising. With no such head, the plan's default."""
-        rows = zip(self.local, self.windows, strict=False)
-        used = {own or self.window for row in rows for is_local, own in zip(*row, strict=True) if is_local}
-        return sorted(used) or [self.window]
-
-    @property
-    def local_slots(self) -> int:
-        """The most tokens that a row can have before a local head drops one."""
-        return self.local_windows[0] + self.sinks
-
-    @property
-    def lag(self) -> int:
-        """As a group's, for those with sinks."""
-        return self.sinks + self.quantization.exact_window if self.quantization else 0
-
-    @property
-    def intact_tokens(self) -> int | None:
-        """The most tokens that a row can have before any head drops or quantizes one. None if no head ever does."""
-        groups = [group for layer in range(len(self.local)) for group in self.groups(layer)]
-        return min((group.exact_window + group.sinks for group in groups if group.exact_window), default=None)
-
-
-def check_window(window: Any, sinks: Any) -> None:
-    """Refuse a window or a number of sinks that the visibility rule cannot use."""
-    if type(window) is not int or window < 1:
-        raise StrataError(
-            f"local_window must be a whole number of at least 1, as it includes the current token; got {window!r}."
-        )
-    if type(sinks) is not int or sinks < 0:
-        raise StrataError(f"sink_tokens must be a whole number of at least 0; got {sinks!r}.")
-
-
-def _check_shape(name: str, entry: str, rows: Any, kv_heads: Sequence[int]) -> None:
-    if not isinstance(rows, list | tuple) or not all(isinstance(row, list | tuple) for row in rows):
-        raise StrataError(f"{name} must hold one list per layer, with one {entry} per KV head.")
-    if len(rows) != len(kv_heads):
-        raise StrataError(
-            f"{name} lists {len(rows)} layers, but this model has {len(kv_heads)}. Was the plan made for another model?"
-        )
-    for layer_idx, (row, count) in enumerate(zip(rows, kv_heads, strict=True)):
-        if len(row) != count:
-            raise StrataError(
-                f"{name}: layer {layer_idx} lists {len(row)} heads, but this model has {count} KV heads. "
-                "Was the plan made for another model?"
-            )
-
-
-def check_head_windows(head_windows: Any, kv_heads: Sequence[int]) -> None:
-    """Refuse anything but a window or None for each of the layers' `kv_heads`."""
-    _check_shape("head_windows", "window", head_windows, kv_heads)
-    for layer_idx, row in enumerate(head_windows):
-        for head, window in enumerate(row):
-            if window is not None and (type(window) is not int or not 1 <= window <= _LARGEST_WINDOW):
-                raise StrataError(
-                    f"head_windows: layer {layer_idx}, head {head} has {window!r:.40}. A window is a whole number "
-                    "from 1 to 2**62, or null for local_window."
-                )
-
-
-def check_head_modes(head_modes: Any, layers: int, kv_heads: int | Sequence[int], final: int | None = None) -> None:
-    """Refuse anything but a mode for each KV head. `kv_heads` counts those of every layer, or of each.
-
-    `final` is the layer that can read a graph, if not the last.
-    """
-    final = layers - 1 if final is None else final
-    _check_shape("head_modes", "mode", head_modes, [kv_heads] * layers if isinstance(kv_heads, int) else kv_heads)
-    for layer_idx, row in enumerate(head_modes):
-        for head, mode in enumerate(row):
-            if mode not in MODES:
-                raise StrataError(
-                    f"head_modes: layer {layer_idx}, head {head} has the unknown mode {mode!r}. "
-                    f"Use one of {', '.join(MODES)}."
-                )
-            if mode == LOCAL_GRAPH and layer_idx != final:
-                raise StrataError(
-                    f"head_modes: layer {layer_idx}, head {head} is {LOCAL_GRAPH}, but only the final layer "
-                    f"({final}) can read a graph. Use {LOCAL} there."
-                )
-
-
-WIDTHS = (2, 3, 4, 5, 6, 8)
-CACHE_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 CALIBRATION_FILE = "calibration.safetensors"
-DEFAULT_KEY_BITS = 8  # keys are far more fragile than values
-DEFAULT_EXACT_WINDOW = 128
-
-
-def check_threshold(threshold: Any, name: str = "sparse_v_threshold") -> None:
-    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < 1:
-        raise StrataError(f"{name} must be at least 0 and below 1, as in 1e-6; got {threshold!r}.")
-
-
-def check_head_bits(head_bits: Any, kv_heads: Sequence[int]) -> None:
-    """Refuse anything but a pair of widths or None for each of the layers' `kv_heads`."""
-    _check_shape("head_bits", "pair of widths", head_bits, kv_heads)
-    for layer_idx, row in enumerate(head_bits):
-        for head, pair in enumerate(row):
-            is_pair = isinstance(pair, list | tuple) and len(pair) == 2
-            if pair is not None and not (is_pair and all(type(bits) is int and bits in WIDTHS for bits in pair)):
-                raise StrataError(
-                    f"head_bits: layer {layer_idx}, head {head} has {pair!r:.40}. Give [key bits, value bits], each "
-                    "2, 3, 4, 5, 6 or 8, or null for the model's setting."
-                )
-
-
-class Compression(NamedTuple):
-    """The config's fields of these names. The defaults are lossless."""
-
-    key_bits: int | None = None
-    value_bits: int | None = None
-    exact_window: int | None = None
-    sparse_v_threshold: float = 0.0
-    head_bits: HeadBits | None = None
-    cache_dtype: str | None = None
-
-    @property
-    def is_quantized(self) -> bool:
-        """Whether any head has bits."""
-        return (self.key_bits, self.value_bits) != (None, None) or any(map(any, self.head_bits or ()))
-
-    @property
-    def is_compressed(self) -> bool:
-        return self.is_quantized or self.sparse_v_threshold > 0 or self.cache_dtype is not None
-
-    def check(self, spell: Callable[[str], str] = str) -> None:
-        """`spell` gives a field the name that the user knows it by."""
-        for name, bits in (("key_bits", self.key_bits), ("value_bits", self.value_bits)):
-            if bits is not None and (type(bits) is not int or bits not in WIDTHS):
-                raise StrataError(f"{spell(name)} must be 2, 3, 4, 5, 6 or 8; got {bits!r}.")
-        if self.exact_window is not None and (type(self.exact_window) is not int or self.exact_window < 1):
-            raise StrataError(
-                f"{spell('exact_window')} must be a whole number of at least 1, as it includes the current token; "
-                f"got {self.exact_window!r}."
-            )
-        check_threshold(self.sparse_v_threshold, spell("sparse_v_threshold"))
-        if self.cache_dtype is not None and self.cache_dtype not in CACHE_DTYPES:
-            raise StrataError(
-                f"{spell('cache_dtype')} must be {' or '.join(CACHE_DTYPES)}; got {self.cache_dtype!r:.40}."
-            )
-        if self.cache_dtype is not None and self.is_quantized:
-            raise StrataError(f"{spell('cache_dtype')} stores every token in FP8, so it does not go with bits.")
-
-    def resolved(self, local_window: int) -> "Compression":
-        """Checked, and with the defaults spelled out. Either width switches the low-bit cache on."""
-        self.check()
-        if not self.is_quantized:
-            return Compression(sparse_v_threshold=float(self.sparse_v_threshold), cache_dtype=self.cache_dtype)
-        return Compression(
-            self.key_bits or (self.value_bits and DEFAULT_KEY_BITS),
-            self.value_bits or self.key_bits,
-            self.exact_window or min(DEFAULT_EXACT_WINDOW, local_window),
-            float(self.sparse_v_threshold),
-            self.head_bits if any(map(any, self.head_bits or ())) else None,
-        )
 
 
 def write_centers(centers: torch.Tensor) -> str:
@@ -309,12 +44,7 @@ def read_centers(text: Any, shape: tuple[int, int, int]) -> torch.Tensor:
     return centers.view(shape)
 
 
-STRATA_FORMAT = 3  # the newest. A config is written in the oldest format that has all that it uses
-_FORMAT_OF_FIELD = {
-    **dict.fromkeys(("head_windows", "backbone_config", "backbone_layers"), 2),
-    **dict.fromkeys(("head_bits", "calibration", "cache_dtype"), 3),
-}
-FORMAT_1_WIDTHS = (3, 4, 8)
+STRATA_FORMAT = 3
 MAX_PROGRAM_STEPS = 2
 QUESTION_TOKENS = 32  # the latest tokens of its own scope that a reader's gate sees, itself included
 
@@ -331,6 +61,8 @@ _DECODER_FIELDS = (
     *("intermediate_size", "rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qk_norm"),
     *("qkv_bias", "output_bias", "mlp_bias", "attention_dropout", "embedding_dropout", "residual_dropout"),
 )
+_LAYER_FIELDS = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "backbone_layers")
+_PLAN_INPUTS = (*PlanFields._fields, *_LAYER_FIELDS)
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -425,6 +157,8 @@ class StrataConfig(PreTrainedConfig):
         qk_norm: Whether each head's queries and keys are normalized before the rotation.
     """
 
+    __slots__ = ("_known_plan",)  # outside `vars(self)`, all of which transformers saves and compares
+
     model_type = "strata"
     keys_to_ignore_at_inference = ["cache", "past_key_values"]
     attribute_map = {"rms_norm_eps": "norm_eps"}  # Llama's name, like `attention_bias` below
@@ -440,7 +174,7 @@ class StrataConfig(PreTrainedConfig):
     graph_programs: list | None = None
     graph_state_size: int = 256
     graph_gate_size: int = 128
-    strata_format: int = 1
+    strata_format: int = STRATA_FORMAT
     head_windows: list | tuple | None = None
     backbone_config: dict | None = None
     backbone_layers: list | None = None
@@ -496,11 +230,8 @@ class StrataConfig(PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         # PEFT asks for this just before it looks the model type up, whenever it was imported.
         _introduce_to_peft((self.backbone_config or {}).get("model_type", "llama"))
-        unused = [name for name in _FORMAT_OF_FIELD if getattr(self, name) is None]
-        formats = [1, *(version for name, version in _FORMAT_OF_FIELD.items() if name not in unused)]
-        formats += [3 for bits in (self.key_bits, self.value_bits) if bits and bits not in FORMAT_1_WIDTHS]
-        fields = super().to_dict() | {"strata_format": max(formats)}
-        unused += _DECODER_FIELDS if self.is_hosted else ()
+        fields = super().to_dict() | {"strata_format": STRATA_FORMAT}
+        unused = _DECODER_FIELDS if self.is_hosted else ()
         return {name: value for name, value in fields.items() if name not in unused}
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
@@ -560,10 +291,7 @@ class StrataConfig(PreTrainedConfig):
     @property
     def graph_layer(self) -> int:
         """The final layer, as graph heads count: the last whose heads can be local, or else the last with KV heads."""
-        if self.backbone_layers is None:
-            return self.num_hidden_layers - 1
-        ranks = [(own.kv_heads > 0, own.window is None, index) for index, own in enumerate(self.attention_layers)]
-        return max(ranks)[2]
+        return graph_layer_of(self.attention_layers)
 
     @property
     def rope_switch(self) -> int | None:
@@ -581,48 +309,40 @@ class StrataConfig(PreTrainedConfig):
         return max_context(self)
 
     @property
-    def layout(self) -> HeadLayout:
-        """The plan as it stands now, checked: fields can be assigned at any time."""
-        check_window(self.local_window, self.sink_tokens)
-        local = tuple(tuple(mode != GLOBAL for mode in row) for row in self.resolve_modes(self.head_modes))
-        key_bits, value_bits, exact_window, _, head_bits, cache_dtype = self.compression.resolved(self.local_window)
-        quantization, centers = None, None if self.calibration else self.key_centers
-        if exact_window:
-            code = centers, self.centers_shape, head_bits or (), self.calibration
-            quantization = Quantization(key_bits, value_bits, exact_window, *code)
-        slides = tuple(layer.get("window") for layer in self.backbone_layers or ())
-        windows, slides = self._own_windows(local), slides if any(slides) else ()
-        return HeadLayout(local, self.local_window, self.sink_tokens, quantization, windows, slides, cache_dtype)
+    def plan(self) -> Plan:
+        """What the fields say now. They can be assigned or edited at any time, so each call compares those few."""
+        fields = vars(self)
+        inputs = [fields[name] for name in _PLAN_INPUTS]
+        inputs.append(hasattr(self.calibration, "tensors"))  # a `Calibration` equals its bare hash
+        known = getattr(self, "_known_plan", None)
+        if known is not None and known[0] == inputs:
+            return known[1]
+        plan = Plan(self.attention_layers, PlanFields(*inputs[: len(PlanFields._fields)]))
+        if not torch.compiler.is_compiling():
+            self._known_plan = copy.deepcopy(inputs), plan
+        return plan
 
-    def _own_windows(self, local: Sequence[Sequence[bool]]) -> tuple[tuple[int | None, ...], ...]:
-        """Only those that change something, so that equal plans have equal layouts."""
-        if (given := self.resolve_windows(self.head_windows)) is None:
-            return ()
-        windows = tuple(
-            tuple(own if is_local and own != self.local_window else None for is_local, own in zip(*row, strict=True))
-            for row in zip(local, given, strict=True)
-        )
-        return windows if any(map(any, windows)) else ()
+    def plan_for(self, plan: Plan | None) -> Plan:
+        """The config's if `plan` is None, and otherwise `plan` for these layers. Refuses one that does not fit them."""
+        if plan is None:
+            return self.plan
+        layers = self.plan.layers
+        return plan if plan.layers == layers else replace(plan, layers=layers)
 
-    @property
-    def compression(self) -> Compression:
-        """As it was set, with no default spelled out."""
-        common = self.key_bits, self.value_bits, self.exact_window, self.sparse_v_threshold
-        return Compression(*common, self.resolve_bits(self.head_bits), self.cache_dtype)
+    def set_plan_fields(self, **fields: Any) -> None:
+        """Assign some of the plan's fields, or none if the plan would then be refused."""
+        spelled = PlanFields(*[fields.get(name, getattr(self, name)) for name in PlanFields._fields])
+        checked = Plan(self.attention_layers, spelled).fields
+        for name, value in fields.items():
+            # A global head keeps its window here, for when it is made local.
+            setattr(self, name, as_lists(value if name == "head_windows" else getattr(checked, name)))
 
-    @property
-    def is_quantized(self) -> bool:
-        return self.compression.is_quantized
-
-    def compress(self, compression: Compression) -> None:
-        head_bits = self.resolve_bits(compression.head_bits)
-        compression.check()
-        self.key_bits, self.value_bits, self.exact_window, self.sparse_v_threshold, _, self.cache_dtype = compression
-        self.head_bits = head_bits and [[pair and list(pair) for pair in row] for row in head_bits]
+    def set_plan(self, plan: Plan) -> None:
+        self.set_plan_fields(**plan.fields._asdict())
 
     @property
     def centers_shape(self) -> tuple[int, int, int]:
-        return self.num_hidden_layers, self.kv_heads, self.head_size
+        return centers_shape(self.attention_layers)
 
     @property
     def programs(self) -> list[tuple[str, ...]]:
@@ -633,35 +353,6 @@ class StrataConfig(PreTrainedConfig):
     def graph_roles(self) -> list[str]:
         """The roles that a graph may use: those of the programs."""
         return roles_of(self.programs)
-
-    def resolve_modes(self, head_modes: Any) -> list[list[str]]:
-        """A checked copy of `head_modes`, with None spelled out as all global."""
-        layers = self.attention_layers
-        if head_modes is None:
-            return [[GLOBAL] * layer.kv_heads for layer in layers]
-        check_head_modes(head_modes, len(layers), [layer.kv_heads for layer in layers], self.graph_layer)
-        for index, layer in enumerate(layers if self.is_hosted else ()):
-            if layer.window is not None and set(head_modes[index]) - {GLOBAL}:
-                raise StrataError(
-                    f"head_modes: layer {index} slides in the source, over {layer.window} tokens, so its heads keep "
-                    f"no more than that already. Leave them {GLOBAL}."
-                )
-        return [list(row) for row in head_modes]
-
-    def resolve_windows(self, head_windows: Any) -> list[list[int | None]] | None:
-        """A checked copy of `head_windows`."""
-        if head_windows is None:
-            return None
-        check_head_windows(head_windows, [layer.kv_heads for layer in self.attention_layers])
-        return [list(row) for row in head_windows]
-
-    def resolve_bits(self, head_bits: Any) -> HeadBits | None:
-        """A checked copy of `head_bits`. None if no head has any."""
-        if head_bits is None:
-            return None
-        check_head_bits(head_bits, [layer.kv_heads for layer in self.attention_layers])
-        rows = tuple(tuple(pair and (pair[0], pair[1]) for pair in row) for row in head_bits)
-        return rows if any(map(any, rows)) else None
 
     def check(self) -> None:
         """Refuse a config that no model can be built from. Overrides in `from_pretrained` bypass the constructor."""
@@ -681,12 +372,7 @@ class StrataConfig(PreTrainedConfig):
         self._check_choice("hidden_act", self.hidden_act, tuple(sorted(set(ACT2FN) - {"prelu", "xielu"})))
         if self.position_embedding == "rotary" and not self.is_hosted:
             self._check_rope()
-        check_window(self.local_window, self.sink_tokens)
-        self.head_modes, self.head_windows = (
-            self.resolve_modes(self.head_modes),
-            self.resolve_windows(self.head_windows),
-        )
-        self.compress(self.compression)
+        self.set_plan_fields(head_modes=self.head_modes, head_windows=self.head_windows, head_bits=self.head_bits)
         if self.key_centers is not None:
             read_centers(self.key_centers, self.centers_shape)
         self._check_programs()

@@ -20,7 +20,7 @@ CACHE_KEY = (
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
 )
-_DECODING_KEYS = frozenset({CACHE_KEY, "position_ids", "attention_mask", "use_cache", "logits_to_keep"})
+_DECODING_KEYS = frozenset({CACHE_KEY, "position_ids", "attention_mask", "use_cache", "logits_to_keep", "plan"})
 
 
 def _count_unseen(input_ids: torch.Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
@@ -125,7 +125,7 @@ class StrataGenerationMixin(GenerationMixin):
             raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
         if not caches:
             return super().generate(*args, **kwargs)
-        check_cache(caches[0], self.config)
+        check_cache(caches[0], self.config.plan_for(kwargs.get("plan")))
         with _kept_if_refused(caches[0]):
             return super().generate(*args, **kwargs, **{CACHE_KEY: caches[0]})
 
@@ -153,7 +153,7 @@ class StrataGenerationMixin(GenerationMixin):
                 "assistant_early_exit is not supported: a plan and its cache cover every layer. Use "
                 "prompt_lookup_num_tokens or assistant_model for drafts."
             )
-        cache = model_kwargs.get(CACHE_KEY)
+        cache, plan = model_kwargs.get(CACHE_KEY), model_kwargs.get("plan")
         if cache is not None and generation_config.use_cache is False:
             raise StrataError("A cache was passed, but use_cache is False. Pass `use_cache=True`, or no cache.")
         copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
@@ -169,9 +169,9 @@ class StrataGenerationMixin(GenerationMixin):
         elif generation_config.compile_config is not None and not generation_config.disable_compile:
             # In whole blocks, so that prompts of like length share one compilation.
             size = max(generation_config.max_cache_len or 0, -(-(max_cache_length + 1) // GROWTH_BLOCK) * GROWTH_BLOCK)
-            cache = model_kwargs[CACHE_KEY] = self.new_cache(size, static=True)
+            cache = model_kwargs[CACHE_KEY] = self.new_cache(size, static=True, plan=plan)
         else:
-            cache = model_kwargs[CACHE_KEY] = self.new_cache(generation_config.max_cache_len)
+            cache = model_kwargs[CACHE_KEY] = self.new_cache(generation_config.max_cache_len, plan=plan)
         cache.graphs, cache.record_past = graphs, bool(generation_config.is_assistant)
         cache.expected_tokens = 0 if generation_config.is_assistant else max_cache_length
 
@@ -228,6 +228,11 @@ class StrataGenerationMixin(GenerationMixin):
         if size is None and not _ends_in_padding(inputs.get("attention_mask")):
             return self(**inputs, return_dict=True)
         return _read_in_chunks(self, inputs, size)
+
+    def _get_candidate_generator(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """An assistant model gets a copy of the keywords, but has its own plan."""
+        kwargs["model_kwargs"] = {name: value for name, value in kwargs["model_kwargs"].items() if name != "plan"}
+        return super()._get_candidate_generator(*args, **kwargs)  # type: ignore[misc]
 
     @wraps(GenerationMixin._assisted_decoding)
     def _assisted_decoding(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:

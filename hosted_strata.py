@@ -28,10 +28,11 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from .attention_strata import HeadRouter, Scoring
 from .cache_strata import StrataCache
-from .configuration_strata import AttentionLayer, StrataConfig, is_visible, max_context
+from .configuration_strata import StrataConfig, max_context
 from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY
 from .graph_adapter_strata import GraphAdapter
+from .plan_strata import AttentionLayer, is_visible
 from .step_strata import CapturedStep, StaticStep, Step
 
 # Each copy of this file, as remote code makes them, registers its own functions.

@@ -33,7 +33,8 @@ from transformers.activations import ACT2FN
 
 from .attention_strata import HeadRouter, Scoring, add_states
 from .cache_strata import Form, States, StrataCache, StrataCacheLayer, by_fields, store_forms
-from .configuration_strata import HeadGroup, HeadLayout, StrataConfig
+from .configuration_strata import StrataConfig
+from .plan_strata import HeadGroup, Plan
 from .quantization_strata import Coder, find_coder
 from .step_strata import Rotation, Step
 
@@ -346,8 +347,8 @@ def _shape(config: StrataConfig) -> Any:
         qk_norm=config.qk_norm,
         is_gated=config.gated_mlp,
         activation="silu" if config.hidden_act in ("silu", "swish") else "gelu_tanh",
-        window=config.local_window,
-        sinks=config.sink_tokens,
+        window=0,
+        sinks=0,
     )
 
 
@@ -402,13 +403,13 @@ _rooms: weakref.WeakKeyDictionary[StrataCacheLayer, _Room] = weakref.WeakKeyDict
 class _Plan:
     """A layout as the kernels take it, for heads of one size."""
 
-    def __init__(self, layout: HeadLayout, head_dim: int, dtype: torch.dtype) -> None:
+    def __init__(self, layout: Plan, head_dim: int, dtype: torch.dtype) -> None:
         self.layout, self.head_dim, self.dtype = layout, head_dim, dtype
-        self.groups = [layout.groups(index) for index in range(len(layout.local))]
+        self.groups = [layout.groups(index) for index in range(len(layout.heads))]
         self.coder: Coder | None = None
         self._needs: Needs = frozenset({"attention"})
-        if layout.quantization is not None:
-            self.coder = find_coder(layout.quantization, head_dim, torch.device("cpu"), dtype)
+        if layout.quantizer is not None:
+            self.coder = find_coder(layout.quantizer, head_dim, torch.device("cpu"), dtype)
             self._centers = self.coder.centers.contiguous()
             widths = {bits for groups in self.groups for group in groups for bits in group.bits or ()}
             own = {(bits, head_dim) for bits in widths} if self.coder.is_calibrated else {"rotation", *widths}
@@ -508,18 +509,19 @@ def run_layers(
     """
     if (kernels := _kernels_for(hidden_states)) is None or (shape := _shape(config)) is None:
         return None
-    (batch, width, hidden), dtype, layout = hidden_states.shape, hidden_states.dtype, step.layout
+    (batch, width, hidden), dtype, layout = hidden_states.shape, hidden_states.dtype, step.plan
     if step.breaks or layout.cache_dtype or (rotation is not None and rotation[0].shape[-1] * 2 != shape.head_dim):
         return None
-    if layout.quantization and layout.quantization.shape != (len(layout.local), shape.kv_heads, shape.head_dim):
+    if layout.quantizer and layout.quantizer.shape != (len(layout.heads), shape.kv_heads, shape.head_dim):
         return None
 
     def walk(weights: _Weights) -> list[Row]:
         return [weights.layer(own, classes, shape, hidden) for own in weights.parts(layers, nn.ModuleList).values()]
 
     found = addresses.find("layers", layers, dtype, _form(shape, hidden), walk)
-    if found is None or len(rows := found[0].rows) != len(layout.local):
+    if found is None or len(rows := found[0].rows) != len(layout.heads):
         return None
+    shape = shape._replace(window=layout.local_window, sinks=layout.sinks)
     plan, caches = _find_plan(layout, shape.head_dim, dtype), [] if cache is None else cache.layers
     if not kernels.takes(dtype, batch * width, found[0].needs | plan.needs(step)):
         return None
@@ -555,17 +557,17 @@ def run_attention(
 def _run_attention(
     query: torch.Tensor, states: States, step: Step, cache: StrataCacheLayer | None, index: int, scoring: Scoring | None
 ) -> torch.Tensor | None:
-    (keys, values), layout, (softcap, sink_logits) = states, step.layout, scoring or Scoring()
-    (batch, heads, width, head_dim), kv_heads = query.shape, len(layout.local[index])
+    (keys, values), layout, (softcap, sink_logits) = states, step.plan, scoring or Scoring()
+    (batch, heads, width, head_dim), kv_heads = query.shape, len(layout.heads[index])
     if layout.cache_dtype or (cache is not None and any(part.is_shared for part in cache.parts)):
         return None
     for own, count in ((query, heads), (keys, kv_heads), (values, kv_heads)):
         form = torch.Tensor, query.dtype, True, (len(step.ends), count, step.width, head_dim)
         if (type(own), own.dtype, own.is_cpu, own.shape) != form:
             return None
-    if heads % kv_heads or (scoring is not None and layout.quantization and layout.quantization.centers):
+    if heads % kv_heads or (scoring is not None and layout.quantizer and layout.quantizer.centers):
         return None  # only a plain softmax does not notice that centers were taken from the keys
-    sinks = 0 if layout.slides and layout.slides[index] else layout.sinks
+    sinks = 0 if layout.layers[index].window else layout.sinks
     key = run_attention, query.shape, query.dtype, kv_heads, sinks, softcap, sink_logits is None, cache is None
     if key not in step.shared:
         step.shared[key], tokens = None, batch * width

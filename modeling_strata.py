@@ -19,13 +19,14 @@ from transformers.utils import can_return_tuple
 
 from .attention_strata import TRITON, HeadRouter, find_gpu_kernels
 from .cache_strata import UNKNOWN_TOKEN, StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
-from .configuration_strata import Compression, StrataConfig, check_threshold
+from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_static_steps
 from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
 from .hosted_strata import HUB_KEYS, Backbone, adopt, build_stock, describe, load_stock, peek_config
 from .kernels_strata import Addresses, LayerClasses, run_attention, run_layers, run_linear, run_norm, taking_products
+from .plan_strata import Plan
 from .quantization_strata import load_calibration
 from .saving_strata import CardMixin
 from .step_strata import (
@@ -204,12 +205,21 @@ def _assigning(owner: object, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
+@contextmanager
+def _restoring(config: StrataConfig, *names: str) -> Iterator[None]:
+    before = {name: getattr(config, name) for name in names}
+    try:
+        yield
+    finally:
+        config.update(before)
+
+
 class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     config: StrataConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _no_split_modules = ["StrataDecoderLayer", "GraphAdapter"]
-    _skip_keys_device_placement = ["cache", "past_key_values", "layer_cache", "step", "graph", "memories"]
+    _skip_keys_device_placement = ["cache", "past_key_values", "layer_cache", "step", "graph", "memories", "plan"]
     _supports_sdpa = True
     _supports_flex_attn = True
 
@@ -271,22 +281,19 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
 
     def set_head_windows(self: _Model, head_windows: Sequence[Sequence[int | None]] | None) -> _Model:
         """Give local heads windows of their own. None gives them all `local_window`."""
-        self.config.head_windows = self.config.resolve_windows(head_windows)
+        self.config.set_plan_fields(head_windows=head_windows)
         return self
 
     def set_head_modes(self: _Model, head_modes: Sequence[Sequence[str]] | None) -> _Model:
         """Run the same weights under another plan. None makes every head global."""
-        self.config.head_modes = self.config.resolve_modes(head_modes)
+        self.config.set_plan_fields(head_modes=head_modes)
         return self
 
     @contextmanager
     def using_head_modes(self: _Model, head_modes: Sequence[Sequence[str]] | None) -> Iterator[_Model]:
         """`set_head_modes` for the length of a `with` block."""
-        before = self.config.head_modes
-        try:
+        with _restoring(self.config, "head_modes"):
             yield self.set_head_modes(head_modes)
-        finally:
-            self.config.head_modes = before
 
     def set_compression(
         self: _Model,
@@ -298,19 +305,22 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         cache_dtype: str | None = None,
     ) -> _Model:
         """Set these fields of the config. With no argument, all compression is off."""
-        self.config.compress(
-            Compression(key_bits, value_bits, exact_window, sparse_v_threshold, head_bits, cache_dtype)
+        self.config.set_plan_fields(
+            key_bits=key_bits,
+            value_bits=value_bits,
+            exact_window=exact_window,
+            sparse_v_threshold=sparse_v_threshold,
+            head_bits=head_bits,
+            cache_dtype=cache_dtype,
         )
         return self
 
     @contextmanager
     def using_compression(self: _Model, *settings: Any, **named: Any) -> Iterator[_Model]:
         """`set_compression` for the length of a `with` block."""
-        before = self.config.compression
-        try:
+        names = "key_bits", "value_bits", "exact_window", "sparse_v_threshold", "head_bits", "cache_dtype"
+        with _restoring(self.config, *names):
             yield self.set_compression(*settings, **named)
-        finally:
-            self.config.compress(before)
 
     @contextmanager
     def counting_sparse_v(self) -> Iterator[Tally]:
@@ -334,21 +344,25 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         with _assigning(self.strata_model, "rope_context", tokens):
             yield self
 
-    def new_cache(self, max_cache_len: int | None = None, fixed: bool = False, *, static: bool = False) -> StrataCache:
-        """An empty cache for the current plan. With a `static` one, a decoding step can be compiled whole.
-
-        `fixed` is another name for `static`.
-        """
-        cache = (StaticStrataCache if static or fixed else StrataCache)(self.config, max_cache_len)
+    def new_cache(
+        self, max_cache_len: int | None = None, *, static: bool = False, plan: Plan | None = None
+    ) -> StrataCache:
+        """An empty cache for `plan`, by default the config's. On a `static` one, a decoding step compiles whole."""
+        cache = (StaticStrataCache if static else StrataCache)(self.config, max_cache_len, plan)
         if not torch.compiler.is_compiling():
             cache.note_author(self.strata_model)
         return cache
 
     def load_cache(
-        self, path: str | os.PathLike[str], max_cache_len: int | None = None, *, static: bool = False
+        self,
+        path: str | os.PathLike[str],
+        max_cache_len: int | None = None,
+        *,
+        static: bool = False,
+        plan: Plan | None = None,
     ) -> StrataCache:
-        """The cache that `cache.save` wrote. It is refused unless these weights filled it, under the current plan."""
-        cache = self.new_cache(max_cache_len, static=static)
+        """The cache that `cache.save` wrote. It is refused unless these weights filled it, under this plan."""
+        cache = self.new_cache(max_cache_len, static=static, plan=plan)
         cache.load(path, self.strata_model)
         return cache
 
@@ -430,6 +444,7 @@ class StrataModel(StrataPreTrainedModel):
         past_key_values: StrataCache | None = None,
         draft_tokens: int | None = None,
         graph: Any = None,
+        plan: Plan | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """Padding may stand anywhere in a row, and by default positions count real tokens only.
@@ -437,7 +452,7 @@ class StrataModel(StrataPreTrainedModel):
         Where `position_ids` restart, a new sequence begins, which sees nothing of the one before.
         `past_key_values` is another name for `cache`. `draft_tokens` tells a recording cache how many of the last
         tokens may be taken back. `graph` has one PredicateGraph, or its JSON form, for each row. A cache keeps it,
-        and a later call's graph adds to it.
+        and a later call's graph adds to it. `plan` stands in for the config's.
         """
         _refuse_unsupported(self.config, kwargs)
         if (input_ids is None) == (inputs_embeds is None):
@@ -450,8 +465,9 @@ class StrataModel(StrataPreTrainedModel):
         given = cast(torch.Tensor, input_ids)[..., None] if inputs_embeds is None else inputs_embeds
         dtype = self.get_input_embeddings().weight.dtype if inputs_embeds is None else inputs_embeds.dtype
         passed = past_key_values if cache is None else cache
-        cache = self._choose_cache(passed, use_cache)
-        step = self._make_step(given, dtype, attention_mask, position_ids, cache, graph is not None, kwargs)
+        plan = self.config.plan_for(plan)
+        cache = self._choose_cache(passed, use_cache, plan)
+        step = self._make_step(plan, given, dtype, attention_mask, position_ids, cache, graph is not None, kwargs)
         if isinstance(step, Step) and step.breaks:
             if passed is not None or use_cache or graph is not None:
                 raise StrataError(
@@ -465,7 +481,7 @@ class StrataModel(StrataPreTrainedModel):
         rope_context = kwargs.get("rope_context", self.rope_context)
         if isinstance(step, Step) and cache is not None and self.config.rope_switch is not None:
             rope_context = max(rope_context, *step.ends, int(positions.max()) + 1)
-            self._follow_rope_switch(cache, step, positions, rope_context)
+            self._follow_rope_switch(cache, plan, step, positions, rope_context)
 
         memories: Memories = ()
         if isinstance(step, Step):
@@ -516,7 +532,9 @@ class StrataModel(StrataPreTrainedModel):
             return self.config.max_position_embeddings
         return None if self.config.rope_switch is None else sys.maxsize
 
-    def _follow_rope_switch(self, cache: StrataCache, step: Step, positions: torch.Tensor, context: int) -> None:
+    def _follow_rope_switch(
+        self, cache: StrataCache, plan: Plan, step: Step, positions: torch.Tensor, context: int
+    ) -> None:
         """Read the cached text again if its keys were turned by other frequencies than a text of `context` takes."""
         config, history = self.config, cache.history
         if history.seen and config.is_past_rope_switch(history.rope_context) != config.is_past_rope_switch(context):
@@ -531,7 +549,7 @@ class StrataModel(StrataPreTrainedModel):
                 )
             graphs = [row and row.graph for row in cache.graphs] or None
             settings: dict[str, Any] = {"graph": graphs, "draft_tokens": history.rollback, "rope_context": context}
-            cache.refill(config, lambda fresh: self.forward(ids, real, cache=fresh, **settings))
+            cache.refill(config, lambda fresh: self.forward(ids, real, cache=fresh, plan=plan, **settings))
         cache.history.rope_context = context
 
     def _run_layers(
@@ -560,19 +578,20 @@ class StrataModel(StrataPreTrainedModel):
                 hidden_states = layer(hidden_states, step=step, rotation=rotation, layer_cache=layer_cache)
         return hidden_states
 
-    def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None) -> StrataCache | None:
+    def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None, plan: Plan) -> StrataCache | None:
         learns = self.training and torch.is_grad_enabled()
         recomputes = learns and any(getattr(module, "gradient_checkpointing", False) for module in self.modules())
         if cache is None:
             wanted = (self.config.use_cache and not is_captured()) if use_cache is None else use_cache
-            return self.new_cache() if wanted and not recomputes else None
-        check_cache(cache, self.config)
+            return self.new_cache(plan=plan) if wanted and not recomputes else None
+        check_cache(cache, plan)
         if recomputes:
             raise StrataError("Gradient checkpointing runs each layer twice, so it cannot write a cache. Pass none.")
         return cache
 
     def _make_step(
         self,
+        plan: Plan,
         embeds: torch.Tensor,
         dtype: torch.dtype,
         attention_mask: torch.Tensor | None,
@@ -586,28 +605,29 @@ class StrataModel(StrataPreTrainedModel):
                 f"The input must be [batch, tokens] with at least one token; got {tuple(embeds.shape[:-1])}."
             )
         batch, width, _ = map(int, embeds.shape) if torch.jit.is_tracing() else embeds.shape
-        check_threshold(threshold := self.config.sparse_v_threshold)
+        # A cache serves every threshold, and what the kernels keep for it goes by its own plan.
+        plan, threshold = plan if cache is None else cache.plan, plan.sparse_v
         has_boundaries = any(keywords.get(key) is not None for key in BOUNDARY_KEYS)
         needs_host = has_graph or has_boundaries or self.tally is not None
         triton = self.config._attn_implementation == TRITON and find_gpu_kernels().runs_on(embeds.device)
         if cache is not None and not needs_host and cache.takes_static_step(width, dtype):
             column = cast(StaticStrataCache, cache).next_column(batch, attention_mask)
-            return StaticStep(cache.layout, *column, threshold, triton)
+            return StaticStep(plan, *column, threshold, triton)
 
-        seen, layout = (0, self.config.layout) if cache is None else (cache.get_seq_length(), cache.layout)
+        seen = 0 if cache is None else cache.get_seq_length()
         check_inputs(attention_mask, position_ids, batch, seen, width)
-        flex = self.config._attn_implementation == "flex_attention" and layout.quantization is None and not threshold
+        flex = self.config._attn_implementation == "flex_attention" and plan.quantizer is None and not threshold
         if _hides_inputs(attention_mask, position_ids, needs_host or cache is not None):
             mask = None if attention_mask is None else attention_mask.to(embeds.device, torch.bool)
             flex = flex and not is_captured()
-            return CapturedStep(layout, (0,) * batch, width, None, embeds.device, flex, threshold, mask=mask)
+            return CapturedStep(plan, (0,) * batch, width, None, embeds.device, flex, threshold, mask=mask)
         mask = None if attention_mask is None else attention_mask.to("cpu", torch.bool)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
         starts = (0,) * batch if cache is None else cache.starts(batch, mask)
         # Gradients count from here: checkpointing runs a layer first without them, and must get the same again.
         is_plain = not self.uses_kernels or torch.is_grad_enabled() or torch.compiler.is_compiling()
         attend = None if is_plain or triton or (flex and not any(starts)) else run_attention
-        step = Step(layout, starts, width, real, embeds.device, flex, threshold, self.tally, (), triton, attend)
+        step = Step(plan, starts, width, real, embeds.device, flex, threshold, self.tally, (), triton, attend)
         return step.with_sequences(position_ids, keywords)
 
 
@@ -709,6 +729,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
         output_hidden_states: bool | int | Sequence[int] | None = None,
         past_key_values: StrataCache | None = None,
         graph: Any = None,
+        plan: Plan | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """`logits_to_keep` counts the last columns to score (0 is all), or is a tensor that lists or marks them."""
@@ -727,6 +748,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
             output_hidden_states=output_hidden_states,
             past_key_values=past_key_values,
             graph=graph,
+            plan=plan,
             return_dict=True,
             **kwargs,
         )

@@ -23,12 +23,12 @@ from safetensors.torch import load, save
 from torch.nn import functional as F
 from transformers.utils import cached_file
 
-from .configuration_strata import CALIBRATION_FILE, WIDTHS, Bits, HeadGroup, Quantization, StrataConfig, read_centers
+from .configuration_strata import CALIBRATION_FILE, StrataConfig, read_centers
 from .errors_strata import StrataError
+from .plan_strata import SCALE_BYTES, WIDTHS, AttentionLayer, Bits, HeadGroup, Quantizer
 from .saving_strata import Tensors, written_whole
 from .step_strata import making_constants
 
-SCALE_BYTES = 2
 _SEED = 0
 _NEWTON_STEPS = 12
 _FAR = 40.0  # stands for infinity: the Gaussian's density is 0 there
@@ -38,10 +38,6 @@ TURN = 2**32  # angles are whole parts of a turn, so that every device finds the
 CALIBRATION_VERSION = 1
 _VERSION_KEY = "strata_calibration"  # the only one: the order of several would change the file's hash at random
 MAX_CALIBRATION_BYTES = 2**31
-
-
-def row_bytes(head_dim: int, bits: int) -> int:
-    return -(-head_dim * bits // 8) + SCALE_BYTES
 
 
 @cache
@@ -226,10 +222,10 @@ class Calibration(str):
         with written_whole(path) as partial:
             partial.write_bytes(self.data)
 
-    def check(self, config: StrataConfig) -> None:
+    def check(self, layers: Sequence[AttentionLayer]) -> None:
         """Refuse one that was made for another shape of model, or that no code can be built from."""
         shapes: dict[str, tuple[int, ...]] = {}
-        for index, (heads, _, size, *_) in enumerate(config.attention_layers):
+        for index, (heads, _, size, *_) in enumerate(layers):
             own = {"frequencies": (size,), "key_means": (heads, 2, size), "value_means": (heads, size)}
             own |= dict.fromkeys(("key_bases", "value_bases"), (heads, size, size))
             shapes |= {f"{index}.{name}": shape for name, shape in own.items() if heads}
@@ -260,7 +256,7 @@ def load_calibration(config: StrataConfig, **hub_options: Any) -> None:
                 "read. Copy the one that was written with the model."
             ) from error
         calibration = Calibration.read(str(path), calibration)
-    calibration.check(config)
+    calibration.check(config.attention_layers)
     config.calibration = calibration
 
 
@@ -312,16 +308,16 @@ class Coder:
     back. The calibrated code's bases are not orthogonal, so it leaves exact tokens as they are.
     """
 
-    def __init__(self, quantization: Quantization, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.is_calibrated = quantization.calibration is not None
-        self._tensors: Tensors = getattr(quantization.calibration, "tensors", {})
+    def __init__(self, quantizer: Quantizer, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.is_calibrated = quantizer.calibration is not None
+        self._tensors: Tensors = getattr(quantizer.calibration, "tensors", {})
         if self.is_calibrated and not self._tensors:
             raise StrataError(
                 f"The config names a calibration, but its tensors are not loaded. `from_pretrained` reads them from "
                 f"{CALIBRATION_FILE}; otherwise set `config.calibration = Calibration.read(path)`."
             )
         self.rotation = rotation_matrix(head_dim).to(device, dtype)
-        self.centers = read_centers(quantization.centers, quantization.shape)[..., :head_dim].to(device, dtype)
+        self.centers = read_centers(quantizer.centers, quantizer.shape)[..., :head_dim].to(device, dtype)
         self.by_width = {bits: Codec(bits, head_dim, device, dtype, self.is_calibrated) for bits in WIDTHS}
         self._calibrated: dict[tuple[int, HeadGroup], list[CalibratedCodec]] = {}
 
@@ -361,6 +357,6 @@ class Coder:
 
 
 @lru_cache(maxsize=32)
-def find_coder(quantization: Quantization, head_dim: int, device: torch.device, dtype: torch.dtype) -> Coder:
+def find_coder(quantizer: Quantizer, head_dim: int, device: torch.device, dtype: torch.dtype) -> Coder:
     with making_constants():
-        return Coder(quantization, head_dim, device, torch.promote_types(dtype, torch.float32))
+        return Coder(quantizer, head_dim, device, torch.promote_types(dtype, torch.float32))

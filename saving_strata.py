@@ -25,8 +25,8 @@ from safetensors.torch import save_file
 from torch import distributed, nn
 from transformers import PreTrainedModel
 
-from .configuration_strata import HeadLayout
 from .errors_strata import StrataError
+from .plan_strata import Plan
 
 CACHE_FORMAT = "strata-cache"
 CACHE_VERSION = 1
@@ -140,22 +140,31 @@ class Author:
         return _weights_digest(decoder)
 
 
-def _plan_text(layout: HeadLayout) -> str:
-    """Fields that a plan does not use are left out where the first saved caches did not have them."""
-    if layout.quantization is not None and not (layout.quantization.head_bits or layout.quantization.calibration):
-        layout = layout._replace(quantization=layout.quantization[:5])  # type: ignore[arg-type]
-    return json.dumps(layout if layout.cache_dtype else layout[:6])
+def _plan_text(plan: Plan) -> str:
+    """How a saved cache names its plan. Stored files are compared with this text, so it must stay as it is."""
+    is_local = [[head.window is not None for head in row] for row in plan.heads]
+    windows = [[None if head.window == plan.local_window else head.window for head in row] for row in plan.heads]
+    slides = [layer.window for layer in plan.layers]
+    low_bit: list[Any] | None = None
+    if plan.quantizer is not None:
+        calibration, centers, shape = plan.quantizer
+        low_bit = [*(plan.default_bits or (None, None)), plan.exact_window, centers, shape]
+        if plan.fields.head_bits or calibration:
+            low_bit += [plan.fields.head_bits or [], calibration]
+    parts: list[Any] = [is_local, plan.local_window, plan.sinks, low_bit]
+    parts += [windows if any(map(any, windows)) else [], slides if any(slides) else []]
+    return json.dumps([*parts, plan.cache_dtype] if plan.cache_dtype else parts)
 
 
 def write_cache(
-    path: str | os.PathLike[str], author: Author, layout: HeadLayout, fields: Mapping[str, Any], tensors: Tensors
+    path: str | os.PathLike[str], author: Author, plan: Plan, fields: Mapping[str, Any], tensors: Tensors
 ) -> None:
     tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     metadata = {
         "format": CACHE_FORMAT,
         "version": str(CACHE_VERSION),
         "weights": author.digest(),
-        "plan": _plan_text(layout),
+        "plan": _plan_text(plan),
         "fields": json.dumps(fields),
     }
     try:
@@ -165,7 +174,7 @@ def write_cache(
         raise StrataError(f"{path} cannot be written: {error}.") from error
 
 
-def _check_header(path: str | os.PathLike[str], metadata: Mapping[str, str], decoder: Any) -> None:
+def _check_header(path: str | os.PathLike[str], metadata: Mapping[str, str], decoder: Any, plan: Plan) -> None:
     if metadata.get("format") != CACHE_FORMAT:
         raise StrataError(f"{path} is no saved cache. `cache.save` writes one.")
     if metadata.get("version") != str(CACHE_VERSION):
@@ -173,7 +182,7 @@ def _check_header(path: str | os.PathLike[str], metadata: Mapping[str, str], dec
             f"{path} has version {metadata.get('version')!r:.20}, but this code reads {CACHE_VERSION}. "
             "Upgrade strata-headquotient."
         )
-    if metadata.get("plan") != _plan_text(decoder.config.layout):
+    if metadata.get("plan") != _plan_text(plan):
         raise StrataError(
             f"{path} was filled under another plan: other head modes, window, sinks or low-bit settings. "
             "Set that plan, or read the prompt again."
@@ -185,11 +194,11 @@ def _check_header(path: str | os.PathLike[str], metadata: Mapping[str, str], dec
         )
 
 
-def read_cache(path: str | os.PathLike[str], decoder: Any) -> tuple[dict[str, Any], Tensors]:
-    """The fields and tensors that `write_cache` was given, if they belong to this model."""
+def read_cache(path: str | os.PathLike[str], decoder: Any, plan: Plan) -> tuple[dict[str, Any], Tensors]:
+    """The fields and tensors that `write_cache` was given, if they belong to this model and this plan."""
     try:
         with safe_open(Path(path).expanduser(), framework="pt") as file:
-            _check_header(path, metadata := file.metadata() or {}, decoder)
+            _check_header(path, metadata := file.metadata() or {}, decoder, plan)
             # Copies, since the file may be replaced while the cache lives.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:

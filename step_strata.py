@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .configuration_strata import HeadGroup, HeadLayout
 from .errors_strata import StrataError
+from .plan_strata import HeadGroup, Plan
 
 # Cosines and sines, each [batch or 1, 1, tokens, head_dim / 2].
 Rotation = tuple[torch.Tensor, torch.Tensor]
@@ -137,7 +137,7 @@ def _take_columns(states: torch.Tensor, columns: torch.Tensor, dim: int) -> torc
 class Step:
     """One forward call of `width` columns, of which `real` marks those that are not padding."""
 
-    layout: HeadLayout
+    plan: Plan
     starts: tuple[int, ...]  # real tokens that each row had before this call
     width: int
     real: torch.Tensor | None  # [batch, width] on the host; None without padding
@@ -162,7 +162,7 @@ class Step:
         lengths = [end - start for start, end in zip(starts, ends, strict=True)]
         width = max(lengths)
         real = None if min(lengths) == width else torch.arange(width) < torch.tensor(lengths)[:, None]
-        return Step(self.layout, starts, width, real, self.device)
+        return Step(self.plan, starts, width, real, self.device)
 
     @cached_property
     def ends(self) -> tuple[int, ...]:
@@ -204,7 +204,7 @@ class Step:
         def sequence(width: int, tokens: int) -> Step:
             real = None if tokens >= width else torch.arange(width)[None] < tokens
             return Step(
-                self.layout, (0,), width, real, self.device, False, self.threshold, self.tally, triton=self.triton
+                self.plan, (0,), width, real, self.device, False, self.threshold, self.tally, triton=self.triton
             )
 
         return [
@@ -327,7 +327,7 @@ class CapturedStep(Step):
 class StaticStep:
     """One token for each row of a static cache. The host knows nothing of it but its shape."""
 
-    layout: HeadLayout
+    plan: Plan
     index: torch.Tensor  # [batch, 1]
     real: torch.Tensor  # [batch, 1]
     threshold: float = 0.0
@@ -335,7 +335,7 @@ class StaticStep:
 
     def delayed(self, group: HeadGroup) -> "StaticStep":
         lag = group.lag
-        return StaticStep(self.layout, (self.index - lag).clamp(min=0), self.real & (self.index >= lag))
+        return StaticStep(self.plan, (self.index - lag).clamp(min=0), self.real & (self.index >= lag))
 
     def positions(self, position_ids: torch.Tensor | None, limit: int | None) -> torch.Tensor:
         positions = self.index if position_ids is None else position_ids

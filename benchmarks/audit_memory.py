@@ -49,10 +49,11 @@ def build(width: int, layers: int, tokens: int) -> StrataForCausalLM:
 
 def beyond_weights(job: str, width: int, layers: int, tokens: int, device: str) -> int:
     model, ids = build(width, layers, tokens).to(device), torch.randint(VOCABULARY, (tokens,))
+    dense = StrataScorer(model, model.config.plan.dense())
     if job == GRADIENT:
-        gate_gradients(model, ids, torch.Generator())
+        gate_gradients(dense, ids, torch.Generator())
     elif job == RECALL:
-        audit_recall(StrataScorer(model, dense=True), [Window(ids, None, "", "")], np.arange(VOCABULARY), Runner(), 1)
+        audit_recall(dense, [Window(ids, None, "", "")], np.arange(VOCABULARY), Runner(), 1)
     else:
         model(ids[None].to(device), labels=ids[None].to(device), use_cache=False).loss.backward()
     if device == "cpu":

@@ -11,9 +11,9 @@ import torch
 import typer
 
 import strata
-from strata.convert.plan import Plan
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
+from strata.plan_strata import Plan
 from strata.selection.headquotient.solve import joint_cost
 
 FRACTIONS = (0.25, 0.5, 0.75)
@@ -26,8 +26,7 @@ def logits_under(model: str, hosted: bool, plan: Plan, data: Path, context: int)
     window = WindowMaker(source.tokenizer, context, source.config.vocab_size).take(Data(data), 1, 1, "one is needed")[0]
     network = load_converted(source, torch.float32).model
     dense = network(window.tokens[None], use_cache=False).logits
-    plan.apply(network.config)
-    return [dense, network(window.tokens[None], use_cache=False).logits]
+    return [dense, network(window.tokens[None], use_cache=False, plan=plan).logits]
 
 
 def main(model: str, data: Path, context: int = 256, documents: int = 2, probes: int = 2) -> None:

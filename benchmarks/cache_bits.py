@@ -8,13 +8,11 @@ The second plan is timed as it is. It also lends the first its calibration and e
 
 import statistics
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 import typer
 
-from strata.configuration_strata import Compression
 from strata.convert.plan import read_plan
 from strata.convert.source import load_converted, open_source
 from strata.eval.speed.profiler import time_prefill
@@ -34,11 +32,11 @@ def main(
 ) -> None:
     """Print each cache's median call of `forward`, and its gain in the same turn."""
     model = load_converted(open_source(source), getattr(torch, dtype)).model
-    base, small = (read_plan(path, model.config) for path in (plan, shrunk))
-    exact = small.compression.resolved(small.local_window).exact_window
+    base, small = (read_plan(path, model.config.plan) for path in (plan, shrunk))
+    code = {"exact_window": small.exact_window, "calibration": small.fields.calibration}
     plans = {"no bits": base, "shrunk": small}
     for own in bits:
-        plans[f"{own} bits"] = replace(base, compression=Compression(own, own, exact), calibration=small.calibration)
+        plans[f"{own} bits"] = base.uncompressed().with_fields(key_bits=own, value_bits=own, **code)
     variants = {name: make_variants(model, None, {name: own}, prefix + new_tokens)[-1] for name, own in plans.items()}
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (1, prefix), generator=generator)
@@ -55,7 +53,7 @@ def main(
             for name, variant in variants.items():
                 with variant.active():
                     start = time.perf_counter()
-                    model(tokens, cache=caches[name])
+                    model(tokens, cache=caches[name], plan=variant.plan)
                     times[name].append(time.perf_counter() - start)
         for name, steps in times.items():
             low, middle, high = statistics.quantiles(a / b for a, b in zip(times["no bits"], steps, strict=True))

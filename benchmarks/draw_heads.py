@@ -11,8 +11,8 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from strata.configuration_strata import MODES
 from strata.model_card.plots import MODE_COLOURS, paint_modes
+from strata.plan_strata import MODES
 
 ROOT = Path(__file__).parents[1]
 TOKENS, SINKS, WINDOW, NODES = 24, 2, 6, (6, 11, 14)  # a sketch, not to the plan's scale

@@ -18,6 +18,7 @@ import typer
 from strata.convert.source import load_converted
 from strata.corpus import Data, WindowMaker
 from strata.eval.speed.report import Spread
+from strata.runtime.scoring import StrataScorer
 from strata.selection.headquotient.fisher import gate_gradients
 from strata.workflows.loading import open_planned
 from strata.workflows.options import TextOptions
@@ -36,7 +37,7 @@ def prefill(tokens: torch.Tensor, model: Any) -> None:
 
 
 def audit(tokens: torch.Tensor, model: Any) -> None:
-    gate_gradients(model, tokens, torch.Generator())
+    gate_gradients(StrataScorer(model, model.config.plan.dense()), tokens, torch.Generator())
 
 
 def kl(exact: Any, model: Any, tokens: torch.Tensor) -> float:
@@ -56,7 +57,7 @@ def main(
     """Print tokens a second, and their ratio within a round."""
     opened, chosen = open_planned(TextOptions(source), plan)
     narrow = load_converted(opened, torch.bfloat16).model
-    chosen.apply(narrow.config)
+    narrow.config.set_plan(chosen)
     wide, maker = (
         copy.deepcopy(narrow).float(),
         WindowMaker(opened.tokenizer, max(*prefix, audited), narrow.config.vocab_size, ()),

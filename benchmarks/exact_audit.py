@@ -15,13 +15,13 @@ from strata.runtime.runner import Runner
 from strata.runtime.store import ResultCache
 from strata.selection.headquotient.ablate import Protocol, audit_exactly
 from strata.selection.headquotient.fisher import estimate_fisher
-from strata.workflows.loading import LoadedModel, set_shape
+from strata.workflows.loading import LoadedModel, choose_shape
 
 
 def main(
     model: str, data: str, documents: int = 2, pool: int = 16, pool_around: float = 0.0, triples: int = 32
 ) -> None:
-    shape = set_shape(source := open_source(model))
+    shape = choose_shape(source := open_source(model))
     protocol = Protocol.of(shape.heads, pool, triples, pool_around)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     windows = maker.take(Data(data), documents, documents, "--documents asks for more")

@@ -141,7 +141,7 @@ def difference(source: Any, model: StrataForCausalLM) -> float:
     with under_masks(source, model.config):
         expected = torch.cat([source(input_ids=row, use_cache=False).logits[0] for row in (ids[:1], ids[1:, PADS:])])
     spread, unmasked = expected.max() - expected.min(), source(input_ids=ids[:1], use_cache=False).logits[0]
-    if model.config.layout.has_local_heads and (unmasked - expected[:TOKENS]).abs().max() < 5 * TOLERANCE * spread:
+    if model.config.plan.has_local_heads and (unmasked - expected[:TOKENS]).abs().max() < 5 * TOLERANCE * spread:
         raise AssertionError("the plan's masks change too little to show a fault")
     mask, cache = (torch.arange(TOKENS) >= torch.tensor([[0], [PADS]])).long(), model.new_cache()
     steps = pairwise([0, 17, 18, 31, *range(32, TOKENS + 1)])
@@ -176,7 +176,7 @@ def try_family(family: str, folder: Path) -> tuple[str, str]:
     model = StrataForCausalLM.from_pretrained(folder / "out")
     if not (found := difference(source, model)) <= TOLERANCE:
         return "WRONG", f"Its logits differ by {found:.1e} of their spread."
-    if not model.config.layout.has_local_heads:
+    if not model.config.plan.has_local_heads:
         return "works", "Hosted. Every layer slides in this config, so no head can be made local."
     return "works", "Hosted." if model.config.is_hosted else "On Strata's own decoder."
 

@@ -14,7 +14,6 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from itertools import product
@@ -31,9 +30,8 @@ if importlib.util.find_spec("strata") is None:  # the checkout is the package, w
     _spec.loader.exec_module(sys.modules["strata"])
 
 from strata.attention_strata import TRITON, Scoring, find_gpu_kernels
-from strata.configuration_strata import GLOBAL, LOCAL, WIDTHS, Compression, StrataConfig
+from strata.configuration_strata import StrataConfig
 from strata.convert.families import convert_config
-from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import kv_size
 from strata.eval.speed.profiler import Prompted, time_decode, time_prefill
@@ -41,6 +39,7 @@ from strata.eval.speed.report import Spread
 from strata.eval.speed.variants import STOCK, Variant
 from strata.generation_strata import CACHE_KEY
 from strata.modeling_strata import StrataForCausalLM
+from strata.plan_strata import GLOBAL, LOCAL, WIDTHS, Plan
 from strata.quantization_strata import Calibration
 from strata.runtime.memory import settled_bytes
 
@@ -92,7 +91,9 @@ TINY = Sizes(
 def plan_of(config: StrataConfig, local: int, window: int) -> Plan:
     """`local` of every four heads are local."""
     modes = [LOCAL if head % 4 >= 4 - local else GLOBAL for head in range(config.kv_heads)]
-    return Plan([modes] * config.num_hidden_layers, window, 0)
+    return config.plan.dense().with_fields(
+        head_modes=[modes] * config.num_hidden_layers, local_window=window, sink_tokens=0
+    )
 
 
 def replayed(step: Callable[[], Any], as_graph: bool) -> Callable[[], Any]:
@@ -153,7 +154,7 @@ def check(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[tu
     ):
         heads = {key: getattr(shape, key) for key in ("num_attention_heads", "num_key_value_heads")}
         config = StrataConfig(**_SMALL | heads | fields, head_dim=shape.head_size, initializer_range=0.3)
-        config.head_modes, config.local_window = plan_of(config, 3, 0).head_modes, sizes.window
+        config.head_modes, config.local_window = plan_of(config, 3, sizes.window).head_modes, sizes.window
         config.sink_tokens, config.exact_window = 2, max(sizes.window // 8, 2) if fields else None
         model = StrataForCausalLM(config).to(device, dtype).eval()
         ids = torch.randint(config.vocab_size, (2, sizes.checked_tokens), device=device)
@@ -168,7 +169,7 @@ def time_replay(variant: Variant, prompted: Prompted, tokens: int) -> float:
     token = prompted.ids[:, -1:].clone()
 
     def step() -> None:
-        token.copy_(variant.model(token, **{CACHE_KEY: prompted.cache}).logits.argmax(-1))
+        token.copy_(variant.model(token, plan=variant.plan, **{CACHE_KEY: prompted.cache}).logits.argmax(-1))
 
     with variant.active():
         advance = replayed(step, token.is_cuda)
@@ -220,7 +221,7 @@ def _table(title: str, *columns: str) -> list[str]:
 
 def _variant(name: str, model: Any, plan: Plan, attention: str = TRITON, is_compiled: bool = False) -> Variant:
     """A compiled variant has a static cache, which a graph needs too."""
-    size = kv_size(model.config, 1, model.dtype)
+    size = kv_size(model.config, plan, 1, model.dtype)
     return Variant(name, model, plan, size, is_compiled or GRAPH in name, attention=attention)
 
 
@@ -232,13 +233,14 @@ def llama_variants(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> li
         model = StrataForCausalLM(convert_config(stock.config)).eval()
     model.load_state_dict(stock.state_dict(), assign=True)
     plan = plan_of(model.config, 3, sizes.window)
+    low_bit = plan.with_fields(key_bits=8, value_bits=4, exact_window=sizes.window // 8)
     plain = _variant("Plain torch", model, plan, "sdpa")
     return [
         Variant(STOCK, stock, None, plain.kv),
         plain,
         _variant("Kernels", model, plan),
         _variant(f"Kernels, {GRAPH}", model, plan),
-        _variant(f"Kernels, 8/4 bits, {GRAPH}", model, replace(plan, compression=Compression(8, 4, sizes.window // 8))),
+        _variant(f"Kernels, 8/4 bits, {GRAPH}", model, low_bit),
         _variant("Kernels, compiled", model, plan, is_compiled=True),
     ]
 

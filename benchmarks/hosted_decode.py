@@ -26,7 +26,7 @@ def main(source: str, plan: Path, prefix: int = 8160, batch: list[int] = [1], ne
     """Print each model's median call of `forward`, and the hosted one's gain in the same turn."""
     stock = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
     hosted = StrataForCausalLM.host(copy.deepcopy(stock))
-    first, *_, last = make_variants(hosted, stock, {"hosted": read_plan(plan, hosted.config)}, prefix + new_tokens)
+    first, *_, last = make_variants(hosted, stock, {"hosted": read_plan(plan, hosted.config.plan)}, prefix + new_tokens)
     generator, vocabulary = torch.Generator().manual_seed(0), stock.config.get_text_config().vocab_size
     ids = torch.randint(vocabulary, (1, prefix), generator=generator)
     prompts = [(variant, *time_prefill(variant, ids, new_tokens)) for variant in (first, last)]
@@ -40,7 +40,7 @@ def main(source: str, plan: Path, prefix: int = 8160, batch: list[int] = [1], ne
             for variant, cache in caches[:: -1 if turn % 2 else 1]:
                 with variant.active():
                     start = time.perf_counter()
-                    variant.model(tokens, **{CACHE_KEY: cache})
+                    variant.model(tokens, **{CACHE_KEY: cache}, **variant.options)
                     times[variant.name].append(time.perf_counter() - start)
         low, middle, high = statistics.quantiles(a / b for a, b in zip(times[STOCK], times[last.name], strict=True))
         steps = " | ".join(f"{statistics.median(own) * 1e3:.1f} ms" for own in times.values())

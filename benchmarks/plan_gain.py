@@ -26,7 +26,7 @@ def main(source: str, plans: list[Path], prefix: int = 8160, batch: int = 16, ne
     That is over the dense model, or for a step of compression over the model without it.
     """
     model = load_converted(open_source(source), torch.float32).model
-    named = {plan.stem: read_plan(plan, model.config) for plan in plans}
+    named = {plan.stem: read_plan(plan, model.config.plan) for plan in plans}
     variants = [v for v in make_variants(model, None, named, prefix + new_tokens) if v.name != PLAIN]
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (1, prefix), generator=generator)
@@ -36,7 +36,7 @@ def main(source: str, plans: list[Path], prefix: int = 8160, batch: int = 16, ne
         for variant, cache in zip(variants, caches, strict=True):
             with variant.active():
                 start = time.perf_counter()
-                model(tokens, cache=cache)
+                model(tokens, cache=cache, plan=variant.plan)
                 times[variant.name].append(time.perf_counter() - start)
     print("| Model | Median step | Over | Gain (quartiles) |\n|---|---|---|---|")
     for variant in variants:

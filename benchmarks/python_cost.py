@@ -47,9 +47,9 @@ def main(source: str, plans: list[Path], dtype: str = "bfloat16", prefix: int = 
     ids = torch.randint(model.config.vocab_size, (1, prefix), generator=torch.Generator().manual_seed(0))
     print("| Plan | Kernels | Python (quartiles) |\n|---|---|---|")
     for path in plans:
-        read_plan(path, model.config).apply(model.config)
+        plan = read_plan(path, model.config.plan)
         with mock.patch.object(schedule, "run_together", (clock := Clock()).run):
-            model.generate(ids, max_new_tokens=new_tokens, streamer=clock)
+            model.generate(ids, max_new_tokens=new_tokens, streamer=clock, plan=plan)
         steps = [(end[0] - start[0], end[1] - start[1]) for start, end in pairwise(clock.marks[2:])]
         low, middle, high = statistics.quantiles(1e3 * (whole - native) for whole, native in steps)
         kernels = statistics.median(1e3 * native for _, native in steps)

@@ -3,28 +3,26 @@
 python benchmarks/screen_bits.py MODEL wiki-calibrate.jsonl.gz plan.json none 8/4 4/4 4/4/uncentered
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 import typer
 
-from strata.configuration_strata import Compression
 from strata.corpus import Data, WindowMaker
 from strata.eval.checks.perplexity import paired_losses
 from strata.eval.checks.recall import SEARCHING, ProbeGrid, probe_hits
 from strata.eval.kv_size import kv_size
 from strata.runtime.runner import Runner
 from strata.selection.key_centers import CENTER_DOCUMENTS, calibrate_centers
-from strata.workflows.loading import LoadedModel, open_planned, open_store, set_shape
+from strata.workflows.loading import LoadedModel, choose_shape, open_planned, open_store
 from strata.workflows.options import TextOptions
 
 
 def main(model: str, data: str, plan_file: Path, settings: list[str], documents: int = 2, probes: int = 6) -> None:
     """A setting is KEY_BITS/VALUE_BITS, optionally with /uncentered, or `none`. Prints a table row for each."""
     source, plan = open_planned(TextOptions(model), plan_file)
-    shape, runner = set_shape(source, None, plan.local_window, plan.sink_tokens), Runner(open_store(True))
+    shape, runner = choose_shape(source, None, plan.local_window, plan.sinks), Runner(open_store(True))
     used = plan.selection.document_hashes if plan.selection else ()
     maker, needed = (
         WindowMaker(source.tokenizer, shape.context, source.config.vocab_size, used),
@@ -42,9 +40,9 @@ def main(model: str, data: str, plan_file: Path, settings: list[str], documents:
         + "|"
     )
     for setting in settings:
-        bits = Compression() if setting == "none" else Compression(int(setting[0]), int(setting[2]))
-        tried = replace(plan, compression=bits, key_centers=None if "uncentered" in setting else centers)
-        pair, kv = subject.pair_under(tried), kv_size(source.config, shape.context, torch.float32)
+        bits = {} if setting == "none" else {"key_bits": int(setting[0]), "value_bits": int(setting[2])}
+        tried = plan.uncompressed().with_fields(**bits, key_centers=None if "uncentered" in setting else centers)
+        pair, kv = subject.pair_under(tried), kv_size(source.config, tried, shape.context, torch.float32)
         losses = [paired_losses(pair, window, runner.store, with_kl=True) for window in screened]
         ratio, kl = (
             np.exp(np.mean([own.candidate - own.reference for own in losses])),

@@ -16,16 +16,16 @@ import torch
 import typer
 
 import strata
-from strata.configuration_strata import is_visible
-from strata.convert.plan import Plan, local_head_count
+from strata.convert.plan import local_head_count
 from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
 from strata.eval.checks.perplexity import confirm_perplexity
 from strata.eval.checks.recall import confirm_recall
+from strata.plan_strata import Plan, is_visible
 from strata.runtime.device import parse_device
 from strata.runtime.runner import Runner
 from strata.selection.headquotient.audit import Audit, lower_triangle, read_audit
-from strata.workflows.loading import LoadedModel, open_store, set_shape
+from strata.workflows.loading import LoadedModel, choose_shape, open_store
 
 FRACTIONS = (0.25, 0.5, 0.75)
 
@@ -55,7 +55,7 @@ def attention_mass(subject: LoadedModel, windows: Sequence[Window]) -> np.ndarra
 def ranked(audit: Audit, scores: np.ndarray, fraction: float) -> Plan:
     shape = audit.shape
     local = scores.argsort().argsort() < local_head_count(fraction, shape.heads)
-    return Plan(shape.head_modes(local), shape.local_window, shape.sink_tokens)
+    return shape.plan(shape.head_modes(local))
 
 
 def main(
@@ -63,7 +63,7 @@ def main(
 ) -> None:
     audit, runner = read_audit(audit_file), Runner(open_store(True))
     source = open_source(model)
-    shape = set_shape(source, audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens)
+    shape = choose_shape(source, audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     calibrating = maker.take(Data(calibration), audit.documents, audit.documents, "the audit read more")
     windows = maker.take(Data(confirmation), documents, documents, "--documents asks for more")

@@ -21,7 +21,7 @@ from strata.selection.key_centers import calibrate_centers
 from strata.selection.knapsack import Knapsack
 from strata.selection.sensitivities import PRICES_FILE, Sensitivities, read_prices
 from strata.selection.validation import Trial
-from strata.workflows.loading import LoadedModel, open_store, set_shape
+from strata.workflows.loading import LoadedModel, choose_shape, open_store
 
 
 def best_among(prices: Sensitivities, budget: int, masks: list[np.ndarray]) -> np.ndarray:
@@ -45,7 +45,7 @@ def main() -> None:
     prices, record, sha256 = read_prices(args.folder / PRICES_FILE)
     choices, code = prices.choices, Calibration.read(args.folder / CALIBRATION_FILE, sha256)
     source, runner, budget = open_source(args.model), Runner(open_store(True)), choices.budget(args.times)
-    shape = set_shape(source, choices.context, choices.windows[0], choices.sinks)
+    shape = choose_shape(source, choices.context, choices.windows[0], choices.sinks)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size, record.document_hashes)
     windows = maker.take(Data(args.text), args.probes, 1, "a probe needs one")
     subject = LoadedModel.load(source, shape, torch.device("cpu"), getattr(torch, args.dtype))
@@ -65,7 +65,7 @@ def main() -> None:
     for name in args.only or rows:
         plan = choices.plan(own := rows[name](), code)
         if name == "plain-code":
-            plan = replace(plan, calibration=None, key_centers=calibrate_centers(subject.dense, windows[:1], runner))
+            plan = plan.with_fields(calibration=None, key_centers=calibrate_centers(subject.dense, windows[:1], runner))
         measured = trial.losses(subject.pair_under(plan).candidate)
         figures = {"times": choices.source_bytes / choices.size(own), "kl": measured[0], "recall": 1 - measured[1]}
         estimates = dict(zip(("estimated_kl", "estimated_recall_lost"), prices.losses(own), strict=False))

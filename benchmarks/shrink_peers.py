@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, QuantizedCache
 
-from strata.configuration_strata import LOCAL, Compression
-from strata.convert.plan import Plan
 from strata.corpus import Data, WindowMaker, split_comparably
 from strata.eval.checks.perplexity import paired_losses
 from strata.eval.checks.recall import CONFIRMING, ProbeGrid, probe_hits
@@ -23,6 +21,7 @@ from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.statistics import compare_perplexity
 from strata.generation_strata import CACHE_KEY
+from strata.plan_strata import LOCAL
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import Scorer
 from strata.selection.shape import Shape
@@ -68,30 +67,28 @@ def main() -> None:
     counts = {"confirm": args.documents, "calibrate": 0, "at_least": args.first, "calibrate_at_least": 0}
     windows = split_comparably(maker, Data(args.text), None, **counts)[0][: args.first]
     subject, grid = (
-        LoadedModel.load(source, Shape.of(config, context), torch.device("cpu"), getattr(torch, args.dtype)),
-        ProbeGrid.of(config, context),
+        LoadedModel.load(source, Shape.of(plan, context), torch.device("cpu"), getattr(torch, args.dtype)),
+        ProbeGrid.of(plan, context),
     )
     numbers = range(args.first if args.probes is None else args.probes)
     probes = [grid.probe(windows, number, subject.vocabulary, 0, CONFIRMING) for number in numbers]
 
-    held = context * kv_size(config, context, torch.bfloat16).ratio
-    local, sinks, fp8 = (
-        [[LOCAL] * len(row) for row in plan.head_modes],
-        plan.sink_tokens,
-        Compression(cache_dtype="float8_e4m3fn"),
-    )
+    held = context * kv_size(config, plan, context, torch.bfloat16).ratio
+    local, fp8 = plan.dense().with_modes([[LOCAL] * len(row) for row in plan.heads]), "float8_e4m3fn"
     plans = {
         "plan": plan,
-        "all-local": Plan(local, int(held) - sinks, sinks),
-        "all-local-fp8": Plan(local, int(2 * held) - sinks, sinks, compression=fp8),
-        "fp8": Plan(config.resolve_modes(None), plan.local_window, sinks, compression=fp8),
+        "all-local": local.with_fields(local_window=int(held) - plan.sinks),
+        "all-local-fp8": local.with_fields(local_window=int(2 * held) - plan.sinks, cache_dtype=fp8),
+        "fp8": plan.dense().with_fields(cache_dtype=fp8),
     }
     for name in args.only:
         if name in plans:
-            pair, times = subject.pair_under(plans[name]), kv_size(config, context, torch.bfloat16).times_smaller
+            pair = subject.pair_under(plans[name])
+            times = kv_size(config, plans[name], context, torch.bfloat16).times_smaller
         else:
             bits = int(name.removeprefix("hqq-"))
-            pair, times = Pair(subject.dense, QuantizedStock(args.model, bits, args.dtype)), 16 / (bits + 32 / GROUP)
+            peer: Any = QuantizedStock(args.model, bits, args.dtype)  # it has no plan, which only a verdict asks for
+            pair, times = Pair(subject.dense, peer), 16 / (bits + 32 / GROUP)
         losses = [paired_losses(pair, window, runner.store, with_kl=False) for window in windows]
         sums = np.array([[own.reference.sum(), own.candidate.sum(), len(own.reference)] for own in losses], dtype=float)
         ppl = compare_perplexity(sums[:, 0], sums[:, 1], sums[:, 2])

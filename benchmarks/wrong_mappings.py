@@ -15,7 +15,7 @@ import typer
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
 from strata.eval.checks.release import LOSS_SHARE, unigram_perplexity
-from strata.runtime.scoring import StrataScorer
+from strata.runtime.scoring import scorer_for
 
 Layer = dict[str, torch.Tensor]  # one layer's tensors, by their names within it
 
@@ -64,7 +64,7 @@ def main(model: str, data: str, context: int = 1024, documents: int = 8) -> None
             continue  # the model has no such part
         for layer, right in layers:
             layer.load_state_dict(right | mistake(right, config.head_size), assign=True)
-        loss = float(np.mean([StrataScorer(network).losses(window.tokens) for window in windows]))
+        loss = float(np.mean([scorer_for(network).losses(window.tokens) for window in windows]))
         print(f"{label:<32} perplexity {math.exp(loss):>12,.1f}   share {loss / math.log(unigram):.2f}", flush=True)
 
 

@@ -12,12 +12,12 @@ import typer
 from strata.terminal import printable
 
 if TYPE_CHECKING:
-    from strata.convert.plan import Plan
     from strata.convert.push import Upload
     from strata.convert.verify import Verification
     from strata.eval.report import Report
     from strata.eval.speed.report import Profile
     from strata.functional_modules.report import Modules
+    from strata.plan_strata import Plan
     from strata.selection.headquotient.audit import Audit
     from strata.workflows.convert import Preview
     from strata.workflows.export import Export
@@ -65,16 +65,16 @@ def of_audit(audit: Audit) -> Output:
 
 
 def of_plan(audit: Audit, plan: Plan) -> Output:
+    from strata.convert.ranks import imbalance_notes
     from strata.model_card.summary import selection_rows
-    from strata.selection.ranks import imbalance_notes, selected_heads
 
     assert plan.selection is not None
     shape = audit.shape
     local = shape.local(plan.head_modes)
     rows = [
-        ("Heads", f"{local.sum()} of {shape.heads} local, window {plan.local_window}, {plan.sink_tokens} sinks"),
+        ("Heads", f"{local.sum()} of {shape.heads} local, window {plan.local_window}, {plan.sinks} sinks"),
         ("KV saved", f"{shape.kv_saved(local):.1%} at {shape.context} tokens"),
-        *(("Ranks", note) for note in imbalance_notes(selected_heads(shape, plan.head_modes), shape.context)),
+        *(("Ranks", note) for note in imbalance_notes(plan, shape.context)),
         *selection_rows(plan.selection),
         *([("Undecided", " ".join(solver.pool))] if (solver := plan.selection.solver) and solver.pool else []),
         _ESTIMATES,

@@ -75,10 +75,10 @@ def check_weights(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def finite_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
+def finite_logits(model: Any, ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
     """`[tokens, vocab]`, as a model in 16 bits computes them."""
     with _Float32Products() if model.device.type == "cpu" else nullcontext():
-        logits = last_logits(model, ids, use_cache=False)[0]
+        logits = last_logits(model, ids, use_cache=False, **inputs)[0]
     if not logits.isfinite().all():
         raise _refusal(model.dtype, "its activations overflow, so its logits are not finite")
     return logits

@@ -74,10 +74,18 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
 
 
 def last_logits(model: Any, ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
-    """Of the last PROBE_TOKENS columns at most, since a vocabulary may be large."""
+    """Of the last PROBE_TOKENS columns at most, since a vocabulary may be large.
+
+    A Strata model runs in plain torch, and as its source unless `inputs` has a plan.
+    """
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = PROBE_TOKENS
-    return at_least_float32(model(input_ids=ids.to(model.device), **inputs).logits[:, -PROBE_TOKENS:].cpu())
+    with ExitStack() as settings:
+        if hasattr(model, "strata_model"):
+            inputs.setdefault("plan", model.config.plan.dense())
+            settings.enter_context(model.using_plain_torch())
+        logits = model(input_ids=ids.to(model.device), **inputs).logits
+    return at_least_float32(logits[:, -PROBE_TOKENS:].cpu())
 
 
 def source_window(config: Any) -> int | None:
@@ -124,7 +132,7 @@ def take_probes(model: Any) -> list[Probe]:
 
 def _cached(model: Any, ids: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
     """In two chunks, and then token by token."""
-    width, cache, parts = ids.shape[1], model.new_cache(), []
+    width, cache, parts = ids.shape[1], model.new_cache(plan=model.config.plan.dense()), []
     singles = max(width - _SINGLE_TOKENS, 0)
     for start, end in pairwise(sorted({0, max(singles - PROBE_TOKENS // 3, 0), *range(singles, width + 1)})):
         seen = None if mask is None else mask[:, :end].to(model.device)
@@ -167,25 +175,17 @@ def _hold(model: Any, probes: list[Probe], subject: str, thorough: bool = False)
     return Agreement(max(probe.ids.shape[1] for probe in probes), worst, tolerance)
 
 
-@contextmanager
-def all_global(model: Any) -> Iterator[Any]:
-    """A Strata model as its source: no local head and no compression."""
-    with model.using_head_modes(None), model.using_compression(), model.using_plain_torch():
-        yield model
-
-
 def check_logits(model: Any, probes: list[Probe], thorough: bool = False) -> Agreement:
     """Hold a Strata model against its source's probes. `thorough` also runs it with a cache, and with padding."""
-    with all_global(model):
-        if model.stock is None:
-            return _hold(model, probes, "The converted model's", thorough)
-        refusal = f"{model.stock.config.model_type} cannot be hosted."
-        try:
-            return _hold(model, probes, f"{refusal} Its", thorough)
-        except (TypeError, ValueError, AttributeError, IndexError) as error:
-            if isinstance(error, VerificationError):
-                raise
-            raise StrataError(f"{refusal} Its layers fail under Strata's attention and cache: {error}") from error
+    if model.stock is None:
+        return _hold(model, probes, "The converted model's", thorough)
+    refusal = f"{model.stock.config.model_type} cannot be hosted."
+    try:
+        return _hold(model, probes, f"{refusal} Its", thorough)
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        if isinstance(error, VerificationError):
+            raise
+        raise StrataError(f"{refusal} Its layers fail under Strata's attention and cache: {error}") from error
 
 
 def check_stock_logits(stock: Any, probes: list[Probe]) -> Agreement:

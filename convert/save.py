@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 
 from strata.configuration_strata import StrataConfig
 from strata.convert.precision import check_precision, check_weights, finite_logits
-from strata.convert.proof import Agreement, all_global, check_logits
+from strata.convert.proof import Agreement, check_logits
 from strata.convert.quantized import placed_on
 from strata.convert.source import Converted, Source
 from strata.convert.tokenizer import write_fast
@@ -22,6 +22,7 @@ from strata.corpus.documents import HUB_ID
 from strata.corpus.readers import open_text
 from strata.errors_strata import StrataError, VerificationError
 from strata.modeling_strata import StrataForCausalLM
+from strata.plan_strata import Plan
 from strata.tokenization_strata import StrataTokenizer
 
 _TOKENIZER_PROBE = "  Strata's 1024 heads:\tStraße, язык, 中文, عربي 🙂\n\n  x = f(3.14)  "
@@ -70,19 +71,18 @@ def read_back(model: Any, folder: Path, kind: Any, **settings: Any) -> Any:
     return written
 
 
-def write_checkpoint(converted: Converted, folder: Path) -> Agreement:
+def write_checkpoint(converted: Converted, plan: Plan, folder: Path) -> Agreement:
     """Save config, weights, code, generation config and tokenizer, then hold the saved files against the source."""
     converted.restore()
+    converted.model.config.set_plan(plan)
     write_model(converted.model, folder)
     write_tokenizer(converted.tokenizer, folder)
     written = read_back(converted.model, folder, StrataForCausalLM)
     check_weights(written, written.dtype)
     agreement = check_logits(written, converted.probes)
     if converted.reference is not None:
-        with all_global(written):
-            check_precision(written, converted.reference)
-        with written.using_plain_torch():  # under its plan
-            finite_logits(written, converted.reference.ids)
+        check_precision(written, converted.reference)
+        finite_logits(written, converted.reference.ids, plan=written.config.plan)
     return agreement
 
 

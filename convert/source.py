@@ -25,7 +25,7 @@ from strata.convert.hosting import (
 from strata.convert.plan import read_calibration
 from strata.convert.precision import HALF_PRECISION, check_precision, check_weights, sample_ids
 from strata.convert.pretrained import Pretrained, reading
-from strata.convert.proof import Probe, all_global, check_logits, take_probe, take_probes
+from strata.convert.proof import Probe, check_logits, take_probe, take_probes
 from strata.convert.weights import MERGE_FIRST, is_quantized
 from strata.errors_strata import StrataError
 from strata.modeling_strata import StrataForCausalLM
@@ -132,7 +132,9 @@ def _load_calibration(found: Pretrained, config: StrataConfig) -> None:
         return
     is_local = found.config_file is not None and found.commit is None  # `location` may be a bare config file
     path = found.config_file.with_name(CALIBRATION_FILE) if found.config_file and is_local else None
-    config.calibration = read_calibration(path or found.find_file(CALIBRATION_FILE), config.calibration, config)
+    config.calibration = read_calibration(
+        path or found.find_file(CALIBRATION_FILE), config.calibration, config.attention_layers
+    )
 
 
 def _source_of(found: Pretrained, config: Any, hosted: bool) -> Source:
@@ -202,8 +204,10 @@ def _read_original(source: Source, dtype: torch.dtype | None, device: torch.devi
 def _probe_original(source: Source, original: Any) -> list[Probe]:
     if not source.is_strata:
         return take_probes(original)
-    with original.as_stock() if source.config.is_hosted else all_global(original) as dense:
-        return take_probes(dense)
+    if not source.config.is_hosted:
+        return take_probes(original)
+    with original.as_stock() as stock:
+        return take_probes(stock)
 
 
 def _on_own_decoder(source: Source, original: Any) -> StrataForCausalLM:
@@ -248,8 +252,7 @@ def _settle_generation(model: StrataForCausalLM) -> None:
 def _reference_of(model: StrataForCausalLM, source: Source, dtype: torch.dtype) -> Probe:
     """What `model` must compute once it is in `dtype`."""
     check_weights(model, dtype)
-    with all_global(model):
-        return take_probe(model, sample_ids(source.config, source.tokenizer))
+    return take_probe(model, sample_ids(source.config, source.tokenizer))
 
 
 def _reference_before_cast(source: Source, dtype: torch.dtype | None, device: torch.device | None) -> Probe | None:
@@ -290,8 +293,7 @@ def load_converted(source: Source, dtype: torch.dtype | None = None, device: tor
     if reference is None and model.dtype in HALF_PRECISION and not is_quantized(model):
         reference = _reference_of(model, source, model.dtype)
     if reference is not None:
-        with all_global(model):
-            check_precision(model, reference)
+        check_precision(model, reference)
     return Converted(model, source.tokenizer, probes, reference, notes)
 
 

@@ -1,6 +1,5 @@
 """Verifying a checkpoint folder from its hashes and tensors. No weights are built, and none of its code is run."""
 
-import copy
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -11,8 +10,7 @@ from typing import Any
 
 import torch
 
-from strata.cache_strata import planned_bytes
-from strata.configuration_strata import CALIBRATION_FILE, Compression, StrataConfig
+from strata.configuration_strata import CALIBRATION_FILE, StrataConfig
 from strata.convert.families import (
     EMBEDDING,
     FAMILIES,
@@ -35,7 +33,7 @@ from strata.convert.formats import (
 )
 from strata.convert.hosting import check_own_code, find_misfits, stock_class
 from strata.convert.hub import Files, HubError
-from strata.convert.plan import COMPRESSION_KEYS, Plan, count_modes, describe_counts, hash_tensors, read_plan
+from strata.convert.plan import count_modes, describe_counts, hash_tensors, read_plan
 from strata.convert.pretrained import Pretrained, reading
 from strata.convert.save import code_files
 from strata.convert.source import ADAPTER_CONFIG, own_config, read_plain_config
@@ -44,6 +42,7 @@ from strata.errors_strata import StrataError
 from strata.graph_adapter_strata import GraphAdapter
 from strata.hosted_strata import stock_config_of
 from strata.modeling_strata import StrataForCausalLM
+from strata.plan_strata import COMPRESSION_FIELDS, Plan
 from strata.quantization_strata import Calibration
 from strata.saving_strata import CARD, MANIFEST, REPORT, without_claims
 
@@ -398,10 +397,9 @@ def _compare_rows(found: Findings, noun: str, *plans: Iterable[Any]) -> None:
 
 
 def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
-    actual, uncompressed = Plan.of(config), copy.copy(config)
-    uncompressed.compress(Compression())  # or a plan that says nothing of it would take the config's
-    uncompressed.calibration = None
-    stored = read_plan(path, uncompressed, with_calibration=False)
+    actual = config.plan
+    base = actual.dense().with_fields(key_centers=config.key_centers)  # or a silent file would take the config's bits
+    stored = read_plan(path, base, with_calibration=False)
     differing = [
         f"layer {layer}, head {head} is {mode}, but {other} in {CONFIG}"
         for layer, rows in enumerate(zip(stored.head_modes, actual.head_modes, strict=True))
@@ -411,14 +409,15 @@ def _compare_plans(found: Findings, path: Path, config: StrataConfig) -> None:
     if differing:
         more = f"; {len(differing) - 1} more heads differ" if len(differing) > 1 else ""
         found.fail("plan", "plan.json", differing[0] + more)
-    elif stored.head_windows or actual.head_windows:
-        _compare_rows(found, "windows", stored.windows, actual.windows)
-    if stored.head_bits != actual.head_bits:
-        _compare_rows(found, "head_bits", *(plan.head_bits or [None] * len(plan.bits) for plan in (stored, actual)))
+    elif stored.fields.head_windows or actual.fields.head_windows:
+        windows = ([[head.window for head in row] for row in plan.heads] for plan in (stored, actual))
+        _compare_rows(found, "windows", *windows)
+    bits = (plan.fields.head_bits or [None] * len(plan.layers) for plan in (stored, actual))
+    _compare_rows(found, "head_bits", *bits)
     for key in ("local_window", "sink_tokens"):
-        if (value := getattr(stored, key)) != getattr(actual, key):
-            found.fail("plan", "plan.json", f"{key} is {value}, but {getattr(actual, key)} in {CONFIG}")
-    for key in COMPRESSION_KEYS:
+        if (value := getattr(stored.fields, key)) != getattr(config, key):
+            found.fail("plan", "plan.json", f"{key} is {value}, but {getattr(config, key)} in {CONFIG}")
+    for key in COMPRESSION_FIELDS:
         value, other = (plan.compression_settings.get(key) or None for plan in (stored, actual))
         if value != other and key != "head_bits":
             found.fail("plan", "plan.json", f"{key} is {value!s:.20}, but {other!s:.20} in {CONFIG}")
@@ -438,22 +437,21 @@ def _check_calibration(found: Findings, config: StrataConfig) -> None:
         return
     if path := found.fetch("calibration", CALIBRATION_FILE):
         with found.reading("calibration", CALIBRATION_FILE):
-            Calibration.read(path, config.calibration).check(config)
+            Calibration.read(path, config.calibration).check(config.attention_layers)
     found.done("calibration", f"{CALIBRATION_FILE} against the hash and the shapes of {CONFIG}")
 
 
-def _check_bytes(found: Findings, config: StrataConfig, kv: dict[str, Any]) -> None:
-    """Against the stores that a cache of this config really makes."""
+def _check_bytes(found: Findings, plan: Plan, kv: dict[str, Any]) -> None:
     context, dtype, told = kv.get("context"), kv.get("dtype"), kv.get("needed_bytes")
     if type(context) is not int or not 1 <= context <= _LONGEST_CONTEXT or dtype not in _DTYPES:
         found.fail("modes", REPORT, "gives no context or no dtype for its bytes")
-    elif told != (needed := planned_bytes(config, context, getattr(torch, dtype))[0]):
+    elif told != (needed := plan.nbytes(context, getattr(torch, dtype))):
         found.fail("modes", REPORT, f"gives {told!r:.20} bytes at {context} tokens, but the cache stores {needed}")
 
 
 def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] | None) -> None:
     """The report, and so the card, must speak of the plan that the model runs."""
-    plan = Plan.of(config)
+    plan = config.plan
     found.heads = counts = count_modes(plan.head_modes)
     if report is not None:
         if (told := {key: _section(report, "kv").get(key) for key in counts}) != counts:
@@ -461,7 +459,7 @@ def _check_modes(found: Findings, config: StrataConfig, report: dict[str, Any] |
         elif _section(report, "provenance").get("plan_sha256") != plan.sha256:
             found.fail("modes", REPORT, f"was made for another plan than that of {CONFIG}")
         else:
-            _check_bytes(found, config, _section(report, "kv"))
+            _check_bytes(found, plan, _section(report, "kv"))
     found.done("modes", describe_counts(counts))
 
 

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
-from strata.configuration_strata import StrataConfig
 from strata.defaults import MIN_DOCUMENTS
 from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED, Check, Comparison, run_checks
-from strata.eval.kv_size import KVResult, kv_size
+from strata.eval.kv_size import KVResult
 from strata.eval.report import Report, Verdict
 from strata.runtime.forecast import Cost
 
@@ -24,14 +21,14 @@ def evaluate(report: Report, checks: Sequence[Check], comparison: Comparison) ->
     found = run_checks(checks, comparison)
     provenance = report.provenance | {"data": report.provenance.get("data", {}) | found.texts}
     report = replace(report, provenance=provenance, **found.sections).noting(found.notes, found.private_notes)
-    return conclude(report, comparison.pair.candidate.model.config)
+    return conclude(report)
 
 
-def conclude(report: Report, config: StrataConfig) -> Report:
+def conclude(report: Report) -> Report:
     """With its verdict, and with the cache's size at the length that the verdict reaches."""
     report = replace(report, provenance=report.provenance | {"context": report.context})
     if report.reach != report.kv.context:
-        report = replace(report, kv=kv_size(config, report.reach, getattr(torch, report.kv.dtype)))
+        report = replace(report, kv=report.kv.at(report.reach))
     return replace(report, verdict=judge(report))
 
 
@@ -46,7 +43,7 @@ def _larger_cache(kv: KVResult) -> list[str]:
 def _untested_windows(report: Report) -> tuple[list[str], list[str]]:
     """A reason and its advice, if a window drops tokens within the plan's context and no scored token outran it."""
     kv, reach = report.kv, report.reach
-    windows = [window for window in kv.windows if reach - 1 <= window + kv.sink_tokens < report.context - 1]
+    windows = [window for window in kv.plan.local_windows if reach - 1 <= window + kv.sink_tokens < report.context - 1]
     if not (windows and kv.local_heads + kv.graph_heads):
         return [], []
     which = f"{windows[0]} or more" if windows[1:] else windows[0]

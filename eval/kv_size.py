@@ -1,24 +1,30 @@
 """The bytes that a plan's cache takes."""
 
-import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from strata.cache_strata import planned_bytes
-from strata.configuration_strata import GLOBAL, LOCAL, Bits, StrataConfig
-from strata.convert.plan import CALIBRATED, PLAIN, LayerHeads, Plan, count_modes, count_windows
-from strata.quantization_strata import row_bytes
+from strata.configuration_strata import StrataConfig
+from strata.convert.plan import count_modes
+from strata.plan_strata import AttentionLayer, Bits, Plan, PlanFields, row_bytes
 from strata.runtime.device import dtype_name
 
 
-def _packed_bytes(head_dim: int, bits: Bits | None) -> int:
-    """Of one token's key and value."""
-    return sum(row_bytes(head_dim, own) for own in bits or ())
-
-
 @dataclass(frozen=True)
+class LayerRecord:
+    """One layer's KV heads, as a report spells them. A layer with no keys of its own has none."""
+
+    modes: list[str]
+    windows: list[int | None]  # None for a global head
+    head_dim: int
+    source_window: int | None = None  # of a layer that slides in the source
+    shares: int | None = None  # the layer whose keys it reads
+    bits: list[Bits | None] | None = None  # None, here or for a head, is not quantized
+
+
+@dataclass(frozen=True, kw_only=True)
 class KVResult:
     """For one row of `context` tokens. Needed bytes include a quantized cache's scales.
 
@@ -48,98 +54,111 @@ class KVResult:
     packed_token_bytes: int = 0  # of the widest head's key and value
     keys_centered: bool = False
     sparse_v_threshold: float = 0.0
-    layers: list[LayerHeads] | None = None  # None in an older report, all of whose layers are alike
+    layers: list[LayerRecord]
     cache_dtype: str | None = None
-    code: str | None = None  # of a low-bit cache. None in an older report, whose code is the plain one.
+    code: str | None = None  # of a low-bit cache
     calibration_bytes: int = 0  # held once for all sequences, apart from the figures above
     gigabytes: float | None = None  # the needed bytes
     times_smaller: float | None = None
+
+    @cached_property
+    def plan(self) -> Plan:
+        """As far as a report knows it: without the quantizer's tensors."""
+        layers = tuple(
+            AttentionLayer(len(layer.modes), head_dim=layer.head_dim, window=layer.source_window, shares=layer.shares)
+            for layer in self.layers
+        )
+        fields = PlanFields(
+            head_modes=[layer.modes for layer in self.layers],
+            local_window=self.local_window,
+            sink_tokens=self.sink_tokens,
+            head_windows=[layer.windows for layer in self.layers],
+            key_bits=self.key_bits,
+            value_bits=self.value_bits,
+            exact_window=self.exact_window,
+            sparse_v_threshold=self.sparse_v_threshold,
+            head_bits=[layer.bits or [None] * len(layer.modes) for layer in self.layers],
+            cache_dtype=self.cache_dtype,
+        )
+        return Plan(layers, fields)
 
     @property
     def is_quantized(self) -> bool:
         return self.exact_window is not None
 
     @property
-    def is_compressed(self) -> bool:
-        return self.is_quantized or self.cache_dtype is not None or self.sparse_v_threshold > 0
-
-    @property
     def has_head_bits(self) -> bool:
         """Whether `key_bits` and `value_bits` do not say it all."""
-        common = (self.key_bits, self.value_bits)
-        return any(bits != common for layer in self.layers or [] for bits in layer.bits or ())
-
-    @property
-    def windows(self) -> list[int]:
-        """Those of the local heads, from the shortest up. With no such head, `local_window`."""
-        return list(count_windows(self.layers or [])) or [self.local_window]
+        return any(head.bits != self.plan.default_bits for row in self.plan.heads for head in row)
 
     @property
     def kept_tokens(self) -> float:
         """The share of the context that the mean head keeps."""
-        windows = [window or self.context for layer in self.heads for window in layer.windows]
+        windows = [head.window or self.context for row in self.plan.heads for head in row]
         return sum(min(window / self.context, 1) for window in windows) / max(len(windows), 1)
 
     @property
     def sliding_heads(self) -> int:
         """The global heads that keep only the source's own window."""
-        return sum(len(layer.modes) for layer in self.layers or [] if layer.source_window)
+        return sum(layer.kv_heads for layer in self.plan.layers if layer.window)
 
-    @property
-    def _itemsize(self) -> int:
-        return getattr(torch, self.dtype).itemsize
-
-    @property
-    def heads(self) -> list[LayerHeads]:
-        """`layers`, with what an older report does not spell out."""
-        if (layers := self.layers) is None:
-            windows = [None] * self.global_heads + [self.local_window] * (self.local_heads + self.graph_heads)
-            values = self.dense_bytes // (len(windows) * self.context * self._itemsize)
-            layers = [LayerHeads([LOCAL if window else GLOBAL for window in windows], windows, values // 2)]
-        common = (self.key_bits, self.value_bits) if self.key_bits and self.value_bits else None
-        return [replace(layer, bits=layer.bits or [common] * len(layer.modes)) for layer in layers]
-
-    def bytes_at(self, tokens: int) -> tuple[int, int]:
-        """The dense and the needed bytes for a row of another length."""
-        dense = needed = 0
-        for layer in self.heads:
-            width, in_source = layer.head_dim or 0, min(layer.source_window or tokens, tokens)
-            slot, sinks = 2 * width * self._itemsize, 0 if layer.source_window else self.sink_tokens
-            exact_slot = 2 * width if self.cache_dtype else slot
-            for window, bits in zip(layer.windows, layer.bits or (), strict=True):
-                held = min(window + sinks, tokens) if window else in_source
-                exact = min(self.exact_window + sinks, held) if bits and self.exact_window else held
-                dense += in_source * slot
-                needed += exact * exact_slot + (held - exact) * _packed_bytes(width, bits)
-        return dense, needed
+    def at(self, context: int) -> "KVResult":
+        """For a row of another length."""
+        return replace(self, **_sizes(self.plan, context, getattr(torch, self.dtype)))
 
 
-def kv_size(config: StrataConfig, context: int, dtype: torch.dtype) -> KVResult:
-    plan, source = Plan.of(config), copy.copy(config)
-    Plan(config.resolve_modes(None), config.local_window, config.sink_tokens).apply(source)
-    compression = config.compression.resolved(config.local_window)
-    (needed, allocated), (dense, _) = planned_bytes(config, context, dtype), planned_bytes(source, context, dtype)
-    layers, dense_16bit = plan.layers(config), 2 * dense // dtype.itemsize
-    packed = [_packed_bytes(layer.head_dim or 0, bits) for layer in layers for bits in layer.bits or ()]
+def _sizes(plan: Plan, context: int, dtype: torch.dtype) -> dict[str, Any]:
+    needed, dense = plan.nbytes(context, dtype), plan.dense().nbytes(context, dtype)
+    dense_16bit = 2 * dense // dtype.itemsize
+    return {
+        "context": context,
+        "dense_bytes": dense,
+        "needed_bytes": needed,
+        "allocated_bytes": needed,
+        "ratio": needed / dense,
+        "ratio_16bit": needed / dense_16bit,
+        "gigabytes": needed / 1e9,
+        "times_smaller": dense_16bit / needed,
+    }
+
+
+def _layer_records(plan: Plan) -> list[LayerRecord]:
+    return [
+        LayerRecord(
+            modes=[head.mode for head in heads],
+            windows=[head.window for head in heads],
+            head_dim=layer.head_dim,
+            source_window=layer.window,
+            shares=layer.shares,
+            bits=[head.bits for head in heads] if plan.quantizer else None,
+        )
+        for layer, heads in zip(plan.layers, plan.heads, strict=True)
+    ]
+
+
+def kv_size(config: StrataConfig, plan: Plan, context: int, dtype: torch.dtype) -> KVResult:
+    """Of the model of `config` under `plan`."""
+    layers = _layer_records(plan)
+    pairs = [(layer.head_dim, bits) for layer in layers for bits in layer.bits or () if bits]
+    packed = [row_bytes(head_dim, keys) + row_bytes(head_dim, values) for head_dim, (keys, values) in pairs]
+    key_bits, value_bits = plan.default_bits or (None, None)
+    calibration, centers, _ = plan.quantizer or (None, None, None)
     counts: dict[str, Any] = count_modes(plan.head_modes)
     return KVResult(
-        ratio=needed / dense,
+        **_sizes(plan, context, dtype),
         **counts,
-        context=context,
-        local_window=config.local_window,
-        sink_tokens=config.sink_tokens,
+        local_window=plan.local_window,
+        sink_tokens=plan.sinks,
         dtype=dtype_name(dtype),
-        dense_bytes=dense,
-        needed_bytes=needed,
-        allocated_bytes=allocated,
         graph_node_bytes=config.graph_state_size * dtype.itemsize if config.programs else 0,
-        ratio_16bit=needed / dense_16bit,
-        **{name: own for name, own in compression._asdict().items() if name != "head_bits"},
+        key_bits=key_bits,
+        value_bits=value_bits,
+        exact_window=plan.exact_window,
+        sparse_v_threshold=plan.sparse_v,
+        cache_dtype=plan.cache_dtype,
         packed_token_bytes=max(packed, default=0),
-        keys_centered=plan.code == CALIBRATED or (plan.code == PLAIN and plan.key_centers is not None),
+        keys_centered=bool(calibration or centers),
         layers=layers,
         code=plan.code,
-        calibration_bytes=len(getattr(plan.calibration, "data", b"")) if plan.code == CALIBRATED else 0,
-        gigabytes=needed / 1e9,
-        times_smaller=dense_16bit / needed,
+        calibration_bytes=len(getattr(calibration, "data", b"")),
     )

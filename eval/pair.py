@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from strata.corpus import Window
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
+from strata.plan_strata import Plan
 from strata.runtime.scoring import Scorer, StrataScorer, scorer_for
 
 
@@ -23,7 +24,7 @@ def check_reads_quantized(exact_tokens: int, context: int) -> None:
 @dataclass(frozen=True)
 class Pair:
     reference: Scorer
-    candidate: Scorer
+    candidate: StrataScorer
     selection_hashes: frozenset[str] = frozenset()  # of the documents that chose the candidate's plan
     is_control: bool = False  # a sweep's baseline, which may be its own reference
 
@@ -33,6 +34,7 @@ class Pair:
         model: PreTrainedModel,
         reference: PreTrainedModel | None = None,
         *,
+        plan: Plan | None = None,
         weights: str | None = None,
         reference_weights: str | None = None,
         selection_hashes: Collection[str] = (),
@@ -40,11 +42,12 @@ class Pair:
         """Without a `reference`, the Strata `model` is held against its own weights with every head global
         and no compression.
 
-        `weights` and `reference_weights` are the models' hashes, where they are known already.
+        `plan` is by default the config's. `weights` and `reference_weights` are the models' hashes, where they are
+        known already.
         """
-        candidate = StrataScorer(model, weights)
+        candidate = StrataScorer(model, plan or model.config.plan, weights)
         if reference is None:
-            other: Scorer = StrataScorer(model, candidate.weights, dense=True)
+            other: Scorer = candidate.under(candidate.plan.dense())
         else:
             other = scorer_for(reference, reference_weights)
             other.check_causal()
@@ -52,14 +55,17 @@ class Pair:
 
     def check_differs(self) -> None:
         if self.reference.key == self.candidate.key and not self.is_control:
-            cause = "The reference has the same weights and plan" if self.candidate.layout else "Every head is global"
+            is_local = self.candidate.plan.has_local_heads
+            cause = "The reference has the same weights and plan" if is_local else "Every head is global"
             raise StrataError(f"{cause}, so the model is its own reference and there is nothing to confirm.")
 
     def check_can_fail(self, windows: Sequence[Window]) -> None:
         """Refuse a confirmation that would pass whatever the plan is worth."""
         self.check_differs()
-        layout = self.candidate.layout
-        if self.candidate.has_idle_bits and not layout and not self.is_control:
+        plan = self.candidate.plan
+        is_local = plan.has_local_heads
+        has_idle_bits = plan.fields.head_bits and not plan.packed_bits
+        if has_idle_bits and not (is_local or plan.sparse_v or self.is_control):
             raise StrataError(
                 "No head is local, and those with bits slide within the exact window, so no token is packed. "
                 "Lower --exact-window, or give bits to other heads."
@@ -68,16 +74,16 @@ class Pair:
             raise StrataError(f"A verdict needs at least {MIN_DOCUMENTS} documents; got {len(windows)}.")
         for window in windows:
             # The last token is only a label, and the first `local_slots` queries see everything.
-            if layout and len(window.tokens) - 1 <= layout.local_slots:
+            if is_local and len(window.tokens) - 1 <= plan.local_slots:
                 raise StrataError(
                     f"No scored position of a {len(window.tokens)}-token document lies beyond the window of "
-                    f"{layout.local_windows[0]} and {layout.sinks} sinks. Raise --context, or use a shorter window."
+                    f"{plan.local_windows[0]} and {plan.sinks} sinks. Raise --context, or use a shorter window."
                 )
-            check_reads_quantized(self.candidate.exact_tokens, len(window.tokens))
+            check_reads_quantized(plan.lag, len(window.tokens))
             if not self.selection_hashes.isdisjoint(window.hashes):
                 raise StrataError(
                     f"{window.origin} was used to select this plan, so it cannot confirm it. Confirm on other text, "
                     "or skip such documents with --skip-selection-documents."
                 )
-        if layout and sum(window.reach - 1 > layout.local_slots for window in windows) < MIN_DOCUMENTS:
+        if is_local and sum(window.reach - 1 > plan.local_slots for window in windows) < MIN_DOCUMENTS:
             raise StrataError(f"Fewer than {MIN_DOCUMENTS} chats have an answer beyond the window. Give longer ones.")

@@ -13,7 +13,6 @@ import torch
 
 from strata import __version__
 from strata.convert.formats import build_record, check_format, read_json
-from strata.convert.plan import Selection
 from strata.convert.proof import Agreement
 from strata.convert.release.importer import ImportResult
 from strata.errors_strata import StrataError
@@ -25,6 +24,7 @@ from strata.eval.checks.semantic import Attribution, SemanticResult
 from strata.eval.kv_size import KVResult
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.tasks.comparison import TasksResult
+from strata.plan_strata import GLOBAL, LOCAL, LOCAL_GRAPH, PLAIN, Selection
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 2
@@ -236,9 +236,24 @@ def environment(device: torch.device, processes: int = 1) -> dict[str, Any]:
     }
 
 
+def _kv_from_version_1(kv: dict[str, Any]) -> dict[str, Any]:
+    """At first it named no code, and only counted the heads. They were all alike, so one layer can stand for them."""
+    if kv.get("exact_window") is not None:
+        kv = kv | {"code": kv.get("code") or PLAIN}
+    if kv.get("layers") is not None:
+        return kv
+    modes = [GLOBAL] * kv["global_heads"] + [LOCAL] * kv["local_heads"] + [LOCAL_GRAPH] * kv["graph_heads"]
+    windows = [None if mode == GLOBAL else kv["local_window"] for mode in modes]
+    head_dim = kv["dense_bytes"] // (2 * len(modes) * kv["context"] * getattr(torch, kv["dtype"]).itemsize)
+    return kv | {"layers": [{"modes": modes, "windows": windows, "head_dim": head_dim}]}
+
+
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     """Its verdict had two outcomes, and any of its notes may name a file."""
     upgraded = content | {"private_notes": content.get("notes", [])}
+    # `build_record` names the damage.
+    with suppress(KeyError, TypeError, AttributeError, ArithmeticError):
+        upgraded["kv"] = _kv_from_version_1(content["kv"])
     with suppress(KeyError, TypeError, AttributeError):  # it has no verdict, or `build_record` names the damage
         verdict, reach = content["verdict"], (content.get("perplexity") or {}).get("reach")
         outcome = PASSED if verdict["passed"] else FAILED

@@ -19,6 +19,7 @@ from strata.corpus import Window, tokens_sha256
 from strata.eval.checks.base import FAILED, Comparison, run_checks
 from strata.eval.checks.perplexity import PerplexityCheck
 from strata.eval.checks.recall import RecallCheck
+from strata.plan_strata import Plan
 from strata.runtime.progress import track
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
@@ -48,20 +49,27 @@ def prefixes(context: int, thresholds: int) -> list[int]:
 
 @torch.no_grad()
 def time_thresholds(
-    model: Any, tokens: torch.Tensor, taus: Sequence[float], prefix: int, batch: int, seed: int, progress: bool
+    scorer: StrataScorer,
+    tokens: torch.Tensor,
+    taus: Sequence[float],
+    prefix: int,
+    batch: int,
+    seed: int,
+    progress: bool,
 ) -> list[DecodeSpeed]:
     """For each of `taus`, of which the first is 0. Each round starts from the prefix, and gives each one step."""
-    ids, rng, own = tokens.to(model.device)[None], random.Random(seed), model.config.compression
+    ids, rng = tokens.to(scorer.model.device)[None], random.Random(seed)
+    scorers = {tau: scorer.under(scorer.plan.with_fields(sparse_v_threshold=tau)) for tau in taus}
     times: dict[float, list[float]] = {tau: [] for tau in taus}
 
     def step(cache: Any, tau: float) -> float:
         token = ids[:, cache.get_seq_length(), None].expand(batch, 1)
-        with model.using_compression(*own._replace(sparse_v_threshold=tau)):
-            start = time.perf_counter()
-            float(model(token, cache=cache).logits[0, 0, 0])  # waits for the device
-            return time.perf_counter() - start
+        start = time.perf_counter()
+        float(scorers[tau].forward(token, cache=cache).logits[0, 0, 0])  # waits for the device
+        return time.perf_counter() - start
 
-    model(ids[:, :prefix], cache=(prompted := model.new_cache(len(tokens))), logits_to_keep=1)
+    prompted = scorer.model.new_cache(len(tokens), plan=scorer.plan)
+    scorer.forward(ids[:, :prefix], cache=prompted, logits_to_keep=1)
     prompted.batch_repeat_interleave(batch)
     for _ in track(range(ROUNDS), f"Decoding after {prefix} tokens", progress):
         step(cache := copy.deepcopy(prompted), taus[-1])  # the copy has pushed the weights out of the processor
@@ -93,8 +101,8 @@ class SparseVResult:
 
 
 class _CountingScorer(StrataScorer):
-    def __init__(self, model: PreTrainedModel, weights: str) -> None:
-        super().__init__(model, weights)
+    def __init__(self, model: PreTrainedModel, plan: Plan, weights: str) -> None:
+        super().__init__(model, plan, weights)
         self._tallies: dict[str, Tally] = {}
 
     def states(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -119,8 +127,7 @@ def _total(scorer: _CountingScorer, windows: Sequence[Window], runner: Runner) -
 def measure_threshold(tau: float, checks: tuple[PerplexityCheck, RecallCheck], comparison: Comparison) -> SparseVResult:
     """All but the speed."""
     candidate = comparison.pair.candidate
-    with candidate.model.using_compression(*candidate.model.config.compression._replace(sparse_v_threshold=tau)):
-        scorer = _CountingScorer(candidate.model, candidate.weights)
+    scorer = _CountingScorer(candidate.model, candidate.plan.with_fields(sparse_v_threshold=tau), candidate.weights)
     pair = replace(comparison.pair, candidate=scorer, is_control=tau == 0)
     results = run_checks(checks, replace(comparison, pair=pair)).sections
     ppl, recall = results["perplexity"], results["retrieval"]

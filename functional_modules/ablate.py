@@ -46,11 +46,11 @@ class AtomAblator:
 
     def __init__(self, dense: StrataScorer, atoms: Atoms, tokens: torch.Tensor) -> None:
         self.model, self.head, self.atoms, self.tokens = dense.model, dense.head, atoms, tokens
-        self.rerun = Rerun(dense.model, tokens)
+        self.plan, self.rerun = dense.plan, Rerun(dense.model, tokens)
 
     @cached_property
     def _dense(self) -> torch.Tensor:
-        return self.rerun.states()
+        return self.rerun.states(self.plan)
 
     def _final(self, chosen: Sequence[int]) -> torch.Tensor:
         final, atoms = self._dense, self.atoms
@@ -58,9 +58,9 @@ class AtomAblator:
             return final
         closed, lowest = atoms.by_layer(np.isin(np.arange(len(atoms)), chosen)), atoms.place(min(chosen))[0]
         if atoms.gate == LOCAL_GATE:
-            shape, places = Shape.of(self.model.config, len(self.tokens)), set(map(atoms.place, chosen))
+            shape, places = Shape.of(self.plan, len(self.tokens)), set(map(atoms.place, chosen))
             head_modes = shape.head_modes(np.array([place in places for place in shape.places]))
-            return self.rerun.states(lowest, head_modes, remember=False)
+            return self.rerun.states(self.plan.with_modes(head_modes), lowest, remember=False)
 
         def silence(layer: int, coefficients: torch.Tensor) -> torch.Tensor:
             silenced = coefficients.clone()
@@ -68,7 +68,7 @@ class AtomAblator:
             return silenced
 
         with atoms.hooked(self.model, silence):
-            return self.rerun.states(lowest, remember=False)
+            return self.rerun.states(self.plan, lowest, remember=False)
 
     @torch.no_grad()
     def loss(self, chosen: Sequence[int]) -> np.ndarray:

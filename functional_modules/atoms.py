@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
-from strata.runtime.passes import final_states, frozen, lossless
-from strata.selection.headquotient.fisher import first_gated
+from strata.plan_strata import Plan
+from strata.runtime.passes import final_states, frozen
 
 HEADS, NEURONS = "heads", "neurons"
 # The audit's gate makes a head local, so the atom is what it reads beyond the window. The other takes all of it.
@@ -43,7 +43,7 @@ class Atoms:
     writers: dict[int, str] = field(repr=False, default_factory=dict)  # the writer's path in each of those layers
 
     @classmethod
-    def of(cls, config: StrataConfig, kind: str, gate: str, layer: int | None) -> "Atoms":
+    def of(cls, config: StrataConfig, plan: Plan, kind: str, gate: str, layer: int | None) -> "Atoms":
         """With no `layer`, the heads of all layers or the neurons of the middle one. `located` completes them."""
         depth, attention = config.num_hidden_layers, config.attention_layers
         if layer is None and kind == NEURONS:
@@ -52,7 +52,7 @@ class Atoms:
             raise StrataError(f"--layer {layer} is out of range: this model has {depth} layers (0-{depth - 1}).")
         layers = range(depth) if layer is None else range(layer, layer + 1)
         # The first tokens' activations can be a hundred times the others', and would be all that a mean sees.
-        first = first_gated(config) if gate == LOCAL_GATE else max(config.sink_tokens, 1)
+        first = plan.local_window + plan.sinks if gate == LOCAL_GATE else max(plan.sinks, 1)
         if kind == NEURONS:
             size = config.to_dict().get("intermediate_size", 0)  # not every config states it
             return cls(kind, gate, layers, size, first, {layers[0]: size}, {layers[0]: layers[0]})
@@ -116,8 +116,8 @@ class Atoms:
 
 
 def _trial_pass(model: Any) -> None:
-    with frozen(model), lossless(model), torch.enable_grad():
-        final_states(model, torch.zeros(2, dtype=torch.long))
+    with frozen(model), model.using_plain_torch(), torch.enable_grad():
+        final_states(model, model.config.plan.dense(), torch.zeros(2, dtype=torch.long))
 
 
 def _head_writers(model: Any, layers: list[int]) -> dict[int, str]:

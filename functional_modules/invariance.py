@@ -17,7 +17,7 @@ from strata.errors_strata import StrataError, VerificationError
 from strata.functional_modules.atoms import HEADS, LINEAR, NEURONS, Atoms
 from strata.functional_modules.cluster import Grams, Partition, Settings, Similarity, compare_partitions, find_partition
 from strata.functional_modules.measure import Meter
-from strata.runtime.passes import final_states, frozen, is_plain, lossless, matrix_of
+from strata.runtime.passes import final_states, frozen, is_plain, matrix_of
 from strata.runtime.progress import waiting
 from strata.runtime.runner import Runner
 from strata.step_strata import at_least_float32
@@ -88,13 +88,14 @@ def rescaling_target(model: Any, atoms: Atoms) -> str:
         errors.append(float((coefficients / 2 - expected).norm() - 4 * torch.finfo(model.dtype).eps * expected.norm()))
         return before[layer]
 
-    with frozen(model), lossless(model), ExitStack() as hooks:
+    dense = model.config.plan.dense()
+    with frozen(model), model.using_plain_torch(), ExitStack() as hooks:
         with atoms.hooked(model, before.__setitem__):
-            final_states(model, tokens)
+            final_states(model, dense, tokens)
         for producer in producers:
             hooks.enter_context(cast(nn.Module, producer).register_forward_hook(lambda _, __, output: 2 * output))
         with atoms.hooked(model, halve):
-            final_states(model, tokens)
+            final_states(model, dense, tokens)
     return WEIGHTS if max(errors) <= 0 else ACTIVATIONS
 
 
@@ -147,8 +148,9 @@ class LogitCheck:
 
     @torch.no_grad()
     def _logits(self) -> torch.Tensor:
-        with frozen(self.model), lossless(self.model):
-            return at_least_float32(self.model.logits_of(final_states(self.model, self.tokens)))
+        with frozen(self.model), self.model.using_plain_torch():
+            states = final_states(self.model, self.model.config.plan.dense(), self.tokens)
+            return at_least_float32(self.model.logits_of(states))
 
     def difference(self, change: str) -> float:
         """The furthest that a logit has moved."""

@@ -17,16 +17,7 @@ import torch
 from strata.corpus import Window, tokens_sha256
 from strata.functional_modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms
 from strata.functional_modules.cluster import Grams, Resampler
-from strata.runtime.passes import (
-    Backward,
-    around_layers,
-    final_states,
-    flipped,
-    frozen,
-    lossless,
-    matrix_of,
-    sample_labels,
-)
+from strata.runtime.passes import Backward, around_layers, final_states, flipped, frozen, matrix_of, sample_labels
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache, digest
@@ -95,8 +86,13 @@ class Meter:
                     forward(*args, **kwargs)
             return forward(*args, **kwargs)
 
-        with lossless(model), around_layers(model, call), atoms.hooked(model, note), suppress(_SeenEnoughError):
-            final_states(model, tokens)
+        with (
+            model.using_plain_torch(),
+            around_layers(model, call),
+            atoms.hooked(model, note),
+            suppress(_SeenEnoughError),
+        ):
+            final_states(model, self.dense.plan, tokens)
         return seen
 
     def _directions(self, layer: int) -> torch.Tensor:
@@ -136,16 +132,16 @@ class Meter:
             products[layer] = at_least_float32(coefficients.detach()) * gradient
 
         with self.atoms.hooked(self.dense.model, lambda layer, own: backward.tap(partial(receive, layer), own)):
-            backward.run(tokens, labels)
+            backward.run(self.dense.plan, tokens, labels)
         sums = [torch.cat(own, dim=-1).sum(-1) for own in self._by_owner(self._slices(products))]
         return _gram(torch.cat(sums, dim=1))
 
     def gram(self, window: Window, store: ResultCache) -> np.ndarray:
         if self.metric == FISHER and self.atoms.gate == LOCAL_GATE:
-            places = Shape.of(self.dense.model.config, len(window.tokens)).places
+            places = Shape.of(self.dense.plan, len(window.tokens)).places
             heads = [place.layer in self.atoms.counts for place in places]
             return estimate_fisher(self.dense, [window], Runner(store), self.seed)[np.ix_(heads, heads)]
-        tokens = window.tokens[: audit_length(self.dense.model.config, len(window.tokens))]
+        tokens = window.tokens[: audit_length(self.dense.plan, len(window.tokens))]
         measure = self._l2 if self.metric == L2 else self._output_fisher
         with naming(window.origin), frozen(self.dense.model):
             if self.atoms.kind == NEURONS:  # tens of megabytes a document, too many to keep

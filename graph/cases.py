@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from strata.configuration_strata import LOCAL_GRAPH, StrataConfig
-from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 from strata.graph.wording import NEW_QUESTIONS, QUESTIONS, Program, question, role_words
 from strata.graph_strata import Event, Node, PredicateGraph, Scope
+from strata.plan_strata import Plan, graph_layer_of
 
 MIN_STATEMENTS = 2  # the wrong-event control needs another one
 _BETWEEN = 6  # tokens of real text after a statement or an answer, at most
@@ -60,11 +59,10 @@ class Spacing(NamedTuple):
     most_cases: int
 
     @classmethod
-    def beyond_window(cls, config: StrataConfig, context: int, most_cases: int) -> "Spacing":
+    def beyond_window(cls, plan: Plan, context: int, most_cases: int) -> "Spacing":
         """No head that reads the graph may see a statement."""
-        final = Plan.of(config).layers()[config.graph_layer]
-        own = [window or 0 for mode, window in zip(final.modes, final.windows, strict=True) if mode == LOCAL_GRAPH]
-        return cls(context, config.sink_tokens, max(own, default=config.local_window), most_cases)
+        windows = [head.window or 0 for head in plan.heads[graph_layer_of(plan.layers)] if head.graph]
+        return cls(context, plan.sinks, max(windows, default=plan.local_window), most_cases)
 
 
 class Packer:

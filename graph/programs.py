@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import product
 
-from strata.configuration_strata import LOCAL_GRAPH, MAX_PROGRAM_STEPS, StrataConfig
+from strata.configuration_strata import MAX_PROGRAM_STEPS, StrataConfig
 from strata.errors_strata import StrataError
 from strata.graph.wording import DEFAULT_ROLES, Program
+from strata.plan_strata import LOCAL_GRAPH, Plan
 
 # Query heads that get a program when nothing says how many: six roles, and three programs of two steps.
 DEFAULT_PROGRAMS = 9
@@ -41,7 +42,7 @@ def choose_programs(
     group = final.heads // final.kv_heads
     if graph_heads is None:
         given = given or (config.programs if roles is None else None)  # training again keeps the programs
-        reserved = config.resolve_modes(config.head_modes)[config.graph_layer].count(LOCAL_GRAPH)
+        reserved = config.plan.head_modes[config.graph_layer].count(LOCAL_GRAPH)
         wanted = len(given) if given else 0 if reserved else min(DEFAULT_PROGRAMS, len(roles or ()) or DEFAULT_PROGRAMS)
         graph_heads = max(reserved, min(-(-wanted // group), final.kv_heads))
     room = graph_heads * group
@@ -55,13 +56,13 @@ def choose_programs(
     return graph_heads, given or [*((role,) for role in DEFAULT_ROLES), *product(_LINKS, DEFAULT_ROLES)][:room]
 
 
-def by_query_head(config: StrataConfig, programs: Sequence[Program]) -> list[list[str] | None]:
-    """`graph_programs`: the programs, in order, on the query heads of the config's LOCAL_GRAPH heads.
+def by_query_head(config: StrataConfig, plan: Plan, programs: Sequence[Program]) -> list[list[str] | None]:
+    """`graph_programs`: the programs, in order, on the query heads of the plan's LOCAL_GRAPH heads.
 
     If every layer slides in the source, no head has that mode, and all are local already.
     """
     final, waiting = config.attention_layers[config.graph_layer], map(list, programs)
-    modes = config.resolve_modes(config.head_modes)[config.graph_layer]
+    modes = plan.head_modes[config.graph_layer]
     reads = [mode == LOCAL_GRAPH or final.window is not None for mode in modes]
     placed = [next(waiting, None) if own else None for own in reads for _ in range(final.heads // final.kv_heads)]
     return placed + [None] * (config.num_attention_heads - len(placed))

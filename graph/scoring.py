@@ -11,7 +11,7 @@ import torch
 from strata.graph.cases import Pack
 from strata.graph_adapter_strata import GraphMemory
 from strata.graph_strata import Event, PredicateGraph
-from strata.runtime.scoring import LOGIT_BLOCK, block_logits, log_probabilities
+from strata.runtime.scoring import LOGIT_BLOCK, StrataScorer, block_logits, log_probabilities
 
 CONTROLS = ("typed", "untyped", "wrong_role", "wrong_event", "graph_off")
 
@@ -64,12 +64,12 @@ def control_graphs(pack: Pack, roles: Sequence[str], rng: np.random.Generator) -
 
 
 @torch.no_grad()
-def adapter_inputs(model: Any, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def adapter_inputs(scorer: StrataScorer, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The states before the adapter and the input embeddings, each `[tokens, hidden]`. Neither depends on a graph."""
-    decoder, tokens = model.strata_model, tokens.to(model.device)
+    model, decoder = scorer.model, scorer.model.strata_model
     decoder.after_adapter = lambda states: states
     try:
-        return decoder(tokens[None], use_cache=False).last_hidden_state[0], model.get_input_embeddings()(tokens)
+        return scorer.states(tokens), model.get_input_embeddings()(tokens.to(model.device))
     finally:
         del decoder.after_adapter
 
@@ -95,9 +95,10 @@ def judge_cases(log_probs: torch.Tensor, answers: torch.Tensor, rivals: torch.Te
 
 
 @torch.no_grad()
-def score_pack(model: Any, pack: Pack, rng: np.random.Generator) -> np.ndarray:
+def score_pack(scorer: StrataScorer, pack: Pack, rng: np.random.Generator) -> np.ndarray:
     """`[controls, cases, 3]`. The logits are those of `model(tokens, graph=...)`, of which this skips the repeats."""
-    hidden_states, embeds = adapter_inputs(model, pack.tokens)
+    model = scorer.model
+    hidden_states, embeds = adapter_inputs(scorer, pack.tokens)
     readers, rivals = [case.reader for case in pack.cases], fillers(pack)
     answers = torch.tensor([case.answer for case in pack.cases]).split(LOGIT_BLOCK)
 

@@ -21,7 +21,7 @@ from strata.graph.scoring import adapted_logits, adapter_inputs
 from strata.graph_adapter_strata import GraphAdapter, unit_scale
 from strata.runtime.passes import frozen, matrix_of
 from strata.runtime.progress import track
-from strata.runtime.scoring import evaluating
+from strata.runtime.scoring import StrataScorer, evaluating
 from strata.step_strata import at_least_float32
 
 _SILENT = 4  # scoped tokens that are kept for each case, of those where no answer is due
@@ -64,11 +64,14 @@ def _readers(pack: Pack, hidden_states: torch.Tensor, places: torch.Tensor) -> l
     return [hidden_states[tokens], pack.tokens.to(tokens.device)[back.clamp(min=0)], tokens - starts + 1]
 
 
-def collect_examples(model: Any, packs: Sequence[Pack], generator: torch.Generator, progress: bool) -> Examples:
-    """Under the plan that the model has now. Hidden states are kept in float32."""
+def collect_examples(
+    scorer: StrataScorer, packs: Sequence[Pack], generator: torch.Generator, progress: bool
+) -> Examples:
+    """Hidden states are kept in float32."""
+    model = scorer.model
     programs, parts, nodes = model.config.programs, [], 0
     for pack in track(packs, "Reading training cases", progress):
-        hidden_states, graph = adapter_inputs(model, pack.tokens)[0].float(), pack.graph
+        hidden_states, graph = adapter_inputs(scorer, pack.tokens)[0].float(), pack.graph
         asked = list(zip(graph.scopes, pack.cases, strict=True))
         scoped = [(token, s.first) for s, case in asked for token in range(s.first, s.end or 0) if token != case.reader]
         silent = torch.tensor(scoped)[torch.randperm(len(scoped), generator=generator)[: _SILENT * len(asked)]]
@@ -198,16 +201,22 @@ def _descend(groups: list[dict[str, Any]], loss: Callable[[], torch.Tensor], ste
 
 
 def train_adapter(
-    model: Any, packs: Sequence[Pack], vocabulary: np.ndarray, role_tokens: list[int], seed: int, progress: bool
+    scorer: StrataScorer,
+    packs: Sequence[Pack],
+    vocabulary: np.ndarray,
+    role_tokens: list[int],
+    seed: int,
+    progress: bool,
 ) -> GraphAdapter:
-    """A new adapter in float32 for the programs in the model's config, under the plan that the model has now.
+    """A new adapter in float32 for the programs in the model's config, under the scorer's plan.
 
     The gate first learns which program each question asks for. Then all parts learn the answer's likelihood over
     the whole vocabulary. No held-out filler enters the fit to the embeddings.
     """
+    model = scorer.model
     devices = [] if model.device.type == "cpu" else [model.device]
     with evaluating(model), torch.random.fork_rng(devices, device_type=model.device.type), ExitStack() as training:
-        examples = collect_examples(model, packs, torch.manual_seed(seed), progress)  # on whole layers of the kernels
+        examples = collect_examples(scorer, packs, torch.manual_seed(seed), progress)  # on whole layers of the kernels
         training.enter_context(frozen(model))
         training.enter_context(torch.enable_grad())
         adapter = GraphAdapter(model.config).to(model.device, torch.float32)

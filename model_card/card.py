@@ -91,12 +91,14 @@ _LENGTHS = 8
 
 def _saved_by_length(kv: KVResult, positions: int, verdict: Verdict | None) -> list[tuple[str, str, str, str]]:
     """From the window up, doubling, and the lengths that the model was measured at and can reach."""
-    doubled = [length for step in range(_LENGTHS) if (length := kv.windows[0] << step) < positions]
+    doubled = [length for step in range(_LENGTHS) if (length := kv.plan.local_windows[0] << step) < positions]
     rows = []
     for length in sorted({*doubled, kv.context, positions}):
-        dense, needed = kv.bytes_at(length)
+        there = kv.at(length)
         beyond = " (beyond the verdict)" if verdict and length > verdict.reach else ""
-        rows.append((f"{length:,}{beyond}", size(dense), size(needed), f"{1 - needed / dense:.1%}"))
+        rows.append(
+            (f"{length:,}{beyond}", size(there.dense_bytes), size(there.needed_bytes), f"{1 - there.ratio:.1%}")
+        )
     return rows
 
 
@@ -156,7 +158,7 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         if has_local_heads or kv.is_quantized or kv.cache_dtype
         else [],
         has_local_heads=has_local_heads,
-        bits=bits_text(kv.heads, kv.exact_window, kv.sink_tokens) if kv.is_quantized else None,
+        bits=bits_text(kv.plan) if kv.is_quantized else None,
         cache_dtype=kv.cache_dtype and plain(kv.cache_dtype),
         head_map=HEAD_MAP,
         frontier=FRONTIER_PLOT if FRONTIER_PLOT in files else None,

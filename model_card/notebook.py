@@ -5,12 +5,12 @@ import html
 import io
 from typing import TYPE_CHECKING
 
-from strata.convert.plan import Plan
 from strata.eval.report import Report
 from strata.eval.speed.report import Profile
 from strata.model_card.escaping import plain
 from strata.model_card.plots import cost_map, head_map, size_frontier
 from strata.model_card.summary import Rows, audit_rows, plan_rows, profile_rows, profile_tables, summarize
+from strata.plan_strata import Plan
 from strata.selection.headquotient.audit import Audit
 from strata.terminal import printable
 
@@ -36,14 +36,14 @@ def _page(rows: Rows, *more: str) -> str:
 
 
 def report_html(report: Report) -> str:
-    pictures = [_picture(head_map(report.kv.layers), "The head map")] if report.kv.layers else []
+    pictures = [_picture(head_map(report.kv.plan), "The head map")]
     if report.shrink and report.shrink.frontier:
         pictures.append(_picture(size_frontier(report, report.shrink), "Quality against size"))
     return _page(summarize(report), *pictures)
 
 
 def plan_html(plan: Plan) -> str:
-    return _page(plan_rows(plan), _picture(head_map(plan.layers()), "The head map"))
+    return _page(plan_rows(plan), _picture(head_map(plan), "The head map"))
 
 
 def audit_html(audit: Audit) -> str:

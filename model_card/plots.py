@@ -4,15 +4,14 @@ matplotlib is imported on first use, and never pyplot, which would choose a back
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strata.configuration_strata import LOCAL, MODES, HeadModes
-from strata.convert.plan import LayerHeads, count_bits, count_windows
+from strata.convert.plan import count_bits
 from strata.defaults import DEFAULT_MARGIN
 from strata.eval.checks.perplexity import PerplexityResult
 from strata.eval.checks.recall import MIN_RETAINED, RecallResult
@@ -24,6 +23,7 @@ from strata.eval.tasks.comparison import TasksResult
 from strata.functional_modules.report import Modules, Name
 from strata.graph.scoring import CONTROLS
 from strata.model_card.summary import describe_atoms
+from strata.plan_strata import LOCAL, MODES, AttentionLayer, HeadModes, Plan, PlanFields
 from strata.selection.headquotient.audit import Audit
 
 if TYPE_CHECKING:
@@ -62,24 +62,21 @@ def _window_colours(windows: list[int]) -> dict[int, Any]:
     return dict(zip(windows, colormaps["Blues"](np.linspace(0.35, 1, len(windows))), strict=True))
 
 
-def paint_layers(axes: "Axes", layers: Sequence[LayerHeads]) -> list["Patch"]:
+def paint_plan(axes: "Axes", plan: Plan) -> list["Patch"]:
     """One cell for each head, at (layer, head). Returns the legend's entries."""
     from matplotlib.colors import to_rgb
     from matplotlib.patches import Patch, Rectangle
 
-    heads, windows = max(len(layer.modes) for layer in layers), list(count_windows(layers))
+    layers, heads, windows = plan.layers, max(map(len, plan.heads)), plan.local_windows
     shades, cells = _window_colours(windows), np.ones((heads, len(layers), 3))
     listed = {windows[round(place)] for place in np.linspace(0, len(windows) - 1, _LISTED_WINDOWS) if windows}
     entries: Counter[tuple[int, int, str, Any]] = Counter()  # by their place in the legend
     for index, layer in enumerate(layers):
-        for head, (mode, window) in enumerate(zip(layer.modes, layer.windows, strict=True)):
+        for head, spec in enumerate(plan.heads[index]):
+            mode, window = spec.mode, spec.window
             label, colour, size = mode, MODE_COLOURS[MODES.index(mode)], 0
-            if layer.source_window:
-                label, colour, size = (
-                    f"Slides in the source, {layer.source_window}",
-                    _SLIDING_COLOUR,
-                    layer.source_window,
-                )
+            if layer.window:
+                label, colour, size = f"Slides in the source, {layer.window}", _SLIDING_COLOUR, layer.window
             elif window and len(windows) > 1:
                 label, colour, size = f"{mode}, window {window}", shades[window] if mode == LOCAL else colour, window
             cells[head, index] = to_rgb(colour)
@@ -90,7 +87,7 @@ def paint_layers(axes: "Axes", layers: Sequence[LayerHeads]) -> list["Patch"]:
     if between := len(windows) - len(listed):
         handles.append(Patch(color="none", label=f"and {between} windows between these"))
     keyless: dict[str, Any] = {"fill": False, "hatch": _KEYLESS_HATCH, "edgecolor": MODE_COLOURS[0], "linewidth": 0}
-    if empty := [index for index, layer in enumerate(layers) if not layer.modes]:
+    if empty := [index for index, layer in enumerate(layers) if not layer.kv_heads]:
         for index in empty:
             axes.add_patch(Rectangle((index - 0.5, -0.5), 1, heads, **keyless))
         handles.append(Patch(label=f"Layers with no keys of their own: {len(empty)}", **keyless))
@@ -98,8 +95,8 @@ def paint_layers(axes: "Axes", layers: Sequence[LayerHeads]) -> list["Patch"]:
 
 
 def paint_modes(axes: "Axes", modes: HeadModes) -> list["Patch"]:
-    """As `paint_layers`, without the windows."""
-    return paint_layers(axes, [LayerHeads(row, [None] * len(row)) for row in modes])
+    """As `paint_plan`, without the windows."""
+    return paint_plan(axes, Plan(tuple(AttentionLayer(len(row)) for row in modes), PlanFields(modes)))
 
 
 def _map_figure(layers: int, heads: int) -> "Figure":
@@ -108,25 +105,26 @@ def _map_figure(layers: int, heads: int) -> "Figure":
     return Figure(figsize=(7, 1.3 + min(max(6 * heads / layers, 0.8), 4)), layout="constrained")
 
 
-def _write_bits(axes: "Axes", layers: Sequence[LayerHeads]) -> None:
+def _write_bits(axes: "Axes", plan: Plan) -> None:
     """In each quantized head's cell, in a colour that stands out from it."""
     cells = np.asarray(axes.collections[0].get_array())
-    for index, layer in enumerate(layers):
-        for head, bits in enumerate(layer.bits or ()):
+    for index, row in enumerate(plan.heads):
+        for head, (_, bits, _) in enumerate(row):
             if bits:
                 colour = "black" if cells[head, index] @ (0.3, 0.59, 0.11) > 0.55 else "white"
                 axes.text(index, head, "{}/{}".format(*bits), ha="center", va="center", fontsize=7, color=colour)
     axes.set_title("Key bits / value bits. A head without them is not quantized", fontsize=9)
 
 
-def head_map(layers: Sequence[LayerHeads]) -> "Figure":
-    heads, widths = max(len(layer.modes) for layer in layers), count_bits(layers)
+def head_map(plan: Plan) -> "Figure":
+    layers, heads, widths = plan.layers, max(map(len, plan.heads)), count_bits(plan)
     figure = _map_figure(len(layers), heads)
-    handles = paint_layers(axes := figure.subplots(), layers)
-    if list(widths.values()) == [sum(len(layer.modes) for layer in layers)]:
+    axes = figure.subplots()
+    handles = paint_plan(axes, plan)
+    if list(widths.values()) == [sum(map(len, plan.heads))]:
         axes.set_title("{}-bit keys and {}-bit values in every head".format(*min(widths)), fontsize=9)
     elif widths:
-        _write_bits(axes, layers)
+        _write_bits(axes, plan)
         figure.set_size_inches(np.maximum(figure.get_size_inches(), (0.8 + 0.25 * len(layers), 1.5 + 0.16 * heads)))
     columns = 2 if max(len(str(handle.get_label())) for handle in handles) > 20 else 3
     figure.set_figheight(figure.get_figheight() + 0.22 * ((len(handles) - 1) // columns))
@@ -134,8 +132,8 @@ def head_map(layers: Sequence[LayerHeads]) -> "Figure":
     return figure
 
 
-def draw_head_map(layers: Sequence[LayerHeads], folder: Path) -> None:
-    head_map(layers).savefig(folder / HEAD_MAP, dpi=110)
+def draw_head_map(plan: Plan, folder: Path) -> None:
+    head_map(plan).savefig(folder / HEAD_MAP, dpi=110)
 
 
 def cost_map(audit: Audit) -> "Figure":
@@ -330,7 +328,7 @@ def draw_plots(report: Report, folder: Path) -> dict[str, str]:
     if report.perplexity:
         has_window = report.kv.local_heads + report.kv.graph_heads > 0
         with plot("ratio_by_position.png", "Perplexity ratio by position") as axes:
-            _by_position(axes, report.perplexity, report.kv.windows if has_window else [])
+            _by_position(axes, report.perplexity, report.kv.plan.local_windows if has_window else [])
         with plot("ratio_by_document.png", "Perplexity ratio of each document") as axes:
             _by_document(axes, report.perplexity)
     if report.retrieval:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from strata.configuration_strata import LOCAL_GRAPH
-from strata.convert.plan import CALIBRATED, LayerHeads, Plan, Selection, count_bits, count_windows, describe_windows
+from strata.convert.plan import count_bits
 from strata.convert.release.importer import Comparison, ImportResult
 from strata.convert.tokenizer import FAST_FOLDER, FastForm
 from strata.defaults import MIN_DOCUMENTS
@@ -25,6 +24,7 @@ from strata.functional_modules.atoms import LOCAL_GATE
 from strata.functional_modules.invariance import Invariance
 from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
 from strata.graph.scoring import CONTROLS
+from strata.plan_strata import CALIBRATED, LOCAL_GRAPH, Plan, Selection, describe_windows
 from strata.selection.headquotient.ablate import SUFFICIENT
 from strata.selection.headquotient.audit import Audit
 from strata.terminal import size
@@ -96,13 +96,11 @@ def selection_rows(selection: Selection) -> Rows:
 
 
 def plan_rows(plan: Plan) -> Rows:
-    windows, compression = count_windows(plan.layers()), plan.compression.resolved(plan.local_window)
-    seen = f"{describe_windows(list(windows) or [plan.local_window])}, {plan.sink_tokens} sinks"
-    rows = [("Heads", f"{sum(windows.values())} of {sum(map(len, plan.head_modes))} local, {seen}")]
-    if compression.is_quantized:
-        bits = bits_text(plan.layers(), compression.exact_window, plan.sink_tokens)
-        rows += [("Low-bit", f"{bits}; the {plan.code} code"), *_width_rows(plan.layers())]
-    rows += _fp8_rows(plan.cache_dtype) + _sparse_rows(compression.sparse_v_threshold)
+    seen = f"{describe_windows(plan.local_windows)}, {plan.sinks} sinks"
+    rows = [("Heads", f"{plan.local_heads} of {sum(map(len, plan.heads))} local, {seen}")]
+    if plan.quantizer:
+        rows += [("Low-bit", f"{bits_text(plan)}; the {plan.code} code"), *_width_rows(plan)]
+    rows += _fp8_rows(plan.cache_dtype) + _sparse_rows(plan.sparse_v)
     return rows + (selection_rows(plan.selection) if plan.selection else [])
 
 
@@ -159,23 +157,23 @@ def replication_rows(result: ReplicationResult, heads: int) -> Rows:
 # A low-bit cache, sparse V and its sweep
 
 
-def bits_text(layers: Sequence[LayerHeads], exact_window: int | None, sinks: int) -> str:
-    counts, heads = count_bits(layers), sum(len(layer.modes) for layer in layers)
+def bits_text(plan: Plan) -> str:
+    counts, heads = count_bits(plan), sum(map(len, plan.heads))
     keys, values = (
         f"{min(widths)}- to {max(widths)}-bit" if len(set(widths)) > 1 else f"{widths[0]}-bit"
         for widths in zip(*counts, strict=True)
     )
     where = "" if (quantized := sum(counts.values())) == heads else f" in {quantized} of {heads} heads"
     return (
-        f"{keys} keys and {values} values{where}, but for the last {exact_window} tokens"
-        f"{' and the sinks' if sinks else ''}"
+        f"{keys} keys and {values} values{where}, but for the last {plan.exact_window} tokens"
+        f"{' and the sinks' if plan.sinks else ''}"
     )
 
 
-def _width_rows(layers: Sequence[LayerHeads]) -> Rows:
+def _width_rows(plan: Plan) -> Rows:
     """Only where heads differ."""
-    parts = [f"{count} at {keys}/{values}" for (keys, values), count in count_bits(layers).items()]
-    if exact := sum(bits is None for layer in layers for bits in layer.bits or ()):
+    parts = [f"{count} at {keys}/{values}" for (keys, values), count in count_bits(plan).items()]
+    if exact := sum(head.bits is None for row in plan.heads for head in row):
         parts.append(f"{exact} not quantized")
     return [("Bits", f"heads, by their keys' and values' bits: {', '.join(parts)}")] * (len(parts) > 1)
 
@@ -190,8 +188,8 @@ def compression_rows(kv: KVResult) -> Rows:
         centers = "keys centered" if kv.keys_centered else "keys not centered, which `strata localize` does"
         code = "the calibrated code" if kv.code == CALIBRATED else centers
         share = f"{kv.ratio_16bit:.1%} of a dense 16-bit cache"
-        bits = bits_text(kv.heads, kv.exact_window, kv.sink_tokens)
-        rows += [("Low-bit", f"{bits}; {code}; {share}, scales included"), *_width_rows(kv.heads)]
+        bits = bits_text(kv.plan)
+        rows += [("Low-bit", f"{bits}; {code}; {share}, scales included"), *_width_rows(kv.plan)]
     if kv.calibration_bytes:
         rows.append(("Calibration", f"{size(kv.calibration_bytes)} beside the cache, held once for all sequences"))
     return rows + _fp8_rows(kv.cache_dtype) + _sparse_rows(kv.sparse_v_threshold)
@@ -360,7 +358,7 @@ def release_rows(result: ReleaseResult, ours: PerplexityResult) -> Rows:
 
 
 def own_reference(report: Report) -> str:
-    is_compressed = report.kv.is_compressed or report.sparse_v
+    is_compressed = report.kv.plan.is_compressed or report.sparse_v
     return "the same weights with every head global" + (" and no compression" if is_compressed else "")
 
 
@@ -444,11 +442,11 @@ def _graph_state(report: Report) -> str:
 
 def _source_rows(kv: KVResult) -> Rows:
     """What the source saves by itself."""
-    layers, parts = kv.layers or [], []
+    layers, parts = kv.plan.layers, []
     if kv.sliding_heads:
-        windows = sorted({layer.source_window for layer in layers if layer.source_window and layer.modes})
+        windows = sorted({layer.window for layer in layers if layer.window and layer.kv_heads})
         parts.append(f"{kv.sliding_heads} of the global heads slide already, with {describe_windows(windows)}")
-    if keyless := sum(not layer.modes for layer in layers):
+    if keyless := sum(not layer.kv_heads for layer in layers):
         parts.append(f"{keyless} of {len(layers)} layers have no keys of their own")
     return [("Source", f"{'; '.join(parts)}. Savings count against the source's own KV cache")] if parts else []
 
@@ -457,7 +455,7 @@ def summarize(report: Report) -> Rows:
     """Labels and plain text, one pair for each thing that the report says."""
     kv, local = report.kv, report.kv.local_heads + report.kv.graph_heads
     graph = f" ({kv.graph_heads} of them {LOCAL_GRAPH})" if kv.graph_heads else ""
-    seen = f"{describe_windows(kv.windows)}, {kv.sink_tokens} sinks"
+    seen = f"{describe_windows(kv.plan.local_windows)}, {kv.sink_tokens} sinks"
     rows = [
         ("Heads", f"{local} of {local + kv.global_heads} local{graph}, {seen}"),
         (
@@ -588,9 +586,12 @@ def profile_rows(profile: Profile) -> Rows:
         ("Figures", f"The median and range of {grid.repeats} rounds, with {grid.new_tokens} new tokens"),
         ("Bandwidth", f"{_spread(bandwidth, '.1f')} GB/s"),
         *(
-            ("Plan", f"{name}: {local} of {local + kv.global_heads} heads local, {describe_windows(kv.windows)}")
+            (
+                "Plan",
+                f"{name}: {local} of {local + kv.global_heads} heads local, {describe_windows(kv.plan.local_windows)}",
+            )
             for name, kv in profile.variants.items()
-            if (local := kv.local_heads + kv.graph_heads) and not kv.is_compressed
+            if (local := kv.local_heads + kv.graph_heads) and not kv.plan.is_compressed
         ),
         *((label, f"{name}: {text}") for name, kv in profile.variants.items() for label, text in compression_rows(kv)),
         *(("Skipped", f"{s.variant}, prefix {s.prefix}, batch {s.batch}: {s.reason}") for s in profile.skipped),

@@ -51,8 +51,8 @@ def _attention(
         step = replace(step, attend=run_attention)
     if not (query.requires_grad and torch.is_grad_enabled()):
         return forward(query, states, step, *others, **named)
-    layout, groups = step.layout, step.layout.groups(router.layer_idx)
-    is_lossless = not (step.threshold or layout.quantization or layout.cache_dtype or groups[-1].window)
+    plan, groups = step.plan, step.plan.groups(router.layer_idx)
+    is_lossless = not (step.threshold or plan.quantizer or plan.cache_dtype or groups[-1].window)
     is_causal = is_lossless and step.real is None and not step.breaks and not any((*others, *named.values()))
     if is_causal and (kernels := attention_kernels(query, states)) is not None:
         return kernels.frozen_attention(query, [own.detach()[:, :, :0] for own in states], states, None)

@@ -15,10 +15,11 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from strata.configuration_strata import HeadModes, StrataConfig
+from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
+from strata.plan_strata import GLOBAL, LOCAL, Plan
 from strata.runtime.cpu_autograd import quicker
-from strata.runtime.scoring import LOGIT_BLOCK, evaluating, log_probabilities, using_heads
+from strata.runtime.scoring import LOGIT_BLOCK, evaluating, log_probabilities
 from strata.step_strata import Step
 
 # From a block's log-probabilities and its first position to its labels, `[rows, 1]`.
@@ -39,23 +40,16 @@ def frozen(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
-@contextmanager
-def lossless(model: Any, head_modes: HeadModes | None = None, head_windows: Any = None) -> Iterator[None]:
-    """In plain torch, with no compression. By default every head is global, and local ones have one window."""
-    with using_heads(model, head_modes, head_windows), model.using_compression(), model.using_plain_torch():
-        yield
-
-
-def final_states(model: Any, tokens: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
+def final_states(model: Any, plan: Plan, tokens: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
     """What `logits_of` takes: `[tokens, hidden]`."""
-    return model.strata_model(tokens[None].to(model.device), use_cache=False, **inputs).last_hidden_state[0]
+    return model.strata_model(tokens[None].to(model.device), use_cache=False, plan=plan, **inputs).last_hidden_state[0]
 
 
 def flipped(step: Step, layer: int) -> Step:
     """The step with each head of `layer` in its other mode."""
-    local = list(step.layout.local)
-    local[layer] = tuple(not own for own in local[layer])
-    return replace(step, layout=step.layout._replace(local=tuple(local)))
+    modes = step.plan.head_modes
+    modes[layer] = [LOCAL if mode == GLOBAL else GLOBAL for mode in modes[layer]]
+    return replace(step, plan=step.plan.with_modes(modes))
 
 
 def is_plain(linear: nn.Module) -> bool:
@@ -170,17 +164,12 @@ class Backward:
         torch.autograd.grad(value, self._anchor)
 
     def run(
-        self,
-        tokens: torch.Tensor,
-        labels: Labels,
-        first: int = 0,
-        head_modes: HeadModes | None = None,
-        counted: torch.Tensor | None = None,
+        self, plan: Plan, tokens: torch.Tensor, labels: Labels, first: int = 0, counted: torch.Tensor | None = None
     ) -> None:
         """Only the predictions made from position `first` on count, and of those only any that `counted` marks."""
         model = self.model
-        with frozen(model), lossless(model, head_modes), recomputing(model), torch.enable_grad():
-            states = final_states(model, tokens)
+        with frozen(model), model.using_plain_torch(), recomputing(model), torch.enable_grad():
+            states = final_states(model, plan, tokens)
             gradients = [torch.zeros_like(states[:first])]
             for start in range(first, len(states), LOGIT_BLOCK):
                 block = states[start : start + LOGIT_BLOCK].detach().requires_grad_()
@@ -201,7 +190,7 @@ class Rerun:
         self._lenders = {layer.shares for layer in model.config.attention_layers}
 
     @torch.no_grad()
-    def states(self, lowest: int = 0, head_modes: HeadModes | None = None, remember: bool = True) -> torch.Tensor:
+    def states(self, plan: Plan, lowest: int = 0, remember: bool = True) -> torch.Tensor:
         """Nothing below the layer `lowest` may differ from the last call that was remembered."""
 
         def call(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -213,5 +202,5 @@ class Rerun:
                 self._outputs[index] = tree_map_only(torch.Tensor, torch.clone, output)
             return output
 
-        with lossless(self.model, head_modes), around_layers(self.model, call):
-            return final_states(self.model, self.tokens)
+        with self.model.using_plain_torch(), around_layers(self.model, call):
+            return final_states(self.model, plan, self.tokens)

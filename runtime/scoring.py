@@ -1,21 +1,21 @@
 """Scoring tokens with a causal model, without ever holding a window of logits."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import fields
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from strata.attention_strata import without_cudnn
-from strata.configuration_strata import Compression, HeadLayout, HeadModes, StrataConfig
-from strata.convert.plan import COMPRESSION_KEYS, Plan, weights_sha256
+from strata.configuration_strata import StrataConfig
+from strata.convert.plan import weights_sha256
 from strata.convert.save import CREDIT_KEY
 from strata.errors_strata import StrataError
 from strata.kernels_strata import find_kernels
+from strata.plan_strata import Plan, PlanFields
 from strata.runtime.store import digest
 from strata.step_strata import at_least_float32
 
@@ -24,15 +24,6 @@ _PROBE = 16
 # Where a config came from, and how the model is called. None of them changes a score.
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
 _INCIDENTAL |= {"graph_state_size", "graph_gate_size"}  # the weights' hash covers them, if there is an adapter
-_PLAN = {"head_modes", "head_windows", "local_window", "sink_tokens", *COMPRESSION_KEYS}
-# The fields that every key has held. A newer one enters a key only away from its default, so stored scores stay valid.
-_FIRST_FIELDS = {field.name for field in fields(PreTrainedConfig)} | {
-    *("graph_programs", "strata_format", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings", "position_embedding"),
-    *("rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qkv_bias", "output_bias", "mlp_bias"),
-    *("qk_norm", "tie_word_embeddings", "attention_dropout", "embedding_dropout", "residual_dropout"),
-    *("initializer_range", "pad_token_id", "bos_token_id", "eos_token_id"),
-}
 
 
 def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -52,17 +43,6 @@ def block_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
     gains = kernels is not None and kernels.outruns_torch(states.dtype, states.shape[-1] * model.config.vocab_size)
     with nullcontext() if gains else model.using_plain_torch():
         return model.logits_of(states)
-
-
-@contextmanager
-def using_heads(model: Any, head_modes: HeadModes | None, head_windows: Any = None) -> Iterator[None]:
-    """Other modes and windows for the length of a `with` block."""
-    before = model.config.head_windows
-    try:
-        with model.set_head_windows(head_windows).using_head_modes(head_modes):
-            yield
-    finally:
-        model.config.head_windows = before
 
 
 @contextmanager
@@ -88,10 +68,6 @@ class Scorer:
         weights: The hash of the weights, if it is known already.
     """
 
-    layout: HeadLayout | None = None  # set when some heads are local
-    exact_tokens = 0  # set for a quantized cache: a row's tokens before the first is packed
-    has_idle_bits = False  # set if heads' own bits are all the compression, and those heads keep only exact tokens
-
     def __init__(self, model: PreTrainedModel, weights: str | None = None) -> None:
         self.model: Any = model
         if weights is not None:
@@ -100,11 +76,6 @@ class Scorer:
     @cached_property
     def weights(self) -> str:
         return weights_sha256(self.model)
-
-    @property
-    def intact_tokens(self) -> int:
-        """A row must be longer to meet both the shortest window and the packed tokens."""
-        return max(self.layout.local_slots if self.layout else 0, self.exact_tokens)
 
     @property
     def vocab_size(self) -> int:
@@ -118,9 +89,10 @@ class Scorer:
     def _settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.model.config.to_dict().items() if name not in _INCIDENTAL}
 
-    def running(self) -> AbstractContextManager[object]:
-        """A block in which `model` itself computes what this scorer stands for."""
-        return without_cudnn()
+    def forward(self, ids: torch.Tensor, **inputs: Any) -> Any:
+        """The model's whole output for `[batch, tokens]`, as this scorer runs it."""
+        with without_cudnn():
+            return self.model(input_ids=ids.to(self.model.device), **inputs)
 
     def _forward(self, ids: torch.Tensor, swap: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """The model's own logits, with `swap` applied to what enters its output embedding."""
@@ -131,8 +103,8 @@ class Scorer:
             return swap(args[0])
 
         output = self.model.get_output_embeddings()
-        with without_cudnn(), nullcontext() if output is None else output.register_forward_pre_hook(hook):
-            logits = self.model(input_ids=ids.to(self.model.device), use_cache=False).logits
+        with nullcontext() if output is None else output.register_forward_pre_hook(hook):
+            logits = self.forward(ids, use_cache=False).logits
         if calls != [ids.shape]:
             raise StrataError(
                 f"{type(self.model).__name__} does not get its logits from one call of its output embedding, so it "
@@ -178,38 +150,28 @@ class Scorer:
 
 
 class StrataScorer(Scorer):
-    """A Strata model under the plan that it has now, or with every head global and no compression if `dense`."""
+    """A Strata model under `plan`, whatever its config says."""
 
-    def __init__(self, model: PreTrainedModel, weights: str | None = None, dense: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, plan: Plan, weights: str | None = None) -> None:
         super().__init__(model, weights)
-        self._heads = (None, None) if dense else (model.config.head_modes, model.config.head_windows)
-        if not dense and model.config.layout.has_local_heads:
-            self.layout = model.config.layout
-        self._compression = Compression() if dense else model.config.compression
-        self._compression_settings = {} if dense else Plan.of(self.model.config).compression_settings
-        self._code = None if dense else (model.config.key_centers, model.config.calibration)
-        if self._compression.is_quantized:
-            layout = model.config.layout
-            groups = [group for layer in range(len(layout.local)) for group in layout.groups(layer)]
-            self.exact_tokens = layout.lag
-            is_all = self._compression.head_bits is not None and not self._compression.sparse_v_threshold
-            self.has_idle_bits = is_all and all(group.quantized_window == 0 for group in groups)
+        self.plan: Plan = self.model.config.plan_for(plan)
+
+    def under(self, plan: Plan) -> "StrataScorer":
+        """The same weights under another plan."""
+        return StrataScorer(self.model, plan, self.weights)
+
+    @property
+    def intact_tokens(self) -> int:
+        """A row must be longer to meet both the shortest window and the packed tokens."""
+        return max(self.plan.local_slots if self.plan.has_local_heads else 0, self.plan.lag)
 
     def _settings(self) -> dict[str, Any]:
-        """Without local heads the window does not matter, so every plan has the same dense reference."""
-        plan = self.layout and [self.layout.local, self.layout.window, self.layout.sinks]
-        if plan and self.layout and self.layout.windows:
-            plan.append(self.layout.windows)
+        """The window and the sinks of a dense plan do not matter, so every plan has the same dense reference."""
         config = self.model.config
-        unused = {field.name for field in fields(config) if getattr(config, field.name, None) == field.default}
-        left_out = _PLAN | (unused - _FIRST_FIELDS)
-        settings = {name: value for name, value in super()._settings().items() if name not in left_out} | {"plan": plan}
-        settings["strata_format"] = 1  # it follows from the other fields, the plan's among them
+        settings = {name: value for name, value in super()._settings().items() if name not in PlanFields._fields}
+        settings["plan"] = None if self.plan.is_dense else [self.plan.storage, self.plan.sparse_v]
         if backbone := config.backbone_config:
             settings["backbone_config"] = {name: value for name, value in backbone.items() if name not in _INCIDENTAL}
-        if self._compression_settings:
-            # The name is part of the keys of stored scores.
-            settings["lossy"] = self._compression_settings | {"exact_tokens": self.exact_tokens}
         # The CPU kernels keep float32 between operators, so their scores must not be paired with torch's bfloat16.
         if self.model.dtype == torch.bfloat16 and self.model.strata_model.uses_kernels:
             step = self.model.device, torch.bfloat16, self.model.config.max_position_embeddings
@@ -222,21 +184,13 @@ class StrataScorer(Scorer):
                 settings["integers"] = True
         return settings
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        config = self.model.config
-        before = config.key_centers, config.calibration
-        try:
-            config.key_centers, config.calibration = self._code or before
-            with using_heads(self.model, *self._heads), self.model.using_compression(*self._compression):
-                yield
-        finally:
-            config.key_centers, config.calibration = before
+    def forward(self, ids: torch.Tensor, **inputs: Any) -> Any:
+        return self.model(input_ids=ids.to(self.model.device), plan=self.plan, **inputs)
 
     @torch.no_grad()
     def states(self, tokens: torch.Tensor) -> torch.Tensor:
-        with self.running():
-            return self.model.strata_model(tokens[None].to(self.model.device), use_cache=False).last_hidden_state[0]
+        ids = tokens[None].to(self.model.device)
+        return self.model.strata_model(ids, use_cache=False, plan=self.plan).last_hidden_state[0]
 
     @torch.no_grad()
     def head(self, block: torch.Tensor) -> torch.Tensor:
@@ -244,5 +198,8 @@ class StrataScorer(Scorer):
 
 
 def scorer_for(model: PreTrainedModel, weights: str | None = None) -> Scorer:
+    """A Strata model is scored under its config's plan."""
     # A remote-code load has its own copies of our classes, so the config decides.
-    return (StrataScorer if model.config.model_type == StrataConfig.model_type else Scorer)(model, weights)
+    if model.config.model_type == StrataConfig.model_type:
+        return StrataScorer(model, model.config.plan, weights)
+    return Scorer(model, weights)

@@ -17,7 +17,7 @@ from strata.convert.output import why_unwritable
 from strata.errors_strata import StrataError
 
 # Names the folder. Raise it when a stored array's meaning changes, or when a wrong score is corrected.
-STORE_VERSION = 2
+STORE_VERSION = 3
 
 _OWNER_ONLY = 0o700
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.configuration_strata import is_visible
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
+from strata.plan_strata import is_visible
 from strata.quantization_strata import Calibration, rotation_matrix
 from strata.runtime.forecast import Cost, describe_lengths
 from strata.runtime.passes import Backward, rope_key, sample_labels
@@ -133,8 +133,9 @@ def balanced_basis(spread: torch.Tensor, readers: torch.Tensor) -> torch.Tensor:
     return root @ (axes * sizes[:, None] ** -0.25) @ rotation_matrix(spread.shape[1])
 
 
-def calibration_length(config: Any, context: int) -> int:
-    return context if config.position_embedding == "learned" else min(context, _PIECE + config.sink_tokens)
+def calibration_length(dense: StrataScorer, context: int) -> int:
+    is_learned = dense.model.config.position_embedding == "learned"
+    return context if is_learned else min(context, _PIECE + dense.plan.sinks)
 
 
 def moments_bytes(config: Any) -> int:
@@ -159,8 +160,8 @@ def _sample_runs(tokens: torch.Tensor, length: int, sinks: int, offset: float) -
 def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runner: Runner) -> Calibration:
     """From one backward pass over a sample of each window, for caches of `context` tokens."""
     model, layers = dense.model, dict[int, _Moments]()
-    length = calibration_length(model.config, context)
-    sinks = min(max(model.config.sink_tokens, 1), min(len(window.tokens) for window in windows) - 1)
+    length = calibration_length(dense, context)
+    sinks = min(max(dense.plan.sinks, 1), min(len(window.tokens) for window in windows) - 1)
     samples = [
         _sample_runs(window.tokens, length, sinks, offset=(number + 0.5) / len(windows))
         for number, window in enumerate(windows)
@@ -190,7 +191,7 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
                 hooks.enter_context(router.register_forward_hook(lambda *call: tap(backward, *call)))
             for window, tokens in zip(track(windows, "Calibrating the code", runner.progress), samples, strict=True):
                 with naming(window.origin):
-                    backward.run(tokens, lambda log_probs, _: sample_labels(log_probs, generator))
+                    backward.run(dense.plan, tokens, lambda log_probs, _: sample_labels(log_probs, generator))
         tensors = {f"{i}.{name}": own for i, layer in layers.items() for name, own in layer.tensors(context).items()}
         return np.frombuffer(Calibration.of(tensors).data, dtype=np.uint8)
 
@@ -199,7 +200,7 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
     return Calibration(runner.store.remember(key, measure).tobytes())
 
 
-def calibration_cost(config: Any, windows: Sequence[Window], context: int) -> Cost:
-    lengths = [min(len(window.tokens), calibration_length(config, context)) for window in windows]
+def calibration_cost(dense: StrataScorer, windows: Sequence[Window], context: int) -> Cost:
+    lengths = [min(len(window.tokens), calibration_length(dense, context)) for window in windows]
     words = f"calibrate the quantizer on {describe_lengths(lengths)}"
-    return Cost(words=words, backward=lengths, token_bytes=moments_bytes(config))
+    return Cost(words=words, backward=lengths, token_bytes=moments_bytes(dense.model.config))

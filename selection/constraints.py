@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.configuration_strata import LOCAL, LOCAL_GRAPH, HeadModes
 from strata.errors_strata import StrataError
+from strata.plan_strata import LOCAL, LOCAL_GRAPH, HeadModes
 from strata.selection.shape import Place, Shape
 
 Heads = str | Sequence[str | Sequence[int]] | None

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.configuration_strata import HeadGroup, Quantization, StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.eval.checks.recall import AUDITING, DISTANCES, MIN_REFERENCE, Probe, ProbeGrid
 from strata.eval.tasks.answering import Context, count_questions
+from strata.plan_strata import HeadGroup, Plan, Quantizer
 from strata.quantization_strata import find_coder
 from strata.runtime.forecast import Cost
 from strata.runtime.passes import frozen
@@ -116,10 +116,10 @@ class Estimator:
 
     def _codecs(self, layer: int) -> Sequence[Any]:
         model, row = self.dense.model, self.choices.rows[layer]
-        quantization = Quantization(8, 8, 1, None, model.config.centers_shape, (), self.calibration)
+        quantizer = Quantizer(self.calibration, None, model.config.centers_shape)
         device = next(model.strata_model.decoder_layers[layer].parameters()).device
         group = HeadGroup(tuple(range(row.kv_heads)), None, 0, 1, (8, 8))
-        return find_coder(quantization, row.head_dim, device, model.dtype).codecs(layer, group)
+        return find_coder(quantizer, row.head_dim, device, model.dtype).codecs(layer, group)
 
     def _mixture(self, windows: np.ndarray) -> np.ndarray:
         return np.eye(len(self.choices.windows) + 1)[windows]
@@ -163,7 +163,7 @@ class Estimator:
         """For checks that share one context, which is read under `windows` unless the store has all of them."""
         model, tokens = self.dense.model, next(iter(materials.values())).tokens
         plan = self.choices.plan(windows * len(self.choices.bits))
-        reading = cache(lambda: PrefilledContext(model, tokens, plan.head_modes, plan.head_windows))
+        reading = cache(lambda: PrefilledContext(model, plan, tokens))
         setting = digest(self.dense.key, self.choices, self.calibration, windows.tolist(), offset, self.seed)
 
         def measure(check: int, material: CalibrationBatch) -> np.ndarray:
@@ -241,7 +241,7 @@ class Estimator:
 
 
 def estimating_cost(
-    config: StrataConfig, space: SearchSpace, probes: int, contexts: Sequence[Context], rounds: int, with_text: bool
+    plan: Plan, space: SearchSpace, probes: int, contexts: Sequence[Context], rounds: int, with_text: bool
 ) -> Cost:
     """A round reads its probes and half of the contexts, and then runs their continuations up to three times."""
     grid = ProbeGrid(space.context, space.windows[0], space.sinks)
@@ -257,5 +257,5 @@ def estimating_cost(
         planned=lengths * (rounds - 1),
         continued=rounds * continued,
         caches=2,
-        token_bytes=excerpt_bytes(config, space.context, queries),
+        token_bytes=excerpt_bytes(plan, space.context, queries),
     )

@@ -14,7 +14,7 @@ from strata.corpus import Window
 from strata.errors_strata import StrataError
 from strata.runtime.passes import rope_key
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer, using_heads
+from strata.runtime.scoring import StrataScorer
 from strata.step_strata import at_least_float32
 
 CENTER_DOCUMENTS = 4  # a mean over thousands of tokens settles early
@@ -22,7 +22,7 @@ CENTER_DOCUMENTS = 4  # a mean over thousands of tokens settles early
 
 def calibrate_centers(dense: StrataScorer, windows: Sequence[Window], runner: Runner) -> str:
     """Each head's mean key, as the config stores it. The sinks are left out, since they are never packed."""
-    model, sinks = dense.model, dense.model.config.sink_tokens
+    model, sinks = dense.model, dense.plan.sinks
     context = max(len(window.tokens) for window in windows)
 
     @torch.no_grad()
@@ -34,17 +34,13 @@ def calibrate_centers(dense: StrataScorer, windows: Sequence[Window], runner: Ru
             mean = at_least_float32(keys[0, :, sinks : len(tokens)]).mean(1)
             centers[layer, : len(mean), : mean.shape[1]] = mean.cpu().numpy()
 
-        with (
-            using_heads(model, None),
-            model.using_compression(),
-            model.using_rope_context(context),
-            ExitStack() as hooks,
-        ):
+        cache = model.new_cache(plan=dense.plan)
+        with model.using_rope_context(context), ExitStack() as hooks:
             for layer, router in zip(layers, model.strata_model.routers, strict=True):
                 if layer.kv_heads and layer.window is not None:  # the cache keeps only the end of these keys
                     hook = router.register_forward_pre_hook(lambda own, args: note(own.layer_idx, args[1][0]))
                     hooks.enter_context(hook)
-            model.strata_model(tokens[None].to(model.device), cache=(cache := model.new_cache()))
+            model.strata_model(tokens[None].to(model.device), cache=cache, plan=dense.plan)
         for index, layer in enumerate(layers):
             if layer.kv_heads and layer.window is None:
                 note(index, cache.layers[index].stores[0][0].states[0])

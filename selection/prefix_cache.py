@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from strata.attention_strata import Scoring
 from strata.cache_strata import States
-from strata.configuration_strata import HeadModes, is_visible
-from strata.runtime.passes import around_layers, final_states, lossless, recomputing
-from strata.runtime.scoring import block_logits, using_heads
+from strata.plan_strata import Plan, is_visible
+from strata.runtime.passes import around_layers, final_states, recomputing
+from strata.runtime.scoring import block_logits
 from strata.selection.masked_attention import Keys, Mask
 from strata.step_strata import at_least_float32
 
@@ -60,16 +60,14 @@ def replacing_attention(model: Any, hook: Callable[..., torch.Tensor]) -> Any:
 
 
 class PrefilledContext:
-    """The keys and values of `tokens`, under these heads and with no compression.
+    """The keys and values of `tokens`, under a `plan` with no compression.
 
     Rows that go past LongRoPE's switch have them read again, with its other frequencies.
     A recurrent layer's state cannot skip tokens, so a model with such layers reads them again, for one row at a time.
     """
 
-    def __init__(
-        self, model: Any, tokens: torch.Tensor, head_modes: HeadModes | None, head_windows: Any = None
-    ) -> None:
-        self.model, self.tokens, self._heads = model, tokens, (head_modes, head_windows)
+    def __init__(self, model: Any, plan: Plan, tokens: torch.Tensor) -> None:
+        self.model, self.plan, self.tokens = model, model.config.plan_for(plan), tokens
         self.is_whole, self._kept = model.config.has_recurrent_layers, dict[Any, States]()
         self._is_past_switch: bool | None = None  # of the kept keys
         self._read(len(tokens))
@@ -80,9 +78,8 @@ class PrefilledContext:
         model, is_past_switch = self.model, self.model.config.is_past_rope_switch(context)
         if self.is_whole or is_past_switch == self._is_past_switch:
             return
-        keeping = keeping_keys(model, self._kept)
-        with using_heads(model, *self._heads), model.using_compression(), model.using_rope_context(context), keeping:
-            final_states(model, self.tokens)
+        with model.using_rope_context(context), keeping_keys(model, self._kept):
+            final_states(model, self.plan, self.tokens)
         self._is_past_switch = is_past_switch
 
     def _attend(
@@ -105,8 +102,8 @@ class PrefilledContext:
         ids = pad_sequence(rows, batch_first=True).to(model.device)  # nothing that is scored sees the padding
         positions = (first + torch.arange(ids.shape[1], device=model.device)).expand_as(ids)
         attending = replacing_attention(model, partial(self._attend, shared, attend))
-        plan = lossless(model, *self._heads) if self.is_whole else lossless(model)
-        with plan, attending, model.using_rope_context(context), recomputing(model) if self.is_whole else nullcontext():
-            states = model.strata_model(ids, position_ids=positions, use_cache=False).last_hidden_state
+        plan, again = (self.plan, recomputing(model)) if self.is_whole else (self.plan.dense(), nullcontext())
+        with model.using_plain_torch(), attending, model.using_rope_context(context), again:
+            states = model.strata_model(ids, position_ids=positions, use_cache=False, plan=plan).last_hidden_state
         scored = [own[len(row) - count : len(row)] for own, row, count in zip(states, rows, counts, strict=True)]
         return at_least_float32(block_logits(model, torch.cat(scored)))

@@ -1,12 +1,10 @@
 """Constraints on a search space of several windows and widths: forced heads, graph heads, and equal ranks."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
+from strata.plan_strata import Plan
 from strata.selection.constraints import Constraints, with_graph_heads
 from strata.selection.ranks import head_ranks
 from strata.selection.search_space import SearchSpace
@@ -72,4 +70,4 @@ def with_graph_marks(plan: Plan, space: SearchSpace, count: int) -> Plan:
     """With so many of the final layer's local heads as LOCAL_GRAPH."""
     if not count:
         return plan
-    return replace(plan, head_modes=with_graph_heads(plan.head_modes, count, space.shape.places[-1].layer))
+    return plan.with_fields(head_modes=with_graph_heads(plan.head_modes, count, space.shape.places[-1].layer))

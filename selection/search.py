@@ -7,11 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from strata.convert.plan import Selection
 from strata.eval.checks.recall import MIN_RETAINED as MIN_RECALL
 from strata.eval.report import SizePoint
 from strata.eval.tasks.answering import Context
 from strata.eval.tasks.grading import MIN_RETAINED as MIN_ANSWERS
+from strata.plan_strata import Selection
 from strata.selection.estimator import CalibrationBatch, Estimator, answers_of
 from strata.selection.questions import CalibrationQuestions
 from strata.selection.sensitivities import CHECKS, KL, RECALL, TASKS, Sensitivities

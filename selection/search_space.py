@@ -1,18 +1,15 @@
 """What each KV head can be given, and the bytes that it then takes."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise, product
 
 import numpy as np
 
-from strata.configuration_strata import GLOBAL, LOCAL, WIDTHS, Bits, Compression, StrataConfig
-from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
 from strata.eval.checks.recall import ProbeGrid
-from strata.quantization_strata import row_bytes
+from strata.plan_strata import WIDTHS, Bits, HeadSpec, Plan, PlanFields, head_bytes
 from strata.selection.shape import Row, Shape
 
 MOST = 0.95  # of the source's cache, so that there is always something to confirm
@@ -38,23 +35,23 @@ class SearchSpace:
     has_bits: bool
 
     @classmethod
-    def of(cls, config: StrataConfig, context: int, itemsize: int, for_engine: bool = False) -> "SearchSpace":
-        """Windows double from the config's, as far as a text of `context` tokens can test them.
+    def of(cls, plan: Plan, context: int, itemsize: int, for_engine: bool = False) -> "SearchSpace":
+        """Windows double from the plan's `local_window`, as far as a text of `context` tokens can test them.
 
         An engine pads each window's blocks, so it gets three at most.
         """
-        rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in config.attention_layers)
-        windows = [config.local_window]
-        while 2 * windows[-1] <= context // 2 and ProbeGrid.has_room(context, 2 * windows[-1], config.sink_tokens):
+        rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in plan.layers)
+        windows = [plan.local_window]
+        while 2 * windows[-1] <= context // 2 and ProbeGrid.has_room(context, 2 * windows[-1], plan.sinks):
             windows.append(2 * windows[-1])
         if for_engine:
             windows = windows[-2::-2][:3][::-1] or windows
-        return cls(rows, tuple(windows), config.sink_tokens, context, itemsize, not for_engine)
+        return cls(rows, tuple(windows), plan.sinks, context, itemsize, not for_engine)
 
     @classmethod
-    def of_one_window(cls, config: StrataConfig, context: int, itemsize: int = 2) -> "SearchSpace":
-        """A head has the config's window, or stays as it is."""
-        return replace(cls.of(config, context, itemsize), windows=(config.local_window,), has_bits=False)
+    def of_one_window(cls, plan: Plan, context: int, itemsize: int = 2) -> "SearchSpace":
+        """A head has the plan's `local_window`, or stays as it is."""
+        return replace(cls.of(plan, context, itemsize), windows=(plan.local_window,), has_bits=False)
 
     @cached_property
     def can_be_local(self) -> np.ndarray:
@@ -89,13 +86,10 @@ class SearchSpace:
         return self.layers[-1].stop
 
     def _bytes(self, row: Row, window: int | None, bits: Bits | None) -> float:
-        sinks = 0 if row.window else self.sinks
-        held = min((row.window or window or self.context) + sinks, self.context)
-        exact = min(self.windows[0] + sinks, held) if bits else held
-        if (row.window and window) or (bits and exact == held):
-            return np.inf
-        packed = sum(row_bytes(row.head_dim, own) for own in bits or ())
-        return 2 * row.head_dim * self.itemsize * exact + packed * (held - exact)
+        size = partial(head_bytes, row.layer, tokens=self.context, itemsize=self.itemsize, sinks=self.sinks)
+        needed = size(HeadSpec(window, bits), exact_window=self.windows[0])
+        has_idle_bits = bits and needed == size(HeadSpec(window))
+        return np.inf if has_idle_bits or (row.window and window) else needed
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -145,19 +139,11 @@ class SearchSpace:
     def window_of(self, chosen: np.ndarray) -> np.ndarray:
         return chosen // len(self.bits)
 
-    def _by_layer(self, values: Sequence[object]) -> list[list]:
-        return [list(values[layer]) for layer in self.layers]
-
     def plan(self, chosen: np.ndarray, calibration: str | None = None) -> Plan:
-        windows = [[*self.windows, None][number] for number in self.window_of(chosen)]
-        pairs = self.bits
-        bits = tuple(map(tuple, self._by_layer([pairs[number % len(pairs)] for number in chosen])))
-        has_bits = any(map(any, bits))
-        return Plan(
-            self._by_layer([LOCAL if window else GLOBAL for window in windows]),
-            min(filter(None, windows), default=self.windows[0]),
-            self.sinks,
-            compression=Compression(exact_window=self.windows[0], head_bits=bits) if has_bits else Compression(),
-            head_windows=self._by_layer(windows),
-            calibration=calibration if has_bits else None,
-        )
+        choices = [HeadSpec(*choice) for choice in product([*self.windows, None], self.bits)]
+        heads = [choices[number] for number in chosen]
+        shortest = min((head.window for head in heads if head.window), default=self.windows[0])
+        fields = PlanFields(local_window=shortest, sink_tokens=self.sinks)
+        if any(head.bits for head in heads):
+            fields = fields._replace(exact_window=self.windows[0], calibration=calibration)
+        return Plan(tuple(row.layer for row in self.rows), fields).with_heads([heads[layer] for layer in self.layers])

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from strata.configuration_strata import WIDTHS
 from strata.convert.formats import MAX_JSON_SIZE, build_record, check_format, read_json
-from strata.convert.plan import Selection
 from strata.errors_strata import StrataError
+from strata.plan_strata import WIDTHS, Selection
 from strata.selection.search_space import SearchSpace
 
 PRICES_FILE = "prices.json"

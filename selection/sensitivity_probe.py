@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from strata.attention_strata import Scoring
 from strata.cache_strata import States
-from strata.configuration_strata import StrataConfig
+from strata.plan_strata import Plan
 from strata.quantization_strata import CalibratedCodec
 from strata.runtime.passes import Backward, check_finite
 from strata.selection.masked_attention import Keys, Masks, masked_attention
@@ -63,12 +63,12 @@ class _Sight(NamedTuple):
     is_exact: torch.Tensor  # likewise: whether the key is within the exact window
 
 
-def excerpt_bytes(config: StrataConfig, context: int, queries: int) -> int:
+def excerpt_bytes(plan: Plan, context: int, queries: int) -> int:
     """About what pricing an excerpt of so many `queries` holds for each token of the context, beside its keys."""
-    windows = len(SearchSpace.of(config, context, itemsize=2).windows) + 1
+    windows = len(SearchSpace.of(plan, context, itemsize=2).windows) + 1
     masks = 2 * queries * (windows + 1)  # as booleans, and as the kernels' tiles
-    heads = max(layer.heads for layer in config.attention_layers)
-    channels = max(layer.kv_heads * layer.head_dim for layer in config.attention_layers)
+    heads = max(layer.heads for layer in plan.layers)
+    channels = max(layer.kv_heads * layer.head_dim for layer in plan.layers)
     floats = _LEAST_QUERIES * (4 * heads + windows) + 6 * channels  # a block's scores, and one layer's keys and values
     return masks + 4 * floats
 

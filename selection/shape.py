@@ -1,13 +1,13 @@
 """Which heads can be local, how they are numbered, and what each of them frees."""
 
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from strata.configuration_strata import GLOBAL, LOCAL, HeadModes, StrataConfig
 from strata.errors_strata import StrataError
+from strata.plan_strata import GLOBAL, LOCAL, AttentionLayer, HeadModes, HeadSpec, Plan, PlanFields, head_bytes
 
 LITTLE = 0.5  # of the source's cache. Where every head together frees less, the user is told before the audit.
 
@@ -23,6 +23,10 @@ class Row:
     @property
     def localizable(self) -> int:
         return self.kv_heads if self.window is None else 0
+
+    @property
+    def layer(self) -> AttentionLayer:
+        return AttentionLayer(self.kv_heads, head_dim=self.head_dim, window=self.window)
 
 
 class Place(NamedTuple):
@@ -45,10 +49,11 @@ class Shape:
     rows: tuple[Row, ...] | None = None  # None if all layers are alike, and none slides
 
     @classmethod
-    def of(cls, config: StrataConfig, context: int) -> "Shape":
-        rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in config.attention_layers)
+    def of(cls, plan: Plan, context: int) -> "Shape":
+        """For the plan's `local_window` and sinks, whichever of its heads are local."""
+        rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in plan.layers)
         is_regular = len(set(rows)) == 1 and rows[0].localizable > 0
-        sizes = config.kv_heads, config.local_window, config.sink_tokens, context
+        sizes = max(row.kv_heads for row in rows), plan.local_window, plan.sinks, context
         return cls(len(rows), *sizes, None if is_regular else rows)
 
     def to_dict(self) -> dict[str, Any]:
@@ -85,14 +90,21 @@ class Shape:
             modes[layer][head] = LOCAL
         return modes
 
+    def plan(self, head_modes: HeadModes | None = None) -> Plan:
+        """Without `rows` the heads' width is not known, so its bytes are right only in proportion."""
+        layers = tuple(self.row(layer).layer for layer in range(self.layers))
+        return Plan(layers, PlanFields(head_modes, self.local_window, self.sink_tokens))
+
     def local(self, head_modes: HeadModes) -> np.ndarray:
         return np.array([head_modes[layer][head] != GLOBAL for layer, head in self.places], dtype=bool)
 
     def freed_by(self, width: float) -> float:
         """The share of the source's own cache that local heads of this total width free, at the context."""
-        rows = map(self.row, range(self.layers))
-        whole = sum(row.kv_heads * row.head_dim * min((row.window or self.context) / self.context, 1) for row in rows)
-        return width / whole * (1 - (self.local_window + self.sink_tokens) / self.context)
+        size = partial(head_bytes, tokens=self.context, itemsize=1, sinks=self.sink_tokens)
+        channel = AttentionLayer(head_dim=1)
+        freed = size(channel, HeadSpec()) - size(channel, HeadSpec(self.local_window))
+        whole = sum(row.kv_heads * size(row.layer, HeadSpec()) for row in map(self.row, range(self.layers)))
+        return width * freed / whole
 
     def kv_saved(self, local: np.ndarray) -> float:
         return self.freed_by(int(self.widths @ local))

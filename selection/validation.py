@@ -13,7 +13,7 @@ from strata.eval.tasks.answering import Context
 from strata.generation_strata import CACHE_KEY
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import Scorer, log_probabilities
+from strata.runtime.scoring import StrataScorer, log_probabilities
 from strata.selection.estimator import CalibrationBatch
 from strata.selection.prefix_cache import margins_of
 from strata.step_strata import at_least_float32
@@ -34,19 +34,19 @@ def share_lost(tasks: Sequence[str], right: np.ndarray, kept: np.ndarray) -> flo
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    dense: Scorer
+    dense: StrataScorer
     probes: Sequence[Probe]
     questions: Sequence[CalibrationBatch]
     runner: Runner
 
-    def _states(self, scorer: Scorer, probe: Probe) -> tuple[torch.Tensor, ...]:
+    def _states(self, scorer: StrataScorer, probe: Probe) -> tuple[torch.Tensor, ...]:
         """Those that predict the repeats, and those of some text."""
         positions = torch.cat([probe.scored - 1, _text_positions(probe)])
         key = ["states", tokens_sha256(probe.tokens), tokens_sha256(positions), scorer.key]
         stored = self.runner.store.remember(key, lambda: scorer.states(probe.tokens).cpu()[positions].float().numpy())
         return torch.from_numpy(stored).to(scorer.model.device, scorer.model.dtype).tensor_split([len(probe.scored)])
 
-    def _probe(self, planned: Scorer, probe: Probe) -> list[float]:
+    def _probe(self, planned: StrataScorer, probe: Probe) -> list[float]:
         head, (repeats, text) = (
             self.dense.head,
             zip(*(self._states(s, probe) for s in (self.dense, planned)), strict=True),
@@ -57,26 +57,25 @@ class Trial:
         return [kl, *(float(own.sigmoid().sum()) for own in margins)]
 
     @torch.no_grad()
-    def _right(self, scorer: Scorer, material: CalibrationBatch) -> np.ndarray:
+    def _right(self, scorer: StrataScorer, material: CalibrationBatch) -> np.ndarray:
         """For each answer."""
 
         def logits(ids: torch.Tensor, count: int, cache: object) -> torch.Tensor:
-            output = scorer.model(ids[None].to(scorer.model.device), logits_to_keep=count, **{CACHE_KEY: cache})
+            output = scorer.forward(ids[None], logits_to_keep=count, **{CACHE_KEY: cache})
             return at_least_float32(output.logits[0])
 
         def measure() -> np.ndarray:
-            right = []
-            with scorer.running():
-                logits(material.tokens, 1, cache := scorer.model.new_cache())
-                for own in material.excerpts:
-                    for row, label in zip(own.rows, own.labels, strict=True):
-                        found = logits(row, len(label), copy.deepcopy(cache))
-                        right.append(float(own._replace(rows=[row], labels=[label]).right(found)))
+            right, cache = [], scorer.model.new_cache(plan=scorer.plan)
+            logits(material.tokens, 1, cache)
+            for own in material.excerpts:
+                for row, label in zip(own.rows, own.labels, strict=True):
+                    found = logits(row, len(label), copy.deepcopy(cache))
+                    right.append(float(own._replace(rows=[row], labels=[label]).right(found)))
             return np.array(right)
 
         return self.runner.store.remember(["each right", material.sha256, scorer.key], measure)
 
-    def answers_lost(self, planned: Scorer) -> float:
+    def answers_lost(self, planned: StrataScorer) -> float:
         """As a share."""
 
         def job(index: int) -> np.ndarray:
@@ -85,7 +84,7 @@ class Trial:
         right, kept = np.hstack(self.runner.map(job, len(self.questions), "Measuring its answers"))
         return share_lost([task for own in self.questions for task in own.tasks], right, kept)
 
-    def losses(self, planned: Scorer) -> np.ndarray:
+    def losses(self, planned: StrataScorer) -> np.ndarray:
         """KL, and the shares of recall and of answers that are lost."""
         found = self.runner.map(lambda i: self._probe(planned, self.probes[i]), len(self.probes), "Measuring the plan")
         kl, recalled, still = np.mean(found, axis=0)

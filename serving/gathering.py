@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from strata.attention_strata import without_cudnn
-from strata.configuration_strata import is_visible
+from strata.plan_strata import is_visible
 from strata.serving.sink_blocks import Chunk
 
 _QUERIES = 128  # of one request at a time

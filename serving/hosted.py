@@ -24,7 +24,7 @@ def source_model_config(model_config: Any) -> Any:
     config, source = model_config.hf_config, copy.deepcopy(model_config)
     stock = stock_config_of(config)
     stock.architectures = [architecture := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[stock.model_type]]
-    stock.strata_layout = repr(config.layout)  # compiled graphs are stored by this config, and depend on the plan
+    stock.strata_plan = config.plan.sha256  # compiled graphs are stored by this config, and depend on the plan
     patch_rope_parameters(stock)
     source.hf_config = source.hf_text_config = stock
     source.model_arch_config, source.is_submodel_config = source.get_model_arch_config(), True

@@ -7,6 +7,7 @@ from strata.errors_strata import StrataError
 
 if TYPE_CHECKING:
     from strata.configuration_strata import StrataConfig
+    from strata.plan_strata import Plan
 
 BLOCK_SIZE = 32  # tokens in a block of the engine's cache: the least that both its CPU and its GPU kernels take
 SERVING_SINKS = BLOCK_SIZE
@@ -25,8 +26,8 @@ def fits_blocks(window: int | None, sinks: int, block_size: int) -> bool:
     return window is None or sinks == 0 or (sinks % block_size == 0 and window >= block_size)
 
 
-def _check_compression(config: "StrataConfig") -> None:
-    used = [name for name in _UNSERVED if getattr(config, name)]
+def _check_compression(plan: "Plan") -> None:
+    used = [name for name in _UNSERVED if getattr(plan.fields, name)]
     if not used:
         return
     features = {"sparse V" if name == "sparse_v_threshold" else "the low-bit cache": None for name in used}
@@ -36,8 +37,8 @@ def _check_compression(config: "StrataConfig") -> None:
     )
 
 
-def _check_layers(config: "StrataConfig") -> None:
-    layers = config.attention_layers
+def _check_layers(plan: "Plan") -> None:
+    layers = plan.layers
     refused = {
         "recurrent layers": any(layer.is_recurrent for layer in layers),
         "layers that read another layer's keys": any(layer.shares is not None for layer in layers),
@@ -47,12 +48,11 @@ def _check_layers(config: "StrataConfig") -> None:
         raise StrataError(f"The vLLM plugin cannot serve {' or '.join(found)}, as this model has. Use {_OTHER_ENGINE}.")
 
 
-def _slow_path_note(config: "StrataConfig", block_size: int) -> str | None:
-    layout = config.layout
-    if not layout.has_local_heads or fits_blocks(window := layout.local_windows[0], layout.sinks, block_size):
+def _slow_path_note(plan: "Plan", block_size: int) -> str | None:
+    if not plan.has_local_heads or fits_blocks(window := plan.local_windows[0], plan.sinks, block_size):
         return None
-    if missing := -layout.sinks % block_size:
-        cause, flag = f"{layout.sinks} sinks do not fill whole blocks", f"--sinks {layout.sinks + missing}"
+    if missing := -plan.sinks % block_size:
+        cause, flag = f"{plan.sinks} sinks do not fill whole blocks", f"--sinks {plan.sinks + missing}"
     else:
         cause, flag = f"A window of {window} with sinks is shorter than a block", f"--window {block_size}"
     return (
@@ -69,10 +69,15 @@ def check_servable(config: "StrataConfig", block_size: int = BLOCK_SIZE) -> list
             f"This checkpoint has strata_format {config.strata_format}, but the vLLM plugin serves 1 to "
             f"{SERVED_FORMAT}. Upgrade strata-headquotient."
         )
-    _check_compression(config)
-    _check_layers(config)
-    notes = [_slow_path_note(config, block_size)]
-    if count := sum(row.count("LOCAL_GRAPH") for row in config.resolve_modes(config.head_modes)):
+    return check_plan_servable(config.plan, block_size)
+
+
+def check_plan_servable(plan: "Plan", block_size: int = BLOCK_SIZE) -> list[str]:
+    """As `check_servable`, for a plan that no folder has yet."""
+    _check_compression(plan)
+    _check_layers(plan)
+    notes = [_slow_path_note(plan, block_size)]
+    if count := sum(head.graph for row in plan.heads for head in row):
         notes.append(
             f"A request to vLLM carries no graph, so the graph heads ({count}) run as local heads, as they do in any "
             "call without a graph."

@@ -8,8 +8,8 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from strata.convert.ranks import Balance
 from strata.errors_strata import StrataError
-from strata.selection.ranks import Balance
 from strata.serving.backends import FP8
 from strata.serving.limits import BLOCK_SIZE, check_servable, check_vllm_version
 from strata.serving.slabs import Kind, Sizing, Slabs
@@ -109,7 +109,7 @@ def check_settings(vllm_config: Any) -> list[str]:
             f"{_backend().name} has no kernel for heads of {config.head_size} dimensions in this cache, so all heads "
             "take a slower path, with the same results."
         )
-    if note := Balance.of(config, vllm_config.parallel_config.tensor_parallel_size, context).note:
+    if note := Balance.of(config.plan, vllm_config.parallel_config.tensor_parallel_size, context).note:
         notes.append(note)
     return notes
 

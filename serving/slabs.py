@@ -10,7 +10,7 @@ from math import ceil
 from typing import NamedTuple
 
 from strata.configuration_strata import StrataConfig
-from strata.selection.ranks import heads_of_rank
+from strata.convert.ranks import heads_of_rank
 
 _GROUP_COST = 0.002  # each of vLLM's cache groups has its own block tables: worth this share of the memory
 
@@ -52,11 +52,11 @@ class Sizing(NamedTuple):
 
 def parts_of(config: StrataConfig, rank: int, ranks: int, context: int) -> list[Part]:
     """A head that can drop nothing within the `context` counts as global."""
-    layout, parts = config.layout, []
+    plan, parts = config.plan, []
     for index, layer in enumerate(config.attention_layers):
         kinds = {
             head: Kind(group.window, group.sinks)
-            for group in layout.groups(index)
+            for group in plan.groups(index)
             for head in group.heads
             if group.window and group.window + group.sinks < context
         }

@@ -95,7 +95,7 @@ def passes(monkeypatch):
 
     def counted(scorer, tokens):
         if tokens.tolist() != list(range(len(tokens))):  # as in the forecast's probes
-            seen.append("plan" if scorer.layout else "dense")
+            seen.append("plan" if scorer.plan.has_local_heads else "dense")
         return states(scorer, tokens)
 
     monkeypatch.setattr(StrataScorer, "states", counted)

@@ -13,7 +13,7 @@ from strata.runtime.store import digest
 from strata.selection.headquotient.ablate import Protocol, ablation_cost, audit_exactly
 from strata.selection.headquotient.audit import Audit, lower_triangle
 from strata.selection.headquotient.fisher import audit_costs, audit_length, audit_recall, estimate_fisher
-from strata.workflows.loading import Job, LoadedModel, cover_system_prompt, open_model, set_shape, text_of
+from strata.workflows.loading import Job, LoadedModel, choose_shape, cover_system_prompt, open_model, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import AuditOptions
 from strata.workflows.reporting import describe_documents, describe_source
@@ -26,7 +26,7 @@ def take_audit(
     dense, model = subject.dense, subject.converted.model
     return Audit(
         shape=subject.shape,
-        audit_context=audit_length(model.config, subject.shape.context),
+        audit_context=audit_length(dense.plan, subject.shape.context),
         documents=len(windows),
         seed=seed,
         weights_sha256=subject.weights,
@@ -57,14 +57,14 @@ def audit(options: AuditOptions) -> Audit:
     runner, processes, seed, text = job.runner, job.runner.processes, options.seed, text_of(options)
 
     source = open_model(options)
-    shape = set_shape(source, options.context, options.window, options.sinks)
+    shape = choose_shape(source, options.context, options.window, options.sinks)
     shape.check_any()
     for note in shape.savings_notes():
         runner.say(note)
     protocol = Protocol.of(shape.heads, options.pool, options.triples, options.pool_around) if options.exact else None
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     shape = cover_system_prompt(source, shape, maker, text, is_given=options.sinks is not None)
-    maker.beyond = source.config.layout.local_slots
+    maker.beyond = shape.local_window + shape.sink_tokens
     needed = options.exact_documents or 1
     windows = maker.take(text, options.documents, needed, f"the audit needs {needed}")
     ablated = windows[: options.ablated]
@@ -75,7 +75,7 @@ def audit(options: AuditOptions) -> Audit:
 
     if len(windows) < options.documents:
         runner.say(f"The text gave {len(windows)} of the {options.documents} documents asked for.")
-    costs = audit_costs(source.config, windows, options.recall_probes)
+    costs = audit_costs(subject.dense.plan, windows, options.recall_probes)
     costs += [ablation_cost(subject.dense, ablated, protocol)] if protocol else []
     say_forecast(costs, subject.dense, shape.context, runner)
     runner.say_how_to_resume()

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strata.configuration_strata import GLOBAL
 from strata.convert.output import Destination
-from strata.convert.plan import Plan
+from strata.convert.plan import plan_files
 from strata.convert.save import gather_credit
 from strata.convert.source import Source
 from strata.corpus import Data, Window, WindowMaker, Windows, split_comparably
@@ -21,6 +20,7 @@ from strata.eval.evaluate import costs_of, evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import CampaignResult, ReplicationResult, Report
+from strata.plan_strata import GLOBAL, Plan
 from strata.runtime.device import dtype_name
 from strata.runtime.forecast import Cost, say_forecast
 from strata.runtime.runner import Runner
@@ -67,6 +67,7 @@ class Strategy(ABC):
     """How a command chooses its plan. The pipeline calls these in their order, and each may refuse the input."""
 
     shape: Shape
+    start: Plan  # with the shape's window and sinks, and any heads and compression that are not chosen
     margin: float
     calibrates: bool  # a quantizer
     kept_tokens: float  # the share that the plan's mean head will keep, for the forecast
@@ -125,7 +126,8 @@ def _answers(source: Source, strategy: Strategy, options: CompressOptions) -> An
     given, questions = strategy.given, None
     if options.tasks is not None:
         used = given.selection.document_hashes if given and given.selection else []
-        questions = read_questions(source, options, given is None or given.has_local_heads, used, skips_selection=True)
+        has_local_heads = given is None or given.has_local_heads
+        questions = read_questions(source, strategy.start, options, has_local_heads, used, skips_selection=True)
         questions = questions.set_aside() if given is None else questions
     return answers_check(source, options, questions, until_settled=True)
 
@@ -137,7 +139,7 @@ def _confirm(run: Run, plan: Plan, checks: Sequence[Check], comparison: Comparis
     facts = provenance(describe_source(model.source), model.weights, plan, job.device)
     texts = {"confirmation": describe_documents(text_of(job.options), windows)}
     facts |= {"seed": run.seed, "dtype": dtype_name(model.converted.model.dtype), "data": texts}
-    kv = kv_size(model.source.config, comparison.context, model.stored_dtype)
+    kv = kv_size(model.source.config, pair.candidate.plan, comparison.context, model.stored_dtype)
     report = Report(kv=kv, provenance=facts, selection=plan.selection, **inherited_sections(model.source))
     if unseen := len(comparison.windows) - len(windows):
         report = report.noting([f"{unseen} documents are not counted: the plan sees them whole."])
@@ -162,7 +164,7 @@ def _with_replications(
         return report, files
     for chosen, judged in runs[1:]:
         folder = f"replications/seed-{judged.provenance['seed']}/"
-        files = files | {folder + name: content for name, content in (chosen.files | chosen.plan.files()).items()}
+        files = files | {folder + name: content for name, content in (chosen.files | plan_files(chosen.plan)).items()}
     result = _replication([chosen.plan for chosen, _ in runs], [judged for _, judged in runs])
     if failed := sum(not campaign.passed for campaign in result.campaigns[1:]):
         note = f"{failed} of {len(runs) - 1} replications failed. The verdict speaks for this folder's plan alone."
@@ -181,7 +183,7 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
     confirmation, texts, calibration_data = _split(maker, data, strategy, options)
     strategy.fit(confirmation, maker)
     context, answers = strategy.shape.context, _answers(source, strategy, options)
-    answers.check_possible(confirmation, context, config.layout.local_windows[0], config.sink_tokens)
+    answers.check_possible(confirmation, context, strategy.start)
     source.check_savable()
     notices = gather_credit(source)
 
@@ -199,7 +201,9 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
     )
     if runner.progress:
         costs = (
-            [calibration_cost(config, texts[0].first[:CALIBRATION_DOCUMENTS], context)] if strategy.calibrates else []
+            [calibration_cost(model.dense, texts[0].first[:CALIBRATION_DOCUMENTS], context)]
+            if strategy.calibrates
+            else []
         )
         costs += strategy.costs(runs[0]) + costs_of(checks, comparison)
         say_forecast(costs, model.dense, context, runner, strategy.kept_tokens, repeats=len(runs))
@@ -216,7 +220,6 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
 
     # Write the first run's plan: picking the best would bias its interval.
     chosen, report = results[0]
-    chosen.plan.apply(config)
     wanted, found = sum(strategy.documents()[0]), sum(len(part) for parts in texts for part in parts)
     notes = text_notes(data, maker, {"confirm": (len(confirmation), options.documents), "calibrate": (found, wanted)})
     if config.programs:
@@ -227,6 +230,6 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
     report = replace(report, provenance=report.provenance | {"data": described}, **chosen.sections)
     report = replace(report, notes=notes + chosen.notes).noting(report.notes, maker.reading_notes)
     if strategy.earlier and strategy.earlier.provenance["plan_sha256"] == chosen.plan.sha256:
-        report = with_open_results(report, strategy.earlier, config)
+        report = with_open_results(report, strategy.earlier)
     report, files = _with_replications(report, notices | chosen.files, results)
     return write_folder(destination, model.converted, chosen.plan, strategy.finish(report), files)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from strata.convert.output import Destination
-from strata.convert.plan import Plan, check_plan_weights, tensors_of, weights_sha256
+from strata.convert.plan import check_plan_weights, tensors_of, weights_sha256
 from strata.convert.release.layout import DENSE
 from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import Data, WindowMaker, Windows
@@ -24,10 +24,10 @@ from strata.eval.evaluate import costs_of, evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import Report
+from strata.plan_strata import Plan
 from strata.runtime.device import dtype_name, place
 from strata.runtime.forecast import say_forecast
 from strata.runtime.progress import waiting
-from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
 from strata.workflows.advice import advise
 from strata.workflows.earlier import earlier_report, with_folder_settings, with_open_results
@@ -71,10 +71,8 @@ class _Reference(NamedTuple):
 def _open_candidate(options: ConfirmOptions, sweeps: bool) -> tuple[Source, Plan]:
     source, plan = open_planned(options, options.plan, options)
     if sweeps:  # which brings its own thresholds
-        (plan := compressed(plan, CompressionOptions(sparse_v_threshold=0.0))).apply(source.config)
-    elif (options.reference, options.release) == (None, None) and not (
-        plan.has_local_heads or plan.compression_settings
-    ):
+        plan = compressed(plan, CompressionOptions(sparse_v_threshold=0.0))
+    elif (options.reference, options.release) == (None, None) and plan.is_dense:
         raise StrataError(
             f"Every head of {source.location} is global, so it is its own reference and there is nothing to confirm. "
             "Give a --plan, a --reference, --key-bits or --cache-dtype, or run `strata localize`."
@@ -98,7 +96,7 @@ def _open_reference(
 
 
 def _load_pair(
-    source: Source, reference: _Reference | None, used: list[str], device: torch.device, dtype: torch.dtype | None
+    source: Source, plan: Plan, reference: _Reference | None, device: torch.device, dtype: torch.dtype | None
 ) -> tuple[Pair, torch.dtype]:
     """Also returns the candidate's dtype as loaded, which is that of its cache."""
     model, other, other_weights = load_converted(source, dtype, device).model, None, None
@@ -108,14 +106,16 @@ def _load_pair(
         other = reference.load(dtype, device)
         other_weights = weights_sha256(other)
         place(other, device, dtype)
-    return Pair.of(model, other, weights=weights, reference_weights=other_weights, selection_hashes=used), loaded_dtype
+    used = plan.selection.document_hashes if plan.selection else []
+    pair = Pair.of(model, other, plan=plan, weights=weights, reference_weights=other_weights, selection_hashes=used)
+    return pair, loaded_dtype
 
 
 def _answers(source: Source, plan: Plan, options: ConfirmOptions, alone: bool) -> AnswersCheck:
     given = None
     if options.tasks is not None:
         used = plan.selection.document_hashes if plan.selection else []
-        given = read_questions(source, options, plan.has_local_heads, used, options.skip_selection_documents)
+        given = read_questions(source, plan, options, plan.has_local_heads, used, options.skip_selection_documents)
     return answers_check(source, options, given, asks_every_task=alone)
 
 
@@ -155,7 +155,7 @@ def prepare(
     vocab_size = min(config.vocab_size, reference.vocab_size) if reference else config.vocab_size
     vocabulary = ordinary_tokens(source.tokenizer, config)
     if probes_recall:
-        ProbeGrid.of(config, context)  # refuses now what the check would at the end
+        ProbeGrid.of(plan, context)  # refuses now what the check would at the end
     answers = _answers(source, plan, options, only_answers) if is_whole or only_answers else None
 
     used = plan.selection.document_hashes if plan.selection else []
@@ -163,7 +163,7 @@ def prepare(
     skipped = used if options.skip_selection_documents or data.source is None else ()
     maker, has_cases = WindowMaker(source.tokenizer, context, vocab_size, skipped), is_whole and bool(config.programs)
     if release is None and not has_cases:  # frozen figures and semantic cases need whole windows
-        maker.beyond = unaffected_tokens(config, plan.has_local_heads)
+        maker.beyond = unaffected_tokens(plan, plan.has_local_heads)
     if only_answers and options.tasks is not None:
         data, windows, notes = Data(options.tasks), Windows(), list[str]()
     else:
@@ -171,21 +171,24 @@ def prepare(
             windows = maker.take(data, options.documents, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
         notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)})
     if answers:
-        answers.check_possible(windows, context, config.layout.local_windows[0], config.sink_tokens)
+        answers.check_possible(windows, context, plan)
     texts = {"confirmation": describe_documents(data, windows), "passed_over": dict(maker.passed_over)}
-    record = release.record(config, len(windows), context) if release else None
-    held_out = cases_for_adapter(source, data, windows, context, options) if has_cases else None
+    record = release.record(plan, len(windows), context) if release else None
+    held_out = cases_for_adapter(source, plan, data, windows, context, options) if has_cases else None
     notes = warn_if_uncalibrated(plan) + notes
 
-    pair, loaded_dtype = _load_pair(source, reference, used, job.device, job.dtype)
+    pair, loaded_dtype = _load_pair(source, plan, reference, job.device, job.dtype)
     check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
-    if pair.candidate.layout and plan.selection is None:
+    if plan.has_local_heads and plan.selection is None:
         notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
     if held_out is not None:
         texts["semantic"], notes = held_out.description, notes + held_out.notes
-    kv, facts = kv_size(config, context, loaded_dtype), _describe(source, plan, pair, reference, job) | {"data": texts}
+    kv, facts = (
+        kv_size(config, plan, context, loaded_dtype),
+        _describe(source, plan, pair, reference, job) | {"data": texts},
+    )
     vocabulary = vocabulary[vocabulary < vocab_size]
     return Prepared(
         Comparison(
@@ -212,7 +215,7 @@ def _run(options: ConfirmOptions, choose: Callable[[Prepared], Sequence[Check | 
     if comparison.windows:
         comparison.pair.check_can_fail(comparison.windows)
     if runner.progress:
-        dense = StrataScorer(candidate.model, candidate.weights, dense=True)
+        dense = candidate.under(candidate.plan.dense())
         say_forecast(
             costs_of(checks, comparison), dense, comparison.context, runner, kept=prepared.report.kv.kept_tokens
         )
@@ -220,7 +223,7 @@ def _run(options: ConfirmOptions, choose: Callable[[Prepared], Sequence[Check | 
 
     report = evaluate(prepared.report, checks, comparison)
     if needs.get("is_whole") and "reference" not in report.provenance:
-        report = with_open_results(report, prepared.earlier, candidate.model.config)
+        report = with_open_results(report, prepared.earlier)
     if needs.get("is_whole") and not report.semantic and (options.release, options.semantic_examples) != (None, None):
         report = replace(
             report, semantic=SemanticResult(requested=options.cases, not_run="the model has no graph adapter")

@@ -14,16 +14,14 @@ from strata.convert.formats import read_json, read_tensors, write_shards
 from strata.convert.hub import Files
 from strata.convert.output import Destination
 from strata.convert.plan import (
-    COMPRESSION_KEYS,
-    PLAN_FORMAT,
     NamedTensors,
-    Plan,
     check_plan_weights,
     count_modes,
     hash_tensors,
     read_plan,
     tensors_of,
     weights_sha256,
+    with_window,
 )
 from strata.convert.release import layout
 from strata.convert.release.checkpoint import Checkpoint, Weights, open_checkpoint
@@ -38,10 +36,11 @@ from strata.errors_strata import StrataError
 from strata.eval.kv_size import kv_size
 from strata.eval.report import Report, read_confirmation
 from strata.modeling_strata import StrataForCausalLM
+from strata.plan_strata import COMPRESSION_FIELDS, PLAN_FORMAT, Plan
 from strata.runtime.device import parse_dtype
 from strata.tokenization_strata import StrataTokenizer
 from strata.workflows.earlier import earlier_report, with_open_results
-from strata.workflows.loading import choose_plan, compressed, inherited_sections, open_model, set_default_window
+from strata.workflows.loading import choose_plan, compressed, default_plan, inherited_sections, open_model
 from strata.workflows.option_types import takes
 from strata.workflows.options import ConvertOptions, ImportOptions, PreviewOptions
 from strata.workflows.reporting import (
@@ -100,7 +99,7 @@ def preview_import(options: PreviewOptions) -> Preview:
         tensors=placement.rows,
         problems=placement.problems,
         settings=opened.settings,
-        heads=count_modes(config.resolve_modes(config.head_modes)) if config else None,
+        heads=count_modes(config.plan.head_modes) if config else None,
         plan_from=opened.plan_origins,
         assumptions=placement.assumptions,
         unused_rows=rows.unused([*opened.pickle.tensors, *opened.pickle.values]),
@@ -126,10 +125,11 @@ def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
     """One of our own plan files also says which documents chose it."""
     path = None if plan_file is None else Path(plan_file).expanduser()
     content = found if path and isinstance(found := read_json(path), dict) else {}
-    if any(map(content.get, [*COMPRESSION_KEYS, "head_windows"])):
+    if any(map(content.get, [*COMPRESSION_FIELDS, "head_windows"])):
         raise StrataError(IMPORT_FIRST)
     is_ours = content.get("format") == PLAN_FORMAT
-    return Plan.of(weights.config, read_plan(path, weights.config).selection if path and is_ours else None)
+    plan = weights.config.plan
+    return replace(plan, selection=read_plan(path, plan).selection) if path and is_ours else plan
 
 
 def _import_release(
@@ -156,7 +156,7 @@ def _import_release(
         notes = import_notes(imported, plan, key_map.unused([*opened.pickle.tensors, *opened.pickle.values]))
         notes += dropped_notes(row.name for row in imported.left_out)
         report = Report(
-            kv=kv_size(config, config.max_position_embeddings, dtype),
+            kv=kv_size(config, plan, config.max_position_embeddings, dtype),
             provenance=provenance(source, weights_hash, plan, torch.device("cpu")),
             imported=imported,
             notes=notes,
@@ -184,10 +184,8 @@ def convert_model(options: ConvertOptions) -> Report:
         raise StrataError(
             f"--checkpoint, --key-map and --compare apply to the published release, which {source.location} is not."
         )
-    set_default_window(source)
-    chosen = choose_plan(source, plan, options.context, options.fraction)
-    chosen = compressed(chosen.with_window(options.window, options.sinks), options)
-    chosen.apply(source.config)
+    chosen = choose_plan(source, default_plan(source), plan, options.context, options.fraction)
+    chosen = compressed(with_window(chosen, options.window, options.sinks), options)
     source.check_savable()
     notices, notes = gather_credit(source), warn_if_uncalibrated(chosen)
 
@@ -196,12 +194,12 @@ def convert_model(options: ConvertOptions) -> Report:
     check_plan_weights(plan, chosen.selection, weights, tensors_of(converted.model))
     facts = provenance(describe_source(source), weights, chosen, converted.model.device)
     result = Report(
-        kv=kv_size(source.config, source.choose_context(options.context), converted.model.dtype),
+        kv=kv_size(source.config, chosen, source.choose_context(options.context), converted.model.dtype),
         provenance=facts,
         notes=notes + ["The source has no tokenizer, so this folder has none."] * (source.tokenizer is None),
         **inherited_sections(source),
     )
     earlier = earlier_report(source, chosen, plan)
     if earlier and earlier.verdict and earlier.provenance["weights_sha256"] == weights:
-        confirmation = earlier if confirmation is None else with_open_results(confirmation, earlier, source.config)
+        confirmation = earlier if confirmation is None else with_open_results(confirmation, earlier)
     return write_folder(destination, converted, chosen, result, notices, confirmation)

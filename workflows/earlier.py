@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from strata.configuration_strata import StrataConfig
-from strata.convert.plan import Plan
 from strata.convert.source import Source
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED
 from strata.eval.evaluate import conclude
 from strata.eval.report import CHECKS, Report, read_report
+from strata.plan_strata import Plan
 from strata.workflows.loading import stored_report
 from strata.workflows.options import VerdictOptions
 
@@ -61,7 +60,7 @@ def unpassed_checks(report: Report) -> list[str]:
     return [name for name, outcome in report.outcomes.items() if outcome in (FAILED, UNDECIDED)]
 
 
-def with_open_results(report: Report, earlier: Report | None, config: StrataConfig) -> Report:
+def with_open_results(report: Report, earlier: Report | None) -> Report:
     """A check that this plan did not pass stays in its verdict until it is run again."""
     if earlier is None or earlier.verdict is None:
         return report
@@ -77,4 +76,4 @@ def with_open_results(report: Report, earlier: Report | None, config: StrataConf
         for name in unpassed
         if name not in kept and report.outcomes[name] == PASSED
     ]
-    return conclude(with_results_of(report, earlier, kept).noting(notes), config)
+    return conclude(with_results_of(report, earlier, kept).noting(notes))

@@ -61,7 +61,7 @@ def evaluate_sparse_v(options: SweepOptions) -> Report:
         rows.append(measure_threshold(tau, checks, comparison))
     network, tokens = pair.candidate.model, windows[0].tokens
     for prefix in prefixes(len(tokens), len(taus)) if processes.is_main else ():
-        speeds = time_thresholds(network, tokens, taus, prefix, options.batch, seed, options.progress)
+        speeds = time_thresholds(pair.candidate, tokens, taus, prefix, options.batch, seed, options.progress)
         rows = [replace(row, decode=[*row.decode, speed]) for row, speed in zip(rows, speeds, strict=True)]
     has_kernels = find_kernels(network.device, network.dtype, options.batch) and not report.kv.cache_dtype
     notes = [] if has_kernels else [_PLAIN_TORCH]

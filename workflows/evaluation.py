@@ -12,12 +12,14 @@ from strata.eval.checks.perplexity import PerplexityCheck
 from strata.eval.checks.recall import RecallCheck
 from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.reading import TasksFile
+from strata.plan_strata import Plan
 from strata.workflows.loading import text_of, unaffected_tokens
 from strata.workflows.options import TaskOptions
 
 
 def read_questions(
     source: Source,
+    plan: Plan,
     options: TaskOptions,
     has_local_heads: bool,
     selection_hashes: Collection[str],
@@ -30,7 +32,7 @@ def read_questions(
     file = TasksFile(
         data,
         source.tokenizer,
-        intact_tokens=unaffected_tokens(config, True) if has_local_heads else config.layout.lag,
+        intact_tokens=unaffected_tokens(plan, True) if has_local_heads else plan.lag,
         positions=config.max_context,
         reply_tokens=options.reply_tokens,
         thinking_tokens=options.thinking_tokens,

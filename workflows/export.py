@@ -10,14 +10,15 @@ from strata.convert.families import FAMILIES, as_stock
 from strata.convert.formats import index_weights
 from strata.convert.hosting import unhosted, use_usual_attention
 from strata.convert.output import Destination
-from strata.convert.plan import CALIBRATED, Plan, count_modes, describe_counts
+from strata.convert.plan import count_modes, describe_counts, write_plan
 from strata.convert.precision import check_precision, check_weights
-from strata.convert.proof import Agreement, all_global, check_stock_logits, take_probes
+from strata.convert.proof import Agreement, check_stock_logits, take_probes
 from strata.convert.save import Credit, gather_credit, read_back, write_model, write_tokenizer
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.convert.weights import is_quantized
 from strata.errors_strata import StrataError
 from strata.model_card.escaping import plain
+from strata.plan_strata import CALIBRATED, Plan
 from strata.runtime.device import parse_dtype
 from strata.workflows.loading import choose_plan, stored_report
 from strata.workflows.option_types import takes
@@ -58,7 +59,7 @@ def _stock_of(source: Source, converted: Converted) -> Any:
 
 
 def _notes(source: Source, plan: Plan) -> list[str]:
-    also = " and the cache's compression" if plan.compression.is_compressed else ""
+    also = " and the cache's compression" if plan.is_compressed else ""
     hosted = " --hosted" * source.config.is_hosted
     files = "plan.json and its calibration lie" if plan.code == CALIBRATED else "plan.json lies"
     notes = [
@@ -94,10 +95,9 @@ def export(options: ExportOptions) -> Export:
     if not source.is_strata:
         raise StrataError(f"{source.location} is a stock {source.model_type} model already.")
     source.check_savable()
-    plan, notices = choose_plan(source, None), gather_credit(source)
+    plan, notices = choose_plan(source, source.config.plan, None), gather_credit(source)
     converted = load_converted(source, dtype)
-    with all_global(converted.model) as dense:
-        probes = take_probes(dense)
+    probes = take_probes(converted.model)
     stock = _stock_of(source, converted)
     with destination.staged() as folder:
         write_model(stock, folder)
@@ -115,6 +115,6 @@ def export(options: ExportOptions) -> Export:
         result = Export(written.config.model_type, type(written).__name__, agreement, notes)
         for name, content in notices.items():
             (folder / name).write_bytes(content)
-        plan.write(folder)
+        write_plan(plan, folder)
         _card(source, result).save(folder / "README.md")
     return result

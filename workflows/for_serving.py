@@ -1,12 +1,12 @@
 """What `localize` chooses, refuses and says for the engine that will serve its folder."""
 
-from strata.configuration_strata import StrataConfig
+from strata.convert.ranks import imbalance_notes
 from strata.convert.source import Source
 from strata.errors_strata import StrataError
-from strata.selection.ranks import imbalance_notes, stored_heads
+from strata.plan_strata import Plan
 from strata.selection.shape import Shape
-from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable, fits_blocks
-from strata.workflows.loading import set_shape
+from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_plan_servable, fits_blocks
+from strata.workflows.loading import choose_shape
 from strata.workflows.options import LocalizeOptions
 
 
@@ -21,24 +21,24 @@ def shape_for_engine(source: Source, shape: Shape, options: LocalizeOptions) -> 
         return shape
     window = options.window or max(shape.local_window, BLOCK_SIZE)
     sinks = max(shape.sink_tokens + -shape.sink_tokens % BLOCK_SIZE, SERVING_SINKS)
-    return set_shape(source, shape.context, window, sinks if options.sinks is None else options.sinks)
+    return choose_shape(source, shape.context, window, sinks if options.sinks is None else options.sinks)
 
 
-def check_ranks(config: StrataConfig, ranks: int) -> None:
-    if uneven := [layer.heads for layer in config.attention_layers if layer.heads % ranks]:
+def check_ranks(plan: Plan, ranks: int) -> None:
+    if uneven := [layer.heads for layer in plan.layers if layer.heads % ranks]:
         raise StrataError(
             f"A layer's {uneven[0]} query heads cannot be split over {ranks} ranks. Pass a --ranks that "
             f"divides {uneven[0]}."
         )
 
 
-def check_for_engine(config: StrataConfig, has_local_heads: bool, options: LocalizeOptions) -> list[str]:
+def check_for_engine(plan: Plan, has_local_heads: bool, options: LocalizeOptions) -> list[str]:
     """Before the weights are read: refuse what could not be served, and say what would be served slowly."""
-    check_ranks(config, options.ranks)
+    check_ranks(plan, options.ranks)
     if options.engine != "vllm":
         return []
-    check_servable(config)
-    window, sinks = config.layout.local_windows[0], config.sink_tokens
+    check_plan_servable(plan)
+    window, sinks = plan.local_windows[0], plan.sinks
     if not has_local_heads or fits_blocks(window, sinks, BLOCK_SIZE):
         return []
     return [
@@ -47,7 +47,7 @@ def check_for_engine(config: StrataConfig, has_local_heads: bool, options: Local
     ]
 
 
-def rank_notes(config: StrataConfig, context: int, options: LocalizeOptions) -> list[str]:
+def rank_notes(plan: Plan, context: int, options: LocalizeOptions) -> list[str]:
     """Of the finished plan."""
     is_open = options.engine == "vllm" and options.ranks == 1
-    return imbalance_notes(stored_heads(config), context) if is_open else []
+    return imbalance_notes(plan, context) if is_open else []

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strata.configuration_strata import GLOBAL, LOCAL
 from strata.convert.output import Destination
-from strata.convert.plan import Plan, Selection, backbone_sha256, tensors_of, weights_sha256
+from strata.convert.plan import backbone_sha256, tensors_of, weights_sha256
 from strata.convert.save import gather_credit
 from strata.convert.source import Source, load_converted
 from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, split_corpus
@@ -30,6 +29,7 @@ from strata.graph.cases import TRAINING, Pack
 from strata.graph.programs import by_query_head, choose_programs, parse_programs
 from strata.graph.training import GATE_STEPS, JOINT_STEPS, train_adapter, training_spacings
 from strata.graph.wording import Program
+from strata.plan_strata import GLOBAL, LOCAL, Plan, Selection
 from strata.runtime.device import dtype_name, place
 from strata.runtime.progress import waiting
 from strata.runtime.runner import Runner
@@ -128,8 +128,8 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
     missing, check = max(heads - sum(mode != GLOBAL or not can for mode, can in final), 0), None
     used = plan.selection.document_hashes if plan.selection else []
     if missing or options.tasks is not None or options.questions:
-        ProbeGrid.of(config, context)  # refuses now what the recall check would
-        questions = None if options.tasks is None else read_questions(source, options, True, used, True)
+        ProbeGrid.of(plan, context)  # refuses now what the recall check would
+        questions = None if options.tasks is None else read_questions(source, plan, options, True, used, True)
         check = answers_check(source, options, questions, until_settled=True)
 
     texts, confirmed_on = None, confirming or training
@@ -138,12 +138,12 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
         sources = training if sentences is None else Data(), confirming if unseen is None else None
         texts = _read_texts(*sources, maker, options.documents, MIN_DOCUMENTS if check else 1)
     if check and texts:
-        check.check_possible(texts.confirmation, context, config.layout.local_windows[0], config.sink_tokens)
+        check.check_possible(texts.confirmation, context, plan)
     taught: Material = texts.training if texts and sentences is None else sentences or []
     asked: Material = texts.confirmation if texts and unseen is None else unseen or []
 
     hashes = list(dict.fromkeys(digest for item in taught for digest in hashes_of(item)))
-    held_out = held_out_cases(source, programs, confirmed_on, asked, hashes, context, options.cases, seed)
+    held_out = held_out_cases(source, plan, programs, confirmed_on, asked, hashes, context, options.cases, seed)
     if texts:
         held_out = held_out._replace(notes=text_notes(confirmed_on, texts.maker, {}) + held_out.notes)
     if options.attribution and (windows := len(held_out.cases.main)) < MIN_DOCUMENTS:
@@ -173,40 +173,32 @@ def _more_heads(count: int) -> str:
     return f"{count} more head{'s' * (count > 1)} of the final layer had to become local"
 
 
-def localize_more(
-    network: Any, count: int, earlier: Selection | None, texts: Texts, weights: str, runner: Runner, seed: int
-) -> Selection:
-    """Make the `count` cheapest of the final layer's global heads local. Returns the record of the whole plan."""
+def localize_more(scorer: StrataScorer, count: int, texts: Texts, runner: Runner, seed: int) -> Plan:
+    """The scorer's plan, with the `count` cheapest of the final layer's global heads local, and a record of all."""
     runner.say(f"{_more_heads(count)}, so the plan is confirmed again.")
-    config, windows = network.config, texts.training[:_AUDIT_DOCUMENTS]
-    length, shape = audit_length(config, texts.maker.context), Shape.of(config, texts.maker.context)
-    modes = config.resolve_modes(config.head_modes)
-    fisher = estimate_fisher(StrataScorer(network, weights, dense=True), windows, runner, seed)
+    plan, windows = scorer.plan, texts.training[:_AUDIT_DOCUMENTS]
+    length, shape = audit_length(plan, texts.maker.context), Shape.of(plan, texts.maker.context)
+    modes, earlier = plan.head_modes, plan.selection
+    fisher = estimate_fisher(scorer.under(plan.dense()), windows, runner, seed)
     local = add_heads(fisher, before := shape.local(modes), shape.final, count)
     for layer, head in compress(shape.places, local & ~before):
         modes[layer][head] = LOCAL
-    network.set_head_modes(modes)
     method = f"{earlier.method}; then " if earlier else "an unrecorded plan; then " if before.any() else ""
     used = (earlier.document_hashes if earlier else []) + [digest for window in windows for digest in window.hashes]
     cost, fraction = joint_cost(fisher, local), float(local.mean())
-    backbone = backbone_sha256(tensors_of(network))
-    return Selection(f"{method}graph heads by gradient audit", fraction, cost, seed, length, weights, used, backbone)
+    weights, backbone = scorer.weights, backbone_sha256(tensors_of(scorer.model))
+    record = Selection(f"{method}graph heads by gradient audit", fraction, cost, seed, length, weights, used, backbone)
+    return replace(plan.with_fields(head_modes=modes), selection=record)
 
 
 def confirm_again(
-    report: Report,
-    network: Any,
-    inputs: Inputs,
-    vocabulary: np.ndarray,
-    weights: str,
-    runner: Runner,
-    options: GraphOptions,
+    report: Report, pair: Pair, inputs: Inputs, vocabulary: np.ndarray, runner: Runner, options: GraphOptions
 ) -> Report:
     """Before the adapter is added: no score without a graph depends on it, and stored dense ones then serve."""
     texts, check, seed = inputs.texts, inputs.check, options.seed
     assert texts is not None
     assert check is not None
-    pair, windows, data = Pair.of(network, weights=weights), texts.confirmation, texts.confirmation_data
+    windows, data = texts.confirmation, texts.confirmation_data
     read = {"confirmation": describe_documents(data, windows), "passed_over": dict(texts.maker.passed_over)}
     notes = text_notes(data, texts.maker, {"confirm": (len(windows), options.documents)})
     if inputs.missing:
@@ -278,30 +270,32 @@ def train_graph(options: GraphOptions) -> Report:
         network.strata_model.graph_adapter = config.graph_programs = None
         backbone = weights_sha256(network)
     place(network, device, dtype)
-    report, selection = Report(kv=kv_size(config, context, stored_dtype), provenance={}), source_plan.selection
+    report, plan = Report(kv=kv_size(config, source_plan, context, stored_dtype), provenance={}), source_plan
     if missing and texts is not None:
-        selection = localize_more(network, missing, selection, texts, backbone, runner, seed)
+        plan = localize_more(StrataScorer(network, plan, backbone), missing, texts, runner, seed)
     if inputs.check:
-        report = confirm_again(report, network, inputs, vocabulary, backbone, runner, options)
+        pair = Pair.of(network, plan=plan, weights=backbone)
+        report = confirm_again(report, pair, inputs, vocabulary, runner, options)
     else:
         report = carry_over(report, judged, source_weights)
     report = keep_failures(report, judged)
-    network.set_head_modes(with_graph_heads(config.resolve_modes(config.head_modes), inputs.heads, config.graph_layer))
-    config.graph_programs, plan = by_query_head(config, inputs.programs), Plan.of(config, selection)
+    plan = plan.with_fields(head_modes=with_graph_heads(plan.head_modes, inputs.heads, config.graph_layer))
+    config.graph_programs = by_query_head(config, plan, inputs.programs)
 
-    def give_adapter() -> int:
+    def give_adapter(plan: Plan) -> int:
         """Train one, and round it as it will be stored: the cases must confirm what users load. Returns its size."""
-        adapter = train_adapter(network, inputs.packs, vocabulary, inputs.role_tokens, seed, options.progress)
+        scorer = StrataScorer(network, plan)
+        adapter = train_adapter(scorer, inputs.packs, vocabulary, inputs.role_tokens, seed, options.progress)
         network.strata_model.graph_adapter = adapter.to(stored_dtype).to(network.dtype)
         return sum(parameter.numel() for parameter in adapter.parameters())
 
     dense_scores = None
     if options.attribution:
         runner.say("Training H0, which has the same programs and every head global.")
-        with network.using_head_modes(None), network.using_compression():
-            give_adapter()
-            dense_scores = score_packs(network, held_out.cases.main, runner, seed, "Semantic cases of H0")
-    parameters = give_adapter()
+        give_adapter(plan.dense())
+        dense = StrataScorer(network, plan.dense())
+        dense_scores = score_packs(dense, held_out.cases.main, runner, seed, "Semantic cases of H0")
+    parameters = give_adapter(plan)
 
     facts = provenance(describe_source(source), weights_sha256(network, stored_dtype), plan, device)
     read = {"confirmation": held_out.description} | report.provenance.get("data", {})
@@ -318,11 +312,12 @@ def train_graph(options: GraphOptions) -> Report:
     )
     report = replace(
         report,
-        kv=kv_size(config, context, stored_dtype),
+        kv=kv_size(config, plan, context, stored_dtype),
         provenance=report.provenance | facts,
         imported=earlier.imported if earlier else None,
         adapter=record,
         notes=warned + report.notes,
     ).noting(held_out.notes, texts.maker.reading_notes if texts else ())
     check = SemanticCheck(held_out.cases, report.kv.graph_node_bytes, dense_scores)
-    return write_folder(destination, converted, plan, evaluate_cases(report, network, check, runner, seed), notices)
+    report = evaluate_cases(report, StrataScorer(network, plan, facts["weights_sha256"]), check, runner, seed)
+    return write_folder(destination, converted, plan, report, notices)

@@ -1,5 +1,6 @@
 """What a job opens before the work: the device, the store, its output, its texts, and the model under its plan."""
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,10 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from strata.configuration_strata import Compression, StrataConfig
 from strata.convert.output import Destination, FileDestination
 from strata.convert.patterns import open_plan
-from strata.convert.plan import Plan, backbone_sha256, read_plan, tensors_of, weights_sha256
+from strata.convert.plan import backbone_sha256, read_plan, tensors_of, weights_sha256, with_window
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.corpus import Data, DocumentSource, WindowMaker
 from strata.corpus.chats import check_template_kwargs
@@ -21,6 +21,7 @@ from strata.errors_strata import StrataError
 from strata.eval.checks.recall import ProbeGrid, ordinary_tokens
 from strata.eval.pair import Pair
 from strata.eval.report import Report, read_report
+from strata.plan_strata import Plan
 from strata.runtime.device import parse_device, parse_dtype, place
 from strata.runtime.processes import Processes
 from strata.runtime.runner import Runner
@@ -81,46 +82,52 @@ def other_part(data: Data, source: DocumentSource, split: str | None, config: st
     return replace(data, split=split or data.split, config=config or data.config, language_column=None)
 
 
-def set_default_window(source: Source, context: int | None = None) -> None:
-    """Put the default window and sinks in the source's config. A Strata source has its own, for its own context."""
-    if not source.is_strata or context is not None:
-        source.config.local_window = max(source.choose_context(context) // 8, 1)
+def default_plan(source: Source, context: int | None = None) -> Plan:
+    """The source's, with the default window and sinks. A Strata source has its own, for its own context."""
+    window = max(source.choose_context(context) // 8, 1)
     if not source.is_strata:
-        source.config.sink_tokens = DEFAULT_SINKS
+        return source.config.plan.with_fields(local_window=window, sink_tokens=DEFAULT_SINKS)
+    return source.config.plan if context is None else source.config.plan.with_fields(local_window=window)
 
 
 def choose_plan(
-    source: Source, plan_file: str | Path | None, context: int | None = None, fraction: float | None = None
+    source: Source, base: Plan, plan_file: str | Path | None, context: int | None = None, fraction: float | None = None
 ) -> Plan:
-    """The plan in `plan_file`, or else the source's own. Other tools' patterns need `context` or `fraction`."""
+    """The plan in `plan_file`, or else `base`, the source's own. Other tools' patterns need `context` or `fraction`."""
     if plan_file is not None:
-        return open_plan(Path(plan_file).expanduser(), source.config, source.choose_context(context), fraction)
+        return open_plan(Path(plan_file).expanduser(), base, source.choose_context(context), fraction)
     if source.is_strata and (inherited := source.find_file("plan.json")):
         # The config rules, but the record of which documents chose these heads must not get lost.
-        stored, plan = read_plan(inherited, source.config, with_calibration=False), Plan.of(source.config)
-        return Plan.of(source.config, stored.selection) if stored.head_modes == plan.head_modes else plan
-    return Plan.of(source.config)
+        stored = read_plan(inherited, base, with_calibration=False)
+        return replace(base, selection=stored.selection) if stored.head_modes == base.head_modes else base
+    return base
+
+
+def _packs_default_bits(plan: Plan) -> bool:
+    """Whether a head with no bits of its own keeps more than the exact window."""
+    heads = zip(chain(*plan.heads), chain(*plan.fields.head_bits), strict=True)
+    return any(not given and (head.window or math.inf) > (plan.exact_window or 0) for head, given in heads)
 
 
 def compressed(plan: Plan, options: CompressionOptions) -> Plan:
     """`plan` with the settings that `options` gives. Bits take the place of its FP8, and FP8 that of its bits."""
-    own, has_widths = plan.compression, (options.key_bits, options.value_bits) != (None, None)
+    has_widths, dropped = (options.key_bits, options.value_bits) != (None, None), []
     if options.cache_dtype is not None:
-        own = Compression(sparse_v_threshold=own.sparse_v_threshold)
+        dropped = ["key_bits", "value_bits", "exact_window", "head_bits"]
     elif has_widths:
-        own = own._replace(cache_dtype=None)
-    if not (chosen := own._replace(**options.compression)).is_quantized and options.exact_window is not None:
+        dropped = ["cache_dtype"]
+    plan = plan.with_fields(**dict.fromkeys(dropped) | options.compression)
+    if plan.quantizer is None and options.exact_window is not None:
         raise StrataError("--exact-window applies only to a low-bit cache. Pass --key-bits or --value-bits.")
-    if options.compression:
-        plan = replace(plan, compression=chosen.resolved(plan.local_window))
-    if has_widths and plan.head_bits:
-        heads = zip(chain(*plan.head_bits), chain(*plan.packed_bits), strict=True)
-        if not any(packed and not bits for bits, packed in heads):
-            raise StrataError(
-                "Every head of this plan that keeps more than the exact window has bits of its own, so leave out "
-                '--key-bits and --value-bits. To replace them, give a --plan with "key_bits" and no "head_bits".'
-            )
-    return plan if plan.compression.is_quantized else replace(plan, calibration=None)
+    if has_widths and plan.fields.head_bits and not _packs_default_bits(plan):
+        raise StrataError(
+            "Every head of this plan that keeps more than the exact window has bits of its own, so leave out "
+            '--key-bits and --value-bits. To replace them, give a --plan with "key_bits" and no "head_bits".'
+        )
+    if options.compression:  # the folder's config then spells the defaults out
+        key_bits, value_bits = plan.default_bits or (None, None)
+        plan = plan.with_fields(key_bits=key_bits, value_bits=value_bits, exact_window=plan.exact_window)
+    return plan if plan.quantizer else plan.with_fields(calibration=None)
 
 
 def open_model(options: RunOptions | ConvertOptions) -> Source:
@@ -130,14 +137,12 @@ def open_model(options: RunOptions | ConvertOptions) -> Source:
 def open_planned(
     options: TextOptions, plan_file: str | Path | None = None, compression: CompressionOptions | None = None
 ) -> tuple[Source, Plan]:
-    """A source under `plan_file`, or else under its own plan. A Strata source keeps its window at any context."""
+    """A source, and the plan in `plan_file` or else its own. A Strata source keeps its window at any context."""
     source = open_model(options)
-    if not source.is_strata:
-        set_default_window(source, options.context)
+    base = default_plan(source, None if source.is_strata else options.context)
     fraction = options.fraction if isinstance(options, PatternOptions) else None
-    plan = compressed(choose_plan(source, plan_file, options.context, fraction), compression or CompressionOptions())
-    plan.apply(source.config)
-    return source, plan
+    plan = choose_plan(source, base, plan_file, options.context, fraction)
+    return source, compressed(plan, compression or CompressionOptions())
 
 
 def stored_report(source: Source) -> Report | None:
@@ -158,19 +163,26 @@ def training_hashes(source: Source) -> list[str] | None:
     return report.adapter.document_hashes if report and report.adapter else None
 
 
-def set_shape(source: Source, context: int | None = None, window: int | None = None, sinks: int | None = None) -> Shape:
-    """Put this window and these sinks in the source's config, for every head. None stands for the default."""
-    set_default_window(source, context)
-    replace(Plan.of(source.config), head_windows=None).with_window(window, sinks).apply(source.config)
-    shape = Shape.of(source.config, source.choose_context(context))
-    ProbeGrid(shape.context, shape.local_window, shape.sink_tokens)  # refuses now what a recall probe would later
+def choose_shape(
+    source: Source, context: int | None = None, window: int | None = None, sinks: int | None = None
+) -> Shape:
+    """With this window and these sinks for every head. None stands for the default."""
+    plan = with_window(default_plan(source, context).dense(), window, sinks)
+    shape = Shape.of(plan, source.choose_context(context))
+    ProbeGrid.of(plan, shape.context)  # refuses now what a recall probe would later
     return shape
 
 
-def unaffected_tokens(config: StrataConfig, has_local_heads: bool) -> int:
+def plan_in_shape(source: Source, shape: Shape) -> Plan:
+    """The source's plan, with the shape's window for every local head, and its sinks."""
+    return source.config.plan.with_fields(
+        local_window=shape.local_window, sink_tokens=shape.sink_tokens, head_windows=None
+    )
+
+
+def unaffected_tokens(plan: Plan, has_local_heads: bool) -> int:
     """How far a document must reach before its scores can show what the plan costs."""
-    lag = config.layout.lag
-    return lag if lag and not has_local_heads else max(config.layout.local_slots, lag)
+    return plan.lag if plan.lag and not has_local_heads else max(plan.local_slots, plan.lag)
 
 
 def cover_system_prompt(
@@ -188,7 +200,7 @@ def cover_system_prompt(
         with suppress(StrataError):
             ProbeGrid(shape.context, shape.local_window, sinks)  # which needs room beside them
             maker.remark(f"{shared}, so local heads keep {sinks} sinks. --sinks sets another number.")
-            return set_shape(source, shape.context, shape.local_window, sinks)
+            return choose_shape(source, shape.context, shape.local_window, sinks)
     cause = "" if is_given else f", too many to keep unasked at a context of {shape.context}"
     maker.remark(f"{shared}{cause}. Local heads keep only {shape.sink_tokens}, and --sinks {sinks} would cover it.")
     return shape
@@ -216,10 +228,10 @@ class LoadedModel:
 
     @property
     def dense(self) -> StrataScorer:
-        return StrataScorer(self.converted.model, self.weights, dense=True)
+        """With the shape's window and sinks, for the heads that an audit makes local."""
+        return StrataScorer(self.converted.model, self.shape.plan(), self.weights)
 
     def pair_under(self, plan: Plan) -> Pair:
-        """Give the model this plan whole, with its compression, and hold it against its dense self."""
+        """The model under this plan, beside its dense self."""
         used = plan.selection.document_hashes if plan.selection else ()
-        plan.apply(self.converted.model.config)
-        return Pair.of(self.converted.model, weights=self.weights, selection_hashes=used)
+        return Pair.of(self.converted.model, plan=plan, weights=self.weights, selection_hashes=used)

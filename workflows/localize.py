@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from strata.convert.plan import Plan, Selection, check_plan_weights, tensors_of
+from strata.convert.plan import check_plan_weights, tensors_of, with_window
 from strata.convert.source import Source
 from strata.corpus import Data, WindowMaker
 from strata.defaults import MIN_DOCUMENTS, ROUNDS, ROUNDS_ABOVE
@@ -18,6 +18,7 @@ from strata.eval.checks.base import Comparison
 from strata.eval.pair import check_reads_quantized
 from strata.eval.report import FrontierPoint, FrontierResult, Report
 from strata.eval.tasks.answering import question_hashes
+from strata.plan_strata import Plan, Selection
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
 from strata.selection.calibration import CALIBRATION_DOCUMENTS
@@ -41,9 +42,10 @@ from strata.workflows.for_serving import check_for_engine, rank_notes, shape_for
 from strata.workflows.loading import (
     LoadedModel,
     choose_plan,
+    choose_shape,
     compressed,
     cover_system_prompt,
-    set_shape,
+    plan_in_shape,
     unaffected_tokens,
 )
 from strata.workflows.option_types import takes
@@ -64,42 +66,41 @@ class GivenHeads(Strategy):
 
     def _settle_heads(self, source: Source) -> Sequence[str]:
         """Returns the hashes of the documents that chose them."""
-        options, config = self.options, source.config
-        set_shape(source, options.context, options.window, options.sinks)
+        options = self.options
+        base = plan_in_shape(source, choose_shape(source, options.context, options.window, options.sinks))
         if options.plan is None:
-            plan = replace(Plan.of(config), head_modes=config.resolve_modes(None))
+            plan = base.with_modes(None)
         else:
-            plan = choose_plan(source, options.plan, options.context, options.fraction)
-            plan = plan.with_window(options.window, options.sinks)
-        plan.apply(config)
-        self.shape = set_shape(source, options.context, config.layout.local_windows[0], plan.sink_tokens)
-        plan.apply(config)  # with its heads' own windows again
+            plan = choose_plan(source, base, options.plan, options.context, options.fraction)
+            plan = with_window(plan, options.window, options.sinks)
+        self.shape = choose_shape(source, options.context, plan.local_windows[0], plan.sinks)
         self.given = plan
         return plan.selection.document_hashes if plan.selection else ()
 
     def open(self, source: Source, data: Data, runner: Runner) -> WindowMaker:
-        options, config, used = self.options, source.config, self._settle_heads(source)
-        compressed(Plan.of(config), options).apply(config)
+        options, used = self.options, self._settle_heads(source)
+        start = compressed(self.given or plan_in_shape(source, self.shape), options)
         has_local_heads = self.given is None or self.given.has_local_heads
-        if not (has_local_heads or config.compression.is_compressed):
+        if not (has_local_heads or start.is_compressed):
             raise StrataError("No head is local and nothing is compressed, so there is nothing to confirm.")
-        if options.calibrated_code and not config.is_quantized:
+        if options.calibrated_code and start.quantizer is None:
             raise StrataError("--calibrated-code applies only to a low-bit cache. Pass --key-bits or --value-bits.")
         # A plan file's calibration is kept, since the file records its documents.
-        self.calibrates = config.is_quantized and (
-            options.plan is None or config.calibration is None or options.calibrated_code
+        self.calibrates = start.quantizer is not None and (
+            options.plan is None or start.quantizer.calibration is None or options.calibrated_code
         )
-        check_reads_quantized(config.layout.lag, self.shape.context)
-        maker = WindowMaker(source.tokenizer, self.shape.context, config.vocab_size, used)
+        check_reads_quantized(start.lag, self.shape.context)
+        maker = WindowMaker(source.tokenizer, self.shape.context, source.config.vocab_size, used)
         if has_local_heads:
             is_given = (options.sinks, options.audit, self.given) != (None, None, None)
             self.shape = cover_system_prompt(source, self.shape, maker, data, is_given, sink_block(options))
-        self.notes += check_for_engine(config, has_local_heads, options)
+            start = start.with_fields(sink_tokens=self.shape.sink_tokens)
+        self.notes += check_for_engine(start, has_local_heads, options)
         for note in self.notes:
             runner.say(note)
-        maker.beyond, self.compression = unaffected_tokens(config, has_local_heads), Plan.of(config)
+        maker.beyond, self.start = unaffected_tokens(start, has_local_heads), start
         self.kept_tokens = 0.6 if has_local_heads else 1.0
-        self.earlier = earlier_report(source, self.compression, options.plan) if self.given else None
+        self.earlier = earlier_report(source, self.start, options.plan) if self.given else None
         if options.margin is None and self.earlier and self.earlier.perplexity:
             self.margin = self.earlier.perplexity.margin
         return maker
@@ -116,8 +117,8 @@ class GivenHeads(Strategy):
         return []
 
     def _compressed(self, plan: Plan, calibration: Any) -> Plan:
-        plan = plan.compressed_as(self.compression)
-        return plan if calibration is None else replace(plan, calibration=calibration, key_centers=None)
+        plan = plan.compressed_as(self.start)
+        return plan if calibration is None else plan.with_fields(calibration=calibration, key_centers=None)
 
     def _chosen(self, plan: Plan, run: Run, calibration: Any) -> Chosen:
         """No confirmation may take the documents that calibrated, even if the heads came with no record."""
@@ -129,10 +130,7 @@ class GivenHeads(Strategy):
             )
             plan = also_chosen_on(replace(plan, selection=plan.selection or record), windows[:CALIBRATION_DOCUMENTS])
             texts["code"] = describe_documents(run.data, windows[:CALIBRATION_DOCUMENTS])
-        plan.apply(model.source.config)
-        return Chosen(
-            plan, texts=texts, notes=self.notes + rank_notes(model.source.config, self.shape.context, self.options)
-        )
+        return Chosen(plan, texts=texts, notes=self.notes + rank_notes(plan, self.shape.context, self.options))
 
     def choose(self, run: Run, calibration: Any) -> Chosen:
         assert self.given is not None
@@ -155,7 +153,7 @@ class Localizing(GivenHeads):
         options, audit = self.options, self.given_audit
         flags = {"--context": options.context, "--window": options.window, "--sinks": options.sinks}
         if audit is None:
-            self.shape = shape_for_engine(source, set_shape(source, *flags.values()), options)
+            self.shape = shape_for_engine(source, choose_shape(source, *flags.values()), options)
         else:
             audited = audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens
             for (flag, asked), value in zip(flags.items(), audited, strict=True):
@@ -163,7 +161,7 @@ class Localizing(GivenHeads):
                     raise StrataError(
                         f"The audit was made with {flag} {value}, not {asked}. Leave out {flag}, or --audit."
                     )
-            found = Shape.of(source.config, audit.shape.context)
+            found = Shape.of(source.config.plan, audit.shape.context)
             if (found.layers, found.kv_heads, found.rows) != (
                 audit.shape.layers,
                 audit.shape.kv_heads,
@@ -173,7 +171,7 @@ class Localizing(GivenHeads):
                     f"The audit was made for another model: it has {audit.shape.describe()}, and {source.location} "
                     f"has {found.describe()}."
                 )
-            self.shape = set_shape(source, *audited)
+            self.shape = choose_shape(source, *audited)
         (self.asked.counts if self.searches else self.asked.count)(self.shape)
         self.notes += self.shape.savings_notes()
         return audit.document_hashes if audit else ()
@@ -209,16 +207,16 @@ class Localizing(GivenHeads):
         rounds = self._rounds(bool(run.answers.given and run.answers.given.calibration)) if windows else 0
         if not (rounds or self.searches):
             return 0, CalibrationQuestions(None, 0)
-        space, most = audit_space(run.model.source.config, windows), self.options.calibration_questions
+        space, most = audit_space(run.model.dense.plan, windows), self.options.calibration_questions
         return rounds, CalibrationQuestions.of(run.answers, space, windows, most, run.seed, self.searches)
 
     def costs(self, run: Run) -> list[Cost]:
-        config, (first, further), probes = run.model.source.config, run.texts, self.options.recall_probes
+        dense, (first, further), probes = run.model.dense.plan, run.texts, self.options.recall_probes
         rounds, questions = self._estimating(run)
-        costs = ([] if self.given_audit else audit_costs(config, first, probes)) + questions.costs()
+        costs = ([] if self.given_audit else audit_costs(dense, first, probes)) + questions.costs()
         if rounds:
-            space = audit_space(config, first or further)
-            cost = estimating_cost(config, space, -(-probes // 2), questions.estimating, rounds, with_text=False)
+            space = audit_space(dense, first or further)
+            cost = estimating_cost(dense, space, -(-probes // 2), questions.estimating, rounds, with_text=False)
             costs.append(replace(cost, is_optional=True))
         if self.searches:
             lengths = [len(window.tokens) for window in [*further, *further[:MIN_DOCUMENTS]]]
@@ -237,7 +235,7 @@ class Localizing(GivenHeads):
         if not (self.searches or (rounds and can_lose)):
             return self._solve(run, audit, self.asked, self.asked.count(self.shape)), audit, []
         windows, plans, points = first or further, dict[bytes, Plan](), list[FrontierPoint]()
-        space, probes = audit_space(model.source.config, windows), -(-self.options.recall_probes // 2)
+        space, probes = audit_space(model.dense.plan, windows), -(-self.options.recall_probes // 2)
         inputs = model.dense, space, None, windows, model.vocabulary, probes, run.runner, run.seed
         estimator = Estimator(*inputs, allowed_losses(self.margin), fisher=audit.costs())
         estimator.start_from(audit.recall.parts, audit.recall.probes)

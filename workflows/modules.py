@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 from strata.convert.output import Destination, write_json
-from strata.convert.plan import Plan, check_plan_weights, tensors_of
+from strata.convert.plan import check_plan_weights, tensors_of, with_window
 from strata.corpus import Window, WindowMaker
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
@@ -28,6 +28,7 @@ from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit, c
 from strata.functional_modules.measure import Meter
 from strata.functional_modules.report import MODULES_FILE, Modules, cohesion, recall_overlap
 from strata.model_card.plots import draw_couplings, draw_module_map
+from strata.plan_strata import Plan
 from strata.runtime.device import dtype_name
 from strata.runtime.progress import waiting
 from strata.selection.headquotient.fisher import audit_recall
@@ -84,12 +85,11 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
     """The weights come last, since most mistakes show without them."""
     dtype, device, text = job.dtype, job.device, text_of(options)
     source, plan = open_planned(options, options.plan)
-    plan, config = plan.with_window(options.window, options.sinks), source.config
-    plan.apply(config)
+    plan, config = with_window(plan, options.window, options.sinks), source.config
     context = source.choose_context(options.context)
     if options.atoms == NEURONS and options.context is None:
         context = min(context, NEURON_CONTEXT)
-    atoms = Atoms.of(config, options.atoms, options.chosen_gate, options.layer)
+    atoms = Atoms.of(config, plan, options.atoms, options.chosen_gate, options.layer)
     if context < atoms.first + 2:
         raise StrataError(
             f"A context of {context} leaves nothing to measure: gates act only from position {atoms.first} on. Raise "
@@ -97,10 +97,10 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
         )
     # A head's part in recall is its share among all heads, so one layer's say nothing.
     probes = options.recall_probes if options.atoms == HEADS and options.layer is None else 0
-    if not (shape := Shape.of(config, context)).heads:
+    if not (shape := Shape.of(plan, context)).heads:
         probes = 0
     if probes:
-        ProbeGrid(context, config.local_window, config.sink_tokens)  # refuses now what the probes would at the end
+        ProbeGrid(context, plan.local_window, plan.sinks)  # refuses now what the probes would at the end
     _check_memory(len(atoms), options)
     maker = WindowMaker(source.tokenizer, context, config.vocab_size)
     windows, held_out = _take_texts(maker, options)
@@ -119,8 +119,8 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
     facts = provenance(describe_source(source), subject.weights, plan, device) | {
         "seed": options.seed,
         "dtype": dtype_name(loaded.dtype),
-        "local_window": config.local_window,
-        "sink_tokens": config.sink_tokens,
+        "local_window": plan.local_window,
+        "sink_tokens": plan.sinks,
         "data": {
             "modules": describe_documents(text, windows),
             "causal": describe_documents(causal_text, held_out),
@@ -151,7 +151,7 @@ def _describe(inputs: Inputs, options: ModulesOptions, found: Partition, couplin
         noise=atoms.names(np.flatnonzero(found.noise)),
         notes=inputs.notes,
         provenance=facts | {"versions": facts["versions"] | {"scikit-learn": scikit_learn().__version__}},
-        head_modes=[list(row) for row in inputs.plan.head_modes] if atoms.kind == HEADS else None,
+        head_modes=inputs.plan.head_modes if atoms.kind == HEADS else None,
     )
 
 

@@ -4,18 +4,17 @@ import platform
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from strata.configuration_strata import CALIBRATION_FILE, LOCAL, StrataConfig
+from strata.configuration_strata import CALIBRATION_FILE, StrataConfig
 from strata.convert.hub import expand
 from strata.convert.output import Destination, write_json
 from strata.convert.patterns import is_scores, open_plan
-from strata.convert.plan import Plan, local_head_count, localizable_heads
+from strata.convert.plan import local_head_count, localizable_heads, with_window
 from strata.convert.source import (
     Pretrained,
     Source,
@@ -32,10 +31,11 @@ from strata.eval.speed.report import Grid, Profile
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, make_variants
 from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
+from strata.plan_strata import LOCAL, Plan
 from strata.runtime import memory
 from strata.runtime.device import dtype_name, parse_device, parse_dtype, place
 from strata.terminal import printable
-from strata.workflows.loading import compressed, open_model, set_default_window
+from strata.workflows.loading import compressed, default_plan, open_model
 from strata.workflows.option_types import check_product, several, takes
 from strata.workflows.options import ProfileOptions
 from strata.workflows.reporting import warn_if_uncalibrated
@@ -73,17 +73,17 @@ def choose_grid(config: StrataConfig, options: ProfileOptions) -> Grid:
     return grid
 
 
-def _spread_evenly(config: StrataConfig, fraction: float) -> Plan:
+def _spread_evenly(base: Plan, fraction: float) -> Plan:
     """Speed depends on how many heads are local, and hardly on which."""
-    heads, modes = localizable_heads(config), config.resolve_modes(None)
+    heads, modes = localizable_heads(base), base.dense().head_modes
     count = local_head_count(fraction, len(heads))
     for number, (layer, head) in enumerate(heads):
         if (number + 1) * count // len(heads) > number * count // len(heads):
             modes[layer][head] = LOCAL
-    return replace(Plan.of(config), head_modes=modes, head_windows=None)
+    return base.with_modes(modes)
 
 
-def choose_plans(config: StrataConfig, options: ProfileOptions, context: int) -> tuple[dict[str, Plan], bool]:
+def choose_plans(base: Plan, options: ProfileOptions, context: int) -> tuple[dict[str, Plan], bool]:
     """The plans by name, and whether any was made up. With none asked for, the model's own, or else a made-up one."""
     files, fractions = [Path(file).expanduser() for file in several(options.plan)], several(options.fraction)
     named, scores = [], [file for file in files if fractions and is_scores(file)]
@@ -91,21 +91,18 @@ def choose_plans(config: StrataConfig, options: ProfileOptions, context: int) ->
         # A name goes into the plots, and matplotlib quotes in a warning any character that it cannot draw.
         stem = printable(file.stem)
         for share in fractions if file in scores else [None]:
-            named.append(
-                (stem if share is None else f"{stem} Q{100 * share:g}", open_plan(file, config, context, share))
-            )
+            named.append((stem if share is None else f"{stem} Q{100 * share:g}", open_plan(file, base, context, share)))
     if scores:
         fractions = []
     elif not files and not fractions:
-        has_own = config.layout.has_local_heads or config.compression.is_compressed
-        named, fractions = ([("plan", Plan.of(config))], []) if has_own else ([], [DEFAULT_FRACTION])
-    named += [(f"Q{100 * fraction:g}", _spread_evenly(config, fraction)) for fraction in fractions]
+        named, fractions = ([], [DEFAULT_FRACTION]) if base.is_dense else ([("plan", base)], [])
+    named += [(f"Q{100 * fraction:g}", _spread_evenly(base, fraction)) for fraction in fractions]
     plans: dict[str, Plan] = {}
     for stem, plan in named:
         name, number = stem, 1
         while name in (STOCK, PLAIN, DENSE, *plans):
             name = f"{stem} ({(number := number + 1)})"
-        plans[name] = compressed(plan.with_window(options.window, options.sinks), options)
+        plans[name] = compressed(with_window(plan, options.window, options.sinks), options)
     return plans, bool(fractions)
 
 
@@ -193,10 +190,9 @@ def profile(options: ProfileOptions) -> Profile:
     )
     destination = None if options.out is None else Destination(options.out, options.overwrite, options.inputs)
     source, is_random = _open(options)
-    set_default_window(source)
     grid = choose_grid(source.config, options)
     context = grid.prefixes[-1] + grid.new_tokens
-    plans, is_made_up = choose_plans(source.config, options, context)
+    plans, is_made_up = choose_plans(default_plan(source), options, context)
     warned = dict.fromkeys(note for plan in plans.values() for note in warn_if_uncalibrated(plan))
 
     if is_random:

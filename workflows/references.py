@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from strata.configuration_strata import GLOBAL, StrataConfig
+from strata.configuration_strata import StrataConfig
 from strata.convert.formats import read_json
 from strata.convert.hub import Files
 from strata.convert.release import layout, plans
@@ -19,6 +19,7 @@ from strata.convert.source import Pretrained, Source, choose_context
 from strata.corpus import Data
 from strata.errors_strata import StrataError
 from strata.eval.checks.release import Record
+from strata.plan_strata import GLOBAL, Plan
 from strata.workflows.loading import inherited_sections
 
 _RECORDED = re.compile("(?:.*_)?(?:dense_(?:ppl|perplexity)|(?:ppl|perplexity)_dense)")
@@ -90,20 +91,21 @@ class ReleaseReference:
             )
         return dense
 
-    def record(self, config: StrataConfig, documents: int, context: int) -> Record:
-        return Record(self._is_comparable(config, documents, context), self._recorded_perplexity())
+    def record(self, plan: Plan, documents: int, context: int) -> Record:
+        return Record(self._is_comparable(plan, documents, context), self._recorded_perplexity())
 
-    def _is_comparable(self, config: StrataConfig, documents: int, context: int) -> bool:
+    def _is_comparable(self, plan: Plan, documents: int, context: int) -> bool:
         """Whether this is the run that the frozen figures come from: every window, whole, under the Q25 plan."""
-        grid = Grid(config.num_hidden_layers, config.kv_heads)
-        run = (documents, context, grid.layers, grid.heads, config.local_window)
+        grid = Grid(len(plan.heads), max(map(len, plan.heads)))
+        run = (documents, context, grid.layers, grid.heads, plan.local_window)
         if run != (layout.DOCUMENTS, layout.CONTEXT, layout.LAYERS, layout.HEADS, layout.WINDOW):
             return False
         try:
             theirs = plans.agree(plans.statements(read_json(self.files.fetch(layout.PLAN)), layout.PLAN, grid), grid)
         except StrataError:
             return False
-        return tuple(tuple(mode != GLOBAL for mode in row) for row in theirs) == config.layout.local
+        is_global = [[head.window is None for head in row] for row in plan.heads]
+        return [[mode == GLOBAL for mode in row] for row in theirs] == is_global
 
     def _recorded_perplexity(self) -> float | None:
         """The dense checkpoint's, if the release's record holds exactly one such figure for the whole bundle."""

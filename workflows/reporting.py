@@ -4,7 +4,6 @@ import shutil
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.formats import write_manifest
 from strata.convert.hub import Files
 from strata.convert.output import Destination, write_json
-from strata.convert.plan import PLAIN, Plan, count_modes
+from strata.convert.plan import count_modes, write_plan
 from strata.convert.proof import Agreement
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
@@ -27,6 +26,7 @@ from strata.eval.evaluate import conclude
 from strata.eval.report import Report, environment
 from strata.model_card.card import render_card, render_page
 from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
+from strata.plan_strata import PLAIN, Plan
 from strata.workflows.privacy import for_its_author, published
 
 NO_ADAPTER = (
@@ -63,8 +63,8 @@ def text_notes(data: Data, maker: WindowMaker, counts: dict[str, tuple[int, int]
 
 def warn_if_uncalibrated(plan: Plan) -> list[str]:
     """For a job that takes a plan's bits as they are. It warns before the work, and returns the report's note."""
-    narrowest = min((bits[0] for bits in chain(*plan.packed_bits) if bits), default=8)
-    if narrowest == 8 or plan.code != PLAIN or plan.key_centers is not None:
+    narrowest = min((key_bits for key_bits, _ in plan.packed_bits), default=8)
+    if narrowest == 8 or plan.code != PLAIN or plan.fields.key_centers is not None:
         return []
     note = (
         f"Keys are stored in {narrowest} bits with no calibration, which can ruin a model whose keys have outliers. "
@@ -118,7 +118,7 @@ def provenance(
     return {"source": source, **hashes, **environment(device, processes)}
 
 
-def _with_confirmation(report: Report, confirmation: Report, config: StrataConfig) -> Report:
+def _with_confirmation(report: Report, confirmation: Report) -> Report:
     """A card shows only what was measured on these very weights, under this very plan."""
     for part in ("weights", "plan"):
         if confirmation.provenance.get(f"{part}_sha256") != report.provenance[f"{part}_sha256"]:
@@ -128,13 +128,14 @@ def _with_confirmation(report: Report, confirmation: Report, config: StrataConfi
             )
     confirmed = replace(
         confirmation,
+        kv=replace(confirmation.kv, layers=report.kv.layers),  # the first reports did not list them
         provenance=confirmation.provenance | {"source": report.provenance["source"]},
         conversion=report.conversion,
         imported=report.imported,
         adapter=report.adapter or confirmation.adapter,
         notes=report.notes,
     )
-    return conclude(confirmed.noting(confirmation.notes), config)
+    return conclude(confirmed.noting(confirmation.notes))
 
 
 def finish(
@@ -150,7 +151,7 @@ def finish(
     Returns the report as stored.
     """
     if confirmation is not None:
-        report = _with_confirmation(report, confirmation, config)
+        report = _with_confirmation(report, confirmation)
     report = published(report)
     if not has_own_tensors(config):
         stored = {"stored_sha256": stored_sha256(folder.glob("model*.safetensors"))}
@@ -160,9 +161,9 @@ def finish(
     for name, content in extras.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-    plan.write(folder)
+    write_plan(plan, folder)
     write_json(folder / "report.json", report.to_dict())
-    draw_head_map(plan.layers(config), folder)
+    draw_head_map(plan, folder)
     draw_frontier(report, folder)
     render_card(report, config, sorted(path.name for path in folder.iterdir())).save(folder / "README.md")
     if failures := verify_checkpoint(Files.find(folder), hashes=False).failures:
@@ -181,7 +182,7 @@ def write_folder(
 ) -> Report:
     """Write everything or nothing. Returns the report as stored, with what only its author may see."""
     with destination.staged() as folder:
-        agreement = write_checkpoint(converted, folder)
+        agreement = write_checkpoint(converted, plan, folder)
         notes = report.notes + converted.notes
         notes += hosting_notes(converted.model.config, report.provenance["source"], agreement)
         report = replace(report, conversion=agreement, notes=notes)

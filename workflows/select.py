@@ -6,8 +6,9 @@ from pathlib import Path
 from strata.configuration_strata import CALIBRATION_FILE
 from strata.convert.formats import file_sha256
 from strata.convert.output import FileDestination
-from strata.convert.plan import Plan
 from strata.errors_strata import StrataError
+from strata.model_card.notebook import plan_html
+from strata.plan_strata import Plan
 from strata.quantization_strata import Calibration
 from strata.selection.constraints import Constraints
 from strata.selection.headquotient.audit import Audit, read_audit
@@ -18,6 +19,13 @@ from strata.selection.search import estimated
 from strata.selection.sensitivities import PRICES_FILE, read_prices
 from strata.workflows.option_types import takes
 from strata.workflows.options import BudgetOptions, ConstraintOptions, SelectOptions
+
+
+class SelectedPlan(Plan):
+    """A plan that a notebook can show."""
+
+    def _repr_html_(self) -> str:
+        return plan_html(self)
 
 
 def constraints_of(options: ConstraintOptions) -> Constraints:
@@ -54,8 +62,8 @@ def select_by_prices(options: SelectOptions) -> tuple[Plan, float]:
     plan = with_graph_marks(choices.plan(chosen, calibration), choices, options.graph_heads)
     plan = replace(plan, selection=estimated(record, prices, chosen))
     if destination is not None:
-        if isinstance(plan.calibration, Calibration):
-            _write_beside(destination.path, plan.calibration)
+        if isinstance(plan.fields.calibration, Calibration):
+            _write_beside(destination.path, plan.fields.calibration)
         destination.write(plan.to_dict())
     return plan, choices.source_bytes / choices.size(chosen)
 
@@ -77,4 +85,5 @@ def select(options: SelectOptions) -> Plan:
     Raises:
         StrataError: On bad input, an impossible budget or conflicting constraints. `out` is not written then.
     """
-    return read_and_select(options)[1] if options.times is None else select_by_prices(options)[0]
+    plan = read_and_select(options)[1] if options.times is None else select_by_prices(options)[0]
+    return SelectedPlan(plan.layers, plan.fields, plan.selection)

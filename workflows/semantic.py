@@ -22,9 +22,11 @@ from strata.graph.cases import CaseSource
 from strata.graph.generated import GeneratedCases
 from strata.graph.real import TreebankCases
 from strata.graph.wording import Program
+from strata.plan_strata import Plan
 from strata.runtime.device import dtype_name, place
 from strata.runtime.progress import waiting
 from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
 from strata.workflows.earlier import earlier_report, with_folder_settings
 from strata.workflows.loading import Job, open_planned, text_of, training_hashes
@@ -68,6 +70,7 @@ def case_source(
 
 def held_out_cases(
     source: Source,
+    plan: Plan,
     programs: Sequence[Program],
     data: Data,
     material: Material,
@@ -92,18 +95,20 @@ def held_out_cases(
     elif len(material) < total:
         notes.append(f"The semantic cases pass over {total - len(material)} {unit} that trained the adapter.")
     cases = case_source(source, programs, material, data.name, held_out=True)
-    return HeldOut(CaseSet.make(cases, source.config, context, count, seed), description, notes)
+    return HeldOut(CaseSet.make(cases, plan, context, count, seed), description, notes)
 
 
-def cases_for_adapter(source: Source, data: Data, material: Material, context: int, options: ConfirmOptions) -> HeldOut:
+def cases_for_adapter(
+    source: Source, plan: Plan, data: Data, material: Material, context: int, options: ConfirmOptions
+) -> HeldOut:
     """`held_out_cases` for the adapter that the source has."""
     programs, trained_on = source.config.programs, training_hashes(source)
-    return held_out_cases(source, programs, data, material, trained_on, context, options.cases, options.seed)
+    return held_out_cases(source, plan, programs, data, material, trained_on, context, options.cases, options.seed)
 
 
-def evaluate_cases(report: Report, model: Any, check: SemanticCheck, runner: Runner, seed: int) -> Report:
+def evaluate_cases(report: Report, scorer: StrataScorer, check: SemanticCheck, runner: Runner, seed: int) -> Report:
     """Semantic cases need no documents and no reference."""
-    pair = Pair.of(model, weights=report.provenance["weights_sha256"])
+    pair = Pair(scorer.under(scorer.plan.dense()), scorer)
     comparison = Comparison(
         pair=pair, windows=(), context=report.context, vocabulary=np.arange(0), runner=runner, seed=seed
     )
@@ -124,10 +129,10 @@ def run_semantic(options: ConfirmOptions, job: Job) -> Report:
             if is_treebank(data.source)
             else maker.take(data, options.documents, 1, "semantic cases need one")
         )
-        cases, description, notes = cases_for_adapter(source, data, material, context, options)
+        cases, description, notes = cases_for_adapter(source, plan, data, material, context, options)
     notes = warn_if_uncalibrated(plan) + notes
     network = load_converted(source, dtype, device).model
-    weights, kv = weights_sha256(network), kv_size(source.config, context, network.dtype)
+    weights, kv = weights_sha256(network), kv_size(source.config, plan, context, network.dtype)
     place(network, device, dtype)
     processes.check_same("documents", digest(description))
     processes.check_same("weights, plan or dtype", (weights, plan.sha256, str(network.dtype)))
@@ -139,4 +144,5 @@ def run_semantic(options: ConfirmOptions, job: Job) -> Report:
         "data": {"confirmation": description, "semantic": description, "passed_over": dict(maker.passed_over)},
     }
     report = Report(kv=kv, provenance=facts).noting(text_notes(data, maker, {}) + notes, maker.reading_notes)
-    return evaluate_cases(report, network, SemanticCheck(cases, kv.graph_node_bytes), runner, options.seed)
+    scorer = StrataScorer(network, plan, weights)
+    return evaluate_cases(report, scorer, SemanticCheck(cases, kv.graph_node_bytes), runner, options.seed)

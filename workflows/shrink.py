@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from strata.configuration_strata import CALIBRATION_FILE, LOCAL_GRAPH
-from strata.convert.plan import Plan, Selection
+from strata.configuration_strata import CALIBRATION_FILE
 from strata.convert.source import Source
 from strata.convert.weights import plain_tensors
 from strata.corpus import Data, Window, WindowMaker
@@ -21,6 +20,7 @@ from strata.eval.checks.recall import SEARCHING, ProbeGrid
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.tasks.answering import question_hashes
+from strata.plan_strata import LOCAL_GRAPH, Selection
 from strata.runtime.device import parse_dtype
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
@@ -33,11 +33,11 @@ from strata.selection.search import ROUNDS, TRIALS, Search, allowed_losses, esti
 from strata.selection.search_space import SearchSpace, shortest_window
 from strata.selection.sensitivities import PRICES_FILE, prices_to_dict
 from strata.selection.validation import Trial, validation_cost
-from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_servable
+from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_plan_servable
 from strata.workflows.advice import advise_larger
 from strata.workflows.compress import Chosen, Run, Strategy, compress
 from strata.workflows.for_serving import check_ranks
-from strata.workflows.loading import LoadedModel, cover_system_prompt, set_shape
+from strata.workflows.loading import LoadedModel, choose_shape, cover_system_prompt, plan_in_shape
 from strata.workflows.option_types import takes
 from strata.workflows.options import ShrinkOptions
 from strata.workflows.reporting import describe_documents
@@ -56,25 +56,26 @@ class Shrinking(Strategy):
         """Those of the source stay local, unless they are forced to be global."""
         asked, layer, shape = self.constraints, self.source.config.graph_layer, self.shape
         kept, local = asked.forced(shape)
-        marked = [(layer, head) for head, mode in enumerate(self._source_modes[layer]) if mode == LOCAL_GRAPH]
+        marked = [
+            (layer, head) for head, mode in enumerate(self.source.config.plan.head_modes[layer]) if mode == LOCAL_GRAPH
+        ]
         if (graph := parse_heads("", marked, shape) & ~kept).any() and not asked.graph_heads:
             forced = [shape.name(head) for head in np.flatnonzero(local | graph)]
             self.constraints = replace(asked, force_local=forced, graph_heads=int(graph.sum()))
 
     def open(self, source: Source, data: Data, runner: Runner) -> WindowMaker:
         options, config, context = self.options, source.config, source.choose_context(self.options.context)
-        self.source, self._source_modes = source, config.resolve_modes(config.head_modes)
+        self.source = source
         window, sinks = (BLOCK_SIZE, SERVING_SINKS) if self.for_engine else (shortest_window(context), None)
-        Plan(config.resolve_modes(None), config.local_window, config.sink_tokens).apply(config)
-        shape = set_shape(source, context, window, sinks if options.sinks is None else options.sinks)
+        shape = choose_shape(source, context, window, sinks if options.sinks is None else options.sinks)
         maker = WindowMaker(source.tokenizer, context, config.vocab_size, takes_window=False)
         block = BLOCK_SIZE if self.for_engine else 1
         self.shape = cover_system_prompt(source, shape, maker, data, options.sinks is not None, block)
-        maker.beyond = config.layout.local_slots
-        check_ranks(config, options.ranks)
+        maker.beyond = self.shape.local_window + self.shape.sink_tokens
+        check_ranks(config.plan, options.ranks)
         self._keep_graph_heads()
         if self.for_engine:
-            check_servable(config)
+            check_plan_servable(config.plan.dense())
         return maker
 
     def documents(self) -> tuple[Sequence[int], Sequence[int]]:
@@ -91,12 +92,16 @@ class Shrinking(Strategy):
             if not ProbeGrid.has_room(reach, window, sinks):
                 raise StrataError(f"{found}: too few to test a window of {window} and {sinks} sinks. Give longer ones.")
             maker.remark(f"{found}, so the plan and its size are for that length. Give longer text for a longer one.")
-        set_shape(source, reach, window, sinks)
+        shortest = choose_shape(source, reach, window, sinks)
         dtype = parse_dtype(self.options.dtype) or source.config.dtype
         self.space = SearchSpace.of(
-            source.config, reach, dtype.itemsize if isinstance(dtype, torch.dtype) else 2, self.for_engine
+            plan_in_shape(source, shortest),
+            reach,
+            dtype.itemsize if isinstance(dtype, torch.dtype) else 2,
+            self.for_engine,
         )
-        self.shape = set_shape(source, reach, self.space.windows[0], sinks)
+        self.shape = choose_shape(source, reach, self.space.windows[0], sinks)
+        self.start = plan_in_shape(source, self.shape).dense()
         self._budget()
 
     def _budget(self) -> int:
@@ -115,9 +120,7 @@ class Shrinking(Strategy):
         lengths = [self.space.context] * probes
         return [
             *questions.costs(),
-            estimating_cost(
-                self.source.config, self.space, -(-probes // 2), questions.estimating, ROUNDS, with_text=True
-            ),
+            estimating_cost(self.start, self.space, -(-probes // 2), questions.estimating, ROUNDS, with_text=True),
             validation_cost("a first plan", lengths[::2], questions.held_out[::2], plans=1),
             *([validation_cost(f"up to {TRIALS} more", lengths, questions.held_out, TRIALS)] if searches else []),
         ]
@@ -126,15 +129,12 @@ class Shrinking(Strategy):
         options, space, model, runner, windows = self.options, self.space, run.model, run.runner, run.texts.first
         probing = windows, model.vocabulary, -(-options.recall_probes // 2)
         estimator = Estimator(model.dense, space, calibration, *probing, runner, run.seed, allowed_losses(self.margin))
-        numbers, unplanned = range(options.recall_probes), Plan.of(self.source.config)
+        numbers = range(options.recall_probes)
         probes = [estimator.grid.probe(windows, number, model.vocabulary, run.seed, SEARCHING) for number in numbers]
 
         def measure(chosen: np.ndarray, part: slice, answers: Sequence[CalibrationBatch]) -> np.ndarray:
-            try:
-                planned = model.pair_under(space.plan(chosen, calibration)).candidate
-                return Trial(model.dense, probes[part], answers, runner).losses(planned)
-            finally:
-                unplanned.apply(self.source.config)
+            planned = model.dense.under(space.plan(chosen, calibration))
+            return Trial(model.dense, probes[part], answers, runner).losses(planned)
 
         runner.say(f"Estimating {space.sizes.shape[1]} choices for each of {space.heads} KV heads.")
         estimator.probe_around(space.source)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from strata.configuration_strata import LOCAL_GRAPH, StrataConfig
+from strata.configuration_strata import StrataConfig
 from strata.convert.families import EMBEDDING, LM_HEAD, expected_shapes
 from strata.convert.formats import read_json
 from strata.convert.hub import Files
@@ -26,6 +26,7 @@ from strata.convert.release.placement import Piece, Placement, Setting, Stored, 
 from strata.convert.release.plans import Grid
 from strata.errors_strata import StrataError
 from strata.modeling_strata import StrataForCausalLM
+from strata.plan_strata import LOCAL_GRAPH
 
 # What training scripts store beside their weights, and what building does nothing but hold values.
 _INERT: list[Any] = [
@@ -168,7 +169,7 @@ def _buffers(pickle: Pickle, candidates: Mapping[Stored, list[Reading]]) -> tupl
 
 
 def _check_indices(indices: Mapping[Any, list[int]], config: StrataConfig, placement: Placement) -> None:
-    modes = config.resolve_modes(config.head_modes)
+    modes = config.plan.head_modes
     for (layer, group), heads in indices.items():
         row = modes[layer] if layer < len(modes) else []
         options = {"global": [["GLOBAL"]], "local": [["LOCAL"], ["LOCAL", LOCAL_GRAPH]], "graph": [[LOCAL_GRAPH]]}

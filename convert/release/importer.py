@@ -10,7 +10,7 @@ from strata.convert.families import LM_HEAD, expected_shapes
 from strata.convert.formats import file_sha256
 from strata.convert.hub import Files
 from strata.convert.precision import HALF_PRECISION, check_precision, sample_ids
-from strata.convert.proof import all_global, take_probe
+from strata.convert.proof import take_probe
 from strata.convert.release import layout
 from strata.convert.release.checkpoint import Checkpoint, Weights, open_checkpoint
 from strata.convert.release.layout import hash_lists, read_hashes
@@ -168,11 +168,9 @@ def read_tokenizer(files: Files, context: int, vocab_size: int) -> StrataTokeniz
 def check_import_precision(weights: Weights, tokenizer: StrataTokenizer, dtype: torch.dtype) -> None:
     """Refuse a dtype in which the checkpoint does not work. Only one layer is in memory at a time."""
     ids = sample_ids(weights.config, tokenizer)
-    with all_global(weights.stream_model(torch.float32)) as model:
-        reference = take_probe(model, ids)
+    reference = take_probe(weights.stream_model(torch.float32), ids)
     if dtype in HALF_PRECISION:
-        with all_global(weights.stream_model(dtype)) as model:
-            check_precision(model, reference)
+        check_precision(weights.stream_model(dtype), reference)
 
 
 def check_hash(files: Files, name: str) -> tuple[str, str | None]:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
-from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, StrataConfig
+from strata.configuration_strata import StrataConfig
 from strata.convert.families import Shape, expected_shapes
 from strata.convert.release import layout, names
 from strata.convert.release.names import Reading
 from strata.convert.release.plans import entries, words
 from strata.errors_strata import StrataError
+from strata.plan_strata import GLOBAL, LOCAL, LOCAL_GRAPH
 
 
 @dataclass(frozen=True)
@@ -243,7 +244,7 @@ def head_width(config: StrataConfig, role: str) -> int:
 class _Placer:
     def __init__(self, candidates: Candidates, config: StrataConfig, indices: Indices) -> None:
         self.candidates, self.config, self.indices = candidates, config, indices
-        self.shapes, self.modes = expected_shapes(config), config.resolve_modes(config.head_modes)
+        self.shapes, self.modes = expected_shapes(config), config.plan.head_modes
         self.result = Placement()
         every = [reading for readings in candidates.values() for reading in readings]
         self.graph_parts = {(r.layer, role) for r in every if "graph" in (r.heads or ()) for role in r.roles}

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from strata.configuration_strata import GLOBAL, LOCAL, LOCAL_GRAPH, MODES, HeadModes, check_head_modes
 from strata.errors_strata import StrataError
+from strata.plan_strata import GLOBAL, LOCAL, LOCAL_GRAPH, MODES, AttentionLayer, HeadModes, check_head_modes
 
 
 def words(key: object) -> str:
@@ -301,7 +301,7 @@ def agree(said: list[Statement], grid: Grid) -> HeadModes:
             )
         modes[head[0]].append(min(allowed, key=MODES.index))
     try:
-        check_head_modes(modes, grid.layers, grid.heads)
+        check_head_modes(modes, [AttentionLayer(grid.heads)] * grid.layers)
     except StrataError as error:
         raise StrataError(f"{' and '.join(statement.origin for statement in said)}: {error}") from error
     return modes

@@ -54,7 +54,7 @@ def _check_assignment(found: Findings, export: Checkpoint | None) -> None:
         with found.reading("plan", layout.PLAN):
             grid = Grid(layout.LAYERS, layout.HEADS)
             if config:
-                modes = config.resolve_modes(config.head_modes)
+                modes = config.plan.head_modes
             else:
                 modes = plans.agree(plans.statements(read_json(path), layout.PLAN, grid), grid)
     if modes is None:

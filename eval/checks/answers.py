@@ -16,6 +16,7 @@ from strata.eval.tasks.comparison import TasksResult, compare_replies, tasks_fai
 from strata.eval.tasks.grading import MIN_RIGHT, MIN_SHARE
 from strata.eval.tasks.planted import BUILT_IN, CONFIRMATION, NoRoomError, Planter
 from strata.eval.tasks.question_set import QuestionSet
+from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost
 
 
@@ -62,10 +63,11 @@ class AnswersCheck:
             raise StrataError("The model has no tokenizer, so it cannot be asked questions. Save one beside it.")
         return Planter(self.tokenizer, context, window, sinks, self.template_kwargs)
 
-    def check_possible(self, windows: Sequence[Window], context: int, window: int, sinks: int) -> None:
+    def check_possible(self, windows: Sequence[Window], context: int, plan: Plan) -> None:
         """Before the long work: refuse a template that takes no built-in question, or --questions with no room."""
         if self.given is not None or self.count == 0:
             return
+        window, sinks = plan.local_windows[0], plan.sinks
         if self.count or self.asks_every_task:
             self.planter(context, window, sinks).contexts(windows, MIN_QUESTIONS, CONFIRMATION, seed=0)
         elif self.tokenizer is not None:
@@ -74,8 +76,8 @@ class AnswersCheck:
 
     def _plant(self, comparison: Comparison, count: int) -> list[Context]:
         """More of them extend fewer."""
-        config = comparison.pair.candidate.model.config
-        planter = self.planter(comparison.context, config.layout.local_windows[0], config.sink_tokens)
+        plan = comparison.pair.candidate.plan
+        planter = self.planter(comparison.context, plan.local_windows[0], plan.sinks)
         return planter.contexts(comparison.windows, count, CONFIRMATION, comparison.seed)
 
     def _compare(self, comparison: Comparison, questions: QuestionSet) -> TasksResult:

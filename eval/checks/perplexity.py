@@ -171,7 +171,7 @@ def confirm_perplexity(
     facts = [(window.reach, window.context or len(window.tokens), window.scored is not None) for window in windows]
     lengths, contexts, is_chat = np.array(facts).T
     edges = np.unique(np.maximum(np.arange(BANDS + 1) * lengths.max() // BANDS, 1))  # position 0 is never predicted
-    layout = pair.candidate.layout
+    plan = pair.candidate.plan
 
     def score(index: int) -> _Sums:
         window = windows[index]
@@ -180,7 +180,7 @@ def confirm_perplexity(
         counted, rows = np.flatnonzero(window.predicting[:-1]), np.zeros((3, edges[-1] - 1))
         rows[:, counted] = losses.reference[counted], losses.candidate[counted], np.ones(len(counted))
         kl = None if losses.kl is None else float(losses.kl[counted].sum(dtype=np.float64))
-        beyond = rows[:, layout.local_slots if layout else 0 :].sum(1)
+        beyond = rows[:, plan.local_slots if plan.has_local_heads else 0 :].sum(1)
         return _Sums(np.add.reduceat(rows, edges[:-1] - 1, axis=1), beyond, kl, window.language)
 
     documents = runner.map(score, len(windows), "Confirming perplexity")
@@ -191,7 +191,9 @@ def confirm_perplexity(
         result,
         reach=reach_of(windows),
         by_length=_by_length(np.stack([document.bands.sum(1) for document in documents], axis=1), lengths, seed),
-        beyond_window=_compare(np.stack([own.beyond for own in documents], axis=1), seed) if layout else None,
+        beyond_window=_compare(np.stack([own.beyond for own in documents], axis=1), seed)
+        if plan.has_local_heads
+        else None,
     )
 
 

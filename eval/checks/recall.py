@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from strata.configuration_strata import StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import FAILED, PASSED, SKIPPED, Comparison, Findings
 from strata.eval.pair import Pair
 from strata.eval.statistics import ratio_of_sums
+from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import Scorer
@@ -74,9 +74,9 @@ class ProbeGrid:
         return cls(min(max(longest, 2 * (window + sinks), window + sinks + 8 * _SHORTEST_RUN), context), window, sinks)
 
     @classmethod
-    def of(cls, config: StrataConfig, context: int) -> "ProbeGrid":
-        """For the config's plan. Distances begin where the first of its heads stops seeing."""
-        return cls(context, config.layout.local_windows[0], config.sink_tokens)
+    def of(cls, plan: Plan, context: int) -> "ProbeGrid":
+        """Distances begin where the first of the plan's heads stops seeing."""
+        return cls(context, plan.local_windows[0], plan.sinks)
 
     def plant(self, tokens: torch.Tensor, vocabulary: np.ndarray, rng: np.random.Generator) -> Probe:
         """A copy of `tokens` with one repeated run at each distance, as far as they fit."""
@@ -175,10 +175,10 @@ def _probing(
     pair: Pair, windows: Sequence[Window], documents: int | None, context: int | None, seed: int, purpose: int
 ) -> tuple[ProbeGrid, int, int]:
     """The grid, how many probes it takes, and about how many tokens each scores."""
-    config = pair.candidate.model.config
-    grid = ProbeGrid.over(windows, config.layout.local_windows[0], config.sink_tokens)
+    plan = pair.candidate.plan
+    grid = ProbeGrid.over(windows, plan.local_windows[0], plan.sinks)
     if context is not None and context < grid.context:
-        grid = ProbeGrid.of(config, context)
+        grid = ProbeGrid.of(plan, context)
     probes = tokens = 0
     while tokens < MIN_TOKENS:
         tokens += len(grid.probe(windows, probes, np.arange(1), seed, purpose).scored)

@@ -16,6 +16,7 @@ from strata.eval.texts import text_context
 from strata.graph.cases import NEW_WORDING, STANDARD, TWO_STEP, CaseSource, Pack, Spacing
 from strata.graph.generated import GeneratedCases
 from strata.graph.scoring import CONTROLS, LOSS, RIGHT, TOP1, score_pack
+from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer, evaluating
@@ -140,8 +141,8 @@ class CaseSet:
     coverage: float | None
 
     @classmethod
-    def make(cls, source: CaseSource, config: StrataConfig, context: int, cases: int, seed: int) -> "CaseSet":
-        spacings, side = [Spacing.beyond_window(config, context, CASES_PER_WINDOW)], -(-cases // _SIDE_SHARE)
+    def make(cls, source: CaseSource, plan: Plan, context: int, cases: int, seed: int) -> "CaseSet":
+        spacings, side = [Spacing.beyond_window(plan, context, CASES_PER_WINDOW)], -(-cases // _SIDE_SHARE)
         kind = STANDARD if STANDARD.asks(source.programs) else TWO_STEP
         if not (main := source.make(kind, spacings, cases, seed)):
             raise StrataError("The graphs give no case: fewer than two sentences have an edge that a program reads.")
@@ -152,27 +153,27 @@ class CaseSet:
 
 
 def score_packs(
-    model: Any, packs: Sequence[Pack], runner: Runner, seed: int, description: str, weights: str | None = None
+    scorer: StrataScorer, packs: Sequence[Pack], runner: Runner, seed: int, description: str
 ) -> list[np.ndarray]:
-    """`score_pack` of each window, under the plan that the model has now."""
-    key = StrataScorer(model, weights).key if runner.store.folder is not None else ""
+    """`score_pack` of each window."""
+    key = scorer.key if runner.store.folder is not None else ""
 
     def score(index: int) -> np.ndarray:
         pack, entropy = packs[index], [seed, _STREAM, index]
         name = ["semantic", tokens_sha256(pack.tokens), digest(pack.graph.to_dict(), pack.cases, entropy), key]
         with naming(pack.origin):
-            return runner.store.remember(name, lambda: score_pack(model, pack, np.random.default_rng(entropy)))
+            return runner.store.remember(name, lambda: score_pack(scorer, pack, np.random.default_rng(entropy)))
 
     return runner.map(score, len(packs), description) if packs else []
 
 
 def confirm_semantic(
-    model: Any, cases: CaseSet, runner: Runner | None = None, *, seed: int = 0, weights: str | None = None
+    scorer: StrataScorer, cases: CaseSet, runner: Runner | None = None, *, seed: int = 0
 ) -> tuple[SemanticResult, list[np.ndarray]]:
-    """Returns the result, and the scores behind its verdict. `weights` is the model's hash, if it is known."""
-    runner = runner or Runner()
+    """Returns the result, and the scores behind its verdict."""
+    runner, model = runner or Runner(), scorer.model
     scores, two_step, new_wording = (
-        score_packs(model, packs, runner, seed, description, weights)
+        score_packs(scorer, packs, runner, seed, description)
         for packs, description in (
             (cases.main, "Confirming semantic cases"),
             (cases.two_step, "Two-step programs"),
@@ -229,9 +230,7 @@ class SemanticCheck:
 
     def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
         candidate, seed = comparison.pair.candidate, comparison.seed
-        result, scores = confirm_semantic(
-            candidate.model, self.cases, comparison.runner, seed=seed, weights=candidate.weights
-        )
+        result, scores = confirm_semantic(candidate, self.cases, comparison.runner, seed=seed)
         sections: dict[str, Any] = {"semantic": replace(result, graph_bytes=result.nodes * self.node_bytes)}
         if self.dense_scores is not None:
             sections["attribution"] = attribute(scores, self.dense_scores, seed)
@@ -257,4 +256,5 @@ def confirm_on_texts(
     windows = WindowMaker(tokenizer, context, config.vocab_size).take(Data(texts), len(texts), 1, "cases need one")
     source = GeneratedCases(tokenizer, config.programs, windows, ordinary_tokens(tokenizer, config), held_out=True)
     with evaluating(model):
-        return confirm_semantic(model, CaseSet.make(source, config, context, cases, seed), seed=seed)[0]
+        made = CaseSet.make(source, config.plan, context, cases, seed)
+        return confirm_semantic(StrataScorer(model, config.plan), made, seed=seed)[0]

@@ -82,8 +82,9 @@ def _generate(variant: Variant, ids: torch.Tensor, cache: Any, tokens: int) -> t
 
 def time_prefill(variant: Variant, ids: torch.Tensor, room: int) -> tuple[float, Prompted]:
     """Tokens a second, until the first new token. `room` counts the tokens that the cache will take later."""
-    with variant.active():
-        cache = variant.model.new_cache(ids.shape[1] + room, fixed=True) if variant.is_compiled else None
+    cache = (
+        variant.model.new_cache(ids.shape[1] + room, static=True, plan=variant.plan) if variant.is_compiled else None
+    )
     (start, first), prompted = _generate(variant, ids, cache, 1)
     return ids.numel() / (first - start), prompted
 

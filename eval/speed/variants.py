@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import CompileConfig
 
 from strata.attention_strata import without_cudnn
-from strata.configuration_strata import Compression
-from strata.convert.plan import Plan
 from strata.eval.kv_size import KVResult, kv_size
 from strata.kernels_strata import find_kernels
 from strata.modeling_strata import StrataForCausalLM
+from strata.plan_strata import Plan
 
 STOCK, PLAIN, DENSE = "stock", "dense, plain torch", "dense"
 
@@ -30,12 +29,10 @@ class Variant:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The Strata variants share one model, so each sets it up for the length of a run."""
+        """The Strata variants share one model, so each sets its attention for the length of a run."""
         with without_cudnn(), ExitStack() as stack:  # the stock model too, or it would be unfairly slow
             if self.plan is not None:
                 config = self.model.config
-                stack.callback(Plan.of(config).apply, config)
-                self.plan.apply(config)
                 stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
                 config._attn_implementation = self.attention or ("flex_attention" if self.is_compiled else "sdpa")
             if self.name == PLAIN:
@@ -45,44 +42,45 @@ class Variant:
     @property
     def options(self) -> dict[str, Any]:
         """For `generate`."""
-        return {"compile_config": CompileConfig(fullgraph=True, dynamic=False)} if self.is_compiled else {}
+        options: dict[str, Any] = {} if self.plan is None else {"plan": self.plan}
+        if self.is_compiled:
+            options["compile_config"] = CompileConfig(fullgraph=True, dynamic=False)
+        return options
 
     def kv_bytes(self, batch: int, tokens: int) -> int:
         """Without spare slots."""
-        return batch * self.kv.bytes_at(tokens)[1]
+        return batch * self.kv.at(tokens).needed_bytes
+
+
+def _steps(name: str, plan: Plan) -> dict[str, Plan]:
+    """By their names: the plan's heads alone, then with its bits or FP8, and then with its sparse V."""
+    steps = {name: plan.uncompressed()} if plan.has_local_heads or not plan.is_compressed else {}
+    if plan.quantizer or plan.cache_dtype:
+        bits = "{}/{} bits".format(*plan.default_bits) if plan.default_bits else "FP8"
+        name += ", each head's bits" if plan.fields.head_bits else f", {bits}"
+        steps[name] = plan.with_fields(sparse_v_threshold=0.0)
+    if plan.sparse_v:
+        steps[f"{name}, sparse V"] = plan
+    return steps
 
 
 def make_variants(
     model: StrataForCausalLM, stock: Any, plans: Mapping[str, Plan], context: int, compiled: bool = False
 ) -> list[Variant]:
     """Each differs from the one before in one thing: our cache, our kernels, a plan, its bits, and sparse V."""
-    config, own = model.config, Plan.of(model.config)
-    dense = Plan(config.resolve_modes(None), config.local_window, config.sink_tokens)
+    dense = next(iter(plans.values()), model.config.plan).dense()
 
     def size(plan: Plan) -> KVResult:
-        plan.apply(config)
-        try:
-            return kv_size(config, context, model.dtype)
-        finally:
-            own.apply(config)
+        return kv_size(model.config, plan, context, model.dtype)
 
     variants = [] if stock is None else [Variant(STOCK, stock, None, size(dense))]
     if compiled or find_kernels(model.device, model.dtype, 1) is not None:
         variants.append(Variant(PLAIN, model, dense, size(dense)))
     for name, plan in {DENSE: dense, **plans}.items():
-        asked, before = plan.compression.resolved(plan.local_window), None
-        steps = {name: Compression()} if plan.has_local_heads or not asked.is_compressed else {}
-        if asked.is_quantized or asked.cache_dtype:
-            bits = "each head's bits" if asked.head_bits else f"{asked.key_bits}/{asked.value_bits} bits"
-            steps[name := f"{name}, {'FP8' if asked.cache_dtype else bits}"] = asked._replace(sparse_v_threshold=0.0)
-        if asked.sparse_v_threshold:
-            steps[f"{name}, sparse V"] = asked
-        for label, compression in steps.items():
-            step = replace(
-                plan, compression=compression, calibration=plan.calibration if compression.is_quantized else None
-            )
-            baseline = (before or DENSE) if compression.is_compressed else None
-            variants.append(Variant(before := label, model, step, size(step), compiled, baseline))
+        before = DENSE
+        for label, step in _steps(name, plan).items():
+            variants.append(Variant(label, model, step, size(step), compiled, before if step.is_compressed else None))
+            before = label
     return variants
 
 

@@ -170,8 +170,7 @@ class Answerer:
     def _step(self, tokens: torch.Tensor, cache: Any, count: int = 1) -> tuple[torch.Tensor, Any]:
         """The likeliest token after each of the last `count`."""
         model = self.scorer.model
-        ids = tokens[None].to(model.device)
-        output = model(input_ids=ids, use_cache=True, logits_to_keep=count, **{CACHE_KEY: cache})
+        output = self.scorer.forward(tokens[None], use_cache=True, logits_to_keep=count, **{CACHE_KEY: cache})
         if not (logits := output.logits[0, -count:]).max().isfinite():
             raise StrataError(f"The model's logits are not finite in {model.dtype}. Try --dtype float32.")
         if output.get(CACHE_KEY) is None:
@@ -238,7 +237,7 @@ class Answerer:
             key = self._key(question, context.shared)
             if (reply := runner.store.get(key)) is None:
                 draft = others[question][:-1].tolist() if question in others else question.draft
-                with naming(question.origin), self.scorer.running():
+                with naming(question.origin):
                     if cache is None and context.shared:
                         _, cache = self._step(question.tokens[: context.shared], None)
                     reply = runner.store.put(key, self._reply(question, context.shared, cache, draft))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -13,19 +12,11 @@ from scipy import stats
 from strata.corpus import Window
 from strata.defaults import RELEASE_POOL, RELEASE_TRIPLES
 from strata.errors_strata import StrataError
-from strata.modeling_strata import StrataForCausalLM
 from strata.runtime.forecast import Cost, describe_lengths
 from strata.runtime.passes import Rerun, frozen, rope_key
 from strata.runtime.runner import Runner, naming
-from strata.runtime.scoring import StrataScorer, block_logits, log_probabilities
-from strata.selection.headquotient.fisher import (
-    audit_key,
-    audit_length,
-    estimate_fisher,
-    first_gated,
-    scored_key,
-    token_weights,
-)
+from strata.runtime.scoring import StrataScorer, log_probabilities
+from strata.selection.headquotient.fisher import audit_key, audit_length, estimate_fisher, scored_key, token_weights
 from strata.selection.shape import Shape
 
 SUFFICIENT = 0.1  # pairs suffice if they predict nine triples in ten within this share
@@ -36,20 +27,20 @@ class Ablator:
     """Each set starts from the lowest layer in which it differs from the set before, so give like sets in a row."""
 
     @torch.no_grad()
-    def __init__(self, model: StrataForCausalLM, tokens: torch.Tensor, counted: torch.Tensor | None = None) -> None:
-        self.shape, self.rerun = Shape.of(model.config, len(tokens)), Rerun(model, tokens)
-        self.heads, self.first = set[int](), first_gated(model.config)
+    def __init__(self, dense: StrataScorer, tokens: torch.Tensor, counted: torch.Tensor | None = None) -> None:
+        self.plan, self.shape, self.rerun = dense.plan, Shape.of(dense.plan, len(tokens)), Rerun(dense.model, tokens)
+        self.heads, self.first = set[int](), dense.plan.local_slots
         self.counted = slice(None) if counted is None else counted[self.first : len(tokens)]
-        self.head = partial(block_logits, model)
-        self.dense = list(log_probabilities(self.head, self.rerun.states()[self.first :][self.counted]))
+        self.head = dense.head
+        self.dense = list(log_probabilities(self.head, self.rerun.states(self.plan)[self.first :][self.counted]))
 
     @torch.no_grad()
     def kl(self, heads: Collection[int]) -> float:
         """Mean KL(dense ‖ localized) over the positions beyond the window."""
         shape, changed, self.heads = self.shape, self.heads ^ set(heads), set(heads)
         lowest = shape.places[min(changed)].layer if changed else shape.layers
-        head_modes = shape.head_modes(np.isin(np.arange(shape.heads), list(heads)))
-        affected, total = self.rerun.states(lowest, head_modes)[self.first :][self.counted], 0.0
+        plan = self.plan.with_modes(shape.head_modes(np.isin(np.arange(shape.heads), list(heads))))
+        affected, total = self.rerun.states(plan, lowest)[self.first :][self.counted], 0.0
         for dense, localized in zip(self.dense, log_probabilities(self.head, affected), strict=True):
             # Equal to the usual sum, but rounding cancels in it. Many heads cost less than float32's last digit.
             change = localized.sub_(dense).clamp_(max=80)
@@ -154,15 +145,15 @@ class _Ablations:
     def __init__(self, dense: StrataScorer, windows: Sequence[Window], runner: Runner) -> None:
         self.dense, self.windows, self.runner = dense, windows, runner
         self.context = max(len(window.tokens) for window in windows)
-        self.length = audit_length(dense.model.config, self.context)
-        self.weights = token_weights(windows, first_gated(dense.model.config), self.length)
+        self.length = audit_length(dense.plan, self.context)
+        self.weights = token_weights(windows, dense.plan.local_slots, self.length)
         self.current: dict[int, Ablator] = {}
 
     def _ablate(self, document: int, sets: Sequence[tuple[int, ...]]) -> np.ndarray:
         if document not in self.current:
             self.current.clear()
             window = self.windows[document]
-            self.current[document] = Ablator(self.dense.model, window.tokens[: self.length], window.predicting)
+            self.current[document] = Ablator(self.dense, window.tokens[: self.length], window.predicting)
         return np.array([self.current[document].kl(heads) for heads in sets])
 
     def measure(self, sets: Sequence[tuple[int, ...]], description: str) -> np.ndarray:
@@ -216,7 +207,7 @@ def audit_exactly(
 def ablation_cost(dense: StrataScorer, windows: Sequence[Window], protocol: Protocol) -> Cost:
     """One repeats only the layers from its lowest head on, which are half of them."""
     config, lengths = dense.model.config, [len(window.tokens) for window in windows]
-    lengths = [min(length, audit_length(config, max(lengths))) for length in lengths]
+    lengths = [min(length, audit_length(dense.plan, max(lengths))) for length in lengths]
     sets = protocol.heads + protocol.pairs + protocol.triples
     counts = f"{protocol.heads} single heads, {protocol.pairs:,} pairs and {protocol.triples:,} triples"
     return Cost(

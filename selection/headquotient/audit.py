@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from strata.configuration_strata import check_window
 from strata.convert.formats import MAX_AUDIT_SIZE, build_record, check_format
 from strata.corpus.readers import parse_json, read_text
 from strata.errors_strata import StrataError
+from strata.plan_strata import check_window
 from strata.selection.headquotient.ablate import ExactAudit
 from strata.selection.headquotient.fisher import RecallAudit
 from strata.selection.sensitivities import PRICES_FILE

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from strata.configuration_strata import HeadModes, StrataConfig
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
 from strata.eval.checks.recall import ProbeGrid
 from strata.modeling_strata import StrataForCausalLM
+from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost, describe_lengths
 from strata.runtime.passes import (
     Backward,
@@ -42,19 +42,13 @@ _AUDIT_CONTEXT = 4096
 _AUDIT_WINDOWS = 4
 
 
-def first_gated(config: StrataConfig) -> int:
-    """The first position that a gate can change. An audit gives every head `local_window`, whatever the plan has."""
-    return config.local_window + config.sink_tokens
-
-
-def audit_length(config: StrataConfig, context: int) -> int:
-    return min(context, max(_AUDIT_CONTEXT, _AUDIT_WINDOWS * config.local_window + config.sink_tokens))
+def audit_length(plan: Plan, context: int) -> int:
+    return min(context, max(_AUDIT_CONTEXT, _AUDIT_WINDOWS * plan.local_window + plan.sinks))
 
 
 def audit_key(kind: str, dense: StrataScorer, tokens: torch.Tensor, *more: object) -> list[str]:
     """Names a result in the store. The dense model's own key leaves out the window, on which an audit depends."""
-    config = dense.model.config
-    return [kind, tokens_sha256(tokens), dense.key, digest(config.local_window, config.sink_tokens, *more)]
+    return [kind, tokens_sha256(tokens), dense.key, digest(dense.plan.local_window, dense.plan.sinks, *more)]
 
 
 def scored_key(window: Window) -> list[str]:
@@ -72,14 +66,14 @@ def token_weights(windows: Sequence[Window], start: int, end: int | None = None)
 
 def flip_gradients(
     model: StrataForCausalLM,
+    plan: Plan,
     tokens: torch.Tensor,
     labels: Labels,
-    head_modes: HeadModes | None = None,
     counted: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """How the labels' log-likelihood rises as each gate moves toward its head's other mode: `[heads, tokens]`.
 
-    `counted` marks the positions whose labels count, by default all.
+    `plan` has one window and no compression. `counted` marks the positions whose labels count, by default all.
     """
     backward, gates = Backward(model), dict[int, torch.Tensor]()
 
@@ -100,25 +94,27 @@ def flip_gradients(
             if any(localizable[router.layer_idx]):  # a layer that reads another's keys has that layer's gates
                 hooks.enter_context(router.register_forward_hook(tap))
         # No gate that does anything comes before the labels of these first positions.
-        backward.run(tokens, labels, first_gated(model.config), head_modes, counted)
+        backward.run(plan, tokens, labels, first=plan.local_slots, counted=counted)
     return torch.cat([gates[layer] for layer in sorted(gates)])
 
 
 def gate_gradients(
-    model: StrataForCausalLM, tokens: torch.Tensor, generator: torch.Generator, counted: torch.Tensor | None = None
+    dense: StrataScorer, tokens: torch.Tensor, generator: torch.Generator, counted: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`a[h, t]` for one window, around the all-global model."""
-    return flip_gradients(model, tokens, lambda log_probs, _: sample_labels(log_probs, generator), counted=counted)
+    return flip_gradients(
+        dense.model, dense.plan, tokens, lambda log_probs, _: sample_labels(log_probs, generator), counted=counted
+    )
 
 
 def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runner, seed: int = 0) -> np.ndarray:
-    """`F` for the window and sinks in the model's config: `[heads, heads]`, a layer's heads side by side.
+    """`F` for the window and sinks of the scorer's plan: `[heads, heads]`, a layer's heads side by side.
 
     Each window's labels depend on the seed and on that window alone, so any process can do it, in any order.
     """
-    model, unaffected = dense.model, first_gated(dense.model.config)
+    model, unaffected = dense.model, dense.plan.local_slots
     context = max(len(window.tokens) for window in windows)
-    length = audit_length(model.config, context)
+    length = audit_length(dense.plan, context)
     if length <= unaffected:
         raise StrataError(f"The audit needs text longer than the window and sinks together, {unaffected} tokens.")
 
@@ -126,7 +122,7 @@ def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runn
 
     def measure(tokens: torch.Tensor, counted: torch.Tensor) -> np.ndarray:
         generator = torch.Generator().manual_seed(int(digest(seed, tokens_sha256(tokens))[:15], 16))
-        gates = gate_gradients(model, tokens, generator, counted)[:, unaffected:].double()
+        gates = gate_gradients(dense, tokens, generator, counted)[:, unaffected:].double()
         blocks = torch.stack([block.sum(1) for block in gates.split(POSITION_BLOCK, dim=1)], dim=1)
         return check_finite((blocks @ blocks.T / max(int(counted[unaffected:].sum()), 1)).numpy(), model)
 
@@ -152,20 +148,20 @@ def audit_recall(
     dense: StrataScorer, windows: Sequence[Window], vocabulary: np.ndarray, runner: Runner, probes: int, seed: int = 0
 ) -> RecallAudit:
     """One round of the estimator, at the dense model."""
-    space = audit_space(dense.model.config, windows)
+    space = audit_space(dense.plan, windows)
     estimator = Estimator(dense, space, None, windows, vocabulary, probes, runner, seed, np.ones(3), fisher=np.eye(0))
     estimator.probe_around(space.source)
     (hits, tokens), lost = estimator.recalled, estimator.prices.dropped[RECALL, space.can_be_local, 0]
     return RecallAudit(probes, tokens, hits / tokens, (lost / lost.sum()).tolist() if lost.sum() > 0 else None)
 
 
-def audit_space(config: StrataConfig, windows: Sequence[Window]) -> SearchSpace:
+def audit_space(plan: Plan, windows: Sequence[Window]) -> SearchSpace:
     """At the length of a recall probe."""
-    return SearchSpace.of_one_window(config, ProbeGrid.over(windows, config.local_window, config.sink_tokens).context)
+    return SearchSpace.of_one_window(plan, ProbeGrid.over(windows, plan.local_window, plan.sinks).context)
 
 
-def audit_costs(config: StrataConfig, windows: Sequence[Window], probes: int) -> list[Cost]:
+def audit_costs(plan: Plan, windows: Sequence[Window], probes: int) -> list[Cost]:
     lengths = [len(window.tokens) for window in windows]
-    lengths = [min(length, audit_length(config, max(lengths))) for length in lengths]
-    recall = estimating_cost(config, audit_space(config, windows), probes, (), rounds=1, with_text=False)
+    lengths = [min(length, audit_length(plan, max(lengths))) for length in lengths]
+    recall = estimating_cost(plan, audit_space(plan, windows), probes, (), rounds=1, with_text=False)
     return [Cost(words=f"audit the heads on {describe_lengths(lengths)}", backward=lengths), recall]

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 from scipy import stats
 
-from strata.convert.plan import Plan
 from strata.defaults import MIN_DOCUMENTS
 from strata.eval.checks.base import Comparison
 from strata.eval.checks.perplexity import PerplexityResult, confirm_perplexity
 from strata.eval.checks.recall import SEARCHING, confirm_recall
 from strata.eval.report import FrontierPoint
 from strata.eval.statistics import CONFIDENCE
+from strata.plan_strata import Plan
 from strata.selection.estimator import CalibrationBatch
 from strata.selection.search import allowed_losses
 from strata.selection.shape import Shape
@@ -51,7 +51,8 @@ def measure_point(
         probing = comparison.vocabulary, runner
         recall = confirm_recall(pair, windows, *probing, documents=MIN_DOCUMENTS, seed=seed, purpose=SEARCHING)
     interval, end = recall.interval if recall else None, forecast(ppl, documents)
-    lost = Trial(pair.reference, [], answers, runner).answers_lost(pair.candidate) if answers else 0.0
+    dense = pair.candidate.under(pair.candidate.plan.dense())
+    lost = Trial(dense, [], answers, runner).answers_lost(pair.candidate) if answers else 0.0
     forgotten = 0.0 if recall is None or recall.retained is None else 1 - recall.retained
     losses = np.array([allowed[0] * math.log(end) / math.log(margin), forgotten, lost])
     local = shape.local(plan.head_modes)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from strata.convert.plan import Plan
+from strata.plan_strata import Plan
 from strata.selection.headquotient.audit import Audit
 from strata.selection.headquotient.select import Budget
 from strata.selection.headquotient.solve import greedy_plan

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from strata.convert.plan import Plan
 from strata.corpus import Window
+from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost, describe_lengths
 from strata.runtime.passes import check_finite
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer
 from strata.selection.headquotient.audit import Audit
-from strata.selection.headquotient.fisher import audit_key, first_gated, flip_gradients, scored_key, token_weights
+from strata.selection.headquotient.fisher import audit_key, flip_gradients, scored_key, token_weights
 from strata.selection.headquotient.select import Budget, also_chosen_on, solved_plan
 from strata.selection.headquotient.solve import greedy_plan
 from strata.selection.shape import Shape
@@ -28,14 +28,14 @@ ROUND = 8  # documents measured around one plan
 def loss_slopes(dense: StrataScorer, windows: Sequence[Window], local: np.ndarray, runner: Runner) -> np.ndarray:
     """The loss per token beyond the window, derived by each head's gate at the plan `local`: `[windows, heads]`."""
     model = dense.model
-    head_modes = Shape.of(model.config, len(windows[0].tokens)).head_modes(local)
+    plan = dense.plan.with_modes(Shape.of(dense.plan, len(windows[0].tokens)).head_modes(local))
 
     def measure(tokens: torch.Tensor, counted: torch.Tensor) -> np.ndarray:
         def following(log_probs: torch.Tensor, start: int) -> torch.Tensor:
             return tokens[start + 1 : start + 1 + len(log_probs), None].to(log_probs.device)
 
-        unaffected = first_gated(model.config)
-        gates = flip_gradients(model, tokens[:-1], following, head_modes, counted)[:, unaffected:].double()
+        unaffected = plan.local_slots
+        gates = flip_gradients(model, plan, tokens[:-1], following, counted=counted)[:, unaffected:].double()
         return check_finite(np.where(local, 1, -1) * (gates.sum(1) / counted[unaffected:-1].sum()).numpy(), model)
 
     def job(index: int) -> np.ndarray:
@@ -61,7 +61,7 @@ def refine_plan(
     """Each round measures new documents around the best plan so far, and `c` is the mean of all rounds."""
     problem = corrected = constraints.problem(audit, constraints.count(audit.shape))
     residuals: list[np.ndarray] = []
-    weights = token_weights(windows, first_gated(dense.model.config))
+    weights = token_weights(windows, dense.plan.local_slots)
     for start in range(0, len(windows), ROUND):
         runner.say(f"Refining the plan: {start} of {len(windows)} documents done.")
         local, _ = greedy_plan(corrected)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strata.convert.plan import Plan, Selection, SolverResult, local_head_count
+from strata.convert.plan import local_head_count
 from strata.corpus import Window
 from strata.defaults import DEFAULT_FRACTION, DEFAULT_MIN_RECALL, DEFAULT_POOL, DEFAULT_TIME_LIMIT
 from strata.errors_strata import StrataError
+from strata.plan_strata import Plan, Selection, SolverResult
 from strata.selection.constraints import Constraints, with_graph_heads
 from strata.selection.headquotient.audit import Audit
 from strata.selection.headquotient.solve import (
@@ -178,7 +179,7 @@ def solved_plan(audit: Audit, constraints: Budget, problem: Problem, seed: int, 
         ),
     )
     head_modes = with_graph_heads(shape.head_modes(solved.local), constraints.graph_heads, shape.places[-1].layer)
-    return Plan(head_modes, shape.local_window, shape.sink_tokens, selection)
+    return replace(shape.plan(head_modes), selection=selection)
 
 
 def select_plan(audit: Audit, constraints: Budget, count: int, seed: int, exact: bool = True) -> Plan:

@@ -16,6 +16,7 @@ from strata.eval import sparse_v
 from strata.eval.report import read_report
 from strata.eval.sparse_v import TAUS
 from strata.runtime import memory
+from strata.runtime.scoring import scorer_for
 
 from helpers.commands import load, report_of, small_samples  # noqa: F401
 from helpers.recalling import documents
@@ -222,14 +223,15 @@ def test_the_sweep_checks_recall_and_only_sharp_heads_skip(recalling, tmp_path, 
 
 
 def test_each_threshold_is_timed_against_zero_in_its_own_round(monkeypatch):
-    model, ticks, now = tiny_model(), count(), [0.0]
+    model, ticks, now, taus = tiny_model(), count(), [0.0], []
+    model.register_forward_pre_hook(lambda _, __, given: taus.append(given["plan"].sparse_v), with_kwargs=True)
 
     def clock():  # a step takes 1 - tau seconds
-        now[0] += next(ticks) % 2 * (1 - model.config.sparse_v_threshold)
+        now[0] += next(ticks) % 2 * (1 - taus[-1])
         return now[0]
 
     monkeypatch.setattr(sparse_v.time, "perf_counter", clock)
-    speeds = sparse_v.time_thresholds(model, random_ids(20), [0.0, 0.5, 0.75], 10, 3, 0, False)
+    speeds = sparse_v.time_thresholds(scorer_for(model), random_ids(20), [0.0, 0.5, 0.75], 10, 3, 0, False)
     assert [(speed.tokens_per_second, speed.gain) for speed in speeds] == [(3, 1), (6, 2), (12, 4)]
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata import StrataError, quantization_strata
-from strata.configuration_strata import Compression
-from strata.convert.plan import Plan, parse_plan, read_plan
+from strata.convert.plan import parse_plan, plan_files, read_plan
 from strata.convert.source import open_source
 from strata.eval.report import read_report
 from strata.model_card.plots import head_map
@@ -51,34 +49,29 @@ def logits(folder):
 
 
 @pytest.mark.parametrize(
-    ("compression", "version", "more"),
+    ("compression", "more"),
     [
-        (Compression(4), 1, set()),
-        (Compression(5), 3, set()),
-        (Compression(head_bits=[[None] * 2] * 3, key_bits=4), 1, set()),
-        (Compression(head_bits=HEAD_BITS), 3, {"head_bits"}),
-        (Compression(cache_dtype="float8_e5m2"), 3, {"cache_dtype"}),
+        ({"key_bits": 4}, set()),
+        ({"key_bits": 5}, set()),
+        ({"head_bits": [[None] * 2] * 3, "key_bits": 4}, set()),
+        ({"head_bits": HEAD_BITS}, {"head_bits"}),
+        ({"cache_dtype": "float8_e5m2"}, {"cache_dtype"}),
     ],
 )
-def test_a_plan_gets_version_3_and_new_keys_only_if_it_uses_them(source, compression, version, more):
-    plan = Plan(MODES, 16, 4, compression=compression.resolved(16))
-    content = json.loads(plan.files()["plan.json"])
-    assert (content["version"], content.keys() & {"head_bits", "cache_dtype", "calibration"}) == (version, more)
-    assert parse_plan(content, open_source(source).config) == plan
+def test_a_plan_has_the_newest_version_and_only_the_keys_that_it_uses(source, plan, compression, more):
+    plan = plan.uncompressed().with_fields(**compression)
+    content = json.loads(plan_files(plan)["plan.json"])
+    assert (content["version"], content.keys() & {"head_bits", "cache_dtype", "calibration"}) == (3, more)
+    assert parse_plan(content, open_source(source).config.plan) == plan
 
 
 def test_every_setting_has_its_own_hash_and_scores_but_one_dense_reference(source, shrunk, plan):
     model, other_bits = AutoModelForCausalLM.from_pretrained(shrunk), [[[4, 5], [3, 2]], *HEAD_BITS[1:]]
-    plans = [plan, replace(plan, calibration=None), replace(plan, calibration=calibration_for(source, seed=1))]
-    plans += [
-        replace(plan, compression=Compression(**own))
-        for own in ({"exact_window": 4, "head_bits": other_bits}, {"cache_dtype": "float8_e4m3fn"}, {})
-    ]
-    scorers, dense = [], set()
-    for own in plans:
-        own.apply(model.config)
-        scorers.append(StrataScorer(model, "weights"))
-        dense.add(StrataScorer(model, "weights", dense=True).key)
+    plans = [plan.with_fields(calibration=code) for code in (plan.fields.calibration, None, calibration_for(source, 1))]
+    plans += [plan.with_fields(head_bits=other_bits), plan.uncompressed().with_fields(cache_dtype="float8_e4m3fn")]
+    plans.append(plan.uncompressed())
+    scorers = [StrataScorer(model, each, "weights") for each in plans]
+    dense = {StrataScorer(model, each.dense(), "weights").key for each in plans}
     losses = {float(scorer.losses(random_ids(40)).sum()) for scorer in scorers}  # each under the plan that it was given
     assert [len({own.sha256 for own in plans}), len({own.key for own in scorers}), len(losses), len(dense)] == [
         6,
@@ -92,12 +85,13 @@ def test_a_folders_plan_rebuilds_it_and_replaces_all_of_anothers_bits(source, sh
     strata.convert_model(source, tmp_path / "again", plan=shrunk / "plan.json")
     for name in ("config.json", "plan.json", CALIBRATION):
         assert (tmp_path / "again" / name).read_bytes() == (shrunk / name).read_bytes()
-    assert (shrunk / CALIBRATION).read_bytes() == plan.calibration.data
+    assert (shrunk / CALIBRATION).read_bytes() == plan.fields.calibration.data
     assert CALIBRATION in load(shrunk / "manifest.json")["sha256"]
-    config = open_source(shrunk).config
-    assert parse_plan(MODES, config).compressed_as(plan) == parse_plan(MODES, config)
-    for other in (Compression(4), Compression(cache_dtype="float8_e4m3fn")):
-        assert parse_plan((own := Plan(MODES, 16, 4, None, other)).to_dict(), config).sha256 == own.sha256
+    base = open_source(shrunk).config.plan
+    assert parse_plan(MODES, base).compressed_as(plan) == parse_plan(MODES, base)
+    for compression in ({"key_bits": 4}, {"cache_dtype": "float8_e4m3fn"}):
+        other = plan.uncompressed().with_fields(**compression)
+        assert parse_plan(other.to_dict(), base).sha256 == other.sha256
 
 
 def test_the_report_counts_the_bytes_that_the_cache_holds(shrunk, plan):
@@ -106,10 +100,10 @@ def test_the_report_counts_the_bytes_that_the_cache_holds(shrunk, plan):
     needed = 64 * (4 * 8 + 20 + 8) + 120 * (9 + 4) + 28 * (5 + 4) + 12 * (9 + 4) + 120 * (16 + 4)
     with torch.no_grad():
         model(random_ids(1, 128), cache=(cache := model.new_cache()))
-    assert (kv.needed_bytes, kv.allocated_bytes, kv.bytes_at(128)[1]) == (needed, cache.nbytes, needed)
+    assert (kv.needed_bytes, kv.allocated_bytes, kv.at(128).needed_bytes) == (needed, cache.nbytes, needed)
     assert (kv.gigabytes, kv.times_smaller) == (needed / 1e9, 6 * 128 * 32 / needed)
     assert (kv.code, kv.calibration_bytes) == ("calibrated", (shrunk / CALIBRATION).stat().st_size)
-    assert [layer.bits for layer in kv.layers] == [list(row) for row in plan.head_bits]
+    assert [layer.bits for layer in kv.layers] == [list(row) for row in plan.fields.head_bits]
 
 
 def test_the_card_the_notebook_and_the_map_describe_each_heads_bits(shrunk, plan):
@@ -120,7 +114,7 @@ def test_the_card_the_notebook_and_the_map_describe_each_heads_bits(shrunk, plan
         assert rows["Bits"].endswith("1 at 3/2, 1 at 5/4, 1 at 6/3, 1 at 8/8, 2 not quantized")
     for text in ("held once for all sequences", "times smaller than", CALIBRATION, "| 128 | 48.0 KiB | 8.0 KiB |"):
         assert text in card
-    written_in = {text.get_position(): text.get_text() for text in head_map(report.kv.layers).axes[0].texts}
+    written_in = {text.get_position(): text.get_text() for text in head_map(report.kv.plan).axes[0].texts}
     assert written_in == {(0, 0): "5/4", (0, 1): "3/2", (1, 1): "6/3", (2, 0): "8/8"}
 
 
@@ -185,10 +179,10 @@ def test_verify_notices_files_that_disagree(shrunk, tmp_path, name, change, prob
 
 
 def test_the_flags_give_bits_to_heads_without_any_or_are_refused(plan):
-    assert compressed(plan, CompressionOptions(key_bits=6)).bits[1] == [(6, 6), (6, 3)]
+    assert [head.bits for head in compressed(plan, CompressionOptions(key_bits=6)).heads[1]] == [(6, 6), (6, 3)]
     bits = [HEAD_BITS[0], [[4, 4], [6, 3]], HEAD_BITS[2]]
     with pytest.raises(StrataError, match="has bits of its own, so leave out --key-bits"):
-        compressed(replace(plan, compression=Compression(None, None, 4, 0, bits)), CompressionOptions(value_bits=4))
+        compressed(plan.with_fields(head_bits=bits), CompressionOptions(value_bits=4))
 
 
 def test_fp8_replaces_the_bits_and_is_measured_and_counted(command, source, shrunk, fresh):
@@ -198,11 +192,12 @@ def test_fp8_replaces_the_bits_and_is_measured_and_counted(command, source, shru
     assert (fine["kv"]["cache_dtype"], fine["kv"]["ratio"], fine["kv"]["times_smaller"]) == ("float8_e4m3fn", 0.25, 2)
     assert command("convert", shrunk, "--cache-dtype", "fp8_e4m3", "--out", "out")[0] == 0
     kv, config = read_report(Path("out")).kv, open_source("out").config
-    assert kv.bytes_at(50)[1] == 16 * (2 * 50 + 36 + 2 * 20 + 8)
+    assert kv.at(50).needed_bytes == 16 * (2 * 50 + 36 + 2 * 20 + 8)
     assert (config.head_bits, config.calibration, Path("out", CALIBRATION).exists()) == (None, None, False)
     assert "every key and value in float8" in Path("out/README.md").read_text()
-    stored = read_plan(Path("out/plan.json"), config)
-    assert compressed(stored, CompressionOptions(key_bits=8)).compression == Compression(8, 8, 16)
+    stored = read_plan(Path("out/plan.json"), config.plan)
+    low_bit = compressed(stored, CompressionOptions(key_bits=8))
+    assert (low_bit.default_bits, low_bit.exact_window, low_bit.cache_dtype) == ((8, 8), 16, None)
 
 
 @pytest.mark.parametrize("job", ["convert_model", "evaluate_perplexity", "profile"])
@@ -217,12 +212,12 @@ def test_narrow_keys_with_no_calibration_get_a_warning_and_a_note(source, fresh,
 
 
 def test_only_packed_keys_without_centers_or_a_calibration_are_warned_of(plan):
-    idle = Compression(exact_window=4, head_bits=[[[8, 2], None], [None] * 2, [None, [2, 2]]])
+    idle = [[[8, 2], None], [None] * 2, [None, [2, 2]]]
     with warnings.catch_warnings(action="error"):
-        for change in ({}, {"calibration": None, "key_centers": "AAAA"}, {"calibration": None, "compression": idle}):
-            assert warn_if_uncalibrated(replace(plan, **change)) == []
+        for change in ({}, {"calibration": None, "key_centers": "AAAA"}, {"calibration": None, "head_bits": idle}):
+            assert warn_if_uncalibrated(plan.with_fields(**change)) == []
     with pytest.warns(UserWarning, match="in 3 bits"):
-        warn_if_uncalibrated(replace(plan, calibration=None))
+        warn_if_uncalibrated(plan.with_fields(calibration=None))
 
 
 def test_an_export_keeps_the_calibration_out_of_its_weights_and_can_be_shrunk_again(shrunk, tmp_path):
@@ -252,9 +247,9 @@ def test_localize_calibrates_the_code_of_each_campaign_on_documents_that_its_pla
     assert (status, "calibrate the code on 2 documents" in err, "no calibration" in out) == (1, True, False), err
     assert "--calibrated-code" in read_report(Path("out")).verdict.advice[0]
     config = open_source(source).config
-    own, other = (read_plan(path, config) for path in sorted(Path("out").rglob("plan.json")))
-    assert (own.code, own.key_centers, other.code) == ("calibrated", None, "calibrated")
-    assert own.calibration != other.calibration
+    own, other = (read_plan(path, config.plan) for path in sorted(Path("out").rglob("plan.json")))
+    assert (own.code, own.fields.key_centers, other.code) == ("calibrated", None, "calibrated")
+    assert own.quantizer != other.quantizer
     assert load("out/report.json")["provenance"]["data"]["code"]["documents"] == 2
     with pytest.raises(StrataError, match="was used to select this plan"):
         strata.confirm("out", data=calibration + texts(8, seed=4))
@@ -267,8 +262,9 @@ def test_localize_keeps_only_a_plan_files_calibration(shrunk, plan, data, tmp_pa
     heads = {"plan": shrunk / "plan.json"} if takes_plan else {"fraction": 0.5}
     options = {"data": data, "documents": 8, "calibration_documents": 1, "calibrated_code": asks}
     strata.localize(shrunk, tmp_path / "out", **heads, **options)
-    new = read_plan(tmp_path / "out/plan.json", open_source(tmp_path / "out").config)
-    assert (new.code, new.head_bits, new.calibration == plan.calibration) == ("calibrated", plan.head_bits, is_kept)
+    new = read_plan(tmp_path / "out/plan.json", open_source(tmp_path / "out").config.plan)
+    assert (new.code, new.fields.head_bits) == ("calibrated", plan.fields.head_bits)
+    assert (new.quantizer == plan.quantizer) == is_kept
     assert (new.selection is None) == is_kept
 
 

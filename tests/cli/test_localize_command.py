@@ -28,7 +28,7 @@ def test_a_finished_folder_is_whole_and_its_parts_agree(localized):
     assert len({path.stat().st_mode for path in localized.iterdir()}) == 1
     config, plan, report = (load(localized / f"{name}.json") for name in ("config", "plan", "report"))
     assert (config["head_modes"], config["local_window"], config["sink_tokens"]) == (plan["head_modes"], 16, 4)
-    assert (config["strata_format"], plan["version"], report["version"]) == (1, 1, 2)
+    assert (config["strata_format"], plan["version"], report["version"]) == (3, 3, 2)
     assert report["kv"]["local_heads"] == str(plan["head_modes"]).count("LOCAL") == 3
     assert report["kv"]["ratio"] == (3 * 128 + 3 * 20) / (6 * 128)
     confirmed = report["provenance"]["data"]["confirmation"]

@@ -74,7 +74,7 @@ def huge(tmp_path):
 def test_a_plan_is_read_no_further_than_its_limit(huge):
     tracemalloc.start()
     with pytest.raises(StrataError, match="longer than the limit of 50,000,000 characters for a plan"):
-        read_plan(huge, StrataConfig())
+        read_plan(huge, StrataConfig().plan)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * formats.MAX_PLAN_SIZE

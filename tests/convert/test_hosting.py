@@ -33,7 +33,7 @@ def finished(tmp_path_factory):
 def test_a_hosted_folder_has_the_sources_tensors_follows_its_plan_and_verifies(finished):
     assert_same(*(load_file(finished / name / "model.safetensors") for name in ("out", "source")), 0)
     model = AutoModelForCausalLM.from_pretrained(finished / "out", dtype=torch.float32)
-    assert model.config.layout.local == ((True, False), (False, True))
+    assert model.config.plan.head_modes == [["LOCAL", "GLOBAL"], ["GLOBAL", "LOCAL"]]
     assert_same(model(IDS).logits, eager_logits(model, IDS), 2e-4)
     assert "transformers' own for mixtral" in (finished / "out" / "README.md").read_text()
     assert [strata.verify(finished / name).failures for name in ("out", "source")] == [[], []]

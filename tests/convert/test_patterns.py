@@ -32,14 +32,14 @@ def read(tmp_path):
     def call(content, fraction=None, context=512, name=None, encoding="utf-8", **sizes):
         path = tmp_path / (name or ("full_attention_heads.tsv" if isinstance(content, str) else "moa_alpha_beta.json"))
         path.write_text(content if isinstance(content, str) else json.dumps(content), encoding=encoding)
-        return open_plan(path, tiny_config(head_modes=None, **SIZES | sizes), context, fraction)
+        return open_plan(path, tiny_config(head_modes=None, **SIZES | sizes).plan, context, fraction)
 
     return call
 
 
 def test_the_lowest_scores_of_all_layers_become_local(read):
     plan = read(SCORES, 0.5)
-    assert (plan.head_modes, plan.local_window, plan.sink_tokens, plan.to_dict()["version"]) == (HALF, 257, 64, 1)
+    assert (plan.head_modes, plan.local_window, plan.sinks, plan.to_dict()["version"]) == (HALF, 257, 64, 3)
     assert read(SCORES, 1 / 6).head_modes == [[L, G], [G, G], [G, G]]
     assert not read(SCORES, 0).has_local_heads
 
@@ -68,11 +68,15 @@ def test_scores_are_read_as_people_save_them(read, text, encoding):
     assert read(text, 0.5, encoding=encoding).head_modes == HALF
 
 
+def windows_of(plan):
+    return [[head.window for head in row] for row in plan.heads]
+
+
 def test_a_kv_head_gets_the_longest_span_of_its_queries_less_the_sinks(read):
     plan = read(SPANS)
-    assert (plan.windows, plan.sink_tokens, plan.local_window) == (WINDOWS, 64, 64)
+    assert (windows_of(plan), plan.sinks, plan.local_window) == (WINDOWS, 64, 64)
     assert plan.head_modes == [[L, G], [L, L], [G, L]]
-    assert read(SPANS, context=8192).windows == [[4032, None], [6080, 4096], [4032, 136]]
+    assert windows_of(read(SPANS, context=8192)) == [[4032, None], [6080, 4096], [4032, 136]]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +108,7 @@ def test_a_pattern_leaves_alone_the_layers_that_slide_or_have_no_keys(tmp_path):
     heads, queries = config.kv_heads, config.num_attention_heads
     np.savetxt(scores := tmp_path / "scores.tsv", [[0] * heads, [1] * heads], delimiter="\t")
     (spans := tmp_path / "spans.json").write_text(json.dumps(dict.fromkeys(SPANS, [[0.5] * queries] * 2)))
-    for plan in (open_plan(scores, config, 512, 1), open_plan(spans, config, 512)):
+    for plan in (open_plan(scores, config.plan, 512, 1), open_plan(spans, config.plan, 512)):
         assert plan.head_modes == [[G] * heads, [L] * heads, [], []]
 
 
@@ -152,4 +156,4 @@ def test_spans_give_a_folder_whose_heads_have_their_own_windows(command, files):
 
     # A new selection is made for one window, whatever the heads had.
     strata.localize("out", "anew", fraction=0.5, data=texts(9, 400), calibration_documents=1, recall_probes=1)
-    assert "head_windows" not in load("anew/plan.json") | load("anew/config.json")
+    assert (load("anew/plan.json").get("head_windows"), load("anew/config.json")["head_windows"]) == (None, None)

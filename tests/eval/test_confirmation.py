@@ -145,14 +145,14 @@ def test_recall_passes_from_95_percent_and_names_the_worst_distance(lost, passed
 
 def test_reported_bytes_are_those_of_a_real_cache():
     model = tiny_model()
-    kv, cache = kv_size(model.config, 300, model.dtype), model.new_cache()
+    kv, cache = kv_size(model.config, model.config.plan, 300, model.dtype), model.new_cache()
     model(random_ids(1, 300), cache=cache)
     assert kv.allocated_bytes == cache.nbytes
     assert (kv.global_heads, kv.local_heads, kv.graph_heads) == (6, 5, 1)
     assert kv.ratio == kv.needed_bytes / kv.dense_bytes == (6 * 300 + 6 * 8) / (12 * 300)
 
 
-def test_a_new_config_field_changes_a_stores_key_only_away_from_its_default():
+def test_a_new_config_field_changes_a_stores_key():
     class Later(StrataConfig):
         logit_cap: float | None = None
 
@@ -161,5 +161,5 @@ def test_a_new_config_field_changes_a_stores_key_only_away_from_its_default():
         return scorer_for(model).key
 
     model = tiny_model()
-    first, settings = scorer_for(model).key, model.config.to_dict()
-    assert first == key(Later.from_dict(settings)) != key(Later.from_dict(settings | {"logit_cap": 30.0}))
+    settings = model.config.to_dict()
+    assert key(Later.from_dict(settings)) != key(Later.from_dict(settings | {"logit_cap": 30.0}))

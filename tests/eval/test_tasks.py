@@ -18,11 +18,12 @@ from strata.eval.tasks.grading import compare_answers, find_answer
 from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter, _crowd, _draw, catalogue
 from strata.eval.tasks.reading import TasksFile
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import Scorer, StrataScorer
+from strata.runtime.scoring import Scorer, scorer_for
 from strata.runtime.store import ResultCache
 
 from helpers.answering import TEMPLATE, filler_texts, records, word_tokenizer, write_records
 from helpers.hosted import hosted_model
+from helpers.plans import dense_scorer
 from helpers.sources import stock_model, tiny_tokenizer
 from helpers.tiny import random_ids
 
@@ -315,18 +316,18 @@ def test_replies_are_those_of_stock_generate_and_a_context_is_read_once(source, 
     expected, widths = generated(stock), []
     assert len(expected[1]) <= 3
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
-    assert replies(StrataScorer(model, dense=True)) == replies(Scorer(stock)) == expected
+    assert replies(dense_scorer(model)) == replies(Scorer(stock)) == expected
     assert [width for width in widths if width > 1] == [60, 5, 9]
-    assert replies(StrataScorer(model)) == generated(model) != expected
+    assert replies(scorer_for(model)) == generated(model) != expected
     widths.clear()
-    assert (replies(StrataScorer(model, dense=True)), widths) == (expected, [])
+    assert (replies(dense_scorer(model)), widths) == (expected, [])
 
 
 @pytest.mark.parametrize("family", ["qwen2", "lfm2"])
 def test_a_draft_changes_no_reply_and_a_right_one_takes_a_single_step(family):
     model, widths = hosted_model(family), []
     context = Context.of([question(tokens=torch.cat([random_ids(30), random_ids(n, seed=n)])) for n in (4, 2)])
-    answerer = Answerer(StrataScorer(model), tiny_tokenizer(), frozenset())
+    answerer = Answerer(scorer_for(model), tiny_tokenizer(), frozenset())
     expected = answerer.replies([context], Runner(), "")
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
 
@@ -345,7 +346,7 @@ def test_a_draft_changes_no_reply_and_a_right_one_takes_a_single_step(family):
 def test_a_hosted_models_reference_replies_as_its_stock_model(family):
     model = hosted_model(family)
     context = Context.of([question(tokens=torch.cat([random_ids(30), random_ids(n, seed=n)])) for n in (4, 1)])
-    answerer = Answerer(StrataScorer(model, dense=True), tiny_tokenizer(), frozenset())
+    answerer = Answerer(dense_scorer(model), tiny_tokenizer(), frozenset())
     for own, reply in answerer.replies([context], Runner(), "").items():
         with model.as_stock() as stock:
             expected = stock.generate(own.tokens[None], max_new_tokens=6, do_sample=False, eos_token_id=None)

@@ -12,10 +12,10 @@ from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.measure import Meter
 from strata.runtime.passes import matrix_of
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
 
 from helpers.gates import SINKS, assert_close, dense_hosted, plain_gates
+from helpers.plans import dense_scorer
 from helpers.tiny import windows
 
 TEXTS = windows(8, 20)
@@ -23,8 +23,8 @@ TOKENS = TEXTS[0].tokens
 
 
 def meter_for(model, kind, gate="output", layer=None, metric="l2"):
-    atoms = Atoms.of(model.config, kind, gate, layer).located(model)
-    return Meter(StrataScorer(model, dense=True), atoms, metric, TEXTS, 12, 0)
+    atoms = Atoms.of(model.config, model.config.plan, kind, gate, layer).located(model)
+    return Meter(dense_scorer(model), atoms, metric, TEXTS, 12, 0)
 
 
 def gram_of(meter):

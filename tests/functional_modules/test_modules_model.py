@@ -14,11 +14,11 @@ from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.measure import Meter
 from strata.runtime import passes
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
 from strata.selection.headquotient.fisher import estimate_fisher
 from strata.selection.shape import Shape
 
+from helpers.plans import dense_scorer
 from helpers.tiny import MIXED, assert_same, masked_attention, tiny_model, windows
 
 FEED_FORWARDS = {
@@ -40,8 +40,8 @@ def biased_model(**overrides):
 
 
 def meter_for(model, kind, gate, layer, metric="l2"):
-    atoms = Atoms.of(model.config, kind, gate, layer).located(model)
-    return Meter(StrataScorer(model, dense=True), atoms, metric, TEXTS, 12, 0)
+    atoms = Atoms.of(model.config, model.config.plan, kind, gate, layer).located(model)
+    return Meter(dense_scorer(model), atoms, metric, TEXTS, 12, 0)
 
 
 def gated_pass(model, atoms, gates):
@@ -151,7 +151,7 @@ def test_an_ablation_equals_a_plain_pass_with_those_gates_closed(kind, chosen):
     gates[chosen, atoms.first :] = 0
     logits = gated_pass(model, atoms, gates)[0]
     if kind[1] == "local":
-        with model.using_head_modes(Shape.of(model.config, 30).head_modes(np.isin(np.arange(12), chosen))):
+        with model.using_head_modes(Shape.of(model.config.plan, 30).head_modes(np.isin(np.arange(12), chosen))):
             assert_same(model(TOKENS[None]).logits[0], logits)
     expected = F.cross_entropy(logits[atoms.first : -1], TOKENS[atoms.first + 1 :], reduction="sum").item()
     assert AtomAblator(meter.dense, atoms, TOKENS).loss(chosen) == pytest.approx(expected, abs=1e-9)

@@ -20,6 +20,7 @@ from strata.graph.generated import GeneratedCases
 from strata.graph.real import TreebankCases
 from strata.graph.scoring import CONTROLS, LOSS, RIGHT, control_graphs, fillers, judge_cases, score_pack
 from strata.graph.wording import DEFAULT_ROLES, EVENT_NOUNS, NEW_QUESTIONS, QUESTIONS, role_words
+from strata.runtime.scoring import scorer_for
 
 from helpers.graphs import case_tokenizer, graph_model, prose, treebank
 from helpers.releases import train_sentencepiece
@@ -103,7 +104,10 @@ def test_each_control_makes_its_one_change(kind):
 
 def test_the_scores_are_those_of_the_models_own_logits():
     (pack, *_) = generated().make(STANDARD, SHAPES, 40, seed=0)
-    scores, readers = score_pack(MODEL, pack, np.random.default_rng(0)), [case.reader for case in pack.cases]
+    scores, readers = (
+        score_pack(scorer_for(MODEL), pack, np.random.default_rng(0)),
+        [case.reader for case in pack.cases],
+    )
     for row, graph in zip(scores, control_graphs(pack, DEFAULT_ROLES, np.random.default_rng(0)).values(), strict=True):
         log_probs = MODEL(pack.tokens[None], graph=graph).logits[0, readers].log_softmax(-1).detach()
         answers, rivals = torch.tensor([case.answer for case in pack.cases]), fillers(pack)
@@ -118,20 +122,20 @@ def test_a_tie_is_not_right_and_top_1_counts_the_whole_vocabulary():
 
 
 def test_an_untrained_adapter_fails():
-    result, _ = confirm_semantic(MODEL, CaseSet.make(generated(), MODEL.config, 512, 100, seed=0))
+    result, _ = confirm_semantic(scorer_for(MODEL), CaseSet.make(generated(), MODEL.config.plan, 512, 100, seed=0))
     assert (result.cases, result.passed, result.typed < 20) == (100, False, True)
     assert (result.two_step.cases, result.new_wording.cases, result.distance > 64) == (25, 25, True)
     assert 1 / 6 < result.chance < 1 / 5
 
 
 def test_a_model_with_only_two_step_programs_is_judged_on_those():
-    cases = CaseSet.make(generated(programs=PROGRAMS[-2:]), MODEL.config, 512, 20, seed=0)
+    cases = CaseSet.make(generated(programs=PROGRAMS[-2:]), MODEL.config.plan, 512, 20, seed=0)
     assert ({len(case.program) for case in cases.main[0].cases}, cases.two_step, cases.new_wording) == ({2}, [], [])
 
 
 def test_a_context_with_no_room_is_refused():
     with pytest.raises(StrataError, match="A context of 100 has no room for 2 events, 64 tokens of text"):
-        CaseSet.make(generated(), MODEL.config, 100, 10, seed=0)
+        CaseSet.make(generated(), MODEL.config.plan, 100, 10, seed=0)
 
 
 def test_real_cases_ask_each_edge_once_after_its_sentence_has_left_the_window(tmp_path):

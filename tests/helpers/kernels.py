@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from strata import kernels_strata
-from strata.configuration_strata import is_visible
 from strata.kernels import attention, decoder, integer_linear, interface, readiness, schedule
+from strata.plan_strata import is_visible
 from strata.quantization_strata import CalibratedCodec, Codec
 
 from helpers.quantization import random_bits, with_calibration, with_centers

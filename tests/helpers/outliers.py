@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional as F
 
-from strata.configuration_strata import is_visible
 from strata.kernels import interface
+from strata.plan_strata import is_visible
 from strata.quantization_strata import CalibratedCodec, Codec
 
 TOKENS = 200  # a block of keys and a part of one, and no whole number of tiles

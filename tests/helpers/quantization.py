@@ -6,7 +6,8 @@ from contextlib import ExitStack
 
 import torch
 
-from strata.configuration_strata import WIDTHS, read_centers, write_centers
+from strata.configuration_strata import read_centers, write_centers
+from strata.plan_strata import WIDTHS
 from strata.quantization_strata import Calibration, integer_levels, lloyd_max_levels, rotation_matrix
 from strata.step_strata import Tally
 
@@ -75,7 +76,9 @@ def coarse_states(config, layer, head, key, value, bits):
 
 
 def attention(config, layer, query, keys, values, tally):
-    key_bits, value_bits, exact_window, tau, head_bits, cache_dtype = config.compression.resolved(config.local_window)
+    key_bits, value_bits = config.key_bits or (config.value_bits and 8), config.value_bits or config.key_bits
+    exact_window, tau = config.exact_window or min(128, config.local_window), config.sparse_v_threshold
+    head_bits, cache_dtype = config.head_bits, config.cache_dtype
     if cache_dtype:
         largest = torch.finfo(dtype := getattr(torch, cache_dtype)).max
         keys, values = (own.clamp(-largest, largest).to(dtype).double() for own in (keys, values))

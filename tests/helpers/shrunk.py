@@ -1,10 +1,8 @@
 """A plan of version 3 for any tiny source: windows and bits for each head, in the calibrated code."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
-from strata.configuration_strata import Compression
-from strata.convert.plan import Plan
+from strata.convert.plan import write_plan
 from strata.convert.source import open_source
 
 from helpers.quantization import with_calibration
@@ -20,12 +18,12 @@ def calibration_for(source, seed=0):
 
 
 def shrunk_plan(source, **changes):
-    compression = Compression(exact_window=4, head_bits=HEAD_BITS)
-    plan = Plan(MODES, 16, 4, None, compression, head_windows=WINDOWS, calibration=calibration_for(source))
-    return replace(plan, **changes)
+    heads = {"head_modes": MODES, "local_window": 16, "sink_tokens": 4, "head_windows": WINDOWS}
+    bits = {"exact_window": 4, "head_bits": HEAD_BITS, "calibration": calibration_for(source)}
+    return open_source(source).config.plan.with_fields(**heads | bits | changes)
 
 
 def written(plan, folder):
     folder.mkdir(exist_ok=True)
-    plan.write(folder)
+    write_plan(plan, folder)
     return folder / "plan.json"

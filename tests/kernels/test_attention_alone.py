@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from strata.kernels import readiness
 from strata.kernels.readiness import is_faster
-from strata.runtime.scoring import StrataScorer
+from strata.runtime.scoring import scorer_for
 
 from helpers.hosted import hosted_model
 from helpers.kernels import (
@@ -125,7 +125,7 @@ def test_the_switches_gradients_and_dropout_keep_plain_torch(monkeypatch):
 
 
 def test_a_hosted_models_bfloat16_scores_are_stored_apart_from_those_of_torchs_attention():
-    assert StrataScorer(hosted_model("qwen2", torch.bfloat16))._settings()["kernels"] == "attention and products"
+    assert scorer_for(hosted_model("qwen2", torch.bfloat16))._settings()["kernels"] == "attention and products"
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,9 @@ def test_a_float32_audit_takes_the_kernels_and_equals_torchs(monkeypatch, tokens
         monkeypatch.setattr(interface, name, lambda *args, name=name, own=own: calls.add(name) or own(*args))
 
     def gradients():
-        return flip_gradients(model, ids, lambda log_probs, start: ids[start : start + len(log_probs), None])
+        return flip_gradients(
+            model, model.config.plan.dense(), ids, lambda log_probs, start: ids[start : start + len(log_probs), None]
+        )
 
     found = gradients()
     assert calls == {"frozen_linear", "frozen_attention"}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
-from strata.configuration_strata import WIDTHS
+from strata.plan_strata import WIDTHS
 
 from helpers.gpu import DEVICE, UNSHRUNK, assert_equals_plain_torch, cases, needs_kernels, one_layer, small_blocks
 

@@ -55,7 +55,7 @@ def test_every_way_to_generate_gives_plain_torchs_text(options, bits):
 def test_a_checkpoint_that_describes_its_groups_in_their_first_form_gets_the_same(bits, monkeypatch):
     model, ids = with_centers(busy_model(**MIXED).set_compression(bits, bits, 9)), random_ids(1, 30)
     expected, make = chunked_logits(model, ids, [20, 1]), interface.Pass
-    coder = bits and find_coder(model.config.layout.quantization, model.config.head_size, ids.device, torch.float32)
+    coder = bits and find_coder(model.config.plan.quantizer, model.config.head_size, ids.device, torch.float32)
     low_bit = bits and interface.LowBit(9, coder.rotation, [coder.by_width[bits].levels] * 2)
 
     def first_form(layer):

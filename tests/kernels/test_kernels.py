@@ -15,7 +15,7 @@ from torch import nn
 
 from strata import kernels_strata
 from strata.kernels import interface, schedule
-from strata.runtime.scoring import StrataScorer
+from strata.runtime.scoring import scorer_for
 
 from helpers.kernels import (
     DTYPES,
@@ -228,9 +228,9 @@ def test_kernels_of_another_interface_or_an_older_package_are_not_used(monkeypat
 
 def test_bfloat16_scores_of_the_two_paths_are_stored_apart(monkeypatch):
     models = [busy_model(dtype) for dtype in DTYPES]
-    before = [StrataScorer(model).key for model in models]
+    before = [scorer_for(model).key for model in models]
     monkeypatch.setenv("STRATA_KERNELS", "0")
-    assert [StrataScorer(model).key == key for model, key in zip(models, before, strict=True)] == [True, False]
+    assert [scorer_for(model).key == key for model, key in zip(models, before, strict=True)] == [True, False]
 
 
 def test_decoding_leaks_nothing():

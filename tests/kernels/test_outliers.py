@@ -158,7 +158,9 @@ def test_an_audit(monkeypatch):
     model, tokens = model_with(TRADES, SOME["one"], 2**16), random_ids(60)
 
     def gradients(model):
-        return flip_gradients(model, tokens, lambda rows, first: tokens[first : first + len(rows), None]).double()
+        return flip_gradients(
+            model, model.config.plan.dense(), tokens, lambda rows, first: tokens[first : first + len(rows), None]
+        ).double()
 
     model.config.local_window = 16
     actual = gradients(model)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from strata.kernels import integer_linear, interface, pairwise, readiness
 from strata.runtime.passes import frozen
-from strata.runtime.scoring import StrataScorer
+from strata.runtime.scoring import scorer_for
 from strata.selection.headquotient.fisher import flip_gradients
 
 from helpers.hosted import hosted_model
@@ -92,9 +92,9 @@ def test_their_kernels_are_compiled_before_a_long_step_begins_and_for_no_other(m
 
 def test_such_scores_are_stored_apart_from_those_of_floats(monkeypatch):
     model = busy_model(torch.bfloat16, **TILED)
-    keys = {StrataScorer(model).key}
+    keys = {scorer_for(model).key}
     monkeypatch.setattr(integer_linear, "HAS_PAIRS", False)
-    assert StrataScorer(model).key not in keys
+    assert scorer_for(model).key not in keys
 
 
 @pytest.mark.parametrize(("tokens", "outputs"), [(50, 64), (3, 64), (1, 2112), (50, 33), (3, 2051)])
@@ -121,7 +121,9 @@ def test_an_audit_in_bfloat16_takes_the_kernels_and_is_as_true_as_torchs(monkeyp
     model, tokens, calls = own if family is None else hosted_model(family, torch.bfloat16), random_ids(60), []
 
     def gradients(model):
-        return flip_gradients(model, tokens, lambda rows, first: tokens[first : first + len(rows), None]).double()
+        return flip_gradients(
+            model, model.config.plan.dense(), tokens, lambda rows, first: tokens[first : first + len(rows), None]
+        ).double()
 
     monkeypatch.setattr(
         interface, "frozen_linear", lambda *args, own=interface.frozen_linear: calls.append(1) or own(*args)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from strata.configuration_strata import is_visible
+from strata.plan_strata import is_visible
 
 from helpers.tiny import (
     ALL_LOCAL,

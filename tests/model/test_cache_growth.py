@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from strata.cache_strata import planned_bytes
 from strata.generation_strata import CACHE_KEY
 
 from helpers.hosted import hosted_model, stock_of
 from helpers.kernels import busy_model, counting_attention, counting_passes, on_any_processor  # noqa: F401
+from helpers.plans import planned_bytes
 from helpers.tiny import assert_same, chunked_logits, random_ids, tiny_model
 
 SPARE = 1 + 1 / 32

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from strata.quantization_strata import Codec, lloyd_max_levels, pack, rotation_matrix, row_bytes, unpack
+from strata.plan_strata import row_bytes
+from strata.quantization_strata import Codec, lloyd_max_levels, pack, rotation_matrix, unpack
 
 from helpers.quantization import rounded
 

@@ -24,7 +24,7 @@ def _fresh_compiler():
 
 
 def prompted(model, ids, size=64, mask=None):
-    cache = model.new_cache(size, fixed=True)
+    cache = model.new_cache(size, static=True)
     model(ids, attention_mask=mask, cache=cache)
     return cache
 
@@ -45,7 +45,7 @@ def test_fixed_steps_equal_the_oracle(seed, window, sinks, sizes, position, padd
     settings = {"num_hidden_layers": 2, "local_window": window, "sink_tokens": sinks, "position_embedding": position}
     model, ids = tiny_model(head_modes=random_plan(2, 3, seed), **settings), random_ids(2, 24, seed=seed)
     mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) >= padding
-    cache = model.new_cache(24, fixed=True)
+    cache = model.new_cache(24, static=True)
     logits = chunked_logits(model, ids, sizes, mask.long(), cache)
     for row, real in enumerate(mask):
         assert_same(logits[row, real], oracle_logits(model, ids[row, real][None])[0])
@@ -145,7 +145,7 @@ def test_a_full_cache_refuses_and_keeps_what_it_has():
 def test_misuse_of_a_fixed_cache_is_named():
     model, ids = tiny_model(max_position_embeddings=8), random_ids(2, 8)
     with pytest.raises(StrataError, match="needs max_cache_len"):
-        model.new_cache(fixed=True)
+        model.new_cache(static=True)
     with pytest.raises(StrataError, match="holds 2 rows"):
         model(ids[:1, :1], cache=prompted(model, ids))
     with pytest.raises(RuntimeError, match="longer than max_position_embeddings"):

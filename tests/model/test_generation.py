@@ -6,9 +6,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from transformers.generation import BaseStreamer
 
 from strata import StrataError
-from strata.cache_strata import planned_bytes
 from strata.generation_strata import CACHE_KEY
 
+from helpers.plans import planned_bytes
 from helpers.tiny import VOCAB, assert_same, left_pad, oracle_attention, oracle_logits, random_ids, tiny_model
 
 NEW = 24

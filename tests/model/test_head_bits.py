@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from strata import StrataConfig, StrataError, StrataForCausalLM
-from strata.cache_strata import planned_bytes
 from strata.generation_strata import CACHE_KEY
 from strata.quantization_strata import Calibration, integer_levels
 
 from helpers.hosted import hosted_model
+from helpers.plans import planned_bytes
 from helpers.quantization import compressed_logits, random_bits, with_calibration, with_centers
 from helpers.tiny import (
     assert_same,
@@ -173,7 +173,7 @@ def test_a_calibration_must_fit_the_model_and_have_inverses():
         config.calibration.check(tiny_config(num_hidden_layers=1, head_modes=None))
     flat = config.calibration.tensors | {"0.key_bases": torch.zeros_like(config.calibration.tensors["0.key_bases"])}
     with pytest.raises(StrataError, match="no inverse"):
-        Calibration.of(flat).check(config)
+        Calibration.of(flat).check(config.attention_layers)
 
 
 def test_a_config_that_only_names_its_calibration_does_not_run_in_another_code():
@@ -192,12 +192,8 @@ def test_a_saved_cache_belongs_to_its_bits_and_its_calibration(tmp_path):
         with_calibration(model, seed=1).load_cache(tmp_path / "cache")
 
 
-@pytest.mark.parametrize(
-    ("fields", "version"),
-    [({"key_bits": 4}, 1), ({"head_bits": [[None]]}, 1), ({"key_bits": 5}, 3), ({"head_bits": [[[4, 4]]]}, 3)],
-)
-def test_only_what_older_code_would_misread_raises_the_format(fields, version):
-    assert StrataConfig(num_hidden_layers=1, num_attention_heads=1, **fields).to_dict()["strata_format"] == version
+def test_a_config_of_an_older_format_is_written_in_the_newest():
+    assert StrataConfig(strata_format=1).to_dict()["strata_format"] == 3
 
 
 @pytest.mark.parametrize(

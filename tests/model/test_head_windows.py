@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata import StrataError, StrataForCausalLM
-from strata.cache_strata import planned_bytes
 
+from helpers.plans import planned_bytes
 from helpers.quantization import compressed_logits
 from helpers.tiny import assert_same, chunked_logits, random_ids, random_plan, random_windows, tiny_config, tiny_model
 
@@ -60,12 +60,12 @@ def test_a_cache_belongs_to_the_windows_that_have_an_effect():
         model.set_head_windows(None)(ids, cache=cache)
 
 
-def test_only_a_checkpoint_with_windows_gets_the_higher_format(tmp_path):
+def test_a_checkpoint_keeps_its_windows(tmp_path):
     model, ids = mixed(), random_ids(1, 20)
-    for windows, version in ((WINDOWS, 2), (None, 1)):
+    for windows in (WINDOWS, None):
         model.set_head_windows(windows).save_pretrained(tmp_path)
         config = json.loads((tmp_path / "config.json").read_text())
-        assert (config["strata_format"], "head_windows" in config) == (version, version == 2)
+        assert config["head_windows"] == windows
         assert torch.equal(StrataForCausalLM.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
 
 
@@ -81,4 +81,4 @@ def test_only_a_checkpoint_with_windows_gets_the_higher_format(tmp_path):
 )
 def test_bad_windows_are_named(windows, message):
     with pytest.raises(StrataError, match=f"head_windows.*{message}"):
-        tiny_config(num_hidden_layers=2, head_modes=MODES).resolve_windows(windows)
+        tiny_config(num_hidden_layers=2, head_modes=MODES).set_plan_fields(head_windows=windows)

@@ -13,11 +13,11 @@ from torch._dynamo.testing import CompileCounter
 from transformers import AutoModel, AutoModelForCausalLM
 
 from strata import StrataConfig, StrataError, StrataForCausalLM
-from strata.cache_strata import planned_bytes
 from strata.configuration_strata import write_centers
 
 from helpers.graphs import simple_graph
 from helpers.hosted import FAMILIES, eager_logits, hosted_model, stock_of, with_random_plan
+from helpers.plans import planned_bytes
 from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
 
 CLOSE = 2e-4
@@ -91,7 +91,7 @@ def test_a_folder_has_the_sources_tensors_and_loads_again(family, tmp_path):
     config = json.loads((tmp_path / "ours" / "config.json").read_text())
     assert (config["model_type"], config["strata_format"], config["backbone_config"]["model_type"]) == (
         "strata",
-        2,
+        3,
         family,
     )
     loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path / "ours", output_loading_info=True)
@@ -112,7 +112,7 @@ def test_the_base_model_a_copy_a_new_plan_and_a_graph_adapter_survive_loading(tm
         assert not other(ids).logits.any()
     assert torch.equal(model.logits_of(AutoModel.from_pretrained(tmp_path)(ids, graph=graph)[0]), expected)
     dense = StrataForCausalLM.from_pretrained(tmp_path, head_modes=None, dtype=torch.float64)
-    assert (dense.dtype, dense.config.layout.has_local_heads) == (torch.float64, False)
+    assert (dense.dtype, dense.config.plan.has_local_heads) == (torch.float64, False)
     assert StrataForCausalLM(StrataConfig.from_pretrained(tmp_path)).state_dict().keys() == model.state_dict().keys()
 
 

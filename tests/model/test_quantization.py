@@ -63,7 +63,7 @@ def test_every_path_equals_the_oracle(sizes, padding, head_dim, position, fixed,
     model, ids = drawn_model(**drawn, head_dim=head_dim, position_embedding=position), random_ids(2, 30)
     mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(drawn["seed"])) >= padding
     whole = model(ids, attention_mask=mask, use_cache=False).logits
-    chunked = chunked_logits(model, ids, sizes, mask.long(), model.new_cache(30, fixed=True) if fixed else None)
+    chunked = chunked_logits(model, ids, sizes, mask.long(), model.new_cache(30, static=True) if fixed else None)
     for row, real in enumerate(mask):
         expected = compressed_logits(model, ids[row, real])
         assert_same(whole[row, real], expected)
@@ -152,7 +152,7 @@ def test_every_way_to_generate_gives_the_text_of_full_passes(options):
 def test_a_fixed_step_compiles_once_and_whole(prompt):
     torch.compiler.reset()
     model = tiny_model(num_hidden_layers=1, head_modes=[["LOCAL", "GLOBAL", "LOCAL"]], **LOSSY)
-    ids, counter, cache = random_ids(1, 20), CompileCounter(), model.new_cache(20, fixed=True)
+    ids, counter, cache = random_ids(1, 20), CompileCounter(), model.new_cache(20, static=True)
     step = torch.compile(model.forward, backend=counter, fullgraph=True)
     model(ids[:, :prompt], cache=cache)
     logits = torch.cat([step(token.clone(), cache=cache).logits for token in ids[:, prompt:].split(1, dim=1)], dim=1)
@@ -167,7 +167,7 @@ def test_the_bytes_are_really_freed(dtype):
     assert chunked_logits(model, random_ids(1, 1024), [1000, 1], cache=cache).isfinite().all()
     # Six heads of each kind, with 22 exact tokens. A packed key has 32 + 2 bytes, and a value 24 + 2.
     expected = 12 * 22 * 128 * dtype.itemsize + 6 * (1002 + 80) * (34 + 26)
-    kv = kv_size(model.config, 1024, dtype)
+    kv = kv_size(model.config, model.config.plan, 1024, dtype)
     assert cache.nbytes == kv.needed_bytes == kv.allocated_bytes == expected
     assert (kv.ratio, kv.ratio_16bit) == (expected / (12 * 1024 * 128 * dtype.itemsize), expected / (12 * 1024 * 256))
 
@@ -189,8 +189,8 @@ def test_gradients_pass_through_the_exact_tokens():
 
 
 def test_the_settings_are_off_by_default_and_travel_with_a_checkpoint(tmp_path):
-    assert StrataConfig().layout.quantization is None
-    assert not StrataConfig().compression.is_compressed
+    assert StrataConfig().plan.quantizer is None
+    assert not StrataConfig().plan.is_compressed
     model, ids = with_centers(tiny_model(**LOSSY)), random_ids(1, 20)
     model.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text()).items() >= LOSSY.items()
@@ -199,7 +199,7 @@ def test_the_settings_are_off_by_default_and_travel_with_a_checkpoint(tmp_path):
     assert_same(off(ids).logits, oracle_logits(model, ids))
     with model.using_compression():
         assert_same(model(ids).logits, oracle_logits(model, ids))
-    assert model.config.compression._asdict().items() >= LOSSY.items()
+    assert model.config.to_dict().items() >= LOSSY.items()
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,8 @@ def test_the_settings_are_off_by_default_and_travel_with_a_checkpoint(tmp_path):
     [({"value_bits": 3}, (8, 3, 128)), ({"key_bits": 4}, (4, 4, 128)), ({"key_bits": 8, "local_window": 9}, (8, 8, 9))],
 )
 def test_what_is_left_out_has_a_default(given, expected):
-    assert StrataConfig(**given).layout.quantization[:3] == expected
+    plan = StrataConfig(**given).plan
+    assert (*plan.heads[0][0].bits, plan.exact_window) == expected
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from bs4 import BeautifulSoup
 from matplotlib.image import imread
 
 import strata
-from strata.convert.plan import LayerHeads
 from strata.eval.report import read_report
 from strata.model_card.plots import cost_map, head_map
+from strata.plan_strata import AttentionLayer, HeadSpec, Plan
 from strata.selection.headquotient.audit import read_audit
 
 MARKUP = "<script>alert(1)</script> $x^2$ &amp; **bold**"
@@ -43,12 +43,8 @@ def test_the_map_of_an_audit_has_each_heads_cost_in_its_place(results):
 
 
 def test_the_head_map_tells_windows_sliding_layers_and_layers_without_keys_apart():
-    layers = [
-        LayerHeads(["GLOBAL"] * 2, [None] * 2, source_window=128),
-        LayerHeads([], []),
-        LayerHeads(["LOCAL", "LOCAL", "GLOBAL", "LOCAL"], [64, 512, None, 64]),
-    ]
-    figure = head_map(layers)
+    layers = AttentionLayer(2, window=128), AttentionLayer(), AttentionLayer(4)
+    figure = head_map(Plan(layers).with_heads([[HeadSpec()] * 2, [], list(map(HeadSpec, [64, 512, None, 64]))]))
     cells, (legend,) = figure.axes[0].collections[0].get_array(), figure.legends
     keys = zip(legend.get_texts(), legend.get_patches(), strict=True)
     *filled, (keyless, _) = [(text.get_text(), patch.get_facecolor()[:3]) for text, patch in keys]
@@ -62,7 +58,7 @@ def test_the_head_map_tells_windows_sliding_layers_and_layers_without_keys_apart
 
 
 def test_the_legend_stays_short_with_many_windows():
-    figure = head_map([LayerHeads(["LOCAL"], [window]) for window in range(1, 41)])
+    figure = head_map(Plan((AttentionLayer(1),) * 40).with_heads([[HeadSpec(window)] for window in range(1, 41)]))
     first, *_, last, rest = labels = [text.get_text() for text in figure.legends[0].get_texts()]
     assert (first, last, rest) == ("LOCAL, window 1: 1", "LOCAL, window 40: 1", "and 34 windows between these")
     assert len(labels) == 7

@@ -10,7 +10,6 @@ from strata import StrataError
 from strata.corpus import Window
 from strata.eval.checks.recall import AUDITING, CONFIRMING, SEARCHING, ProbeGrid
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
 from strata.selection import estimator
 from strata.selection.headquotient import fisher as estimate
@@ -19,13 +18,14 @@ from strata.selection.headquotient.fisher import audit_recall
 from strata.selection.headquotient.solve import joint_cost
 from strata.selection.shape import Shape
 
+from helpers.plans import dense_scorer
 from helpers.recalling import CONTEXT, COPYING, VOCAB, documents, recalling_model
 from helpers.stand_in_device import stand_in_device
 from helpers.tiny import ALL_LOCAL, MIXED, assert_same, masked_attention, random_ids, tiny_model, windows
 
 
 def dense(model):
-    return StrataScorer(model, dense=True)
+    return dense_scorer(model)
 
 
 def fisher_of(model, documents, seed=0, store=None):
@@ -35,7 +35,7 @@ def fisher_of(model, documents, seed=0, store=None):
 @torch.no_grad()
 def true_kl(model, ids, heads):
     """From two plain passes."""
-    shape, first = Shape.of(model.config, ids.shape[1]), model.config.layout.local_slots
+    shape, first = Shape.of(model.config.plan, ids.shape[1]), model.config.plan.local_slots
     local = np.isin(np.arange(shape.heads), heads)
     log_probs = []
     for modes in (None, shape.head_modes(local)):
@@ -48,7 +48,7 @@ def true_kl(model, ids, heads):
 def test_gate_gradients_equal_autograd_through_real_gates(monkeypatch, positions):
     model, tokens = tiny_model(position_embedding=positions), random_ids(300)
     monkeypatch.setattr(estimate, "sample_labels", lambda log_probs, _: log_probs.argmax(-1, keepdim=True))
-    found = estimate.gate_gradients(model, tokens, torch.Generator())
+    found = estimate.gate_gradients(dense_scorer(model), tokens, torch.Generator())
     assert model.config.head_modes == MIXED
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
 
@@ -115,7 +115,7 @@ def test_the_audit_keeps_one_layers_activations_however_deep_the_model():
                 live.remove((id(self), self.tensor.numel()))
 
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
-            estimate.gate_gradients(model, random_ids(200), torch.Generator())
+            estimate.gate_gradients(dense_scorer(model), random_ids(200), torch.Generator())
         return max(sizes)
 
     assert most_saved(8) - most_saved(2) == 6 * 200 * 24  # each further layer's input
@@ -147,14 +147,14 @@ def test_a_model_that_cannot_recall_has_no_parts():
 @pytest.mark.parametrize("positions", ["learned", "rotary"])
 def test_an_ablation_equals_two_plain_passes_whatever_came_before(positions):
     model, ids = tiny_model(position_embedding=positions), random_ids(1, 300)
-    ablator = Ablator(model, ids[0])
+    ablator = Ablator(dense_scorer(model), ids[0])
     for heads in [(10,), (0, 10), (0, 11), (0, 11), (4,), (3, 4, 5), (), (2, 7, 9)]:
         assert ablator.kl(heads) == pytest.approx(true_kl(model, ids, heads), rel=1e-9, abs=1e-15)
 
 
 def test_an_ablation_runs_only_the_layers_that_changed():
     model, ran = tiny_model(), []
-    ablator = Ablator(model, random_ids(40))
+    ablator = Ablator(dense_scorer(model), random_ids(40))
     for number, layer in enumerate(model.model.layers):
         layer.mlp.register_forward_hook(lambda *_, number=number: ran.append(number))
     for heads in [(3, 6), (3, 9), (3, 10)]:

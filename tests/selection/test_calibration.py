@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
 from strata.selection.calibration import balanced_basis, calibrate
 from strata.selection.key_centers import calibrate_centers
 
 from helpers.hosted import hosted_model
+from helpers.plans import dense_scorer
 from helpers.tiny import random_ids, tiny_model, windows
 
 
@@ -34,9 +34,9 @@ def biased(model):
 )
 def test_it_takes_out_a_mean_that_turns_where_a_center_cannot(make):
     model, ids = biased(make()), random_ids(1, 64, seed=9)
-    dense = StrataScorer(model, dense=True)
+    dense = dense_scorer(model)
     centers, calibration = calibrate_centers(dense, windows(2), Runner()), calibrate(dense, windows(2), 64, Runner())
-    calibration.check(model.config)
+    calibration.check(model.config.attention_layers)
     with torch.no_grad():
         exact, model.config.key_centers = model(ids).logits, centers
         plain = model.set_compression(4, 8, 2)(ids).logits
@@ -45,8 +45,8 @@ def test_it_takes_out_a_mean_that_turns_where_a_center_cannot(make):
 
 
 def test_layers_that_slide_or_share_keys_are_calibrated_and_the_store_gives_the_same_file(tmp_path):
-    dense, runner = StrataScorer(hosted_model("gemma4_text"), dense=True), Runner(ResultCache(tmp_path))
-    (first := calibrate(dense, windows(1), 64, runner)).check(dense.model.config)
+    dense, runner = dense_scorer(hosted_model("gemma4_text")), Runner(ResultCache(tmp_path))
+    (first := calibrate(dense, windows(1), 64, runner)).check(dense.plan.layers)
     assert calibrate(dense, windows(1), 64, runner) == first
     assert runner.store.reused == 1
 
@@ -65,7 +65,7 @@ def test_the_balanced_basis_beats_a_rotation_and_whitening():
 
 def test_every_quarter_of_a_long_document_enters_the_calibration_at_the_cost_of_a_short_one():
     model = tiny_model(torch.float32, position_embedding="rotary", num_hidden_layers=1, head_modes=None)
-    dense, widths, (window,) = StrataScorer(model, dense=True), [], windows(1, length=4000)
+    dense, widths, (window,) = dense_scorer(model), [], windows(1, length=4000)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
     found = {calibrate(dense, [window], 4000, Runner())}
     for start in range(0, 4000, 1000):

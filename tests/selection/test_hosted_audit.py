@@ -15,7 +15,7 @@ from strata.convert.weights import keep_unpacked
 from strata.eval.checks.recall import ProbeGrid
 from strata.runtime.passes import frozen, matrix_of
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
+from strata.runtime.scoring import scorer_for
 from strata.selection.estimator import repeats_of
 from strata.selection.headquotient import fisher as estimate
 from strata.selection.headquotient.ablate import Ablator
@@ -30,6 +30,7 @@ from strata.selection.shape import Row, Shape
 
 from helpers.gates import SINKS, WINDOW, assert_close, dense_hosted, plain_gates
 from helpers.hosted import eager_logits, with_random_plan
+from helpers.plans import dense_scorer
 from helpers.tiny import random_ids, random_windows, tiny_model, windows
 
 FAMILIES = ["gpt_neox", "gemma2", "gemma4_text", "gpt_oss", "qwen3_5_text", "lfm2"]
@@ -46,9 +47,9 @@ def check_gate_gradients(model, monkeypatch):
     with plain_gates(model, gates):
         logits = model(tokens[None], use_cache=False).logits
     (expected,) = torch.autograd.grad(logits.log_softmax(-1).max(-1).values.sum(), gates)
-    plan = with_random_plan(model).config.layout  # which the audit must leave out, windows and all
-    assert_close(estimate.gate_gradients(model, tokens, torch.Generator()), expected)
-    assert model.config.layout == plan
+    plan = with_random_plan(model).config.plan  # which the audit must leave out, windows and all
+    assert_close(estimate.gate_gradients(dense_scorer(model), tokens, torch.Generator()), expected)
+    assert model.config.plan == plan
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -68,7 +69,7 @@ def test_quantized_layers_that_round_their_inputs_and_so_lose_the_gradient_are_r
     model = dense_hosted("qwen2", torch.float32)
     quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
     with pytest.raises(StrataError, match="No true gradient passes"):
-        estimate.gate_gradients(model, random_ids(20), torch.Generator())
+        estimate.gate_gradients(dense_scorer(model), random_ids(20), torch.Generator())
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -83,14 +84,16 @@ def test_bitsandbytes_layers_give_the_gradients_of_the_weights_that_they_stand_f
     for name, linear in model.named_modules():
         if isinstance(linear, torch.nn.Linear):
             plain.get_submodule(name).weight.data = matrix_of(linear, model.dtype)
-    assert_close(*(estimate.gate_gradients(own, random_ids(30), torch.Generator()) for own in (model, plain)), 0.05)
+    assert_close(
+        *(estimate.gate_gradients(dense_scorer(own), random_ids(30), torch.Generator()) for own in (model, plain)), 0.05
+    )
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "learned", "rotary"])
 def test_a_probe_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeat_is_gated(family):
     shape = {"head_modes": None, "local_window": WINDOW, "sink_tokens": SINKS}
     model = dense_hosted(family) if family in FAMILIES else tiny_model(position_embedding=family, **shape)
-    grid, space = ProbeGrid(64, WINDOW, SINKS), SearchSpace.of_one_window(model.config, 64)
+    grid, space = ProbeGrid(64, WINDOW, SINKS), SearchSpace.of_one_window(model.config.plan, 64)
     probe = grid.plant(random_ids(64), np.arange(97), np.random.default_rng(0))
     gates, run = torch.rand(heads_of(model), dtype=torch.float64, requires_grad=True), probe.repeats[-1]
     with plain_gates(model, gates[:, None] * torch.isin(torch.arange(64), run)):
@@ -101,7 +104,8 @@ def test_a_probe_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeat_is
 
     local = np.zeros(space.heads)
     local[space.can_be_local] = gates.detach()
-    mixture, context = np.column_stack([local, 1 - local]), PrefilledContext(model, probe.tokens, None)
+    mixture = np.column_stack([local, 1 - local])
+    context = PrefilledContext(model, model.config.plan.dense(), probe.tokens)
     found = SensitivityProbe(context, repeats_of(probe, grid.cue).excerpts[-1], space, None)
     assert found.right(mixture) == pytest.approx(expected.item(), rel=1e-4)
     with frozen(model):
@@ -111,7 +115,7 @@ def test_a_probe_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeat_is
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_ablation_equals_the_stock_models_own_attention_whatever_came_before(family):
     model, ids = dense_hosted(family), random_ids(1, 30)
-    shape, ablator = Shape.of(model.config, 30), Ablator(model, ids[0])
+    shape, ablator = Shape.of(model.config.plan, 30), Ablator(dense_scorer(model), ids[0])
     dense, last = eager_logits(model, ids).log_softmax(-1), shape.heads - 1
     for heads in [(last,), (0, last), (0, last - 1), (0, last - 1), (1,)]:
         with model.using_head_modes(shape.head_modes(np.isin(np.arange(shape.heads), heads))):
@@ -128,15 +132,13 @@ def test_the_slopes_of_a_refinement_equal_autograd_at_the_plan(family):
     with plain_gates(model, gates[:, None].expand(-1, 29)):
         logits = model(tokens[None, :-1], use_cache=False).logits[0]
     (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(logits[FIRST:], tokens[FIRST + 1 :]), gates)
-    assert_close(loss_slopes(StrataScorer(model, dense=True), texts, local, Runner())[0], expected)
+    assert_close(loss_slopes(dense_scorer(model), texts, local, Runner())[0], expected)
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "lfm2"])
 def test_each_head_is_centered_on_all_of_its_keys_though_a_ring_keeps_only_the_last(family):
     model, texts, keys = dense_hosted(family), windows(1, 30), {}
-    found = read_centers(
-        calibrate_centers(StrataScorer(model, dense=True), texts, Runner()), model.config.centers_shape
-    )
+    found = read_centers(calibrate_centers(dense_scorer(model), texts, Runner()), model.config.centers_shape)
     for router in filter(None, model.strata_model.routers):
         router.register_forward_pre_hook(lambda own, args: keys.update({own.layer_idx: args[1][0][0]}))
     model(texts[0].tokens[None], use_cache=False)
@@ -148,10 +150,10 @@ def test_each_head_is_centered_on_all_of_its_keys_though_a_ring_keeps_only_the_l
 
 def test_a_scorer_keeps_its_windows_and_every_plan_has_one_dense_reference():
     model, tokens = tiny_model(), random_ids(40)
-    before, dense = StrataScorer(model), StrataScorer(model, dense=True).key
+    before, dense = scorer_for(model), dense_scorer(model).key
     losses, key = before.losses(tokens), before.key
-    after = StrataScorer(model.set_head_windows(random_windows(model.config.head_modes, 0)))
-    assert (after.key != key, StrataScorer(model, dense=True).key) == (True, dense)
+    after = scorer_for(model.set_head_windows(random_windows(model.config.head_modes, 0)))
+    assert (after.key != key, dense_scorer(model).key) == (True, dense)
     assert before.losses(tokens).tolist() == losses.tolist() != after.losses(tokens).tolist()
 
 

@@ -14,7 +14,7 @@ from strata.eval.checks.answers import AnswersCheck
 from strata.eval.tasks.answering import Answerer, Question
 from strata.eval.tasks.planted import catalogue
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
+from strata.runtime.scoring import scorer_for
 from strata.selection.estimator import Estimator, answers_of
 from strata.selection.headquotient.audit import read_audit
 from strata.selection.headquotient.program import with_parts
@@ -29,6 +29,7 @@ from strata.workflows import localize
 
 from helpers.answering import KEEPS_COPYING, filler_texts, records, save_answering
 from helpers.commands import small_samples  # noqa: F401
+from helpers.plans import dense_scorer
 from helpers.tiny import ALL_LOCAL, random_ids, tiny_model
 
 
@@ -39,7 +40,7 @@ def answered(shared, lengths=(3, 9, 6)):
 
 def test_the_heads_parts_add_up_to_what_all_of_them_would_lose():
     model, questions = tiny_model(initializer_range=0.1, head_modes=None), answered(random_ids(20))
-    space, dense = SearchSpace.of_one_window(model.config, 40), StrataScorer(model, dense=True)
+    space, dense = SearchSpace.of_one_window(model.config.plan, 40), dense_scorer(model)
 
     def right(head_modes):
         with torch.no_grad():
@@ -48,7 +49,8 @@ def test_the_heads_parts_add_up_to_what_all_of_them_would_lose():
             logits = torch.cat([model(row[None]).logits[0, -2:] for row in rows])
         return float(Continuation(0, rows, [one.label for one in questions], is_answer=True).right(logits))
 
-    context, (rows,) = PrefilledContext(model, (batch := answers_of(1, questions)).tokens, None), batch.excerpts
+    batch = answers_of(1, questions)
+    context, (rows,) = PrefilledContext(model, dense.plan, batch.tokens), batch.excerpts
     lost = 1 - right(ALL_LOCAL) / right(None)
     assert SensitivityProbe(context, rows, space, None).right(np.eye(2)[[1] * 12]) == pytest.approx(right(None))
     estimator = Estimator(dense, space, None, [], np.arange(9), 0, Runner(), 0, np.ones(3), fisher=np.eye(12))
@@ -79,7 +81,7 @@ def test_the_users_questions_keep_a_head_that_the_audit_gives_up(model, tmp_path
 
 def test_a_head_that_seems_to_harm_recall_buys_no_room_for_one_that_serves_it(model):
     audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
-    space = SearchSpace.of_one_window(open_source(model).config, 256)
+    space = SearchSpace.of_one_window(open_source(model).config.plan, 256)
     estimator = Estimator(None, space, None, [], np.arange(9), 0, Runner(), 0, np.ones(3), fisher=audit.costs())
     for check, lost in ((RECALL, [-0.5, 0.5, 0, 0, 0, 0, 1, 0]), (TASKS, [0, 0, 0, 0, 0, 0, 1.25, -0.25])):
         sums = np.tile([0.0, 0, 0, 1], (8, 2, 1))
@@ -109,7 +111,7 @@ def able_to(tasks, model, monkeypatch, most, validates):
     monkeypatch.setattr(Answerer, "replies", replies)
     source = open_source(model)
     windows = WindowMaker(source.tokenizer, 200, 2000).take(Data(filler_texts(3)), 3, 3, "")
-    dense, space = StrataScorer(load_converted(source, None).model, ""), SearchSpace((), (32,), 8, 600, 2, False)
+    dense, space = scorer_for(load_converted(source, None).model, ""), SearchSpace((), (32,), 8, 600, 2, False)
     plain = CalibrationQuestions.of(AnswersCheck(tokenizer=source.tokenizer), space, windows, most, 0, validates)
     found = plain.where_able(dense, True, Runner())
     parts = found.estimating, found.held_out

@@ -9,9 +9,10 @@ import pytest
 
 import strata
 from strata import StrataConfig, StrataError
+from strata.convert.ranks import Balance, heads_of_rank
 from strata.selection.headquotient.audit import lower_triangle, read_audit
 from strata.selection.headquotient.select import Budget
-from strata.selection.ranks import Balance, head_ranks, heads_of_rank, selected_heads
+from strata.selection.ranks import head_ranks
 from strata.selection.shape import Row, Shape
 
 
@@ -30,19 +31,19 @@ def test_a_rank_has_a_run_of_heads_or_a_copy_of_one():
 
 
 def test_only_each_ranks_total_over_the_layers_counts():
-    balance = Balance.of(config_of("GGLL", "LLGG"), 2, 100)
+    balance = Balance.of(config_of("GGLL", "LLGG").plan, 2, 100)
     assert (balance.global_heads, balance.cost, balance.note) == ([2, 2], 1, None)
 
 
 def test_every_rank_pays_for_the_most_heads_of_each_kind():
-    balance = Balance.of(config_of("GGLL", "GLGL"), 2, 100)
+    balance = Balance.of(config_of("GGLL", "GLGL").plan, 2, 100)
     assert (balance.global_heads, balance.cost) == ([3, 1], pytest.approx((3 * 100 + 3 * 10) / (2 * 100 + 2 * 10)))
     assert all(words in balance.note for words in ("1 to 3 global heads", "1.50 times", "--ranks 2"))
-    assert Balance.of(config_of("GL", "GG"), 4, 100).global_heads == [2, 2, 1, 1]
+    assert Balance.of(config_of("GL", "GG").plan, 4, 100).global_heads == [2, 2, 1, 1]
 
 
 def test_unequal_windows_cost_too():
-    balance = Balance.of(config_of("GLLG", head_windows=[[None, 48, None, None]]), 2, 100)
+    balance = Balance.of(config_of("GLLG", head_windows=[[None, 48, None, None]]).plan, 2, 100)
     assert (balance.cost, "each window" in balance.note) == (pytest.approx((100 + 50 + 10) / (100 + 25 + 5)), True)
 
 
@@ -72,8 +73,8 @@ def test_the_possible_counts_are_exactly_those_that_have_a_balanced_plan():
     every = [set(plan) for size in range(1, 9) for plan in combinations(range(8), size)]
 
     def is_balanced(plan, ranks):
-        heads = selected_heads(shape, shape.head_modes(np.isin(range(8), [*plan])))
-        return Balance.of_layers(heads, ranks, 100).cost == 1
+        heads = shape.plan(shape.head_modes(np.isin(range(8), [*plan])))
+        return Balance.of(heads, ranks, 100).cost == 1
 
     plans = {ranks: [plan for plan in every if is_balanced(plan, ranks)] for ranks in (2, 4, 8)}
     for seed in range(60):

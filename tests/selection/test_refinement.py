@@ -10,11 +10,11 @@ import torch
 import strata
 from strata import StrataError
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
 from strata.selection.headquotient.audit import lower_triangle, read_audit
 from strata.selection.headquotient.refine import loss_slopes, shrunk_mean
 
+from helpers.plans import dense_scorer
 from helpers.recalling import COPYING, documents
 from helpers.tiny import assert_same, masked_attention, tiny_model, windows
 
@@ -29,7 +29,7 @@ def modes_in(folder):
 def test_the_slopes_equal_autograd_through_real_gates_at_the_plan(positions, store):
     model, texts, local = tiny_model(position_embedding=positions), windows(1, 300), np.arange(12) % 5 < 3
     for plan in (~local, local):  # the store must tell them apart
-        (found,) = loss_slopes(StrataScorer(model, dense=True), texts, plan, Runner(ResultCache(store)))
+        (found,) = loss_slopes(dense_scorer(model), texts, plan, Runner(ResultCache(store)))
 
     gates, tokens = torch.tensor(local, dtype=torch.float64).view(4, 3).requires_grad_(), texts[0].tokens
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache
 from strata.selection import calibration
 from strata.selection.calibration import calibrate
@@ -22,6 +21,7 @@ from strata.selection.masked_attention import masked_attention
 from strata.selection.prefix_cache import PrefilledContext, seen_by
 
 from helpers.hosted import hosted_model, longrope
+from helpers.plans import dense_scorer
 from helpers.tiny import VOCAB, assert_same, random_ids, windows
 
 SWITCH, CONTEXT = 63, 64
@@ -34,7 +34,7 @@ def _short_stages(monkeypatch):
 
 
 def dense_model(short_factor=1.0):
-    return StrataScorer(hosted_model("phi3", **longrope(SWITCH, short_factor)).set_head_modes(None), dense=True)
+    return dense_scorer(hosted_model("phi3", **longrope(SWITCH, short_factor)).set_head_modes(None))
 
 
 def recalled(dense):
@@ -73,4 +73,5 @@ def test_rows_after_a_context_are_scored_as_in_one_pass_over_the_longer_of_them(
 
     with torch.no_grad():
         expected = model(tokens[None, : max(read, shared + row)]).logits[0, shared : shared + row]
-        assert_same(PrefilledContext(model, tokens[:read], None).logits(shared, rows, [row], attend), expected, 2e-4)
+        context = PrefilledContext(model, model.config.plan.dense(), tokens[:read])
+        assert_same(context.logits(shared, rows, [row], attend), expected, 2e-4)

@@ -9,10 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata import StrataConfig, StrataError
-from strata.cache_strata import planned_bytes
 from strata.runtime.passes import frozen
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.selection.calibration import calibrate
 from strata.selection.estimator import Estimator
 from strata.selection.knapsack import MAX_GROUPS, Knapsack
@@ -23,6 +21,7 @@ from strata.selection.sensitivity_probe import Continuation, SensitivityProbe
 from strata.selection.validation import share_lost
 
 from helpers.gates import dense_hosted
+from helpers.plans import dense_scorer, planned_bytes
 from helpers.tiny import random_ids, tiny_model, windows
 
 MODELS = {
@@ -33,7 +32,7 @@ MODELS = {
 
 def choices_of(model, context=48):
     model.config.local_window, model.config.sink_tokens = 4, 2
-    return SearchSpace.of(model.config, context, model.dtype.itemsize)
+    return SearchSpace.of(model.config.plan, context, model.dtype.itemsize)
 
 
 def drawn(choices, seed):
@@ -46,7 +45,8 @@ def test_a_choices_bytes_are_those_of_the_real_cache(name):
     choices = choices_of(model := MODELS[name]())
     assert choices.source_bytes == planned_bytes(model.config, 48, torch.bfloat16)[0]
     for seed in range(3):
-        choices.plan(chosen := drawn(choices, seed)).apply(model.config)
+        chosen = drawn(choices, seed)
+        model.config.set_plan(choices.plan(chosen))
         assert choices.size(chosen) == planned_bytes(model.config, 48, model.dtype)[0]
 
 
@@ -58,12 +58,9 @@ def test_an_excerpt_is_the_model_under_its_windows_and_its_slopes_are_finite_dif
     rows = [tokens[36:], tokens[:7]][: 1 if name == "lfm2" else 2]
     with frozen(model):
         with torch.no_grad():
-            plan.apply(model.config)
-            logits = [model(torch.cat([tokens[:36], row])[None]).logits[0, -3:] for row in rows]
+            logits = [model(torch.cat([tokens[:36], row])[None], plan=plan).logits[0, -3:] for row in rows]
         excerpt = Continuation(36, rows, [own.argmax(-1) for own in logits], is_answer=True)
-        instrument = SensitivityProbe(
-            PrefilledContext(model, tokens, plan.head_modes, plan.head_windows), excerpt, choices, None
-        )
+        instrument = SensitivityProbe(PrefilledContext(model, plan, tokens), excerpt, choices, None)
 
         def right(mixture):
             return instrument.of_predictions(mixture, torch.Generator()).right
@@ -79,21 +76,21 @@ def test_an_excerpt_is_the_model_under_its_windows_and_its_slopes_are_finite_dif
 @pytest.mark.parametrize("bits", [(5, 8), (8, 5)])
 def test_the_price_of_bits_is_the_kl_that_they_cause(bits):
     model, documents = tiny_model(torch.float32, head_modes=None, head_dim=16, num_hidden_layers=2), windows(4)
-    choices, dense, runner = choices_of(model, 64), StrataScorer(model, dense=True), Runner()
+    choices, dense, runner = choices_of(model, 64), dense_scorer(model), Runner()
     code = calibrate(dense, documents, 64, runner)
     auditor = Estimator(dense, choices, code, documents, np.arange(9), 4, runner, 0, np.ones(3))
     auditor.probe_around(choices.source)
     assert not auditor.can_copy
     with torch.no_grad():
         exact = model(ids := torch.stack([own.tokens for own in documents])).logits.log_softmax(-1)
-        choices.plan(chosen := choices.source + choices.bits.index(bits), code).apply(model.config)
-        kl = (exact.exp() * (exact - model(ids).logits.log_softmax(-1))).sum(-1).mean()
+        chosen = choices.source + choices.bits.index(bits)
+        kl = (exact.exp() * (exact - model(ids, plan=choices.plan(chosen, code)).logits.log_softmax(-1))).sum(-1).mean()
     assert 0.5 < auditor.prices.losses(chosen)[KL] / kl < 2
 
 
 def made_up(layers, heads, seed, has_bits=True, context=512, pairs=0.0):
     config = StrataConfig(num_hidden_layers=layers, num_attention_heads=heads, head_dim=64, local_window=32)
-    choices, rng = SearchSpace.of(config, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
+    choices, rng = SearchSpace.of(config.plan, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
     shape = (3, choices.heads, len(choices.windows) + 1)
     bands = rng.lognormal(-6, 2, shape) * (np.arange(shape[2]) < shape[2] - 1)
     dropped, rounded = bands[..., ::-1].cumsum(-1)[..., ::-1], rng.lognormal(-4, 1.5, (*shape, 2)).cumsum(2)

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +10,6 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata import StrataError
-from strata.configuration_strata import Compression
-from strata.convert.plan import Plan
 from strata.convert.source import open_source
 from strata.eval.report import read_report
 from strata.graph import training
@@ -55,8 +52,9 @@ def hosted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosted")
     stock = save_source(folder / "stock", layered_stock("gemma4_text", vocab_size=320, vocab_size_per_layer_input=320))
     config = open_source(stock).config
-    compression = Compression(exact_window=3, head_bits=random_bits(config))
-    plan = replace(Plan.of(config), local_window=12, compression=compression, calibration=calibration_for(stock))
+    plan = config.plan.with_fields(
+        local_window=12, exact_window=3, head_bits=random_bits(config), calibration=calibration_for(stock)
+    )
     strata.convert_model(stock, folder / "out", plan=written(plan, folder))
     return folder / "out"
 
@@ -86,7 +84,7 @@ def test_a_hosted_folder_is_verified_counted_exported_and_rebuilt(hosted, fresh,
     kv, model = read_report(hosted).kv, AutoModelForCausalLM.from_pretrained(hosted)
     with torch.no_grad():
         model(random_ids(1, kv.context), cache=(cache := model.new_cache()))
-    assert (kv.allocated_bytes, kv.bytes_at(kv.context)) == (cache.nbytes, (kv.dense_bytes, kv.needed_bytes))
+    assert (kv.allocated_bytes, kv.at(kv.context)) == (cache.nbytes, kv)
     strata.export(hosted, stock := tmp_path / "stock")
     strata.convert_model(stock, tmp_path / "again", plan=stock / "plan.json")
     strata.convert_model(model, tmp_path / "from-memory")
@@ -105,9 +103,9 @@ def test_bits_that_no_token_reaches_cannot_be_confirmed(hosted, fresh, tmp_path)
 def test_a_graph_adapter_is_trained_under_the_bits_and_keeps_them(tmp_path, monkeypatch):
     stock, shrunk = save_training_inputs(tmp_path) / "stock", tmp_path / "shrunk"
     config = open_source(stock).config
-    compression = Compression(exact_window=3, head_bits=random_bits(config))
+    bits = {"exact_window": 3, "head_bits": random_bits(config), "calibration": calibration_for(stock)}
     modes = [["LOCAL"] * len(row) for row in config.head_modes]
-    plan = Plan(modes, 16, 4, compression=compression, calibration=calibration_for(stock))
+    plan = config.plan.with_fields(head_modes=modes, local_window=16, sink_tokens=4, **bits)
     strata.convert_model(stock, shrunk, plan=written(plan, tmp_path))
     for steps in ("GATE_STEPS", "JOINT_STEPS"):
         monkeypatch.setattr(training, steps, 2)

@@ -40,8 +40,8 @@ def test_the_search_stops_at_the_ratio_and_confirms_one_plan_on_untouched_text(r
     confirming, seen, states = torch.tensor(TEXT["data"]), set(), StrataScorer.states
 
     def watched(scorer, tokens):
-        if scorer.layout and ((confirming == tokens).float().mean(1) > 0.5).any():
-            seen.add(scorer.layout)
+        if scorer.plan.has_local_heads and ((confirming == tokens).float().mean(1) > 0.5).any():
+            seen.add(scorer.plan)
         return states(scorer, tokens)
 
     monkeypatch.setattr(StrataScorer, "states", watched)

@@ -17,6 +17,7 @@ from strata.eval.checks.semantic import CaseSet
 from strata.graph import training
 from strata.graph.generated import GeneratedCases
 from strata.graph.scoring import LOSS, score_pack
+from strata.runtime.scoring import scorer_for
 from strata.selection.headquotient.audit import read_audit
 
 from helpers.gates import layered_stock
@@ -123,8 +124,8 @@ def test_graph_heads_go_to_the_last_layer_that_has_room_and_are_scored_as_they_r
 
     windows = WindowMaker(tokenizer, config.max_context, config.vocab_size).take(Data(texts["data"]), 1, 1, "")
     source = GeneratedCases(tokenizer, config.programs, windows, ordinary_tokens(tokenizer, config), held_out=True)
-    pack = CaseSet.make(source, config, config.max_context, 4, 0).main[0]
-    typed, *_, off = torch.tensor(score_pack(model, pack, np.random.default_rng(0))[..., LOSS])
+    pack = CaseSet.make(source, config.plan, config.max_context, 4, 0).main[0]
+    typed, *_, off = torch.tensor(score_pack(scorer_for(model), pack, np.random.default_rng(0))[..., LOSS])
     log_probs = model(pack.tokens[None], graph=pack.graph).logits[0].log_softmax(-1)
     torch.testing.assert_close(typed, -torch.stack([log_probs[case.reader, case.answer] for case in pack.cases]))
     assert not torch.allclose(typed, off)

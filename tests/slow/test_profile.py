@@ -94,7 +94,7 @@ def test_ratios_are_taken_within_a_round_and_the_variants_take_turns(source, mon
 def test_each_variant_runs_what_its_name_says(monkeypatch):
     model, ids, passes = tiny_model(torch.float32, position_embedding="rotary"), random_ids(1, 30), []
     model.generation_config.eos_token_id = list(range(97))  # every token would end the text
-    plan, run = variants.Plan.of(model.config), decoder.Pass.run
+    plan, run = model.config.plan, decoder.Pass.run
     monkeypatch.setattr(decoder.Pass, "run", lambda *args: passes.append(1) or run(*args))
     monkeypatch.setattr(profiler.time, "perf_counter", count().__next__)
     seen = []
@@ -104,7 +104,7 @@ def test_each_variant_runs_what_its_name_says(monkeypatch):
         copies = prompted.repeated(2)
         assert (prefill, profiler.time_decode(variant, copies, 4)) == (30, 2)  # each token took one tick
         assert (prompted.cache.get_seq_length(), copies.cache.get_seq_length()) == (30, 34)
-        has_plan = hasattr(copies.cache, "layout") and copies.cache.layout.has_local_heads
+        has_plan = hasattr(copies.cache, "plan") and copies.cache.plan.has_local_heads
         seen.append((type(copies.cache).__name__, len(passes), has_plan))
     assert seen == [
         ("DynamicCache", 0, False),
@@ -112,7 +112,7 @@ def test_each_variant_runs_what_its_name_says(monkeypatch):
         ("StrataCache", 5, False),
         ("StrataCache", 5, True),
     ]
-    assert variants.Plan.of(model.config) == plan
+    assert model.config.plan == plan
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])

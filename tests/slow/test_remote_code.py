@@ -26,7 +26,7 @@ for path in (folder, "again"):
     model = AutoModelForCausalLM.from_pretrained(path, trust_remote_code=True)
     assert type(model).__module__.startswith("transformers_modules."), type(model)
     results.append((model(ids).logits, model.generate(ids, max_new_tokens=12, prompt_lookup_num_tokens=3)))
-    assert torch.equal(model.generate(ids, max_new_tokens=12, cache=model.new_cache(80, fixed=True)), results[-1][1])
+    assert torch.equal(model.generate(ids, max_new_tokens=12, cache=model.new_cache(80, static=True)), results[-1][1])
     if path == folder:
         model.save_pretrained("again")
         AutoTokenizer.from_pretrained(path, trust_remote_code=True).save_pretrained("again")

@@ -17,13 +17,13 @@ from strata.eval.report import read_report
 from strata.runtime import forecast
 from strata.runtime.forecast import Cost, Pace, duration, say_forecast
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.selection.estimator import estimating_cost
 from strata.selection.search_space import SearchSpace
 from strata.workflows.advice import Estimate, should_pass
 
 from helpers.commands import load, small_samples  # noqa: F401
 from helpers.documents import jsonl
+from helpers.plans import dense_scorer
 from helpers.recalling import documents
 from helpers.tiny import tiny_model
 
@@ -92,7 +92,7 @@ def test_a_command_says_on_stderr_what_it_will_run_and_a_function_measures_nothi
 def test_the_forecast_scales_the_probe_by_the_models_arithmetic(monkeypatch):
     monkeypatch.setattr(forecast, "clock", count(0, 3).__next__)  # every probe takes 3 s
     model = tiny_model(torch.float32, head_modes=None, max_position_embeddings=4096)
-    pace, config = Pace(StrataScorer(model, dense=True), 4096, kept=0.5), model.config
+    pace, config = Pace(dense_scorer(model), 4096, kept=0.5), model.config
     weights = sum(p.numel() for name, p in model.named_parameters() if ".layers." in name)
     pair = config.num_hidden_layers * config.num_attention_heads * config.head_size
     assert pace.seconds(Cost(words="", dense=[256, 256])) == pytest.approx(6)
@@ -103,7 +103,7 @@ def test_the_forecast_scales_the_probe_by_the_models_arithmetic(monkeypatch):
 
 def test_a_job_that_cannot_fit_is_warned(monkeypatch, capsys):
     monkeypatch.setattr(forecast.memory, "free_bytes", lambda device: 1000)
-    dense = StrataScorer(tiny_model(torch.float32, head_modes=None), dense=True)
+    dense = dense_scorer(tiny_model(torch.float32, head_modes=None))
     say_forecast([Cost(words="work", backward=[4096])], dense, 16, Runner(progress=True))
     assert "more than is free" in capsys.readouterr().err
 
@@ -114,7 +114,9 @@ def test_a_duration_is_no_more_exact_than_it_is_known():
 
 def test_the_memory_of_pricing_counts_a_mask_for_each_window_over_the_context(capsys):
     model = tiny_model(torch.float32, head_modes=None, position_embedding="rotary", local_window=32)
-    cost = estimating_cost(model.config, SearchSpace.of(model.config, 2**20, 4), 2, (), rounds=3, with_text=True)
-    say_forecast([cost], StrataScorer(model, dense=True), 2**20, Runner(progress=True))
+    cost = estimating_cost(
+        model.config.plan, SearchSpace.of(model.config.plan, 2**20, 4), 2, (), rounds=3, with_text=True
+    )
+    say_forecast([cost], dense_scorer(model), 2**20, Runner(progress=True))
     masks = 16 * 128 * 2**20  # bytes: windows, queries and keys
     assert float(re.search(r"([\d.]+) GiB of memory", capsys.readouterr().err)[1]) * 2**30 > 2 * masks

@@ -12,13 +12,13 @@ import strata
 from strata.corpus import Data, WindowMaker
 from strata.runtime.passes import frozen
 from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer
 from strata.selection.headquotient.ablate import Ablator
 from strata.selection.headquotient.fisher import estimate_fisher
 from strata.selection.headquotient.refine import loss_slopes, shrunk_mean
 
 from helpers.chats import chat_tokenizer, chats
 from helpers.commands import load, small_samples  # noqa: F401
+from helpers.plans import dense_scorer
 from helpers.sources import save_source, stock_model
 from helpers.tiny import tiny_model
 
@@ -112,7 +112,7 @@ def test_confirm_takes_other_chats_and_its_page_has_the_ratio_by_length(finished
 def dense():
     torch.manual_seed(0)
     settings = {"vocab_size": 320, "max_position_embeddings": 256, "local_window": 8, "sink_tokens": 2}
-    return StrataScorer(tiny_model(torch.float64, head_modes=None, **settings), dense=True)
+    return dense_scorer(tiny_model(torch.float64, head_modes=None, **settings))
 
 
 def test_the_audit_weighs_chats_by_their_answers_and_ignores_what_follows_the_last(dense):
@@ -125,8 +125,8 @@ def test_the_audit_weighs_chats_by_their_answers_and_ignores_what_follows_the_la
     local = np.arange(len(one)) % 2 == 0
     assert loss_slopes(dense, [asked], local, Runner()) == pytest.approx(loss_slopes(dense, [short], local, Runner()))
     with frozen(dense.model):
-        kls = [Ablator(dense.model, window.tokens, window.predicting).kl([0]) for window in (asked, short)]
-        assert kls[0] == pytest.approx(kls[1]) != Ablator(dense.model, short.tokens).kl([0])
+        kls = [Ablator(dense, window.tokens, window.predicting).kl([0]) for window in (asked, short)]
+        assert kls[0] == pytest.approx(kls[1]) != Ablator(dense, short.tokens).kl([0])
     # The same tokens draw the same labels, so only what is scored can tell these apart.
     only_first = type(short)(**vars(short) | {"scored": short.scored & (torch.arange(len(short.scored)) < 70)})
     assert not np.allclose(estimate_fisher(dense, [only_first], Runner()), one)

@@ -89,7 +89,7 @@ def test_shrink_makes_its_plan_for_the_length_of_its_text(tmp_path, engine):
     report = strata.shrink(source, tmp_path / "out", data=data, margin=9, **options)
     reach = report.verdict.reach
     assert 150 < reach == report.kv.context == report.context < 500
-    assert (max(report.kv.windows) <= reach // 2, report.verdict.outcome) == (True, "passed")
+    assert (max(report.kv.plan.local_windows) <= reach // 2, report.verdict.outcome) == (True, "passed")
     assert 1.2 <= report.shrink.times == pytest.approx(report.kv.times_smaller)
     again = strata.confirm(tmp_path / "out", data=texts(8, seed=5), questions=0)
     assert (again.perplexity.margin, again.kv.context) == (9, reach)
@@ -102,7 +102,7 @@ def test_shrink_holds_questions_against_its_final_windows(model, tmp_path, monke
     monkeypatch.setattr(Search, "of_size", longest_windows)
     options = {"data": filler_texts(10), "tasks": records(), "reply_tokens": 0, "times": 0.6, "margin": 9}
     report = strata.shrink(model, tmp_path / "out", **options, **QUICK)
-    assert (report.kv.windows, report.tasks.questions, report.tasks.within_window) == ([128], 0, 16)
+    assert (report.kv.plan.local_windows, report.tasks.questions, report.tasks.within_window) == ([128], 0, 16)
     assert report.verdict.passed is False
 
 
