@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from strata.errors_strata import StrataError
-from strata.workflows.option_types import Count, Declared, Group, Number, Option, Options, flag_of
+from strata.workflows.option_types import Declared, Group, Option, Options, flag_of
 
 REQUIRED = inspect.Parameter.empty
 JSON = Declared("json", bool, False, Option("Print the result as one JSON object."))
@@ -36,39 +36,42 @@ class Commands(_PlainHelp, TyperGroup):
     pass
 
 
-def _parameter(own: Declared) -> inspect.Parameter:
-    option, flag, info = own.option, flag_of(own.name), Any
-    kind: Any = bool if own.is_switch else option.range.kind if option.range else str
-    value = "N" if kind is int else "X" if isinstance(option.range, Count | Number) else option.reads or option.value
-    if own.is_positional and own.name != "out":
-        info = typer.Argument(help=own.help, metavar=value, show_default=False)
+def _parameter(field: Declared) -> inspect.Parameter:
+    option, flag = field.option, flag_of(field.name)
+    kind: Any = bool if field.is_switch else option.range.kind if option.range else str
+    value = {int: "N", float: "X"}.get(kind, option.reads or option.value)
+    if field.is_positional and field.name != "out":
+        info = typer.Argument(help=field.help, metavar=value, show_default=False)
     else:
         info = typer.Option(
-            f"{flag}/--no-{flag[2:]}" if own.is_switch and own.default is not False else flag,
-            help=own.help,
-            metavar="" if own.is_switch else value,
+            f"{flag}/--no-{flag[2:]}" if field.is_switch and field.default is not False else flag,
+            help=field.help,
+            metavar="" if field.is_switch else value,
             show_default=False,
             rich_help_panel=None if option.group is Group.COMMON else option.group.value,
         )
-    # None stands for a flag that was not given, and the options then take their own default.
+    # None stands for a flag that was not given, and the options then take their field default.
     annotation = Annotated[(list[kind] if option.repeats else kind) | None, info]  # type: ignore[valid-type]
-    default = REQUIRED if own.default is REQUIRED else None
-    return inspect.Parameter(own.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    default = REQUIRED if field.default is REQUIRED else None
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _place(own: Declared) -> tuple[int, int]:
+def _place(field: Declared) -> tuple[int, int]:
     """Arguments, and then each group. The first has the commonest flags on top."""
-    if own.is_positional and own.name != "out":
+    if field.is_positional and field.name != "out":
         return -1, 0
-    within = _FIRST.index(own.name) - len(_FIRST) if own.name in _FIRST else own.name in _LAST
-    return list(Group).index(own.option.group), within
+    within = _FIRST.index(field.name) - len(_FIRST) if field.name in _FIRST else field.name in _LAST
+    return list(Group).index(field.option.group), within
 
 
 def flags_of(options: type[Options], without: Collection[str] = (), more: Sequence[Declared] = ()) -> list[Declared]:
     """A command's arguments and flags, in the order of its help. Those in `more` replace any of their names."""
-    flags = {own.name: own for own in options.declared() if own.option.flag and own.name not in without}
-    shared = [_NO_STORE] * ("store" in flags) + [JSON] * (JSON.name not in without)
-    flags |= {own.name: own for own in [*more, *shared]}
+    flags = {field.name: field for field in options.declared() if field.option.flag and field.name not in without}
+    flags |= {field.name: field for field in more}
+    if "store" in flags:
+        flags[_NO_STORE.name] = _NO_STORE
+    if JSON.name not in without:
+        flags[JSON.name] = JSON
     return sorted(flags.values(), key=_place)
 
 

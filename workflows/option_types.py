@@ -7,14 +7,12 @@ subclass writes `name: type = default`. Like `options.py`, this file loads no to
 import functools
 import inspect
 import math
-import operator
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from enum import Enum
 from itertools import islice
-from numbers import Real
-from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
 
 from strata.errors_strata import StrataError
 
@@ -26,66 +24,63 @@ def flag_of(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Count:
+class Range:
+    """The values that an option takes: in words for help and errors, and as pydantic's constraints."""
+
+    kind: type
+    words: str
+    _: KW_ONLY
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    lt: float | None = None
+    choices: tuple[str | int, ...] = ()
+    refusal: str = "{}"  # what a value "must be", around `words`
+
+    def checked(self, flag: str, value: Any) -> Any:
+        """`value` as a plain `kind`."""
+        from pydantic import Field, TypeAdapter, ValidationError  # help does not wait for it
+
+        bounded: Any = Annotated[self.kind, Field(strict=True, ge=self.ge, gt=self.gt, le=self.le, lt=self.lt)]
+        listed: Any = Literal[self.choices] if self.choices else Any  # alone, it would take 4.0 for 4
+        try:
+            plain = TypeAdapter(bounded).validate_python(value)
+            return TypeAdapter(listed).validate_python(plain)
+        except ValidationError:
+            raise StrataError(f"{flag} must be {self.refusal.format(self.words)}; got {value!r}.") from None
+
+
+class Count(Range):
     """A whole number. Every count has a limit, well above real use, so that a slip cannot hang a machine."""
 
-    least: int
-    most: int
-    kind = int
-
-    def __str__(self) -> str:
-        return f"from {self.least} to {self.most:,}"
-
-    def check(self, flag: str, value: Any) -> None:
-        if type(value) is not int or value < self.least:
-            raise StrataError(f"{flag} must be a whole number of at least {self.least}; got {value!r}.")
-        if value > self.most:
-            raise StrataError(f"{flag} must be at most {self.most:,}; got {value}.")
+    def __init__(self, least: int, most: int) -> None:
+        super().__init__(int, f"from {least} to {most:,}", ge=least, le=most, refusal="a whole number {}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Number:
+class Number(Range):
     """A share, a ratio or a time. `below=math.inf` asks for a finite one."""
 
-    at_least: float | None = None
-    above: float | None = None
-    at_most: float | None = None
-    below: float | None = None
-    example: str = ""
-    kind = float
-
-    @property
-    def _bounds(self) -> list[tuple[str, Callable[[Any, Any], bool], float]]:
-        ways = [("at least", operator.ge), ("above", operator.gt), ("at most", operator.le), ("below", operator.lt)]
-        bounds = self.at_least, self.above, self.at_most, self.below
-        return [(*way, bound) for way, bound in zip(ways, bounds, strict=True) if bound is not None]
-
-    def __str__(self) -> str:
-        if None not in (self.at_least, self.at_most):
-            return f"between {self.at_least} and {self.at_most}"
-        if None not in (self.above, self.below) and self.below != math.inf:
-            return f"strictly between {self.above} and {self.below}"
-        return " and ".join("finite" if bound == math.inf else f"{words} {bound}" for words, _, bound in self._bounds)
-
-    def check(self, flag: str, value: Any) -> None:
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        if not is_number or not all(holds(value, bound) for _, holds, bound in self._bounds):
-            example = f", as in {self.example}" if self.example else ""
-            raise StrataError(f"{flag} must be {self}{example}; got {value!r}.")
+    def __init__(
+        self,
+        *,
+        at_least: float | None = None,
+        above: float | None = None,
+        at_most: float | None = None,
+        below: float | None = None,
+        example: str = "",
+    ) -> None:
+        bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+        given = {name: bound for name, bound in bounds.items() if bound is not None}
+        words = " and ".join("finite" if bound == math.inf else f"{name} {bound}" for name, bound in given.items())
+        refusal = "{}, as in " + example if example else "{}"
+        super().__init__(float, words, ge=at_least, gt=above, le=at_most, lt=below, refusal=refusal)
 
 
-class Choice:
+class Choice(Range):
     """One of a few words or numbers."""
 
     def __init__(self, *choices: str | int) -> None:
-        self.choices, self.kind = choices, type(choices[0])
-
-    def __str__(self) -> str:
-        return f"{', '.join(map(str, self.choices[:-1]))} or {self.choices[-1]}"
-
-    def check(self, flag: str, value: Any) -> None:
-        if not isinstance(value, self.kind) or value not in self.choices:
-            raise StrataError(f"{flag} must be {self}; got {value!r}.")
+        super().__init__(type(choices[0]), f"{', '.join(map(str, choices[:-1]))} or {choices[-1]}", choices=choices)
 
 
 class Group(Enum):
@@ -119,7 +114,7 @@ class Option:
     """
 
     help: str
-    range: Count | Number | Choice | None = None
+    range: Range | None = None
     group: Group = Group.COMMON
     shown: str = ""
     value: str = "NAME"
@@ -144,13 +139,16 @@ class Declared(NamedTuple):
     @property
     def help(self) -> str:
         """With its range and its default."""
-        option, has_default = self.option, self.default not in (None, inspect.Parameter.empty) and not self.is_switch
-        allowed = str(option.range or "")
-        sentences = [allowed if isinstance(option.range, Choice) else allowed.capitalize()]
-        sentences += ["Repeat it for more"] * (option.repeats and not self.is_positional)
-        if default := option.shown or (str(self.default) if has_default else ""):
-            sentences.append(f"Default: {default}")
-        return " ".join([option.help, *(f"{sentence}." for sentence in sentences if sentence)])
+        option, allowed = self.option, self.option.range
+        sentences = [option.help]
+        if allowed is not None:
+            sentences.append(f"{allowed.words if allowed.choices else allowed.words.capitalize()}.")
+        if option.repeats and not self.is_positional:
+            sentences.append("Repeat it for more.")
+        has_default = self.default not in (None, inspect.Parameter.empty) and not self.is_switch
+        if option.shown or has_default:
+            sentences.append(f"Default: {option.shown or self.default}.")
+        return " ".join(sentences)
 
 
 def several(value: Any) -> list[Any]:
@@ -175,8 +173,8 @@ class Options:
         annotations = [inspect.get_annotations(base) for base in cls.__mro__]
         found = []
         for field in fields(cls):
-            own = (names.get(field.name) for names in annotations)
-            kind, option = next(get_args(annotation) for annotation in own if get_origin(annotation) is Annotated)
+            hints = (names.get(field.name) for names in annotations)
+            kind, option = next(get_args(hint) for hint in hints if get_origin(hint) is Annotated)
             default = inspect.Parameter.empty if field.default is MISSING else field.default
             found.append(Declared(field.name, kind, default, option, not field.kw_only))
         return found
@@ -189,16 +187,14 @@ class Options:
             values = several(value) if option.repeats else [value]
             if len(values) > MAX_REPEATS:
                 raise StrataError(f"{flag_of(name)} takes at most {MAX_REPEATS} values. Give fewer.")
-            if option.repeats:
-                object.__setattr__(self, name, tuple(values))  # it may have been an iterator
             if option.range is not None:
-                for each in values:
-                    option.range.check(flag_of(name), each)
+                values = [option.range.checked(flag_of(name), each) for each in values]
+            object.__setattr__(self, name, tuple(values) if option.repeats else values[0])
 
     @property
     def inputs(self) -> list[Any]:
         """All that the job reads."""
-        read = [(getattr(self, own.name), own.option.repeats) for own in self.declared() if own.option.reads]
+        read = [(getattr(self, field.name), field.option.repeats) for field in self.declared() if field.option.reads]
         return [each for value, repeats in read for each in (several(value) if repeats else [value])]
 
 
@@ -215,14 +211,14 @@ def takes(options: Callable[P, Chosen]) -> Callable[[Callable[[Chosen], Result]]
         def with_keywords(*args: P.args, **keywords: P.kwargs) -> Result:
             return job(options(*args, **keywords))
 
-        declared: list[Declared] = sorted(options.declared(), key=lambda own: not own.is_positional)  # type: ignore[attr-defined]
+        declared: list[Declared] = sorted(options.declared(), key=lambda field: not field.is_positional)  # type: ignore[attr-defined]
         kinds = {True: inspect.Parameter.POSITIONAL_OR_KEYWORD, False: inspect.Parameter.KEYWORD_ONLY}
         parameters = [
-            inspect.Parameter(own.name, kinds[own.is_positional], default=own.default, annotation=own.type)
-            for own in declared
+            inspect.Parameter(field.name, kinds[field.is_positional], default=field.default, annotation=field.type)
+            for field in declared
         ]
         vars(with_keywords)["__signature__"] = inspect.signature(job).replace(parameters=parameters)
-        arguments = [f"    {own.name}: {own.help}" for own in declared]
+        arguments = [f"    {field.name}: {field.help}" for field in declared]
         with_keywords.__doc__ = "\n".join([inspect.getdoc(job) or "", "", "Args:", *arguments])
         return with_keywords
 

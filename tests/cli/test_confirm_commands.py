@@ -135,7 +135,7 @@ def test_a_reference_that_does_not_fit_is_refused(command, source, localized, fr
     [
         ("{source}", "nothing to confirm"),
         ("{model} --reference {model}", "same weights and plan"),
-        ("{model} --documents 7", "at least 8"),
+        ("{model} --documents 7", "from 8 to"),
         ("{model} --context 21", "No scored position"),
         ("{model} --context 129", "past the 128 positions"),
         ("{model} --kl-documents -1", "--kl-documents must be"),

@@ -121,7 +121,7 @@ def test_a_reference_that_gets_too_few_right_leaves_the_verdict_undecided(model,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["eval", "tasks", "--questions", 5], "at least 16"),
+        (["eval", "tasks", "--questions", 5], "from 16 to"),
         (["confirm", "--questions", 5], "at least 16"),
         (["confirm", "--questions", 0, "--tasks", "q.jsonl"], "contradict"),
         (["eval", "tasks", "--tasks", "q.jsonl"], "16 fit within the 36 tokens"),

@@ -103,7 +103,7 @@ def test_one_treebank_is_shared_out_and_the_built_in_text_confirms_the_new_plan(
     ("flags", "message"),
     [
         (["--graph-heads", 5], "--graph-heads 5 is more than the 4 KV heads of the final layer"),
-        (["--graph-heads", 0], "--graph-heads must be a whole number of at least 1"),
+        (["--graph-heads", 0], "--graph-heads must be a whole number from 1 to"),
         (
             ["--graph-heads", 1, "--programs", "A,B,C"],
             "--programs lists 3, but 1 of the final layer's 4 KV heads have room",

@@ -77,7 +77,7 @@ def test_a_refined_plan_keeps_the_constraints(command, source, data, fresh, tmp_
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"refine_documents": 7}, "at least 8"), ({"refine_documents": 8, "max_ratio": 1.01}, "a plan of one size")],
+    [({"refine_documents": 7}, "from 8 to"), ({"refine_documents": 8, "max_ratio": 1.01}, "a plan of one size")],
 )
 def test_a_refinement_that_cannot_work_is_refused(tmp_path, options, message):
     with pytest.raises(StrataError, match=message):

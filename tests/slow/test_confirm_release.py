@@ -117,7 +117,7 @@ def test_a_recorded_dense_perplexity_counts_only_if_it_is_the_only_one(release, 
         ({"release": None, "max_perplexity": 30}, "apply only with --release"),
         ({"max_perplexity": float("nan")}, "above 1 and finite"),
         ({"semantic_examples": 0}, "--semantic-examples must be"),
-        ({"documents": 4}, "at least 8"),
+        ({"documents": 4}, "from 8 to"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(imported, releases, options, message):

@@ -203,10 +203,10 @@ def test_the_peak_sees_memory_that_is_gone_again(sampled, monkeypatch):
     ("flags", "message"),
     [
         (["--prefix", 120, "--new-tokens", 9], "past the model's 128 positions"),
-        (["--batch", 0], "--batch must be a whole number of at least 1"),
-        (["--new-tokens", 1], "--new-tokens must be a whole number of at least 2"),
+        (["--batch", 0], "--batch must be a whole number from 1 to"),
+        (["--new-tokens", 1], "--new-tokens must be a whole number from 2 to"),
         (["--repeats", 0], "--repeats must be"),
-        (["--fraction", 25], "--fraction must be between 0 and 1"),
+        (["--fraction", 25], "--fraction must be at least 0 and at most 1"),
         (["--window", 0], "--window must be"),
         (["--plan", "absent.json"], "absent.json"),
         (["--out", "."], "would delete"),
