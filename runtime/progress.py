@@ -2,10 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from rich.console import Console
 from tqdm import tqdm
 
 T = TypeVar("T")
@@ -19,6 +18,5 @@ def track(items: Sequence[T], description: str, show: bool) -> Iterable[T]:
 
 
 def waiting(description: str, show: bool) -> AbstractContextManager[object]:
-    """A spinner on a terminal, for work of unknown length."""
-    console = Console(stderr=True)
-    return console.status(description) if show and console.is_terminal else nullcontext()
+    """A line on a terminal for work of unknown length, which is erased at its end. A log file gets none."""
+    return tqdm(desc=description, bar_format="{desc}...", leave=False, disable=not (show and sys.stderr.isatty()))
