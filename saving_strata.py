@@ -60,7 +60,7 @@ def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield partial
         partial.replace(target)
     except OSError as error:
-        raise StrataError(f"{path} cannot be written: {error.strerror}.") from error
+        raise StrataError(f"{path} cannot be written: {error.strerror or error}.") from error
     finally:
         with suppress(OSError):
             partial.unlink()

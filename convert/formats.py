@@ -18,9 +18,9 @@ from strata.convert.hub import Files
 from strata.convert.output import write_json
 from strata.corpus.readers import parse_json, read_text
 from strata.errors_strata import StrataError
-from strata.saving_strata import MANIFEST
+from strata.saving_strata import MANIFEST, written_whole
 
-# In characters, after decompression. An audit holds a number for each pair of heads: this is room for about 11,000.
+# In characters, after decompression. An audit holds a number for each pair of heads: this is room for about 19,000.
 MAX_PLAN_SIZE, MAX_AUDIT_SIZE, MAX_JSON_SIZE = 50_000_000, 1_000_000_000, 200_000_000
 
 
@@ -77,12 +77,8 @@ def write_manifest(folder: Path) -> None:
     """An earlier manifest stays whole until the new one is."""
     names = [name for name in Files(str(folder), folder=folder).names if name != MANIFEST]
     hashes = {name: file_sha256(folder / name) for name in names}
-    partial = folder / f".{MANIFEST}.partial"
-    try:
+    with written_whole(folder / MANIFEST) as partial:
         write_json(partial, {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, "sha256": hashes})
-        partial.replace(folder / MANIFEST)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read_manifest(path: Path) -> dict[str, str]:

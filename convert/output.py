@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tempfile
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from filelock import FileLock
 from safetensors import SafetensorError
 
 from strata.errors_strata import StrataError
+from strata.saving_strata import written_whole
 
 _PARTIAL = ".strata-partial-"
 
@@ -177,12 +177,6 @@ class FileDestination(_Output):
 
     def write(self, content: Any, indent: int | None = 2) -> None:
         self._check()
-        partial = self.path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}")
-        try:
+        with written_whole(self.path) as partial:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_json(partial, content, indent)
-            partial.replace(self.path)
-        except OSError as error:
-            raise StrataError(f"Cannot write {self.path}: {error.strerror or error}") from error
-        finally:
-            partial.unlink(missing_ok=True)

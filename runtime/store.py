@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 
 from strata.convert.output import why_unwritable
 from strata.errors_strata import StrataError
+from strata.saving_strata import written_whole
 
 # Names the folder. Raise it when a stored array's meaning changes, or when a wrong score is corrected.
 STORE_VERSION = 3
@@ -71,17 +71,15 @@ class ResultCache:
 
     def put(self, key: Sequence[str], values: np.ndarray) -> np.ndarray:
         if (path := self._path(key)) is not None:
-            partial = path.with_name(f".partial-{uuid.uuid4().hex}.npz")
             try:
-                for folder in path.parents[2], path.parents[1], path.parent:
-                    folder.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
-                partial.touch(0o600)
-                np.savez(partial, values=values)
-                partial.replace(path)
-            except OSError as error:
-                raise self._unwritable(error.strerror or error) from error
-            finally:
-                partial.unlink(missing_ok=True)
+                with written_whole(path) as partial:
+                    for folder in path.parents[2], path.parents[1], path.parent:
+                        folder.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+                    partial.touch(0o600)
+                    with partial.open("wb") as file:
+                        np.savez(file, values=values)
+            except StrataError as error:
+                raise self._unwritable(error.__cause__) from error
         return values
 
     def remember(self, key: Sequence[str], compute: Callable[[], np.ndarray]) -> np.ndarray:
