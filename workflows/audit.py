@@ -83,5 +83,5 @@ def audit(options: AuditOptions) -> Audit:
     if protocol:
         result = replace(result, exact=audit_exactly(subject.dense, ablated, protocol, runner, seed))
     if destination is not None:
-        destination.write(result.to_dict(), indent=None)
+        destination.write(result.to_stored(), indent=None)
     return result

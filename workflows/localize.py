@@ -287,7 +287,7 @@ class Localizing(GivenHeads):
             self._chosen(plan, run, calibration),
             replace(audit, provenance=public_provenance(audit.provenance)),
         )
-        chosen.files[AUDIT_FILE] = f"{json.dumps(stored.to_dict())}\n".encode()
+        chosen.files[AUDIT_FILE] = f"{json.dumps(stored.to_stored())}\n".encode()
         chosen.texts["calibration"] = audit.provenance.get("data", {})
         if further:
             chosen.texts["search" if self.searches else "refinement"] = describe_documents(run.data, further)

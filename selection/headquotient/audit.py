@@ -1,15 +1,16 @@
 """audit.json: all that selection needs to know about a model."""
 
+import base64
 import math
-from array import array
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
 
-from strata.convert.formats import MAX_AUDIT_SIZE, build_record, check_format
-from strata.corpus.readers import parse_json, read_text
+from strata.convert.formats import MAX_AUDIT_SIZE, build_record, check_format, read_json
 from strata.errors_strata import StrataError
 from strata.plan_strata import check_window
 from strata.selection.headquotient.ablate import ExactAudit
@@ -19,7 +20,9 @@ from strata.selection.shape import Row, Shape
 
 AUDIT_FILE = "audit.json"
 AUDIT_FORMAT = "strata-audit"
-AUDIT_VERSION = 2  # adds `shape.rows`. An audit without them is still written as version 1.
+AUDIT_VERSION = 3  # 2 added `shape.rows`, and 3 stores `fisher` as safetensors
+_TRIANGLE = "lower_triangle"
+_DAMAGED = "The file is damaged: run `strata audit` again."
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Audit:
     document_hashes: list[str]
     provenance: dict[str, Any]
     recall: RecallAudit
-    fisher: list[Any]  # the lower triangle of `F`, its diagonal included. The rows of a file are arrays.
+    fisher: bytes  # `F`, as `lower_triangle` packs it
     exact: ExactAudit | None = None
 
     def __repr__(self) -> str:
@@ -48,25 +51,52 @@ class Audit:
 
         return audit_html(self)
 
+    def fisher_rows(self) -> list[np.ndarray]:
+        """Each head's row of `F`, up to and including the diagonal."""
+        return np.split(_unpack(self.fisher), np.cumsum(np.arange(1, self.shape.heads)))
+
     def costs(self, exact: bool = True) -> np.ndarray:
         """`F` in full. With `exact`, whatever was ablated replaces its estimate."""
-        fisher = np.empty((len(self.fisher),) * 2)
-        for head, row in enumerate(self.fisher):
-            fisher[head, : head + 1] = fisher[: head + 1, head] = np.asarray(row)
+        fisher = np.empty((self.shape.heads, self.shape.heads))
+        for head, row in enumerate(self.fisher_rows()):
+            fisher[head, : head + 1] = fisher[: head + 1, head] = row
         return self.exact.costs(fisher) if exact and self.exact else fisher
 
     def method(self, exact: bool = True) -> str:
         return "exact audit" if exact and self.exact else "gradient audit"
 
+    def to_stored(self) -> dict[str, Any]:
+        """The content of an audit file, where `fisher` is in base64."""
+        content = asdict(self) | {"shape": self.shape.to_dict(), "fisher": base64.b64encode(self.fisher).decode()}
+        return {"format": AUDIT_FORMAT, "version": AUDIT_VERSION, **content}
+
     def to_dict(self) -> dict[str, Any]:
-        content = asdict(replace(self, fisher=[]))
-        content |= {"shape": self.shape.to_dict(), "fisher": [list(row) for row in self.fisher]}
-        return {"format": AUDIT_FORMAT, "version": 1 if self.shape.rows is None else AUDIT_VERSION, **content}
+        """The same with `fisher` as rows of numbers, which `read_audit` takes too."""
+        return self.to_stored() | {"fisher": [row.tolist() for row in self.fisher_rows()]}
 
 
-def lower_triangle(fisher: np.ndarray) -> list[list[float]]:
-    """To seven digits, which is all that float32 gradients hold."""
-    return [[float(f"{value:.7g}") for value in row[: head + 1]] for head, row in enumerate(fisher)]
+def lower_triangle(fisher: np.ndarray) -> bytes:
+    """A safetensors file with the rows of `fisher` up to the diagonal, in one vector. Gradients hold only float32."""
+    return safetensors.numpy.save({_TRIANGLE: fisher[np.tri(len(fisher), dtype=bool)].astype(np.float32)})
+
+
+def _unpack(fisher: bytes) -> np.ndarray:
+    return safetensors.numpy.load(fisher)[_TRIANGLE]
+
+
+def _read_fisher(stored: Any) -> bytes:
+    """From base64, or from rows of numbers, which keep all their digits."""
+    if isinstance(stored, str):
+        try:
+            fisher = base64.b64decode(stored, validate=True)
+            _unpack(fisher)
+        except (ValueError, KeyError, SafetensorError) as error:
+            raise StrataError(f"audit.fisher cannot be read ({error}). {_DAMAGED}") from error
+        return fisher
+    rows = build_record(list[list[float]], stored, "audit.fisher")
+    if not rows or any(len(row) != head + 1 for head, row in enumerate(rows)):
+        raise StrataError(f"audit.fisher is no lower triangle. {_DAMAGED}")
+    return safetensors.numpy.save({_TRIANGLE: np.concatenate(rows)})
 
 
 def _are_sound(rows: tuple[Row, ...], shape: Shape) -> bool:
@@ -81,12 +111,15 @@ def _are_sound(rows: tuple[Row, ...], shape: Shape) -> bool:
 def _check(audit: Audit) -> None:
     shape, heads, parts, exact = audit.shape, audit.shape.heads, audit.recall.parts, audit.exact
     check_window(shape.local_window, shape.sink_tokens)
+    triangle = _unpack(audit.fisher)
     is_sound = {
         "shape": min(shape.layers, shape.kv_heads, shape.context - shape.local_window - shape.sink_tokens) > 0,
         "shape.rows": shape.rows is None or (heads > 0 and _are_sound(shape.rows, shape)),
         "seed": audit.seed >= 0,
-        "fisher": len(audit.fisher) == heads
-        and all(len(row) == head + 1 and row[-1] >= 0 for head, row in enumerate(audit.fisher)),
+        "fisher": triangle.shape == (heads * (heads + 1) // 2,)
+        and triangle.dtype.kind == "f"
+        and np.isfinite(triangle).all()
+        and all((row[-1:] >= 0).all() for row in audit.fisher_rows()),
         "recall.parts": parts is None or len(parts) == heads,
         "exact": exact is None
         or (
@@ -98,23 +131,7 @@ def _check(audit: Audit) -> None:
     }
     for name, holds in is_sound.items():
         if not holds:
-            raise StrataError(
-                f"audit.{name} cannot be that of {shape.describe()}. The file is damaged: run `strata audit` again."
-            )
-
-
-def _parse(path: Path) -> Any:
-    """The file's JSON. `fisher` is parsed a row at a time, since as Python's floats it takes four times the memory."""
-    import msgspec
-
-    text = read_text(path, MAX_AUDIT_SIZE, "an audit")
-    try:
-        sections = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        rows = msgspec.json.decode(sections.pop("fisher"), type=list[msgspec.Raw])
-        fisher = [array("d", msgspec.json.decode(row, type=list[float])) for row in rows]
-        return {name: msgspec.json.decode(section) for name, section in sections.items()} | {"fisher": fisher}
-    except (msgspec.DecodeError, KeyError, RecursionError):
-        return parse_json(text, path)  # so that the error names the line or the key
+            raise StrataError(f"audit.{name} cannot be that of {shape.describe()}. {_DAMAGED}")
 
 
 def read_audit(path: str | Path) -> Audit:
@@ -123,16 +140,13 @@ def read_audit(path: str | Path) -> Audit:
     if (path / PRICES_FILE).is_file() and not (path / AUDIT_FILE).exists():
         raise StrataError(f"{path} is a folder of `strata shrink`, whose prices serve only `strata select --times`.")
     path = path / AUDIT_FILE if path.is_dir() else path
-    content = _parse(path)
+    content = read_json(path, MAX_AUDIT_SIZE, "an audit")
     try:
         if not isinstance(content, dict) or "format" not in content:
             raise StrataError("this is no audit. `strata audit` writes one.")
         check_format(content, AUDIT_FORMAT, AUDIT_VERSION, "audit")
-        audit = build_record(Audit, content, "audit")
-        rows = [
-            row if isinstance(row, array) else build_record(list[float], row, "audit.fisher") for row in audit.fisher
-        ]
-        _check(audit := replace(audit, fisher=rows))
+        audit = build_record(Audit, content | {"fisher": _read_fisher(content.get("fisher"))}, "audit")
+        _check(audit)
     except StrataError as error:
         raise StrataError(f"{path}: {error}") from error
     return audit

@@ -200,10 +200,10 @@ def test_a_constraint_that_such_a_model_cannot_meet_is_refused(options, message)
         strata.select(audit_of(UNEVEN, [1, 1, 1, 1]), **options)
 
 
-def test_an_audit_of_unequal_layers_has_a_version_that_released_code_refuses(tmp_path):
+def test_an_audit_of_unequal_layers_keeps_its_rows(tmp_path):
     stored = audit_of(UNEVEN, [4, 1, 3, 2]).to_dict()
     (path := tmp_path / "audit.json").write_text(json.dumps(stored))
-    assert (stored["version"], read_audit(path).shape) == (2, UNEVEN)
+    assert read_audit(path).shape == UNEVEN
     path.write_text(json.dumps(audit_of(replace(UNEVEN, layers=5), [4, 1, 3, 2]).to_dict()))
     with pytest.raises(StrataError, match=r"shape\.rows cannot be"):
         read_audit(path)

@@ -16,7 +16,7 @@ from strata.eval.tasks.planted import catalogue
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import scorer_for
 from strata.selection.estimator import Estimator, answers_of
-from strata.selection.headquotient.audit import read_audit
+from strata.selection.headquotient.audit import lower_triangle, read_audit
 from strata.selection.headquotient.program import with_parts
 from strata.selection.headquotient.select import Budget
 from strata.selection.headquotient.solve import greedy_plan
@@ -95,9 +95,7 @@ def test_a_head_that_seems_to_harm_recall_buys_no_room_for_one_that_serves_it(mo
 def test_perplexity_that_is_to_spare_buys_back_what_the_limit_eased(model, spare_kl, local):
     audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
     parts, fisher = [0.15] * 5 + [0.075, 0.083, 0.092], np.diag([1] * 5 + [0.1, 0.01, 0.002])
-    audit = replace(
-        audit, fisher=[row[: i + 1] for i, row in enumerate(fisher)], recall=replace(audit.recall, parts=parts)
-    )
+    audit = replace(audit, fisher=lower_triangle(fisher), recall=replace(audit.recall, parts=parts))
     assert np.flatnonzero(greedy_plan(Budget(spare_kl=spare_kl).problem(audit, 1))[0]).tolist() == [local]
 
 

@@ -1,5 +1,6 @@
 """`strata audit` and `strata select`, and the files between them."""
 
+import base64
 import json
 import os
 import shutil
@@ -8,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 import strata
 from strata import StrataError
 from strata.convert.plan import local_head_count
-from strata.selection.headquotient.audit import read_audit
+from strata.selection.headquotient.audit import lower_triangle, read_audit
 
 from helpers.recalling import COPYING, documents
 from helpers.sources import save_source, stock_model
@@ -51,11 +53,21 @@ def test_an_audit_a_plan_and_a_confirmation_follow_each_other(command, source, d
 
 def test_an_audit_says_where_it_came_from_and_opens_whole(audited, source):
     stored = load(audited)
-    assert (stored["format"], stored["version"], len(stored["document_hashes"])) == ("strata-audit", 1, 2 * 3)
+    assert (stored["format"], stored["version"], len(stored["document_hashes"])) == ("strata-audit", 3, 2 * 3)
     facts = stored["provenance"]
     assert (facts["source"]["name"], facts["data"]["name"], facts["dtype"]) == ("tiny-llama", "texts.jsonl", "float32")
     assert str(source.parents[1]) not in json.dumps(stored)
-    assert json.loads(json.dumps(read_audit(audited).to_dict())) == stored
+    assert json.loads(json.dumps(read_audit(audited).to_stored())) == stored
+
+
+def test_the_files_matrix_is_the_one_that_json_prints_as_rows(audited, tmp_path):
+    audit = read_audit(audited)
+    rows = audit.to_dict()["fisher"]
+    assert rows == [row[: head + 1] for head, row in enumerate(audit.costs(exact=False).tolist())]
+    triangle = safetensors.numpy.load(base64.b64decode(load(audited)["fisher"]))["lower_triangle"]
+    assert (triangle.dtype, triangle.tolist()) == (np.float32, np.concatenate(rows).tolist())
+    (tmp_path / "rows.json").write_text(json.dumps(audit.to_dict()))
+    assert read_audit(tmp_path / "rows.json").to_dict() == audit.to_dict()
 
 
 def test_selection_uses_the_ablations_unless_told_not_to(audited):
@@ -80,10 +92,8 @@ def test_an_audit_gives_the_same_plan_however_it_was_saved(audited, tmp_path, en
 
 def test_a_large_audit_is_read_without_a_python_float_for_each_pair(audited, tmp_path):
     content, rng = load(audited) | {"exact": None}, np.random.default_rng(0)
-    content["shape"]["layers"], content["fisher"] = (
-        500,
-        [rng.random(head + 1).round(2).tolist() for head in range(1000)],
-    )
+    fisher = rng.random((1000, 1000), np.float32)
+    content["shape"]["layers"], content["fisher"] = 500, base64.b64encode(lower_triangle(fisher)).decode()
     (tmp_path / "large.json").write_text(json.dumps(content))
     read_audit(audited)  # for its imports
     tracemalloc.start()
@@ -91,7 +101,7 @@ def test_a_large_audit_is_read_without_a_python_float_for_each_pair(audited, tmp
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 24 * 500_000  # the size of those floats alone
-    assert audit.costs()[:, -1].tolist() == audit.costs()[-1].tolist() == content["fisher"][-1]
+    assert audit.costs()[:, -1].tolist() == audit.costs()[-1].tolist() == fisher[-1].tolist()
 
 
 def test_the_head_that_recalls_stays_global_unless_recall_is_ignored(recalling):
@@ -178,22 +188,36 @@ def test_a_bad_audit_option_gets_one_message_and_no_file(command, source, option
     assert message in err
 
 
+def packed(triangle, name="lower_triangle"):
+    return base64.b64encode(safetensors.numpy.save({name: triangle})).decode()
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda audit: audit.pop("format"), "this is no audit"),
         (lambda audit: audit.update(format="strata-plan"), "its format is 'strata-plan'"),
-        (lambda audit: audit.update(version=3), "Upgrade"),
+        (lambda audit: audit.update(version=4), "Upgrade"),
         (lambda audit: audit.pop("recall"), "lacks a key ('recall')"),
         (lambda audit: audit["fisher"].pop(), "audit.fisher cannot be that of 3 layers of 2 KV heads"),
         (lambda audit: audit["fisher"][1].append(float("nan")), "audit.fisher cannot be nan"),
+        (lambda audit: audit["fisher"][1].pop(), "audit.fisher is no lower triangle"),
+        (lambda audit: audit.pop("fisher"), "audit.fisher cannot be None"),
+        (lambda audit: audit.update(fisher="é"), "audit.fisher cannot be read"),
+        (lambda audit: audit.update(fisher=packed(np.ones(21))[:-8]), "audit.fisher cannot be read"),
+        (lambda audit: audit.update(fisher=packed(np.ones(21), "weight")), "audit.fisher cannot be read"),
+        (lambda audit: audit.update(fisher=packed(np.ones(20))), "audit.fisher cannot be that of"),
+        (lambda audit: audit.update(fisher=packed(np.ones(21, bool))), "audit.fisher cannot be that of"),
+        (lambda audit: audit.update(fisher=packed(np.full(21, -1.0))), "audit.fisher cannot be that of"),
+        (lambda audit: audit.update(fisher=packed(np.full(21, np.inf))), "audit.fisher cannot be that of"),
         (lambda audit: audit["recall"].update(parts=[1]), "audit.recall.parts"),
         (lambda audit: audit["exact"]["pool"].append(6), "audit.exact"),
         (lambda audit: audit["shape"].update(context=0), "audit.shape"),
     ],
 )
 def test_a_damaged_audit_gets_one_message(command, audited, damage, message):
-    damage(content := load(audited))
+    content = json.loads(json.dumps(read_audit(audited).to_dict()))
+    damage(content)
     Path("audit.json").write_text(json.dumps(content))
     status, out, err = command("select", "audit.json", "--out", "plan.json")
     assert (status, out, err.count("\n"), os.listdir()) == (2, "", 1, ["audit.json"])

@@ -18,6 +18,7 @@ from strata.eval.pair import Pair
 from strata.runtime.runner import Runner
 from strata.runtime.store import ResultCache
 from strata.selection.headquotient.ablate import Ablator
+from strata.selection.headquotient.audit import read_audit
 
 from helpers.answering import records, save_answering, write_plan, write_records
 from helpers.ports import reserved_port
@@ -181,7 +182,8 @@ def test_a_killed_exact_audit_resumes_and_gives_the_same_file(command, source, d
 def test_two_processes_share_an_exact_audit_and_write_what_one_does(command, source, data, tmp_path, store):
     result = torchrun(own_store(tmp_path), "audit", source, "--data", data, "--out", "two.json", *AUDIT, "--json")
     two = json.loads(result.stdout)
-    assert (two, two["provenance"]["hardware"]["processes"]) == (json.loads((tmp_path / "two.json").read_text()), 2)
+    assert two == json.loads(json.dumps(read_audit(tmp_path / "two.json").to_dict()))
+    assert two["provenance"]["hardware"]["processes"] == 2
     one = json.loads(command("audit", source, "--data", data, "--out", "one.json", *AUDIT, "--json")[1])
     assert np.concatenate(two["fisher"]) == pytest.approx(np.concatenate(one["fisher"]), rel=1e-6)
     assert (two["recall"], two["exact"]["triples"]) == (one["recall"], one["exact"]["triples"])

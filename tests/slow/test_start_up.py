@@ -56,7 +56,7 @@ def test_the_auto_classes_are_registered_in_any_order_of_imports(imports, tmp_pa
 
 def test_the_model_and_a_profile_need_none_of_the_libraries_that_read_text(localized, tmp_path):
     script = """
-sys.modules.update(dict.fromkeys("datasets evaluate bs4 chardet conllu ijson lz4 msgspec pyarrow".split()))
+sys.modules.update(dict.fromkeys("datasets evaluate bs4 chardet conllu ijson lz4 pyarrow".split()))
 from strata.cli.main import run
 folder, out = sys.argv[1:]
 flags = "--fraction 0.25 --prefix 40 --batch 2 --new-tokens 3 --repeats 1 --device cpu --overwrite".split()
