@@ -10,7 +10,7 @@ DEV := $(VENV)/.dev
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine
 OLDEST := VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt EXTRA=test
 VLLM := $(abspath .venv-vllm)
-VLLM_WHEELS := 0.32.0 0.36.0
+VLLM_VERSION := 0.32.0
 VLLM_JOBS ?= 2
 # It keeps vLLM on loopback, and its caches in the venv. Bytecode is written only for what the tests import.
 VLLM_PYTEST := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 OMP_NUM_THREADS=1 \
@@ -35,11 +35,10 @@ test-torchao: $(DEV)
 test-oldest:
 	$(MAKE) test $(OLDEST) TESTS="tests/model tests/kernels"
 
-# The engine on its CPU kernels, and then each of the makers' wheels with its GPU kernels in Triton's interpreter.
+# The engine on its CPU kernels, and then the makers' wheel with its GPU kernels in Triton's interpreter.
 test-vllm: $(VLLM)/.ready
 	$(VLLM_PYTEST) --numprocesses $(VLLM_JOBS) --dist loadfile tests/engine
-	printf '%s\n' $(VLLM_WHEELS) | xargs -P $(VLLM_JOBS) -I @ env PYTHONPATH=$(VLLM)/wheels/@ TRITON_INTERPRET=1 \
-		VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= STRATA_ALLOW_UNTESTED_VLLM=1 \
+	PYTHONPATH=$(VLLM)/wheels/$(VLLM_VERSION) TRITON_INTERPRET=1 VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= \
 		$(VLLM_PYTEST) -p no:cacheprovider tests/engine/test_engine_interpreted.py
 
 # mypy takes the package's name from its folder, so it gets a link with the right one.
@@ -73,11 +72,9 @@ $(DEV): $(READY)
 $(VLLM)/.engine: requirements-vllm.txt
 	$(PYTHON) -m venv --clear $(VLLM)
 	$(VLLM)/bin/pip install --quiet --no-compile --no-deps --requirement requirements-vllm.txt
-	cd $(VLLM)/lib/python*/site-packages && mkdir vllm-0.32.0+cpu.dist-info && \
-		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
-	for version in $(VLLM_WHEELS); do \
-		$(VLLM)/bin/pip install --quiet --no-compile --no-deps --target $(VLLM)/wheels/$$version vllm==$$version || exit; \
-	done
+	cd $(VLLM)/lib/python*/site-packages && mkdir vllm-$(VLLM_VERSION)+cpu.dist-info && \
+		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: $(VLLM_VERSION)+cpu\n' > vllm-$(VLLM_VERSION)+cpu.dist-info/METADATA
+	$(VLLM)/bin/pip install --quiet --no-compile --no-deps --target $(VLLM)/wheels/$(VLLM_VERSION) vllm==$(VLLM_VERSION)
 	touch $@
 
 $(VLLM)/.ready: pyproject.toml $(VLLM)/.engine

@@ -1,26 +1,35 @@
 """The worker's side: slabs that own the pages, and for each layer an attention that sends its heads to theirs."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import nn
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import _encode_layer_name
 
 from strata.serving.backends import gathering_backend, kernel_backend, slab_backend
+from strata.serving.blocks import SinkWindowSpec
 from strata.serving.gathering import Scoring
 from strata.serving.limits import fits_blocks
 from strata.serving.settings import kernel_takes_heads, sizing_of, stock_backend
 from strata.serving.slabs import Kind, Part, Slabs
-from strata.serving.versions import DeclaresKind
 
 
-class _Heads(DeclaresKind):
+class _Heads(Attention):
     """A layer of the engine's, whose KV heads are of one kind."""
 
     def __init__(self, kind: Kind, **settings: Any) -> None:
         super().__init__(per_layer_sliding_window=kind.window and kind.window + kind.sinks, **settings)
         self.kind = kind
+
+    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
+        spec = super().get_kv_cache_spec(vllm_config)
+        if self.kind.window is None:
+            return spec
+        stock = {field.name: getattr(spec, field.name) for field in fields(spec)}
+        return SinkWindowSpec(**stock | {"sliding_window": self.kind.window, "sinks": self.kind.sinks})
 
 
 class PartAttention(_Heads):

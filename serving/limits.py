@@ -1,6 +1,5 @@
 """What the vLLM plugin can serve, judged from a config or a version alone. It loads neither vLLM nor torch."""
 
-import os
 from typing import TYPE_CHECKING
 
 from strata.errors_strata import StrataError
@@ -14,8 +13,6 @@ SERVING_SINKS = BLOCK_SIZE
 SERVED_FORMAT = 3  # the newest whose every field is served or refused here. It does not follow STRATA_FORMAT
 
 TESTED_VLLM = "0.32"  # it ran on its compiled CPU kernels, and in Triton's interpreter
-OPT_IN_VLLM = "0.36"  # it ran only in Triton's interpreter
-OPT_IN = "STRATA_ALLOW_UNTESTED_VLLM"
 
 _UNSERVED = ("key_bits", "value_bits", "head_bits", "calibration", "sparse_v_threshold")
 _OTHER_ENGINE = "`strata serve --engine transformers`"
@@ -98,20 +95,15 @@ def without_other_engine(refusal: str) -> str:
     return refusal.replace(f" Use {_OTHER_ENGINE}.", "")
 
 
-def release_of(version: str) -> str:
-    """The first two numbers, as in 0.32 for 0.32.1+cpu."""
-    return ".".join(version.split(".")[:2])
+def is_tested_vllm(version: str) -> bool:
+    """Any patch release and any build counts, such as 0.32.1+cpu."""
+    return version.startswith(f"{TESTED_VLLM}.")
 
 
-def check_vllm_version(version: str) -> list[str]:
+def check_vllm_version(version: str) -> None:
     """Refuse a vLLM that the plugin was not tested on. It subclasses internals, which change in any release."""
-    release = release_of(version)
-    if release == TESTED_VLLM:
-        return []
-    way_out = f'Install {TESTED_VLLM} with `pip install ".[vllm]"` in Strata\'s checkout'
-    if release != OPT_IN_VLLM:
-        raise StrataError(f"Strata's plugin does not support vLLM {version}. {way_out}.")
-    partly = f"Strata's plugin has run in vLLM {release} only with interpreted kernels, never with compiled ones."
-    if os.environ.get(OPT_IN) != "1":
-        raise StrataError(f"{partly} {way_out}, or set {OPT_IN}=1 to try this one.")
-    return [f"{partly} Compare some greedy answers with those of {_OTHER_ENGINE}."]
+    if not is_tested_vllm(version):
+        raise StrataError(
+            f"Strata's plugin does not support vLLM {version}. "
+            f'Install {TESTED_VLLM} with `pip install ".[vllm]"` in Strata\'s checkout.'
+        )

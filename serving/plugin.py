@@ -7,7 +7,7 @@ import torch
 import vllm
 from torch import nn
 
-from strata.serving.limits import OPT_IN_VLLM, TESTED_VLLM, check_tensor, check_vllm_version, release_of
+from strata.serving.limits import check_tensor, check_vllm_version, is_tested_vllm
 
 ARCHITECTURE = "StrataForCausalLM"
 
@@ -50,9 +50,9 @@ class StrataForCausalLM(nn.Module):
         return None if loaded is None else {f"backbone.{name}" for name in loaded}
 
     def process_weights_after_loading(self) -> None:
-        from strata.serving.versions import finish_loading
-
-        finish_loading(self.backbone)
+        """The engine calls this hook only on the outermost model."""
+        if hasattr(self.backbone, "process_weights_after_loading"):
+            self.backbone.process_weights_after_loading()
 
 
 class _Hooks:
@@ -78,7 +78,7 @@ class _Hooks:
 def register() -> None:
     """On an unknown version it uses only the public registry, so that the model can refuse that version by name."""
     vllm.ModelRegistry.register_model(ARCHITECTURE, StrataForCausalLM)
-    if release_of(vllm.__version__) in (TESTED_VLLM, OPT_IN_VLLM):
+    if is_tested_vllm(vllm.__version__):
         from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
         MODELS_CONFIG_MAP[ARCHITECTURE] = _Hooks

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import vllm
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -11,7 +10,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from strata.convert.ranks import Balance
 from strata.errors_strata import StrataError
 from strata.serving.backends import FP8
-from strata.serving.limits import BLOCK_SIZE, check_servable, check_vllm_version
+from strata.serving.limits import BLOCK_SIZE, check_servable
 from strata.serving.slabs import Kind, Sizing, Slabs
 
 logger = init_logger("vllm.strata")  # only the engine's own loggers reach its log
@@ -92,7 +91,7 @@ def _unsupported_flags(vllm_config: Any) -> list[str]:
 def check_settings(vllm_config: Any) -> list[str]:
     """Refuse what would give other results than Strata's own model, or free no memory. Returns the notes."""
     config, context = vllm_config.model_config.hf_config, vllm_config.model_config.max_model_len
-    notes = check_vllm_version(vllm.__version__) + check_servable(config, vllm_config.cache_config.block_size)
+    notes = check_servable(config, vllm_config.cache_config.block_size)
     if flags := _unsupported_flags(vllm_config):
         raise StrataError(
             f"Strata's plugin does not support {' or '.join(flags)}. Start without that, or serve the dense model "

@@ -1,6 +1,6 @@
 """The makers' wheel as it runs on a GPU, with that model runner and attention backend, in Triton's interpreter.
 
-`make test-vllm` runs this file once for each supported version. The tensors are on the CPU, and so is the worker.
+`make test-vllm` runs this file with that wheel on the path. The tensors are on the CPU, and so is the worker.
 """
 
 import os

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from strata import StrataError
-from strata.serving.limits import OPT_IN, SERVING_SINKS, TESTED_VLLM, check_servable, check_vllm_version
+from strata.serving.limits import SERVING_SINKS, TESTED_VLLM, check_servable, check_vllm_version
 
 from helpers.hosted import hosted_model
 from helpers.tiny import ALL_LOCAL, tiny_config
@@ -66,17 +66,11 @@ def test_the_extra_pins_the_tested_version():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     (pin,) = project["optional-dependencies"]["vllm"]
     assert pin.startswith(f"vllm=={TESTED_VLLM}.")
-    assert check_vllm_version(pin.removeprefix("vllm==") + "+cpu") == []
+    check_vllm_version(pin.removeprefix("vllm==") + "+cpu")
 
 
-def test_only_the_partly_tested_version_can_be_opted_into(monkeypatch):
-    monkeypatch.delenv(OPT_IN, raising=False)
-    with pytest.raises(StrataError, match=f"set {OPT_IN}=1"):
-        check_vllm_version("0.36.0")
-    monkeypatch.setenv(OPT_IN, "1")
-    (note,) = check_vllm_version("0.36.0")
-    assert "never with compiled" in note
-    for version in ("0.31.0", "0.35.0", "0.320.0", "dev"):
+def test_any_other_version_is_refused():
+    for version in ("0.31.0", "0.36.0", "0.320.0", "dev"):
         with pytest.raises(StrataError, match=f"does not support vLLM {version}"):
             check_vllm_version(version)
 
