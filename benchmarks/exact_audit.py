@@ -4,7 +4,6 @@ python benchmarks/exact_audit.py MODEL calibration.jsonl --pool 16 --pool-around
 """
 
 import tempfile
-import time
 
 import typer
 
@@ -13,6 +12,7 @@ from strata.corpus import Data, WindowMaker
 from strata.runtime.device import parse_device
 from strata.runtime.runner import Runner
 from strata.runtime.store import ResultCache
+from strata.runtime.timing import seconds
 from strata.selection.headquotient.ablate import Protocol, audit_exactly
 from strata.selection.headquotient.fisher import estimate_fisher
 from strata.workflows.loading import LoadedModel, choose_shape
@@ -29,11 +29,9 @@ def main(
     dense.losses(windows[0].tokens)  # warms up
     with tempfile.TemporaryDirectory() as folder:
         runner = Runner(ResultCache(folder))  # through which the exact audit finds the estimate done
-        start = time.perf_counter()
-        estimate_fisher(dense, windows, runner)
-        middle = time.perf_counter()
-        exact = audit_exactly(dense, windows, protocol, runner)
-        estimated, ablated = middle - start, time.perf_counter() - middle
+        estimated = seconds(lambda: estimate_fisher(dense, windows, runner))
+        ablated = seconds(lambda: audit_exactly(dense, windows, protocol, runner))
+        exact = audit_exactly(dense, windows, protocol, runner)  # from the store
     print(f"Pool: {' '.join(map(shape.name, exact.pool))}")
     print("| Fit | Rank correlation | Predicted over exact, median | Median error | Nine in ten within |")
     for name, fit in exact.fits.items():

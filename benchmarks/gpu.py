@@ -35,13 +35,14 @@ from strata.convert.families import convert_config
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import kv_size
 from strata.eval.speed.profiler import Prompted, time_decode, time_prefill
-from strata.eval.speed.report import Spread
 from strata.eval.speed.variants import STOCK, Variant
 from strata.generation_strata import CACHE_KEY
 from strata.modeling_strata import StrataForCausalLM
 from strata.plan_strata import GLOBAL, LOCAL, WIDTHS, Plan
 from strata.quantization_strata import Calibration
+from strata.runtime import timing
 from strata.runtime.memory import settled_bytes
+from strata.runtime.timing import Spread, take_turns
 
 LLAMA = {
     **{"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
@@ -146,7 +147,7 @@ def check(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[tu
     bits = [[[WIDTHS[head % 6], WIDTHS[(head + 3) % 6]] if head else None for head in range(llama.kv_heads)]]
     calibrated = {"head_bits": bits, "calibration": _random_calibration(llama.kv_heads, llama.head_size)}
     scoring = Scoring(5.0, torch.randn(llama.num_attention_heads, device=device, dtype=dtype))
-    for name, shape, fields, own_scoring, static in (
+    for name, shape, fields, case_scoring, static in (
         ("Llama's heads", llama, {}, None, False),
         (f"The release's heads, {GRAPH}", release, {}, None, True),
         (f"8/4 bits, a softcap and learned sinks, {GRAPH}", llama, {"key_bits": 8, "value_bits": 4}, scoring, True),
@@ -158,9 +159,9 @@ def check(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[tu
         config.sink_tokens, config.exact_window = 2, max(sizes.window // 8, 2) if fields else None
         model = StrataForCausalLM(config).to(device, dtype).eval()
         ids = torch.randint(config.vocab_size, (2, sizes.checked_tokens), device=device)
-        expected = _attention_outputs(model, ids, own_scoring, static=False)
+        expected = _attention_outputs(model, ids, case_scoring, static=False)
         model.set_attn_implementation(TRITON)
-        errors = (_attention_outputs(model, ids, own_scoring, static) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        errors = (_attention_outputs(model, ids, case_scoring, static) - expected).norm(dim=-1) / expected.norm(dim=-1)
         yield name, float(errors.max())
 
 
@@ -171,17 +172,18 @@ def time_replay(variant: Variant, prompted: Prompted, tokens: int) -> float:
     def step() -> None:
         token.copy_(variant.model(token, plan=variant.plan, **{CACHE_KEY: prompted.cache}).logits.argmax(-1))
 
-    with variant.active():
-        advance = replayed(step, token.is_cuda)
-        token.tolist()  # waits for the device
-        start = time.perf_counter()
+    def decode() -> None:
         for _ in range(tokens - 1):
             advance()
             token.tolist()
-    return len(token) * (tokens - 1) / (time.perf_counter() - start)
+
+    with variant.active():
+        advance = replayed(step, token.is_cuda)
+        token.tolist()  # waits for the device
+        return len(token) * (tokens - 1) / timing.seconds(decode)
 
 
-Speeds = dict[str, tuple[list[float], list[float]]]  # by variant: prefill and decoding, round by round
+Speeds = dict[str, list[tuple[float, ...]]]  # by variant: prefill and decoding, round by round
 
 
 def measure(variants: Sequence[Variant], cell: Cell, sizes: Sizes) -> Speeds:
@@ -189,26 +191,20 @@ def measure(variants: Sequence[Variant], cell: Cell, sizes: Sizes) -> Speeds:
     (prefix, batch), model = cell, variants[0].model
     rows = batch if batch * prefix <= _PREFILL_TOKENS else 1
     ids = torch.randint(model.config.vocab_size, (rows, prefix), device=model.device)
-    speeds: Speeds = {variant.name: ([], []) for variant in variants}
 
     def run(variant: Variant) -> tuple[float, float]:
+        if rows < batch:  # or the last variant's freed blocks could crowd out this one's
+            settled_bytes(model.device)
         prefill, prompted = time_prefill(variant, ids, sizes.new_tokens)
         prompted = prompted.repeated(batch) if rows < batch else prompted
         return prefill, (time_replay if GRAPH in variant.name else time_decode)(variant, prompted, sizes.new_tokens)
 
-    for turn in range(-1, sizes.rounds):
-        first = turn % len(variants)
-        for variant in (*variants[first:], *variants[:first]):
-            if rows < batch:  # or the last variant's freed blocks could crowd out this one's
-                settled_bytes(model.device)
-            for phase, speed in zip(speeds[variant.name], run(variant), strict=True):
-                phase += [speed] * (turn >= 0)
-    return speeds
+    rounds = take_turns({variant.name: partial(run, variant) for variant in variants}, sizes.rounds, warm_up=1)
+    return {name: list(zip(*speeds, strict=True)) for name, speeds in rounds.items()}
 
 
 def _ratio(speeds: Speeds, name: str, baseline: str, phase: int) -> str:
-    ratio = Spread.of_ratios(speeds[name][phase], speeds[baseline][phase])
-    return f"{ratio.median:.2f} ({ratio.low:.2f} to {ratio.high:.2f})"
+    return str(Spread.of_ratios(speeds[name][phase], speeds[baseline][phase]))
 
 
 def _row(*cells: object) -> str:
@@ -262,7 +258,8 @@ def release_variants(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> 
 
 
 def release_rows(variants: Sequence[Variant], cell: Cell, sizes: Sizes) -> list[str]:
-    speeds, (dense, local, dense_graph, local_graph) = measure(variants, cell, sizes), (own.name for own in variants)
+    speeds = measure(variants, cell, sizes)
+    dense, local, dense_graph, local_graph = speeds
     ratios = (local, dense, 0), (local, dense, 1), (local_graph, dense, 1), (local_graph, dense_graph, 1)
     return [_row(*cell, *(_ratio(speeds, *ratio) for ratio in ratios))]
 

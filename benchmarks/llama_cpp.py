@@ -10,7 +10,6 @@ fastest in prefill then take turns with Strata, and each ratio is taken within a
 import json
 import subprocess
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,9 @@ import typer
 from strata.convert.source import load_converted
 from strata.corpus import Data, WindowMaker
 from strata.eval.speed.profiler import time_decode, time_prefill
-from strata.eval.speed.report import Spread
 from strata.eval.speed.variants import make_variants
 from strata.runtime.memory import Bandwidth
+from strata.runtime.timing import Spread, take_turns
 from strata.workflows.loading import open_planned
 from strata.workflows.options import TextOptions
 
@@ -74,10 +73,6 @@ def time_llama(path: Path, setting: Setting, prefix: int, batch: int, tokens: in
     return result["speed_tg"], result["speed_pp"]
 
 
-def shown(spread: Spread, digits: int) -> str:
-    return f"{spread.median:.{digits}f} ({spread.low:.{digits}f} to {spread.high:.{digits}f})"
-
-
 def to_int8(model: Any) -> None:
     """Every linear layer, the output head too."""
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
@@ -99,17 +94,23 @@ def compare(
     variant: Any, path: Path, settings: set[Setting], ids: torch.Tensor, batch: int, tokens: int, repeats: int
 ) -> str:
     """A row's cells, for a prompt of these `ids`."""
-    meter, speeds = Bandwidth(torch.device("cpu")), defaultdict(list)
-    for _ in range(repeats):
-        theirs = [time_llama(path, setting, ids.shape[1], batch, tokens) for setting in settings]
+    meter, prefix = Bandwidth(torch.device("cpu")), ids.shape[1]
+
+    def time_ours() -> tuple[float, ...]:
         prefill, prompted = time_prefill(variant, ids, tokens)
         decode = time_decode(variant, prompted.repeated(batch), tokens)
-        share = decode / batch * (linear_bytes(variant.model) + variant.kv_bytes(batch, ids.shape[1])) / meter.measure()
-        for name, speed in enumerate([decode, prefill, *map(max, zip(*theirs, strict=True)), share]):
-            speeds[name].append(speed)
-    our_decode, our_prefill, their_decode, their_prefill, shares = speeds.values()
+        step_bytes = linear_bytes(variant.model) + variant.kv_bytes(batch, prefix)
+        return decode, prefill, decode / batch * step_bytes / meter.measure()
+
+    def time_theirs() -> tuple[float, ...]:
+        speeds = [time_llama(path, setting, prefix, batch, tokens) for setting in settings]
+        return tuple(map(max, zip(*speeds, strict=True)))
+
+    rounds = take_turns({"theirs": time_theirs, "ours": time_ours}, repeats)
+    our_decode, our_prefill, shares = zip(*rounds["ours"], strict=True)
+    their_decode, their_prefill = zip(*rounds["theirs"], strict=True)
     cells = [
-        f"{Spread.of(ours).median:.0f} | {Spread.of(theirs).median:.0f} | {shown(Spread.of_ratios(ours, theirs), 2)}"
+        f"{Spread.of(ours).median:.0f} | {Spread.of(theirs).median:.0f} | {Spread.of_ratios(ours, theirs)}"
         for ours, theirs in ((our_decode, their_decode), (our_prefill, their_prefill))
     ]
     return f"{cells[0]} | {Spread.of(shares).median:.0%} | {cells[1]}"
@@ -147,10 +148,11 @@ def main(
             if windows:
                 print(f"{kind}: perplexity {perplexity(model.set_head_modes(None), windows):.4f}")
             time_decode(variant, time_prefill(variant, ids[:, :8], 2)[1], 2)  # compiles the kernels
-            tried = {own: time_llama(path, own, min(trial_prefix, max(prefix)), batch, new_tokens) for own in SETTINGS}
+            short = min(trial_prefix, max(prefix))
+            tried = {setting: time_llama(path, setting, short, batch, new_tokens) for setting in SETTINGS}
             for setting, (decode, prefill) in tried.items():
                 print(f"{KINDS[kind]} with flash attention, keys and values {setting}: {decode:.1f} and {prefill:.0f}")
-            best = {max(tried, key=lambda own: tried[own][phase]) for phase in range(2)}
+            best = {max(tried, key=lambda setting: tried[setting][phase]) for phase in range(2)}
             for length in prefix:
                 cells = compare(variant, path, best, ids[:, :length], batch, new_tokens, repeats)
                 lines.append(f"| {kind}, {KINDS[kind]} | {length} | {cells} |")

@@ -64,7 +64,10 @@ def serve(model: str, lengths: list[int], new_tokens: int, **settings: Any) -> R
         peak, most_running = max(peak, blocks - pool.get_num_free_blocks()), max(most_running, len(scheduler.running))
     throughput = tokens / (time.perf_counter() - start)
     concurrency = get_max_concurrency_for_kv_cache_config(engine.vllm_config, scheduler.kv_cache_config)
-    room, preemptions = int(concurrency * settings["max_model_len"]), sum(own.num_preemptions for own in requests)
+    room, preemptions = (
+        int(concurrency * settings["max_model_len"]),
+        sum(request.num_preemptions for request in requests),
+    )
     engine.engine_core.shutdown()
     gc.unfreeze()
     cleanup_dist_env_and_memory()
@@ -86,8 +89,8 @@ def main(
 ) -> None:
     """Print a row for each model. Prompts take from 85% to all of what the context leaves them."""
     # The engine runs in this process, so that its scheduler can be read at every step.
-    own = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    os.environ.update(own | on_loopback(os.environ))
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    os.environ.update(env | on_loopback(os.environ))
     os.environ["STRATA_KERNELS"] = "0"  # vLLM's CPU worker fails to start in a process that has imported Numba
     rng, longest = random.Random(0), context - new_tokens
     lengths = [rng.randint(int(0.85 * longest), longest) for _ in range(requests)]

@@ -90,11 +90,13 @@ def main() -> None:
             peer: Any = QuantizedStock(args.model, bits, args.dtype)  # it has no plan, which only a verdict asks for
             pair, times = Pair(subject.dense, peer), 16 / (bits + 32 / GROUP)
         losses = [paired_losses(pair, window, runner.store, with_kl=False) for window in windows]
-        sums = np.array([[own.reference.sum(), own.candidate.sum(), len(own.reference)] for own in losses], dtype=float)
+        sums = np.array(
+            [[loss.reference.sum(), loss.candidate.sum(), len(loss.reference)] for loss in losses], dtype=float
+        )
         ppl = compare_perplexity(sums[:, 0], sums[:, 1], sums[:, 2])
         kept, recalled = (
-            np.array([probe_hits(s, own, runner.store).sum() for own in probes])
-            for s in (pair.candidate, pair.reference)
+            np.array([probe_hits(scorer, probe, runner.store).sum() for probe in probes])
+            for scorer in (pair.candidate, pair.reference)
         )
         figures = {
             "times": times,

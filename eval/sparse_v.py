@@ -5,8 +5,6 @@ The passes that give the scores also count the skips. Timing needs real text, si
 
 import copy
 import random
-import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
@@ -23,6 +21,7 @@ from strata.plan_strata import Plan
 from strata.runtime.progress import track
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
+from strata.runtime.timing import Spread, seconds, turn_order
 from strata.step_strata import Tally
 
 ROUNDS = 31
@@ -64,23 +63,20 @@ def time_thresholds(
 
     def step(cache: Any, tau: float) -> float:
         token = ids[:, cache.get_seq_length(), None].expand(batch, 1)
-        start = time.perf_counter()
-        float(scorers[tau].forward(token, cache=cache).logits[0, 0, 0])  # waits for the device
-        return time.perf_counter() - start
+        return seconds(lambda: float(scorers[tau].forward(token, cache=cache).logits[0, 0, 0]))  # waits for the device
 
     prompted = scorer.model.new_cache(len(tokens), plan=scorer.plan)
     scorer.forward(ids[:, :prefix], cache=prompted, logits_to_keep=1)
     prompted.batch_repeat_interleave(batch)
-    for _ in track(range(ROUNDS), f"Decoding after {prefix} tokens", progress):
+    for turn in track(range(ROUNDS), f"Decoding after {prefix} tokens", progress):
         step(cache := copy.deepcopy(prompted), taus[-1])  # the copy has pushed the weights out of the processor
-        for tau in rng.sample(taus, len(taus)):
+        for tau in turn_order(taus, turn, rng):
             times[tau].append(step(cache, tau))
     speeds = []
     for tau in taus:
-        low, gain, high = statistics.quantiles(
-            plain / sparse for plain, sparse in zip(times[0], times[tau], strict=True)
-        )
-        speeds.append(DecodeSpeed(prefix, batch, batch / statistics.median(times[tau]), gain, (low, high)))
+        gain = Spread.of_ratios(times[0], times[tau], quartiles=True)
+        speed = batch / Spread.of(times[tau]).median
+        speeds.append(DecodeSpeed(prefix, batch, speed, gain.median, (gain.low, gain.high)))
     return speeds
 
 

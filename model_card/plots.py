@@ -18,12 +18,13 @@ from strata.eval.checks.recall import MIN_RETAINED, RecallResult
 from strata.eval.checks.semantic import SemanticResult
 from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.sparse_v import SparseVResult
-from strata.eval.speed.report import Cell, Profile, Spread
+from strata.eval.speed.report import Cell, Profile
 from strata.eval.tasks.comparison import TasksResult
 from strata.functional_modules.report import Modules, Name
 from strata.graph.scoring import CONTROLS
 from strata.model_card.summary import describe_atoms
 from strata.plan_strata import LOCAL, MODES, AttentionLayer, HeadModes, Plan, PlanFields
+from strata.runtime.timing import Spread
 from strata.selection.headquotient.audit import Audit
 
 if TYPE_CHECKING:

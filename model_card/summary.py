@@ -17,7 +17,7 @@ from strata.eval.checks.semantic import MAX_WRONG, MIN_TYPED, Attribution, Count
 from strata.eval.kv_size import KVResult
 from strata.eval.report import CHECKS, AdapterRecord, FrontierResult, ReplicationResult, Report, ShrinkResult, SizePoint
 from strata.eval.sparse_v import SparseVResult
-from strata.eval.speed.report import Profile, Speed, Spread
+from strata.eval.speed.report import Profile, Speed
 from strata.eval.tasks.comparison import TaskResult, TasksResult
 from strata.functional_modules.ablate import ModuleEffect
 from strata.functional_modules.atoms import LOCAL_GATE
@@ -25,6 +25,7 @@ from strata.functional_modules.invariance import Invariance
 from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
 from strata.graph.scoring import CONTROLS
 from strata.plan_strata import CALIBRATED, LOCAL_GRAPH, Plan, Selection, describe_windows
+from strata.runtime.timing import Spread
 from strata.selection.headquotient.ablate import SUFFICIENT
 from strata.selection.headquotient.audit import Audit
 from strata.terminal import size

@@ -5,15 +5,16 @@ import gc
 import re
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 
 from strata.kernels_strata import find_kernels
+from strata.runtime.timing import seconds
 
 BANDWIDTH_BYTES = 2**30  # far more than any processor caches
 _ROW = 512  # values
@@ -107,9 +108,9 @@ class Bandwidth:
 
     def measure(self) -> float:
         """Bytes a second."""
-        passes, times = 1 if self.buffer.is_cpu else 16, []  # an accelerator reads it in less than a millisecond
-        for reader in self.readers * 2:
-            start = time.perf_counter()
-            float([reader() for _ in range(passes)][-1])
-            times.append((time.perf_counter() - start) / passes)
-        return self.buffer.nbytes / min(times)
+        passes = 1 if self.buffer.is_cpu else 16  # an accelerator reads it in less than a millisecond
+
+        def read(reader: Callable[[], torch.Tensor]) -> None:
+            float([reader() for _ in range(passes)][-1])  # waits for the device
+
+        return passes * self.buffer.nbytes / min(seconds(partial(read, reader)) for reader in self.readers * 2)

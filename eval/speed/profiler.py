@@ -13,11 +13,12 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation import BaseStreamer
 
-from strata.eval.speed.report import Cell, Grid, Skipped, Speed, Spread
+from strata.eval.speed.report import Cell, Grid, Skipped, Speed
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, streamed_bytes, weight_bytes
 from strata.generation_strata import CACHE_KEY
 from strata.runtime import memory
 from strata.runtime.progress import track
+from strata.runtime.timing import Spread, turn_order
 
 T = TypeVar("T")
 _USABLE = 0.9  # of the free memory
@@ -61,7 +62,7 @@ class Prompted:
 
 def _generate(variant: Variant, ids: torch.Tensor, cache: Any, tokens: int) -> tuple[list[float], Prompted]:
     clock, model = _Clock(), variant.model
-    own, model.generation_config = model.generation_config, GenerationConfig()  # no end token, and no penalties
+    saved, model.generation_config = model.generation_config, GenerationConfig()  # no end token, and no penalties
     try:
         with variant.active():
             output = model.generate(
@@ -75,7 +76,7 @@ def _generate(variant: Variant, ids: torch.Tensor, cache: Any, tokens: int) -> t
                 **variant.options,
             )
     finally:
-        model.generation_config = own
+        model.generation_config = saved
     assert len(clock.times) == tokens + 1
     return clock.times, Prompted(output.sequences, output[CACHE_KEY])
 
@@ -134,8 +135,7 @@ class Profiler:
             if turn == 0:
                 for runs in self.runs.values():
                     runs.clear()
-            first = turn % len(self.variants)
-            order = [*self.variants[first:], *self.variants[:first]]
+            order = turn_order(self.variants, turn)
             work = [task for prefix in grid.prefixes for task in self._tasks(prefix, order)]
             for task in track(work, "Warming up" if turn < 0 else f"Round {turn + 1} of {grid.repeats}", progress):
                 task()
@@ -218,8 +218,8 @@ class Profiler:
 
     def _speed(self, phase: str, place: _Place) -> Speed | None:
         def runs_of(variant: str) -> _Runs | None:
-            own = place._replace(variant=variant)
-            return None if own in self.skipped else self.runs[phase].get(own)
+            beside = place._replace(variant=variant)
+            return None if beside in self.skipped else self.runs[phase].get(beside)
 
         if (runs := runs_of(place.variant)) is None:
             return None

@@ -1,11 +1,10 @@
 """profile.json."""
 
-import statistics
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from strata.eval.kv_size import KVResult
+from strata.runtime.timing import Spread
 
 PROFILE_FORMAT = "strata-profile"
 PROFILE_VERSION = 1
@@ -17,24 +16,6 @@ class Grid:
     batches: list[int]
     new_tokens: int
     repeats: int
-
-
-@dataclass(frozen=True)
-class Spread:
-    """Over the rounds."""
-
-    median: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
-        return cls(statistics.median(values), min(values), max(values))
-
-    @classmethod
-    def of_ratios(cls, values: Sequence[float], baseline: Sequence[float]) -> "Spread":
-        """Each ratio is taken within a round, since a machine's speed drifts between rounds."""
-        return cls.of([value / base for value, base in zip(values, baseline, strict=True)])
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from strata.configuration_strata import read_centers
 from strata.eval import sparse_v
 from strata.eval.report import read_report
 from strata.eval.sparse_v import TAUS
-from strata.runtime import memory
+from strata.runtime import memory, timing
 from strata.runtime.scoring import scorer_for
 
 from helpers.commands import load, report_of, small_samples  # noqa: F401
@@ -230,7 +230,7 @@ def test_each_threshold_is_timed_against_zero_in_its_own_round(monkeypatch):
         now[0] += next(ticks) % 2 * (1 - taus[-1])
         return now[0]
 
-    monkeypatch.setattr(sparse_v.time, "perf_counter", clock)
+    monkeypatch.setattr(timing.time, "perf_counter", clock)
     speeds = sparse_v.time_thresholds(scorer_for(model), random_ids(20), [0.0, 0.5, 0.75], 10, 3, 0, False)
     assert [(speed.tokens_per_second, speed.gain) for speed in speeds] == [(3, 1), (6, 2), (12, 4)]
 
