@@ -23,16 +23,18 @@ from strata.eval.checks.release import ReleaseResult
 from strata.eval.checks.semantic import Attribution, SemanticResult
 from strata.eval.kv_size import KVResult
 from strata.eval.sparse_v import SparseVResult
-from strata.eval.tasks.comparison import TasksResult
+from strata.eval.tasks.result import TasksResult
 from strata.plan_strata import GLOBAL, LOCAL, LOCAL_GRAPH, PLAIN, Selection
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 2
 
 
-def _check(words: str) -> Any:
-    """A section that the verdict is taken over. `words` name it in a sentence."""
-    return field(default=None, metadata={"check": words})
+def _check(words: str, text: str = "confirmation") -> Any:
+    """A section that the verdict is taken over. `words` name it in a sentence, and `text` is the key under which the
+    provenance describes what it read.
+    """
+    return field(default=None, metadata={"check": words, "text": text})
 
 
 @dataclass(frozen=True)
@@ -142,9 +144,9 @@ class Report:
     conversion: Agreement | None = None
     perplexity: PerplexityResult | None = _check("perplexity")
     retrieval: RecallResult | None = _check("recall")
-    tasks: TasksResult | None = _check("answers")
+    tasks: TasksResult | None = _check("answers", text="tasks")
     release: ReleaseResult | None = _check("the import")
-    semantic: SemanticResult | None = _check("semantic cases")
+    semantic: SemanticResult | None = _check("semantic cases", text="semantic")
     verdict: Verdict | None = None
     notes: list[str] = field(default_factory=list)
     imported: ImportResult | None = None
@@ -158,10 +160,18 @@ class Report:
     private_notes: list[str] = field(default_factory=list)  # those of `notes` that may name the user's files
 
     @property
+    def check_sections(self) -> dict[str, Result]:
+        """Also one that only says why it was not run."""
+        return {name: getattr(self, name) for name in CHECKS if getattr(self, name)}
+
+    @property
     def results(self) -> dict[str, Result]:
         """Of the checks that were run, by their sections."""
-        sections = {name: getattr(self, name) for name in CHECKS}
-        return {name: result for name, result in sections.items() if result and result.outcome}
+        return {name: result for name, result in self.check_sections.items() if result.outcome}
+
+    def text_of(self, section: str) -> dict[str, Any]:
+        """What the provenance says of the text that a check read."""
+        return {"name": ""} | self.provenance.get("data", {}).get(CHECK_TEXTS[section], {})
 
     @property
     def outcomes(self) -> dict[str, str | None]:
@@ -219,6 +229,7 @@ class Report:
 
 
 CHECKS = {section.name: section.metadata["check"] for section in fields(Report) if section.metadata}
+CHECK_TEXTS = {section.name: section.metadata["text"] for section in fields(Report) if section.metadata}
 
 
 def environment(device: torch.device, processes: int = 1) -> dict[str, Any]:

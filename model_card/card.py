@@ -11,27 +11,13 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.release.layout import RELEASE_ID
 from strata.convert.save import NOTICES, Credit
 from strata.convert.tokenizer import FAST_FOLDER
-from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report, Verdict
-from strata.eval.statistics import Perplexities
-from strata.eval.tasks.comparison import TasksResult
-from strata.graph.scoring import CONTROLS
 from strata.graph.wording import role_words
 from strata.model_card.escaping import one_line, plain
 from strata.model_card.plots import FRONTIER_PLOT, HEAD_MAP
-from strata.model_card.summary import (
-    COUNT_NAMES,
-    bits_text,
-    count_text,
-    own_reference,
-    semantic_text,
-    summarize,
-    sweep_table,
-    task_outcome,
-    tasks_name,
-)
+from strata.model_card.summary import bits_text, own_reference, summarize, sweep_table
 from strata.selection.headquotient.audit import AUDIT_FILE
 from strata.selection.sensitivities import PRICES_FILE
 from strata.serving.limits import check_servable
@@ -39,32 +25,18 @@ from strata.terminal import size
 
 
 def _results(report: Report) -> list[EvalResult]:
-    """Only what the report measured. A conversion alone measures nothing, and the release's figures are not ours."""
-    values = {}
-    if ppl := report.perplexity:
-        values["perplexity", f"Perplexity at {ppl.reach or report.kv.context} tokens"] = ppl.candidate
-        values["perplexity_ratio", "Perplexity over the reference's"] = ppl.ratio
-        values["perplexity_ratio_upper", "Upper end of that ratio's 95% interval"] = ppl.interval[1]
-    if report.retrieval and report.retrieval.retained is not None:
-        values["recall_retained", "Recall beyond the window, over the reference's"] = report.retrieval.retained
-    rows = [(report.provenance["data"]["confirmation"], *metric, value) for metric, value in values.items()]
-    if report.tasks and report.tasks.retained is not None:
-        words = "Right answers, over the reference's"
-        rows.append(({"name": tasks_name(report)}, "answers_retained", words, report.tasks.retained))
-    if (semantic := report.semantic) and semantic.cases:
-        for name in CONTROLS:
-            share, words = getattr(semantic, name) / semantic.cases, f"Semantic cases right, {COUNT_NAMES[name]}"
-            rows.append((semantic_text(report), f"semantic_{name}", words, share))
+    texts = {section: report.text_of(section) for section in report.results}
     return [
         EvalResult(
             task_type="text-generation",
-            dataset_type=one_line(text.get("hub_id") or "custom"),  # the Hub links any other value to a dataset
-            dataset_name=one_line(text["name"]),
-            metric_type=kind,
-            metric_name=name,
-            metric_value=round(value, 6),
+            dataset_type=one_line(texts[section].get("hub_id") or "custom"),  # the Hub links any other to a dataset
+            dataset_name=one_line(texts[section]["name"]),
+            metric_type=metric.kind,
+            metric_name=metric.name,
+            metric_value=round(metric.value, 6),
         )
-        for text, kind, name, value in rows
+        for section, result in report.results.items()
+        for metric in result.metrics()
     ]
 
 
@@ -125,6 +97,11 @@ def _vllm_notes(config: StrataConfig) -> list[str] | None:
         return None
 
 
+def _is_compared(report: Report) -> bool:
+    """Semantic cases alone have no reference."""
+    return bool(report.results.keys() - {"semantic"} or report.sparse_v)
+
+
 def render_card(report: Report, config: StrataConfig, files: Collection[str]) -> ModelCard:
     """`files` are the names in the folder. Every text that a user or a source chose goes through `plain`."""
     credit, facts, kv = Credit.of(config), report.provenance, report.kv
@@ -146,7 +123,7 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         verdict=report.verdict,
         reference=plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report),
         data=plain(facts.get("data", {}).get("confirmation", {}).get("name", "")),
-        is_compared=bool(report.perplexity or report.retrieval or report.tasks),
+        is_compared=_is_compared(report),
         has_adapter=bool(config.programs),
         has_read_text=bool(report.selection or report.verdict or report.adapter or kv.calibration_bytes),
         estimates=[name for name in (AUDIT_FILE, PRICES_FILE) if name in files],
@@ -170,43 +147,9 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
     )
 
 
-_COLUMNS = ["Documents", "Tokens", "Reference", "Candidate", "Ratio", "95% interval"]
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *([plain(cell) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _cells(row: Perplexities) -> list[str]:
-    interval = "{:.5f} to {:.5f}".format(*row.interval) if row.interval else f"needs {MIN_DOCUMENTS} documents"
-    perplexities = [f"{row.reference:.3f}", f"{row.candidate:.3f}"]
-    return [str(row.documents), f"{row.tokens:,}", *perplexities, f"{row.ratio:.5f}", interval]
-
-
-def _task_tables(result: TasksResult) -> list[str]:
-    shares = ["Questions", "Reference", "Candidate"]
-    tasks = [
-        [row.task, str(row.questions), f"{row.reference:.3f}", f"{row.candidate:.3f}"]
-        + (["{:.3f} ({:.3f} to {:.3f})".format(row.retained or 0, *row.interval)] if row.interval else ["none"])
-        + [str(row.lost), str(row.gained), task_outcome(row)]
-        for row in result.by_task
-    ]
-    parts = ["## Answers by task", _table(["Task", *shares, "Retained", "Lost", "Gained", "Verdict"], tasks)]
-    if bands := [
-        [f"{row.start} to {row.end}", str(row.questions), f"{row.reference:.3f}", f"{row.candidate:.3f}"]
-        for row in result.by_distance
-    ]:
-        parts += ["## Answers by distance", _table(["Tokens back to the answer", *shares], bands)]
-    for is_lost, word, count in ((True, "Lost", result.lost), (False, "Gained", result.gained)):
-        if rows := [
-            [own.task, own.origin, own.question, " or ".join(own.answers), own.reference, own.candidate]
-            for own in result.changes
-            if own.is_lost == is_lost
-        ]:
-            title = f"## {word} answers" + f": the first {len(rows)} of {count}" * (len(rows) < count)
-            parts += [title, _table(["Task", "Where", "Question", "Answer", "Reference", "Candidate"], rows)]
-    return parts
 
 
 def _provenance(report: Report) -> list[list[str]]:
@@ -226,38 +169,14 @@ def render_page(report: Report, plots: dict[str, str]) -> str:
     """`plots` maps each picture's file name to its title."""
     facts = report.provenance
     reference = plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report)
-    compared = (
-        f"Reference: {reference}. " if report.perplexity or report.retrieval or report.tasks or report.sparse_v else ""
-    )
+    compared = f"Reference: {reference}. " if _is_compared(report) else ""
     parts = [
         f"# Confirmation of {plain(facts['source']['name'])}",
         f"{compared}Text: {plain(facts['data']['confirmation']['name'])}.",
         _table(["", ""], summarize(replace(report, sparse_v=None))),
     ]
-    if ppl := report.perplexity:
-        bands = [[f"{band.start} to {band.end - 1}", *_cells(band)] for band in ppl.by_position]
-        parts += ["## Perplexity by position", _table(["Positions", *_COLUMNS], bands)]
-        if lengths := [[f"{row.shortest} to {row.longest}", *_cells(row)] for row in ppl.by_length]:
-            parts += ["## Perplexity by length", _table(["Length", *_COLUMNS], lengths)]
-        if languages := [[row.language, *_cells(row)] for row in ppl.by_language]:
-            parts += ["## Perplexity by language", _table(["Language", *_COLUMNS], languages)]
-    if report.retrieval:
-        distances = [
-            [str(row.distance), f"{row.tokens:,}"]
-            + ["none" if value is None else f"{value:.3f}" for value in (row.reference, row.candidate, row.retained)]
-            for row in report.retrieval.by_distance
-        ]
-        parts += [
-            "## Recall by distance",
-            _table(["Distance", "Tokens", "Reference", "Candidate", "Retained"], distances),
-        ]
-    if report.tasks:
-        parts += _task_tables(report.tasks)
-    if (semantic := report.semantic) and semantic.cases:
-        kinds = {"Cases": semantic, "Two steps": semantic.two_step, "New wording": semantic.new_wording}
-        columns = {label: counts for label, counts in kinds.items() if counts}
-        rows = [[words, *(count_text(c, name) for c in columns.values())] for name, words in COUNT_NAMES.items()]
-        parts += ["## Semantic cases", _table(["Control", *columns], rows)]
+    for table in (table for result in report.results.values() for table in result.tables() if table.rows):
+        parts += [f"## {table.title}", _table(table.header, table.rows)]
     if report.sparse_v:
         parts += ["## Sparse V", _table(*sweep_table(report.sparse_v))]
     if plots:

@@ -4,8 +4,8 @@ matplotlib is imported on first use, and never pyplot, which would choose a back
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +13,12 @@ import numpy as np
 
 from strata.convert.plan import count_bits
 from strata.defaults import DEFAULT_MARGIN
-from strata.eval.checks.perplexity import PerplexityResult
-from strata.eval.checks.recall import MIN_RETAINED, RecallResult
-from strata.eval.checks.semantic import SemanticResult
+from strata.display.parts import Plot
+from strata.eval.checks.recall import MIN_RETAINED
 from strata.eval.report import Report, ShrinkResult, SizePoint
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.speed.report import Cell, Profile
-from strata.eval.tasks.comparison import TasksResult
 from strata.functional_modules.report import Modules, Name
-from strata.graph.scoring import CONTROLS
 from strata.model_card.summary import describe_atoms
 from strata.plan_strata import LOCAL, MODES, AttentionLayer, HeadModes, Plan, PlanFields
 from strata.runtime.timing import Spread
@@ -244,61 +241,6 @@ def draw_frontier(report: Report, folder: Path) -> None:
 
 # A confirmation
 
-_RATIO = "Perplexity, candidate over reference"
-
-
-def _by_position(axes: "Axes", result: PerplexityResult, windows: list[int]) -> None:
-    bands = result.by_position
-    edges = [edge for band in bands for edge in (band.start, band.end)]
-    rows = [(band.ratio, *(band.interval or (band.ratio, band.ratio))) for band in bands]
-    ratio, low, high = np.repeat(rows, 2, axis=0).T
-    axes.plot(edges, ratio, linewidth=2, label="Ratio")
-    axes.fill_between(edges, low, high, alpha=0.25, linewidth=0, label="95% interval")
-    axes.axhline(1, color="grey", linewidth=0.8)
-    if windows:
-        axes.axvline(
-            windows[0], color="grey", linestyle=":", label="Shortest window" if windows[1:] else "Local window"
-        )
-    axes.set(xlabel="Position in the document (tokens)", ylabel=_RATIO)
-
-
-def _by_document(axes: "Axes", result: PerplexityResult) -> None:
-    axes.plot(np.arange(1, result.documents + 1), sorted(result.by_document), ".", label="One document")
-    axes.axhline(result.ratio, color="C1", label="All documents")
-    axes.axhspan(*result.interval, color="C1", alpha=0.25, linewidth=0, label="Its 95% interval")
-    axes.axhline(1, color="grey", linewidth=0.8)
-    axes.set(xlabel="Documents, sorted by their ratio", ylabel=_RATIO)
-
-
-def _by_distance(axes: "Axes", result: RecallResult) -> None:
-    distances = [row.distance for row in result.by_distance]
-    reference = np.array([row.reference for row in result.by_distance])
-    axes.plot(distances, reference, "o-", color="black", fillstyle="none", markersize=9, label="Reference")
-    axes.plot(distances, [row.candidate for row in result.by_distance], ".-", label="Candidate")
-    axes.plot(distances, result.threshold * reference, ":", color="grey", label=f"{result.threshold} of the reference")
-    axes.set(
-        xlabel="Distance to the first copy (tokens)", ylabel="Top-1 accuracy", xticks=distances, ylim=(-0.04, 1.04)
-    )
-
-
-def _answers_by_distance(axes: "Axes", result: TasksResult) -> None:
-    rows = [((row.start + row.end) / 2, row.reference, row.candidate) for row in result.by_distance]
-    middles, reference, candidate = np.array(rows).T
-    axes.plot(middles, reference, "o-", color="black", fillstyle="none", markersize=9, label="Reference")
-    axes.plot(middles, candidate, "o-", label="Candidate")
-    axes.set(xlabel="Tokens back to the answer", ylabel="Share of right answers", ylim=(-0.05, 1.05))
-
-
-def _by_control(axes: "Axes", result: SemanticResult) -> None:
-    names, places = [name.replace("_", " ") for name in CONTROLS], np.arange(len(CONTROLS))
-    kinds = {"Cases": result, "Two steps": result.two_step, "New wording": result.new_wording}
-    for number, (label, counts) in enumerate(kinds.items()):
-        if counts:
-            shares = np.array([getattr(counts, name) / counts.cases for name in CONTROLS])
-            errors = np.abs(np.array([counts.intervals[name] for name in CONTROLS]).T - shares)
-            axes.errorbar(places + 0.15 * (number - 1), shares, errors, fmt="os^"[number], capsize=3, label=label)
-    axes.set(xticks=places, xticklabels=names, ylabel="Share right, with its 95% interval", ylim=(-0.04, 1.04))
-
 
 def _by_threshold(axes: "Axes", sweep: list[SparseVResult]) -> None:
     places, names = np.arange(len(sweep)), [f"{row.tau:g}" for row in sweep]
@@ -313,38 +255,22 @@ def draw_plots(report: Report, folder: Path) -> dict[str, str]:
     """Draw what the report has. Returns each file's name and title."""
     from matplotlib.figure import Figure
 
-    drawn = {}
-
-    @contextmanager
-    def plot(name: str, title: str) -> Iterator["Axes"]:
+    plots = [plot for result in report.results.values() for plot in result.plots()]
+    if report.sparse_v:
+        draw = partial(_by_threshold, sweep=report.sparse_v)
+        plots.append(Plot("sparse_v_by_threshold.png", "Sparse V at each threshold", draw))
+    for plot in plots:
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
-        yield axes
-        axes.set_title(title)
+        plot.draw(axes)
+        if plot.marks_window and report.kv.local_heads + report.kv.graph_heads:
+            shortest, *longer = report.kv.plan.local_windows
+            axes.axvline(shortest, color="grey", linestyle=":", label="Shortest window" if longer else "Local window")
+        axes.set_title(plot.title)
         axes.ticklabel_format(axis="y", useOffset=False)
         figure.legend(loc="outside lower center", ncols=3, frameon=False)
-        figure.savefig(folder / name, dpi=110)
-        drawn[name] = title
-
-    if report.perplexity:
-        has_window = report.kv.local_heads + report.kv.graph_heads > 0
-        with plot("ratio_by_position.png", "Perplexity ratio by position") as axes:
-            _by_position(axes, report.perplexity, report.kv.plan.local_windows if has_window else [])
-        with plot("ratio_by_document.png", "Perplexity ratio of each document") as axes:
-            _by_document(axes, report.perplexity)
-    if report.retrieval:
-        with plot("recall_by_distance.png", "Recall by distance") as axes:
-            _by_distance(axes, report.retrieval)
-    if report.tasks and report.tasks.by_distance:
-        with plot("answers_by_distance.png", "Answers by distance") as axes:
-            _answers_by_distance(axes, report.tasks)
-    if report.semantic and report.semantic.cases:
-        with plot("semantic_by_control.png", "Semantic cases under each control") as axes:
-            _by_control(axes, report.semantic)
-    if report.sparse_v:
-        with plot("sparse_v_by_threshold.png", "Sparse V at each threshold") as axes:
-            _by_threshold(axes, report.sparse_v)
-    return drawn
+        figure.savefig(folder / plot.file, dpi=110)
+    return {plot.file: plot.title for plot in plots}
 
 
 # A profile

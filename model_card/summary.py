@@ -2,35 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
 from strata.convert.plan import count_bits
 from strata.convert.release.importer import Comparison, ImportResult
 from strata.convert.tokenizer import FAST_FOLDER, FastForm
-from strata.defaults import MIN_DOCUMENTS
-from strata.eval.checks.perplexity import PerplexityResult
-from strata.eval.checks.recall import MIN_RETAINED, RecallResult
-from strata.eval.checks.release import ReleaseResult
-from strata.eval.checks.semantic import MAX_WRONG, MIN_TYPED, Attribution, Counts, GraphEffect, SemanticResult
+from strata.display.parts import Rows, ratio_text
+from strata.eval.checks.recall import MIN_RETAINED
 from strata.eval.kv_size import KVResult
 from strata.eval.report import CHECKS, AdapterRecord, FrontierResult, ReplicationResult, Report, ShrinkResult, SizePoint
 from strata.eval.sparse_v import SparseVResult
 from strata.eval.speed.report import Profile, Speed
-from strata.eval.tasks.comparison import TaskResult, TasksResult
 from strata.functional_modules.ablate import ModuleEffect
 from strata.functional_modules.atoms import LOCAL_GATE
 from strata.functional_modules.invariance import Invariance
 from strata.functional_modules.report import RECALL_SHARE, Modules, Name, RecallOverlap
-from strata.graph.scoring import CONTROLS
 from strata.plan_strata import CALIBRATED, LOCAL_GRAPH, Plan, Selection, describe_windows
 from strata.runtime.timing import Spread
 from strata.selection.headquotient.ablate import SUFFICIENT
 from strata.selection.headquotient.audit import Audit
 from strata.terminal import size
-
-Rows = list[tuple[str, str]]
 
 # An audit
 
@@ -74,10 +66,6 @@ def audit_rows(audit: Audit) -> Rows:
 
 
 # A selection, a search and replications
-
-
-def ratio_text(ratio: float, interval: tuple[float, float] | None) -> str:
-    return f"ratio {ratio:.5f}" + (f", 95% interval {interval[0]:.5f} to {interval[1]:.5f}" if interval else "")
 
 
 def selection_rows(selection: Selection) -> Rows:
@@ -226,20 +214,6 @@ def sweep_rows(sweep: Sequence[SparseVResult]) -> Rows:
 
 # Graph heads
 
-COUNT_NAMES = {name: name.replace("_", " ") for name in CONTROLS} | {"top1": "typed, whole vocabulary"}
-
-
-def count_text(counts: Counts, name: str) -> str:
-    low, high = counts.intervals[name]
-    return f"{getattr(counts, name)}/{counts.cases} ({low:.2%} to {high:.2%})"
-
-
-def _brief(counts: Counts) -> str:
-    others = ", ".join(
-        f"{words} {getattr(counts, name)}" for name, words in COUNT_NAMES.items() if name in CONTROLS[1:]
-    )
-    return f"typed {count_text(counts, 'typed')}; {others}; whole vocabulary {counts.top1}"
-
 
 def adapter_rows(record: AdapterRecord) -> Rows:
     programs = ", ".join("/".join(program) for program in record.programs)
@@ -253,45 +227,10 @@ def adapter_rows(record: AdapterRecord) -> Rows:
     ]
 
 
-def semantic_rows(result: SemanticResult, data: str) -> Rows:
-    if result.not_run is not None:
-        return [("Semantic", f"not run: {result.not_run}")]
-    kind = "generated events" if result.coverage is None else f"real graphs, {result.coverage:.1%} of whose edges fit"
-    rows = [
-        (
-            "Semantic",
-            f"{result.cases:,} cases on {data} ({kind}), asked {result.distance} or more tokens after the filler; "
-            "right answers, with 95% intervals:",
-        ),
-        ("Typed", f"{count_text(result, 'typed')}, needs {MIN_TYPED:.0%}"),
-        ("Untyped", f"{count_text(result, 'untyped')}; a guess among the event's roles gets {result.chance:.1%}"),
-        ("Wrong role", f"{count_text(result, 'wrong_role')}, at most {MAX_WRONG:.0%}"),
-        ("Wrong event", f"{count_text(result, 'wrong_event')}, at most {MAX_WRONG:.0%}"),
-        ("Graph off", count_text(result, "graph_off")),
-        ("Top 1", f"{count_text(result, 'top1')} typed, over the whole vocabulary"),
-    ]
-    sides = (("Two steps", result.two_step), ("New wording", result.new_wording))
-    return rows + [(label, _brief(counts)) for label, counts in sides if counts]
+# The import of the release
 
 
-def attribution_rows(result: Attribution) -> Rows:
-    def text(effect: GraphEffect, what: str) -> str:
-        low, high = effect.interval
-        return (
-            f"the graph gains {effect.candidate:.4f} {what} here and {effect.dense:.4f} on H0; difference "
-            f"{effect.difference:+.4f}, 95% interval {low:+.4f} to {high:+.4f}"
-        )
-
-    return [
-        ("Dense H0", _brief(result.dense)),
-        ("Attribution", f"{text(result.accuracy, 'in accuracy')}; {text(result.loss, 'nats an answer')}"),
-    ]
-
-
-# The release: its import, and its frozen figures
-
-
-_SHOWN_TENSORS, _SHOWN_TASKS = 4, 12
+_SHOWN_TENSORS = 4
 
 
 def _some(items: list[str], shown: int = _SHOWN_TENSORS) -> str:
@@ -331,30 +270,6 @@ def import_rows(result: ImportResult) -> Rows:
     return rows + [("Assumed", assumption) for assumption in result.assumptions]
 
 
-def release_rows(result: ReleaseResult, ours: PerplexityResult) -> Rows:
-    frozen = result.frozen
-    interval = "{:.6f} to {:.6f}".format
-    status = {
-        None: "not compared, since they are for all 470 whole windows under the Q25 plan",
-        True: "our ratio lies in their interval",
-        False: "our ratio lies OUTSIDE their interval",
-    }[result.matches_frozen]
-    recorded = f"; the release records {result.recorded_perplexity:.3f}" if result.recorded_perplexity else ""
-    return [
-        ("Ours", f"ratio {ours.ratio:.6f}, {interval(*ours.interval)}, second half {ours.second_half_ratio:.6f}"),
-        (
-            "Frozen",
-            f"ratio {frozen.ratio:.6f}, {interval(*frozen.interval)}, second half {frozen.second_half_ratio:.6f}",
-        ),
-        ("Agreement", f"the frozen figures are the release's authors'; {status}"),
-        (
-            "Absolute",
-            f"dense perplexity {ours.reference:.3f}, which must be below {result.ceiling:.3f} "
-            f"({result.ceiling_from}){recorded}",
-        ),
-    ]
-
-
 # A whole report
 
 
@@ -363,72 +278,11 @@ def own_reference(report: Report) -> str:
     return "the same weights with every head global" + (" and no compression" if is_compressed else "")
 
 
-def _sides(report: Report, reference: float, candidate: float) -> str:
-    names = ("reference", "candidate") if "reference" in report.provenance else ("dense", "localized")
-    return f"{reference:.3f} {names[0]}, {candidate:.3f} {names[1]}"
-
-
-def _recall(report: Report, result: RecallResult) -> str:
-    accuracies = f"accuracy {_sides(report, result.reference, result.candidate)}, on {result.tokens:,} tokens"
-    if result.retained is None or result.interval is None:
-        return f"no verdict; {accuracies}"
-    worst = next(row for row in result.by_distance if row.distance == result.worst_distance)
-    return (
-        f"{result.retained:.3f} retained, 95% interval {result.interval[0]:.3f} to {result.interval[1]:.3f} "
-        f"(needs {result.threshold}); {accuracies}; worst {worst.retained:.3f} at distance {worst.distance}"
-    )
-
-
-def tasks_name(report: Report) -> str:
-    return str(report.provenance.get("data", {}).get("tasks", {}).get("name", ""))
-
-
-def task_outcome(row: TaskResult) -> str:
-    return {None: "no verdict", True: "ok", False: "FAILED"}[row.passed]
-
-
-def _task_rows(report: Report, result: TasksResult) -> Rows:
-    kept = "no verdict" if result.passed is None else "judged on the tasks that the reference can do"
-    if result.retained is not None and result.interval is not None:
-        low, high = result.interval
-        kept = f"{result.retained:.3f} retained, 95% interval {low:.3f} to {high:.3f} (needs {result.threshold})"
-    right = f"right {_sides(report, result.reference, result.candidate)}"
-    rows = [
-        ("Answers", f"{kept}; {right}, on {result.questions:,} questions of {tasks_name(report)}"),
-        ("Changed", f"{result.lost} answers lost and {result.gained} gained; {result.changed} replies changed at all"),
-    ]
-    if not result.built_in and result.reach is not None:
-        rows.append(("Questions", f"they reach to {result.reach} tokens, with their replies"))
-    if any(result.cut) and not result.built_in:
-        cut = "{} of the reference's replies met their limit, and {} of the candidate's".format(*result.cut)
-        unfinished = "; {} and {} were still thinking".format(*result.unfinished) if any(result.unfinished) else ""
-        rows.append(("Cut short", cut + unfinished))
-    tasks = [
-        f"{row.task} {round(row.reference * row.questions)} to {round(row.candidate * row.questions)} of "
-        f"{row.questions} ({task_outcome(row)})"
-        for row in result.by_task
-    ]
-    return rows + [("By task", f"right answers: {_some(tasks, _SHOWN_TASKS)}")] * (len(tasks) > 1)
-
-
-def semantic_text(report: Report) -> dict[str, Any]:
-    """What the provenance says of the text behind the semantic cases."""
-    return dict(report.provenance.get("data", {}).get("semantic", {}))
-
-
-def length_rows(ppl: PerplexityResult, context: int) -> Rows:
-    """For conversations, and for documents that end before the context."""
-    rows = [("Chats", f"{ppl.conversations}, scored on the assistant's tokens")] if ppl.conversations else []
-    if ppl.reach is None:
-        return rows
-    further = "" if ppl.reach == context else f", not the whole context of {context}"
-    groups = [f"{row.shortest} to {row.longest} tokens {row.ratio:.4f} ({row.documents})" for row in ppl.by_length]
-    rows.append(("Reach", f"the verdict reaches to {ppl.reach} tokens, which {MIN_DOCUMENTS} documents have{further}"))
-    rows.append(("By length", f"ratio (documents): {', '.join(groups)}"))
-    if far := ppl.beyond_window:
-        share = f"{far.tokens:,} of the {ppl.tokens:,} scored tokens lie beyond the window"
-        rows.append(("Far tokens", f"{share}; there, {ratio_text(far.ratio, far.interval)}"))
-    return rows
+def reach_text(report: Report) -> str:
+    """The length and the texts that the results speak for."""
+    names = dict.fromkeys(report.text_of(section)["name"] for section in report.results)
+    short = f", not the whole context of {report.context}" if report.reach < report.context else ""
+    return f"{report.reach} tokens{short}, on {' and '.join(names)}"
 
 
 def _graph_state(report: Report) -> str:
@@ -485,38 +339,17 @@ def summarize(report: Report) -> Rows:
         rows += frontier_rows(report.frontier)
     if reference := report.provenance.get("reference"):
         rows.append(("Reference", reference["name"]))
-    if ppl := report.perplexity:
-        sides = _sides(report, ppl.reference, ppl.candidate)
-        rows.append(
-            (
-                "Perplexity",
-                f"{ratio_text(ppl.ratio, ppl.interval)} (margin {ppl.margin}); {sides}, on {ppl.documents} documents",
-            )
-        )
-        rows.append(("Second half", ratio_text(ppl.second_half_ratio, ppl.second_half_interval)))
-        rows.append(("By position", f"ratio in each band: {', '.join(f'{b.ratio:.4f}' for b in ppl.by_position)}"))
-        rows += length_rows(ppl, report.context)
-        if ppl.kl is not None:
-            rows.append(("KL", f"{ppl.kl:.2e} nats a token, on the first {ppl.kl_documents} documents"))
-        if len(ppl.by_language) > 1:
-            languages = [f"{row.language} {row.ratio:.5f} ({row.documents})" for row in ppl.by_language]
-            rows.append(("Languages", f"ratio (documents): {', '.join(languages)}"))
-        if report.release:
-            rows += release_rows(report.release, ppl)
-    if report.retrieval:
-        rows.append(("Recall", _recall(report, report.retrieval)))
-    if report.tasks:
-        rows += _task_rows(report, report.tasks)
-    if report.semantic:
-        rows += semantic_rows(report.semantic, semantic_text(report).get("name", ""))
+    for result in report.check_sections.values():
+        rows += result.rows()
     if report.attribution:
-        rows += attribution_rows(report.attribution)
+        rows += report.attribution.rows()
     if report.replication:
         rows += replication_rows(report.replication, local + kv.global_heads)
     rows += sweep_rows(report.sparse_v or [])
     if verdict := report.verdict:
         if verdict.not_run:
             rows.append(("Not checked", ", ".join(CHECKS.get(name, name) for name in verdict.not_run)))
+        rows.append(("Reach", reach_text(report)))
         reasons = f": {' '.join(verdict.reasons)}" if verdict.reasons else ""
         rows.append(("Verdict", verdict.outcome.upper() + reasons))
         rows += [("Try", advice) for advice in verdict.advice]

@@ -9,15 +9,12 @@ from strata.convert.source import Source
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED
 from strata.eval.evaluate import conclude
-from strata.eval.report import CHECKS, Report, read_report
+from strata.eval.report import CHECK_TEXTS, CHECKS, Report, read_report
 from strata.plan_strata import Plan
 from strata.workflows.loading import stored_report
 from strata.workflows.options import VerdictOptions
 
 Chosen = TypeVar("Chosen", bound=VerdictOptions)
-
-# Where the provenance describes the text of each check.
-_TEXTS = dict.fromkeys(CHECKS, "confirmation") | {"tasks": "tasks", "semantic": "semantic"}
 
 
 def earlier_report(source: Source, plan: Plan, plan_file: str | Path | None = None) -> Report | None:
@@ -49,8 +46,8 @@ def _is_repeated(name: str, report: Report, earlier: Report) -> bool:
 def with_results_of(report: Report, earlier: Report, names: list[str]) -> Report:
     """`report` with these sections of `earlier`, and with what its provenance says of their text."""
     texts = earlier.provenance.get("data", {})
-    described = {_TEXTS[name]: texts[_TEXTS[name]] for name in names if _TEXTS[name] in texts}
-    if any(_TEXTS[name] == "confirmation" and name not in names for name in report.outcomes):
+    described = {CHECK_TEXTS[name]: texts[CHECK_TEXTS[name]] for name in names if CHECK_TEXTS[name] in texts}
+    if any(CHECK_TEXTS[name] == "confirmation" and name not in names for name in report.outcomes):
         described.pop("confirmation", None)
     facts = report.provenance | {"data": report.provenance.get("data", {}) | described}
     return replace(report, provenance=facts, **{name: getattr(earlier, name) for name in names})

@@ -12,10 +12,11 @@ from strata.defaults import DEFAULT_QUESTIONS, MIN_DOCUMENTS, MIN_QUESTIONS, MOS
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import Comparison, Findings
 from strata.eval.tasks.answering import Context, answering_cost, count_questions, keeping
-from strata.eval.tasks.comparison import TasksResult, compare_replies, tasks_failed_by
+from strata.eval.tasks.comparison import compare_replies, tasks_failed_by
 from strata.eval.tasks.grading import MIN_RIGHT, MIN_SHARE
 from strata.eval.tasks.planted import BUILT_IN, CONFIRMATION, NoRoomError, Planter
 from strata.eval.tasks.question_set import QuestionSet
+from strata.eval.tasks.result import TasksResult
 from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost
 

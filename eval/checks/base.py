@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from strata.corpus import Window
+from strata.display.parts import Metric, Plot, Rows, Table
 from strata.eval.pair import Pair
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
@@ -39,6 +40,21 @@ class Result(Protocol):
     @property
     def advice(self) -> list[str]:
         """What to try, if that is not a larger cache."""
+
+    @property
+    def brief(self) -> str:
+        """One line for the terminal, after the check's name and outcome: its figure, interval and limit."""
+
+    def rows(self) -> Rows:
+        """For the card, summary.md and a notebook."""
+
+    def tables(self) -> list[Table]:
+        """For summary.md, as are the plots."""
+
+    def plots(self) -> list[Plot]: ...
+
+    def metrics(self) -> list[Metric]:
+        """Only what was measured here."""
 
 
 @dataclass(frozen=True)

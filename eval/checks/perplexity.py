@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from strata.corpus import Window
 from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS, MIN_DOCUMENTS
+from strata.display.parts import Metric, Plot, Rows, Table, interval_text, ratio_text, sides_text
 from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
 from strata.eval.pair import Pair
 from strata.eval.statistics import Perplexities, compare_perplexity
@@ -18,9 +19,14 @@ from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import LOGIT_BLOCK, Scorer, label_losses, log_probabilities
 from strata.runtime.store import ResultCache
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 BANDS = 8
 LENGTH_GROUPS = 4
 UNLABELLED = "unlabelled"
+_COLUMNS = ["Documents", "Tokens", "Reference", "Candidate", "Ratio", "95% interval"]
+_RATIO_AXIS = "Perplexity, candidate over reference"
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +145,80 @@ class PerplexityResult:
     @property
     def advice(self) -> list[str]:
         return [f"A narrower interval: --documents {4 * self.documents}."] if self.ratio < self.margin else []
+
+    @property
+    def brief(self) -> str:
+        return f"{ratio_text(self.ratio, self.interval)} (margin {self.margin})"
+
+    def rows(self) -> Rows:
+        bands = [f"{band.ratio:.4f}" for band in self.by_position]
+        sides = sides_text(self.reference, self.candidate)
+        rows = [
+            ("Perplexity", f"{self.brief}; {sides}, on {self.documents} documents"),
+            ("Second half", ratio_text(self.second_half_ratio, self.second_half_interval)),
+            ("By position", f"ratio in each band: {', '.join(bands)}"),
+        ]
+        if self.conversations:
+            rows.append(("Chats", f"{self.conversations}, scored on the assistant's tokens"))
+        if self.by_length:
+            groups = [
+                f"{row.shortest} to {row.longest} tokens {row.ratio:.4f} ({row.documents})" for row in self.by_length
+            ]
+            rows.append(("By length", f"ratio (documents): {', '.join(groups)}"))
+        if far := self.beyond_window:
+            share = f"{far.tokens:,} of the {self.tokens:,} scored tokens lie beyond the window"
+            rows.append(("Far tokens", f"{share}; there, {ratio_text(far.ratio, far.interval)}"))
+        if self.kl is not None:
+            rows.append(("KL", f"{self.kl:.2e} nats a token, on the first {self.kl_documents} documents"))
+        if len(self.by_language) > 1:
+            languages = [f"{row.language} {row.ratio:.5f} ({row.documents})" for row in self.by_language]
+            rows.append(("Languages", f"ratio (documents): {', '.join(languages)}"))
+        return rows
+
+    def tables(self) -> list[Table]:
+        bands = [[f"{band.start} to {band.end - 1}", *_cells(band)] for band in self.by_position]
+        lengths = [[f"{row.shortest} to {row.longest}", *_cells(row)] for row in self.by_length]
+        languages = [[row.language, *_cells(row)] for row in self.by_language]
+        return [
+            Table("Perplexity by position", ["Positions", *_COLUMNS], bands),
+            Table("Perplexity by length", ["Length", *_COLUMNS], lengths),
+            Table("Perplexity by language", ["Language", *_COLUMNS], languages),
+        ]
+
+    def plots(self) -> list[Plot]:
+        return [
+            Plot("ratio_by_position.png", "Perplexity ratio by position", self._draw_by_position, marks_window=True),
+            Plot("ratio_by_document.png", "Perplexity ratio of each document", self._draw_by_document),
+        ]
+
+    def metrics(self) -> list[Metric]:
+        return [
+            Metric("perplexity", f"Perplexity at {self.reach or self.by_position[-1].end} tokens", self.candidate),
+            Metric("perplexity_ratio", "Perplexity over the reference's", self.ratio),
+            Metric("perplexity_ratio_upper", "Upper end of that ratio's 95% interval", self.interval[1]),
+        ]
+
+    def _draw_by_position(self, axes: "Axes") -> None:
+        edges = [edge for band in self.by_position for edge in (band.start, band.end)]
+        rows = [(band.ratio, *(band.interval or (band.ratio, band.ratio))) for band in self.by_position]
+        ratio, low, high = np.repeat(rows, 2, axis=0).T
+        axes.plot(edges, ratio, linewidth=2, label="Ratio")
+        axes.fill_between(edges, low, high, alpha=0.25, linewidth=0, label="95% interval")
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set(xlabel="Position in the document (tokens)", ylabel=_RATIO_AXIS)
+
+    def _draw_by_document(self, axes: "Axes") -> None:
+        axes.plot(np.arange(1, self.documents + 1), sorted(self.by_document), ".", label="One document")
+        axes.axhline(self.ratio, color="C1", label="All documents")
+        axes.axhspan(*self.interval, color="C1", alpha=0.25, linewidth=0, label="Its 95% interval")
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set(xlabel="Documents, sorted by their ratio", ylabel=_RATIO_AXIS)
+
+
+def _cells(row: Perplexities) -> list[str]:
+    interval = interval_text(row.interval, ".5f") if row.interval else f"needs {MIN_DOCUMENTS} documents"
+    perplexities = [f"{row.reference:.3f}", f"{row.candidate:.3f}"]
+    return [str(row.documents), f"{row.tokens:,}", *perplexities, f"{row.ratio:.5f}", interval]
 
 
 @dataclass(frozen=True, eq=False)

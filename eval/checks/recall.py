@@ -5,7 +5,7 @@ Perplexity hardly moves when a model can no longer copy from far back. Reports h
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from strata.corpus import Window, tokens_sha256
 from strata.defaults import MIN_DOCUMENTS
+from strata.display.parts import Metric, Plot, Rows, Table, retained_text, sides_text
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import FAILED, PASSED, SKIPPED, Comparison, Findings
 from strata.eval.pair import Pair
@@ -22,6 +23,9 @@ from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import Scorer
 from strata.runtime.store import ResultCache
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 DISTANCES = 5
 _SHORTEST_RUN, _LONGEST_RUN = 4, 32
@@ -148,6 +152,47 @@ class RecallResult:
     @property
     def advice(self) -> list[str]:
         return []
+
+    @property
+    def brief(self) -> str:
+        if self.retained is None or self.interval is None:
+            return "no verdict, since the reference itself recalls too little"
+        return retained_text(self.retained, self.interval, self.threshold)
+
+    def rows(self) -> Rows:
+        parts = [self.brief, f"accuracy {sides_text(self.reference, self.candidate)}, on {self.tokens:,} tokens"]
+        parts += [
+            f"worst {row.retained:.3f} at distance {row.distance}"
+            for row in self.by_distance
+            if row.distance == self.worst_distance
+        ]
+        return [("Recall", "; ".join(parts))]
+
+    def tables(self) -> list[Table]:
+        rows = [
+            [str(row.distance), f"{row.tokens:,}"]
+            + ["none" if value is None else f"{value:.3f}" for value in (row.reference, row.candidate, row.retained)]
+            for row in self.by_distance
+        ]
+        return [Table("Recall by distance", ["Distance", "Tokens", "Reference", "Candidate", "Retained"], rows)]
+
+    def plots(self) -> list[Plot]:
+        return [Plot("recall_by_distance.png", "Recall by distance", self._draw_by_distance)]
+
+    def metrics(self) -> list[Metric]:
+        if self.retained is None:
+            return []
+        return [Metric("recall_retained", "Recall beyond the window, over the reference's", self.retained)]
+
+    def _draw_by_distance(self, axes: "Axes") -> None:
+        distances = [row.distance for row in self.by_distance]
+        reference = np.array([row.reference for row in self.by_distance])
+        axes.plot(distances, reference, "o-", color="black", fillstyle="none", markersize=9, label="Reference")
+        axes.plot(distances, [row.candidate for row in self.by_distance], ".-", label="Candidate")
+        axes.plot(distances, self.threshold * reference, ":", color="grey", label=f"{self.threshold} of the reference")
+        axes.set(
+            xlabel="Distance to the first copy (tokens)", ylabel="Top-1 accuracy", xticks=distances, ylim=(-0.04, 1.04)
+        )
 
 
 def ordinary_tokens(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> np.ndarray:

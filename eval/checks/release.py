@@ -9,6 +9,7 @@ from scipy.stats import entropy
 
 from strata.convert.release.layout import FROZEN, Figures
 from strata.corpus import Window
+from strata.display.parts import Metric, Plot, Rows, Table, interval_text
 from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
 from strata.eval.checks.perplexity import PerplexityResult
 
@@ -60,6 +61,41 @@ class ReleaseResult:
         return [
             "Check each place and assumption that `strata convert --dry-run` prints, and correct it with --key-map."
         ]
+
+    @property
+    def _frozen_ratio(self) -> str:
+        return f"ratio {self.frozen.ratio:.6f}, {interval_text(self.frozen.interval, '.6f')}"
+
+    @property
+    def _agreement(self) -> str:
+        return {
+            None: "not compared, since they are for all 470 whole windows under the Q25 plan",
+            True: "our ratio lies in their interval",
+            False: "our ratio lies OUTSIDE their interval",
+        }[self.matches_frozen]
+
+    @property
+    def brief(self) -> str:
+        return f"the authors' figures are {self._frozen_ratio}; {self._agreement}"
+
+    def rows(self) -> Rows:
+        ceiling = f"the reference's perplexity must be below {self.ceiling:.3f} ({self.ceiling_from})"
+        recorded = f"; the release records {self.recorded_perplexity:.3f}" if self.recorded_perplexity else ""
+        return [
+            ("Frozen", f"{self._frozen_ratio}, second half {self.frozen.second_half_ratio:.6f}"),
+            ("Agreement", f"the frozen figures are the release's authors'; {self._agreement}"),
+            ("Absolute", ceiling + recorded),
+        ]
+
+    def tables(self) -> list[Table]:
+        return []
+
+    def plots(self) -> list[Plot]:
+        return []
+
+    def metrics(self) -> list[Metric]:
+        """The frozen figures are not ours."""
+        return []
 
 
 def unigram_perplexity(windows: Sequence[Window]) -> float:

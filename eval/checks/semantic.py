@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from strata.configuration_strata import StrataConfig
 from strata.corpus import Data, WindowMaker, tokens_sha256
+from strata.display.parts import Metric, Plot, Rows, Table, interval_text
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
 from strata.eval.checks.recall import ordinary_tokens
@@ -22,9 +23,13 @@ from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer, evaluating
 from strata.runtime.store import digest
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 MIN_TYPED = 0.99
 MAX_WRONG = 0.01
 _TYPED, _OFF = CONTROLS.index("typed"), CONTROLS.index("graph_off")
+_WORDS = {name: name.replace("_", " ") for name in CONTROLS} | {"top1": "typed, whole vocabulary"}
 
 CASES_PER_WINDOW = 250
 _SIDE_SHARE = 4  # the rows beside the verdict's get a quarter as many cases
@@ -63,6 +68,14 @@ class Counts:
             if count > MAX_WRONG * self.cases
         ]
 
+    def count_text(self, name: str) -> str:
+        return f"{getattr(self, name)}/{self.cases} ({interval_text(self.intervals[name], '.2%')})"
+
+    @property
+    def counts_text(self) -> str:
+        others = ", ".join(f"{_WORDS[name]} {getattr(self, name)}" for name in CONTROLS[1:])
+        return f"typed {self.count_text('typed')}; {others}; whole vocabulary {self.top1}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class SemanticResult(Counts):
@@ -89,6 +102,55 @@ class SemanticResult(Counts):
     def advice(self) -> list[str]:
         return ["An adapter for this plan and this kind of text: `strata graph train`, with more --training-examples."]
 
+    @property
+    def _side_counts(self) -> dict[str, Counts]:
+        kinds = {"Two steps": self.two_step, "New wording": self.new_wording}
+        return {label: counts for label, counts in kinds.items() if counts}
+
+    @property
+    def brief(self) -> str:
+        if self.not_run is not None:
+            return f"not run: {self.not_run}"
+        return f"typed {self.count_text('typed')}; wrong role {self.wrong_role}, wrong event {self.wrong_event}"
+
+    def rows(self) -> Rows:
+        if self.not_run is not None:
+            return [("Semantic", self.brief)]
+        kind = "generated events" if self.coverage is None else f"real graphs, {self.coverage:.1%} of whose edges fit"
+        asked = f"{self.cases:,} cases ({kind}), asked {self.distance} or more tokens after the filler"
+        return [
+            ("Semantic", f"{asked}; right answers, with 95% intervals:"),
+            ("Typed", f"{self.count_text('typed')}, needs {MIN_TYPED:.0%}"),
+            ("Untyped", f"{self.count_text('untyped')}; a guess among the event's roles gets {self.chance:.1%}"),
+            ("Wrong role", f"{self.count_text('wrong_role')}, at most {MAX_WRONG:.0%}"),
+            ("Wrong event", f"{self.count_text('wrong_event')}, at most {MAX_WRONG:.0%}"),
+            ("Graph off", self.count_text("graph_off")),
+            ("Top 1", f"{self.count_text('top1')} typed, over the whole vocabulary"),
+            *((label, counts.counts_text) for label, counts in self._side_counts.items()),
+        ]
+
+    def tables(self) -> list[Table]:
+        columns = {"Cases": self, **self._side_counts}
+        rows = [[words, *(counts.count_text(name) for counts in columns.values())] for name, words in _WORDS.items()]
+        return [Table("Semantic cases", ["Control", *columns], rows)]
+
+    def plots(self) -> list[Plot]:
+        return [Plot("semantic_by_control.png", "Semantic cases under each control", self._draw_by_control)]
+
+    def metrics(self) -> list[Metric]:
+        return [
+            Metric(f"semantic_{name}", f"Semantic cases right, {_WORDS[name]}", getattr(self, name) / self.cases)
+            for name in CONTROLS
+        ]
+
+    def _draw_by_control(self, axes: "Axes") -> None:
+        names, places = [_WORDS[name] for name in CONTROLS], np.arange(len(CONTROLS))
+        for number, (label, counts) in enumerate({"Cases": self, **self._side_counts}.items()):
+            shares = np.array([getattr(counts, name) / counts.cases for name in CONTROLS])
+            errors = np.abs(np.array([counts.intervals[name] for name in CONTROLS]).T - shares)
+            axes.errorbar(places + 0.15 * (number - 1), shares, errors, fmt="os^"[number], capsize=3, label=label)
+        axes.set(xticks=places, xticklabels=names, ylabel="Share right, with its 95% interval", ylim=(-0.04, 1.04))
+
 
 @dataclass(frozen=True)
 class GraphEffect:
@@ -99,6 +161,12 @@ class GraphEffect:
     difference: float
     interval: tuple[float, float]
 
+    def text(self, unit: str) -> str:
+        return (
+            f"the graph gains {self.candidate:.4f} {unit} here and {self.dense:.4f} on H0; difference "
+            f"{self.difference:+.4f}, 95% interval {interval_text(self.interval, '+.4f')}"
+        )
+
 
 @dataclass(frozen=True)
 class Attribution:
@@ -108,6 +176,12 @@ class Attribution:
     windows: int
     accuracy: GraphEffect  # typed minus graph off
     loss: GraphEffect  # of the answer, in nats: graph off minus typed
+
+    def rows(self) -> Rows:
+        return [
+            ("Dense H0", self.dense.counts_text),
+            ("Attribution", f"{self.accuracy.text('in accuracy')}; {self.loss.text('nats an answer')}"),
+        ]
 
 
 def attribute(candidate: Sequence[np.ndarray], dense: Sequence[np.ndarray], seed: int = 0) -> Attribution:

@@ -1,172 +1,24 @@
-"""The verdict on questions: both models' replies in pairs, by task and by distance."""
+"""Both models' replies to the same questions, compared in pairs, by task and by distance."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED, Comparison
+from strata.eval.checks.base import Comparison
 from strata.eval.tasks.answering import Answerer, Context, Question, Reply, count_questions, keeping
 from strata.eval.tasks.grading import MIN_RETAINED, MIN_RIGHT, MIN_SHARE, Retention, compare_answers
 from strata.eval.tasks.question_set import QuestionSet
+from strata.eval.tasks.result import Change, DistanceBand, TaskResult, TasksResult
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import Scorer
 
 DISTANCES = 4
 MAX_CHANGES = 50  # of lost answers that a report shows, and of gained ones
-MOST_UNFINISHED = 0.1  # of the reference's replies. Those that think longest are the ones that a plan puts at risk.
 
-_NAMED = 8  # tasks in one reason
 _TRIAL = 3  # contexts on which the reference shows which tasks it can do
-# Where no answer is lost, the interval is a point. A plan at the threshold keeps so many only one time in twenty.
-_CONVINCING = math.ceil(math.log(0.05, MIN_RETAINED))
-
-
-@dataclass(frozen=True)
-class TaskResult(Retention):
-    """One task has few questions, so it fails only if its whole interval lies below the threshold.
-
-    `passed` is None where the reference gets too few right, or where a task of the user's may yet be below it.
-    """
-
-    task: str
-    passed: bool | None
-
-
-@dataclass(frozen=True)
-class DistanceBand:
-    """The questions whose answer stands from `start` to `end` tokens before the end of the prompt."""
-
-    start: int
-    end: int
-    questions: int
-    reference: float
-    candidate: float
-
-
-@dataclass(frozen=True)
-class Change:
-    """An answer that was lost or gained, with each model's reply."""
-
-    is_lost: bool
-    task: str
-    origin: str
-    question: str
-    answers: list[str]
-    reference: str
-    candidate: str
-
-
-@dataclass(frozen=True)
-class TasksResult(Retention):
-    """`passed` is None where the reference gets too few right, or a task of the user's has no verdict."""
-
-    passed: bool | None
-    threshold: float
-    contexts: int
-    changed: int  # replies that differ at all
-    built_in: bool
-    by_task: list[TaskResult]
-    by_distance: list[DistanceBand]
-    not_asked: list[str] = field(default_factory=list)  # built-in tasks that the reference failed in a trial
-    changes: list[Change] = field(default_factory=list)
-    reach: int | None = None  # the tokens that MIN_RIGHT of the reference's right answers have, with their prompts
-    cut: tuple[int, int] = (0, 0)  # the reference's replies that a limit ended, and the candidate's
-    unfinished: tuple[int, int] = (0, 0)  # those that ended inside their thinking
-    within_window: int = 0  # questions that are not counted, since the plan sees them whole with their reply
-
-    @property
-    def outcome(self) -> str:
-        if self.passed is False:
-            return FAILED
-        if self.built_in:
-            return PASSED if self.passed else SKIPPED
-        return UNDECIDED if self.doubts else PASSED
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether more questions are unlikely to change the verdict."""
-        if self.interval is None:
-            return False
-        if not self.passed:
-            return self.interval[1] < self.threshold
-        if any(row.retained is not None and row.retained < self.threshold for row in self.by_task):
-            return False
-        return self.interval[0] >= self.threshold and round(self.reference * self.questions) >= _CONVINCING
-
-    def _named(self, passed: bool | None) -> list[tuple[str, TaskResult]]:
-        """Reasons reach the card, so a user's task goes by its number."""
-        rows = enumerate(self.by_task, 1)
-        return [(row.task if self.built_in else f"task {number}", row) for number, row in rows if row.passed is passed]
-
-    @property
-    def reasons(self) -> list[str]:
-        if self.passed is False:
-            return self._failures
-        return self.doubts or ["The reference itself gets too few answers right, so there was nothing to lose."]
-
-    @property
-    def advice(self) -> list[str]:
-        if self.outcome != UNDECIDED:
-            return []
-        more = "More questions in each task, beyond the window, that the reference can answer."
-        if self.is_unfinished:
-            return ["A higher --thinking-tokens, or --template-kwargs that switch the thinking off."]
-        if self.cut[0] and any(row.questions and row.retained is None for row in self.by_task):
-            return [f"A higher --reply-tokens, since the limit cut {self.cut[0]} of the reference's replies.", more]
-        return [more]
-
-    @property
-    def _failures(self) -> list[str]:
-        reasons = []
-        if self.is_enough is False:
-            reasons.append(f"Only {self.retained:.3f} of the right answers are retained, below {self.threshold}.")
-        if len(self.by_task) > 1 and (failed := [f"{name} ({row.retained:.3f})" for name, row in self._named(False)]):
-            reasons.append(f"Clearly too few answers are retained in {', '.join(failed)}.")
-        return reasons or [f"Less than {self.threshold} is retained in the tasks that the reference can do."]
-
-    @property
-    def is_unfinished(self) -> bool:
-        return self.unfinished[0] > MOST_UNFINISHED * self.questions
-
-    @property
-    def doubts(self) -> list[str]:
-        """Why a user's questions got no verdict."""
-        if self.built_in:
-            return []
-        reasons = []
-        if self.is_unfinished:
-            reasons.append(
-                f"The reference did not finish thinking in {self.unfinished[0]} of {self.questions} replies."
-            )
-        causes = dict[str, list[str]]()
-        for name, row in self._named(None):
-            if not row.questions:
-                cause = "none of them could be asked beyond the window"
-            elif row.retained is None:
-                cause = f"the reference gets fewer than {MIN_RIGHT} right, or under {MIN_SHARE:.0%}"
-            else:
-                cause = f"less than {self.threshold} is retained, on too few questions to tell"
-            causes.setdefault(cause, []).append(name)
-        for cause, names in causes.items():
-            which = f"The questions of {_some(names)}" if len(self.by_task) > 1 else "The questions"
-            reasons.append(f"{which} got no verdict: {cause}.")
-        return reasons
-
-    def without_text(self) -> "TasksResult":
-        """For a model's folder, which gets published: no question, reply or task's name of the user's."""
-        if self.built_in:
-            return replace(self, changes=[])
-        rows = [replace(row, task=f"task {number}") for number, row in enumerate(self.by_task, 1)]
-        return replace(self, by_task=rows, changes=[])
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
 
 
 class Graded(NamedTuple):

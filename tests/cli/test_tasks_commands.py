@@ -11,8 +11,8 @@ from strata.eval.checks import answers
 from strata.eval.checks.base import Comparison
 from strata.eval.pair import Pair
 from strata.eval.tasks.answering import Answerer
-from strata.eval.tasks.comparison import TasksResult
 from strata.eval.tasks.reading import TasksFile
+from strata.eval.tasks.result import TasksResult
 
 from helpers.answering import (
     ALL_LOCAL,

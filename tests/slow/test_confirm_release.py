@@ -43,7 +43,7 @@ def test_the_smoke_test_prints_our_figures_beside_the_frozen_ones(imported, rele
     dense, planned = (float(torch.nn.functional.cross_entropy(part, ids[:, 1:]).exp()) for part in logits)
     assert status == 0
     assert [report["perplexity"][side] for side in ("reference", "candidate")] == pytest.approx([dense, planned], 1e-5)
-    assert f"Ours        ratio {report['perplexity']['ratio']:.6f}" in out
+    assert f"Perplexity  ratio {report['perplexity']['ratio']:.5f}" in out
     assert "Frozen      ratio 1.001463, 1.001315 to 1.001611, second half 1.002006" in out
     assert "Semantic    not run: the model has no graph adapter" in out
     assert (report["semantic"]["requested"], report["semantic"]["passed"]) == (64, None)

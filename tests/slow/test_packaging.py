@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Each imports only later ones.
 LEVELS = ["cli", "workflows", "model_card", "serving", "functional_modules", "selection", "eval", "graph"]
-LEVELS += ["runtime", "convert", "corpus", "kernels"]
+LEVELS += ["runtime", "convert", "corpus", "display", "kernels"]
 
 
 def imports(path):

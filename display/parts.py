@@ -1,0 +1,55 @@
+"""The parts that a result describes itself with. All text is plain, and whoever shows it escapes it."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Rows = list[tuple[str, str]]  # labels and their text
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]  # a table with none is not shown
+
+
+class Plot(NamedTuple):
+    file: str
+    title: str
+    draw: Callable[["Axes"], None]  # what it labels enters the legend
+    marks_window: bool = False  # its x axis counts tokens, and gets a line at the plan's shortest window
+
+
+class Metric(NamedTuple):
+    """A figure for the metadata of a model's card."""
+
+    kind: str
+    name: str
+    value: float
+
+
+def interval_text(interval: tuple[float, float], form: str) -> str:
+    low, high = interval
+    return f"{low:{form}} to {high:{form}}"
+
+
+def ratio_text(ratio: float, interval: tuple[float, float] | None) -> str:
+    if interval is None:
+        return f"ratio {ratio:.5f}"
+    return f"ratio {ratio:.5f}, 95% interval {interval_text(interval, '.5f')}"
+
+
+def retained_text(retained: float, interval: tuple[float, float], threshold: float) -> str:
+    return f"{retained:.3f} retained, 95% interval {interval_text(interval, '.3f')} (needs {threshold})"
+
+
+def sides_text(reference: float, candidate: float) -> str:
+    return f"{reference:.3f} reference, {candidate:.3f} candidate"
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    """The first `most` of them, and a count of the rest."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
