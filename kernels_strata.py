@@ -38,9 +38,8 @@ from .plan_strata import HeadGroup, Plan
 from .quantization_strata import Coder, find_coder
 from .step_strata import Rotation, Step
 
-KERNEL_INTERFACE = 1
-KERNEL_EXTENSIONS = frozenset({"codecs", "tables", "attention", "int8", "products", "growth"})
-_KERNELS = "strata.kernels.interface"
+KERNEL_INTERFACE = 2
+_KERNELS = "strata.kernels.cpu.interface"
 
 # The config's fields that the kernels implement, or step aside for by looking at the modules.
 IMPLEMENTED_FIELDS = frozenset({
@@ -283,11 +282,10 @@ def _import_kernels() -> Any:
     try:
         kernels = importlib.import_module(_KERNELS)
     except Exception as error:  # whatever is wrong with them, the model can run without
-        if getattr(error, "name", None) not in ("strata", "strata.kernels", _KERNELS):
+        if getattr(error, "name", None) not in ("strata", "strata.kernels", "strata.kernels.cpu", _KERNELS):
             warnings.warn(f"Strata's CPU kernels cannot be loaded, so plain torch runs: {error}", stacklevel=2)
         return None
-    fits = getattr(kernels, "INTERFACE", None) == KERNEL_INTERFACE
-    return kernels if fits and KERNEL_EXTENSIONS.issubset(getattr(kernels, "EXTENSIONS", ())) else None
+    return kernels if kernels.INTERFACE == KERNEL_INTERFACE else None
 
 
 def find_kernels(device: torch.device, dtype: torch.dtype, tokens: int, needs: Needs = _LAYERS) -> Any:
@@ -347,14 +345,13 @@ def _shape(config: StrataConfig) -> Any:
         qk_norm=config.qk_norm,
         is_gated=config.gated_mlp,
         activation="silu" if config.hidden_act in ("silu", "swish") else "gelu_tanh",
-        window=0,
         sinks=0,
     )
 
 
 def _form(shape: Any, size: int) -> Any:
     """What the weights are checked against. One set of them serves every plan."""
-    return shape._replace(window=0, sinks=0), size
+    return shape._replace(sinks=0), size
 
 
 def _zeros(batch: int, heads: int, slots: int, size: int, dtype: torch.dtype) -> torch.Tensor:
@@ -450,7 +447,7 @@ class _Plan:
             for group in groups
         ]
         centers = self._centers[index].data_ptr() if self.coder else 0
-        return kernels.Layer((), [places[head] for head in sorted(places)], (), centers, heads=heads)
+        return kernels.Layer((), [places[head] for head in sorted(places)], heads, centers)
 
     def _reserve(self, kernels: Any, index: int, weights: Row, cache: StrataCacheLayer | None, step: Step) -> Any:
         """The kernels' `Layer`, with room in its stores for the step."""
@@ -458,14 +455,14 @@ class _Plan:
         if cache is None:
             return layer._replace(weights=weights)
         filled = []
-        for heads, part in zip(layer.heads, cache.parts, strict=True):
+        for heads, part in zip(layer.groups, cache.parts, strict=True):
             exact = Form(len(step.ends), len(part.group.heads), self.head_dim, self.dtype, torch.device("cpu"))
             tiers = zip(part.stores, store_forms(self.layout, part.group, max(step.ends), exact), strict=True)
             states, *rows = (store.reserve(*tier) for store, tier in tiers)
             filled.append(heads._replace(exact=states, quantized=rows[0] if rows else ()))
             for store in () if cache.record_past else part.stores:
                 store.evicted = []
-        return layer._replace(weights=weights, heads=filled)
+        return layer._replace(weights=weights, groups=filled)
 
     def table(self, kernels: Any, first: int, rows: list[Row], caches: Sequence[StrataCacheLayer], step: Step) -> Any:
         """For a layer with each of these `rows` of weights, from the `first` on. `caches` has theirs, or is empty."""
@@ -521,7 +518,7 @@ def run_layers(
     found = addresses.find("layers", layers, dtype, _form(shape, hidden), walk)
     if found is None or len(rows := found[0].rows) != len(layout.heads):
         return None
-    shape = shape._replace(window=layout.local_window, sinks=layout.sinks)
+    shape = shape._replace(sinks=layout.sinks)
     plan, caches = _find_plan(layout, shape.head_dim, dtype), [] if cache is None else cache.layers
     if not kernels.takes(dtype, batch * width, found[0].needs | plan.needs(step)):
         return None

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from strata import kernels_strata
-from strata.kernels import attention, decoder, integer_linear, interface, readiness, schedule
+from strata.kernels.cpu import attention, decoder, integer_linear, interface, readiness, schedule
 from strata.plan_strata import is_visible
 from strata.quantization_strata import CalibratedCodec, Codec
 
@@ -226,9 +226,7 @@ def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, th
         store.copy_(scale * torch.randn_like(store))  # the token that this step quantizes
         codecs.append((code, interface.Calibrated(code.basis, code.inverse, code.means, code.turns)))
     kernel_codecs = [interface.Codec(code.codec.levels, calibrated) for code, calibrated in codecs]
-    layer = interface.Layer(
-        (), [0] * heads, (), heads=[interface.Heads(window and window + 1, exact, rows, 1, kernel_codecs)]
-    )
+    layer = interface.Layer((), [0] * heads, [interface.Heads(window and window + 1, exact, rows, 1, kernel_codecs)])
     query = torch.randn(1, heads * group, 1, head_dim, dtype=dtype)
     sparse = interface.Sparse(tau, False) if tau else None
     with on_threads(thread_count):
@@ -283,7 +281,7 @@ def _check_pairs(tokens, depth, rows, is_transposed, head_dim, group, window, si
             query,
             *states,
             None,
-            interface.tabulate([interface.Layer((), [0, 0], (), heads=[interface.Heads(window, ())])]),
+            interface.tabulate([interface.Layer((), [0, 0], [interface.Heads(window, ())])]),
         )
     seen = is_visible(torch.arange(tokens)[:, None], torch.arange(tokens), window, sinks)
     attended = F.scaled_dot_product_attention(*(own.double() for own in (query, *states)), seen, enable_gqa=True)

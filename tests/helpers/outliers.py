@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional as F
 
-from strata.kernels import interface
+from strata.kernels.cpu import interface
 from strata.plan_strata import is_visible
 from strata.quantization_strata import CalibratedCodec, Codec
 
@@ -122,9 +122,7 @@ def attention_ratio(kind, scale, window=None, sinks=2):
     IN_ATTENTION[kind](*states, scale)
     states = [tensor.bfloat16() for tensor in states]
     run = interface.AttentionPass(states[0], 1, sinks, None, False, [0], [TOKENS], False, False, None, None)
-    actual = run.run(
-        *states, None, interface.tabulate([interface.Layer((), [0], (), heads=[interface.Heads(window, ())])])
-    )
+    actual = run.run(*states, None, interface.tabulate([interface.Layer((), [0], [interface.Heads(window, ())])]))
     seen = is_visible(torch.arange(TOKENS)[:, None], torch.arange(TOKENS), window, sinks)
     plain, exact = (
         F.scaled_dot_product_attention(*(tensor.to(dtype) for tensor in states), seen, enable_gqa=True)
@@ -153,7 +151,7 @@ def decoding_ratio(kind, scale, bits=8):
     rows = [code.encode(tensor, numbers) for tensor in states]
     leaving, new = ([tensor[:, :, place, None].bfloat16() for tensor in states] for place in (-1, 1))
     codec = interface.Codec(code.codec.levels, interface.Calibrated(code.basis, code.inverse, code.means, code.turns))
-    layer = interface.Layer((), [0], (), heads=[interface.Heads(None, leaving, rows, 1, [codec, codec])])
+    layer = interface.Layer((), [0], [interface.Heads(None, leaving, rows, 1, [codec, codec])])
     heads, codes = query.transpose(1, 2), interface.Codes(None)
     run = interface.AttentionPass(heads, 1, 0, None, False, [TOKENS], [TOKENS + 1], True, True, codes, None)
     actual = run.run(heads, *new, None, interface.tabulate([layer])).transpose(1, 2)

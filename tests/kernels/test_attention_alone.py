@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata.kernels import readiness
-from strata.kernels.readiness import is_faster
+from strata.kernels.cpu import readiness
+from strata.kernels.cpu.readiness import is_faster
 from strata.runtime.scoring import scorer_for
 
 from helpers.hosted import hosted_model

@@ -6,9 +6,9 @@ import numba
 import pytest
 import torch
 
-from strata.kernels import compiling, interface, linear, readiness, schedule, tokenwise
-from strata.kernels.machine import LANES
-from strata.kernels.prefill_quantized import _expand_block
+from strata.kernels.cpu import compiling, interface, linear, readiness, schedule, tokenwise
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.prefill_quantized import _expand_block
 
 from helpers.kernels import DAMAGES, busy_model, counting_passes, damage
 from helpers.tiny import assert_same, chunked_logits, oracle_logits, random_ids
@@ -95,7 +95,7 @@ def test_with_numba_switched_off_torch_runs_without_a_word(monkeypatch):
 def test_no_step_compiles_anything_once_the_kernels_have_said_that_they_suit(monkeypatch):
     """By then the cache is being written, and a failure could no longer go back to torch."""
     monkeypatch.setattr(compiling, "_compiled", {})
-    assert interface.suits(torch.float32, 1)
+    assert interface.takes(torch.float32, 1, frozenset({"layers", "attention", "sparse", "low-bit", "rotation", 4}))
     monkeypatch.setattr(compiling, "_compile", None)
     used, address = set(), compiling.kernel_address
     monkeypatch.setattr(schedule, "kernel_address", lambda kernel, dtype: used.add(kernel) or address(kernel, dtype))

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strata.kernels import frozen, interface
+from strata.kernels.cpu import frozen, interface
 from strata.selection.headquotient.fisher import flip_gradients
 
 from helpers.kernels import busy_model, on_any_processor, on_threads  # noqa: F401

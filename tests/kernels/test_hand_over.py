@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from strata import StrataConfig, StrataError, StrataForCausalLM, kernels_strata
-from strata.kernels import decoder, interface
+from strata.kernels.cpu import decoder, interface
 
 from helpers.kernels import busy_model, counting_passes, on_any_processor  # noqa: F401
 from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids, tiny_config

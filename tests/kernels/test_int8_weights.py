@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from strata.kernels import interface
+from strata.kernels.cpu import interface
 
 from helpers.hosted import hosted_model
 from helpers.kernels import (

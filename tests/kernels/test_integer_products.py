@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from strata.kernels import codec, pairwise
+from strata.kernels.cpu import codec, pairwise
 
 from helpers.kernels import assert_integer_products_are_exact, busy_model, on_any_processor  # noqa: F401
 from helpers.quantization import with_calibration

@@ -3,9 +3,6 @@
 import pytest
 import torch
 
-from strata.kernels import interface
-from strata.quantization_strata import find_coder
-
 from helpers.kernels import (
     DTYPES,
     assert_follows_plain_torch,
@@ -15,7 +12,7 @@ from helpers.kernels import (
     on_any_processor,  # noqa: F401
 )
 from helpers.quantization import with_centers
-from helpers.tiny import chunked_logits, left_pad, random_ids
+from helpers.tiny import left_pad, random_ids
 
 # Layers with three, one and no group beyond the two that every layer can have. One group's heads lie apart.
 MIXED = {
@@ -49,23 +46,3 @@ def test_every_way_to_generate_gives_plain_torchs_text(options, bits):
     with model.using_plain_torch():
         assert passes
         assert torch.equal(actual, model.generate(ids, max_new_tokens=12, **options))
-
-
-@pytest.mark.parametrize("bits", [None, 4])
-def test_a_checkpoint_that_describes_its_groups_in_their_first_form_gets_the_same(bits, monkeypatch):
-    model, ids = with_centers(busy_model(**MIXED).set_compression(bits, bits, 9)), random_ids(1, 30)
-    expected, make = chunked_logits(model, ids, [20, 1]), interface.Pass
-    coder = bits and find_coder(model.config.plan.quantizer, model.config.head_size, ids.device, torch.float32)
-    low_bit = bits and interface.LowBit(9, coder.rotation, [coder.by_width[bits].levels] * 2)
-
-    def first_form(layer):
-        rings = [own for own in layer.heads if own.window]
-        whole = next((own for own in layer.heads if not own.window), interface.Heads(None, ()))
-        numbers = [own + 2 + len(rings) - len(layer.heads) if layer.heads[own].window else 0 for own in layer.local]
-        stores, groups = [whole.exact, (), whole.quantized, ()], [interface.Group(*own[:3]) for own in rings]
-        return interface.Layer(layer.weights[:22], numbers, stores, layer.centers, groups)
-
-    monkeypatch.setattr(interface, "tabulate", lambda layers: list(map(first_form, layers)))
-    monkeypatch.setattr(interface, "Pass", lambda *args: make(*args[:7], low_bit))
-    cache = model.new_cache(30)  # which never grows, as such a checkpoint's code would make a new table
-    assert torch.equal(chunked_logits(model, ids, [20, 1], cache=cache), expected)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from strata import kernels_strata
-from strata.kernels import interface, schedule
+from strata.kernels.cpu import interface, schedule
 from strata.runtime.scoring import scorer_for
 
 from helpers.kernels import (
@@ -80,7 +80,7 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch):
         expected = chunked_logits(model, ids, [140, 1])
     counts, run_together = [], schedule.run_together
     monkeypatch.setattr(
-        "strata.kernels.schedule.run_together", lambda *args: counts.append(args[2]) or run_together(*args)
+        "strata.kernels.cpu.schedule.run_together", lambda *args: counts.append(args[2]) or run_together(*args)
     )
     with on_threads(3):
         assert_same(chunked_logits(model, ids, [140, 1]), expected, 1e-5)
@@ -220,9 +220,8 @@ def test_autograd_autocast_and_the_switches_keep_plain_torch(monkeypatch):
     assert all(parameter.grad.any() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(("name", "value"), [("INTERFACE", interface.INTERFACE + 1), ("EXTENSIONS", {"groups"})])
-def test_kernels_of_another_interface_or_an_older_package_are_not_used(monkeypatch, name, value):
-    monkeypatch.setattr(interface, name, value)
+def test_kernels_of_another_interface_are_not_used(monkeypatch):
+    monkeypatch.setattr(interface, "INTERFACE", interface.INTERFACE + 1)
     assert kernels_strata._import_kernels.__wrapped__() is None
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from strata.kernels import interface, pairwise
+from strata.kernels.cpu import interface, pairwise
 from strata.selection.headquotient.fisher import flip_gradients
 
 from helpers.kernels import (

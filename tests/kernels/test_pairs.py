@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from strata.kernels import integer_linear, interface, pairwise, readiness
+from strata.kernels.cpu import integer_linear, interface, pairwise, readiness
 from strata.runtime.passes import frozen
 from strata.runtime.scoring import scorer_for
 from strata.selection.headquotient.fisher import flip_gradients

@@ -11,7 +11,7 @@ from helpers.released import run_own_code, unpack
 
 KERNELS = ["_linear", "_normalize", "_rotate", "_activate", "_quantize", "_change_basis"]  # one for each damage
 COUNT_STEPS = """
-from strata.kernels import interface
+from strata.kernels.cpu import interface
 run, runs = interface.Pass.run, []
 interface.Pass.run = lambda *args: runs.append(run(*args))
 """
@@ -46,7 +46,7 @@ def cache(compiled, tmp_path):
 def compilations(run, cache, prelude=""):
     """How many kernels a process on the kernels had to compile."""
     count = """
-from strata.kernels import compiling
+from strata.kernels.cpu import compiling
 print(sum(not kernel.cache_hits for kernel in compiling._compiled.values()))
 """
     (compiled, steps), _ = run(prelude, count, NUMBA_CACHE_DIR=str(cache))
@@ -68,7 +68,7 @@ def test_a_full_disk_does_not_stop_the_kernels_or_spoil_their_cache(run, cache):
 
 def test_a_failed_compilation_of_a_late_kernel_leaves_the_step_to_torch(run, cache):
     damage(cache, "_quantize", "emptied code")
-    steps, err = run("from strata.kernels import quantize; del quantize._quantize_row", NUMBA_CACHE_DIR=str(cache))
+    steps, err = run("from strata.kernels.cpu import quantize; del quantize._quantize_row", NUMBA_CACHE_DIR=str(cache))
     assert steps == [0]
     assert err.count("cannot be compiled") == 1
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from strata.kernels import machine
+from strata.kernels.cpu import machine
 
 from helpers.kernels import (
     assert_random_compression_follows_plain_torch,
@@ -28,11 +28,11 @@ def test_layers_and_counts_equal_plain_torch_under_many_kinds_of_compression():
 # and the order of reading and the search of codes that this processor does not take.
 _ELSEWHERE = """
 import sys, torch
-from strata.kernels import machine
+from strata.kernels.cpu import machine
 if sys.argv[1] == "wide":
     machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"wide"}
     machine.IS_AMD = machine.READS_IN_ORDER = not machine.READS_IN_ORDER
-from strata.kernels import readiness
+from strata.kernels.cpu import readiness
 readiness.is_faster = lambda *step: True
 from helpers.kernels import assert_follows_plain_torch, assert_reads_a_cache_as_plain_torch, busy_model, on_threads
 from helpers.kernels import assert_integer_products_are_exact, assert_pairs_are_close
@@ -81,9 +81,9 @@ def test_the_tiles_and_the_lookup_of_avx2_give_the_same(tmp_path):
 # the third is spelled out.
 _IN_HALVES = """
 from llvmlite import ir
-from strata.kernels import machine
+from strata.kernels.cpu import machine
 machine.LANES, machine.ROWS, machine.FEATURES = 16, 8, machine.FEATURES | {"avx512bw"}
-from strata.kernels import intrinsics
+from strata.kernels.cpu import intrinsics
 HALVES = {"llvm.x86.avx512.pshuf.b.512": "pshuf.b", "llvm.x86.avx512.pmaddw.d.512": "pmadd.wd"}
 def permutation(module, words):
     if "permutation" not in module.globals:
@@ -108,14 +108,14 @@ def call(builder, name, result, *args, whole=intrinsics.call):
 intrinsics.call = call
 """
 _CODES = """
-from strata.kernels.codec import compile_readers
+from strata.kernels.cpu.codec import compile_readers
 from helpers.kernels import assert_integer_products_are_exact
 assert compile_readers(4, 64)[0] and not compile_readers(4, 32)[0]
 assert_integer_products_are_exact(examples=10)
 """
 # And its tiles of long steps, with the two instructions that VNNI has as one.
 _LONG_STEPS = """
-from strata.kernels import pairwise
+from strata.kernels.cpu import pairwise
 pairwise.HAS_PAIRS = True
 from helpers.kernels import assert_pairs_are_close
 from helpers.outliers import IN_ATTENTION, IN_PRODUCTS, LIMIT, SCALES, attention_ratio, product_ratios

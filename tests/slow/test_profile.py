@@ -12,7 +12,7 @@ from strata import StrataError
 from strata.convert.source import load_converted, open_source, stock_twin
 from strata.eval.speed import profiler, variants
 from strata.eval.speed.report import Grid
-from strata.kernels import decoder
+from strata.kernels.cpu import decoder
 from strata.runtime import memory
 from strata.runtime.timing import Spread
 from strata.workflows.options import ProfileOptions

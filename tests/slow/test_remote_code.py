@@ -67,7 +67,7 @@ with model.using_plain_torch():
     expected = model.generate(ids, max_new_tokens=12)
 assert "strata" not in sys.modules
 assert torch.equal(model.generate(ids, max_new_tokens=12), expected)
-assert any(kernel.__name__ == "_attend_chunk" for kernel, _ in sys.modules["strata.kernels.compiling"]._compiled)
+assert any(kernel.__name__ == "_attend_chunk" for kernel, _ in sys.modules["strata.kernels.cpu.compiling"]._compiled)
 """
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-c", script, localized], cwd=tmp_path, env=environment, check=True)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import Pointer, call_kernel, itemsize
-from strata.kernels.kv_cache import UNBOUNDED, Attention, find_head, gather, read_attention, sink_weight
-from strata.kernels.linear import clear
-from strata.kernels.machine import COLUMNS, FEW_TOKENS, LANES, ROWS
-from strata.kernels.pairwise import HAS_PAIRS
-from strata.kernels.prefill_integers import (
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.intrinsics import Pointer, call_kernel, itemsize
+from strata.kernels.cpu.kv_cache import UNBOUNDED, Attention, find_head, gather, read_attention, sink_weight
+from strata.kernels.cpu.linear import clear
+from strata.kernels.cpu.machine import COLUMNS, FEW_TOKENS, LANES, ROWS
+from strata.kernels.cpu.pairwise import HAS_PAIRS
+from strata.kernels.cpu.prefill_integers import (
     query_rows,
     round_keys,
     round_queries,
@@ -25,8 +25,8 @@ from strata.kernels.prefill_integers import (
     suits_scores,
     weigh_block,
 )
-from strata.kernels.prefill_quantized import BLOCK, expand_scratch, find_expanded, oldest_quantized, with_expansion
-from strata.kernels.prefill_softmax import (
+from strata.kernels.cpu.prefill_quantized import BLOCK, expand_scratch, find_expanded, oldest_quantized, with_expansion
+from strata.kernels.cpu.prefill_softmax import (
     DROPPED,
     NO_PEAK,
     PANEL,
@@ -37,9 +37,9 @@ from strata.kernels.prefill_softmax import (
     mask_key,
     raise_peaks,
 )
-from strata.kernels.schedule import Stage
-from strata.kernels.tiles import outer_tile
-from strata.kernels.tokenwise import cap
+from strata.kernels.cpu.schedule import Stage
+from strata.kernels.cpu.tiles import outer_tile
+from strata.kernels.cpu.tokenwise import cap
 
 _QUERIES = 384  # of a task, about
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import torch
 from llvmlite import ir
 
-from strata.kernels.compiling import helper
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper
+from strata.kernels.cpu.intrinsics import (
     F32,
     FLOAT,
     FLOATS,
@@ -33,7 +33,7 @@ from strata.kernels.intrinsics import (
     primitive,
     shuffle,
 )
-from strata.kernels.machine import FEATURES, IS_AMD, LANES
+from strata.kernels.cpu.machine import FEATURES, IS_AMD, LANES
 
 SCALE_BYTES = 2
 _HAS_512 = LANES == 16 and "avx512f" in FEATURES

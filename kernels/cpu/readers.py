@@ -8,8 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from strata.kernels.decode_softmax import STRIDE
-from strata.kernels.dequantize import (
+from strata.kernels.cpu.decode_softmax import STRIDE
+from strata.kernels.cpu.dequantize import (
     HAS_BYTE_LOOKUP,
     SCALE_BYTES,
     Codes,
@@ -19,7 +19,7 @@ from strata.kernels.dequantize import (
     scale_of,
     value_at,
 )
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.intrinsics import (
     F32,
     FLOATS,
     I32,
@@ -38,8 +38,8 @@ from strata.kernels.intrinsics import (
     splat,
     store,
 )
-from strata.kernels.machine import LANES
-from strata.kernels.tiles import add_listed, dot_products, rolled, spaced
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.tiles import add_listed, dot_products, rolled, spaced
 
 _KEYS = 4  # of a tile
 _KEYS_AHEAD = 2048  # bytes

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata.kernels.compiling import helper
-from strata.kernels.intrinsics import Pointer, falls_short, largest, load, maximum, splat, store, total
-from strata.kernels.machine import COLUMNS, LANES, ROWS
-from strata.kernels.pairwise import BFLOAT16_NOISE, LENGTH, NOISE, integer_tile
-from strata.kernels.prefill_quantized import BLOCK
-from strata.kernels.prefill_softmax import PANEL
-from strata.kernels.rounding import column_units, round_columns, round_row, scaled_row
+from strata.kernels.cpu.compiling import helper
+from strata.kernels.cpu.intrinsics import Pointer, falls_short, largest, load, maximum, splat, store, total
+from strata.kernels.cpu.machine import COLUMNS, LANES, ROWS
+from strata.kernels.cpu.pairwise import BFLOAT16_NOISE, LENGTH, NOISE, integer_tile
+from strata.kernels.cpu.prefill_quantized import BLOCK
+from strata.kernels.cpu.prefill_softmax import PANEL
+from strata.kernels.cpu.rounding import column_units, round_columns, round_row, scaled_row
 
 # AVX2 needs a register for each product before it is added, and `ROWS` lines would leave it none.
 _LINES = ROWS if LANES == 16 else ROWS // 2

@@ -14,7 +14,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.intrinsics import (
     FLOATS,
     I16,
     I64,
@@ -34,8 +34,8 @@ from strata.kernels.intrinsics import (
     shuffle,
     splat,
 )
-from strata.kernels.machine import FEATURES, LANES
-from strata.kernels.tiles import add_outer, begin_sums, rolled, spaced, store_sums
+from strata.kernels.cpu.machine import FEATURES, LANES
+from strata.kernels.cpu.tiles import add_outer, begin_sums, rolled, spaced, store_sums
 
 _IS_512 = LANES == 16
 CAN_PAIR = ("avx512bw" if _IS_512 else "avx2") in FEATURES

@@ -6,9 +6,9 @@ needs each query's final peak before it can leave out a value, so there the two 
 
 from typing import Any
 
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.decode_quantized import quantized_chunk_stage, with_changed_queries
-from strata.kernels.decode_softmax import (
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.decode_quantized import quantized_chunk_stage, with_changed_queries
+from strata.kernels.cpu.decode_softmax import (
     CHUNK,
     STRIDE,
     begin_chunk,
@@ -23,12 +23,12 @@ from strata.kernels.decode_softmax import (
     scratch_size,
     span,
 )
-from strata.kernels.intrinsics import Pointer, integers_in
-from strata.kernels.kv_cache import Attention, find_exact, find_head, read_attention
-from strata.kernels.linear import add_products, add_weighted, spare_size
-from strata.kernels.machine import LANES, READS_IN_ORDER, ROWS
-from strata.kernels.schedule import Stage, floats
-from strata.kernels.tiles import listed_tile
+from strata.kernels.cpu.intrinsics import Pointer, integers_in
+from strata.kernels.cpu.kv_cache import Attention, find_exact, find_head, read_attention
+from strata.kernels.cpu.linear import add_products, add_weighted, spare_size
+from strata.kernels.cpu.machine import LANES, READS_IN_ORDER, ROWS
+from strata.kernels.cpu.schedule import Stage, floats
+from strata.kernels.cpu.tiles import listed_tile
 
 _RUNS = ROWS  # of values, read side by side as the keys are, since the processor then fetches more at once
 

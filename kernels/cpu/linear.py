@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.kernels.compiling import helper, kernel, kernel_address
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper, kernel, kernel_address
+from strata.kernels.cpu.intrinsics import (
     Floats,
     Pointer,
     address_in,
@@ -18,9 +18,9 @@ from strata.kernels.intrinsics import (
     reader,
     store,
 )
-from strata.kernels.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
-from strata.kernels.schedule import Stage
-from strata.kernels.tiles import dot_tile, outer_tile, stream_tile
+from strata.kernels.cpu.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
+from strata.kernels.cpu.schedule import Stage
+from strata.kernels.cpu.tiles import dot_tile, outer_tile, stream_tile
 
 _DEPTH = 1024  # columns of a tile of weights that stay in the first-level cache while the tokens pass
 _TOKEN_BYTES = 256 * 1024  # of inputs, which stay in the second-level cache while the weights pass

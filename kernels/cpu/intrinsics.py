@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from strata.kernels.machine import LANES, LINE, READS_IN_ORDER
+from strata.kernels.cpu.machine import LANES, LINE, READS_IN_ORDER
 
 Value = Any  # an LLVM value while code is emitted; in a kernel, the number, vector or pointer that it stands for
 

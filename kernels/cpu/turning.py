@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from strata.kernels.compiling import helper
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper
+from strata.kernels.cpu.intrinsics import (
     FLOATS,
     I32,
     INT,
@@ -29,8 +29,8 @@ from strata.kernels.intrinsics import (
     shuffle,
     store,
 )
-from strata.kernels.machine import LANES
-from strata.kernels.tiles import outer_tile
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.tiles import outer_tile
 
 TURN = 2**32
 _OFFSETS = 4 * LANES  # tokens to either side of one, itself included, which share one turn of a query's factors

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.intrinsics import (
     LOG2_E,
     Floats,
     Pointer,
@@ -19,8 +19,8 @@ from strata.kernels.intrinsics import (
     splat,
     store,
 )
-from strata.kernels.machine import LANES
-from strata.kernels.schedule import Stage
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.schedule import Stage
 
 _TASK = 8192  # values
 

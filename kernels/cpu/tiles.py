@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.intrinsics import (
     FLOATS,
     I32,
     I64,
@@ -25,7 +25,7 @@ from strata.kernels.intrinsics import (
     shuffle,
     splat,
 )
-from strata.kernels.machine import LANES, LINE, READS_IN_ORDER, ROWS
+from strata.kernels.cpu.machine import LANES, LINE, READS_IN_ORDER, ROWS
 
 AHEAD = 32  # rows; so many more must be listed past the last
 

@@ -13,8 +13,8 @@ import torch
 from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
-from strata.kernels.intrinsics import FLOATS, INT, INTEGERS, VOID, PointerType
-from strata.kernels.machine import FEATURES
+from strata.kernels.cpu.intrinsics import FLOATS, INT, INTEGERS, VOID, PointerType
+from strata.kernels.cpu.machine import FEATURES
 
 # Sums may be reordered, so that plain loops vectorize. Infinities and NaN keep their meaning.
 _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}

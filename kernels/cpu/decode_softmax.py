@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.intrinsics import (
     Pointer,
     exp2,
     fetch,
@@ -24,10 +24,10 @@ from strata.kernels.intrinsics import (
     total,
     zero_below,
 )
-from strata.kernels.kv_cache import Attention, Head, find_head, quantized_count, read_attention, sink_weight
-from strata.kernels.machine import LANES
-from strata.kernels.tiles import AHEAD
-from strata.kernels.tokenwise import cap
+from strata.kernels.cpu.kv_cache import Attention, Head, find_head, quantized_count, read_attention, sink_weight
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.tiles import AHEAD
+from strata.kernels.cpu.tokenwise import cap
 
 CHUNK = 1024  # keys, at most
 STRIDE = CHUNK + 16  # between two queries' scores

@@ -5,9 +5,9 @@ A panel's sums have a row for each channel of the weighted values, and then the 
 
 import numpy as np
 
-from strata.kernels.compiling import helper
-from strata.kernels.intrinsics import Pointer, exp2, load, maximum, splat, store, zero_below
-from strata.kernels.machine import COLUMNS, LANES
+from strata.kernels.cpu.compiling import helper
+from strata.kernels.cpu.intrinsics import Pointer, exp2, load, maximum, splat, store, zero_below
+from strata.kernels.cpu.machine import COLUMNS, LANES
 
 PANEL = COLUMNS * LANES  # queries
 TOTALS, PEAKS, DROPPED, TALLIES = range(4)

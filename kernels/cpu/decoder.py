@@ -3,19 +3,18 @@
 import ctypes
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
-from strata.kernels.attention import AttentionStages, Codes, Heads, Sparse, describe_heads, make_job, set_counts
-from strata.kernels.codec import Codec
-from strata.kernels.decode_softmax import CHUNK
-from strata.kernels.integer_linear import integer_stages, suits_integers, takes_integers
-from strata.kernels.kv_cache import CacheTable
-from strata.kernels.linear import linear_stage
-from strata.kernels.machine import FEW_TOKENS, LANES
-from strata.kernels.schedule import Program, Stage, Table, floats, reused
-from strata.kernels.tokenwise import activation_stage, norm_stage, rotary_stage
+from strata.kernels.cpu.attention import AttentionStages, Codes, Heads, Sparse, describe_heads, make_job, set_counts
+from strata.kernels.cpu.decode_softmax import CHUNK
+from strata.kernels.cpu.integer_linear import integer_stages, suits_integers, takes_integers
+from strata.kernels.cpu.kv_cache import CacheTable
+from strata.kernels.cpu.linear import linear_stage
+from strata.kernels.cpu.machine import FEW_TOKENS, LANES
+from strata.kernels.cpu.schedule import Program, Stage, Table, floats, reused
+from strata.kernels.cpu.tokenwise import activation_stage, norm_stage, rotary_stage
 
 # A layer's row begins with the addresses of a weight and a bias for each of these, or 0 where it has none.
 _NORM, _QUERY, _KEY, _VALUE, _QUERY_NORM, _KEY_NORM, _OUTPUT, _MLP_NORM, _GATE, _UP, _DOWN = range(0, 22, 2)
@@ -36,37 +35,17 @@ class Shape(NamedTuple):
     qk_norm: bool
     is_gated: bool
     activation: str
-    window: int
     sinks: int
     has_int8: bool = False  # whether any layer has scales
-
-
-class Group(NamedTuple):
-    """Local heads of one layer whose window is not that of the `Shape`."""
-
-    window: int
-    exact: Sequence[torch.Tensor]  # keys and values with room for the step, or nothing
-    quantized: Sequence[torch.Tensor]
 
 
 class Layer(NamedTuple):
     """The kernels check none of this: every tensor is contiguous, on the CPU, and of the model's dtype and shape."""
 
-    weights: Sequence[int]  # addresses, in the order of a row. The scales may be left out.
-    local: Sequence[int]  # for each KV head: 0 if it is global, 1 if it is local, or 2 + its place in `groups`
-    # Keys and values with room for the step, or nothing: global, local, quantized global and quantized local.
-    stores: Sequence[Sequence[torch.Tensor]]
+    weights: Sequence[int]  # addresses, in the order of a row. Attention alone takes none.
+    places: Sequence[int]  # for each KV head, that of its group in `groups`
+    groups: Sequence[Heads]
     centers: int = 0  # for a quantized cache, the address of the keys': float32, [kv_heads, head_dim]
-    groups: Sequence[Group] = ()
-    heads: Sequence[Heads] = ()  # in place of `stores` and `groups`. `local` then has each head's place here.
-
-
-class LowBit(NamedTuple):
-    """A quantized cache whose heads all have one plain code. Its tensors are float32."""
-
-    exact_window: int
-    rotation: torch.Tensor  # that rows are multiplied by
-    levels: Sequence[torch.Tensor]  # of the keys and of the values, by code
 
 
 def _states(tokens: int, size: int) -> torch.Tensor:
@@ -74,21 +53,10 @@ def _states(tokens: int, size: int) -> torch.Tensor:
     return floats(tokens * size + LANES).resize_(tokens, size)
 
 
-def _row(layer: Layer, window: int, code: tuple[Any, ...]) -> list[int]:
-    """In its first form a layer has a global group, one with this `window` and any others, all in one `code`."""
-    groups = layer.heads
-    if layer.stores:
-        whole, ring, quantized_whole, quantized_ring = layer.stores
-        listed = [(None, whole, quantized_whole), (window, ring, quantized_ring), *layer.groups]
-        groups = [Heads(*group, *code) for group in listed]
-    unscaled = [0] * (_ATTENTION - len(layer.weights) if layer.weights else 0)
-    return [*layer.weights, *unscaled, *describe_heads(layer.centers, layer.local, groups)]
-
-
 def tabulate(layers: Sequence[Layer]) -> CacheTable:
-    """For layers with `heads`. It serves while their tensors and codecs live. Attention alone takes no `weights`."""
-    rows = [_row(layer, 0, ()) for layer in layers]
-    return CacheTable(rows, [[bool(heads.quantized) for heads in layer.heads] for layer in layers])
+    """A table with a row for each layer. It serves while their tensors and codecs live."""
+    rows = [[*layer.weights, *describe_heads(layer.centers, layer.places, layer.groups)] for layer in layers]
+    return CacheTable(rows, [[bool(heads.quantized) for heads in layer.groups] for layer in layers])
 
 
 def _linear_stages(
@@ -179,17 +147,14 @@ class Pass:
         ends: Sequence[int],
         writes_globals: bool,
         writes_rings: bool,
-        low_bit: LowBit | Codes | None = None,
+        codes: Codes | None = None,
         sparse: Sparse | None = None,
     ) -> None:
-        self._window, self._code = shape.window, cast(tuple[Any, ...], ())
-        if isinstance(low_bit, LowBit):
-            self._code, low_bit = (low_bit.exact_window, list(map(Codec, low_bit.levels))), Codes(low_bit.rotation)
         sizes, longest = hidden.shape, -(-max(ends) // CHUNK) * CHUNK
         form = shape, sizes, hidden.dtype, angles[0].shape if angles else None, longest, (writes_globals, writes_rings)
-        make, self._is_brief = partial(_Layers, *form, low_bit, sparse), sizes[0] * sizes[1] <= FEW_TOKENS
+        make, self._is_brief = partial(_Layers, *form, codes, sparse), sizes[0] * sizes[1] <= FEW_TOKENS
         if self._is_brief and sizes[1] == 1 and writes_rings and not (sparse and sparse.counts):
-            self._layers = reused((form, low_bit and id(low_bit.rotation), sparse), make)
+            self._layers = reused((form, codes and id(codes.rotation), sparse), make)
             self.hidden = floats(*sizes).copy_(hidden)
         else:
             self._layers = make()
@@ -197,9 +162,8 @@ class Pass:
         self._angles, self._counts = angles or (), (starts, ends)
         self.attention, self.keys, self.values = self._layers.attention, self._layers.keys, self._layers.values
 
-    def run(self, layers: Sequence[Layer] | Table, first: int = 0, count: int | None = None) -> None:
-        """Take `hidden` through these layers, or through `count` of them from the `first` on."""
-        table = layers if isinstance(layers, Table) else Table([_row(own, self._window, self._code) for own in layers])
+    def run(self, table: Table, first: int = 0, count: int | None = None) -> None:
+        """Take `hidden` through the layers of `table`, or through `count` of them from the `first` on."""
         own, count = self._layers, count or table.layers
         set_counts(own.job, *self._counts)
         for buffer, given in zip(own.angles, self._angles, strict=True):

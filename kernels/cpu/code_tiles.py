@@ -13,10 +13,10 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from strata.kernels.compiling import helper
-from strata.kernels.decode_softmax import STRIDE
-from strata.kernels.dequantize import HAS_BYTE_LOOKUP, SCALE_BYTES, interleave, row_bytes
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper
+from strata.kernels.cpu.decode_softmax import STRIDE
+from strata.kernels.cpu.dequantize import HAS_BYTE_LOOKUP, SCALE_BYTES, interleave, row_bytes
+from strata.kernels.cpu.intrinsics import (
     FLOATS,
     I8,
     I16,
@@ -36,9 +36,9 @@ from strata.kernels.intrinsics import (
     shuffle,
     splat,
 )
-from strata.kernels.machine import LANES, LINE
-from strata.kernels.pairwise import HALVES, add_pairs
-from strata.kernels.tiles import rolled
+from strata.kernels.cpu.machine import LANES, LINE
+from strata.kernels.cpu.pairwise import HALVES, add_pairs
+from strata.kernels.cpu.tiles import rolled
 
 SPAN = 4 * LANES  # channels of a tile of values
 BLOCK = 128  # rows that a tile takes at most

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import ir
 
-from strata.kernels.code_tiles import SPAN, byte_table
-from strata.kernels.compiling import address_of, helper
-from strata.kernels.dequantize import row_bytes, table
-from strata.kernels.integer_readers import add_integers, score_integers
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.code_tiles import SPAN, byte_table
+from strata.kernels.cpu.compiling import address_of, helper
+from strata.kernels.cpu.dequantize import row_bytes, table
+from strata.kernels.cpu.integer_readers import add_integers, score_integers
+from strata.kernels.cpu.intrinsics import (
     ADDRESS,
     FLOATS,
     INT,
@@ -26,10 +26,10 @@ from strata.kernels.intrinsics import (
     primitive,
     reader,
 )
-from strata.kernels.kv_cache import Attention, Head, find_codec
-from strata.kernels.pairwise import CAN_PAIR
-from strata.kernels.readers import add, expand, score
-from strata.kernels.turning import phase_tables
+from strata.kernels.cpu.kv_cache import Attention, Head, find_codec
+from strata.kernels.cpu.pairwise import CAN_PAIR
+from strata.kernels.cpu.readers import add, expand, score
+from strata.kernels.cpu.turning import phase_tables
 
 
 class Calibrated(NamedTuple):

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from strata.kernels.codec import Codec
-from strata.kernels.decode_attention import decode_stages
-from strata.kernels.intrinsics import LOG2_E
-from strata.kernels.kv_cache import CENTERS, UNBOUNDED, Attention, write_stage
-from strata.kernels.prefill_attention import prefill_stages, prefill_tasks
-from strata.kernels.quantize import basis_stage, leaving_size, quantize_stage, write_quantized_stage
-from strata.kernels.schedule import Program, Stage, Table, floats
+from strata.kernels.cpu.codec import Codec
+from strata.kernels.cpu.decode_attention import decode_stages
+from strata.kernels.cpu.intrinsics import LOG2_E
+from strata.kernels.cpu.kv_cache import CENTERS, UNBOUNDED, Attention, write_stage
+from strata.kernels.cpu.prefill_attention import prefill_stages, prefill_tasks
+from strata.kernels.cpu.quantize import basis_stage, leaving_size, quantize_stage, write_quantized_stage
+from strata.kernels.cpu.schedule import Program, Stage, Table, floats
 
 
 class Heads(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from strata.kernels.decoder import apply_stages, linear
-from strata.kernels.integer_linear import integer_stages, suits_integers
-from strata.kernels.machine import IS_AMD
+from strata.kernels.cpu.decoder import apply_stages, linear
+from strata.kernels.cpu.integer_linear import integer_stages, suits_integers
+from strata.kernels.cpu.machine import IS_AMD
 
 _WORTH_A_COPY = 1024  # tokens, for the weights' transpose
 _WORTH_A_CALL = 2**16  # weights

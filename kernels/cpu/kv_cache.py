@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.intrinsics import (
     Floats,
     Integers,
     Pointer,
@@ -18,7 +18,7 @@ from strata.kernels.intrinsics import (
     rounded_like,
     splat,
 )
-from strata.kernels.schedule import Stage, Table
+from strata.kernels.cpu.schedule import Stage, Table
 
 UNBOUNDED = 2**40  # tokens: a window that hides nothing. A larger one might overflow.
 

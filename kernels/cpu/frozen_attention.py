@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional as F
 
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.intrinsics import (
     LOG2_E,
     Floats,
     Pointer,
@@ -23,12 +23,21 @@ from strata.kernels.intrinsics import (
     store,
     zero_below,
 )
-from strata.kernels.linear import add_weighted, clear, is_zero
-from strata.kernels.machine import LANES, ROWS
-from strata.kernels.prefill_attention import score_floats, weigh_floats
-from strata.kernels.prefill_quantized import BLOCK
-from strata.kernels.prefill_softmax import NO_PEAK, PANEL, PEAKS, TALLIES, TOTALS, exponentiate, mask_key, raise_peaks
-from strata.kernels.schedule import Stage, run_stages
+from strata.kernels.cpu.linear import add_weighted, clear, is_zero
+from strata.kernels.cpu.machine import LANES, ROWS
+from strata.kernels.cpu.prefill_attention import score_floats, weigh_floats
+from strata.kernels.cpu.prefill_quantized import BLOCK
+from strata.kernels.cpu.prefill_softmax import (
+    NO_PEAK,
+    PANEL,
+    PEAKS,
+    TALLIES,
+    TOTALS,
+    exponentiate,
+    mask_key,
+    raise_peaks,
+)
+from strata.kernels.cpu.schedule import Stage, run_stages
 
 _PANELS = 16  # of a task on the way there
 _LEAST_WEIGHT = 2.0**-40  # a product with less might be subnormal, and slow

@@ -8,10 +8,10 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from strata.kernels.codec import Code, find_code, find_matrices
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.dequantize import SCALE_BYTES, row_bytes
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.codec import Code, find_code, find_matrices
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.dequantize import SCALE_BYTES, row_bytes
+from strata.kernels.cpu.intrinsics import (
     FLOAT,
     FLOATS,
     I8,
@@ -34,11 +34,19 @@ from strata.kernels.intrinsics import (
     splat,
     store,
 )
-from strata.kernels.kv_cache import Attention, Head, find_head, find_quantized, gather, quantized_count, read_attention
-from strata.kernels.linear import add_products, add_weighted, clear
-from strata.kernels.machine import LANES
-from strata.kernels.schedule import Stage
-from strata.kernels.turning import write_phases
+from strata.kernels.cpu.kv_cache import (
+    Attention,
+    Head,
+    find_head,
+    find_quantized,
+    gather,
+    quantized_count,
+    read_attention,
+)
+from strata.kernels.cpu.linear import add_products, add_weighted, clear
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.schedule import Stage
+from strata.kernels.cpu.turning import write_phases
 
 _VECTORS = 48  # of a task
 _LARGEST_SCALE = torch.finfo(torch.bfloat16).max

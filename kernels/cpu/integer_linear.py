@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.intrinsics import Floats, Pointer, pointer_like, reader
-from strata.kernels.linear import is_zero, start_outputs
-from strata.kernels.machine import FEW_TOKENS, LANES
-from strata.kernels.pairwise import HAS_PAIRS, checked_tile, float_tile, pair_up, transpose_pairs
-from strata.kernels.rounding import round_pairs, round_row
-from strata.kernels.schedule import Stage, floats
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.intrinsics import Floats, Pointer, pointer_like, reader
+from strata.kernels.cpu.linear import is_zero, start_outputs
+from strata.kernels.cpu.machine import FEW_TOKENS, LANES
+from strata.kernels.cpu.pairwise import HAS_PAIRS, checked_tile, float_tile, pair_up, transpose_pairs
+from strata.kernels.cpu.rounding import round_pairs, round_row
+from strata.kernels.cpu.schedule import Stage, floats
 
 _LINES, _VECTORS = 6, 4 if LANES == 16 else 2  # of a tile's sums
 _PANEL = _VECTORS * LANES  # outputs

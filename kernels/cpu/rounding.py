@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from strata.kernels.compiling import helper
-from strata.kernels.intrinsics import Pointer, Value, falls_short, largest, load, splat, store, total
-from strata.kernels.machine import LANES
-from strata.kernels.pairwise import LENGTH, load_even, load_odd, store_pairs, store_whole, unit_for
+from strata.kernels.cpu.compiling import helper
+from strata.kernels.cpu.intrinsics import Pointer, Value, falls_short, largest, load, splat, store, total
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.pairwise import LENGTH, load_even, load_odd, store_pairs, store_whole, unit_for
 
 _LEAST = 1e-30  # of a sum of squares. Zeros then have a unit too, and no sum is subnormal, which would be slow.
 _SAMPLED = 32  # pairs of a column, at least, which show whether outliers swamp it

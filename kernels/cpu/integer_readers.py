@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from strata.kernels.code_tiles import (
+from strata.kernels.cpu.code_tiles import (
     BLOCK,
     OFFSET,
     PAIR,
@@ -26,10 +26,10 @@ from strata.kernels.code_tiles import (
     tile_lines,
     value_tile,
 )
-from strata.kernels.compiling import helper
-from strata.kernels.decode_softmax import STRIDE, scratch_size
-from strata.kernels.dequantize import row_bytes
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import helper
+from strata.kernels.cpu.decode_softmax import STRIDE, scratch_size
+from strata.kernels.cpu.dequantize import row_bytes
+from strata.kernels.cpu.intrinsics import (
     Pointer,
     address_in,
     bits_of,
@@ -47,9 +47,9 @@ from strata.kernels.intrinsics import (
     store,
     total,
 )
-from strata.kernels.linear import clear
-from strata.kernels.machine import LANES, LINE
-from strata.kernels.pairwise import BFLOAT16_NOISE, store_whole
+from strata.kernels.cpu.linear import clear
+from strata.kernels.cpu.machine import LANES, LINE
+from strata.kernels.cpu.pairwise import BFLOAT16_NOISE, store_whole
 
 _TINY = 1e-30  # the least peak whose inverse, scaled up, is finite
 _SPREAD = 64  # of a block's largest value over its smallest, up to which one digit serves the weights of both

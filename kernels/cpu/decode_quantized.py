@@ -6,9 +6,9 @@ weighted sum of values back from it.
 
 from typing import Any
 
-from strata.kernels.codec import Code, call_reader, find_code, find_matrices
-from strata.kernels.compiling import helper, kernel
-from strata.kernels.decode_softmax import (
+from strata.kernels.cpu.codec import Code, call_reader, find_code, find_matrices
+from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.decode_softmax import (
     STRIDE,
     begin_chunk,
     count_chunks,
@@ -21,13 +21,13 @@ from strata.kernels.decode_softmax import (
     scratch_size,
     span,
 )
-from strata.kernels.integer_readers import fetched_early, integer_scratch
-from strata.kernels.intrinsics import Pointer, load, store
-from strata.kernels.kv_cache import Attention, Head, find_head, find_quantized, quantized_count, read_attention
-from strata.kernels.linear import add_products, add_weighted, clear
-from strata.kernels.machine import LANES
-from strata.kernels.schedule import Stage, floats
-from strata.kernels.turning import SPARE, mean_scratch, score_means
+from strata.kernels.cpu.integer_readers import fetched_early, integer_scratch
+from strata.kernels.cpu.intrinsics import Pointer, load, store
+from strata.kernels.cpu.kv_cache import Attention, Head, find_head, find_quantized, quantized_count, read_attention
+from strata.kernels.cpu.linear import add_products, add_weighted, clear
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.schedule import Stage, floats
+from strata.kernels.cpu.turning import SPARE, mean_scratch, score_means
 
 _MEANS = STRIDE + SPARE + 1  # between two queries' scores of the turning mean
 

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from llvmlite import ir
 
-from strata.kernels.compiling import Kernel, address_of, kernel_address
-from strata.kernels.intrinsics import (
+from strata.kernels.cpu.compiling import Kernel, address_of, kernel_address
+from strata.kernels.cpu.intrinsics import (
     I64,
     INT,
     VOID,
@@ -35,7 +35,7 @@ from strata.kernels.intrinsics import (
     primitive,
     reader,
 )
-from strata.kernels.machine import LINE
+from strata.kernels.cpu.machine import LINE
 
 _SPINS = 20_000  # looks at the counter before a waiting thread starts to offer its core to others
 _DRAWN, _FINISHED, _THREADS = 0, 2 * LINE, 4 * LINE  # the counters' offsets, apart so that they share no line

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from strata.kernels.codec import call_reader, find_code, find_matrices
-from strata.kernels.compiling import helper, kernel, kernel_address
-from strata.kernels.intrinsics import Pointer
-from strata.kernels.kv_cache import Attention, Head, find_head, find_quantized, quantized_count, read_attention
-from strata.kernels.linear import add_weighted, clear
-from strata.kernels.machine import LANES
-from strata.kernels.quantize import add_means, find_leaving, leaving_size, phases_size
-from strata.kernels.schedule import Stage, floats
+from strata.kernels.cpu.codec import call_reader, find_code, find_matrices
+from strata.kernels.cpu.compiling import helper, kernel, kernel_address
+from strata.kernels.cpu.intrinsics import Pointer
+from strata.kernels.cpu.kv_cache import Attention, Head, find_head, find_quantized, quantized_count, read_attention
+from strata.kernels.cpu.linear import add_weighted, clear
+from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.quantize import add_means, find_leaving, leaving_size, phases_size
+from strata.kernels.cpu.schedule import Stage, floats
 
 BLOCK = 128  # keys
 _SPARE = 16  # rows, which a tile may read past the last

@@ -10,11 +10,11 @@ from functools import cache
 import numba
 import torch
 
-from strata.kernels.codec import compile_readers
-from strata.kernels.compiling import KERNELS, kernel_address
-from strata.kernels.integer_linear import takes_integers
-from strata.kernels.machine import FEATURES, FEW_TOKENS
-from strata.kernels.schedule import prepare_threads
+from strata.kernels.cpu.codec import compile_readers
+from strata.kernels.cpu.compiling import KERNELS, kernel_address
+from strata.kernels.cpu.integer_linear import takes_integers
+from strata.kernels.cpu.machine import FEATURES, FEW_TOKENS
+from strata.kernels.cpu.schedule import prepare_threads
 
 Needs = frozenset[str | int | tuple[int, int]]
 
@@ -67,8 +67,3 @@ def takes(dtype: torch.dtype, tokens: int, needs: Needs) -> bool:
     if "layers" in needs and takes_integers(dtype, tokens):
         needs |= {"pairs"}
     return dtype in (torch.float32, torch.bfloat16) and is_faster(dtype, tokens, needs) and is_ready(dtype, needs)
-
-
-def suits(dtype: torch.dtype, tokens: int) -> bool:
-    """For a caller that does not name its needs, and so may have any that the first interface had."""
-    return takes(dtype, tokens, frozenset({"layers", "attention", "sparse", "low-bit", "rotation", 3, 4, 8}))
