@@ -1,28 +1,24 @@
-"""Attention over global and local heads, with no mask or scores larger than one block of queries.
+"""Attention over global and local heads in plain torch, with no mask or scores larger than one block of queries.
 
-In order: attention over a quantized cache or with sparse V, FlexAttention, fused global and banded attention, the
-hand-over to the GPU kernels, and `HeadRouter`, which chooses among them. Queries are
-`[batch, heads, tokens, head_dim]`, keys and values `[batch, kv_heads, keys, head_dim]`.
-Below the router, all columns are compact.
+In order: adding a step to the cache, which gives the parts that its queries see; attention over those; and
+`HeadRouter`, which hands a layer to the step's backend. Queries are `[batch, heads, tokens, head_dim]`, keys and values
+`[batch, kv_heads, keys, head_dim]`. Below the router, all columns are compact.
 """
 
-import importlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from .cache_strata import Form, GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
-from .errors_strata import StrataError
+from .cache_strata import GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
 from .plan_strata import HeadGroup, is_visible
-from .quantization_strata import CalibratedCodec, Code, Coder, Float8, find_coder
+from .quantization_strata import Code, Coder, Float8, find_coder
 from .step_strata import StaticStep, Step, at_least_float32, making_constants, per_row
 
 _MAX_EXPONENT = 80.0  # its power still fits a float32
@@ -35,6 +31,44 @@ class Scoring(NamedTuple):
     softcap: float | None = None
     sink_logits: torch.Tensor | None = None  # [heads]: one more logit in each softmax, which has no value
 
+    def capped(self, scores: torch.Tensor) -> torch.Tensor:
+        return (scores / self.softcap).tanh() * self.softcap if self.softcap else scores
+
+    def softmax(self, scores: torch.Tensor, visible: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weights relative to each query's largest, and the total to divide them by.
+
+        `scores` is `[batch, kv_heads, group, queries, keys]`, scaled and at least float32.
+        """
+        scores = self.capped(scores).masked_fill(~visible, -torch.inf)
+        top = scores.detach().amax(-1, keepdim=True)
+        weights = (scores - top).exp()
+        total = weights.sum(-1, keepdim=True)
+        if self.sink_logits is None:
+            return weights, total
+        sink_logits = self.sink_logits.to(scores).view(*scores.shape[1:3], 1, 1)
+        return weights, total + (sink_logits - top).clamp(max=_MAX_EXPONENT).exp()
+
+
+class AttentionCall(NamedTuple):
+    """One layer's attention in one step. In a layer that reads another's keys, `layer_idx` is that other layer."""
+
+    query: torch.Tensor
+    states: States
+    step: Step | StaticStep
+    cache: StrataCacheLayer | None
+    layer_idx: int
+    dropout: float
+    scoring: Scoring | None
+
+    @property
+    def groups(self) -> tuple[HeadGroup, ...]:
+        return self.step.plan.groups(self.layer_idx)
+
+    @property
+    def caches(self) -> Sequence[GroupCache | None]:
+        """Of each group."""
+        return [None] * len(self.groups) if self.cache is None else self.cache.parts
+
 
 class Part(NamedTuple):
     """Some keys and values, and what the visibility rule needs to know of them.
@@ -45,80 +79,114 @@ class Part(NamedTuple):
 
     states: States
     query_index: torch.Tensor  # [batch or 1, width]
-    key_index: torch.Tensor  # [batch or 1, keys]
+    key_index: torch.Tensor | None  # [batch or 1, keys]. None where a key's slot will do.
     high: int | None = None
     low: int | None = None
     window: int | None = None
     sinks: int = 0
     codecs: Sequence[Code] = ()  # none for exact states
+    is_all_visible: bool = False  # whether every query sees every key
 
-    def pieces(self, first: int, last: int) -> Iterator[slice]:
-        keys = self.key_index.shape[1]
-        start = 0 if self.low is None else max(first + self.low, 0)
-        end = keys if self.high is None else min(last + self.high, keys)
-        for low, high in ((0, min(self.sinks, start)), (start, end)):
-            for column in range(low, high, PIECE):
-                yield slice(column, min(column + PIECE, high))
+    @property
+    def length(self) -> int:
+        return self.states[0].shape[2]
 
-    def read(self, which: int, piece: slice, dtype: torch.dtype) -> torch.Tensor:
-        """Keys for 0, and values for 1."""
-        rows = self.states[which][:, :, piece]
-        return (self.codecs[which].decode(rows, self.key_index[:, piece]) if self.codecs else rows).to(dtype)
+    def spans(self, queries: slice) -> list[slice]:
+        """The columns that any of these queries can see."""
+        start = 0 if self.low is None else max(queries.start + self.low, 0)
+        end = self.length if self.high is None else min(queries.stop + self.high, self.length)
+        spans = [slice(0, end)] if start <= self.sinks else [slice(0, self.sinks), slice(start, end)]
+        return [span for span in spans if span.start < span.stop]
+
+    def _index(self, columns: slice) -> torch.Tensor:
+        if self.key_index is None:
+            return torch.arange(columns.start, columns.stop, device=self.query_index.device)[None]
+        return self.key_index[:, columns]
+
+    def mask(self, queries: slice, columns: slice) -> torch.Tensor:
+        """`[batch or 1, queries, columns]`"""
+        return is_visible(self.query_index[:, queries, None], self._index(columns)[:, None], self.window, self.sinks)
+
+    def read(self, which: int, columns: slice, dtype: torch.dtype | None) -> torch.Tensor:
+        """Keys for 0, and values for 1. With no `dtype`, exact ones stay as they are."""
+        rows = self.states[which][:, :, columns]
+        rows = self.codecs[which].decode(rows, self._index(columns)) if self.codecs else rows
+        return rows if dtype is None else rows.to(dtype)
 
     def expanded(self, dtype: torch.dtype) -> "Part":
-        pieces = [slice(first, first + PIECE) for first in range(0, self.key_index.shape[1], PIECE)]
-        if not (self.codecs and pieces):
+        if not (self.codecs and self.length):
             return self
-        states = [torch.cat([self.read(which, piece, dtype) for piece in pieces], dim=2) for which in (0, 1)]
+        pieces = _pieces(slice(0, self.length))
+        states = [_joined([self.read(which, piece, dtype) for piece in pieces]) for which in (0, 1)]
         return self._replace(states=states, codecs=())
 
 
-def _slots(states: States) -> torch.Tensor:
-    return torch.arange(states[0].shape[2], device=states[0].device)[None]
+def _pieces(span: slice) -> list[slice]:
+    return [slice(first, min(first + PIECE, span.stop)) for first in range(span.start, span.stop, PIECE)]
 
 
-def _held(states: States, newest: torch.Tensor, window: int | None) -> torch.Tensor:
+def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Along their tokens. A single one is not copied."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim=2)
+
+
+def _held(rows: States, newest: torch.Tensor, window: int | None) -> torch.Tensor | None:
     """The number of the token in each slot of a quantized store. Its rows have reached `newest`, a column."""
-    slots = _slots(states)
-    return slots if window is None else slots + ((newest - slots) // window).clamp(min=0) * window
+    if window is None:
+        return None
+    slots = torch.arange(rows[0].shape[2], device=rows[0].device)[None]
+    return slots + ((newest - slots) // window).clamp(min=0) * window
 
 
 def _encode(codecs: Sequence[Code], states: States, index: torch.Tensor) -> States:
     return [codec.encode(state, index) for codec, state in zip(codecs, states, strict=True)]
 
 
-def _add(store: Store, step: Step, new: States, cache: GroupCache) -> tuple[States, torch.Tensor | None]:
+def _write(store: Store, window: int | None, step: Step, new: States) -> tuple[States, torch.Tensor | None]:
     """Write `new`, and return what its queries can see. The indices are None where the slots will do."""
-    if isinstance(store, RingStore) and (step.width > 1 or cache.history.is_recording or step.is_first):
-        return store.advance(step, new, cache.history.rollback)
+    if window is not None and (step.width > 1 or store.history.is_recording or step.is_first):
+        return cast(RingStore, store).advance(step, new, store.history.rollback)
     # After the write, a ring's filled slots too are exactly the visible tokens, and their order does not matter.
     return store.write(step, new), None
 
 
-def _exact_part(states: States, step: Step, group: HeadGroup, cache: GroupCache | None) -> Part:
+def _add_exact(states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None) -> Part:
     window, index = group.exact_window, step.index.to(states[0].device)
-    visible, key_index = (states, index) if cache is None else _add(cache.stores[0], step, states, cache)
+    if step.is_static:
+        return Part(cast(GroupCache, cache).stores[0].write_static(step, states), index, None)
+    visible, key_index = (states, index) if cache is None else _write(cache.stores[0], window, step, states)
     if step.is_first:
         visible, key_index = states, index
     if key_index is None:
-        return Part(visible, index, _slots(visible), high=max(step.starts))
+        is_all_visible = step.width == 1 and min(step.starts) + 1 >= visible[0].shape[2]
+        return Part(visible, index, None, high=max(step.starts), is_all_visible=is_all_visible)
     offset = key_index.shape[1] - step.width
     return Part(visible, index, key_index, offset, window and offset - window + 1, window, group.sinks)
 
 
-def _quantized_part(
-    states: States, step: Step, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
+def _add_quantized_static(step: StaticStep, cache: GroupCache, codecs: Sequence[Code]) -> Part:
+    (exact, quantized), late = cache.stores, step.delayed(cache.group)
+    device = exact.states[0].device
+    rows = quantized.write_static(late, _encode(codecs, exact.read_static(step), late.index.to(device)))
+    newest = step.index.to(device) - cache.group.lag
+    return Part(rows, newest, _held(rows, newest, cache.group.quantized_window), codecs=codecs)
+
+
+def add_quantized(
+    states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
 ) -> Part:
     """The tokens that leave the exact window in this step are encoded. They form a step of their own, which lags."""
+    if step.is_static:
+        return _add_quantized_static(step, cast(GroupCache, cache), codecs)
     late, window, device = step.delayed(group), group.quantized_window, states[0].device
-    query_index = step.index.to(device) - group.lag
+    query_index, key_index = step.index.to(device) - group.lag, late.index.to(device)
     if cache is None or step.is_first:
         leaving = [state[:, :, group.sinks : group.sinks + late.width] for state in states]
     else:
-        leaving = cache.ring.read(step.starts, states, late.index.to(device) + group.sinks)
-    rows = _encode(codecs, leaving, key_index := late.index.to(device))
+        leaving = cache.ring.read(step.starts, states, key_index + group.sinks)
+    rows = _encode(codecs, leaving, key_index)
     if cache is not None and late.width:
-        rows, listed = _add(cache.stores[1], late, rows, cache)
+        rows, listed = _write(cache.stores[1], window, late, rows)
         if listed is None:
             held = _held(rows, per_row(late.ends, device) - 1, window)
             return Part(rows, query_index, held, max(step.starts) - group.lag, codecs=codecs)
@@ -131,20 +199,6 @@ def _quantized_part(
     return Part(rows, query_index, key_index, offset - min(waits), low, window, codecs=codecs)
 
 
-def _static_quantized_part(step: StaticStep, cache: GroupCache, codecs: Sequence[Code]) -> Part:
-    (exact, quantized), late = cache.stores, step.delayed(cache.group)
-    device = exact.states[0].device
-    rows = quantized.write_static(late, _encode(codecs, exact.read_static(step), late.index.to(device)))
-    newest = step.index.to(device) - cache.group.lag
-    return Part(rows, newest, _held(rows, newest, cache.group.quantized_window), codecs=codecs)
-
-
-def _static_parts(states: States, step: StaticStep, cache: GroupCache, codecs: Sequence[Code]) -> list[Part]:
-    parts = [_static_quantized_part(step, cache, codecs)] if codecs else []
-    stored = cache.stores[0].write_static(step, states)
-    return [*parts, Part(stored, step.index.to(states[0].device), _slots(stored))]
-
-
 def add_states(
     states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
 ) -> list[Part]:
@@ -152,129 +206,12 @@ def add_states(
 
     `codecs` are those of the group's quantized store, if it has one.
     """
-    float8 = [Float8(name)] * 2 if (name := step.plan.cache_dtype) else []
-    states = _encode(float8, states, step.index) if float8 else states
-    if isinstance(step, StaticStep):
-        assert cache is not None
-        *parts, exact = _static_parts(states, step, cache, codecs)
-    else:
-        # First, since the step's tokens overwrite those that are leaving.
-        parts = [_quantized_part(states, step, group, cache, codecs)] if codecs else []
-        exact = _exact_part(states, step, group, cache)
-    return [*parts, exact._replace(codecs=float8)]
-
-
-def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep, tokens: slice) -> torch.Tensor:
-    """Sparse V. `weights` is `[batch, kv_heads, group, tokens, keys]`, relative to each query's largest."""
-    skipped = weights < step.threshold
-    if isinstance(step, Step) and step.tally is not None:
-        real = step.is_real[:, None, None, tokens].to(weights.device)
-        rows = (visible & real[..., None])[:, :, 0].expand_as(skipped[:, :, 0])
-        dropped = (weights.detach() * skipped).sum(-1) / weights.detach().sum(-1) * real
-        step.tally.add(int(rows.sum()), int((rows & skipped.all(2)).sum()), float(dropped.sum()))
-    return weights.masked_fill(skipped, 0)
-
-
-def _attend_to_parts(
-    query: torch.Tensor,
-    parts: Sequence[Part],
-    step: Step | StaticStep,
-    dropout: float,
-    scoring: Scoring,
-    centers: torch.Tensor | None,
-) -> torch.Tensor:
-    """One softmax over all parts, in the precision of `query`, which is at least float32.
-
-    Scores are formed for a block of queries at a time, and quantized rows are expanded a piece at a time.
-    `centers`, `[kv_heads, head_dim]`, were taken from the keys. Only a plain softmax does not notice that.
-    """
-    block, (softcap, sink_logits) = _query_block(query), scoring
-    groups = query.unflatten(1, (parts[0].states[0].shape[1], -1)) * query.shape[-1] ** -0.5
-    if isinstance(step, Step) and step.is_first:  # whose keys and values are all in memory anyway
-        parts = [part.expanded(query.dtype) for part in parts]
-    is_fused = query.shape[2] > block and not (step.threshold or softcap or sink_logits is not None)
-    outputs = []
-    for first in range(0, query.shape[2], block):
-        tokens = slice(first, min(first + block, query.shape[2]))
-        pieces = [(part, piece) for part in parts for piece in part.pieces(tokens.start, tokens.stop)]
-        masks = [
-            is_visible(part.query_index[:, tokens, None], part.key_index[:, None, piece], part.window, part.sinks)
-            for part, piece in pieces
-        ]
-        visible = torch.cat([mask.expand(max(map(len, masks)), -1, -1) for mask in masks], dim=-1)[:, None, None]
-        if is_fused and not any(part.codecs for part in parts):
-            seen = [torch.cat([part.read(which, piece, query.dtype) for part, piece in pieces], 2) for which in (0, 1)]
-            output = fused_attention(query[:, :, tokens], seen, dropout, visible[:, 0, 0])
-            outputs.append(output.unflatten(1, groups.shape[1:3]))
-            continue
-        queries = groups[:, :, :, tokens].flatten(2, 3)
-        scores = torch.cat([queries @ part.read(0, piece, query.dtype).mT for part, piece in pieces], dim=-1)
-        scores = scores.to(query.dtype).unflatten(2, (groups.shape[2], -1))
-        if centers is not None:
-            scores = scores + groups[:, :, :, tokens] @ centers[:, None, :, None]
-        if softcap:
-            scores = (scores / softcap).tanh() * softcap
-        scores = scores.masked_fill(~visible, -torch.inf)
-        weights = (scores - (top := scores.detach().amax(-1, keepdim=True))).exp()
-        total = weights.sum(-1, keepdim=True)  # with the skipped rows
-        if sink_logits is not None:
-            total = total + (sink_logits.view(*groups.shape[1:3], 1, 1) - top).clamp(max=_MAX_EXPONENT).exp()
-        if step.threshold:
-            weights = _thin(weights, visible, step, tokens)
-        shares = F.dropout(weights, dropout).flatten(2, 3).split([mask.shape[-1] for mask in masks], dim=-1)
-        sums = [share @ part.read(1, piece, query.dtype) for share, (part, piece) in zip(shares, pieces, strict=True)]
-        outputs.append(sum(sums[1:], sums[0]).unflatten(2, total.shape[2:4]) / total)
-    return torch.cat(outputs, dim=3).flatten(1, 2)
-
-
-BLOCK = 128
-_LEAST_HEAD_DIM = 16  # of the GPU kernel
-
-
-@cache
-def _compiled() -> Callable[..., torch.Tensor]:
-    """Uncompiled, FlexAttention forms all the scores."""
-    return torch.compile(flex_attention)
-
-
-def suits_flex(query: torch.Tensor, step: Step, groups: Sequence[HeadGroup], dropout: float) -> bool:
-    """Whether it is asked for, can run, and has something to skip."""
-    can_run = query.dtype != torch.float64 and query.shape[-1] >= _LEAST_HEAD_DIM
-    if not (step.flex and step.is_first and can_run) or dropout or torch.is_grad_enabled():
-        return False
-    return any(group.window is not None and step.width > group.window + group.sinks for group in groups)
-
-
-def _listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each head and block of queries, how many blocks of keys are marked, and those first."""
-    order = blocks.to(torch.int8).argsort(dim=-1, descending=True, stable=True)
-    return blocks.sum(-1, dtype=torch.int32)[None], order.to(torch.int32)[None]
-
-
-def block_mask(windows: torch.Tensor, sinks: int, tokens: int) -> BlockMask:
-    """For query heads with these `windows`. It follows from the blocks' corners, so no token-sized mask is formed."""
-    first = torch.arange(0, tokens, BLOCK, device=windows.device)
-    last, window = first + BLOCK - 1, windows[:, None, None]
-    some = (first <= last[:, None]) & ((last > first[:, None] - window) | (first < sinks))
-    every = (last <= first[:, None]) & ((last < sinks) | (first.clamp(min=sinks) > last[:, None] - window))
-    every &= (last < tokens)[:, None]
-    held_sinks = torch.full_like(windows, sinks)  # a number would be compiled in, or become a symbol
-
-    def rule(row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return is_visible(query, key, windows[head], held_sinks[head])
-
-    return BlockMask.from_kv_blocks(
-        *_listed(some & ~every), *_listed(every), BLOCK_SIZE=BLOCK, mask_mod=rule, seq_lengths=(tokens, tokens)
-    )
-
-
-def flex_prefill(query: torch.Tensor, states: States, step: Step, groups: Sequence[HeadGroup]) -> torch.Tensor:
-    """All heads of a layer at once, so that layers with different modes share one compiled kernel."""
-    windows = {head: min(group.window or step.width, step.width) for group in groups for head in group.heads}
-    repeats = query.shape[1] // len(windows)
-    spans = torch.tensor([windows[head // repeats] for head in range(query.shape[1])], device=query.device)
-    mask = block_mask(spans, groups[0].sinks, step.width)
-    return _compiled()(query, *states, block_mask=mask, enable_gqa=repeats > 1)
+    if step.plan.cache_dtype:
+        float8 = [Float8(step.plan.cache_dtype)] * 2
+        return [_add_exact(_encode(float8, states, step.index), step, group, cache)._replace(codecs=float8)]
+    # First, since the step's tokens overwrite those that are leaving.
+    parts = [add_quantized(states, step, group, cache, codecs)] if codecs else []
+    return [*parts, _add_exact(states, step, group, cache)]
 
 
 def _query_block(query: torch.Tensor) -> int:
@@ -344,84 +281,112 @@ def fused_attention(
     return output.reshape(batch, heads, tokens, head_dim)
 
 
-def _prefix_attention(query: torch.Tensor, states: States, step: Step, dropout: float) -> torch.Tensor:
-    """Attention over cached slots, of which a query sees those up to its own index."""
-    slots, block = states[0].shape[2], _query_block(query)
-    if step.width == 1 and min(step.starts) + 1 >= slots:
-        return fused_attention(query, states, dropout)
-    query_index = step.index.to(query.device)[:, :, None]
-    outputs = []
-    for first in range(0, step.width, block):
-        last = min(first + block, step.width)
-        end = min(max(step.starts) + last, slots)
-        mask = is_visible(query_index[:, first:last], torch.arange(end, device=query.device))
-        outputs.append(fused_attention(query[:, :, first:last], [state[:, :, :end] for state in states], dropout, mask))
-    return torch.cat(outputs, dim=2)
+def _blocks(query: torch.Tensor, first: int = 0) -> list[slice]:
+    width, size = query.shape[2], _query_block(query)
+    return [slice(start, min(start + size, width)) for start in range(first, width, size)]
 
 
-def _banded_attention(
-    query: torch.Tensor, states: States, key_index: torch.Tensor, step: Step, window: int, sinks: int, dropout: float
+def _mask_over(spans: Sequence[tuple[Part, slice]], queries: slice) -> torch.Tensor:
+    """`[batch or 1, queries, keys]`, for the columns of several parts side by side."""
+    masks = [part.mask(queries, columns) for part, columns in spans]
+    rows = max([len(mask) for mask in masks])
+    return _joined([mask.expand(rows, -1, -1) for mask in masks])
+
+
+def _attend_fused(
+    query: torch.Tensor, parts: Sequence[Part], is_first: bool, dropout: float, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """Local attention at a cost linear in the tokens. The keys begin with the sinks and end with the step's own."""
-    offset, block = states[0].shape[2] - step.width, _query_block(query)
-    query_index = step.index.to(query.device)[:, :, None]
+    """A fused call for each block of queries, over just the columns that it can see. The parts have no codecs.
 
-    def band(tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
-        if start <= sinks:
-            return tensor[:, :, :end]
-        return torch.cat([tensor[:, :, :sinks], tensor[:, :, start:end]], dim=2) if sinks else tensor[:, :, start:end]
-
-    # Until the first token leaves the window, the rule is plain causality.
-    causal = min(step.width, window + sinks) if step.is_first else 0
-    outputs = []
-    if causal:
-        outputs.append(
-            fused_attention(query[:, :, :causal], [state[:, :, :causal] for state in states], dropout, causal=True)
-        )
-    for first in range(causal, step.width, block):
-        last = min(first + block, step.width)
-        start, end = offset + first - window + 1, offset + last
-        mask = is_visible(query_index[:, first:last], band(key_index[:, None], start, end), window, sinks)
-        outputs.append(
-            fused_attention(query[:, :, first:last], [band(state, start, end) for state in states], dropout, mask)
-        )
-    return torch.cat(outputs, dim=2)
+    Two cases need no mask: one token that sees every slot, and a first step until a token leaves the window.
+    """
+    exact, outputs, causal = parts[-1], [], 0
+    if len(parts) == 1 and (exact.is_all_visible or (is_first and exact.window is None)):
+        return fused_attention(query, exact.states, dropout, causal=is_first)
+    if len(parts) == 1 and is_first:
+        causal = min(query.shape[2], cast(int, exact.window) + exact.sinks)
+        states = [state[:, :, :causal] for state in exact.states]
+        outputs.append(fused_attention(query[:, :, :causal], states, dropout, causal=True))
+    for queries in _blocks(query, causal):
+        spans = [(part, span) for part in parts for span in part.spans(queries)]
+        states = [_joined([part.read(which, span, dtype) for part, span in spans]) for which in (0, 1)]
+        outputs.append(fused_attention(query[:, :, queries], states, dropout, _mask_over(spans, queries)))
+    return _joined(outputs)
 
 
-def _group_attention(
+def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep, queries: slice) -> torch.Tensor:
+    """Sparse V. `weights` is `[batch, kv_heads, group, queries, keys]`, relative to each query's largest."""
+    skipped = weights < step.threshold
+    if not step.is_static and step.tally is not None:
+        real = step.is_real[:, None, None, queries].to(weights.device)
+        rows = (visible & real[..., None])[:, :, 0].expand_as(skipped[:, :, 0])
+        dropped = (weights.detach() * skipped).sum(-1) / weights.detach().sum(-1) * real
+        step.tally.add(int(rows.sum()), int((rows & skipped.all(2)).sum()), float(dropped.sum()))
+    return weights.masked_fill(skipped, 0)
+
+
+def _attend_scored(
     query: torch.Tensor,
-    states: States,
+    parts: Sequence[Part],
     step: Step | StaticStep,
-    group: HeadGroup,
-    cache: GroupCache | None,
     dropout: float,
+    scoring: Scoring,
+    centers: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Fused attention for one group of heads, whose `states` it adds to the cache."""
-    if isinstance(step, StaticStep):  # reads all slots under a mask
-        assert cache is not None
-        stored = cache.once(lambda: cache.stores[0].write_static(step, states))
-        mask = is_visible(step.index[:, :, None].to(query.device), _slots(stored)[0])
-        return fused_attention(query, stored, dropout, mask)
-    if cache is None:
-        visible, key_index = states, cast("torch.Tensor | None", step.index.to(query.device))
-    else:
-        visible, key_index = cache.once(lambda: _add(cache.stores[0], step, states, cache))
-    if group.window is not None and key_index is not None:
-        return _banded_attention(query, visible, key_index, step, group.window, group.sinks, dropout)
-    if step.is_first:
-        return fused_attention(query, states, dropout, causal=True)
-    return _prefix_attention(query, visible, step, dropout)
+    """Scores are formed for a block of queries at a time, and quantized rows are expanded a piece at a time.
+
+    `centers`, `[kv_heads, head_dim]`, were taken from the keys. Only a plain softmax does not notice that.
+    """
+    groups = query.unflatten(1, (parts[0].states[0].shape[1], -1)) * query.shape[-1] ** -0.5
+    outputs = []
+    for queries in _blocks(query):
+        pieces = [(part, piece) for part in parts for span in part.spans(queries) for piece in _pieces(span)]
+        block, visible = groups[:, :, :, queries], _mask_over(pieces, queries)[:, None, None]
+        folded = block.flatten(2, 3)
+        scores = torch.cat([folded @ part.read(0, piece, query.dtype).mT for part, piece in pieces], dim=-1)
+        scores = scores.to(query.dtype).unflatten(2, block.shape[2:4])
+        if centers is not None:
+            scores = scores + block @ centers[:, None, :, None]
+        weights, total = scoring.softmax(scores, visible)  # the total counts the rows that sparse V skips
+        if step.threshold:
+            weights = _thin(weights, visible, step, queries)
+        sizes = [piece.stop - piece.start for _, piece in pieces]
+        shares = F.dropout(weights, dropout).flatten(2, 3).split(sizes, dim=-1)
+        sums = [share @ part.read(1, piece, query.dtype) for share, (part, piece) in zip(shares, pieces, strict=True)]
+        outputs.append(sum(sums[1:], sums[0]).unflatten(2, block.shape[2:4]) / total)
+    return torch.cat(outputs, dim=3).flatten(1, 2)
+
+
+def _attend_to_parts(
+    query: torch.Tensor,
+    parts: Sequence[Part],
+    step: Step | StaticStep,
+    dropout: float,
+    scoring: Scoring,
+    centers: torch.Tensor | None,
+) -> torch.Tensor:
+    """One softmax over all parts. Whatever has codecs, or must see the scores, takes at least float32."""
+    is_first = not step.is_static and step.is_first
+    needs_scores = bool(step.threshold or scoring.softcap) or scoring.sink_logits is not None
+    if not (needs_scores or parts[0].codecs):
+        return _attend_fused(query, parts, is_first, dropout)
+    wide = at_least_float32(query)
+    if is_first:  # whose keys and values are all in memory anyway
+        parts = [part.expanded(wide.dtype) for part in parts]
+    if needs_scores or parts[0].codecs or query.shape[2] <= _query_block(query):
+        return _attend_scored(wide, parts, step, dropout, scoring, centers).to(query.dtype)
+    return _attend_fused(wide, parts, is_first, dropout, wide.dtype).to(query.dtype)
 
 
 @lru_cache(maxsize=4096)
-def _head_order(groups: tuple[HeadGroup, ...], device: torch.device) -> tuple[torch.Tensor, ...]:
+def head_order(groups: tuple[HeadGroup, ...], device: torch.device) -> tuple[torch.Tensor, ...]:
     """Each group's KV heads, and last the order that restores the source's from all of them joined."""
     with making_constants():
         order = torch.tensor([head for group in groups for head in group.heads], device="cpu").to(device)
         return *order.split([len(group.heads) for group in groups]), order.argsort()
 
 
-def _take_heads(states: torch.Tensor, heads: torch.Tensor | Sequence[int], kv_heads: int) -> torch.Tensor:
+def take_heads(states: torch.Tensor, heads: torch.Tensor | Sequence[int], kv_heads: int) -> torch.Tensor:
     """The given KV heads of `states`, or their query heads. A list is taken by slices, which need no index tensor."""
     states = states.unflatten(1, (kv_heads, -1))
     if isinstance(heads, torch.Tensor):
@@ -440,249 +405,65 @@ def _by_group(
         return attend(0, tensors)
     order: Sequence[Any]
     joined = [head for group in groups for head in group.heads]
-    if isinstance(step, StaticStep):  # which may take no tensor from the host
+    if step.is_static:  # which may take no tensor from the host
         order = [*(group.heads for group in groups), [joined.index(head) for head in range(len(joined))]]
     else:
-        order = _head_order(groups, tensors[0].device)
+        order = head_order(groups, tensors[0].device)
     outputs = [
-        attend(number, [_take_heads(tensor, heads, len(joined)) for tensor in tensors])
+        attend(number, [take_heads(tensor, heads, len(joined)) for tensor in tensors])
         for number, heads in enumerate(order[:-1])
     ]
-    return _take_heads(torch.cat(outputs, dim=1), order[-1], len(joined))
+    return take_heads(torch.cat(outputs, dim=1), order[-1], len(joined))
 
 
-def _find_codecs(
-    query: torch.Tensor,
-    step: Step | StaticStep,
-    groups: Sequence[HeadGroup],
-    caches: Sequence[GroupCache | None],
-    layer_idx: int,
-) -> tuple[Coder | None, list[Sequence[Code]]]:
+def find_codecs(call: AttentionCall) -> tuple[Coder | None, list[Sequence[Code]]]:
     """The coder of a low-bit cache, and each group's codecs."""
-    if caches[0] and caches[0].coder and isinstance(step, StaticStep):
-        return caches[0].coder, [cast(GroupCache, cache).codecs for cache in caches]
-    if (quantizer := step.plan.quantizer) is None:
-        return None, [()] * len(groups)
+    query, quantizer = call.query, call.step.plan.quantizer
+    if quantizer is None:
+        return None, [()] * len(call.groups)
+    if call.step.is_static:
+        parts = cast(StrataCacheLayer, call.cache).parts
+        return parts[0].coder, [part.codecs for part in parts]
     coder = find_coder(quantizer, query.shape[3], query.device, query.dtype)
-    return coder, [coder.codecs(layer_idx, group) for group in groups]
+    return coder, [coder.codecs(call.layer_idx, group) for group in call.groups]
 
 
-def _scored_attention(
-    query: torch.Tensor,
-    states: States,
-    step: Step | StaticStep,
-    groups: tuple[HeadGroup, ...],
-    caches: Sequence[GroupCache | None],
-    layer_idx: int,
-    dropout: float,
-    scoring: Scoring | None,
-) -> torch.Tensor:
-    """For all that must see the scores: a low-bit or FP8 cache, sparse V, a softcap and learned sinks."""
-    dtype, extras = query.dtype, {}
-    coder, codecs = _find_codecs(query, step, groups, caches, layer_idx)
+def torch_attention(call: AttentionCall) -> torch.Tensor:
+    """A layer's attention, group by group. It also adds the keys and values to the cache."""
+    query, states, step, _, layer_idx, dropout, scoring = call
+    groups, caches, (softcap, sink_logits), extras = call.groups, call.caches, scoring or Scoring(), {}
+    coder, codecs = find_codecs(call)
     if coder is not None and not coder.is_calibrated:
         query, states = coder.rotate(query), coder.rotate_states(layer_idx, states)
         if scoring is not None:
             extras["centers"] = coder.rotate(coder.centers[None, layer_idx, : states[0].shape[1]])
-    query, (softcap, sink_logits) = at_least_float32(query), scoring or Scoring()
     if sink_logits is not None:
-        extras["sink_logits"] = sink_logits.to(query).reshape(1, -1)
+        extras["sink_logits"] = sink_logits.reshape(1, -1)
 
     def attend(number: int, tensors: States) -> torch.Tensor:
-        cache, own = caches[number], {name: tensor[0] for name, tensor in zip(extras, tensors[3:], strict=True)}
+        cache, given = caches[number], {name: tensor[0] for name, tensor in zip(extras, tensors[3:], strict=True)}
         add = partial(add_states, tensors[1:3], step, groups[number], cache, codecs[number])
-        parts, own_scoring = add() if cache is None else cache.once(add), Scoring(softcap, own.get("sink_logits"))
-        return _attend_to_parts(tensors[0], parts, step, dropout, own_scoring, own.get("centers"))
+        parts, scoring = add() if cache is None else cache.once(add), Scoring(softcap, given.get("sink_logits"))
+        grouped = tensors[0] if coder is None or codecs[number] else tensors[0].to(tensors[1].dtype)
+        return _attend_to_parts(grouped, parts, step, dropout, scoring, given.get("centers")).to(query.dtype)
 
     output = _by_group([query, *states, *extras.values()], step, groups, attend)
-    return (output if coder is None or coder.is_calibrated else output @ coder.rotation.T).to(dtype)
+    return output if coder is None or coder.is_calibrated else (output @ coder.rotation.T).to(call.query.dtype)
 
 
-TRITON = "strata_triton"  # as an `attn_implementation`
-GPU_INTERFACE = 1
-_gpu_kernels: Any = None
-
-
-def find_gpu_kernels() -> Any:
-    """The `strata` package's Triton kernels. They are asked for by name, so their absence is an error."""
-    global _gpu_kernels  # `torch.compile` reads a global, but would trace an import through `functools.cache`
-    if _gpu_kernels is None:
-        try:
-            kernels = importlib.import_module("strata.kernels.gpu.interface")
-        except ImportError as error:
-            raise StrataError(
-                f"attn_implementation={TRITON!r} needs the strata-headquotient package and Triton 3.6 or later, which "
-                f"comes with torch for CUDA on Linux: {error}. Install them, or leave attn_implementation out."
-            ) from error
-        if kernels.INTERFACE != GPU_INTERFACE:
-            raise StrataError(
-                f"attn_implementation={TRITON!r} cannot run: this checkpoint's code is for version {GPU_INTERFACE} of "
-                f"the kernels, and the package has {kernels.INTERFACE}. Run `import strata` before loading the model."
-            )
-        _gpu_kernels = kernels
-    return _gpu_kernels
-
-
-def _decodes(step: Step | StaticStep, cache: GroupCache | None) -> bool:
-    """Whether the step is one token, which may overwrite the oldest."""
-    if isinstance(step, StaticStep):
-        return True
-    return cache is not None and step.width == 1 and not (step.is_first or cache.history.is_recording)
-
-
-def _suits_triton(
-    query: torch.Tensor, states: States, step: Step | StaticStep, caches: Sequence[GroupCache | None], dropout: float
-) -> bool:
-    if step.threshold or step.plan.cache_dtype or dropout:
-        return False
-    if torch.is_grad_enabled() or torch.is_autocast_enabled(query.device.type):
-        return False
-    held = [cache for cache in caches if cache is not None]
-    if isinstance(step, StaticStep):
-        is_alike = held[0].stores[0].states[0].dtype == query.dtype
-        return is_alike and find_gpu_kernels().suits(query, *states, held[0].group.sinks, held[0].stores[0].reserved)
-    if torch.compiler.is_compiling():
-        return False
-    # A later chunk reads the exact stores as they were before it, which a layer that shares them has missed.
-    if not (step.is_first or _decodes(step, caches[0])) and any(own.is_shared or len(own.stores) > 1 for own in held):
-        return False
-    return find_gpu_kernels().suits(query, *states, step.plan.sinks, max(step.ends))
-
-
-def _reserve(keys: torch.Tensor, step: Step | StaticStep, cache: GroupCache) -> States:
-    """A group's exact buffers, with room for the step."""
-    store = cache.stores[0]
-    if isinstance(step, StaticStep):
-        return store.states
-    if not cache.history.is_recording:
-        store.evicted = []
-    form = Form(len(keys), len(cache.group.heads), keys.shape[3], keys.dtype, keys.device)
-    return store.reserve(max(step.ends), [form, form])
-
-
-def _heads_of(states: States, group: HeadGroup) -> States:
-    return [_take_heads(state, group.heads, state.shape[1]) for state in states]
-
-
-def _rounded(states: States, groups: Sequence[HeadGroup], parts: Sequence[Part | None]) -> States:
-    """A first step's keys and values as its later queries read them, where `parts` has them quantized."""
-    rounded = [state.new_zeros(state.shape) for state in states]
-    for group, part, heads in zip(groups, parts, _head_order(tuple(groups), states[0].device), strict=False):
-        if part is not None and part.key_index.shape[1]:
-            for whole, own in zip(rounded, part.expanded(states[0].dtype).states, strict=True):
-                whole[:, heads, group.sinks : group.sinks + own.shape[2]] = own
-    return rounded
-
-
-def _calibration(coder: Coder, layer_idx: int, groups: Sequence[HeadGroup]) -> list[torch.Tensor]:
-    """The calibrated code's tensors for all of a layer's heads, which do not depend on their bits."""
-    heads = tuple(range(sum(len(group.heads) for group in groups)))
-    keys, values = cast("Sequence[CalibratedCodec]", coder.codecs(layer_idx, HeadGroup(heads, None, 0, 1, (8, 8))))
-    return [keys.turns, keys.inverse, keys.means, values.inverse, values.means]
-
-
-def _quantize_leaving(
-    states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
-) -> Part:
-    """Encode and store the tokens that leave a group's exact window. `states` has all of the layer's heads."""
-    if isinstance(step, StaticStep):
-        add = partial(_static_quantized_part, step, cast(GroupCache, cache), codecs)
-    else:
-        add = partial(_quantized_part, _heads_of(states, group), step, group, cache, codecs)
-    return add() if cache is None else cache.once(add)
-
-
-def _quantized_stores(coder: Coder, caches: Sequence[GroupCache]) -> tuple[States, list[torch.Tensor]]:
-    """Each group's rows of keys and of values, and their levels. A group that has none gets empty ones."""
-    empty = [coder.rotation.new_empty(0, 0, 0, 0, dtype=torch.uint8)] * 2
-    rows = [state for own in caches for state in (own.stores[1].states if own.stores[1:] else empty)]
-    return rows, [coder.by_width[bits].levels for own in caches for bits in own.group.bits or (8, 8)]
-
-
-def _triton_attention(
-    query: torch.Tensor,
-    states: States,
-    step: Step | StaticStep,
-    groups: tuple[HeadGroup, ...],
-    caches: Sequence[GroupCache | None],
-    layer_idx: int,
-    scoring: Scoring | None,
-) -> torch.Tensor:
-    """All groups in one launch. The kernels write the exact stores, and torch encodes the tokens that leave those."""
-    kernels, centers, is_static = find_gpu_kernels(), None, isinstance(step, StaticStep)
-    coder, codecs = _find_codecs(query, step, groups, caches, layer_idx)
-    if coder is not None and not coder.is_calibrated:
-        query, states = coder.rotate(query).to(query.dtype), coder.rotate_states(layer_idx, states)
-        centers = None if scoring is None else coder.rotate(coder.centers[layer_idx, : states[0].shape[1]])
-    parts = [
-        _quantize_leaving(states, step, *own) if own[2] else None for own in zip(groups, caches, codecs, strict=True)
-    ]
-    # Made in a prompt too, since a compiled step can only look them up.
-    calibration = _calibration(coder, layer_idx, groups) if coder and coder.is_calibrated and any(codecs) else []
-
-    held = [own for own in caches if own is not None]
-    stores = [state for own in held for state in _reserve(states[0], step, own)]
-    numbers = {head: number for number, group in enumerate(groups) for head in group.heads}
-    owners, sinks = [numbers[head] for head in range(len(numbers))], groups[0].sinks
-    index = step.index.to(query.device)
-    real = (step.real if isinstance(step, StaticStep) else step.is_real).to(query.device)
-    softcap, sink_logits = scoring or Scoring()
-    scores = float(softcap) if softcap else None, None if sink_logits is None else sink_logits.flatten(), centers
-
-    if isinstance(step, StaticStep) or _decodes(step, caches[0]):
-        rows, levels = _quantized_stores(coder, held) if coder and any(codecs) else ([], [])
-        decode, lags = kernels.decode_operator if is_static else kernels.decode, [group.lag for group in groups]
-        output = decode(query, *states, index, real, owners, stores, sinks, *scores, rows, levels, lags, calibration)
-    else:
-        windows = [(group.window, group.exact_window) for group in groups]
-        rounded = _rounded(states, groups, parts) if any(codecs) else []
-        before = [] if step.is_first else stores
-        output = kernels.prefill(query, *states, index, owners, before, sinks, *scores, windows, rounded)
-        if held and held[0].history.is_recording:
-            for own in held:
-                _add(own.stores[0], step, _heads_of(states, own.group), own)
-        elif held:
-            kernels.write(*states, index, real, owners, stores, sinks)
-    return output if coder is None or coder.is_calibrated else (output.float() @ coder.rotation.T).to(output.dtype)
-
-
-def _attend(
-    query: torch.Tensor,
-    states: States,
-    step: Step | StaticStep,
-    cache: StrataCacheLayer | None,
-    layer_idx: int,
-    dropout: float,
-    scoring: Scoring | None,
-) -> torch.Tensor:
-    groups = step.plan.groups(layer_idx) if cache is None else cache.groups
-    caches: Sequence[GroupCache | None] = [None] * len(groups) if cache is None else cache.parts
-    if step.triton and _suits_triton(query, states, step, caches, dropout):
-        return _triton_attention(query, states, step, groups, caches, layer_idx, scoring)
-    if step.plan.quantizer is not None or step.plan.cache_dtype or step.threshold or scoring is not None:
-        return _scored_attention(query, states, step, groups, caches, layer_idx, dropout, scoring)
-    if isinstance(step, Step) and suits_flex(query, step, groups, dropout):
-        for part, heads in zip(cache.parts if cache else (), _head_order(groups, query.device), strict=False):
-            part.once(partial(_add, part.stores[0], step, [state.index_select(1, heads) for state in states], part))
-        return flex_prefill(query, states, step, groups)
-
-    def attend(number: int, tensors: States) -> torch.Tensor:
-        return _group_attention(tensors[0], tensors[1:], step, groups[number], caches[number], dropout)
-
-    return _by_group([query, *states], step, groups, attend)
-
-
-def _attend_by_sequence(tensors: States, step: Step, *settings: Any) -> torch.Tensor:
-    """For packed rows of queries, keys and values. Each sequence is read as if it stood alone, with its own sinks."""
-    rows = []
+def _attend_by_sequence(call: AttentionCall, step: Step) -> torch.Tensor:
+    """For packed rows. Each sequence is read as if it stood alone, with its own sinks."""
+    rows, tensors = [], [call.query, *call.states]
     for sequences, *row in zip(step.sequences, *(tensor.split(1) for tensor in tensors), strict=True):
-        pieces = zip(sequences, *(tensor.split([own.width for own in sequences], dim=2) for tensor in row), strict=True)
-        rows.append(torch.cat([_attend(query, states, own, None, *settings) for own, query, *states in pieces], dim=2))
+        widths = [sequence.width for sequence in sequences]
+        pieces = zip(sequences, *(tensor.split(widths, dim=2) for tensor in row), strict=True)
+        calls = [call._replace(query=query, states=states, step=sequence) for sequence, query, *states in pieces]
+        rows.append(torch.cat([step.backend.attend(piece) for piece in calls], dim=2))
     return torch.cat(rows)
 
 
 class HeadRouter(nn.Module):
-    """Sends each group of a layer's heads to its attention. A module, so that an audit can hook it.
+    """Hands a layer's attention to the step's backend. A module, so that an audit can hook it.
 
     It takes and returns the caller's columns. In a layer that reads another's keys, `layer_idx` is that other layer.
     """
@@ -704,13 +485,8 @@ class HeadRouter(nn.Module):
         """A hosted layer has its own rate of `dropout`."""
         if dropout is None:
             dropout = getattr(self.dropout, "p", 0.0) if self.dropout.training else 0.0
-        settings = (self.layer_idx, dropout, scoring)
-        if isinstance(step, StaticStep):
-            return _attend(query, states, step, cache, *settings)
+        if step.is_static:
+            return step.backend.attend(AttentionCall(query, states, step, cache, self.layer_idx, dropout, scoring))
         query, *states = (step.compact(tensor, dim=2) for tensor in (query, *states))
-        if step.breaks:
-            return step.restore(_attend_by_sequence([query, *states], step, *settings), dim=2)
-        output = (
-            None if dropout or not step.attend else step.attend(query, states, step, cache, self.layer_idx, scoring)
-        )
-        return step.restore(_attend(query, states, step, cache, *settings) if output is None else output, dim=2)
+        call = AttentionCall(query, states, step, cache, self.layer_idx, dropout, scoring)
+        return step.restore(_attend_by_sequence(call, step) if step.breaks else step.backend.attend(call), dim=2)

@@ -48,6 +48,13 @@ def forms_of(states: States) -> list[Form]:
     return [Form(state.shape[0], state.shape[1], state.shape[3], state.dtype, state.device) for state in states]
 
 
+class Scratch(dict[str, Any]):
+    """What a backend remembers about a model or a cache, such as addresses. A copy of it is empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
 @dataclass
 class History:
     """What the cache has seen. All layers share it."""
@@ -335,6 +342,7 @@ class StrataCacheLayer(CacheLayerMixin):
         self.history, self.parts = history, parts
         self.groups = tuple(part.group for part in parts)
         self.stores = [part.stores for part in parts]
+        self.scratch = Scratch()
 
     @property
     def is_initialized(self) -> bool:

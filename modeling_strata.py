@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -17,7 +17,18 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import can_return_tuple
 
-from .attention_strata import TRITON, HeadRouter, find_gpu_kernels
+from .attention_strata import HeadRouter
+from .backend_strata import (
+    FLEX,
+    TRITON,
+    Backend,
+    BackendReport,
+    Dispatcher,
+    Request,
+    cpu_backends_for,
+    taking_products,
+    triton_backends,
+)
 from .cache_strata import UNKNOWN_TOKEN, StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
@@ -25,7 +36,6 @@ from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_st
 from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
 from .hosted_strata import HUB_KEYS, Backbone, adopt, build_stock, describe, load_stock, peek_config
-from .kernels_strata import Addresses, LayerClasses, run_attention, run_layers, run_linear, run_norm, taking_products
 from .plan_strata import Plan
 from .quantization_strata import load_calibration
 from .saving_strata import CardMixin
@@ -155,9 +165,6 @@ class StrataDecoderLayer(GradientCheckpointingLayer):
         return hidden_states + self.dropout(self.mlp(self.post_attention_layernorm(hidden_states)))
 
 
-_CLASSES = LayerClasses(StrataDecoderLayer, StrataAttention, StrataMLP, StrataRMSNorm)
-
-
 def _setting(name: str, given: Any, config: StrataConfig, default: Any = None) -> Any:
     """As in stock models, an argument that is not given comes from the config."""
     return getattr(config, name, default) if given is None else given
@@ -257,12 +264,12 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
         if requested_attention != TRITON:
             return super().get_correct_attn_implementation(requested_attention, is_init_check)
-        find_gpu_kernels()
+        triton_backends()
         return TRITON
 
     def set_attn_implementation(self, attn_implementation: str | dict, *args: Any, **kwargs: Any) -> None:
         """transformers' own would leave our config as it is, and reach into a hosted backbone's layers."""
-        if attn_implementation in ("eager", "sdpa", "flex_attention", TRITON):
+        if attn_implementation in ("eager", "sdpa", FLEX, TRITON):
             self.config._attn_implementation = self.get_correct_attn_implementation(cast(str, attn_implementation))
         else:
             super().set_attn_implementation(attn_implementation, *args, **kwargs)
@@ -335,6 +342,11 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         with _assigning(self.strata_model, "uses_kernels", False):
             yield self
 
+    def explain_backend(self) -> BackendReport:
+        """The backend that ran the last step, and the reason of each faster one that stepped aside. Print it."""
+        layers = sum(layer.kv_heads > 0 for layer in self.config.attention_layers)
+        return self.strata_model.dispatcher.explain(layers)
+
     @contextmanager
     def using_rope_context(self: _Model, tokens: int) -> Iterator[_Model]:
         """For the length of a `with` block, a shorter text takes the rotary frequencies of one of so many `tokens`.
@@ -375,10 +387,12 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
 class StrataModel(StrataPreTrainedModel):
     """The decoder, up to its final hidden states: our own layers, or those of a `stock` causal LM."""
 
+    layer_classes = (StrataDecoderLayer, StrataAttention, HeadRouter, StrataMLP, StrataRMSNorm)  # for the CPU kernels
+
     def __init__(self, config: StrataConfig, stock: Any = None) -> None:
         config.check()
         super().__init__(config)
-        self.uses_kernels = True
+        self.uses_kernels, self.dispatcher = True, Dispatcher()
         self.rope_context = 0
         self.tally: Tally | None = None
         self.backbone = Backbone(stock or build_stock(config), config) if config.is_hosted else None
@@ -399,7 +413,7 @@ class StrataModel(StrataPreTrainedModel):
         self.layers = nn.ModuleList(StrataDecoderLayer(config, i) for i in range(config.num_hidden_layers))
         self.graph_adapter = GraphAdapter(config) if config.programs else None
         self.norm = make_norm(config, config.hidden_size)
-        self.gradient_checkpointing, self.addresses = False, Addresses()
+        self.gradient_checkpointing = False
         self.post_init()
 
     @property
@@ -417,19 +431,12 @@ class StrataModel(StrataPreTrainedModel):
             return self.backbone.routers
         return [cast(StrataDecoderLayer, layer).self_attn.router for layer in self.layers]
 
-    def _taking_products(self, like: torch.Tensor, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        """A block in which torch runs modules, and the CPU kernels their large linear layers."""
-        if not self.uses_kernels or torch.compiler.is_compiling():
-            return nullcontext()
-        return taking_products(like, dtype, self.config.hidden_size)
-
     def after_adapter(self, hidden_states: torch.Tensor) -> torch.Tensor:
         """The final norm. A hosted backbone has applied its own before the graph adapter."""
         if self.backbone is not None:
             return hidden_states
-        if self.uses_kernels:
-            return run_norm(self.addresses, self.norm, _CLASSES, self.config, hidden_states)
-        return self.norm(hidden_states)
+        kernels = cpu_backends_for(self, hidden_states.device, hidden_states.dtype)
+        return self.norm(hidden_states) if isinstance(kernels, str) else kernels.run_norm(self, hidden_states)
 
     @can_return_tuple
     def forward(
@@ -445,6 +452,7 @@ class StrataModel(StrataPreTrainedModel):
         draft_tokens: int | None = None,
         graph: Any = None,
         plan: Plan | None = None,
+        backend: Backend | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """Padding may stand anywhere in a row, and by default positions count real tokens only.
@@ -452,7 +460,7 @@ class StrataModel(StrataPreTrainedModel):
         Where `position_ids` restart, a new sequence begins, which sees nothing of the one before.
         `past_key_values` is another name for `cache`. `draft_tokens` tells a recording cache how many of the last
         tokens may be taken back. `graph` has one PredicateGraph, or its JSON form, for each row. A cache keeps it,
-        and a later call's graph adds to it. `plan` stands in for the config's.
+        and a later call's graph adds to it. `plan` stands in for the config's, and `backend` for the fastest one.
         """
         _refuse_unsupported(self.config, kwargs)
         if (input_ids is None) == (inputs_embeds is None):
@@ -501,9 +509,10 @@ class StrataModel(StrataPreTrainedModel):
             cache.begin(step, draft_tokens)
         on_input = collected.add if collected else None
         if self.backbone is None:
-            hidden_states = last = self._run_layers(cast(torch.Tensor, inputs_embeds), positions, step, cache, on_input)
+            hidden_states = last = self._run_layers(given, positions, step, cache, on_input, backend)
         else:
-            with self._taking_products(given, dtype):
+            step, products = self.dispatcher.choose(Request(self, step, cache, given, dtype), backend)
+            with products:
                 hidden_states, last = self.backbone.run(
                     input_ids, inputs_embeds, positions, step, cache, on_input, is_tied, rope_context
                 )
@@ -559,18 +568,18 @@ class StrataModel(StrataPreTrainedModel):
         step: Step | StaticStep,
         cache: StrataCache | None,
         on_input: Callable[[torch.Tensor], None] | None,
+        backend: Backend | None,
     ) -> torch.Tensor:
         rotation = self.rotary(positions, hidden_states.dtype) if self.rotary else None
         if self.embed_positions is not None:
             hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
         hidden_states = self.dropout(hidden_states)
-        if isinstance(step, Step) and step.attend is not None:
-            output = run_layers(
-                self.addresses, self.layers, _CLASSES, self.config, hidden_states, step, rotation, cache, on_input
-            )
-            if output is not None:
-                return output
-        with self._taking_products(hidden_states, hidden_states.dtype):
+        step, products = self.dispatcher.choose(
+            Request(self, step, cache, hidden_states, hidden_states.dtype, rotation), backend
+        )
+        if (output := step.backend.run_layers(on_input)) is not None:
+            return output
+        with products:
             for layer_idx, layer in enumerate(self.layers):
                 if on_input is not None:
                     on_input(hidden_states)
@@ -609,25 +618,19 @@ class StrataModel(StrataPreTrainedModel):
         plan, threshold = plan if cache is None else cache.plan, plan.sparse_v
         has_boundaries = any(keywords.get(key) is not None for key in BOUNDARY_KEYS)
         needs_host = has_graph or has_boundaries or self.tally is not None
-        triton = self.config._attn_implementation == TRITON and find_gpu_kernels().runs_on(embeds.device)
         if cache is not None and not needs_host and cache.takes_static_step(width, dtype):
             column = cast(StaticStrataCache, cache).next_column(batch, attention_mask)
-            return StaticStep(plan, *column, threshold, triton)
+            return StaticStep(plan, *column, threshold)
 
         seen = 0 if cache is None else cache.get_seq_length()
         check_inputs(attention_mask, position_ids, batch, seen, width)
-        flex = self.config._attn_implementation == "flex_attention" and plan.quantizer is None and not threshold
         if _hides_inputs(attention_mask, position_ids, needs_host or cache is not None):
             mask = None if attention_mask is None else attention_mask.to(embeds.device, torch.bool)
-            flex = flex and not is_captured()
-            return CapturedStep(plan, (0,) * batch, width, None, embeds.device, flex, threshold, mask=mask)
+            return CapturedStep(plan, (0,) * batch, width, None, embeds.device, threshold, mask=mask)
         mask = None if attention_mask is None else attention_mask.to("cpu", torch.bool)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
         starts = (0,) * batch if cache is None else cache.starts(batch, mask)
-        # Gradients count from here: checkpointing runs a layer first without them, and must get the same again.
-        is_plain = not self.uses_kernels or torch.is_grad_enabled() or torch.compiler.is_compiling()
-        attend = None if is_plain or triton or (flex and not any(starts)) else run_attention
-        step = Step(plan, starts, width, real, embeds.device, flex, threshold, self.tally, (), triton, attend)
+        step = Step(plan, starts, width, real, embeds.device, threshold, self.tally)
         return step.with_sequences(position_ids, keywords)
 
 
@@ -707,9 +710,10 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
         """From final hidden states, `[..., hidden]`, with whatever cap or scale the family puts on its logits."""
         decoder = self.strata_model
         if decoder.backbone is not None:
-            with decoder._taking_products(states, states.dtype):
+            with taking_products(decoder, states, states.dtype):
                 return decoder.backbone.logits_of(states)
-        return run_linear(decoder.addresses, self.lm_head, states) if decoder.uses_kernels else self.lm_head(states)
+        kernels = cpu_backends_for(decoder, states.device, states.dtype)
+        return self.lm_head(states) if isinstance(kernels, str) else kernels.run_head(decoder, self.lm_head, states)
 
     def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
         """For `generate`, which would also send prompts and drafts through the compiled call."""

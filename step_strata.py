@@ -4,11 +4,11 @@ Layers see the caller's columns. Attention compacts them: it moves each row's re
 back. All padding is then right padding, which causal attention ignores without a mask and the cache never stores.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -142,15 +142,17 @@ class Step:
     width: int
     real: torch.Tensor | None  # [batch, width] on the host; None without padding
     device: torch.device
-    flex: bool = False  # whether FlexAttention is asked for
     threshold: float = 0.0  # of sparse V
     tally: Tally | None = None
     breaks: tuple[tuple[int, ...], ...] = ()  # if any row is packed: the compact columns where a new sequence begins
-    triton: bool = False  # whether the GPU kernels are asked for, and run on this device
-    # The CPU kernels' attention, if the model may use it, and what that keeps from one layer to the next.
-    attend: Callable[..., torch.Tensor | None] | None = None
-    shared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    backend: Any = None  # once it is chosen
     _computed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    is_static: ClassVar[Literal[False]] = False  # `isinstance` would miss remote code's copy of a class
+
+    def on(self, backend: Any) -> "Step":
+        step = replace(self, backend=backend)
+        step._computed.update(self._computed)
+        return step
 
     def delayed(self, group: HeadGroup) -> "Step":
         """The step of a group's quantized store: the tokens that leave the exact window in this one, if any."""
@@ -203,9 +205,7 @@ class Step:
 
         def sequence(width: int, tokens: int) -> Step:
             real = None if tokens >= width else torch.arange(width)[None] < tokens
-            return Step(
-                self.plan, (0,), width, real, self.device, False, self.threshold, self.tally, triton=self.triton
-            )
+            return Step(self.plan, (0,), width, real, self.device, self.threshold, self.tally)
 
         return [
             [sequence(last - first, end - first) for first, last in pairwise((0, *breaks, self.width))]
@@ -331,7 +331,11 @@ class StaticStep:
     index: torch.Tensor  # [batch, 1]
     real: torch.Tensor  # [batch, 1]
     threshold: float = 0.0
-    triton: bool = False
+    backend: Any = None
+    is_static: ClassVar[Literal[True]] = True
+
+    def on(self, backend: Any) -> "StaticStep":
+        return replace(self, backend=backend)
 
     def delayed(self, group: HeadGroup) -> "StaticStep":
         lag = group.lag

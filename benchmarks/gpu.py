@@ -29,7 +29,8 @@ if importlib.util.find_spec("strata") is None:  # the checkout is the package, w
     sys.modules["strata"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules["strata"])
 
-from strata.attention_strata import TRITON, Scoring, find_gpu_kernels
+from strata.attention_strata import Scoring
+from strata.backend_strata import TRITON, triton_backends
 from strata.configuration_strata import StrataConfig
 from strata.convert.families import convert_config
 from strata.errors_strata import StrataError
@@ -267,7 +268,7 @@ def release_rows(variants: Sequence[Variant], cell: Cell, sizes: Sizes) -> list[
 @torch.no_grad()
 def main(out: Path, seconds: float = 570, tiny: bool = False) -> None:
     deadline, sizes = time.monotonic() + seconds, TINY if tiny else FULL
-    device, kernels = torch.device("cuda" if torch.cuda.is_available() else "cpu"), find_gpu_kernels()
+    device, kernels = torch.device("cuda" if torch.cuda.is_available() else "cpu"), triton_backends().kernels
     if not kernels.runs_on(device) or (kernels.IS_INTERPRETED and not tiny):
         raise StrataError("This needs an NVIDIA GPU, Ampere or later. TRITON_INTERPRET=1 runs --tiny without one.")
     dtype = torch.float32 if kernels.IS_INTERPRETED else torch.bfloat16

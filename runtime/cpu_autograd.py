@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from strata.attention_strata import HeadRouter
-from strata.cache_strata import States
-from strata.kernels_strata import find_kernels, run_attention
+from strata.attention_strata import AttentionCall, torch_attention
+from strata.backend_strata import Backend, cpu_backends
+from strata.kernels.lookup import find_kernels
 from strata.step_strata import Step
 
 _MANY_TOKENS = 1024
@@ -19,9 +18,11 @@ _LONG_STEP = 256  # tokens. With fewer, preparing the kernels for one layer take
 
 
 def _linear(kernels: Any, module: nn.Linear, forward: Callable[..., Any], inputs: torch.Tensor) -> torch.Tensor:
-    weights = [own for own in (module.weight, module.bias) if own is not None]
-    is_fixed = all(type(own) is nn.Parameter and own.is_contiguous() and not own.requires_grad for own in weights)
-    is_alike = all(own.is_cpu and own.dtype == inputs.dtype for own in (inputs, *weights))
+    weights = [tensor for tensor in (module.weight, module.bias) if tensor is not None]
+    is_fixed = all(
+        type(tensor) is nn.Parameter and tensor.is_contiguous() and not tensor.requires_grad for tensor in weights
+    )
+    is_alike = all(tensor.is_cpu and tensor.dtype == inputs.dtype for tensor in (inputs, *weights))
     fits = is_fixed and is_alike and inputs.numel() and inputs.shape[-1] == module.weight.shape[1]
     if fits and kernels.outruns_torch(inputs.dtype, module.weight.numel()):
         return kernels.frozen_linear(inputs, module.weight, module.bias)
@@ -31,46 +32,42 @@ def _linear(kernels: Any, module: nn.Linear, forward: Callable[..., Any], inputs
 def attention_kernels(query: torch.Tensor, states: Sequence[torch.Tensor]) -> Any:
     """The kernels, if they can take these both ways. Otherwise None."""
     form = torch.Tensor, query.dtype, True, 1, query.shape[3]
-    if any((type(own), own.dtype, own.is_cpu, len(own), own.shape[3]) != form for own in (query, *states)):
+    if any(
+        (type(tensor), tensor.dtype, tensor.is_cpu, len(tensor), tensor.shape[3]) != form for tensor in (query, *states)
+    ):
         return None
     kernels = find_kernels(query.device, query.dtype, _MANY_TOKENS, frozenset({"gradients"}))
     return kernels if kernels is not None and kernels.suits_gradients(query.shape[3]) else None
 
 
-def _attention(
-    router: HeadRouter,
-    forward: Callable[..., Any],
-    query: torch.Tensor,
-    states: States,
-    step: Step,
-    *others: Any,
-    **named: Any,
-) -> Any:
-    """The other arguments are a cache, a scoring and a rate of dropout."""
-    if step.attend is None and not torch.is_grad_enabled() and step.width >= _LONG_STEP:
-        step = replace(step, attend=run_attention)
-    if not (query.requires_grad and torch.is_grad_enabled()):
-        return forward(query, states, step, *others, **named)
-    plan, groups = step.plan, step.plan.groups(router.layer_idx)
-    is_lossless = not (step.threshold or plan.quantizer or plan.cache_dtype or groups[-1].window)
-    is_causal = is_lossless and step.real is None and not step.breaks and not any((*others, *named.values()))
-    if is_causal and (kernels := attention_kernels(query, states)) is not None:
-        return kernels.frozen_attention(query, [own.detach()[:, :, :0] for own in states], states, None)
-    # In bfloat16, torch's way back takes several times as long.
-    return forward(query.float(), [own.float() for own in states], step, *others, **named).to(query.dtype)
+class AutogradBackend(Backend):
+    """Attention in a pass with no cache, which may be differentiated. Without the CPU kernels it is plain torch."""
+
+    name = "cpu_autograd"
+
+    def attend(self, call: AttentionCall) -> torch.Tensor:
+        query, states, step = call.query, call.states, cast(Step, call.step)
+        if step.plan.is_compressed or find_kernels(query.device, query.dtype, _MANY_TOKENS) is None:
+            return torch_attention(call)
+        if not torch.is_grad_enabled() and step.width >= _LONG_STEP:
+            return cpu_backends(query.device, query.dtype).AttentionBackend().attend(call)
+        if not (query.requires_grad and torch.is_grad_enabled()):
+            return torch_attention(call)
+        is_causal = not (call.groups[-1].window or call.dropout or call.scoring) and step.real is None
+        if is_causal and (kernels := attention_kernels(query, states)) is not None:
+            return kernels.frozen_attention(query, [state.detach()[:, :, :0] for state in states], states, None)
+        # In bfloat16, torch's way back takes several times as long.
+        widened = call._replace(query=query.float(), states=[state.float() for state in states])
+        return torch_attention(widened).to(query.dtype)
 
 
 @contextmanager
-def quicker(model: Any) -> Iterator[None]:
-    """For passes with no cache, of a model that takes no gradient."""
+def frozen_linear_layers(model: Any) -> Iterator[None]:
+    """For weights that take no gradient. A function mode would miss the layers that run again on the way back."""
     kernels = find_kernels(model.device, model.dtype, _MANY_TOKENS)
     with ExitStack() as restore:
-        if kernels is not None:
-            calls: dict[Any, Callable[..., Any]]
-            calls = {own: partial(_linear, kernels, own) for own in model.modules() if type(own) is nn.Linear}
-            calls |= {own: partial(_attention, own) for own in model.strata_model.routers if own is not None}
-            for module, call in calls.items():
-                if "forward" not in vars(module):  # or it is a device map's, or already ours
-                    module.forward = partial(call, module.forward)
-                    restore.callback(delattr, module, "forward")
+        for module in model.modules() if kernels is not None else ():
+            if type(module) is nn.Linear and "forward" not in vars(module):  # or it is a device map's, or already ours
+                module.forward = partial(_linear, kernels, module, module.forward)  # type: ignore[method-assign]
+                restore.callback(delattr, module, "forward")
         yield

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from strata.kernels_strata import find_kernels
+from strata.kernels.lookup import find_kernels
 from strata.runtime.timing import seconds
 
 BANDWIDTH_BYTES = 2**30  # far more than any processor caches

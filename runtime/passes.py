@@ -15,10 +15,11 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from strata.backend_strata import Backend
 from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
 from strata.plan_strata import GLOBAL, LOCAL, Plan
-from strata.runtime.cpu_autograd import quicker
+from strata.runtime.cpu_autograd import AutogradBackend, frozen_linear_layers
 from strata.runtime.scoring import LOGIT_BLOCK, evaluating, log_probabilities
 from strata.step_strata import Step
 
@@ -33,16 +34,19 @@ def frozen(model: nn.Module) -> Iterator[None]:
     """No weight gradients and no dropout."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
-        with evaluating(model.requires_grad_(False)), quicker(model):
+        with evaluating(model.requires_grad_(False)), frozen_linear_layers(model):
             yield
     finally:
         for parameter in trained:
             parameter.requires_grad_(True)
 
 
-def final_states(model: Any, plan: Plan, tokens: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
+def final_states(
+    model: Any, plan: Plan, tokens: torch.Tensor, backend: Backend | None = None, **inputs: torch.Tensor
+) -> torch.Tensor:
     """What `logits_of` takes: `[tokens, hidden]`."""
-    return model.strata_model(tokens[None].to(model.device), use_cache=False, plan=plan, **inputs).last_hidden_state[0]
+    ids, backend = tokens[None].to(model.device), backend or AutogradBackend()
+    return model.strata_model(ids, use_cache=False, plan=plan, backend=backend, **inputs).last_hidden_state[0]
 
 
 def flipped(step: Step, layer: int) -> Step:

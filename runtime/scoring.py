@@ -14,7 +14,7 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.plan import weights_sha256
 from strata.convert.save import CREDIT_KEY
 from strata.errors_strata import StrataError
-from strata.kernels_strata import find_kernels
+from strata.kernels.lookup import find_kernels
 from strata.plan_strata import Plan, PlanFields
 from strata.runtime.store import digest
 from strata.step_strata import at_least_float32

@@ -77,12 +77,10 @@ class _Piece(NamedTuple):
     hidden: torch.Tensor  # [queries, keys]
     own_columns: torch.Tensor | None  # their places among the own keys. None in the context.
 
-    def scores(self, query: torch.Tensor, softcap: float | None) -> torch.Tensor:
+    def scores(self, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
         """`[1, kv_heads, group, queries, keys]`. A hidden one is the least number, so a row of them stays finite."""
         scores = (query.flatten(2, 3) @ self.keys.mT).unflatten(2, query.shape[2:4])
-        if softcap:
-            scores = (scores / softcap).tanh() * softcap
-        return scores.masked_fill(self.hidden, torch.finfo(scores.dtype).min)
+        return scoring.capped(scores).masked_fill(self.hidden, torch.finfo(scores.dtype).min)
 
     def weigh(self, weights: torch.Tensor) -> torch.Tensor:
         return (weights.flatten(2, 3) @ self.values).unflatten(2, weights.shape[2:4])
@@ -110,10 +108,10 @@ class _ScoredAttention(torch.autograd.Function):
         if scoring.sink_logits is not None:
             log_total.copy_(scoring.sink_logits.view(*query.shape[1:3], 1, 1))
         for piece in _pieces(mask, states):
-            scores = piece.scores(query, scoring.softcap)
+            scores = piece.scores(query, scoring)
             before, log_total = log_total, log_total.logaddexp(scores.logsumexp(-1, keepdim=True))
             output = output * (before - log_total).exp() + piece.weigh((scores - log_total).exp())
-        ctx.mask, ctx.softcap = mask, scoring.softcap
+        ctx.mask, ctx.scoring = mask, scoring
         ctx.save_for_backward(query, output, log_total, *states)
         return output
 
@@ -127,7 +125,7 @@ class _ScoredAttention(torch.autograd.Function):
             with torch.enable_grad():
                 for tensor in inputs:
                     tensor.requires_grad_()
-                weights = (piece.scores(query, ctx.softcap) - log_total).exp()
+                weights = (piece.scores(query, ctx.scoring) - log_total).exp()
                 outputs = piece.weigh(weights), weights.sum(-1, keepdim=True)
             of_query, *of_states = torch.autograd.grad(outputs, inputs, (gradient, -through_total))
             totals[0] += of_query

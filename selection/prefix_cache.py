@@ -1,17 +1,19 @@
 """A context that is read once, and a few tokens that are run after it many times, with attention of the caller's."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from strata.attention_strata import Scoring
+from strata.attention_strata import AttentionCall, Scoring
+from strata.backend_strata import Backend
 from strata.cache_strata import States
 from strata.plan_strata import Plan, is_visible
-from strata.runtime.passes import around_layers, final_states, recomputing
+from strata.runtime.cpu_autograd import AutogradBackend
+from strata.runtime.passes import final_states, recomputing
 from strata.runtime.scoring import block_logits
 from strata.selection.masked_attention import Keys, Mask
 from strata.step_strata import at_least_float32
@@ -35,28 +37,17 @@ def seen_by(shared: int, rows: Sequence[torch.Tensor], window: int | None, sinks
     return Mask(((index < 0) | (row[shared:, None] == row)) & is_near, shared)
 
 
-@contextmanager
-def keeping_keys(model: Any, kept: dict[Any, States]) -> Iterator[None]:
-    """A pass leaves each router's keys and values in `kept`."""
+class CustomAttention(Backend):
+    """The caller's attention in every layer, also in one that runs again on the way back."""
 
-    def keep(router: Any, args: tuple[Any, ...]) -> None:
-        kept[router] = [own.contiguous() for own in args[1]]
+    name = "custom"
 
-    with ExitStack() as hooks:
-        for router in filter(None, model.strata_model.routers):
-            hooks.enter_context(router.register_forward_pre_hook(keep))
-        yield
+    def __init__(self, attend: Callable[[AttentionCall], torch.Tensor]) -> None:
+        super().__init__()
+        self._attend = attend
 
-
-def replacing_attention(model: Any, hook: Callable[..., torch.Tensor]) -> Any:
-    """A forward hook on every router, which holds too when a layer is run again on the way back."""
-    routers = model.strata_model.routers
-
-    def hooked(layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with nullcontext() if (router := routers[layer]) is None else router.register_forward_hook(hook):
-            return forward(*args, **kwargs)
-
-    return around_layers(model, hooked)
+    def attend(self, call: AttentionCall) -> torch.Tensor:
+        return self._attend(call)
 
 
 class PrefilledContext:
@@ -68,7 +59,7 @@ class PrefilledContext:
 
     def __init__(self, model: Any, plan: Plan, tokens: torch.Tensor) -> None:
         self.model, self.plan, self.tokens = model, model.config.plan_for(plan), tokens
-        self.is_whole, self._kept = model.config.has_recurrent_layers, dict[Any, States]()
+        self.is_whole, self._kept = model.config.has_recurrent_layers, dict[int, States]()
         self._is_past_switch: bool | None = None  # of the kept keys
         self._read(len(tokens))
 
@@ -78,20 +69,23 @@ class PrefilledContext:
         model, is_past_switch = self.model, self.model.config.is_past_rope_switch(context)
         if self.is_whole or is_past_switch == self._is_past_switch:
             return
-        with model.using_rope_context(context), keeping_keys(model, self._kept):
-            final_states(model, self.plan, self.tokens)
+        with model.using_rope_context(context):
+            final_states(model, self.plan, self.tokens, CustomAttention(self._keep))
         self._is_past_switch = is_past_switch
 
-    def _attend(
-        self, shared: int, attend: Attend, router: Any, args: tuple[Any, ...], output: torch.Tensor
-    ) -> torch.Tensor:
-        query, own, _, _, scoring = args
+    def _keep(self, call: AttentionCall) -> torch.Tensor:
+        self._kept[call.layer_idx] = [state.contiguous() for state in call.states]
+        return AutogradBackend().attend(call)
+
+    def _attend(self, shared: int, attend: Attend, call: AttentionCall) -> torch.Tensor:
+        query, states, layer, scoring = call.query, call.states, call.layer_idx, call.scoring
         if self.is_whole:
-            keys = Keys([state[:, :, :shared] for state in own], [state[:, :, shared:] for state in own])
-            return torch.cat([output[:, :, :shared], attend(router.layer_idx, query[:, :, shared:], keys, scoring)], 2)
-        query, *own = (tensor.transpose(0, 1).flatten(1, 2)[None] for tensor in (query, *own))
-        keys = Keys([kept[:, :, :shared] for kept in self._kept[router]], own)
-        return attend(router.layer_idx, query, keys, scoring)[0].unflatten(1, (len(output), -1)).transpose(0, 1)
+            keys = Keys([state[:, :, :shared] for state in states], [state[:, :, shared:] for state in states])
+            context = AutogradBackend().attend(call)[:, :, :shared]
+            return torch.cat([context, attend(layer, query[:, :, shared:], keys, scoring)], dim=2)
+        joined, *states = (tensor.transpose(0, 1).flatten(1, 2)[None] for tensor in (query, *states))
+        keys = Keys([kept[:, :, :shared] for kept in self._kept[layer]], states)
+        return attend(layer, joined, keys, scoring)[0].unflatten(1, (len(query), -1)).transpose(0, 1)
 
     def logits(self, shared: int, rows: Sequence[torch.Tensor], counts: Sequence[int], attend: Attend) -> torch.Tensor:
         """Of the last `counts` tokens of each of `rows`, which all continue the first `shared` tokens."""
@@ -101,9 +95,10 @@ class PrefilledContext:
         rows = [torch.cat([self.tokens[first:shared], row]) for row in rows]
         ids = pad_sequence(rows, batch_first=True).to(model.device)  # nothing that is scored sees the padding
         positions = (first + torch.arange(ids.shape[1], device=model.device)).expand_as(ids)
-        attending = replacing_attention(model, partial(self._attend, shared, attend))
+        backend = CustomAttention(partial(self._attend, shared, attend))
         plan, again = (self.plan, recomputing(model)) if self.is_whole else (self.plan.dense(), nullcontext())
-        with model.using_plain_torch(), attending, model.using_rope_context(context), again:
-            states = model.strata_model(ids, position_ids=positions, use_cache=False, plan=plan).last_hidden_state
-        scored = [own[len(row) - count : len(row)] for own, row, count in zip(states, rows, counts, strict=True)]
+        with model.using_plain_torch(), model.using_rope_context(context), again:
+            output = model.strata_model(ids, position_ids=positions, use_cache=False, plan=plan, backend=backend)
+        each = zip(output.last_hidden_state, rows, counts, strict=True)
+        scored = [states[len(row) - count : len(row)] for states, row, count in each]
         return at_least_float32(block_logits(model, torch.cat(scored)))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
+from strata import attention_strata
 from strata.attention_strata import without_cudnn
 from strata.plan_strata import is_visible
 from strata.serving.sink_blocks import Chunk
@@ -85,13 +86,8 @@ def _attend(
         with without_cudnn():
             return F.scaled_dot_product_attention(folded, keys, values, mask, scale=scoring.scale).view_as(query)
     scores = (folded @ keys.mT).float().unflatten(2, query.shape[2:4]) * scoring.scale
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    scores = scores.masked_fill(~mask[:, :, None], -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
-    if scoring.sink_logits is not None:
-        total = total.logaddexp(scoring.sink_logits.float().view(*query.shape[1:3], 1, 1))
-    return ((scores - total).exp().to(values.dtype).flatten(2, 3) @ values).view_as(query)
+    weights, total = attention_strata.Scoring(scoring.softcap, scoring.sink_logits).softmax(scores, mask[:, :, None])
+    return ((weights / total).to(values.dtype).flatten(2, 3) @ values).view_as(query)
 
 
 def attend(

@@ -11,7 +11,7 @@ from strata.eval.checks.perplexity import PerplexityCheck
 from strata.eval.checks.recall import RecallCheck
 from strata.eval.report import Report
 from strata.eval.sparse_v import TAUS, measure_threshold, prefixes, time_thresholds
-from strata.kernels_strata import find_kernels
+from strata.kernels.lookup import find_kernels
 from strata.runtime import memory
 from strata.workflows.confirm import prepare
 from strata.workflows.loading import Job

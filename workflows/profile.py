@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from strata.backend_strata import BackendReport
 from strata.configuration_strata import CALIBRATION_FILE, StrataConfig
 from strata.convert.hub import expand
 from strata.convert.output import Destination, write_json
@@ -27,7 +28,7 @@ from strata.defaults import DEFAULT_FRACTION
 from strata.errors_strata import StrataError
 from strata.eval.report import environment
 from strata.eval.speed.profiler import Profiler
-from strata.eval.speed.report import Grid, Profile
+from strata.eval.speed.report import Cell, Grid, Profile
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, make_variants
 from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
@@ -135,6 +136,20 @@ def _random_model(source: Source, dtype: torch.dtype | None, seed: int) -> Strat
         return StrataForCausalLM._from_config(source.config, dtype=dtype or torch.float32).eval()
 
 
+def _backend_notes(cells: Sequence[Cell]) -> Iterator[str]:
+    """One for each backend and its reasons, with the variants and phases that it ran."""
+    ran: dict[str, dict[str, dict[str, None]]] = {}
+    for cell in cells:
+        for phase, speed in (("prefill", cell.prefill), ("decode", cell.decode)):
+            if speed is not None and speed.backend is not None and cell.variant != PLAIN:
+                explained = str(BackendReport(**speed.backend))
+                ran.setdefault(explained, {}).setdefault(cell.variant, {})[phase] = None
+    for explained, variants in ran.items():
+        backend, *reasons = explained.splitlines()
+        runs = [f"{variant} ({' and '.join(phases)})" for variant, phases in variants.items()]
+        yield ". ".join([f"{backend}, in {'; '.join(runs)}", *reasons]) + "."
+
+
 def _notes(variants: Sequence[Variant], is_random: bool, is_made_up: bool) -> Iterator[str]:
     names, last = [variant.name for variant in variants], variants[-1]
     if is_random:
@@ -143,10 +158,6 @@ def _notes(variants: Sequence[Variant], is_random: bool, is_made_up: bool) -> It
         yield "A plan named Q and a share has its local heads spread evenly. It shows speed, and is not one to use."
     if STOCK not in names:
         yield "No stock transformers model has this architecture, so there is none to compare with."
-    if PLAIN not in names:
-        yield "The CPU kernels do not run on this device, in this dtype or with STRATA_KERNELS=0. All is plain torch."
-    elif last.model.config.is_hosted:
-        yield "A hosted model runs its source's own layers, so the kernel gain is that of attention alone."
     if any(".experts." in name for name, _ in last.model.named_parameters()):
         yield "The bandwidth limit counts the weights of every expert, though a step reads only some."
     if last.model.config.has_recurrent_layers:
@@ -216,7 +227,7 @@ def profile(options: ProfileOptions) -> Profile:
         bandwidth=bandwidth,
         cells=cells,
         skipped=skipped,
-        notes=[*warned, *_notes(variants, is_random, is_made_up)],
+        notes=[*warned, *_backend_notes(cells), *_notes(variants, is_random, is_made_up)],
         provenance=_provenance(source, ours, random_weights=is_random, compiled=compile, seed=seed),
     )
     if destination is not None:

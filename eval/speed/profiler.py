@@ -13,6 +13,7 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation import BaseStreamer
 
+from strata.backend_strata import BackendReport
 from strata.eval.speed.report import Cell, Grid, Skipped, Speed
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, streamed_bytes, weight_bytes
 from strata.generation_strata import CACHE_KEY
@@ -110,6 +111,7 @@ class _Runs:
     bandwidths: list[float] = field(default_factory=list)
     peak: int = 0
     kv_bytes: int = 0
+    backend: BackendReport | None = None
 
 
 class Profiler:
@@ -195,6 +197,7 @@ class Profiler:
                 runs = self.runs["prefill"][place]
                 runs.peak = max(runs.peak, peak() - before)
             runs.speeds.append(speed)
+            runs.backend = variant.last_backend
             return prompted
 
         return self._attempt(place, self._needed(variant, batch, prefix, prefix), work)
@@ -212,6 +215,7 @@ class Profiler:
                 runs = self.runs["decode"][place]
                 runs.peak, runs.kv_bytes = max(runs.peak, peak() - before + held), prompted.cache_bytes
             runs.speeds.append(speed)
+            runs.backend = variant.last_backend
             runs.bandwidths.append((bandwidth + self.meter.measure()) / 2)
 
         self._attempt(place, self._needed(variant, batch, prefix, 1) - held, work)
@@ -235,6 +239,7 @@ class Profiler:
             plan_gain=over(DENSE, place.variant not in (STOCK, PLAIN, DENSE)),
             compression_gain=over(uncompressed or "", uncompressed is not None),
             peak_bytes=weight_bytes(self.model) + runs.peak,
+            backend=None if runs.backend is None else runs.backend._asdict(),
         )
 
     def results(self) -> tuple[list[Cell], list[Skipped], Spread]:

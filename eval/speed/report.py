@@ -28,6 +28,7 @@ class Speed:
     plan_gain: Spread | None  # a plan over the dense model, on the same kernels
     compression_gain: Spread | None  # a quantized cache or sparse V, over the same plan without it
     peak_bytes: int  # weights, cache and working memory
+    backend: dict[str, Any] | None  # `explain_backend()` after the last step. None for the stock model.
 
 
 @dataclass(frozen=True)

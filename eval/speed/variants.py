@@ -9,8 +9,9 @@ import torch
 from transformers import CompileConfig
 
 from strata.attention_strata import without_cudnn
+from strata.backend_strata import BackendReport
 from strata.eval.kv_size import KVResult, kv_size
-from strata.kernels_strata import find_kernels
+from strata.kernels.lookup import find_kernels
 from strata.modeling_strata import StrataForCausalLM
 from strata.plan_strata import Plan
 
@@ -46,6 +47,10 @@ class Variant:
         if self.is_compiled:
             options["compile_config"] = CompileConfig(fullgraph=True, dynamic=False)
         return options
+
+    @property
+    def last_backend(self) -> BackendReport | None:
+        return None if self.plan is None else self.model.explain_backend()
 
     def kv_bytes(self, batch: int, tokens: int) -> int:
         """Without spare slots."""

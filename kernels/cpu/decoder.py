@@ -35,7 +35,7 @@ class Shape(NamedTuple):
     qk_norm: bool
     is_gated: bool
     activation: str
-    sinks: int
+    sinks: int = 0
     has_int8: bool = False  # whether any layer has scales
 
 

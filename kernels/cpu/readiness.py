@@ -57,13 +57,20 @@ def is_ready(dtype: torch.dtype, needs: Needs) -> bool:
     return True
 
 
-def takes(dtype: torch.dtype, tokens: int, needs: Needs) -> bool:
-    """Whether to use the kernels for a step of so many `tokens`. The first call that says so has compiled its `needs`.
+def why_not(dtype: torch.dtype, tokens: int, needs: Needs) -> str | None:
+    """The reason to leave a step of so many `tokens` to torch. The first call that has none has compiled its `needs`.
 
     Those are widths of the plain code, pairs of a width and a head size for the calibrated code, and the kits "layers",
     "int8", "attention", "sparse", "low-bit", "rotation" and "gradients". "scores" is no kit: it says that a softcap or
     learned sinks would keep torch from fusing attention.
     """
+    if dtype not in (torch.float32, torch.bfloat16):
+        return f"the kernels take float32 and bfloat16, and not {dtype}"
     if "layers" in needs and takes_integers(dtype, tokens):
         needs |= {"pairs"}
-    return dtype in (torch.float32, torch.bfloat16) and is_faster(dtype, tokens, needs) and is_ready(dtype, needs)
+    if not is_faster(dtype, tokens, needs):
+        return f"on this processor torch is faster for more than {FEW_TOKENS} tokens in {dtype}"
+    if is_ready(dtype, needs):
+        return None
+    failures = _failures(dtype)
+    return f"the kernels cannot be compiled ({failures[0]})" if failures else "NUMBA_DISABLE_JIT is set"

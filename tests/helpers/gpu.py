@@ -8,15 +8,16 @@ import torch
 from hypothesis import Phase
 from hypothesis import strategies as st
 
-from strata.attention_strata import TRITON, Scoring
-from strata.kernels.gpu import decode, interface, prefill
+from strata.attention_strata import Scoring
+from strata.backend_strata import TRITON
+from strata.kernels.gpu import decode, launch, prefill
 
 from helpers.quantization import random_bits, with_calibration, with_centers
 from helpers.tiny import random_ids, tiny_model
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 UNSHRUNK = [Phase.generate]  # in the interpreter, shrinking a failed example takes minutes
-needs_kernels = pytest.mark.skipif(not interface.runs_on(DEVICE), reason="needs a recent GPU, or Triton's interpreter")
+needs_kernels = pytest.mark.skipif(not launch.runs_on(DEVICE), reason="needs a recent GPU, or Triton's interpreter")
 
 
 @contextmanager
@@ -37,11 +38,11 @@ def launches():
     with ExitStack() as stack:
         for name in ("decode", "decode_operator", "prefill", "write"):
 
-            def counted(*args, name=name, kernel=getattr(interface, name)):  # noqa: B008
+            def counted(*args, name=name, kernel=getattr(launch, name)):  # noqa: B008
                 names.append(name.removesuffix("_operator"))
                 return kernel(*args)
 
-            stack.enter_context(mock.patch.object(interface, name, counted))
+            stack.enter_context(mock.patch.object(launch, name, counted))
         yield names
 
 

@@ -11,8 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from strata.attention_strata import TRITON, Scoring
-from strata.kernels.gpu import interface
+from strata.attention_strata import Scoring
+from strata.backend_strata import TRITON
+from strata.kernels.gpu import launch
 
 from helpers.gpu import one_layer
 
@@ -48,7 +49,7 @@ def compiled_kernels(driver, capability, dtype, head_dim, repeats, code, widths)
     cache = model.new_cache()
     with (
         mock.patch.object(triton.JITFunction, "run", only_compile),
-        mock.patch.object(interface, "runs_on", return_value=True),
+        mock.patch.object(launch, "runs_on", return_value=True),
         model.model.layers[0].self_attn.router.register_forward_pre_hook(lambda _, given: (*given[:4], scoring)),
     ):
         for width in widths:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from strata import kernels_strata
+from strata.kernels import cpu_backend
 from strata.kernels.cpu import attention, decoder, integer_linear, interface, readiness, schedule
 from strata.plan_strata import is_visible
 from strata.quantization_strata import CalibratedCodec, Codec
@@ -62,7 +62,7 @@ def counting_products():
     """Linear layers of any size go to the kernels, on any processor."""
     calls, linear = [], interface.linear
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels_strata, "_WORTH_A_MODE", 0)
+        patch.setattr(cpu_backend, "_WORTH_A_MODE", 0)
         patch.setattr(interface, "outruns_torch", lambda dtype, weights: True)
         patch.setattr(interface, "linear", lambda *args: calls.append(args[1]) or linear(*args))
         yield calls

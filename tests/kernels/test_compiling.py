@@ -95,7 +95,9 @@ def test_with_numba_switched_off_torch_runs_without_a_word(monkeypatch):
 def test_no_step_compiles_anything_once_the_kernels_have_said_that_they_suit(monkeypatch):
     """By then the cache is being written, and a failure could no longer go back to torch."""
     monkeypatch.setattr(compiling, "_compiled", {})
-    assert interface.takes(torch.float32, 1, frozenset({"layers", "attention", "sparse", "low-bit", "rotation", 4}))
+    assert not interface.why_not(
+        torch.float32, 1, frozenset({"layers", "attention", "sparse", "low-bit", "rotation", 4})
+    )
     monkeypatch.setattr(compiling, "_compile", None)
     used, address = set(), compiling.kernel_address
     monkeypatch.setattr(schedule, "kernel_address", lambda kernel, dtype: used.add(kernel) or address(kernel, dtype))

@@ -8,9 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 pytest.importorskip("triton")
 
-from strata import StrataError, StrataForCausalLM, attention_strata
-from strata.attention_strata import TRITON
-from strata.kernels.gpu import interface
+from strata import StrataError, StrataForCausalLM
+from strata.backend_strata import TRITON
 
 from helpers.gpu import DEVICE, launches, needs_kernels, one_layer
 from helpers.hosted import hosted_model
@@ -71,18 +70,19 @@ def test_packed_sequences_are_read_one_by_one():
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "reason"),
     [
-        {"sparse_v_threshold": 0.1},
-        {"cache_dtype": "float8_e5m2"},
-        {"dtype": torch.float64},
-        {"head_dim": 264},
-        {"repeats": 17},
+        ({"sparse_v_threshold": 0.1}, "sparse V"),
+        ({"cache_dtype": "float8_e5m2"}, "FP8"),
+        ({"dtype": torch.float64}, "float64"),
+        ({"head_dim": 264}, "more than 256 channels"),
+        ({"repeats": 17}, "more than 16 query heads"),
     ],
 )
-def test_they_step_aside_for_what_they_do_not_implement(fields):
+def test_they_step_aside_for_what_they_do_not_implement(fields, reason):
     model, ids = one_layer([None, 3], **fields), random_ids(1, 8).to(DEVICE)
     assert both_ways(model, lambda: chunked_logits(model, ids, [7, 1])) == []
+    assert reason in model.explain_backend().declined[TRITON]
 
 
 def test_they_step_aside_for_gradients():
@@ -103,21 +103,15 @@ def test_a_static_step_compiles_once_and_whole():
     assert_same(torch.cat(logits, dim=1), expected, 1e-4)
     (graph,) = counter.graphs
     assert graph.code.count("ops.strata.gpu_decode") == 1
+    assert model.explain_backend().backend == TRITON
 
 
-@pytest.mark.parametrize("missing", ["triton", "strata.kernels.gpu.interface"])
-def test_asking_without_triton_or_the_package_is_an_error(missing, monkeypatch):
+def test_asking_without_triton_is_an_error(monkeypatch):
     model = one_layer([None])
-    monkeypatch.setattr(attention_strata, "_gpu_kernels", None)
-    monkeypatch.delitem(sys.modules, interface.__name__)
-    monkeypatch.setitem(sys.modules, missing, None)
-    with pytest.raises(StrataError, match=f"needs the strata-headquotient package and Triton.*{missing}"):
+    for name in [name for name in sys.modules if name.startswith("strata.kernels.gpu")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delattr("strata.kernels.gpu")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(StrataError, match=r"needs Triton 3\.6 or later.*triton"):
         model.set_attn_implementation(TRITON)
     assert model.config._attn_implementation == "sdpa"
-
-
-def test_kernels_with_another_interface_are_refused(monkeypatch):
-    monkeypatch.setattr(attention_strata, "_gpu_kernels", None)
-    monkeypatch.setattr(interface, "INTERFACE", interface.INTERFACE + 1)
-    with pytest.raises(StrataError, match="Run `import strata` before"):
-        one_layer([None], attn_implementation=TRITON)

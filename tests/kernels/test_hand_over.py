@@ -10,7 +10,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from strata import StrataConfig, StrataError, StrataForCausalLM, kernels_strata
+from strata import StrataConfig, StrataError, StrataForCausalLM
+from strata.kernels import cpu_backend, cpu_weights
 from strata.kernels.cpu import decoder, interface
 
 from helpers.kernels import busy_model, counting_passes, on_any_processor  # noqa: F401
@@ -37,8 +38,8 @@ def test_a_function_mode_sees_every_linear_layer_but_a_default_device_keeps_the_
 
 
 def test_every_field_of_the_config_is_listed_or_has_no_value_on_our_decoder():
-    assert all(default is None for _, default in kernels_strata._unknown_fields(StrataConfig))
-    listed = kernels_strata.IMPLEMENTED_FIELDS | kernels_strata.OUTSIDE_FIELDS
+    assert all(default is None for _, default in cpu_backend._unknown_fields(StrataConfig))
+    listed = cpu_backend.IMPLEMENTED_FIELDS | cpu_backend.OUTSIDE_FIELDS
     assert listed <= {field.name for field in dataclasses.fields(StrataConfig)}
 
 
@@ -134,7 +135,7 @@ def test_a_plan_that_is_edited_in_place_between_two_tokens_is_refused():
 def test_a_later_token_neither_walks_the_layers_nor_builds_a_program(monkeypatch):
     model = busy_model()
     chunked_logits(model, IDS, [7, 1], cache=(cache := model.new_cache()))
-    for owner, name in [(kernels_strata._Weights, "fields"), (decoder, "Program"), (interface, "tabulate")]:
+    for owner, name in [(cpu_weights.Weights, "fields"), (decoder, "Program"), (interface, "tabulate")]:
         monkeypatch.setattr(owner, name, None)
     with counting_passes() as passes:
         model(IDS[:, :1], cache=cache)
@@ -144,7 +145,7 @@ def test_a_later_token_neither_walks_the_layers_nor_builds_a_program(monkeypatch
 def test_plans_of_other_windows_take_turns_without_a_walk_of_the_layers(monkeypatch):
     model = busy_model()
     chunked_logits(model, IDS, [7, 1], cache=model.new_cache())
-    monkeypatch.setattr(kernels_strata._Weights, "fields", None)
+    monkeypatch.setattr(cpu_weights.Weights, "fields", None)
     model.config.local_window += 1
     model.config.sink_tokens += 1
     with counting_passes() as passes:

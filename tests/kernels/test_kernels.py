@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from strata import kernels_strata
 from strata.kernels.cpu import interface, schedule
 from strata.runtime.scoring import scorer_for
 
@@ -218,11 +217,6 @@ def test_autograd_autocast_and_the_switches_keep_plain_torch(monkeypatch):
         model(ids)
         assert passes
     assert all(parameter.grad.any() for parameter in model.parameters())
-
-
-def test_kernels_of_another_interface_are_not_used(monkeypatch):
-    monkeypatch.setattr(interface, "INTERFACE", interface.INTERFACE + 1)
-    assert kernels_strata._import_kernels.__wrapped__() is None
 
 
 def test_bfloat16_scores_of_the_two_paths_are_stored_apart(monkeypatch):

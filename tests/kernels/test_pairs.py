@@ -86,7 +86,7 @@ def test_their_kernels_are_compiled_before_a_long_step_begins_and_for_no_other(m
     asked = []
     monkeypatch.setattr(readiness, "is_ready", lambda dtype, needs: asked.append("pairs" in needs))
     for dtype, tokens in (torch.bfloat16, 33), (torch.bfloat16, 32), (torch.float32, 33):
-        interface.takes(dtype, tokens, frozenset({"layers"}))
+        interface.why_not(dtype, tokens, frozenset({"layers"}))
     assert asked == [True, False, False]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import _get_current_function_mode_stack
 
-from strata.kernels_strata import taking_products
+from strata.kernels.cpu_backend import taking_products
 
 from helpers.hosted import hosted_model
 from helpers.kernels import busy_model, counting_attention, counting_products, on_any_processor  # noqa: F401

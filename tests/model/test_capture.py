@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from strata import StrataError
-from strata.attention_strata import _head_order
+from strata.attention_strata import head_order
 from strata.quantization_strata import find_coder
 
 from helpers.tiny import assert_same, left_pad, random_ids, tiny_model
@@ -35,7 +35,7 @@ class Logits(torch.nn.Module):
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
     torch.compiler.reset()
-    _head_order.cache_clear()
+    head_order.cache_clear()
     find_coder.cache_clear()
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import CompileConfig
 
-from strata import StrataError, attention_strata
+from strata import StrataError, backend_strata
 
 from helpers.tiny import assert_same, chunked_logits, left_pad, oracle_logits, random_ids, random_plan, tiny_model
 
@@ -167,7 +167,7 @@ def test_the_block_mask_is_the_one_that_torch_finds_token_by_token(tokens, windo
             for head in zip(counts[0], order[0], strict=True)
         ]
 
-    ours = attention_strata.block_mask(torch.tensor([tokens, window]), sinks, tokens)
+    ours = backend_strata.block_mask(torch.tensor([tokens, window]), sinks, tokens)
     theirs = create_block_mask(rule, None, 2, tokens, tokens, device="cpu")
     assert marked(ours.kv_num_blocks, ours.kv_indices) == marked(theirs.kv_num_blocks, theirs.kv_indices)
     assert marked(ours.full_kv_num_blocks, ours.full_kv_indices) == marked(

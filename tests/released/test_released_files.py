@@ -106,10 +106,12 @@ def test_a_checkpoints_own_code_gives_its_logits(tmp_path):
 
 
 def test_a_checkpoints_own_code_gives_its_logits_beside_todays_kernels(tmp_path):
-    """In float32 that code calls the installed package's kernels. They may leave every step to torch."""
+    """In float32 that code looks for the installed package's kernels. It may run plain torch, but says nothing."""
     names = ["rotary", "quantized", "86020ed/windows", "86020ed/calibrated", "86020ed/hosted"]
-    checked, _ = run_own_code(Path(), tmp_path, names, "float32", after="print(*models)")
+    before = "models['86020ed/windows'].set_attn_implementation('strata_triton')"
+    checked, messages = run_own_code(Path(), tmp_path, names, "float32", before, after="print(*models)")
     assert checked.split() == names
+    assert "kernels" not in messages
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

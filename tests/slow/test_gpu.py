@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from strata import StrataError
-from strata.kernels.gpu import interface
+from strata.kernels.gpu import launch
 
 from helpers.gpu import UNSHRUNK, assert_equals_plain_torch, cases, needs_kernels, small_blocks
 
@@ -71,7 +71,7 @@ def test_the_benchmark_writes_its_tables_from_a_bare_checkout(tmp_path):
 
 @needs_kernels
 def test_the_benchmark_times_nothing_if_a_kernel_is_wrong(tmp_path, monkeypatch):
-    monkeypatch.setattr(interface, "write", lambda *_: None)
+    monkeypatch.setattr(launch, "write", lambda *_: None)
     with pytest.raises(StrataError, match="Nothing is timed"):
         runpy.run_path(str(BENCHMARK))["main"](tmp_path / "gpu.md", tiny=True)
     assert "tokens/s" not in (tmp_path / "gpu.md").read_text()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import CompileConfig
 
-from strata import StrataForCausalLM, attention_strata
+from strata import StrataForCausalLM, backend_strata
 
 from helpers.tiny import assert_same, chunked_logits, left_pad, oracle_logits, random_ids, tiny_model
 
@@ -30,8 +30,8 @@ def test_flex_attention_equals_the_oracle_and_fills_the_cache(tmp_path, monkeypa
     model = tiny_model(position_embedding="rotary", head_dim=16, local_window=70)
     model.save_pretrained(tmp_path)
     flex = StrataForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="flex_attention")
-    masks, block_mask = [], attention_strata.block_mask
-    monkeypatch.setattr(attention_strata, "block_mask", lambda *args: masks.append(block_mask(*args)) or masks[-1])
+    masks, block_mask = [], backend_strata.block_mask
+    monkeypatch.setattr(backend_strata, "block_mask", lambda *args: masks.append(block_mask(*args)) or masks[-1])
     for prompt in (500, 390):  # another length may compile again, and must still be right
         rows = [random_ids(prompt + 10), random_ids(300, seed=1)]
         ids, mask = left_pad(rows)

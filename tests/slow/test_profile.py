@@ -66,6 +66,8 @@ def test_a_finished_folder_is_profiled_under_its_own_plan(command, localized, tm
     cells = {(cell["batch"], cell["variant"]): cell for cell in content["cells"]}
     assert list(cells) == [(batch, name) for batch in (1, 4) for name in [*NAMES, "plan"]]
     assert [cell["prefill"] is not None for cell in cells.values()] == [True] * 4 + [False] * 4
+    backends = [cell["decode"]["backend"] for (batch, _), cell in cells.items() if batch == 4]
+    assert [found and found["backend"] for found in backends] == [None, "torch", "cpu_layers", "cpu_layers"]
     # 3 layers of 2 KV heads of 8 float32 values, and half of the heads local.
     slot = 2 * 8 * 4
     assert cells[4, "stock"]["kv_bytes"] == 4 * 6 * (32 + 8) * slot
@@ -151,6 +153,8 @@ def test_without_the_kernels_there_is_no_kernel_gain(source, monkeypatch):
     result = strata.profile(source, **SMALL)
     assert list(result.variants) == ["stock", "dense", "Q25"]
     assert result.cell(40, 1, "dense").decode.kernel_gain is None
+    assert result.cell(40, 1, "Q25").decode.backend["backend"] == "torch"
+    assert any("Not cpu_layers: STRATA_KERNELS=0 is set" in note for note in result.notes)
 
 
 def test_a_cell_that_would_not_fit_is_skipped_with_a_note(command, source, monkeypatch):
@@ -248,4 +252,5 @@ def test_a_hosted_model_is_timed_beside_its_stock_model(family, tmp_path):
     assert planned.kv_bytes < dense.kv_bytes
     assert planned.step_bytes < dense.step_bytes == stock.step_bytes
     assert stock.kv_bytes >= 3 * result.variants["stock"].dense_bytes * 0.9
+    assert any("Not cpu_layers: a hosted model" in note for note in result.notes)
     assert any("every expert" in note for note in result.notes) == (family == "gpt_oss")

@@ -58,16 +58,28 @@ def test_a_folder_loads_saves_and_loads_again_without_the_package(localized, tmp
 
 
 def test_a_folders_own_code_finds_the_installed_kernels(localized, tmp_path):
+    """Its modules, cache and steps are of other classes than the package's."""
     script = """
 import sys, torch
 from transformers import AutoModelForCausalLM
-model, ids = AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True), torch.arange(1, 25)[None]
+model, ids = AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True), torch.arange(1, 13).repeat(1, 2)
 assert type(model).__module__.startswith("transformers_modules.")
-with model.using_plain_torch():
-    expected = model.generate(ids, max_new_tokens=12)
+model.config.local_window, model.config.sink_tokens = 8, 1
+with model.set_compression(8, 8, 3).using_plain_torch():
+    expected = model.generate(ids, max_new_tokens=4)
 assert "strata" not in sys.modules
-assert torch.equal(model.generate(ids, max_new_tokens=12), expected)
+
+def backend_of(**options):
+    assert torch.equal(model.generate(ids, max_new_tokens=4, **options), expected)
+    return model.explain_backend().backend
+
+assert backend_of() == backend_of(prompt_lookup_num_tokens=3) == "cpu_layers"
 assert any(kernel.__name__ == "_attend_chunk" for kernel, _ in sys.modules["strata.kernels.cpu.compiling"]._compiled)
+model.model.layers[0].register_forward_hook(lambda *call: None)
+assert backend_of() == "cpu_attention"
+if not torch.cuda.is_available():  # and so Triton's interpreter runs
+    model.set_attn_implementation("strata_triton")
+    assert backend_of() == backend_of(cache=model.new_cache(32, static=True)) == "strata_triton"
 """
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-c", script, localized], cwd=tmp_path, env=environment, check=True)

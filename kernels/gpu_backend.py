@@ -1,0 +1,166 @@
+"""The Triton kernels as a backend. They write the exact stores, and torch encodes the tokens that leave those.
+
+The model may be remote code, so nothing here asks whether an object is of our class.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+import torch
+
+from strata.attention_strata import (
+    AttentionCall,
+    Part,
+    Scoring,
+    add_quantized,
+    add_states,
+    find_codecs,
+    head_order,
+    take_heads,
+)
+from strata.backend_strata import TRITON, Backend, Request
+from strata.cache_strata import Form, GroupCache, States
+from strata.kernels.gpu import launch as kernels
+from strata.plan_strata import HeadGroup
+from strata.quantization_strata import CalibratedCodec, Code, Coder
+from strata.step_strata import StaticStep, Step, is_captured
+
+
+def _why_watched(device: torch.device) -> str | None:
+    if torch.is_grad_enabled():
+        return "gradients are enabled. Call the model under torch.no_grad()"
+    return "autocast is on" if torch.is_autocast_enabled(device.type) else None
+
+
+def _decodes(call: AttentionCall) -> bool:
+    """Whether the step is one token, which may overwrite the oldest."""
+    step, cache = call.step, call.cache
+    return step.is_static or (cache is not None and step.width == 1 and not (step.is_first or cache.record_past))
+
+
+def _why_not_layer(call: AttentionCall) -> str | None:
+    query, (keys, values), step, cache = call[:4]
+    held = [] if cache is None else cache.parts
+    if call.dropout:
+        return "dropout is active. Call model.eval()"
+    if step.is_static:
+        store = held[0].stores[0]
+        if store.states[0].dtype != query.dtype:
+            return "the cache has another dtype than the queries"
+        return kernels.why_not(query, keys, values, max(held[0].group.sinks, store.reserved))
+    # A later chunk reads the exact stores as they were before it, which a layer that shares them has missed.
+    if not (step.is_first or _decodes(call)) and any(part.is_shared or len(part.stores) > 1 for part in held):
+        return "a later chunk or a draft goes to keys that are quantized or shared"
+    return kernels.why_not(query, keys, values, max(step.plan.sinks, *step.ends))
+
+
+def _reserve(keys: torch.Tensor, step: Step | StaticStep, cache: GroupCache) -> States:
+    """A group's exact buffers, with room for the step."""
+    store = cache.stores[0]
+    if step.is_static:
+        return store.states
+    if not cache.history.is_recording:
+        store.evicted = []
+    form = Form(len(keys), len(cache.group.heads), keys.shape[3], keys.dtype, keys.device)
+    return store.reserve(max(step.ends), [form, form])
+
+
+def _heads_of(states: States, group: HeadGroup) -> States:
+    return [take_heads(state, group.heads, state.shape[1]) for state in states]
+
+
+def _rounded(states: States, groups: tuple[HeadGroup, ...], parts: Sequence[Part | None]) -> States:
+    """A first step's keys and values as its later queries read them, where `parts` has them quantized."""
+    rounded = [state.new_zeros(state.shape) for state in states]
+    for group, part, heads in zip(groups, parts, head_order(groups, states[0].device), strict=False):
+        if part is not None and part.length:
+            for whole, expanded in zip(rounded, part.expanded(states[0].dtype).states, strict=True):
+                whole[:, heads, group.sinks : group.sinks + part.length] = expanded
+    return rounded
+
+
+def _calibration(coder: Coder, layer_idx: int, kv_heads: int) -> list[torch.Tensor]:
+    """The calibrated code's tensors for all of a layer's heads, which do not depend on their bits."""
+    everyone = HeadGroup(tuple(range(kv_heads)), None, 0, 1, (8, 8))
+    keys, values = cast("Sequence[CalibratedCodec]", coder.codecs(layer_idx, everyone))
+    return [keys.turns, keys.inverse, keys.means, values.inverse, values.means]
+
+
+def _quantize_leaving(
+    states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
+) -> Part | None:
+    """Encode and store the tokens that leave a group's exact window. `states` has all of the layer's heads."""
+    if not codecs:
+        return None
+    # In a static step they all come from the ring.
+    add = partial(add_quantized, [] if step.is_static else _heads_of(states, group), step, group, cache, codecs)
+    return add() if cache is None else cache.once(add)
+
+
+def _quantized_stores(coder: Coder, caches: Sequence[GroupCache]) -> tuple[States, list[torch.Tensor]]:
+    """Each group's rows of keys and of values, and their levels. A group that has none gets empty ones."""
+    empty = [coder.rotation.new_empty(0, 0, 0, 0, dtype=torch.uint8)] * 2
+    rows = [state for cache in caches for state in (cache.stores[1].states if cache.stores[1:] else empty)]
+    return rows, [coder.by_width[bits].levels for cache in caches for bits in cache.group.bits or (8, 8)]
+
+
+def _attend(call: AttentionCall) -> torch.Tensor:
+    query, states, step, cache, layer_idx, _, scoring = call
+    groups, held, centers = call.groups, [] if cache is None else cache.parts, None
+    coder, codecs = find_codecs(call)
+    if coder is not None and not coder.is_calibrated:
+        query, states = coder.rotate(query).to(query.dtype), coder.rotate_states(layer_idx, states)
+        centers = None if scoring is None else coder.rotate(coder.centers[layer_idx, : states[0].shape[1]])
+    parts = [_quantize_leaving(states, step, *group) for group in zip(groups, call.caches, codecs, strict=True)]
+    # Made in a prompt too, since a compiled step can only look them up.
+    is_calibrated = coder and coder.is_calibrated and any(codecs)
+    calibration = _calibration(coder, layer_idx, states[0].shape[1]) if coder and is_calibrated else []
+
+    stores = [state for part in held for state in _reserve(states[0], step, part)]
+    numbers = {head: number for number, group in enumerate(groups) for head in group.heads}
+    owners, sinks = [numbers[head] for head in range(len(numbers))], groups[0].sinks
+    index = step.index.to(query.device)
+    real = (step.real if step.is_static else step.is_real).to(query.device)
+    softcap, sink_logits = scoring or Scoring()
+    scores = float(softcap) if softcap else None, None if sink_logits is None else sink_logits.flatten(), centers
+    keys, values = states
+
+    if step.is_static or _decodes(call):
+        rows, levels = _quantized_stores(coder, held) if coder and any(codecs) else ([], [])
+        decode, lags = kernels.decode_operator if step.is_static else kernels.decode, [group.lag for group in groups]
+        output = decode(
+            query, keys, values, index, real, owners, stores, sinks, *scores, rows, levels, lags, calibration
+        )
+    else:
+        windows = [(group.window, group.exact_window) for group in groups]
+        rounded = _rounded(states, groups, parts) if any(codecs) else []
+        before = [] if step.is_first else stores
+        output = kernels.prefill(query, keys, values, index, owners, before, sinks, *scores, windows, rounded)
+        if cache is not None and cache.record_past:
+            for part in held:
+                add_states(_heads_of(states, part.group), step, part.group, part, ())
+        elif held:
+            kernels.write(keys, values, index, real, owners, stores, sinks)
+    return output if coder is None or coder.is_calibrated else (output.float() @ coder.rotation.T).to(output.dtype)
+
+
+class TritonBackend(Backend):
+    """All groups of a layer's heads in one launch."""
+
+    name = TRITON
+
+    @classmethod
+    def for_step(cls, request: Request) -> Backend | str:
+        step, device = request.step, request.states.device
+        if not kernels.runs_on(device):
+            return f"{device} is no NVIDIA GPU of compute capability 8.0 or later"
+        if step.threshold or step.plan.cache_dtype:
+            return "the plan has sparse V or an FP8 cache"
+        if not step.is_static and (torch.compiler.is_compiling() or is_captured()):
+            return "only one token on a static cache can be compiled, exported or traced"
+        return _why_watched(device) or cls()
+
+    def attend(self, call: AttentionCall) -> torch.Tensor:
+        reason = _why_watched(call.query.device) or _why_not_layer(call)
+        return self.leave_to_torch(call, reason) if reason else _attend(call)
