@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cache_strata import GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
 from .plan_strata import HeadGroup, is_visible
-from .quantization_strata import Code, Coder, Float8, find_coder
+from .quantization_strata import CalibratedCodec, Code, Coder, Float8, find_coder
 from .step_strata import StaticStep, Step, at_least_float32, making_constants, per_row
 
 _MAX_EXPONENT = 80.0  # its power still fits a float32
@@ -91,6 +91,11 @@ class Part(NamedTuple):
     def length(self) -> int:
         return self.states[0].shape[2]
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it has codes of some bits, and not FP8."""
+        return bool(self.codecs) and not isinstance(self.codecs[0], Float8)
+
     def spans(self, queries: slice) -> list[slice]:
         """The columns that any of these queries can see."""
         start = 0 if self.low is None else max(queries.start + self.low, 0)
@@ -112,6 +117,25 @@ class Part(NamedTuple):
         rows = self.states[which][:, :, columns]
         rows = self.codecs[which].decode(rows, self._index(columns)) if self.codecs else rows
         return rows if dtype is None else rows.to(dtype)
+
+    def _in_basis(self, which: int, columns: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Quantized keys or values in their codec's basis, and the inverse of that."""
+        codec = cast(CalibratedCodec, self.codecs[which])
+        return codec.decode_in_basis(self.states[which][:, :, columns], self._index(columns)), codec.inverse
+
+    def products(self, queries: torch.Tensor, columns: slice) -> torch.Tensor:
+        """With the keys. Queries are fewer than quantized keys, so it is they that change their basis."""
+        if not self.is_quantized:
+            return queries @ self.read(0, columns, queries.dtype).mT
+        keys, inverse = self._in_basis(0, columns)
+        return queries @ inverse.mT @ keys.mT
+
+    def weighted_sum(self, weights: torch.Tensor, columns: slice) -> torch.Tensor:
+        """Of the values. Likewise, it is the sums that change their basis."""
+        if not self.is_quantized:
+            return weights @ self.read(1, columns, weights.dtype)
+        values, inverse = self._in_basis(1, columns)
+        return weights @ values @ inverse
 
     def expanded(self, dtype: torch.dtype) -> "Part":
         if not (self.codecs and self.length):
@@ -326,44 +350,29 @@ def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep,
 
 
 def _attend_scored(
-    query: torch.Tensor,
-    parts: Sequence[Part],
-    step: Step | StaticStep,
-    dropout: float,
-    scoring: Scoring,
-    centers: torch.Tensor | None,
+    query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, dropout: float, scoring: Scoring
 ) -> torch.Tensor:
-    """Scores are formed for a block of queries at a time, and quantized rows are expanded a piece at a time.
-
-    `centers`, `[kv_heads, head_dim]`, were taken from the keys. Only a plain softmax does not notice that.
-    """
+    """Scores are formed for a block of queries at a time, and quantized rows are expanded a piece at a time."""
     groups = query.unflatten(1, (parts[0].states[0].shape[1], -1)) * query.shape[-1] ** -0.5
     outputs = []
     for queries in _blocks(query):
         pieces = [(part, piece) for part in parts for span in part.spans(queries) for piece in _pieces(span)]
         block, visible = groups[:, :, :, queries], _mask_over(pieces, queries)[:, None, None]
         folded = block.flatten(2, 3)
-        scores = torch.cat([folded @ part.read(0, piece, query.dtype).mT for part, piece in pieces], dim=-1)
+        scores = torch.cat([part.products(folded, piece) for part, piece in pieces], dim=-1)
         scores = scores.to(query.dtype).unflatten(2, block.shape[2:4])
-        if centers is not None:
-            scores = scores + block @ centers[:, None, :, None]
         weights, total = scoring.softmax(scores, visible)  # the total counts the rows that sparse V skips
         if step.threshold:
             weights = _thin(weights, visible, step, queries)
         sizes = [piece.stop - piece.start for _, piece in pieces]
         shares = F.dropout(weights, dropout).flatten(2, 3).split(sizes, dim=-1)
-        sums = [share @ part.read(1, piece, query.dtype) for share, (part, piece) in zip(shares, pieces, strict=True)]
+        sums = [part.weighted_sum(share, piece) for share, (part, piece) in zip(shares, pieces, strict=True)]
         outputs.append(sum(sums[1:], sums[0]).unflatten(2, block.shape[2:4]) / total)
     return torch.cat(outputs, dim=3).flatten(1, 2)
 
 
 def _attend_to_parts(
-    query: torch.Tensor,
-    parts: Sequence[Part],
-    step: Step | StaticStep,
-    dropout: float,
-    scoring: Scoring,
-    centers: torch.Tensor | None,
+    query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, dropout: float, scoring: Scoring
 ) -> torch.Tensor:
     """One softmax over all parts. Whatever has codecs, or must see the scores, takes at least float32."""
     is_first = not step.is_static and step.is_first
@@ -374,7 +383,7 @@ def _attend_to_parts(
     if is_first:  # whose keys and values are all in memory anyway
         parts = [part.expanded(wide.dtype) for part in parts]
     if needs_scores or parts[0].codecs or query.shape[2] <= _query_block(query):
-        return _attend_scored(wide, parts, step, dropout, scoring, centers).to(query.dtype)
+        return _attend_scored(wide, parts, step, dropout, scoring).to(query.dtype)
     return _attend_fused(wide, parts, is_first, dropout, wide.dtype).to(query.dtype)
 
 
@@ -416,7 +425,7 @@ def _by_group(
     return take_heads(torch.cat(outputs, dim=1), order[-1], len(joined))
 
 
-def find_codecs(call: AttentionCall) -> tuple[Coder | None, list[Sequence[Code]]]:
+def find_codecs(call: AttentionCall) -> tuple[Coder | None, list[Sequence[CalibratedCodec]]]:
     """The coder of a low-bit cache, and each group's codecs."""
     query, quantizer = call.query, call.step.plan.quantizer
     if quantizer is None:
@@ -424,31 +433,23 @@ def find_codecs(call: AttentionCall) -> tuple[Coder | None, list[Sequence[Code]]
     if call.step.is_static:
         parts = cast(StrataCacheLayer, call.cache).parts
         return parts[0].coder, [part.codecs for part in parts]
-    coder = find_coder(quantizer, query.shape[3], query.device, query.dtype)
+    coder = find_coder(quantizer, call.step.plan.calibration, query.shape[3], query.device, query.dtype)
     return coder, [coder.codecs(call.layer_idx, group) for group in call.groups]
 
 
 def torch_attention(call: AttentionCall) -> torch.Tensor:
     """A layer's attention, group by group. It also adds the keys and values to the cache."""
-    query, states, step, _, layer_idx, dropout, scoring = call
-    groups, caches, (softcap, sink_logits), extras = call.groups, call.caches, scoring or Scoring(), {}
-    coder, codecs = find_codecs(call)
-    if coder is not None and not coder.is_calibrated:
-        query, states = coder.rotate(query), coder.rotate_states(layer_idx, states)
-        if scoring is not None:
-            extras["centers"] = coder.rotate(coder.centers[None, layer_idx, : states[0].shape[1]])
-    if sink_logits is not None:
-        extras["sink_logits"] = sink_logits.reshape(1, -1)
+    step, groups, caches, (_, codecs) = call.step, call.groups, call.caches, find_codecs(call)
+    softcap, sink_logits = call.scoring or Scoring()
 
     def attend(number: int, tensors: States) -> torch.Tensor:
-        cache, given = caches[number], {name: tensor[0] for name, tensor in zip(extras, tensors[3:], strict=True)}
-        add = partial(add_states, tensors[1:3], step, groups[number], cache, codecs[number])
-        parts, scoring = add() if cache is None else cache.once(add), Scoring(softcap, given.get("sink_logits"))
-        grouped = tensors[0] if coder is None or codecs[number] else tensors[0].to(tensors[1].dtype)
-        return _attend_to_parts(grouped, parts, step, dropout, scoring, given.get("centers")).to(query.dtype)
+        (query, keys, values, *logits), cache = tensors, caches[number]
+        add = partial(add_states, [keys, values], step, groups[number], cache, codecs[number])
+        parts = add() if cache is None else cache.once(add)
+        return _attend_to_parts(query, parts, step, call.dropout, Scoring(softcap, *logits))
 
-    output = _by_group([query, *states, *extras.values()], step, groups, attend)
-    return output if coder is None or coder.is_calibrated else (output @ coder.rotation.T).to(call.query.dtype)
+    logits = [] if sink_logits is None else [sink_logits.reshape(1, -1)]
+    return _by_group([call.query, *call.states, *logits], step, groups, attend)
 
 
 def _attend_by_sequence(call: AttentionCall, step: Step) -> torch.Tensor:

@@ -18,12 +18,12 @@ import torch
 from torch.nn import functional as F
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from .configuration_strata import StrataConfig
+from .configuration_strata import StrataConfig, read_centers
 from .errors_strata import StrataError
 from .graph_adapter_strata import GraphMemory, Memories, TokenVectors
 from .graph_strata import PredicateGraph
 from .plan_strata import HeadGroup, Plan, row_bytes
-from .quantization_strata import Code, Coder, find_coder
+from .quantization_strata import CalibratedCodec, Coder, find_coder, unrotated
 from .saving_strata import Author, Tensors, read_cache, write_cache
 from .step_strata import StaticStep, Step, per_row
 
@@ -310,7 +310,7 @@ class GroupCache:
         elif quantized:
             self.stores.append(RingStore(history, reserved, window=quantized, sinks=0, lag=group.lag))
         self.coder: Coder | None = None  # for static steps, which cannot look one up
-        self.codecs: Sequence[Code] = ()  # likewise
+        self.codecs: Sequence[CalibratedCodec] = ()  # likewise
         self.visible: Any = None  # during a step, what its queries can see, if later layers read these keys too
 
     @property
@@ -667,12 +667,24 @@ class StrataCache(Cache):
         with self._changing() as history:
             for name, store, _ in self._named_stores():
                 store.states = [tensors[key] for part in ("keys", "values") if (key := f"{name}.{part}") in tensors]
+            if fields["version"] == 1:
+                self._unrotate_exact_tokens()
             history.seen, history.counts = real.shape[1], tuple(real.sum(1).tolist())
             history.real, history.tokens = None if real.all() else real, tensors["tokens"]
             history.rope_context = fields.get("rope_context", max(history.counts))
             self.graphs = tuple(
                 graph and _recall(graph, f"graphs.{row}", tensors) for row, graph in enumerate(fields["graphs"])
             )
+
+    def _unrotate_exact_tokens(self) -> None:
+        """Without a calibration, a file of version 1 has them in the basis of the quantized ones."""
+        quantizer = self.plan.quantizer
+        if quantizer is None or quantizer.calibration:
+            return
+        for layer, centers in zip(self.layers, read_centers(quantizer.centers, quantizer.shape), strict=True):
+            for part in layer.parts:
+                exact = part.stores[0]
+                exact.states = exact.states and unrotated(exact.states, centers[list(part.group.heads)])
 
     def _named_stores(self) -> Iterator[tuple[str, Store, int]]:
         """Each store, with its name in a file and the most tokens that have reached it."""
@@ -864,7 +876,7 @@ class StaticStrataCache(StrataCache):
         if (quantizer := self.plan.quantizer) is not None:
             for index, part in ((index, part) for index, layer in enumerate(self.layers) for part in layer.parts):
                 like = part.stores[0].states[0]
-                part.coder = find_coder(quantizer, like.shape[3], like.device, like.dtype)
+                part.coder = find_coder(quantizer, self.plan.calibration, like.shape[3], like.device, like.dtype)
                 part.codecs = part.coder.codecs(index, part.group)
         history, device = self._history, next(homes[0].device for homes in self._homes if homes)
         columns = [F.pad(held, (0, self._reserved - history.seen)) for held in (history.mask(), history.tokens)]

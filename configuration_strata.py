@@ -19,17 +19,11 @@ from .plan_strata import AttentionLayer, Plan, PlanFields, as_lists, centers_sha
 CALIBRATION_FILE = "calibration.safetensors"
 
 
-def write_centers(centers: torch.Tensor) -> str:
-    """`[layers, kv_heads, head_dim]` as base64 of little-endian bfloat16. As numbers they would swamp config.json."""
-    words = centers.cpu().to(torch.bfloat16).view(torch.int16).numpy()
-    return base64.b64encode(words.astype("<i2").tobytes()).decode()
-
-
 def read_centers(text: Any, shape: tuple[int, int, int]) -> torch.Tensor:
-    """Zeros for None."""
+    """`[layers, kv_heads, head_dim]`, from base64 of little-endian bfloat16. Zeros for None."""
     if text is None:
         return torch.zeros(shape, device="cpu")
-    remedy = "Calibrate them again with `strata localize`, or remove them."
+    remedy = "Remove them. `strata convert` then calibrates the low-bit cache."
     try:
         data = torch.tensor(list(base64.b64decode(text, validate=True)), dtype=torch.int32, device="cpu")
     except (TypeError, ValueError):
@@ -179,7 +173,7 @@ class StrataConfig(PreTrainedConfig):
     backbone_config: dict | None = None
     backbone_layers: list | None = None
     head_bits: list | tuple | None = None
-    calibration: str | None = None
+    calibration: Any = None
     cache_dtype: str | None = None
 
     vocab_size: int = 48000
@@ -231,14 +225,15 @@ class StrataConfig(PreTrainedConfig):
         # PEFT asks for this just before it looks the model type up, whenever it was imported.
         _introduce_to_peft((self.backbone_config or {}).get("model_type", "llama"))
         fields = super().to_dict() | {"strata_format": STRATA_FORMAT}
+        fields["calibration"] = self.calibration and str(self.calibration)
         unused = _DECODER_FIELDS if self.is_hosted else ()
         return {name: value for name, value in fields.items() if name not in unused}
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """The calibration first, so that no config names a file that is not there."""
-        if (write := getattr(self.calibration, "write", None)) and not os.path.isfile(save_directory):
+        if not isinstance(self.calibration, str | None) and not os.path.isfile(save_directory):
             os.makedirs(save_directory, exist_ok=True)
-            write(os.path.join(save_directory, CALIBRATION_FILE))
+            self.calibration.write(os.path.join(save_directory, CALIBRATION_FILE))
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def validate_rope(self) -> None:
@@ -313,7 +308,6 @@ class StrataConfig(PreTrainedConfig):
         """What the fields say now. They can be assigned or edited at any time, so each call compares those few."""
         fields = vars(self)
         inputs = [fields[name] for name in _PLAN_INPUTS]
-        inputs.append(hasattr(self.calibration, "tensors"))  # a `Calibration` equals its bare hash
         known = getattr(self, "_known_plan", None)
         if known is not None and known[0] == inputs:
             return known[1]
@@ -373,6 +367,8 @@ class StrataConfig(PreTrainedConfig):
         if self.position_embedding == "rotary" and not self.is_hosted:
             self._check_rope()
         self.set_plan_fields(head_modes=self.head_modes, head_windows=self.head_windows, head_bits=self.head_bits)
+        if not (isinstance(self.calibration, str | None) or hasattr(self.calibration, "sha256")):
+            raise StrataError(f"calibration must be a Calibration, its SHA-256 or None; got {self.calibration!r:.40}.")
         if self.key_centers is not None:
             read_centers(self.key_centers, self.centers_shape)
         self._check_programs()

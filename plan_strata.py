@@ -74,7 +74,7 @@ class HeadSpec(NamedTuple):
 class Quantizer(NamedTuple):
     """What a low-bit cache's codecs are built from."""
 
-    calibration: str | None  # None for the plain code
+    calibration: str | None  # its SHA-256. None stands for a rotation: the plain code
     centers: str | None  # of the plain code's keys
     shape: tuple[int, int, int]  # layers, and the most KV heads and channels of any
 
@@ -161,7 +161,7 @@ class PlanFields(NamedTuple):
     head_bits: Any = None
     cache_dtype: str | None = None
     key_centers: str | None = None
-    calibration: str | None = None  # a `Calibration`, or only its hash while its file has not been read
+    calibration: Any = None  # a `Calibration`, or only its hash while its file has not been read
 
 
 COMPRESSION_FIELDS = PlanFields._fields[4:]
@@ -307,7 +307,7 @@ def _resolved(fields: PlanFields, layers: Sequence[AttentionLayer]) -> dict[str,
     if default_bits or fields.head_bits:
         exact_window = fields.exact_window or min(DEFAULT_EXACT_WINDOW, fields.local_window)
         centers = None if fields.calibration else fields.key_centers
-        quantizer = Quantizer(fields.calibration, centers, centers_shape(layers))
+        quantizer = Quantizer(fields.calibration and str(fields.calibration), centers, centers_shape(layers))
     groups = tuple(_grouped(*row, fields.sink_tokens, exact_window) for row in zip(layers, heads, strict=True))
     return {
         "heads": heads,
@@ -495,6 +495,12 @@ class Plan:
         return not (self.has_local_heads or self.is_compressed)
 
     @property
+    def calibration(self) -> Any:
+        """The `Calibration` that `quantizer` names, once its file has been read. Otherwise None."""
+        calibration = self.fields.calibration
+        return None if self.quantizer is None or isinstance(calibration, str) else calibration
+
+    @property
     def code(self) -> str | None:
         """Of the low-bit cache, if there is one."""
         if self.quantizer is None:
@@ -544,7 +550,7 @@ class Plan:
             "head_bits": as_lists(self.fields.head_bits),
             "cache_dtype": self.cache_dtype,
             "key_centers": centers,
-            "calibration": calibration and str(calibration),
+            "calibration": calibration,
         }
         unused = [name for name in ("head_bits", "cache_dtype", "calibration") if settings[name] is None]
         return {name: value for name, value in settings.items() if name not in unused}

@@ -1,18 +1,18 @@
-"""The low-bit codes of one token's key or value.
+"""The quantizer of one token's key or value, and the calibration that it is built from.
 
-The plain code follows TurboQuant (Zandieh and others, arXiv 2504.19874). A fixed rotation spreads a vector's energy, so
-that its channels look Gaussian. Each is then rounded to the best levels for a Gaussian. A row of bytes holds the codes,
-lowest bits first, and then one bfloat16 scale. A code's top bit is its sign. float16 would not do for the scale, since
-a large outlier overflows it.
+It takes out the head's mean, which for a key turns with the token's position, and changes to a basis in which the
+channels look Gaussian. Each is then rounded to the best levels for a Gaussian. A row of bytes holds the codes, lowest
+bits first, and then one bfloat16 scale. A code's top bit is its sign. float16 would not do for the scale, since a large
+outlier overflows it.
 
-The calibrated code has the same rows. It first takes out the head's mean, which turns with the token's position, and
-has a basis for each head in place of the rotation.
+With no calibration file the basis is a fixed rotation, as in TurboQuant (Zandieh and others, arXiv 2504.19874).
 """
 
 import hashlib
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +29,8 @@ from .plan_strata import SCALE_BYTES, WIDTHS, AttentionLayer, Bits, HeadGroup, Q
 from .saving_strata import Tensors, written_whole
 from .step_strata import making_constants
 
+# For each width, the fewest codes that fill whole bytes, and those bytes.
+_WORDS = {bits: (8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)) for bits in WIDTHS}
 _SEED = 0
 _NEWTON_STEPS = 12
 _FAR = 40.0  # stands for infinity: the Gaussian's density is 0 there
@@ -63,7 +65,7 @@ def lloyd_max_levels(bits: int) -> torch.Tensor:
 
 @cache
 def integer_levels(bits: int) -> tuple[torch.Tensor, float]:
-    """The calibrated code's positive levels, as whole numbers that suit integer dot products, and their unit."""
+    """A calibration file's positive levels, as whole numbers that suit integer dot products, and their unit."""
     with making_constants(), torch.device("cpu"):
         if bits == 8:
             return torch.arange(1, 256, 2), _EVEN_STEP / 2
@@ -85,11 +87,6 @@ def rotation_matrix(head_dim: int) -> torch.Tensor:
         return draws[:, :1].sign() * hadamard / math.sqrt(head_dim)
 
 
-def _word(bits: int) -> tuple[int, int]:
-    """The fewest codes that fill whole bytes, and those bytes."""
-    return 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
-
-
 def _regroup(parts: torch.Tensor, count: int, width: int, new_count: int, new_width: int) -> torch.Tensor:
     """Join each `count` parts of `width` bits to a word, and cut that up anew."""
     if width == new_width:
@@ -103,12 +100,12 @@ def _regroup(parts: torch.Tensor, count: int, width: int, new_count: int, new_wi
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """`[..., channels]` codes as bytes."""
-    count, size = _word(bits)
+    count, size = _WORDS[bits]
     return _regroup(codes, count, bits, size, 8)[..., : -(-codes.shape[-1] * bits // 8)].to(torch.uint8)
 
 
 def unpack(packed: torch.Tensor, bits: int, channels: int) -> torch.Tensor:
-    count, size = _word(bits)
+    count, size = _WORDS[bits]
     return _regroup(packed, size, 8, count, bits)[..., :channels]
 
 
@@ -135,18 +132,18 @@ class Float8:
 
 
 class Codec:
-    """For vectors that are rotated already. It computes in `dtype`, which is at least float32."""
+    """For vectors that are in their basis already. It computes in `dtype`, which is at least float32."""
 
     def __init__(
         self, bits: int, head_dim: int, device: torch.device, dtype: torch.dtype, has_integer_levels: bool = False
     ) -> None:
-        self.bits, self.head_dim = bits, head_dim
+        self.bits, self.head_dim, self.has_integer_levels = bits, head_dim, has_integer_levels
         numbers, unit = integer_levels(bits) if has_integer_levels else (lloyd_max_levels(bits), 1.0)
         positive = (numbers.double() * unit / math.sqrt(head_dim)).to(device, dtype)
         self.edges = (positive[1:] + positive[:-1]) / 2
         self.levels = torch.cat([positive, -positive])  # by code
 
-    def encode(self, vectors: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
+    def encode(self, vectors: torch.Tensor) -> torch.Tensor:
         """`[..., head_dim]` as rows of bytes. A row keeps its vector's length. No gradient passes."""
         vectors = vectors.detach().to(self.levels.dtype)
         peak = vectors.abs().amax(-1, keepdim=True)  # divided out first, or the squares could overflow
@@ -158,38 +155,42 @@ class Codec:
         codes = pack(sizes + (vectors < 0) * 2 ** (self.bits - 1), self.bits)
         return torch.cat([codes, (word & 255).to(torch.uint8), (word >> 8 & 255).to(torch.uint8)], dim=-1)
 
-    def decode(self, rows: torch.Tensor, index: torch.Tensor | None = None) -> torch.Tensor:
+    def decode(self, rows: torch.Tensor) -> torch.Tensor:
         scale = (rows[..., -2:-1].int() << 16 | rows[..., -1:].int() << 24).view(torch.float32)
         return self.levels[unpack(rows[..., :-SCALE_BYTES], self.bits, self.head_dim)] * scale
 
 
-class Calibration(str):
-    """The calibrated code's tensors. As a string it is their file's SHA-256, which is all that a config writes.
+@dataclass(frozen=True)
+class Calibration:
+    """A quantizer's tensors, and the file that holds them. A config or a plan writes only that file's SHA-256.
 
     A layer `L` with KV heads has `L.frequencies`, `[head_dim]`, `L.key_means`, `[kv_heads, 2, head_dim]`, which are
     the factors of each channel's cosine and sine, `L.value_means`, `[kv_heads, head_dim]`, and `L.key_bases` and
     `L.value_bases`, `[kv_heads, head_dim, head_dim]`.
     """
 
-    data: bytes
-    tensors: Tensors
+    sha256: str
+    data: bytes = field(repr=False, compare=False)
+    tensors: Tensors = field(repr=False, compare=False)
 
-    def __new__(cls, data: bytes) -> "Calibration":
-        self = super().__new__(cls, hashlib.sha256(data).hexdigest())
-        with making_constants(), torch.device("cpu"):
-            self.data, self.tensors = data, load(data)
-        return self
+    def __str__(self) -> str:
+        return self.sha256
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.data,)
+        return self.from_bytes, (self.data,)
 
     def __deepcopy__(self, memo: Any) -> "Calibration":
         return self
 
     @classmethod
+    def from_bytes(cls, data: bytes) -> "Calibration":
+        with making_constants(), torch.device("cpu"):
+            return cls(hashlib.sha256(data).hexdigest(), data, load(data))
+
+    @classmethod
     def of(cls, tensors: Tensors) -> "Calibration":
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        return cls(save(tensors, {_VERSION_KEY: str(CALIBRATION_VERSION)}))
+        return cls.from_bytes(save(tensors, {_VERSION_KEY: str(CALIBRATION_VERSION)}))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], sha256: str | None = None) -> "Calibration":
@@ -206,15 +207,15 @@ class Calibration(str):
                     f"{path} has version {version!r:.20}, but this code reads {CALIBRATION_VERSION}. "
                     "Upgrade strata-headquotient."
                 )
-            calibration = cls(Path(path).read_bytes())
+            calibration = cls.from_bytes(Path(path).read_bytes())
         except (OSError, SafetensorError) as error:
             raise StrataError(
                 f"{path} cannot be read as a calibration: {error}. Copy the one that was written with the plan."
             ) from error
-        if sha256 not in (None, calibration):
+        if sha256 not in (None, calibration.sha256):
             raise StrataError(
-                f"{path} is damaged, or belongs to another plan: its SHA-256 begins with {calibration[:12]}, and not "
-                f"with {sha256!r:.14}. Copy the one that was written with the plan."
+                f"{path} is damaged, or belongs to another plan: its SHA-256 begins with {calibration.sha256[:12]}, "
+                f"and not with {sha256!r:.14}. Copy the one that was written with the plan."
             )
         return calibration
 
@@ -226,9 +227,9 @@ class Calibration(str):
         """Refuse one that was made for another shape of model, or that no code can be built from."""
         shapes: dict[str, tuple[int, ...]] = {}
         for index, (heads, _, size, *_) in enumerate(layers):
-            own = {"frequencies": (size,), "key_means": (heads, 2, size), "value_means": (heads, size)}
-            own |= dict.fromkeys(("key_bases", "value_bases"), (heads, size, size))
-            shapes |= {f"{index}.{name}": shape for name, shape in own.items() if heads}
+            needed = {"frequencies": (size,), "key_means": (heads, 2, size), "value_means": (heads, size)}
+            needed |= dict.fromkeys(("key_bases", "value_bases"), (heads, size, size))
+            shapes |= {f"{index}.{name}": shape for name, shape in needed.items() if heads}
         found = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
         if wrong := sorted(name for name in shapes | found if shapes.get(name) != found.get(name)):
             raise StrataError(
@@ -246,8 +247,8 @@ def load_calibration(config: StrataConfig, **hub_options: Any) -> None:
     """If `config` only names its calibration, read that from the folder or the repository that it came from."""
     if config.calibration is None:
         return
-    calibration: Any = config.calibration
-    if not hasattr(calibration, "tensors"):
+    calibration = config.calibration
+    if isinstance(calibration, str):
         try:
             path = cached_file(str(config.name_or_path), CALIBRATION_FILE, **hub_options)
         except OSError as error:
@@ -276,6 +277,7 @@ class CalibratedCodec:
         turns, places = (frequencies.double() * (TURN / math.tau)).round().long().unique(return_inverse=True)
         by_frequency = (means.double()[:, :, None] * F.one_hot(places).T).flatten(1, 2)
         self.codec, self.first, self.turns = codec, first, (turns % TURN).to(codec.levels.device)
+        self.is_still = not turns.any()  # as the mean of values is, and that of keys under the rotation
         self.basis, self.inverse, self.means = (
             matrix.to(codec.levels).contiguous()
             for matrix in (basis, basis.double().inverse(), by_frequency @ basis.double())
@@ -287,6 +289,8 @@ class CalibratedCodec:
         return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
     def _mean(self, number: torch.Tensor) -> torch.Tensor:
+        if self.is_still:
+            return self.means[:, :1]
         return self.phases(number + self.first)[:, None] @ self.means
 
     def residual(self, vectors: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -297,66 +301,80 @@ class CalibratedCodec:
         return self.codec.encode(self.residual(vectors, index))
 
     def decode(self, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        return (self.codec.decode(rows) + self._mean(index)) @ self.inverse
+        return self.decode_in_basis(rows, index) @ self.inverse
+
+    def decode_in_basis(self, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        return self.codec.decode(rows) + self._mean(index)
+
+
+def _rotation_tensors(quantizer: Quantizer, head_dim: int) -> Tensors:
+    """The calibration that a plan without one stands for: a rotation for every basis, and any centers of its keys."""
+    centers = read_centers(quantizer.centers, quantizer.shape)[..., :head_dim]
+    tensors: Tensors = {}
+    bases = rotation_matrix(head_dim).expand(centers.shape[1], -1, -1)
+    for index, means in enumerate(centers):
+        zeros = torch.zeros_like(means)
+        layer = {"frequencies": zeros[0], "key_means": torch.stack([means, zeros], dim=1), "value_means": zeros}
+        layer |= {"key_bases": bases, "value_bases": bases}
+        tensors |= {f"{index}.{name}": tensor for name, tensor in layer.items()}
+    return tensors
+
+
+def unrotated(states: Sequence[torch.Tensor], centers: torch.Tensor) -> list[torch.Tensor]:
+    """Keys and values that were stored in the rotation's basis, the keys less their `centers`, `[heads, head_dim]`."""
+    keys, values = (state.cpu().double() @ rotation_matrix(state.shape[3]).T for state in states)
+    return [(keys + centers[:, None, : keys.shape[3]]).to(states[0]), values.to(states[1])]
 
 
 class Coder:
-    """A model's codecs, and for the plain code the basis that its attention works in.
+    """A model's codecs, for heads of one size. Exact tokens are none of their business, and stay as they are.
 
-    Rotating queries and keys alike leaves the scores as they are, and a center that is taken from all of a head's keys
-    leaves their softmax. So the plain code stores exact tokens in this basis too, and never rotates a key or a value
-    back. The calibrated code's bases are not orthogonal, so it leaves exact tokens as they are.
+    A calibration file has levels that are whole numbers, and the rotation has Lloyd and Max's own.
     """
 
-    def __init__(self, quantizer: Quantizer, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.is_calibrated = quantizer.calibration is not None
-        self._tensors: Tensors = getattr(quantizer.calibration, "tensors", {})
-        if self.is_calibrated and not self._tensors:
+    def __init__(
+        self,
+        quantizer: Quantizer,
+        calibration: Calibration | None,
+        head_dim: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        if quantizer.calibration and calibration is None:
             raise StrataError(
                 f"The config names a calibration, but its tensors are not loaded. `from_pretrained` reads them from "
                 f"{CALIBRATION_FILE}; otherwise set `config.calibration = Calibration.read(path)`."
             )
-        self.rotation = rotation_matrix(head_dim).to(device, dtype)
-        self.centers = read_centers(quantizer.centers, quantizer.shape)[..., :head_dim].to(device, dtype)
-        self.by_width = {bits: Codec(bits, head_dim, device, dtype, self.is_calibrated) for bits in WIDTHS}
-        self._calibrated: dict[tuple[int, HeadGroup], list[CalibratedCodec]] = {}
+        self._tensors = _rotation_tensors(quantizer, head_dim) if calibration is None else calibration.tensors
+        self.has_integer_levels = calibration is not None
+        self.by_width = {bits: Codec(bits, head_dim, device, dtype, self.has_integer_levels) for bits in WIDTHS}
+        self._codecs: dict[tuple[int, HeadGroup], list[CalibratedCodec]] = {}
 
-    def rotate(self, states: torch.Tensor) -> torch.Tensor:
-        return states.to(self.rotation.dtype) @ self.rotation
-
-    def rotate_states(self, layer_idx: int, states: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Keys and values as the plain code stores them exact."""
-        keys, values = states
-        centers = self.centers[layer_idx, : keys.shape[1], None]
-        return [self.rotate(state).to(values.dtype) for state in (keys - centers, values)]
-
-    def codecs(self, layer_idx: int, group: HeadGroup) -> Sequence[Code]:
+    def codecs(self, layer_idx: int, group: HeadGroup) -> Sequence[CalibratedCodec]:
         """For a group's keys and its values. Empty if it quantizes no token."""
         if group.bits is None or group.quantized_window == 0:
             return ()
-        if not self.is_calibrated:
-            return [self.by_width[bits] for bits in group.bits]
-        if (layer_idx, group) not in self._calibrated:
+        if (layer_idx, group) not in self._codecs:
             with making_constants():
-                self._calibrated[layer_idx, group] = self._calibrate(layer_idx, group, group.bits)
-        return self._calibrated[layer_idx, group]
+                self._codecs[layer_idx, group] = self._build(layer_idx, group, group.bits)
+        return self._codecs[layer_idx, group]
 
-    def _calibrate(self, layer_idx: int, group: HeadGroup, bits: Bits) -> list[CalibratedCodec]:
-        def own(name: str) -> torch.Tensor:
+    def _build(self, layer_idx: int, group: HeadGroup, bits: Bits) -> list[CalibratedCodec]:
+        def of_group(name: str) -> torch.Tensor:
             return self._tensors[f"{layer_idx}.{name}"][list(group.heads)]
 
-        (for_keys, for_values), frequencies = (
-            map(self.by_width.__getitem__, bits),
-            self._tensors[f"{layer_idx}.frequencies"],
-        )
-        still = F.pad(own("value_means")[:, None], (0, 0, 0, 1))
+        for_keys, for_values = self.by_width[bits[0]], self.by_width[bits[1]]
+        frequencies = self._tensors[f"{layer_idx}.frequencies"]
+        still = F.pad(of_group("value_means")[:, None], (0, 0, 0, 1))
         return [
-            CalibratedCodec(for_keys, own("key_bases"), frequencies, own("key_means"), group.sinks),
-            CalibratedCodec(for_values, own("value_bases"), torch.zeros_like(frequencies), still, group.sinks),
+            CalibratedCodec(for_keys, of_group("key_bases"), frequencies, of_group("key_means"), group.sinks),
+            CalibratedCodec(for_values, of_group("value_bases"), torch.zeros_like(frequencies), still, group.sinks),
         ]
 
 
 @lru_cache(maxsize=32)
-def find_coder(quantizer: Quantizer, head_dim: int, device: torch.device, dtype: torch.dtype) -> Coder:
+def find_coder(
+    quantizer: Quantizer, calibration: Calibration | None, head_dim: int, device: torch.device, dtype: torch.dtype
+) -> Coder:
     with making_constants():
-        return Coder(quantizer, head_dim, device, torch.promote_types(dtype, torch.float32))
+        return Coder(quantizer, calibration, head_dim, device, torch.promote_types(dtype, torch.float32))

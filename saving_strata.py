@@ -29,7 +29,7 @@ from .errors_strata import StrataError
 from .plan_strata import Plan
 
 CACHE_FORMAT = "strata-cache"
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 Tensors = dict[str, torch.Tensor]
 
@@ -177,9 +177,9 @@ def write_cache(
 def _check_header(path: str | os.PathLike[str], metadata: Mapping[str, str], decoder: Any, plan: Plan) -> None:
     if metadata.get("format") != CACHE_FORMAT:
         raise StrataError(f"{path} is no saved cache. `cache.save` writes one.")
-    if metadata.get("version") != str(CACHE_VERSION):
+    if metadata.get("version") not in ("1", str(CACHE_VERSION)):
         raise StrataError(
-            f"{path} has version {metadata.get('version')!r:.20}, but this code reads {CACHE_VERSION}. "
+            f"{path} has version {metadata.get('version')!r:.20}, but this code reads up to {CACHE_VERSION}. "
             "Upgrade strata-headquotient."
         )
     if metadata.get("plan") != _plan_text(plan):
@@ -195,7 +195,7 @@ def _check_header(path: str | os.PathLike[str], metadata: Mapping[str, str], dec
 
 
 def read_cache(path: str | os.PathLike[str], decoder: Any, plan: Plan) -> tuple[dict[str, Any], Tensors]:
-    """The fields and tensors that `write_cache` was given, if they belong to this model and this plan."""
+    """The fields and tensors that `write_cache` was given, and the version, if they fit this model and this plan."""
     try:
         with safe_open(Path(path).expanduser(), framework="pt") as file:
             _check_header(path, metadata := file.metadata() or {}, decoder, plan)
@@ -205,7 +205,8 @@ def read_cache(path: str | os.PathLike[str], decoder: Any, plan: Plan) -> tuple[
         raise StrataError(f"{path} cannot be read as a saved cache: {error}.") from error
     if metadata.pop("sha256", None) != _digest(metadata, tensors.items()):
         raise StrataError(f"{path} is damaged: its content does not match its hash. Read the prompt again.")
-    return json.loads(metadata["fields"]), {name: tensor.to(decoder.device) for name, tensor in tensors.items()}
+    fields = json.loads(metadata["fields"]) | {"version": int(metadata["version"])}
+    return fields, {name: tensor.to(decoder.device) for name, tensor in tensors.items()}
 
 
 def without_claims(path: Path) -> str | None:

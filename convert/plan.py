@@ -38,9 +38,9 @@ def plan_files(plan: Plan) -> dict[str, bytes]:
     """By name: the plan file, and the calibration that must lie beside it."""
     files = {PLAN_FILE: f"{json.dumps(plan.to_dict(), indent=2, allow_nan=False)}\n".encode()}
     if plan.quantizer and plan.quantizer.calibration:
-        if (data := getattr(plan.quantizer.calibration, "data", None)) is None:
+        if plan.calibration is None:
             raise StrataError("This plan has only the hash of its calibration. Give it `Calibration.read(path)`.")
-        files[CALIBRATION_FILE] = data
+        files[CALIBRATION_FILE] = plan.calibration.data
     return files
 
 
@@ -79,13 +79,13 @@ def _inherited(content: dict[str, Any], base: Plan) -> PlanFields:
     return fields
 
 
-def _calibration(named: Any, base: Plan, folder: Path | None) -> str | None:
-    if named is None:
-        return None
+def _calibration(named: Any, base: Plan, folder: Path | None) -> Calibration | str | None:
+    if named is None or isinstance(named, Calibration):  # inherited from `base`
+        return named
     if not isinstance(named, str) or not re.fullmatch("[0-9a-fA-F]{64}", named):
         raise StrataError(f'"calibration" must be the SHA-256 of {CALIBRATION_FILE}, or null; got {named!r:.40}.')
     sha256, known = named.lower(), base.fields.calibration
-    if sha256 == known and hasattr(known, "tensors"):
+    if isinstance(known, Calibration) and known.sha256 == sha256:
         return known
     return sha256 if folder is None else read_calibration(folder / CALIBRATION_FILE, sha256, base.layers)
 

@@ -128,7 +128,7 @@ def own_config(config: Any) -> StrataConfig | None:
 
 def _load_calibration(found: Pretrained, config: StrataConfig) -> None:
     """A config file has only its hash."""
-    if config.calibration is None or hasattr(config.calibration, "tensors"):
+    if not isinstance(config.calibration, str):
         return
     is_local = found.config_file is not None and found.commit is None  # `location` may be a bare config file
     path = found.config_file.with_name(CALIBRATION_FILE) if found.config_file and is_local else None

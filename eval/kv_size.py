@@ -160,5 +160,5 @@ def kv_size(config: StrataConfig, plan: Plan, context: int, dtype: torch.dtype) 
         keys_centered=bool(calibration or centers),
         layers=layers,
         code=plan.code,
-        calibration_bytes=len(getattr(calibration, "data", b"")),
+        calibration_bytes=len(plan.calibration.data) if plan.calibration else 0,
     )

@@ -201,8 +201,6 @@ def _why_not_layer(call: AttentionCall) -> str | None:
         form = torch.Tensor, query.dtype, True, (len(step.ends), count, step.width, head_dim)
         if (type(tensor), tensor.dtype, tensor.is_cpu, tensor.shape) != form or heads % kv_heads:
             return "queries, keys and values are not plain CPU tensors of one dtype and the plan's shape"
-    if call.scoring is not None and step.plan.quantizer and step.plan.quantizer.centers:
-        return "a softcap or learned sinks would notice that centers were taken from the keys"
     return None
 
 

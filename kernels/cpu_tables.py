@@ -16,7 +16,7 @@ from strata.kernels.cpu.kv_cache import CacheTable
 from strata.kernels.cpu.readiness import Needs
 from strata.kernels.cpu_weights import Row
 from strata.plan_strata import HeadGroup, Plan
-from strata.quantization_strata import Coder, find_coder
+from strata.quantization_strata import CalibratedCodec, Coder, find_coder
 from strata.step_strata import Step
 
 _STATES, _EVICTED, _FOLLOW = attrgetter("states"), attrgetter("evicted"), weakref.ref.__call__
@@ -63,12 +63,6 @@ class _KeptTable:
         self._note_stores()
 
 
-def _translate(codec: Any) -> kernels.Codec:
-    if not hasattr(codec, "basis"):
-        return kernels.Codec(codec.levels)
-    return kernels.Codec(codec.codec.levels, kernels.Calibrated(codec.basis, codec.inverse, codec.means, codec.turns))
-
-
 class Tables:
     """Makes the tables of one plan, for heads of one size."""
 
@@ -77,13 +71,10 @@ class Tables:
         self.coder: Coder | None = None
         self._needs: Needs = frozenset({"attention"})
         if plan.quantizer is not None:
-            self.coder = find_coder(plan.quantizer, head_dim, _CPU, dtype)
-            self._centers = self.coder.centers.contiguous()
+            self.coder = find_coder(plan.quantizer, plan.calibration, head_dim, _CPU, dtype)
             widths = {bits for pair in plan.packed_bits for bits in pair}
-            readers: set[Any] = (
-                {(bits, head_dim) for bits in widths} if self.coder.is_calibrated else {"rotation", *widths}
-            )
-            self._needs |= {"low-bit", *readers}
+            self._needs |= {"low-bit"}
+            self._needs |= {(bits, head_dim) for bits in widths} if self.coder.has_integer_levels else widths
         self._evicts = plan.intact_tokens is not None
         self._described: dict[int, kernels.Layer] = {}
 
@@ -97,23 +88,25 @@ class Tables:
 
     def settings(self, step: Step, cache: StrataCacheLayer | None) -> tuple[Any, ...]:
         """The last arguments of a pass of either kind."""
-        codes = self.coder and kernels.Codes(None if self.coder.is_calibrated else self.coder.rotation)
         sparse = kernels.Sparse(step.threshold, step.tally is not None) if step.threshold else None
-        return step.starts, step.ends, *self.writes(cache), codes, sparse
+        return step.starts, step.ends, *self.writes(cache), self.coder is not None, sparse
 
-    def _codecs(self, index: int, group: HeadGroup) -> Sequence[Any]:
+    def _codecs(self, index: int, group: HeadGroup) -> Sequence[CalibratedCodec]:
         return self.coder.codecs(index, group) if self.coder else ()
+
+    def _translate(self, codec: CalibratedCodec) -> kernels.Codec:
+        calibrated = kernels.Calibrated(codec.basis, codec.inverse, codec.means, codec.turns)
+        return kernels.Codec(codec.codec.levels, calibrated, codec.codec.has_integer_levels)
 
     def _describe(self, index: int) -> kernels.Layer:
         """With no weights and no stores."""
         groups = self.plan.groups(index)
         places = {head: place for place, group in enumerate(groups) for head in group.heads}
         heads = [
-            kernels.Heads(group.window, (), (), group.exact, list(map(_translate, self._codecs(index, group))))
+            kernels.Heads(group.window, (), (), group.exact, list(map(self._translate, self._codecs(index, group))))
             for group in groups
         ]
-        centers = self._centers[index].data_ptr() if self.coder else 0
-        return kernels.Layer((), [places[head] for head in sorted(places)], heads, centers)
+        return kernels.Layer((), [places[head] for head in sorted(places)], heads)
 
     def _reserve(self, index: int, weights: Row, cache: StrataCacheLayer | None, step: Step) -> kernels.Layer:
         """With room in its stores for the step."""

@@ -5,7 +5,6 @@ The model may be remote code, so nothing here asks whether an object is of our c
 
 from collections.abc import Sequence
 from functools import partial
-from typing import cast
 
 import torch
 
@@ -23,7 +22,7 @@ from strata.backend_strata import TRITON, Backend, Request
 from strata.cache_strata import Form, GroupCache, States
 from strata.kernels.gpu import launch as kernels
 from strata.plan_strata import HeadGroup
-from strata.quantization_strata import CalibratedCodec, Code, Coder
+from strata.quantization_strata import Code, Coder
 from strata.step_strata import StaticStep, Step, is_captured
 
 
@@ -81,9 +80,9 @@ def _rounded(states: States, groups: tuple[HeadGroup, ...], parts: Sequence[Part
 
 
 def _calibration(coder: Coder, layer_idx: int, kv_heads: int) -> list[torch.Tensor]:
-    """The calibrated code's tensors for all of a layer's heads, which do not depend on their bits."""
+    """The calibration's tensors for all of a layer's heads, which do not depend on their bits."""
     everyone = HeadGroup(tuple(range(kv_heads)), None, 0, 1, (8, 8))
-    keys, values = cast("Sequence[CalibratedCodec]", coder.codecs(layer_idx, everyone))
+    keys, values = coder.codecs(layer_idx, everyone)
     return [keys.turns, keys.inverse, keys.means, values.inverse, values.means]
 
 
@@ -100,22 +99,17 @@ def _quantize_leaving(
 
 def _quantized_stores(coder: Coder, caches: Sequence[GroupCache]) -> tuple[States, list[torch.Tensor]]:
     """Each group's rows of keys and of values, and their levels. A group that has none gets empty ones."""
-    empty = [coder.rotation.new_empty(0, 0, 0, 0, dtype=torch.uint8)] * 2
+    empty = [coder.by_width[8].levels.new_empty(0, 0, 0, 0, dtype=torch.uint8)] * 2
     rows = [state for cache in caches for state in (cache.stores[1].states if cache.stores[1:] else empty)]
     return rows, [coder.by_width[bits].levels for cache in caches for bits in cache.group.bits or (8, 8)]
 
 
 def _attend(call: AttentionCall) -> torch.Tensor:
     query, states, step, cache, layer_idx, _, scoring = call
-    groups, held, centers = call.groups, [] if cache is None else cache.parts, None
-    coder, codecs = find_codecs(call)
-    if coder is not None and not coder.is_calibrated:
-        query, states = coder.rotate(query).to(query.dtype), coder.rotate_states(layer_idx, states)
-        centers = None if scoring is None else coder.rotate(coder.centers[layer_idx, : states[0].shape[1]])
+    groups, held, (coder, codecs) = call.groups, [] if cache is None else cache.parts, find_codecs(call)
     parts = [_quantize_leaving(states, step, *group) for group in zip(groups, call.caches, codecs, strict=True)]
     # Made in a prompt too, since a compiled step can only look them up.
-    is_calibrated = coder and coder.is_calibrated and any(codecs)
-    calibration = _calibration(coder, layer_idx, states[0].shape[1]) if coder and is_calibrated else []
+    calibration = _calibration(coder, layer_idx, states[0].shape[1]) if coder and any(codecs) else []
 
     stores = [state for part in held for state in _reserve(states[0], step, part)]
     numbers = {head: number for number, group in enumerate(groups) for head in group.heads}
@@ -123,7 +117,7 @@ def _attend(call: AttentionCall) -> torch.Tensor:
     index = step.index.to(query.device)
     real = (step.real if step.is_static else step.is_real).to(query.device)
     softcap, sink_logits = scoring or Scoring()
-    scores = float(softcap) if softcap else None, None if sink_logits is None else sink_logits.flatten(), centers
+    scores = float(softcap) if softcap else None, None if sink_logits is None else sink_logits.flatten()
     keys, values = states
 
     if step.is_static or _decodes(call):
@@ -142,7 +136,7 @@ def _attend(call: AttentionCall) -> torch.Tensor:
                 add_states(_heads_of(states, part.group), step, part.group, part, ())
         elif held:
             kernels.write(keys, values, index, real, owners, stores, sinks)
-    return output if coder is None or coder.is_calibrated else (output.float() @ coder.rotation.T).to(output.dtype)
+    return output
 
 
 class TritonBackend(Backend):

@@ -174,7 +174,7 @@ def _fp8_rows(cache_dtype: str | None) -> Rows:
 def compression_rows(kv: KVResult) -> Rows:
     rows = []
     if kv.is_quantized and kv.ratio_16bit:
-        centers = "keys centered" if kv.keys_centered else "keys not centered, which `strata localize` does"
+        centers = "keys centered" if kv.keys_centered else "no calibration, which `strata localize` makes"
         code = "the calibrated code" if kv.code == CALIBRATED else centers
         share = f"{kv.ratio_16bit:.1%} of a dense 16-bit cache"
         bits = bits_text(kv.plan)

@@ -197,7 +197,7 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
 
     text = digest(list(map(tokens_sha256, samples)), context, sinks)
     key = ["calibrated code", dense.key, text, *rope_key(model.config, context)]
-    return Calibration(runner.store.remember(key, measure).tobytes())
+    return Calibration.from_bytes(runner.store.remember(key, measure).tobytes())
 
 
 def calibration_cost(dense: StrataScorer, windows: Sequence[Window], context: int) -> Cost:

@@ -16,7 +16,7 @@ from strata.corpus import Window, tokens_sha256
 from strata.eval.checks.recall import AUDITING, DISTANCES, MIN_REFERENCE, Probe, ProbeGrid
 from strata.eval.tasks.answering import Context, count_questions
 from strata.plan_strata import HeadGroup, Plan, Quantizer
-from strata.quantization_strata import find_coder
+from strata.quantization_strata import Calibration, find_coder
 from strata.runtime.forecast import Cost
 from strata.runtime.passes import frozen
 from strata.runtime.runner import Runner
@@ -88,7 +88,7 @@ class Estimator:
 
     dense: StrataScorer
     choices: SearchSpace
-    calibration: str | None
+    calibration: Calibration | None
     windows: Sequence[Window]
     vocabulary: np.ndarray
     probes: int  # of each round
@@ -116,10 +116,10 @@ class Estimator:
 
     def _codecs(self, layer: int) -> Sequence[Any]:
         model, row = self.dense.model, self.choices.rows[layer]
-        quantizer = Quantizer(self.calibration, None, model.config.centers_shape)
+        quantizer = Quantizer(str(self.calibration), None, model.config.centers_shape)
         device = next(model.strata_model.decoder_layers[layer].parameters()).device
         group = HeadGroup(tuple(range(row.kv_heads)), None, 0, 1, (8, 8))
-        return find_coder(quantizer, row.head_dim, device, model.dtype).codecs(layer, group)
+        return find_coder(quantizer, self.calibration, row.head_dim, device, model.dtype).codecs(layer, group)
 
     def _mixture(self, windows: np.ndarray) -> np.ndarray:
         return np.eye(len(self.choices.windows) + 1)[windows]
@@ -164,7 +164,7 @@ class Estimator:
         model, tokens = self.dense.model, next(iter(materials.values())).tokens
         plan = self.choices.plan(windows * len(self.choices.bits))
         reading = cache(lambda: PrefilledContext(model, plan, tokens))
-        setting = digest(self.dense.key, self.choices, self.calibration, windows.tolist(), offset, self.seed)
+        setting = digest(self.dense.key, self.choices, str(self.calibration), windows.tolist(), offset, self.seed)
 
         def measure(check: int, material: CalibrationBatch) -> np.ndarray:
             codecs = self._codecs if self.calibration else None

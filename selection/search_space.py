@@ -10,6 +10,7 @@ import numpy as np
 from strata.errors_strata import StrataError
 from strata.eval.checks.recall import ProbeGrid
 from strata.plan_strata import WIDTHS, Bits, HeadSpec, Plan, PlanFields, head_bytes
+from strata.quantization_strata import Calibration
 from strata.selection.shape import Row, Shape
 
 MOST = 0.95  # of the source's cache, so that there is always something to confirm
@@ -139,7 +140,7 @@ class SearchSpace:
     def window_of(self, chosen: np.ndarray) -> np.ndarray:
         return chosen // len(self.bits)
 
-    def plan(self, chosen: np.ndarray, calibration: str | None = None) -> Plan:
+    def plan(self, chosen: np.ndarray, calibration: Calibration | None = None) -> Plan:
         choices = [HeadSpec(*choice) for choice in product([*self.windows, None], self.bits)]
         heads = [choices[number] for number in chosen]
         shortest = min((head.window for head in heads if head.window), default=self.windows[0])

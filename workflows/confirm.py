@@ -29,7 +29,9 @@ from strata.runtime.device import dtype_name, place
 from strata.runtime.forecast import say_forecast
 from strata.runtime.progress import waiting
 from strata.runtime.store import digest
+from strata.selection.calibration import CALIBRATION_DOCUMENTS
 from strata.workflows.advice import advise
+from strata.workflows.calibrating import calibrated, needs_calibration
 from strata.workflows.earlier import earlier_report, with_folder_settings, with_open_results
 from strata.workflows.evaluation import answers_check, read_questions
 from strata.workflows.loading import Job, compressed, open_planned, stored_report, text_of, unaffected_tokens
@@ -41,7 +43,6 @@ from strata.workflows.reporting import (
     describe_source,
     provenance,
     text_notes,
-    warn_if_uncalibrated,
     write_results,
 )
 from strata.workflows.semantic import cases_for_adapter, run_semantic
@@ -164,18 +165,21 @@ def prepare(
     maker, has_cases = WindowMaker(source.tokenizer, context, vocab_size, skipped), is_whole and bool(config.programs)
     if release is None and not has_cases:  # frozen figures and semantic cases need whole windows
         maker.beyond = unaffected_tokens(plan, plan.has_local_heads)
+    calibrates, spare = needs_calibration(plan, config.plan, options.plan), Windows()
     if only_answers and options.tasks is not None:
         data, windows, notes = Data(options.tasks), Windows(), list[str]()
     else:
         with waiting("Reading documents", options.progress and processes.is_main):
-            windows = maker.take(data, options.documents, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
+            wanted = options.documents + (CALIBRATION_DOCUMENTS if calibrates else 0)
+            windows = maker.take(data, wanted, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
+        if calibrates:  # on the documents that follow, so that every plan is confirmed on the same ones
+            windows, spare = windows[: options.documents], windows[options.documents :]
         notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)})
     if answers:
         answers.check_possible(windows, context, plan)
     texts = {"confirmation": describe_documents(data, windows), "passed_over": dict(maker.passed_over)}
     record = release.record(plan, len(windows), context) if release else None
     held_out = cases_for_adapter(source, plan, data, windows, context, options) if has_cases else None
-    notes = warn_if_uncalibrated(plan) + notes
 
     pair, loaded_dtype = _load_pair(source, plan, reference, job.device, job.dtype)
     check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
@@ -183,6 +187,11 @@ def prepare(
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
     if plan.has_local_heads and plan.selection is None:
         notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
+    if calibrates:
+        if windows and not sweeps:
+            pair.check_can_fail(windows)  # before the long work
+        plan, texts["code"] = calibrated(pair.candidate, context, job.runner, options.seed, data, spare)
+        pair = replace(pair, candidate=pair.candidate.under(plan))
     if held_out is not None:
         texts["semantic"], notes = held_out.description, notes + held_out.notes
     kv, facts = (
@@ -230,7 +239,7 @@ def _run(options: ConfirmOptions, choose: Callable[[Prepared], Sequence[Check | 
         )
     report = advise(report, options)
     if destination is not None:
-        write_results(destination, report)
+        write_results(destination, report, candidate.plan)
     return report
 
 
@@ -288,7 +297,7 @@ def evaluate_semantic(options: ConfirmOptions) -> Report:
         raise StrataError("Semantic cases have no reference. Leave out --reference and --release.")
     job = Job.start(options, distributed=True)
     destination = job.claim_if_asked(Destination, options.out)
-    report = run_semantic(options, job)
+    report, plan = run_semantic(options, job)
     if destination is not None:
-        write_results(destination, report)
+        write_results(destination, report, plan)
     return report

@@ -14,6 +14,7 @@ from strata.convert.formats import read_json, read_tensors, write_shards
 from strata.convert.hub import Files
 from strata.convert.output import Destination
 from strata.convert.plan import (
+    PLAN_FILE,
     NamedTensors,
     check_plan_weights,
     count_modes,
@@ -32,15 +33,20 @@ from strata.convert.release.placement import Row, Setting
 from strata.convert.save import NOTICES, Credit, gather_credit
 from strata.convert.source import load_converted
 from strata.convert.tokenizer import write_fast, write_sentencepiece
+from strata.corpus import WindowMaker, Windows
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import kv_size
 from strata.eval.report import Report, read_confirmation
 from strata.modeling_strata import StrataForCausalLM
-from strata.plan_strata import COMPRESSION_FIELDS, PLAN_FORMAT, Plan
+from strata.plan_strata import CALIBRATED, COMPRESSION_FIELDS, PLAN_FORMAT, Plan
 from strata.runtime.device import parse_dtype
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
+from strata.selection.calibration import CALIBRATION_DOCUMENTS
 from strata.tokenization_strata import StrataTokenizer
+from strata.workflows.calibrating import calibrated, needs_calibration
 from strata.workflows.earlier import earlier_report, with_open_results
-from strata.workflows.loading import choose_plan, compressed, default_plan, inherited_sections, open_model
+from strata.workflows.loading import choose_plan, compressed, default_plan, inherited_sections, open_model, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import ConvertOptions, ImportOptions, PreviewOptions
 from strata.workflows.reporting import (
@@ -48,7 +54,6 @@ from strata.workflows.reporting import (
     finish,
     import_notes,
     provenance,
-    warn_if_uncalibrated,
     write_folder,
 )
 
@@ -56,6 +61,9 @@ PREVIEW_VERSION = 1
 IMPORT_FIRST = (
     "The release is imported with one window, and with no compression, --fraction or --context. Import it first, and "
     "then localize or convert that folder."
+)
+_NO_USE_FOR_DATA = (
+    "--data calibrates the bits that are turned on, and this plan has none, or brings its own quantizer. Leave it out."
 )
 _CREDIT = Credit(layout.RELEASE_ID, ["cc-by-4.0"], language=["multilingual"])
 
@@ -139,6 +147,8 @@ def _import_release(
         raise StrataError("No stock family has the release's architecture, so leave out --hosted.")
     if options.compression or (options.fraction, options.context) != (None, None):
         raise StrataError(IMPORT_FIRST)
+    if options.data is not None:
+        raise StrataError(_NO_USE_FOR_DATA)
     dtype, plan_file, opened = parse_dtype(options.dtype), options.plan, _open_for_import(files, key_map, options)
     config = opened.require_placed()
     tokenizer = read_tokenizer(files, config.max_position_embeddings, config.vocab_size)
@@ -164,11 +174,20 @@ def _import_release(
         return finish(folder, config, plan, report, notices, confirmation)
 
 
+def _as_confirmed(plan: Plan, confirmation: Report, results: Path) -> Plan:
+    """`plan` with the calibration that was confirmed. A new one would be another plan, and lose the verdict."""
+    if confirmation.kv.code != CALIBRATED:
+        return plan
+    confirmed = read_plan((results if results.is_dir() else results.parent) / PLAN_FILE, plan)
+    plan = plan.with_fields(calibration=confirmed.calibration, key_centers=None)
+    return replace(plan, selection=confirmed.selection or plan.selection)
+
+
 @takes(ConvertOptions)
 def convert_model(options: ConvertOptions) -> Report:
     """Write `model` as a Strata folder. It is a transformers model or the published release, as a folder or a Hub id.
 
-    It calibrates nothing: low-bit keys get the calibration or the centers of the plan, or a warning.
+    Bits that it turns on are calibrated on `data`, by default the built-in text.
 
     Raises:
         StrataError: On bad input, or as VerificationError if a check fails. Nothing is written then.
@@ -186,19 +205,33 @@ def convert_model(options: ConvertOptions) -> Report:
         )
     chosen = choose_plan(source, default_plan(source), plan, options.context, options.fraction)
     chosen = compressed(with_window(chosen, options.window, options.sinks), options)
+    context, data = source.choose_context(options.context), text_of(options)
+    calibrates = needs_calibration(chosen, source.config.plan, plan)
+    if calibrates and confirmation is not None:
+        chosen, calibrates = _as_confirmed(chosen, confirmation, Path(str(options.report)).expanduser()), False
+    if options.data is not None and not calibrates:
+        raise StrataError(_NO_USE_FOR_DATA)
+    maker, windows = WindowMaker(source.tokenizer, context, source.config.vocab_size, beyond=chosen.sinks), Windows()
+    if calibrates and (source.tokenizer is not None or options.data is not None):
+        windows = maker.take(data, CALIBRATION_DOCUMENTS, 1, "the calibration needs one")
     source.check_savable()
-    notices, notes = gather_credit(source), warn_if_uncalibrated(chosen)
+    notices = gather_credit(source)
 
     converted = load_converted(source, stored_dtype)
     weights = weights_sha256(converted.model)
     check_plan_weights(plan, chosen.selection, weights, tensors_of(converted.model))
-    facts = provenance(describe_source(source), weights, chosen, converted.model.device)
+    texts = {}
+    if calibrates:
+        scorer, runner = StrataScorer(converted.model, chosen, weights), Runner(progress=options.progress)
+        chosen, described = calibrated(scorer, context, runner, data=data, windows=windows)
+        texts["data"] = {"code": described}
+    notes = ["The source has no tokenizer, so this folder has none."] if source.tokenizer is None else []
     result = Report(
-        kv=kv_size(source.config, chosen, source.choose_context(options.context), converted.model.dtype),
-        provenance=facts,
-        notes=notes + ["The source has no tokenizer, so this folder has none."] * (source.tokenizer is None),
+        kv=kv_size(source.config, chosen, context, converted.model.dtype),
+        provenance=provenance(describe_source(source), weights, chosen, converted.model.device) | texts,
+        notes=notes,
         **inherited_sections(source),
-    )
+    ).noting([], maker.reading_notes)
     earlier = earlier_report(source, chosen, plan)
     if earlier and earlier.verdict and earlier.provenance["weights_sha256"] == weights:
         confirmation = earlier if confirmation is None else with_open_results(confirmation, earlier)

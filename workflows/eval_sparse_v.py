@@ -67,5 +67,5 @@ def evaluate_sparse_v(options: SweepOptions) -> Report:
     notes = [] if has_kernels else [_PLAIN_TORCH]
     report = replace(report, sparse_v=rows, notes=report.notes + notes)
     if destination is not None:
-        write_results(destination, report)
+        write_results(destination, report, pair.candidate.plan)
     return report

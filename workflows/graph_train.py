@@ -48,7 +48,6 @@ from strata.workflows.reporting import (
     describe_source,
     provenance,
     text_notes,
-    warn_if_uncalibrated,
     write_folder,
 )
 from strata.workflows.semantic import (
@@ -261,7 +260,7 @@ def train_graph(options: GraphOptions) -> Report:
         inputs = read_inputs(source, source_plan, context, given, options)
     texts, held_out, missing = inputs.texts, inputs.held_out, inputs.missing
     source.check_savable()
-    notices, earlier, warned = gather_credit(source), stored_report(source), warn_if_uncalibrated(source_plan)
+    notices, earlier = gather_credit(source), stored_report(source)
 
     converted = load_converted(source, dtype, device)
     network, stored_dtype = converted.model, converted.model.dtype
@@ -316,7 +315,6 @@ def train_graph(options: GraphOptions) -> Report:
         provenance=report.provenance | facts,
         imported=earlier.imported if earlier else None,
         adapter=record,
-        notes=warned + report.notes,
     ).noting(held_out.notes, texts.maker.reading_notes if texts else ())
     check = SemanticCheck(held_out.cases, report.kv.graph_node_bytes, dense_scores)
     report = evaluate_cases(report, StrataScorer(network, plan, facts["weights_sha256"]), check, runner, seed)

@@ -28,7 +28,14 @@ from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache, default_store
 from strata.selection.shape import Shape
-from strata.workflows.options import CompressionOptions, ConvertOptions, PatternOptions, RunOptions, TextOptions
+from strata.workflows.options import (
+    CompressionOptions,
+    ConvertOptions,
+    DataOptions,
+    PatternOptions,
+    RunOptions,
+    TextOptions,
+)
 
 # Pretrained heads park spare attention on the first tokens, and go wrong when those are taken away.
 DEFAULT_SINKS = 4
@@ -66,8 +73,9 @@ class Job(NamedTuple):
         return self.claim(kind, out) if out is not None and self.runner.processes.is_main else None
 
 
-def text_of(options: TextOptions) -> Data:
-    reading = options.text_column, options.language_column, options.sample_by
+def text_of(options: DataOptions) -> Data:
+    language_column = options.language_column if isinstance(options, TextOptions) else None
+    reading = options.text_column, language_column, options.sample_by
     part = options.split, options.data_config, options.data_revision
     kwargs = check_template_kwargs(options.template_kwargs, "--template-kwargs")
     return Data(options.data, *reading, *part, options.streaming, kwargs)

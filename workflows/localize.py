@@ -18,7 +18,7 @@ from strata.eval.checks.base import Comparison
 from strata.eval.pair import check_reads_quantized
 from strata.eval.report import FrontierPoint, FrontierResult, Report
 from strata.eval.tasks.answering import question_hashes
-from strata.plan_strata import Plan, Selection
+from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
 from strata.selection.calibration import CALIBRATION_DOCUMENTS
@@ -36,6 +36,7 @@ from strata.selection.shape import Shape
 from strata.selection.validation import validation_cost
 from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
+from strata.workflows.calibrating import with_calibration_record
 from strata.workflows.compress import Chosen, Run, Strategy, compress
 from strata.workflows.earlier import earlier_report
 from strata.workflows.for_serving import check_for_engine, rank_notes, shape_for_engine, sink_block
@@ -121,15 +122,11 @@ class GivenHeads(Strategy):
         return plan if calibration is None else plan.with_fields(calibration=calibration, key_centers=None)
 
     def _chosen(self, plan: Plan, run: Run, calibration: Any) -> Chosen:
-        """No confirmation may take the documents that calibrated, even if the heads came with no record."""
-        plan, model, texts = self._compressed(plan, calibration), run.model, dict[str, Any](calibration={})
+        plan, texts = self._compressed(plan, calibration), dict[str, Any](calibration={})
         if calibration is not None:
-            share, windows = float(self.shape.local(plan.head_modes).sum()) / max(self.shape.heads, 1), run.texts.first
-            record = Selection(
-                "heads as given", share, None, run.seed, self.shape.context, model.weights, [], model.backbone
-            )
-            plan = also_chosen_on(replace(plan, selection=plan.selection or record), windows[:CALIBRATION_DOCUMENTS])
-            texts["code"] = describe_documents(run.data, windows[:CALIBRATION_DOCUMENTS])
+            windows = run.texts.first[:CALIBRATION_DOCUMENTS]
+            plan = with_calibration_record(plan, run.model.dense, windows, self.shape.context, run.seed)
+            texts["code"] = describe_documents(run.data, windows)
         return Chosen(plan, texts=texts, notes=self.notes + rank_notes(plan, self.shape.context, self.options))
 
     def choose(self, run: Run, calibration: Any) -> Chosen:

@@ -53,6 +53,7 @@ _BUILT_IN = "Python's own docs"
 
 Location = str | Path
 OutFolder = Annotated[Location, Option("The folder to write.", value="DIR")]
+Progress = Annotated[bool, Option("Show progress on stderr, as the commands do.", flag=False)]
 Overwrite = Annotated[bool, Option("Replace the output if it exists.")]
 Revision = Annotated[str | None, Option("The branch, tag or commit of a Hub model.", group=Group.RUNNING)]
 Dtype = Annotated[
@@ -167,24 +168,18 @@ class RunOptions(OpeningOptions, ModelOptions):
     ] = None
     dtype: Dtype = None
     seed: Annotated[int, Option("Seeds everything that is drawn at random.", _SEEDS, Group.RUNNING)] = 0
-    progress: Annotated[bool, Option("Show progress on stderr, as the commands do.", flag=False)] = False
+    progress: Progress = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TextOptions(RunOptions):
-    """What every job that runs a model on a user's text takes."""
+class DataOptions(Options):
+    """A text, and how to read it."""
 
     data: Annotated[
         "DocumentSource", Option("Text or chats: a file, a folder or a Hub id.", shown=_BUILT_IN, reads="SRC")
     ] = None
-    context: Annotated[
-        int | None, Option("Tokens read from each document.", Count(2, MAX_TOKENS), shown="the model's, at most 8192")
-    ] = None
     text_column: Annotated[
         str | None, Option("The column with the text or the chats.", group=Group.TEXT, shown="found")
-    ] = None
-    language_column: Annotated[
-        str | None, Option("The column to group results by.", group=Group.TEXT, shown="lang or language")
     ] = None
     sample_by: Annotated[
         str | None,
@@ -202,6 +197,18 @@ class TextOptions(RunOptions):
     template_kwargs: Annotated[
         str | Mapping[str, Any] | None,
         Option('Variables of the chat template, as in {"enable_thinking": false}.', group=Group.TEXT, value="JSON"),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TextOptions(DataOptions, RunOptions):
+    """What every job that runs a model on a user's text takes."""
+
+    context: Annotated[
+        int | None, Option("Tokens read from each document.", Count(2, MAX_TOKENS), shown="the model's, at most 8192")
+    ] = None
+    language_column: Annotated[
+        str | None, Option("The column to group results by.", group=Group.TEXT, shown="lang or language")
     ] = None
     store: Annotated[
         str | os.PathLike[str] | bool,  # False keeps nothing
@@ -379,7 +386,7 @@ class LocalizeOptions(CompressionOptions, WindowOptions, CompressOptions, Budget
     ] = "transformers"
     calibrated_code: Annotated[
         bool,
-        Option("Fit the low-bit code to each head, in place of centering its keys.", group=Group.COMPRESSION),
+        Option("Calibrate anew, even if the --plan has a calibration.", group=Group.COMPRESSION),
     ] = False
     search_documents: Annotated[
         int | None,
@@ -566,7 +573,7 @@ class PreviewOptions(ImportOptions):
 
 
 @dataclass(frozen=True, eq=False)
-class ConvertOptions(PatternOptions, OpeningOptions, CompressionOptions, ImportOptions):
+class ConvertOptions(DataOptions, PatternOptions, OpeningOptions, CompressionOptions, ImportOptions):
     model: Annotated[
         "Location | PreTrainedModel", Option("A model or the release: a folder or a Hub id.", reads="MODEL")
     ]
@@ -578,6 +585,11 @@ class ConvertOptions(PatternOptions, OpeningOptions, CompressionOptions, ImportO
             "The length for MoA's spans and the KV figures.", Count(2, MAX_TOKENS), shown="the model's, at most 8192"
         ),
     ] = None
+    data: Annotated[
+        "DocumentSource",
+        Option("Text that calibrates new bits.", group=Group.COMPRESSION, shown=_BUILT_IN, reads="SRC"),
+    ] = None
+    progress: Progress = False
     report: Annotated[
         Location | None, Option("Results of `confirm` on these weights and this plan, for the card.", reads="DIR")
     ] = None

@@ -35,11 +35,13 @@ from strata.modeling_strata import StrataForCausalLM
 from strata.plan_strata import LOCAL, Plan
 from strata.runtime import memory
 from strata.runtime.device import dtype_name, parse_device, parse_dtype, place
+from strata.runtime.runner import Runner
+from strata.runtime.scoring import StrataScorer
 from strata.terminal import printable
+from strata.workflows.calibrating import calibrated, needs_calibration
 from strata.workflows.loading import compressed, default_plan, open_model
 from strata.workflows.option_types import check_product, several, takes
 from strata.workflows.options import ProfileOptions
-from strata.workflows.reporting import warn_if_uncalibrated
 
 _MAX_PROMPT_TOKENS = 2**26  # of one batch
 _MAX_TIMINGS = 100_000
@@ -84,27 +86,36 @@ def _spread_evenly(base: Plan, fraction: float) -> Plan:
     return base.with_modes(modes)
 
 
-def choose_plans(base: Plan, options: ProfileOptions, context: int) -> tuple[dict[str, Plan], bool]:
-    """The plans by name, and whether any was made up. With none asked for, the model's own, or else a made-up one."""
+def choose_plans(base: Plan, options: ProfileOptions, context: int) -> tuple[dict[str, Plan], list[str], bool]:
+    """The plans by name, those that need a calibration, and whether any was made up.
+
+    With none asked for, it is the model's own, or else a made-up one.
+    """
     files, fractions = [Path(file).expanduser() for file in several(options.plan)], several(options.fraction)
-    named, scores = [], [file for file in files if fractions and is_scores(file)]
+    named: list[tuple[str, Plan, Path | None]] = []
+    scores = [file for file in files if fractions and is_scores(file)]
     for file in files:
         # A name goes into the plots, and matplotlib quotes in a warning any character that it cannot draw.
         stem = printable(file.stem)
         for share in fractions if file in scores else [None]:
-            named.append((stem if share is None else f"{stem} Q{100 * share:g}", open_plan(file, base, context, share)))
+            name = stem if share is None else f"{stem} Q{100 * share:g}"
+            named.append((name, open_plan(file, base, context, share), file))
     if scores:
         fractions = []
     elif not files and not fractions:
-        named, fractions = ([], [DEFAULT_FRACTION]) if base.is_dense else ([("plan", base)], [])
-    named += [(f"Q{100 * fraction:g}", _spread_evenly(base, fraction)) for fraction in fractions]
+        named, fractions = ([], [DEFAULT_FRACTION]) if base.is_dense else ([("plan", base, None)], [])
+    named += [(f"Q{100 * fraction:g}", _spread_evenly(base, fraction), None) for fraction in fractions]
     plans: dict[str, Plan] = {}
-    for stem, plan in named:
+    uncalibrated = []
+    for stem, plan, plan_file in named:
         name, number = stem, 1
         while name in (STOCK, PLAIN, DENSE, *plans):
-            name = f"{stem} ({(number := number + 1)})"
+            number += 1
+            name = f"{stem} ({number})"
         plans[name] = compressed(with_window(plan, options.window, options.sinks), options)
-    return plans, bool(fractions)
+        if needs_calibration(plans[name], base, plan_file):
+            uncalibrated.append(name)
+    return plans, uncalibrated, bool(fractions)
 
 
 def _open(options: ProfileOptions) -> tuple[Source, bool]:
@@ -203,14 +214,18 @@ def profile(options: ProfileOptions) -> Profile:
     source, is_random = _open(options)
     grid = choose_grid(source.config, options)
     context = grid.prefixes[-1] + grid.new_tokens
-    plans, is_made_up = choose_plans(default_plan(source), options, context)
-    warned = dict.fromkeys(note for plan in plans.values() for note in warn_if_uncalibrated(plan))
+    plans, uncalibrated, is_made_up = choose_plans(default_plan(source), options, context)
 
     if is_random:
         ours = _random_model(source, dtype or parse_dtype(source.config.dtype), seed)
     else:
         ours = load_converted(source, dtype, device).model
     place(ours, device, dtype)
+    if uncalibrated:  # one calibration serves all, since speed hardly depends on its values
+        scorer = StrataScorer(ours, plans[uncalibrated[0]])
+        first, _ = calibrated(scorer, context, Runner(progress=options.progress), seed)
+        for name in uncalibrated:
+            plans[name] = plans[name].with_fields(calibration=first.calibration, key_centers=None)
     stock = stock_twin(ours, source.model_type)
     variants = make_variants(ours, stock, plans, context, compile)
     profiler, shapes = Profiler(variants, grid, seed), len(variants) * len(grid.prefixes) * len(grid.batches)
@@ -227,7 +242,7 @@ def profile(options: ProfileOptions) -> Profile:
         bandwidth=bandwidth,
         cells=cells,
         skipped=skipped,
-        notes=[*warned, *_backend_notes(cells), *_notes(variants, is_random, is_made_up)],
+        notes=[*_backend_notes(cells), *_notes(variants, is_random, is_made_up)],
         provenance=_provenance(source, ours, random_weights=is_random, compiled=compile, seed=seed),
     )
     if destination is not None:

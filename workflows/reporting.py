@@ -1,7 +1,6 @@
 """What a job reports: where its figures come from, how far they reach, the verdict, and the folder that holds them."""
 
 import shutil
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +25,7 @@ from strata.eval.evaluate import conclude
 from strata.eval.report import Report, environment
 from strata.model_card.card import render_card, render_page
 from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
-from strata.plan_strata import PLAIN, Plan
+from strata.plan_strata import Plan
 from strata.workflows.privacy import for_its_author, published
 
 NO_ADAPTER = (
@@ -59,19 +58,6 @@ def text_notes(data: Data, maker: WindowMaker, counts: dict[str, tuple[int, int]
     if skipped := [f"{count} {_REASONS.get(reason, reason)}" for reason, count in maker.passed_over.items() if count]:
         notes.append(f"Documents passed over: {', '.join(skipped)}.")
     return notes
-
-
-def warn_if_uncalibrated(plan: Plan) -> list[str]:
-    """For a job that takes a plan's bits as they are. It warns before the work, and returns the report's note."""
-    narrowest = min((key_bits for key_bits, _ in plan.packed_bits), default=8)
-    if narrowest == 8 or plan.code != PLAIN or plan.fields.key_centers is not None:
-        return []
-    note = (
-        f"Keys are stored in {narrowest} bits with no calibration, which can ruin a model whose keys have outliers. "
-        "`strata shrink` and `strata localize` calibrate them, and 8-bit keys need none."
-    )
-    warnings.warn(note, stacklevel=2)
-    return [note]
 
 
 def hosting_notes(config: StrataConfig, source: dict[str, Any], agreement: Agreement) -> list[str]:
@@ -189,8 +175,10 @@ def write_folder(
         return for_its_author(finish(folder, converted.model.config, plan, report, extras, confirmation), report)
 
 
-def write_results(destination: Destination, report: Report) -> None:
-    """Write a confirmation's report, plots and summary, or nothing."""
+def write_results(destination: Destination, report: Report, plan: Plan) -> None:
+    """Write a confirmation's report, plots and summary, or nothing. A calibrated plan too: no flags repeat it."""
     with destination.staged() as folder:
+        if plan.calibration is not None:
+            write_plan(plan, folder)
         write_json(folder / "report.json", report.to_dict())
         (folder / "summary.md").write_text(render_page(report, draw_plots(report, folder)), encoding="utf-8")

@@ -56,7 +56,8 @@ def select_by_prices(options: SelectOptions) -> tuple[Plan, float]:
             f"--times needs a folder of `strata shrink`, with its {PRICES_FILE}. An audit takes --fraction."
         )
     prices, record, sha256 = read_prices(path)
-    choices, calibration = prices.choices, sha256 and Calibration.read(path.with_name(CALIBRATION_FILE), sha256)
+    choices = prices.choices
+    calibration = Calibration.read(path.with_name(CALIBRATION_FILE), sha256) if sha256 else None
     knapsack = Knapsack.of(prices, constraints_of(options))
     chosen = knapsack.solve(choices.budget(options.times, knapsack.sizes))
     plan = with_graph_marks(choices.plan(chosen, calibration), choices, options.graph_heads)
@@ -71,7 +72,7 @@ def select_by_prices(options: SelectOptions) -> tuple[Plan, float]:
 def _write_beside(plan_file: Path, calibration: Calibration) -> None:
     """Another calibration there is never replaced, since other plans may need it."""
     if (path := plan_file.with_name(CALIBRATION_FILE)).exists():
-        if not path.is_file() or file_sha256(path) != calibration:
+        if not path.is_file() or file_sha256(path) != calibration.sha256:
             raise StrataError(f"{path} exists, and is another plan's calibration. Choose an --out in another folder.")
         return
     path.parent.mkdir(parents=True, exist_ok=True)

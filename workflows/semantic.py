@@ -28,6 +28,7 @@ from strata.runtime.progress import waiting
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
+from strata.workflows.calibrating import calibrated, needs_calibration
 from strata.workflows.earlier import earlier_report, with_folder_settings
 from strata.workflows.loading import Job, open_planned, text_of, training_hashes
 from strata.workflows.options import ConfirmOptions
@@ -36,7 +37,6 @@ from strata.workflows.reporting import (
     describe_source,
     provenance,
     text_notes,
-    warn_if_uncalibrated,
 )
 
 # What cases are made of: documents for generated events, or the sentences of a treebank.
@@ -115,7 +115,7 @@ def evaluate_cases(report: Report, scorer: StrataScorer, check: SemanticCheck, r
     return evaluate(report, [check], comparison)
 
 
-def run_semantic(options: ConfirmOptions, job: Job) -> Report:
+def run_semantic(options: ConfirmOptions, job: Job) -> tuple[Report, Plan]:
     runner, processes, device, dtype = job.runner, job.runner.processes, job.device, job.dtype
     data = text_of(options)
     source, plan = open_planned(options, options.plan, options)
@@ -130,19 +130,22 @@ def run_semantic(options: ConfirmOptions, job: Job) -> Report:
             else maker.take(data, options.documents, 1, "semantic cases need one")
         )
         cases, description, notes = cases_for_adapter(source, plan, data, material, context, options)
-    notes = warn_if_uncalibrated(plan) + notes
     network = load_converted(source, dtype, device).model
-    weights, kv = weights_sha256(network), kv_size(source.config, plan, context, network.dtype)
+    weights, stored_dtype = weights_sha256(network), network.dtype
     place(network, device, dtype)
     processes.check_same("documents", digest(description))
     processes.check_same("weights, plan or dtype", (weights, plan.sha256, str(network.dtype)))
     processes.check_same("options", (options.seed, options.cases))
+    texts = {"confirmation": description, "semantic": description, "passed_over": dict(maker.passed_over)}
+    if needs_calibration(plan, source.config.plan, options.plan):
+        plan, texts["code"] = calibrated(StrataScorer(network, plan, weights), context, runner, options.seed)
 
+    kv = kv_size(source.config, plan, context, stored_dtype)
     facts = provenance(describe_source(source), weights, plan, device, processes.count) | {
         "seed": options.seed,
         "dtype": dtype_name(network.dtype),
-        "data": {"confirmation": description, "semantic": description, "passed_over": dict(maker.passed_over)},
+        "data": texts,
     }
     report = Report(kv=kv, provenance=facts).noting(text_notes(data, maker, {}) + notes, maker.reading_notes)
     scorer = StrataScorer(network, plan, weights)
-    return evaluate_cases(report, scorer, SemanticCheck(cases, kv.graph_node_bytes), runner, options.seed)
+    return evaluate_cases(report, scorer, SemanticCheck(cases, kv.graph_node_bytes), runner, options.seed), plan

@@ -145,7 +145,8 @@ class Shrinking(Strategy):
         used = [digest for window in windows for digest in window.hashes] + question_hashes(search.questions.contexts)
         method = f"{'a window and bits' if space.has_bits else 'a window'} for each head, estimated in {ROUNDS} rounds"
         record = Selection(method, 0.0, None, run.seed, space.context, model.weights, used, model.backbone)
-        files = {PRICES_FILE: f"{json.dumps(prices_to_dict(search.prices, record, calibration))}\n".encode()}
+        prices = prices_to_dict(search.prices, record, calibration and calibration.sha256)
+        files = {PRICES_FILE: f"{json.dumps(prices)}\n".encode()}
         files |= {} if calibration is None else {CALIBRATION_FILE: calibration.data}
         plan = with_graph_marks(space.plan(chosen, calibration), space, self.constraints.graph_heads)
         self.frontier = search.frontier(chosen)

@@ -9,9 +9,9 @@ import torch
 from strata.kernels.cpu.codec import Codec
 from strata.kernels.cpu.decode_attention import decode_stages
 from strata.kernels.cpu.intrinsics import LOG2_E
-from strata.kernels.cpu.kv_cache import CENTERS, UNBOUNDED, Attention, write_stage
+from strata.kernels.cpu.kv_cache import UNBOUNDED, Attention, write_stage
 from strata.kernels.cpu.prefill_attention import prefill_stages, prefill_tasks
-from strata.kernels.cpu.quantize import basis_stage, leaving_size, quantize_stage, write_quantized_stage
+from strata.kernels.cpu.quantize import leaving_size, quantize_stage, write_quantized_stage
 from strata.kernels.cpu.schedule import Program, Stage, Table, floats
 
 
@@ -25,12 +25,6 @@ class Heads(NamedTuple):
     codecs: Sequence[Codec] = ()  # of the keys and of the values, if any token is
 
 
-class Codes(NamedTuple):
-    """Says that some heads have codecs."""
-
-    rotation: torch.Tensor | None  # float32. In the plain code, all heads work in this basis.
-
-
 class Sparse(NamedTuple):
     threshold: float
     counts: bool
@@ -40,9 +34,9 @@ def _describe_store(states: Sequence[torch.Tensor]) -> tuple[int, int, int]:
     return (states[0].data_ptr(), states[1].data_ptr(), states[0].shape[2]) if states else (0, 0, 0)
 
 
-def describe_heads(centers: int, numbers: Sequence[int], groups: Sequence[Heads]) -> list[int]:
+def describe_heads(numbers: Sequence[int], groups: Sequence[Heads]) -> list[int]:
     """A layer's row from `part` on. `numbers` has each KV head's place in `groups`."""
-    row = [centers, *numbers]
+    row = list(numbers)
     for window, exact, quantized, exact_window, codecs in groups:
         visible = min(window or UNBOUNDED, UNBOUNDED)
         latest = min(exact_window or visible, visible)
@@ -75,37 +69,33 @@ def set_counts(job: Attention, starts: Sequence[int], ends: Sequence[int]) -> No
 
 
 class AttentionStages:
-    """From the queries, keys and values of `job` to its `out`. The first three are left in the cache's basis.
+    """From the queries, keys and values of `job` to its `out`.
 
     Args:
         longest: The most tokens that any row has after the step.
         writes: Whether to update the cache.
+        is_quantized: Whether any heads have codecs.
     """
 
-    def __init__(self, job: Attention, longest: int, writes: bool, codes: Codes | None, sparse: Sparse | None) -> None:
-        decodes, before, after = job.width == 1 and job.writes_rings, [], []
+    def __init__(self, job: Attention, longest: int, writes: bool, is_quantized: bool, sparse: Sparse | None) -> None:
+        decodes, before = job.width == 1 and job.writes_rings, []
         if sparse is not None:
             tasks = job.batch * job.kv_heads if decodes else prefill_tasks(job)
             self._rows = torch.zeros(tasks, 2, dtype=torch.int64, device="cpu")
             self._dropped = torch.zeros(tasks, dtype=torch.float32, device="cpu")
             threshold = max(sparse.threshold, torch.finfo(torch.float32).tiny)  # the kernels take 0 for "off"
             job = job._replace(threshold=threshold, counts=sparse.counts, rows=self._rows, dropped=self._dropped)
-        if codes is not None and codes.rotation is not None:
-            forward = codes.rotation.T.contiguous()
-            before = [basis_stage(job.query, forward), basis_stage(job.keys, forward, job.part + CENTERS, waits=False)]
-            before.append(basis_stage(job.values, forward, waits=False))
-            after = [basis_stage(job.out, codes.rotation.contiguous())]
-        if codes is not None:
+        if is_quantized:
             size = job.batch * job.kv_heads * job.width * 2 * leaving_size(job.head_dim)
             self._leaving = torch.empty(size, dtype=torch.uint8, device="cpu")
             job = job._replace(leaving=self._leaving.data_ptr())
             before.append(quantize_stage(job))
-        storing = [write_stage(job)] if codes is None else [write_quantized_stage(job), write_stage(job, waits=False)]
+        storing = [write_quantized_stage(job), write_stage(job, waits=False)] if is_quantized else [write_stage(job)]
         self.stages: list[Stage]
         if decodes:
-            self.stages = [*before, *storing, *decode_stages(job, longest), *after]
+            self.stages = [*before, *storing, *decode_stages(job, longest)]
         else:  # a longer step overwrites tokens in a ring that its first queries see
-            self.stages = [*before, *prefill_stages(job, longest), *(storing if writes else ()), *after]
+            self.stages = [*before, *prefill_stages(job, longest), *(storing if writes else ())]
 
     def tally(self) -> tuple[int, int, float]:
         """Since it was last asked: the visible rows of values, the skipped ones, and the attention mass dropped."""
@@ -136,7 +126,7 @@ class AttentionPass:
         ends: Sequence[int],
         writes_globals: bool,
         writes_rings: bool,
-        codes: Codes | None,
+        is_quantized: bool,
         sparse: Sparse | None,
     ) -> None:
         batch, heads, width, head_dim = query.shape
@@ -148,7 +138,7 @@ class AttentionPass:
         )
         self._sink_logits, self.attention = (
             job.sink_logits,
-            AttentionStages(job, max(ends), writes_globals, codes, sparse),
+            AttentionStages(job, max(ends), writes_globals, is_quantized, sparse),
         )
         self._program = Program(self.attention.stages, query.dtype)
 
@@ -160,7 +150,7 @@ class AttentionPass:
         sink_logits: torch.Tensor | None,
         table: Table,
     ) -> torch.Tensor:
-        """For the one layer of `table`. It leaves `keys` and `values` in the cache's basis."""
+        """For the one layer of `table`."""
         self._query.copy_(query)
         self.keys.copy_(keys)
         self.values.copy_(values)

@@ -1,4 +1,4 @@
-"""The inner loops of integer dot products on the calibrated code: x86's, with AVX2 or AVX-512.
+"""The inner loops of integer dot products on codes with integer levels: x86's, with AVX2 or AVX-512.
 
 Its levels are whole numbers that fit a byte. Rows are first arranged while they are still packed, in 16-bit words of a
 few codes each, so that a lane has two channels of a key, or one channel of two values. Each code of a word then gives
@@ -50,7 +50,7 @@ _CHAINS = LANES // 8 or 1  # sums for a line of scores. With VNNI, each must wai
 
 
 def byte_table(levels: torch.Tensor) -> torch.Tensor:
-    """For a calibrated code's `levels`. At 8 bits they are evenly spaced, and follow from a code without a search.
+    """For integer `levels`. At 8 bits they are evenly spaced, and follow from a code without a search.
 
     The others are listed by the complement of their codes, which puts the lowest level, and so a zero byte, first.
     """

@@ -49,16 +49,16 @@ class Code(NamedTuple):
     score: int  # the addresses of its readers
     add: int
     expand: int
-    frequencies: int = 0  # the plain code has none, nor any of the fields that follow
-    basis: Floats = 0
-    inverse: Floats = 0
-    means: Floats = 0
-    turns: Floats = 0
-    phases: Floats = 0
+    frequencies: int
+    basis: Floats
+    inverse: Floats
+    means: Floats
+    turns: Floats
+    phases: Floats
 
 
 def compile_readers(bits: int, head_dim: int | None = None) -> tuple[bool, list[int]]:
-    """Whether they take integers, and their addresses. `head_dim` is given for the calibrated code."""
+    """Whether they take integers, and their addresses. `head_dim` is given for integer levels."""
     takes_integers = CAN_PAIR and head_dim is not None and head_dim % SPAN == 0
     variant = f"codes{bits}x{head_dim}" if takes_integers else f"codes{bits}"
     signature = VOID(FLOATS, FLOATS, INT, PointerType(variant), FLOATS, INT, INT, FLOATS, INT)
@@ -67,24 +67,21 @@ def compile_readers(bits: int, head_dim: int | None = None) -> tuple[bool, list[
 
 
 @lru_cache(maxsize=256)
-def _bare_code(levels: torch.Tensor, head_dim: int | None) -> Code:
+def _level_fields(levels: torch.Tensor, head_dim: int | None) -> tuple[Any, ...]:
+    """A `Code`'s first fields, which all groups of one width share."""
     bits, positive, floats = len(levels).bit_length() - 1, levels[: len(levels) // 2], table(levels)
     takes_integers, readers = compile_readers(bits, head_dim)
     edges = (positive[1:] + positive[:-1]) / 2
-    return Code(bits, floats, byte_table(levels) if takes_integers else floats, edges, *readers)
+    return bits, floats, byte_table(levels) if takes_integers else floats, edges, *readers
 
 
 class Codec:
-    """For float32 `levels`, by code. Calibrated ones are a unit times whole numbers to 127, or odd ones to 255."""
+    """For float32 `levels`, by code. Integer ones are a unit times whole numbers to 127, or odd ones to 255."""
 
-    def __init__(self, levels: torch.Tensor, calibrated: Calibrated | None = None) -> None:
-        self.code = _bare_code(levels, calibrated and calibrated.basis.shape[-1])
-        if calibrated is not None:
-            basis, inverse, means, turns = calibrated
-            words, phases = phase_tables(tuple(turns.tolist()))
-            self.code = self.code._replace(
-                frequencies=len(turns), basis=basis, inverse=inverse, means=means, turns=words, phases=phases
-            )
+    def __init__(self, levels: torch.Tensor, calibrated: Calibrated, has_integer_levels: bool = True) -> None:
+        basis, inverse, means, turns = calibrated
+        shared = _level_fields(levels, basis.shape[-1] if has_integer_levels else None)
+        self.code = Code._make((*shared, len(turns), basis, inverse, means, *phase_tables(tuple(turns.tolist()))))
         self._record = array("q", pack(self.code))
         self.address = self._record.buffer_info()[0]
 

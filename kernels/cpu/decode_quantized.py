@@ -1,7 +1,7 @@
 """A decoding step's attention over a chunk of quantized tokens. Their codes go from the cache to registers.
 
-In the calibrated code a head's queries are taken to the rows' basis once for all of its chunks. Each chunk takes its
-weighted sum of values back from it.
+A head's queries are taken to the rows' basis once for all of its chunks. Each chunk takes its weighted sum of values
+back from it.
 """
 
 from typing import Any
@@ -45,11 +45,10 @@ def _change_queries(arguments: int, layer: Any, task: int, scratch: Pointer, sto
     if not quantized_slots(job, head):
         return
     code, changed = find_code(job, layer, head, 0)[0], job.changed + task * _changed_size(group, depth)
-    if code.frequencies:
-        (_, inverse, means), phases = find_matrices(job, code, head), 2 * code.frequencies
-        clear(changed, _changed_size(group, depth))
-        add_products(changed, depth, job.query + task * group * depth, group, inverse, depth, depth, scratch)
-        add_products(changed + group * depth, phases, changed, group, means, phases, depth, scratch)
+    (_, inverse, means), phases = find_matrices(job, code, head), 2 * code.frequencies
+    clear(changed, _changed_size(group, depth))
+    add_products(changed, depth, job.query + task * group * depth, group, inverse, depth, depth, scratch)
+    add_products(changed + group * depth, phases, changed, group, means, phases, depth, scratch)
 
 
 def with_changed_queries(job: Attention) -> tuple[Attention, Stage]:
@@ -64,31 +63,30 @@ def _score(
     job: Attention, layer: Any, head: Head, pair: int, scores: Pointer, first: int, count: int, spare: Pointer
 ) -> None:
     (code, size), group, depth = find_code(job, layer, head, 0), job.group, job.head_dim
-    queries, means, rest = job.query + pair * group * depth, spare, spare + group * _MEANS
+    means, rest = spare, spare + group * _MEANS
     rows = find_quantized(layer, head, 0, size) + first * size
-    if code.frequencies:
-        queries = job.changed + pair * _changed_size(group, depth)
-        factors, newest, done = queries + group * depth, quantized_count(job, head, job.ends[head.row]) - 1, 0
-        while done < count:  # in a ring, the oldest token follows the newest
-            number = first + done + (newest - first - done) // head.quantized * head.quantized
-            run, wanted = min(count - done, newest + 1 - number), rows + fetched_early(done * size)
-            score_means(
-                means + done,
-                _MEANS,
-                factors,
-                group,
-                code.turns,
-                code.phases,
-                code.frequencies,
-                number + job.sinks,
-                run,
-                rest,
-                wanted,
-                fetched_early(size),
-            )
-            done += run
+    queries = job.changed + pair * _changed_size(group, depth)
+    factors, newest, done = queries + group * depth, quantized_count(job, head, job.ends[head.row]) - 1, 0
+    while done < count:  # in a ring, the oldest token follows the newest
+        number = first + done + (newest - first - done) // head.quantized * head.quantized
+        run, wanted = min(count - done, newest + 1 - number), rows + fetched_early(done * size)
+        score_means(
+            means + done,
+            _MEANS,
+            factors,
+            group,
+            code.turns,
+            code.phases,
+            code.frequencies,
+            number + job.sinks,
+            run,
+            rest,
+            wanted,
+            fetched_early(size),
+        )
+        done += run
     call_reader(code.score, scores, queries, group, rows, code.factors, depth, count, rest, job.digits)
-    for query in range(group if code.frequencies else 0):
+    for query in range(group):
         for key in range(0, count, LANES):
             own = scores + (query * STRIDE + key)
             store(own, load(own) + load(means + (query * _MEANS + key)))
@@ -96,7 +94,7 @@ def _score(
 
 @helper
 def _restore(job: Attention, code: Code, head: Head, pair: int, chunk: int, spare: Pointer) -> None:
-    """Take a chunk's sums of calibrated values back to the basis of the exact ones."""
+    """Take a chunk's sums of quantized values back to the basis of the exact ones."""
     (_, inverse, mean), out, depth = find_matrices(job, code, head), find_partial(job, pair, chunk), job.head_dim
     for query in range(job.group):
         weight, sums, target = kept_weight(job, pair, chunk, query), out + query * depth, spare + query * depth
@@ -125,8 +123,7 @@ def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Poin
         exponentiate(job, pair, chunk, chunks, scores, count, rows, 0 if job.threshold else fetched_early(size))
         needed = list_rows(job, pair, chunk, scores, count, scratch)
         call_reader(code.add, out, scores, job.group, rows, code.factors, job.head_dim, needed, scratch, job.digits)
-        if code.frequencies:
-            _restore(job, code, head, pair, chunk, spare)
+        _restore(job, code, head, pair, chunk, spare)
 
 
 def quantized_chunk_stage(job: Attention) -> Stage:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from strata.kernels.cpu.attention import AttentionStages, Codes, Heads, Sparse, describe_heads, make_job, set_counts
+from strata.kernels.cpu.attention import AttentionStages, Heads, Sparse, describe_heads, make_job, set_counts
 from strata.kernels.cpu.decode_softmax import CHUNK
 from strata.kernels.cpu.integer_linear import integer_stages, suits_integers, takes_integers
 from strata.kernels.cpu.kv_cache import CacheTable
@@ -45,7 +45,6 @@ class Layer(NamedTuple):
     weights: Sequence[int]  # addresses, in the order of a row. Attention alone takes none.
     places: Sequence[int]  # for each KV head, that of its group in `groups`
     groups: Sequence[Heads]
-    centers: int = 0  # for a quantized cache, the address of the keys': float32, [kv_heads, head_dim]
 
 
 def _states(tokens: int, size: int) -> torch.Tensor:
@@ -55,7 +54,7 @@ def _states(tokens: int, size: int) -> torch.Tensor:
 
 def tabulate(layers: Sequence[Layer]) -> CacheTable:
     """A table with a row for each layer. It serves while their tensors and codecs live."""
-    rows = [[*layer.weights, *describe_heads(layer.centers, layer.places, layer.groups)] for layer in layers]
+    rows = [[*layer.weights, *describe_heads(layer.places, layer.groups)] for layer in layers]
     return CacheTable(rows, [[bool(heads.quantized) for heads in layer.groups] for layer in layers])
 
 
@@ -86,10 +85,10 @@ class _Layers:
         angles: Sequence[int] | None,
         longest: int,
         writes: tuple[bool, bool],
-        codes: Codes | None,
+        is_quantized: bool,
         sparse: Sparse | None,
     ) -> None:
-        (batch, width, size), self.codes = sizes, codes
+        batch, width, size = sizes
         self.hidden, self.angles, tokens = (
             floats(*sizes),
             [floats(*angles) for _ in range(2)] if angles else [],
@@ -100,7 +99,7 @@ class _Layers:
         self.job = make_job(
             batch, width, shape.heads, shape.kv_heads, shape.head_dim, shape.sinks, _ATTENTION, writes[1], dtype
         )
-        self.attention = AttentionStages(self.job, longest, writes[0], codes, sparse)
+        self.attention = AttentionStages(self.job, longest, writes[0], is_quantized, sparse)
         query, keys, values, attended = self.job[:4]
         self.keys, self.values = (states.view(batch, width, shape.kv_heads, -1) for states in (keys, values))
 
@@ -147,14 +146,14 @@ class Pass:
         ends: Sequence[int],
         writes_globals: bool,
         writes_rings: bool,
-        codes: Codes | None = None,
+        is_quantized: bool = False,
         sparse: Sparse | None = None,
     ) -> None:
         sizes, longest = hidden.shape, -(-max(ends) // CHUNK) * CHUNK
         form = shape, sizes, hidden.dtype, angles[0].shape if angles else None, longest, (writes_globals, writes_rings)
-        make, self._is_brief = partial(_Layers, *form, codes, sparse), sizes[0] * sizes[1] <= FEW_TOKENS
+        make, self._is_brief = partial(_Layers, *form, is_quantized, sparse), sizes[0] * sizes[1] <= FEW_TOKENS
         if self._is_brief and sizes[1] == 1 and writes_rings and not (sparse and sparse.counts):
-            self._layers = reused((form, codes and id(codes.rotation), sparse), make)
+            self._layers = reused((form, is_quantized, sparse), make)
             self.hidden = floats(*sizes).copy_(hidden)
         else:
             self._layers = make()

@@ -1,4 +1,4 @@
-"""As `readers`, by integer dot products: for the calibrated code, and a head size that is a multiple of `SPAN`.
+"""As `readers`, by integer dot products: for integer levels, and a head size that is a multiple of `SPAN`.
 
 A query, or a block of its weights, is rounded to a line of 16-bit integers. That is mostly finer than bfloat16. For
 float32, and where outliers make it coarser, what the rounding left becomes a second line: the second of two `digits`.

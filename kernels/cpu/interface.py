@@ -1,6 +1,6 @@
 """Decoder layers for the CPU, compiled by Numba. They know tensors and addresses, and none of the model's classes."""
 
-from strata.kernels.cpu.attention import AttentionPass, Codes, Heads, Sparse
+from strata.kernels.cpu.attention import AttentionPass, Heads, Sparse
 from strata.kernels.cpu.codec import Calibrated, Codec
 from strata.kernels.cpu.decoder import Layer, Pass, Shape, linear, norm, tabulate
 from strata.kernels.cpu.frozen import frozen_linear, outruns_torch
@@ -9,7 +9,7 @@ from strata.kernels.cpu.integer_linear import takes_integers
 from strata.kernels.cpu.readiness import why_not
 
 __all__ = [
-    "AttentionPass", "Calibrated", "Codec", "Codes", "Heads", "Layer",
+    "AttentionPass", "Calibrated", "Codec", "Heads", "Layer",
     "Pass", "Shape", "Sparse", "frozen_attention", "frozen_linear", "linear", "norm", "outruns_torch",
     "suits_gradients", "tabulate", "takes_integers", "tile_mask", "why_not",
 ]  # fmt: skip

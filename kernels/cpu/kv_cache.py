@@ -22,8 +22,7 @@ from strata.kernels.cpu.schedule import Stage, Table
 
 UNBOUNDED = 2**40  # tokens: a window that hides nothing. A larger one might overflow.
 
-# From `part` on, a layer's row holds the address of the plain code's centers, and the number of each KV head's group.
-CENTERS, _NUMBERS = range(2)
+# From `part` on, a layer's row holds the number of each KV head's group.
 # Then it describes each group: its window, which is 0 for global heads, the windows of its exact and its quantized
 # tokens, the addresses of its keys' and its values' `Code`, and the keys, values and slots of each store.
 _WINDOWS, _CODECS, _EXACT, _QUANTIZED, _GROUP_FIELDS = 0, 3, 5, 8, 11
@@ -80,7 +79,7 @@ class Attention(NamedTuple):
     rows: Integers = 0  # the visible rows of values, and the skipped ones
     dropped: Floats = 0  # attention mass
     partials: Floats = 0  # for decoding: the results of each head's chunks
-    changed: Floats = 0  # its queries in the basis of the calibrated code
+    changed: Floats = 0  # its queries in the basis of the quantized keys
     scores: Floats = 0  # and with sparse V their scores, which wait there for the final peak
     chunks: int = 0  # the most that a head has
     chunk_tasks: int = 0  # and of one kind, exact or quantized
@@ -107,7 +106,7 @@ class Head(NamedTuple):
 @helper
 def find_head(job: Attention, layer: Any, pair: int) -> Head:
     """`pair` counts through the rows, and the heads of each."""
-    (row, head), numbers = divmod(pair, job.kv_heads), job.part + _NUMBERS
+    (row, head), numbers = divmod(pair, job.kv_heads), job.part
     own, peers, before = layer[numbers + head], 0, 0
     for other in range(job.kv_heads):
         if layer[numbers + other] == own:

@@ -52,7 +52,7 @@ def _expand_block(arguments: int, layer: Any, task: int, scratch: Pointer, store
             if job.shares_expanded
             else scratch + which * BLOCK * depth
         )
-        levels = scratch + 2 * BLOCK * depth if code.frequencies else out
+        levels = scratch + 2 * BLOCK * depth
         while number < high:
             rows, step, run = find_leaving(job, head, number, which), 2 * leaving_size(depth), high - number
             if number < held:
@@ -75,10 +75,9 @@ def _expand_block(arguments: int, layer: Any, task: int, scratch: Pointer, store
                 job.digits,
             )
             number += run
-        if code.frequencies:
-            add_means(job, code, head, levels, low, high - low, 1.0, scratch + 3 * BLOCK * depth)
-            clear(out, (high - low) * depth)
-            add_weighted(out, levels, depth, high - low, find_matrices(job, code, head)[1], depth, depth, 1)
+        add_means(job, code, head, levels, low, high - low, 1.0, scratch + 3 * BLOCK * depth)
+        clear(out, (high - low) * depth)
+        add_weighted(out, levels, depth, high - low, find_matrices(job, code, head)[1], depth, depth, 1)
 
 
 def with_expansion(job: Attention, longest: int, is_shared: bool) -> tuple[Attention, list[Stage]]:

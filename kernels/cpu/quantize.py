@@ -1,7 +1,7 @@
-"""Filling a quantized cache: the change of basis, and the codes of the tokens that leave the exact window."""
+"""Filling a quantized cache: the codes of the tokens that leave the exact window."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,16 +21,13 @@ from strata.kernels.cpu.intrinsics import (
     VOID,
     WIDE,
     WORDS,
-    Floats,
     Memory,
     Pointer,
     Value,
     bfloat16_bits,
     copy_bytes,
     load,
-    pointer_like,
     primitive,
-    reader,
     splat,
     store,
 )
@@ -43,50 +40,13 @@ from strata.kernels.cpu.kv_cache import (
     quantized_count,
     read_attention,
 )
-from strata.kernels.cpu.linear import add_products, add_weighted, clear
+from strata.kernels.cpu.linear import add_weighted, clear
 from strata.kernels.cpu.machine import LANES
 from strata.kernels.cpu.schedule import Stage
 from strata.kernels.cpu.turning import write_phases
 
 _VECTORS = 48  # of a task
 _LARGEST_SCALE = torch.finfo(torch.bfloat16).max
-
-
-class _BasisChange(NamedTuple):
-    states: Floats
-    matrix: Floats
-    vectors: int
-    head_dim: int
-    centered_heads: int  # 0 takes no centers
-    part: int
-
-
-_read_basis_change = reader(_BasisChange)
-
-
-@kernel("rotation", reads_stored=False)
-def _change_basis(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
-    job = _read_basis_change(arguments)
-    count, states = min(_VECTORS, job.vectors - task * _VECTORS), job.states + task * _VECTORS * job.head_dim
-    for place in range(count * job.head_dim):
-        scratch[place], states[place] = states[place], 0.0
-    for vector in range(count if job.centered_heads else 0):
-        head, given = (task * _VECTORS + vector) % job.centered_heads, scratch + vector * job.head_dim
-        center = pointer_like(scratch, layer[job.part]) + head * job.head_dim
-        for channel in range(job.head_dim):
-            given[channel] -= center[channel]
-    add_products(states, job.head_dim, scratch, count, job.matrix, job.head_dim, job.head_dim, scratch)
-
-
-def basis_stage(states: torch.Tensor, matrix: torch.Tensor, centers: int | None = None, waits: bool = True) -> Stage:
-    """Multiply each head of `states` by the transpose of `matrix`, in place.
-
-    `centers` is where a layer's row has the address of a vector for each head, which is taken from it first.
-    """
-    head_dim = len(matrix)
-    heads, vectors = 0 if centers is None else states.shape[1] // head_dim, states.numel() // head_dim
-    job = _BasisChange(states, matrix, vectors, head_dim, heads, centers or 0)
-    return Stage(_change_basis, job, -(-vectors // _VECTORS), _VECTORS * head_dim, waits)
 
 
 @primitive(VOID, INT, FLOAT)
@@ -178,13 +138,11 @@ def _quantize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: P
     gather(job, layer, head, job.sinks + first, job.sinks + first + count, scratch, scratch + count * depth, stored)
     for which in range(2):
         code, vectors = find_code(job, layer, head, which)[0], scratch + which * count * depth
-        if code.frequencies:
-            clear(changed, count * depth)
-            add_weighted(changed, vectors, depth, count, find_matrices(job, code, head)[0], depth, depth, 1)
-            add_means(job, code, head, changed, first, count, -1.0, spare)
-            vectors = changed
+        clear(changed, count * depth)
+        add_weighted(changed, vectors, depth, count, find_matrices(job, code, head)[0], depth, depth, 1)
+        add_means(job, code, head, changed, first, count, -1.0, spare)
         for token in range(count):
-            _quantize_row(find_leaving(job, head, first + token, which), vectors + token * depth, code, depth, spare)
+            _quantize_row(find_leaving(job, head, first + token, which), changed + token * depth, code, depth, spare)
 
 
 def quantize_stage(job: Attention) -> Stage:

@@ -60,9 +60,9 @@ def is_ready(dtype: torch.dtype, needs: Needs) -> bool:
 def why_not(dtype: torch.dtype, tokens: int, needs: Needs) -> str | None:
     """The reason to leave a step of so many `tokens` to torch. The first call that has none has compiled its `needs`.
 
-    Those are widths of the plain code, pairs of a width and a head size for the calibrated code, and the kits "layers",
-    "int8", "attention", "sparse", "low-bit", "rotation" and "gradients". "scores" is no kit: it says that a softcap or
-    learned sinks would keep torch from fusing attention.
+    Those are widths, or for integer levels pairs of a width and a head size, and the kits "layers", "int8",
+    "attention", "sparse", "low-bit" and "gradients". "scores" is no kit: it says that a softcap or learned sinks would
+    keep torch from fusing attention.
     """
     if dtype not in (torch.float32, torch.bfloat16):
         return f"the kernels take float32 and bfloat16, and not {dtype}"

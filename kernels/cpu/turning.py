@@ -1,4 +1,4 @@
-"""The turning mean of the calibrated code: `phases(index) @ means`.
+"""The turning mean of a calibration: `phases(index) @ means`.
 
 An angle is `index * turns`, in 2**32 parts of a turn, so 32-bit integers reduce it exactly. Phases are all cosines, and
 then all sines.

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from strata.kernels.gpu.dequantize import read_rows, row_bytes
-from strata.kernels.gpu.softmax import FLOOR, LOG2_E, absorb, absorb_one, begin, offset_of, product, to_scores
+from strata.kernels.gpu.softmax import FLOOR, LOG2_E, absorb, absorb_one, begin, product, to_scores
 from strata.kernels.gpu.stores import (
     find_seat,
     head_of,
@@ -52,7 +52,6 @@ def _exact_part(
     values: tl.tensor,
     span: tl.tuple,
     own_slot: tl.tensor,
-    offset: tl.tensor,
     softcap: tl.tensor,
     head_dim: tl.constexpr,
     block: tl.constexpr,
@@ -63,7 +62,7 @@ def _exact_part(
         slot = first + tl.arange(0, block)
         seen = (slot < span[1]) & (slot != own_slot)
         places, wanted = slot.to(tl.int64)[:, None] * head_dim + channel, seen[:, None] & (channel < head_dim)
-        scores = to_scores(product(query, tl.trans(tl.load(keys + places, wanted, 0))), offset, softcap, head_dim)
+        scores = to_scores(product(query, tl.trans(tl.load(keys + places, wanted, 0))), softcap, head_dim)
         state = absorb(state, tl.where(seen[None, :], scores, -float("inf")), tl.load(values + places, wanted, 0))
     return state
 
@@ -77,15 +76,14 @@ def _quantized_part(
     before: tl.tensor,
     span: tl.tuple,
     waves: tl.tuple,
-    offset: tl.tensor,
     softcap: tl.tensor,
     head_dim: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tuple:
     """The quantized tokens of `span`, which counts from the first that was ever quantized.
 
-    In the calibrated code a product also has the `waves`: for each frequency, weights of the cosine and the sine of
-    the token's angle. The weights are turned to a block's first token, so that all blocks share one table of angles.
+    A product also has the `waves` of the keys' mean: for each frequency, weights of the cosine and the sine of the
+    token's angle. The weights are turned to a block's first token, so that all blocks share one table of angles.
     """
     stores, key_levels, value_levels, key_bits, value_bits, _ = codes
     slots = pick_number(stores[2], group)
@@ -93,20 +91,18 @@ def _quantized_part(
     key_bytes, value_bytes = row_bytes(key_width, head_dim), row_bytes(value_width, head_dim)
     keys, values = pick(stores[0], group), pick(stores[1], group)
     key_table, value_table = pick(key_levels, group), pick(value_levels, group)
-    if waves is not None:
-        frequencies, of_cos, of_sin, sinks = waves
-        cos_table, sin_table = _phases(frequencies[:, None], tl.arange(0, block)[None, :])
-        cos_table, sin_table = cos_table.to(query.dtype), sin_table.to(query.dtype)
+    frequencies, of_cos, of_sin, sinks = waves
+    cos_table, sin_table = _phases(frequencies[:, None], tl.arange(0, block)[None, :])
+    cos_table, sin_table = cos_table.to(query.dtype), sin_table.to(query.dtype)
     for first in tl.range(span[0], span[1], block, num_stages=1):  # or each level would pass through shared memory
         token = first + tl.arange(0, block)
         seen, slot = token < span[1], before * slots + token % slots
         key = read_rows(keys + slot * key_bytes, seen, key_table, key_width, head_dim, query.shape[1])
         products = product(query, tl.trans(key.to(query.dtype)))
-        if waves is not None:
-            cos, sin = _phases(frequencies[None, :], first + sinks)
-            products = product((of_cos * cos + of_sin * sin).to(query.dtype), cos_table, products)
-            products = product((of_sin * cos - of_cos * sin).to(query.dtype), sin_table, products)
-        scores = tl.where(seen[None, :], to_scores(products, offset, softcap, head_dim), -float("inf"))
+        cos, sin = _phases(frequencies[None, :], first + sinks)
+        products = product((of_cos * cos + of_sin * sin).to(query.dtype), cos_table, products)
+        products = product((of_sin * cos - of_cos * sin).to(query.dtype), sin_table, products)
+        scores = tl.where(seen[None, :], to_scores(products, softcap, head_dim), -float("inf"))
         value = read_rows(values + slot * value_bytes, seen, value_table, value_width, head_dim, query.shape[1])
         state = absorb(state, scores, value.to(query.dtype))
     return state
@@ -157,7 +153,6 @@ def decode_kernel(
     sinks: tl.tensor,
     softcap: tl.tensor,
     sink_logits: tl.tensor,
-    centers: tl.tensor,
     codes: tl.tuple,
     calibrated: tl.tuple,
     workspace: tl.tuple,
@@ -195,9 +190,6 @@ def decode_kernel(
     wanted = (member < repeats)[:, None] & (channel < head_dim)[None, :]
     places = (pair * repeats + member)[:, None] * head_dim + channel[None, :]  # in an output
     own_query = tl.load(head_of(query, query_strides, row, head)[:, None] + channel[None, :], wanted, 0)
-    offset = None
-    if centers is not None:
-        offset = offset_of(own_query, centers, kv_head, head_dim, channels)
 
     state, own_slot = begin(queries, channels), slot_of(token, slots, sinks)
     if part == 0:
@@ -207,37 +199,32 @@ def decode_kernel(
         tl.store(held_keys + own_slot.to(tl.int64) * head_dim + channel, key, kept)
         tl.store(held_values + own_slot.to(tl.int64) * head_dim + channel, value, kept)
         own = tl.sum(own_query.to(tl.float32) * key.to(tl.float32)[None, :], 1)[:, None]
-        state = absorb_one(state, tl.sum(to_scores(own, offset, softcap, head_dim), 1), value.to(tl.float32)[None, :])
+        state = absorb_one(state, tl.sum(to_scores(own, softcap, head_dim), 1), value.to(tl.float32)[None, :])
         if sink_logits is not None:
             state = absorb_one(state, tl.load(sink_logits + head, member < repeats, 0).to(tl.float32) * LOG2_E, 0.0)
     span = part * size, tl.minimum((part + 1) * size, exact)
-    state = _exact_part(state, own_query, held_keys, held_values, span, own_slot, offset, softcap, head_dim, block)
+    state = _exact_part(state, own_query, held_keys, held_values, span, own_slot, softcap, head_dim, block)
 
     if codes is not None:  # noqa: SIM102 - decided when it compiles
         if part >= exact_parts:
             first = ever - coded + (part - exact_parts) * size
             coded_span = first, tl.minimum(first + size, ever)
-            if calibrated is None:
-                state = _quantized_part(
-                    state, own_query, codes, group, before, coded_span, None, offset, softcap, head_dim, block
-                )
-            else:
-                _, coded_query, wave_weights, frequencies, value_means = calibrated
-                number = tl.arange(0, frequency_block)
-                is_wave = (member < repeats)[:, None] & (number < frequency_count)[None, :]
-                of_cos = wave_weights + (pair * repeats + member)[:, None] * (2 * frequency_count) + number[None, :]
-                waves = (
-                    tl.load(frequencies + number, number < frequency_count, 0),
-                    tl.load(of_cos, is_wave, 0),
-                    tl.load(of_cos + frequency_count, is_wave, 0),
-                    sinks,
-                )
-                turned = tl.load(coded_query + places, wanted, 0).to(own_query.dtype)
-                coded_top, coded_total, coded_sums = _quantized_part(
-                    state, turned, codes, group, before, coded_span, waves, None, softcap, head_dim, block
-                )
-                mean = tl.load(value_means + 2 * kv_head * head_dim + channel, channel < head_dim, 0)
-                state = coded_top, coded_total, coded_sums + coded_total[:, None] * mean[None, :]
+            _, coded_query, wave_weights, frequencies, value_means = calibrated
+            number = tl.arange(0, frequency_block)
+            is_wave = (member < repeats)[:, None] & (number < frequency_count)[None, :]
+            of_cos = wave_weights + (pair * repeats + member)[:, None] * (2 * frequency_count) + number[None, :]
+            waves = (
+                tl.load(frequencies + number, number < frequency_count, 0),
+                tl.load(of_cos, is_wave, 0),
+                tl.load(of_cos + frequency_count, is_wave, 0),
+                sinks,
+            )
+            turned = tl.load(coded_query + places, wanted, 0).to(own_query.dtype)
+            coded_top, coded_total, coded_sums = _quantized_part(
+                state, turned, codes, group, before, coded_span, waves, softcap, head_dim, block
+            )
+            mean = tl.load(value_means + 2 * kv_head * head_dim + channel, channel < head_dim, 0)
+            state = coded_top, coded_total, coded_sums + coded_total[:, None] * mean[None, :]
 
     top, total, sums = state
     if workspace is None:
@@ -297,7 +284,6 @@ def decode(
     sinks: int,
     softcap: float | None,
     sink_logits: torch.Tensor | None,
-    centers: torch.Tensor | None,
     rows: list[torch.Tensor],
     levels: list[torch.Tensor],
     lags: list[int],
@@ -312,12 +298,11 @@ def decode(
         stores: Each group's exact keys and values in turn, contiguous and with room for the token.
         sinks: The tokens in front of each ring.
         softcap: With `sink_logits`, `[heads]`, as in `Scoring`.
-        centers: `[kv_heads, head_dim]` in float32, if they were taken from the keys and the scores would notice.
         rows: In a low-bit cache, each group's quantized keys and values in turn, with the token that has just left
             the exact window. Those of a group that is not quantized have no slots.
         levels: For each of `rows`, the float32 level of every code.
         lags: For each group, the tokens that are not quantized.
-        calibration: For the calibrated code, a `CalibratedCodec`'s tensors for all KV heads: the keys' `turns`,
+        calibration: With `rows`, a `CalibratedCodec`'s tensors for all KV heads: the keys' `turns`,
             `inverse` and `means`, and the values' `inverse` and `means`.
     """
     (batch, heads, _, head_dim), kv_heads = query.shape, keys.shape[1]
@@ -343,7 +328,7 @@ def decode(
             output,
             *with_strides(query, keys, values),
             *(index, row_stride(index), real, row_stride(real), seats_of(owners), stores_of(stores), sinks),
-            *(softcap, sink_logits, centers, codes, calibrated, workspace, LEAST_PART),
+            *(softcap, sink_logits, codes, calibrated, workspace, LEAST_PART),
             *(repeats, padded(repeats), head_dim, channels, waves, padded(waves), block, MOST_PARTS),
             num_warps=4,
             num_stages=3 if query.itemsize == 2 and channels <= 128 else 2,

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from strata.kernels.gpu.softmax import LOG2_E, absorb, absorb_one, begin, offset_of, product, to_scores
+from strata.kernels.gpu.softmax import LOG2_E, absorb, absorb_one, begin, product, to_scores
 from strata.kernels.gpu.stores import (
     find_seat,
     head_of,
@@ -55,7 +55,6 @@ def _sweep(
     span: tl.tuple,
     distances: tl.tuple,
     sinks: tl.tensor,
-    offset: tl.tensor,
     softcap: tl.tensor,
     is_store: tl.constexpr,
     head_dim: tl.constexpr,
@@ -73,7 +72,7 @@ def _sweep(
 
     for first in range(whole_low, whole_high, block):
         key, value = _read(source, first + tl.arange(0, block), sinks, is_channel, is_store, channels)
-        state = absorb(state, to_scores(product(query, tl.trans(key)), offset, softcap, head_dim), value)
+        state = absorb(state, to_scores(product(query, tl.trans(key)), softcap, head_dim), value)
 
     # The rest, as one loop: the sinks, the band's far edge, and its near edge.
     sinks_high = tl.minimum(sinks, high)
@@ -86,7 +85,7 @@ def _sweep(
         key, value = _read(source, token, sinks, is_token[:, None] & is_channel, is_store, channels)
         distance = (lead + tl.arange(0, queries))[:, None] - token[None, :]
         seen = is_token[None, :] & (distance >= near) & ((distance < far) | (number < to_far))
-        scores = to_scores(product(query, tl.trans(key)), offset, softcap, head_dim)
+        scores = to_scores(product(query, tl.trans(key)), softcap, head_dim)
         state = absorb(state, tl.where(seen, scores, -float("inf")), value)
     return state
 
@@ -111,7 +110,6 @@ def prefill_kernel(
     sinks: tl.tensor,
     softcap: tl.tensor,
     sink_logits: tl.tensor,
-    centers: tl.tensor,
     repeats: tl.constexpr,
     head_dim: tl.constexpr,
     channels: tl.constexpr,
@@ -124,25 +122,22 @@ def prefill_kernel(
     column, channel = (first + tl.arange(0, queries)).to(tl.int64)[:, None], tl.arange(0, channels)[None, :]
     wanted = (column < width) & (channel < head_dim)
     own_query = tl.load(head_of(query, query_strides, row, head) + column * query_strides[2] + channel, wanted, 0)
-    offset = None
-    if centers is not None:
-        offset = offset_of(own_query, centers, kv_head, head_dim, channels)
 
     state, lead, exact = begin(queries, channels), start + first, (0, pick_number(exact_windows, kv_head))
     if stores is not None:
         group, before = find_seat(seats, row, kv_head)
         held_keys, held_values, slots = open_store(stores, group, before, head_dim)
         held = held_keys, held_values, head_dim, head_dim, slots
-        state = _sweep(state, own_query, lead, held, (0, start), exact, sinks, offset, softcap, True, head_dim, block)
+        state = _sweep(state, own_query, lead, held, (0, start), exact, sinks, softcap, True, head_dim, block)
     if rounded is not None:
         base = (row.to(tl.int64) * (tl.num_programs(1) // repeats) + kv_head) * width * head_dim
         older = rounded[0] + base, rounded[1] + base, head_dim, head_dim, start
         beyond = exact[1], pick_number(windows, kv_head)
         coded = sinks, tl.where(beyond[0] < beyond[1], width, 0)
-        state = _sweep(state, own_query, lead, older, coded, beyond, sinks, offset, softcap, False, head_dim, block)
+        state = _sweep(state, own_query, lead, older, coded, beyond, sinks, softcap, False, head_dim, block)
     own_keys, own_values = head_of(keys, key_strides, row, kv_head), head_of(values, value_strides, row, kv_head)
     own, span = (own_keys, own_values, key_strides[2], value_strides[2], start), (start, start + width)
-    state = _sweep(state, own_query, lead, own, span, exact, sinks, offset, softcap, False, head_dim, block)
+    state = _sweep(state, own_query, lead, own, span, exact, sinks, softcap, False, head_dim, block)
     if sink_logits is not None:
         state = absorb_one(state, tl.load(sink_logits + head).to(tl.float32) * LOG2_E, 0.0)
 
@@ -179,7 +174,6 @@ def prefill(
     sinks: int,
     softcap: float | None,
     sink_logits: torch.Tensor | None,
-    centers: torch.Tensor | None,
     windows: Sequence[tuple[int | None, int | None]],
     rounded: Sequence[torch.Tensor],
 ) -> torch.Tensor:
@@ -200,7 +194,7 @@ def prefill(
             *with_strides(query, keys, values),
             *(index, row_stride(index), *zip(*(spans[owner] for owner in owners), strict=True)),
             *((seats_of(owners), stores_of(stores)) if stores else (None, None)),
-            *(tuple(rounded) or None, width, sinks, softcap, sink_logits, centers),
+            *(tuple(rounded) or None, width, sinks, softcap, sink_logits),
             *(heads // keys.shape[1], head_dim, channels, tiles.queries, tiles.keys),
             num_warps=tiles.warps,
             num_stages=tiles.stages,

@@ -20,10 +20,8 @@ def product(left: tl.tensor, right: tl.tensor, start: tl.tensor = None) -> tl.te
 
 
 @triton.jit
-def to_scores(products: tl.tensor, offset: tl.tensor, softcap: tl.tensor, head_dim: tl.constexpr) -> tl.tensor:
-    """From products of queries and keys, which lack `offset`. It and `softcap` may be None."""
-    if offset is not None:
-        products += offset[:, None]
+def to_scores(products: tl.tensor, softcap: tl.tensor, head_dim: tl.constexpr) -> tl.tensor:
+    """From products of queries and keys. `softcap` may be None."""
     if softcap is None:
         scores = products * (LOG2_E * head_dim**-0.5)
     else:
@@ -31,16 +29,6 @@ def to_scores(products: tl.tensor, offset: tl.tensor, softcap: tl.tensor, head_d
         decay = tl.exp(-2 * tl.abs(ratio))
         scores = (1 - decay) / (1 + decay) * tl.where(ratio < 0, -LOG2_E * softcap, LOG2_E * softcap)
     return scores
-
-
-@triton.jit
-def offset_of(
-    query: tl.tensor, centers: tl.tensor, kv_head: tl.tensor, head_dim: tl.constexpr, channels: tl.constexpr
-) -> tl.tensor:
-    """What the products lack, since a center was taken from the keys."""
-    channel = tl.arange(0, channels)
-    center = tl.load(centers + kv_head * head_dim + channel, channel < head_dim, 0)
-    return tl.sum(query.to(tl.float32) * center[None, :], 1)
 
 
 @triton.jit

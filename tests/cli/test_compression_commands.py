@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import strata
 from strata import StrataError
-from strata.configuration_strata import read_centers
 from strata.eval import sparse_v
 from strata.eval.report import read_report
 from strata.eval.sparse_v import TAUS
@@ -21,7 +20,7 @@ from strata.runtime.scoring import scorer_for
 from helpers.commands import load, report_of, small_samples  # noqa: F401
 from helpers.recalling import documents
 from helpers.sources import texts
-from helpers.tiny import assert_same, random_ids, tiny_model
+from helpers.tiny import random_ids, tiny_model
 
 BITS = {"key_bits": 8, "value_bits": 3, "exact_window": 4}
 SMALL = {"documents": 10, "calibration_documents": 4, "margin": 2, "store": False}
@@ -44,7 +43,7 @@ def test_localize_writes_the_settings_everywhere_and_confirms_them(compressed, l
     config, plan, report = (stored(compressed, f"{name}.json") for name in ("config", "plan", "report"))
     for content in (config, plan, report["kv"]):
         assert content.items() >= (BITS | {"sparse_v_threshold": 0.01}).items()
-    assert config["key_centers"] == plan["key_centers"] is not None
+    assert config["calibration"] == plan["calibration"] is not None
     # Three heads of each kind, with 8 exact tokens of 64 bytes. A packed token has 8 + 2 and 3 + 2.
     needed = 6 * 8 * 64 + 3 * (120 + 12) * 15
     assert (report["kv"]["ratio"], report["kv"]["ratio_16bit"]) == (needed / (6 * 128 * 64), needed / (6 * 128 * 32))
@@ -60,18 +59,14 @@ def test_localize_writes_the_settings_everywhere_and_confirms_them(compressed, l
     assert strata.verify(compressed).passed
 
 
-def test_the_centers_are_the_mean_keys_of_documents_that_no_confirmation_takes(source, data, tmp_path):
+def test_bits_alone_are_calibrated_on_documents_that_no_confirmation_takes(source, data, tmp_path):
     calibration = texts(2, seed=3)
     options = {"data": data, "calibration_data": calibration, "fraction": 0, "key_bits": 4} | SMALL
     report = strata.localize(source, tmp_path / "out", **options)
     assert (report.kv.local_heads, report.kv.keys_centered, report.perplexity.kl > 0) == (0, True, True)
     assert not (tmp_path / "out" / "audit.json").exists()
     assert "| 128 | 48.0 KiB | 15.1 KiB |" in (tmp_path / "out" / "README.md").read_text()
-    ids = AutoTokenizer.from_pretrained(source)(calibration, max_length=128, truncation=True, return_tensors="pt")
-    output = AutoModelForCausalLM.from_pretrained(source)(ids["input_ids"], use_cache=True)
-    cache = output.get("cache") or output.get("past_key_values")
-    expected = torch.stack([layer.keys[:, :, 4:].mean((0, 2)) for layer in cache.layers])
-    assert_same(read_centers(stored(tmp_path / "out", "config.json")["key_centers"], (3, 2, 8)), expected, 0.01)
+    assert (report.kv.code, report.provenance["data"]["code"]["documents"]) == ("calibrated", 2)
     with pytest.raises(StrataError, match="was used to select this plan"):
         strata.confirm(tmp_path / "out", data=calibration + texts(8, seed=4))
 
@@ -133,7 +128,7 @@ def test_a_failed_verdict_says_what_to_widen(source, fresh):
         assert text in " ".join(report.verdict.advice)
 
 
-@pytest.mark.parametrize("change", [{"key_bits": 4}, {"sparse_v_threshold": 0.0}, {"key_centers": None}])
+@pytest.mark.parametrize("change", [{"key_bits": 4}, {"sparse_v_threshold": 0.0}, {"calibration": None}])
 def test_verify_notices_a_config_that_left_its_plan(compressed, localized, tmp_path, change):
     for folder in (compressed, localized) if "key_bits" in change else (compressed,):
         copy = shutil.copytree(folder, tmp_path / folder.parent.name)

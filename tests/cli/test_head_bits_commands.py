@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,6 @@ from strata.model_card.summary import plan_rows, summarize
 from strata.runtime.scoring import StrataScorer
 from strata.workflows.loading import compressed
 from strata.workflows.options import CompressionOptions
-from strata.workflows.reporting import warn_if_uncalibrated
 
 from helpers.commands import load, report_of, small_samples  # noqa: F401
 from helpers.quantization import with_calibration
@@ -128,7 +126,7 @@ def test_a_folder_a_plan_file_and_a_model_in_memory_confirm_alike(source, shrunk
 
 def _foreign(path, source):
     with_calibration(tiny_model()).config.calibration.write(path)
-    named = quantization_strata.Calibration.read(path)
+    named = quantization_strata.Calibration.read(path).sha256
     for file in (path.with_name("plan.json"), path.with_name("config.json")):
         file.write_text(json.dumps(load(file) | {"calibration": named}))
 
@@ -200,26 +198,6 @@ def test_fp8_replaces_the_bits_and_is_measured_and_counted(command, source, shru
     assert (low_bit.default_bits, low_bit.exact_window, low_bit.cache_dtype) == ((8, 8), 16, None)
 
 
-@pytest.mark.parametrize("job", ["convert_model", "evaluate_perplexity", "profile"])
-def test_narrow_keys_with_no_calibration_get_a_warning_and_a_note(source, fresh, tmp_path, job):
-    options = {
-        "evaluate_perplexity": {"data": fresh, "documents": 8},
-        "profile": {"prefix": 30, "batch": 1, "new_tokens": 2, "repeats": 1},
-    }.get(job, {"out": tmp_path / "out"})
-    with pytest.warns(UserWarning, match="Keys are stored in 6 bits with no calibration") as caught:
-        notes = getattr(strata, job)(source, key_bits=6, **options).notes
-    assert notes[0] in [str(warning.message) for warning in caught]
-
-
-def test_only_packed_keys_without_centers_or_a_calibration_are_warned_of(plan):
-    idle = [[[8, 2], None], [None] * 2, [None, [2, 2]]]
-    with warnings.catch_warnings(action="error"):
-        for change in ({}, {"calibration": None, "key_centers": "AAAA"}, {"calibration": None, "head_bits": idle}):
-            assert warn_if_uncalibrated(plan.with_fields(**change)) == []
-    with pytest.warns(UserWarning, match="in 3 bits"):
-        warn_if_uncalibrated(plan.with_fields(calibration=None))
-
-
 def test_an_export_keeps_the_calibration_out_of_its_weights_and_can_be_shrunk_again(shrunk, tmp_path):
     strata.export(shrunk, stock := tmp_path / "stock")
     shards = set(load(stock / "model.safetensors.index.json")["weight_map"].values())
@@ -244,7 +222,7 @@ def test_localize_calibrates_the_code_of_each_campaign_on_documents_that_its_pla
     flags = ["--data", "confirm.jsonl", "--calibration-data", "calibrate.jsonl", "--calibration-documents", 2]
     flags += ["--key-bits", 2, "--calibrated-code", "--replications", 1, "--margin", 1, "--out", "out"]
     status, out, err = command("localize", source, *flags)
-    assert (status, "calibrate the code on 2 documents" in err, "no calibration" in out) == (1, True, False), err
+    assert (status, "calibrate the quantizer on 2 documents" in err, "no calibration" in out) == (1, True, False), err
     assert "--calibrated-code" in read_report(Path("out")).verdict.advice[0]
     config = open_source(source).config
     own, other = (read_plan(path, config.plan) for path in sorted(Path("out").rglob("plan.json")))

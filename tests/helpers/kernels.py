@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import seed as with_seed
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -230,9 +231,7 @@ def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, th
     query = torch.randn(1, heads * group, 1, head_dim, dtype=dtype)
     sparse = interface.Sparse(tau, False) if tau else None
     with on_threads(thread_count):
-        run = interface.AttentionPass(
-            query, heads, 0, None, False, [tokens], [tokens + 1], True, True, interface.Codes(None), sparse
-        )
+        run = interface.AttentionPass(query, heads, 0, None, False, [tokens], [tokens + 1], True, True, True, sparse)
         actual = run.run(query, *new, None, interface.tabulate([layer]))
     for (code, _), own, latest in zip(codecs, rows, new, strict=True):
         decoded.append(torch.cat([code.decode(own, numbers[None]), latest], dim=2).double())
@@ -254,7 +253,7 @@ def assert_integer_products_are_exact(examples):
         thread_count=st.integers(1, 2),
         dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     )
-    settings(max_examples=examples, deadline=None, derandomize=True, database=None)(cases(_check_integer_products))()
+    with_seed(0)(settings(max_examples=examples, deadline=None, database=None)(cases(_check_integer_products)))()
     for bits in BITS:
         _check_integer_products(bits, 64, 3, 200, None, 0, 1, 1, torch.float32)
     _check_integer_products((5, 5), 128, 4, 300, 170, 0, 1, 2, torch.float32)
@@ -276,7 +275,7 @@ def _check_pairs(tokens, depth, rows, is_transposed, head_dim, group, window, si
     query, *states = (1.5 * torch.randn(1, heads, tokens, head_dim).bfloat16() for heads in (2 * group, 2, 2))
     with on_threads(thread_count):
         products = integer_products(inputs, weight, is_transposed)
-        run = interface.AttentionPass(query, 2, sinks, None, False, [0], [tokens], False, False, None, None)
+        run = interface.AttentionPass(query, 2, sinks, None, False, [0], [tokens], False, False, False, None)
         run.run(
             query,
             *states,

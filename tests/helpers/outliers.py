@@ -152,7 +152,7 @@ def decoding_ratio(kind, scale, bits=8):
     leaving, new = ([tensor[:, :, place, None].bfloat16() for tensor in states] for place in (-1, 1))
     codec = interface.Codec(code.codec.levels, interface.Calibrated(code.basis, code.inverse, code.means, code.turns))
     layer = interface.Layer((), [0], [interface.Heads(None, leaving, rows, 1, [codec, codec])])
-    heads, codes = query.transpose(1, 2), interface.Codes(None)
+    heads, codes = query.transpose(1, 2), True
     run = interface.AttentionPass(heads, 1, 0, None, False, [TOKENS], [TOKENS + 1], True, True, codes, None)
     actual = run.run(heads, *new, None, interface.tabulate([layer])).transpose(1, 2)
 

@@ -1,17 +1,24 @@
 """The oracle for a low-bit cache and sparse V: both rules spelled out over whole matrices, apart from the product's."""
 
+import base64
 import math
 import random
 from contextlib import ExitStack
 
 import torch
 
-from strata.configuration_strata import read_centers, write_centers
+from strata.configuration_strata import read_centers
 from strata.plan_strata import WIDTHS
 from strata.quantization_strata import Calibration, integer_levels, lloyd_max_levels, rotation_matrix
 from strata.step_strata import Tally
 
 from helpers.tiny import head_windows
+
+
+def write_centers(centers: torch.Tensor) -> str:
+    """`[layers, kv_heads, head_dim]` as base64 of little-endian bfloat16. Strata 0.1.0 wrote them so."""
+    words = centers.cpu().to(torch.bfloat16).view(torch.int16).numpy()
+    return base64.b64encode(words.astype("<i2").tobytes()).decode()
 
 
 def with_centers(model, seed=0):

@@ -71,11 +71,9 @@ def test_a_hosted_model_reads_a_quantized_cache_under_sparse_v(family, code):
     assert_reads_a_cache_as_plain_torch(model, *ROWS, counting=counting_attention)
 
 
-def test_a_softcap_over_centered_keys_is_left_to_torch():
-    model = with_centers(hosted_model("gemma2").set_compression(4, 4, 3))
-    with counting_attention() as calls:
-        model(random_ids(1, 12))
-    assert not calls
+def test_a_softcap_over_centered_keys_equals_plain_torch():
+    model = with_centers(hosted_model("gemma2").set_compression(4, 4, 7))
+    assert_reads_a_cache_as_plain_torch(model, *ROWS, counting=counting_attention)
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 4}, {"use_cache": False}])

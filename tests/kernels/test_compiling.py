@@ -95,9 +95,7 @@ def test_with_numba_switched_off_torch_runs_without_a_word(monkeypatch):
 def test_no_step_compiles_anything_once_the_kernels_have_said_that_they_suit(monkeypatch):
     """By then the cache is being written, and a failure could no longer go back to torch."""
     monkeypatch.setattr(compiling, "_compiled", {})
-    assert not interface.why_not(
-        torch.float32, 1, frozenset({"layers", "attention", "sparse", "low-bit", "rotation", 4})
-    )
+    assert not interface.why_not(torch.float32, 1, frozenset({"layers", "attention", "sparse", "low-bit", 4}))
     monkeypatch.setattr(compiling, "_compile", None)
     used, address = set(), compiling.kernel_address
     monkeypatch.setattr(schedule, "kernel_address", lambda kernel, dtype: used.add(kernel) or address(kernel, dtype))
@@ -109,7 +107,7 @@ def test_no_step_compiles_anything_once_the_kernels_have_said_that_they_suit(mon
 
 @pytest.mark.parametrize(
     ("settings", "needs"),
-    [({}, set()), ({"sparse_v_threshold": 0.1}, {"sparse"}), ({"key_bits": 5}, {"low-bit", "rotation", 5})],
+    [({}, set()), ({"sparse_v_threshold": 0.1}, {"sparse"}), ({"key_bits": 5}, {"low-bit", 5})],
 )
 def test_a_model_waits_only_for_the_kernels_that_its_plan_needs(monkeypatch, settings, needs):
     asked, is_ready = set(), readiness.is_ready

@@ -13,11 +13,11 @@ from torch._dynamo.testing import CompileCounter
 from transformers import AutoModel, AutoModelForCausalLM
 
 from strata import StrataConfig, StrataError, StrataForCausalLM
-from strata.configuration_strata import write_centers
 
 from helpers.graphs import simple_graph
 from helpers.hosted import FAMILIES, eager_logits, hosted_model, stock_of, with_random_plan
 from helpers.plans import planned_bytes
+from helpers.quantization import write_centers
 from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
 
 CLOSE = 2e-4

@@ -73,7 +73,7 @@ def test_a_saved_cache_keeps_its_graphs(tmp_path):
 
 def test_a_file_holds_no_spare_slots_and_says_its_version(saved):
     with safe_open(saved[1], "pt") as file:
-        assert (file.metadata()["format"], file.metadata()["version"]) == ("strata-cache", "1")
+        assert (file.metadata()["format"], file.metadata()["version"]) == ("strata-cache", "2")
         assert file.get_tensor("layers.0.groups.0.exact.keys").shape == (2, 1, 20, 8)
         assert file.get_tensor("layers.0.groups.1.exact.values").shape == (2, 2, 8, 8)
 
@@ -99,7 +99,7 @@ def test_a_cache_of_other_weights_or_another_plan_is_refused(saved, change, mess
 def _newer(path):
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
-    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, metadata | {"version": "2"})
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, metadata | {"version": "3"})
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounter
 
 from strata import StrataConfig, StrataError, StrataForCausalLM, attention_strata
-from strata.configuration_strata import write_centers
 from strata.eval.kv_size import kv_size
 from strata.quantization_strata import Codec
 from strata.step_strata import Tally
 
-from helpers.quantization import compressed_logits, with_centers
+from helpers.quantization import compressed_logits, with_centers, write_centers
 from helpers.tiny import (
     ALL_LOCAL,
     assert_same,
@@ -74,7 +73,7 @@ def test_every_path_equals_the_oracle(sizes, padding, head_dim, position, fixed,
 def test_blocks_and_pieces_equal_the_oracle_and_the_cache_is_never_expanded_whole(sizes, monkeypatch):
     model, expanded, decode = with_centers(tiny_model(local_window=70, **LOSSY)), [], Codec.decode
     monkeypatch.setattr(attention_strata, "PIECE", 48)
-    monkeypatch.setattr(Codec, "decode", lambda codec, rows, _: expanded.append(rows.shape[2]) or decode(codec, rows))
+    monkeypatch.setattr(Codec, "decode", lambda codec, rows: expanded.append(rows.shape[2]) or decode(codec, rows))
     ids, mask = left_pad([random_ids(400), random_ids(260, seed=1)])
     for row, real, logits in zip(ids, mask.bool(), chunked_logits(model, ids, sizes, mask), strict=True):
         assert_same(logits[real], compressed_logits(model, row[real]))

@@ -8,10 +8,10 @@ import torch
 from strata.runtime.runner import Runner
 from strata.runtime.store import ResultCache
 from strata.selection.calibration import balanced_basis, calibrate
-from strata.selection.key_centers import calibrate_centers
 
 from helpers.hosted import hosted_model
 from helpers.plans import dense_scorer
+from helpers.quantization import write_centers
 from helpers.tiny import random_ids, tiny_model, windows
 
 
@@ -35,10 +35,15 @@ def biased(model):
 def test_it_takes_out_a_mean_that_turns_where_a_center_cannot(make):
     model, ids = biased(make()), random_ids(1, 64, seed=9)
     dense = dense_scorer(model)
-    centers, calibration = calibrate_centers(dense, windows(2), Runner()), calibrate(dense, windows(2), 64, Runner())
+    calibration, texts = (
+        calibrate(dense, windows(2), 64, Runner()),
+        torch.stack([window.tokens for window in windows(2)]),
+    )
     calibration.check(model.config.attention_layers)
     with torch.no_grad():
-        exact, model.config.key_centers = model(ids).logits, centers
+        model(texts, cache=(cache := model.new_cache(plan=dense.plan)), plan=dense.plan)
+        keys = [layer.parts[0].stores[0].states[0][:, :, dense.plan.sinks : texts.shape[1]] for layer in cache.layers]
+        exact, model.config.key_centers = model(ids).logits, write_centers(torch.stack(keys).mean((1, 3)))
         plain = model.set_compression(4, 8, 2)(ids).logits
         model.config.calibration = calibration
         assert (model(ids).logits - exact).norm() < 0.7 * (plain - exact).norm()

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import strata
 from strata import StrataError
-from strata.configuration_strata import read_centers
 from strata.convert.weights import keep_unpacked
 from strata.eval.checks.recall import ProbeGrid
 from strata.runtime.passes import frozen, matrix_of
@@ -22,7 +21,6 @@ from strata.selection.headquotient.ablate import Ablator
 from strata.selection.headquotient.audit import Audit, lower_triangle, read_audit
 from strata.selection.headquotient.fisher import RecallAudit
 from strata.selection.headquotient.refine import loss_slopes
-from strata.selection.key_centers import calibrate_centers
 from strata.selection.prefix_cache import PrefilledContext
 from strata.selection.search_space import SearchSpace
 from strata.selection.sensitivity_probe import SensitivityProbe
@@ -133,19 +131,6 @@ def test_the_slopes_of_a_refinement_equal_autograd_at_the_plan(family):
         logits = model(tokens[None, :-1], use_cache=False).logits[0]
     (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(logits[FIRST:], tokens[FIRST + 1 :]), gates)
     assert_close(loss_slopes(dense_scorer(model), texts, local, Runner())[0], expected)
-
-
-@pytest.mark.parametrize("family", ["gemma4_text", "lfm2"])
-def test_each_head_is_centered_on_all_of_its_keys_though_a_ring_keeps_only_the_last(family):
-    model, texts, keys = dense_hosted(family), windows(1, 30), {}
-    found = read_centers(calibrate_centers(dense_scorer(model), texts, Runner()), model.config.centers_shape)
-    for router in filter(None, model.strata_model.routers):
-        router.register_forward_pre_hook(lambda own, args: keys.update({own.layer_idx: args[1][0][0]}))
-    model(texts[0].tokens[None], use_cache=False)
-    expected = torch.zeros_like(found)
-    for layer, own in keys.items():
-        expected[layer, :, : own.shape[2]] = own[:, SINKS:].mean(1)
-    assert_close(found, expected, 0.01)
 
 
 def test_a_scorer_keeps_its_windows_and_every_plan_has_one_dense_reference():

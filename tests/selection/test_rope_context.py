@@ -16,7 +16,6 @@ from strata.selection.calibration import calibrate
 from strata.selection.headquotient import fisher as estimate
 from strata.selection.headquotient.ablate import Protocol, audit_exactly
 from strata.selection.headquotient.fisher import audit_recall, estimate_fisher
-from strata.selection.key_centers import calibrate_centers
 from strata.selection.masked_attention import masked_attention
 from strata.selection.prefix_cache import PrefilledContext, seen_by
 
@@ -46,12 +45,11 @@ def recalled(dense):
     [
         lambda dense: calibrate(dense, windows(2), CONTEXT, Runner()).tensors["1.key_means"].tolist(),
         lambda dense: calibrate(dense, windows(2, length=20), CONTEXT, Runner()).tensors["1.key_bases"].tolist(),
-        lambda dense: calibrate_centers(dense, [*windows(1, length=20), *windows(1)], Runner()),
         lambda dense: estimate_fisher(dense, windows(2), Runner()).tolist(),
         lambda dense: audit_exactly(dense, windows(1), Protocol(4, 2, 0), Runner()).singles,
         recalled,
     ],
-    ids=["calibration", "short documents", "centers", "fisher", "ablations", "recall"],
+    ids=["calibration", "short documents", "fisher", "ablations", "recall"],
 )
 def test_the_short_frequencies_play_no_part(measure):
     assert measure(dense_model()) == measure(dense_model(short_factor=9.0))

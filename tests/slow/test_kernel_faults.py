@@ -9,7 +9,7 @@ import strata
 from helpers.kernels import DAMAGES, damage
 from helpers.released import run_own_code, unpack
 
-KERNELS = ["_linear", "_normalize", "_rotate", "_activate", "_quantize", "_change_basis"]  # one for each damage
+KERNELS = ["_linear", "_normalize", "_rotate", "_activate", "_quantize", "_attend_chunk"]  # one for each damage
 COUNT_STEPS = """
 from strata.kernels.cpu import interface
 run, runs = interface.Pass.run, []
