@@ -2,7 +2,7 @@
 
 from strata.corpus.documents import Data, Document, DocumentSource
 from strata.corpus.treebank import Sentence, read_conllu
-from strata.corpus.windows import Window, WindowMaker, Windows, encode, split_comparably, split_corpus, tokens_sha256
+from strata.corpus.windows import Window, WindowMaker, Windows, encode, split_comparably, tokens_sha256
 
 __all__ = [
     "Data",
@@ -15,6 +15,5 @@ __all__ = [
     "encode",
     "read_conllu",
     "split_comparably",
-    "split_corpus",
     "tokens_sha256",
 ]

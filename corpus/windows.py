@@ -291,29 +291,6 @@ def _spread(count: int, among: int) -> set[int]:
     return {(2 * i + 1) * among // (2 * count) for i in range(count)}
 
 
-def split_corpus(
-    maker: WindowMaker,
-    data: Data,
-    calibration_data: Data | None,
-    *,
-    confirm: int,
-    calibrate: int,
-    at_least: int,
-    purpose: str = "calibration",
-) -> tuple[Windows, Windows]:
-    """Up to `confirm` and `calibrate` windows that share no document. A short supply is shared in proportion."""
-    needs = f"a verdict needs {at_least}"
-    if calibration_data is not None:
-        return (
-            maker.take(data, confirm, at_least, needs),
-            maker.take(calibration_data, calibrate, 1, f"{purpose} needs one not among the confirmation's"),
-        )
-    pool = maker.take(data, confirm + calibrate, at_least + 1, f"{needs} and {purpose} one more")
-    share = min(max(len(pool) * calibrate // (confirm + calibrate), 1), len(pool) - at_least)
-    chosen = _spread(share, len(pool))
-    return Windows(window for i, window in enumerate(pool) if i not in chosen), Windows(pool[i] for i in sorted(chosen))
-
-
 def split_comparably(
     maker: WindowMaker,
     data: Data,
@@ -324,7 +301,7 @@ def split_comparably(
     at_least: int,
     calibrate_at_least: int,
 ) -> tuple[Windows, Windows]:
-    """As `split_corpus`, but the confirmation's documents depend on nothing that calibration asks for.
+    """Up to `confirm` and `calibrate` windows that share no document. The former depend on nothing of the latter.
 
     The same few are always set aside. Calibration takes those, and then whatever comes after the confirmation's.
     """

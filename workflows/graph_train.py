@@ -13,7 +13,7 @@ from strata.convert.output import Destination
 from strata.convert.plan import backbone_sha256, tensors_of, weights_sha256
 from strata.convert.save import gather_credit
 from strata.convert.source import Source, load_converted
-from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, split_corpus
+from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, split_comparably
 from strata.corpus.treebank import count_roles, is_treebank
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
@@ -109,10 +109,13 @@ def _read_treebanks(training: Data, confirming: Data | None) -> tuple[list[Sente
 
 
 def _read_texts(training: Data, confirming: Data | None, maker: WindowMaker, documents: int, at_least: int) -> Texts:
-    sources = (training, None) if confirming is None else (confirming, training)
-    confirmation, taken = split_corpus(
-        maker, *sources, confirm=documents, calibrate=_TRAINING_DOCUMENTS, at_least=at_least, purpose="training"
-    )
+    """From a source of its own, the confirmation takes the documents that `strata eval semantic` would."""
+    if confirming is None:
+        counts = {"confirm": documents, "calibrate": _TRAINING_DOCUMENTS, "at_least": at_least, "calibrate_at_least": 1}
+        confirmation, taken = split_comparably(maker, training, None, **counts)
+    else:
+        confirmation = maker.take(confirming, documents, at_least, f"a verdict needs {at_least}")
+        taken = maker.take(training, _TRAINING_DOCUMENTS, 1, "training needs one not among the confirmation's")
     return Texts(taken, confirmation, confirming or training, maker)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from strata import StrataError, evaluate_perplexity
-from strata.corpus import Data, WindowMaker, encode, split_comparably, split_corpus
+from strata.corpus import Data, WindowMaker, encode, split_comparably
 
 from helpers.documents import jsonl
 from helpers.sources import save_source, texts, tiny_tokenizer
@@ -16,7 +16,8 @@ from helpers.sources import save_source, texts, tiny_tokenizer
 
 def split(documents, calibration=None, confirm=10, calibrate=4):
     maker, calibration = WindowMaker(tiny_tokenizer(), 64, 320), calibration and Data(calibration)
-    parts = split_corpus(maker, Data(documents), calibration, confirm=confirm, calibrate=calibrate, at_least=8)
+    counts = {"confirm": confirm, "calibrate": calibrate, "at_least": 8, "calibrate_at_least": 1}
+    parts = split_comparably(maker, Data(documents), calibration, **counts)
     return *([tuple(window.tokens.tolist()) for window in part] for part in parts), maker.passed_over
 
 
@@ -29,11 +30,11 @@ def test_one_source_is_split_without_overlap_and_the_rest_is_counted():
 
 
 def test_calibration_passes_over_documents_that_confirm():
-    confirmation, calibration, passed_over = split(texts(10), calibration=texts(12))
-    assert (len(confirmation), len(calibration), passed_over["duplicate"]) == (10, 2, 10)
+    confirmation, calibration, passed_over = split(texts(10), calibration=texts(11))
+    assert (len(confirmation), len(calibration), passed_over["duplicate"]) == (8, 3, 8)  # two are set aside
     assert set(confirmation).isdisjoint(calibration)
     with pytest.raises(StrataError, match="not among the confirmation's"):
-        split(texts(10), calibration=texts(10))
+        split(texts(8), calibration=texts(8))
 
 
 def test_a_short_supply_still_leaves_enough_to_confirm():
@@ -90,11 +91,9 @@ def test_the_confirmation_is_the_same_whatever_calibration_takes(lengths):
     assert len(runs[2][1]) == min(24, len(rows) - len(confirmation))
 
 
-@pytest.mark.parametrize("supply", [9, 14, 39, 70])
-def test_the_default_counts_are_shared_in_proportion(supply):
-    rows, maker = rows_of(*[64] * supply), WindowMaker(None, 64, 320)
-    expected = split_corpus(maker, Data(rows), None, confirm=32, calibrate=8, at_least=8)
-    assert list(map(numbers, comparable(rows, 8)[:2])) == list(map(numbers, expected))
+@pytest.mark.parametrize(("supply", "sizes"), [(9, [8, 1]), (14, [12, 2]), (39, [32, 7]), (70, [32, 8])])
+def test_the_default_counts_are_shared_in_proportion(supply, sizes):
+    assert list(map(len, comparable(rows_of(*[64] * supply), 8)[:2])) == sizes
 
 
 def test_calibration_takes_from_the_confirmation_only_what_it_cannot_do_without_and_says_so():
