@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,7 +20,7 @@ from strata.runtime.forecast import Cost, Pace, duration, say_forecast
 from strata.runtime.runner import Runner
 from strata.selection.estimator import estimating_cost
 from strata.selection.search_space import SearchSpace
-from strata.workflows.advice import Estimate, should_pass
+from strata.workflows.advice import should_pass
 
 from helpers.commands import load, small_samples  # noqa: F401
 from helpers.documents import jsonl
@@ -57,10 +58,18 @@ def test_the_next_command_reuses_the_audit_and_passes_on_the_same_documents(comm
     assert "--max-ratio 50" in strata.evaluate_retrieval("all", **options).verdict.command
 
 
+def test_where_no_plan_of_this_window_should_pass_the_advice_is_a_shrink_that_runs(command, source, data):
+    flags = ["--data", data, "--documents", 8, "--calibration-documents", 2, "--recall-probes", 2, "--margin", 1]
+    status, out, _ = command("localize", source, "--out", "out", "--fraction", 1, "--key-bits", 2, *flags)
+    advised = next_command(out)
+    assert (status, advised[:4], "--key-bits" in advised) == (1, ["shrink", str(source), "--out", "out-try2"], False)
+    assert command(*advised)[0] in (0, 1)
+
+
 def measured(name):
     selection = load(RESULTS / "plans" / f"{name}.json")["selection"]
-    estimate = Estimate(selection["estimated_kl"], max(1 - (selection.get("estimated_recall") or 1), 0))
-    return read_report(RESULTS / name), estimate
+    lost = max(1 - (selection.get("estimated_recall") or 1), 0)
+    return read_report(RESULTS / name), np.array([selection["estimated_kl"], lost, lost])
 
 
 @pytest.mark.parametrize(("margin", "passes"), [(1.01, True), (1.001, False)])
