@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from strata.model_card.plots import MODE_COLOURS, paint_modes
+from strata.display.head_map import MODE_COLOURS, paint_modes
 from strata.plan_strata import MODES
 
 ROOT = Path(__file__).parents[1]

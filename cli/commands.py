@@ -45,13 +45,13 @@ def _out(takes: type[Options], default: Any) -> Declared:
 @command("shrink", options.ShrinkOptions)
 def shrink(keywords: Keywords) -> Output:
     """Give each KV head the window and the bits that it needs, confirm what that costs, and write the model."""
-    return printing.of_report(strata.shrink(**keywords))
+    return printing.of_report(strata.shrink(**keywords), keywords.get("out"))
 
 
 @command("localize", options.LocalizeOptions)
 def localize(keywords: Keywords) -> Output:
     """Make some KV heads local, compress the cache if asked, confirm what that costs, and write the model."""
-    return printing.of_report(strata.localize(**keywords))
+    return printing.of_report(strata.localize(**keywords), keywords.get("out"))
 
 
 @command("audit", options.AuditOptions, without=["language_column"], more=[_out(options.AuditOptions, REQUIRED)])
@@ -81,7 +81,7 @@ def convert(keywords: Keywords) -> Output:
         return printing.of_preview(strata.preview_import(keywords["model"], **shared))
     if "out" not in keywords:
         raise StrataError("--out is missing. Name the folder to write.")
-    return printing.of_report(strata.convert_model(**keywords))
+    return printing.of_report(strata.convert_model(**keywords), keywords.get("out"))
 
 
 @command("export", options.ExportOptions)
@@ -116,7 +116,7 @@ def serve(keywords: Keywords) -> Output:
 @command("confirm", options.ConfirmOptions)
 def confirm(keywords: Keywords) -> Output:
     """Confirm perplexity, recall, answers and any graph adapter, in one report."""
-    return printing.of_report(strata.confirm(**keywords))
+    return printing.of_report(strata.confirm(**keywords), keywords.get("out"))
 
 
 @command("profile", options.ProfileOptions)
@@ -140,7 +140,7 @@ _OF_REFERENCE = ("reference", "reference_revision", "trust_remote_code")
 @command("eval ppl", options.ConfirmOptions, without=[*_OF_TASKS, "retrieval_documents", "semantic_examples"])
 def eval_ppl(keywords: Keywords) -> Output:
     """Compare perplexity with the reference's."""
-    return printing.of_report(strata.evaluate_perplexity(**keywords))
+    return printing.of_report(strata.evaluate_perplexity(**keywords), keywords.get("out"))
 
 
 @command(
@@ -150,13 +150,13 @@ def eval_ppl(keywords: Keywords) -> Output:
 )
 def eval_retrieval(keywords: Keywords) -> Output:
     """Compare recall from beyond the window with the reference's."""
-    return printing.of_report(strata.evaluate_retrieval(**keywords))
+    return printing.of_report(strata.evaluate_retrieval(**keywords), keywords.get("out"))
 
 
 @command("eval tasks", options.EvalTasksOptions, without=[*_OF_PERPLEXITY, "retrieval_documents", "semantic_examples"])
 def eval_tasks(keywords: Keywords) -> Output:
     """Ask your questions, or built-in ones planted in any text, and compare the answers with the reference's."""
-    return printing.of_report(strata.evaluate_tasks(**keywords))
+    return printing.of_report(strata.evaluate_tasks(**keywords), keywords.get("out"))
 
 
 @command(
@@ -173,7 +173,7 @@ def eval_tasks(keywords: Keywords) -> Output:
 )
 def eval_semantic(keywords: Keywords) -> Output:
     """Ask for the roles of events beyond the window, under five controls. --data may be a CoNLL-U file."""
-    return printing.of_report(strata.evaluate_semantic(**keywords))
+    return printing.of_report(strata.evaluate_semantic(**keywords), keywords.get("out"))
 
 
 @command(
@@ -181,10 +181,10 @@ def eval_semantic(keywords: Keywords) -> Output:
 )
 def eval_sparse_v(keywords: Keywords) -> Output:
     """Sweep the threshold of sparse V: the rows skipped, the loss, and decoding speed."""
-    return printing.of_report(strata.evaluate_sparse_v(**keywords))
+    return printing.of_report(strata.evaluate_sparse_v(**keywords), keywords.get("out"))
 
 
 @command("graph train", options.GraphOptions)
 def graph_train(keywords: Keywords) -> Output:
     """Give final-layer heads typed programs, train their adapter, confirm it, and write the model."""
-    return printing.of_report(strata.train_graph(**keywords))
+    return printing.of_report(strata.train_graph(**keywords), keywords.get("out"))

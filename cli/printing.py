@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import shlex
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
@@ -14,7 +16,8 @@ from strata.terminal import printable
 if TYPE_CHECKING:
     from strata.convert.push import Upload
     from strata.convert.verify import Verification
-    from strata.eval.report import Report
+    from strata.display.parts import Rows
+    from strata.eval.report import Report, Verdict
     from strata.eval.speed.report import Profile
     from strata.functional_modules.report import Modules
     from strata.plan_strata import Plan
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from strata.workflows.export import Export
     from strata.workflows.serve import Launch
 
+_LABEL_WIDTH, _TEXT_WIDTH = 12, 88
 _OUTCOMES = {True: "ok", False: "FAILED", None: "not checked"}
 _ESTIMATES = ("Note", "These are estimates. `strata confirm MODEL --plan` measures the plan.")
 
@@ -33,7 +37,7 @@ class Output(NamedTuple):
     table: Sequence[str] = ()  # lines above those
     passed: bool = True
     refusal: str | None = None  # bad input, although there was something to show
-    wrote: bool = True  # to --out, if that was given
+    names_out: bool = True  # whether a last row says that --out was written
 
 
 def show(output: Output, out: object, as_json: bool) -> None:
@@ -41,53 +45,86 @@ def show(output: Output, out: object, as_json: bool) -> None:
         return typer.echo(json.dumps(output.result.to_dict(), indent=2))
     for line in output.table:
         typer.echo(printable(line))
-    for label, text in [*output.rows, *([("Written to", str(out))] if out is not None and output.wrote else [])]:
-        # A row with no label is a command, which must stay on one line to be copied.
-        lines = textwrap.wrap(text, 88, break_on_hyphens=False, break_long_words=False) if label else [text]
-        typer.echo(printable(f"{label:<12}" + f"\n{'':<12}".join(lines)))
+    rows = [*output.rows, ("Written to", str(out))] if out is not None and output.names_out else output.rows
+    width = max(_LABEL_WIDTH, *(len(label) + 1 for label, _ in rows))
+    for label, text in rows:
+        lines = textwrap.wrap(text, _TEXT_WIDTH, break_on_hyphens=False, break_long_words=False)
+        if text.startswith("strata "):  # a command must stay on one line to be copied
+            lines = [text]
+        typer.echo(printable(label.ljust(width) + ("\n" + " " * width).join(lines)))
     return None
 
 
-def of_report(report: Report) -> Output:
-    from strata.model_card.summary import summarize
+def _findings(report: Report, verdict: Verdict) -> Rows:
+    """The size, a line for each check, and the verdict."""
+    from strata.eval.report import CHECKS
 
-    rows = summarize(report)
-    if (verdict := report.verdict) and verdict.command:
-        place = rows.index(("Try", verdict.advice[0]))
-        rows[place : place + 1] = [("Try", f"{verdict.advice[0].partition(': ')[0]}:"), ("", verdict.command)]
-    return Output(report, rows, passed=report.verdict is None or report.verdict.passed)
+    rows, sections = [("KV cache", report.size_text)], report.check_sections
+    if reference := report.provenance.get("reference"):
+        rows.append(("Reference", reference["name"]))
+    for name, result in sections.items():
+        outcome = f"{result.outcome}: " if result.outcome else ""
+        rows.append((CHECKS[name].capitalize(), outcome + result.brief))
+    if report.attribution:
+        rows.append(("Attribution", report.attribution.accuracy.text("in accuracy")))
+    if report.replication:
+        rows.append(("Replications", report.replication.brief))
+    if unchecked := [CHECKS.get(name, name) for name in verdict.not_run if name not in sections]:
+        rows.append(("Not checked", ", ".join(unchecked)))
+    return [*rows, ("Reach", report.reach_text), ("Verdict", str(verdict))]
+
+
+def _next_step(verdict: Verdict, out: Path | None) -> Rows:
+    if verdict.command:
+        return [("Try", f"{verdict.advice[0].partition(': ')[0]}:"), ("", verdict.command)]
+    if verdict.passed and out is not None and (out / "config.json").is_file():
+        can_serve = (out / "tokenizer_config.json").is_file()
+        return [("Next", shlex.join(["strata", "serve" if can_serve else "profile", str(out)]))]
+    return [("Try", advice) for advice in verdict.advice]
+
+
+def _notes_and_rest(report: Report, out: Path | None) -> Rows:
+    """Notes are only counted where a page holds them. No model's card has those on how the user's files were read."""
+    shown = report.notes if out is None else report.private_notes
+    rows = [("Note", note) for note in shown]
+    if out is None:
+        return [*rows, ("More", "--out DIR writes a page with tables and plots, and --json prints every figure")]
+    page, unshown = "summary.md" if (out / "summary.md").is_file() else "README.md", len(report.notes) - len(shown)
+    notes = f", and {unshown} {'note' if unshown == 1 else 'notes'} on this verdict" if unshown else ""
+    return [*rows, ("Written to", f"{out}: {page} has the rest{notes}")]
+
+
+def of_report(report: Report, out: str | Path | None) -> Output:
+    """A verdict at a glance. A report without one is short, and is shown whole."""
+    if (verdict := report.verdict) is None:
+        return Output(report, report.rows(), report.sweep_lines())
+    folder = None if out is None else Path(out).expanduser()
+    rows = _findings(report, verdict) + _next_step(verdict, folder) + _notes_and_rest(report, folder)
+    return Output(report, rows, passed=verdict.passed, names_out=False)
 
 
 def of_audit(audit: Audit) -> Output:
-    from strata.model_card.summary import audit_rows
-
-    return Output(audit, audit_rows(audit))
+    return Output(audit, audit.rows())
 
 
 def of_plan(audit: Audit, plan: Plan) -> Output:
     from strata.convert.ranks import imbalance_notes
-    from strata.model_card.summary import selection_rows
+    from strata.eval.plan_words import plan_rows
 
-    assert plan.selection is not None
-    shape = audit.shape
-    local = shape.local(plan.head_modes)
-    rows = [
-        ("Heads", f"{local.sum()} of {shape.heads} local, window {plan.local_window}, {plan.sinks} sinks"),
-        ("KV saved", f"{shape.kv_saved(local):.1%} at {shape.context} tokens"),
-        *(("Ranks", note) for note in imbalance_notes(plan, shape.context)),
-        *selection_rows(plan.selection),
-        *([("Undecided", " ".join(solver.pool))] if (solver := plan.selection.solver) and solver.pool else []),
-        _ESTIMATES,
-    ]
-    return Output(plan, rows)
+    shape, solver = audit.shape, plan.selection.solver if plan.selection else None
+    rows = [("KV saved", f"{shape.kv_saved(shape.local(plan.head_modes)):.1%} at {shape.context} tokens")]
+    rows += plan_rows(plan) + [("Ranks", note) for note in imbalance_notes(plan, shape.context)]
+    if solver and solver.pool:
+        rows.append(("Undecided", " ".join(solver.pool)))
+    return Output(plan, [*rows, _ESTIMATES])
 
 
 def of_priced_plan(plan: Plan, times: float) -> Output:
-    from strata.model_card.summary import selection_rows
+    from strata.eval.plan_words import plan_rows
 
     assert plan.selection is not None
-    size = ("KV cache", f"{times:.2f} times smaller than in 16 bits, at {plan.selection.audit_context} tokens")
-    return Output(plan, [size, *selection_rows(plan.selection), _ESTIMATES])
+    size = f"{times:.2f} times smaller than the source's in 16 bits, at {plan.selection.audit_context} tokens"
+    return Output(plan, [("KV cache", size), *plan_rows(plan), _ESTIMATES])
 
 
 def of_preview(preview: Preview) -> Output:
@@ -101,7 +138,7 @@ def of_preview(preview: Preview) -> Output:
     rows += [("Unused", f"the key map's row {row!r} fits no tensor") for row in preview.unused_rows]
     rows += [("Problem", problem) for problem in preview.problems]
     refusal = f"{preview.checkpoint} cannot be imported as it is. --key-map places tensors by hand."
-    return Output(preview, rows, table, refusal=refusal if preview.problems else None, wrote=False)
+    return Output(preview, rows, table, refusal=refusal if preview.problems else None, names_out=False)
 
 
 def of_export(export: Export) -> Output:
@@ -131,12 +168,10 @@ def of_upload(upload: Upload) -> Output:
 
 
 def of_profile(profile: Profile) -> Output:
-    from strata.model_card.summary import profile_rows, profile_tables
-
-    return Output(profile, profile_rows(profile), list(profile_tables(profile)))
+    return Output(profile, profile.rows(), profile.table_lines())
 
 
 def of_modules(modules: Modules) -> Output:
-    from strata.model_card.summary import module_rows
+    from strata.functional_modules.words import module_rows
 
     return Output(modules, list(module_rows(modules)))

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from strata.plan_strata import (
     PLAN_FORMAT,
     PLAN_VERSION,
     AttentionLayer,
-    Bits,
     HeadModes,
     Plan,
     PlanFields,
@@ -148,11 +146,6 @@ def count_modes(modes: HeadModes) -> dict[str, int]:
         "local_heads": flat.count(LOCAL),
         "graph_heads": flat.count(LOCAL_GRAPH),
     }
-
-
-def count_bits(plan: Plan) -> dict[Bits, int]:
-    """The quantized heads that have each pair of widths, from the narrowest keys up."""
-    return dict(sorted(Counter(head.bits for row in plan.heads for head in row if head.bits).items()))
 
 
 def describe_counts(counts: dict[str, Any]) -> str:

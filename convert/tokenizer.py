@@ -84,6 +84,12 @@ class FastForm:
     disagreements: int
     differs_on: list[str]
 
+    def __str__(self) -> str:
+        if not self.offered:
+            return f"no fast form, since it gave other ids on {self.disagreements} of {self.texts:,} test texts"
+        but = f", but not on {' or '.join(self.differs_on)}" if self.differs_on else ""
+        return f"the fast form in {FAST_FOLDER}/ gave the same ids on {self.texts:,} test texts{but}"
+
 
 def _normalizer(spec: Any) -> normalizers.Normalizer:
     steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []

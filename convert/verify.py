@@ -476,7 +476,7 @@ def verify_checkpoint(files: Files, hashes: bool = True) -> Verification:
     report = _read_object(found, "modes", REPORT) if is_strata and files.has(REPORT) else None
     _check_tensors(found, source, report)
     if source is not None and not is_strata:
-        found.skip("plan", f"a stock {source[0]} model has none; `strata localize` makes one")
+        found.skip("plan", f"a stock {source[0]} model has none; `strata shrink` makes one")
         return found.result("stock")
     if source is None:
         found.skip("plan", f"it needs {CONFIG}")

@@ -53,3 +53,13 @@ def first_few(items: Sequence[object], most: int) -> str:
     """The first `most` of them, and a count of the rest."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
+
+
+def aligned(table: Table, left: Sequence[str] = ()) -> list[str]:
+    """A table as lines of text, without the columns that are empty. Those named in `left` are aligned there."""
+    columns = []
+    for name, *cells in zip(table.header, *table.rows, strict=True):
+        if any(cells):
+            width, pad = max(map(len, [name, *cells])), str.ljust if name in left else str.rjust
+            columns.append([pad(text, width) for text in [name, *cells]])
+    return [table.title, *("  ".join(line).rstrip() for line in zip(*columns, strict=True)), ""] if table.rows else []

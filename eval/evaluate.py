@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from strata.defaults import MIN_DOCUMENTS
 from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED, Check, Comparison, run_checks
-from strata.eval.kv_size import KVResult
 from strata.eval.report import Report, Verdict
 from strata.runtime.forecast import Cost
 
 _USUAL = ("perplexity", "retrieval", "tasks")  # a verdict names those of them that it says nothing of
+_SHRINK = "A larger cache: `strata shrink` without --times finds the smallest that passes on your --data."
 
 
 def costs_of(checks: Sequence[Check], comparison: Comparison) -> list[Cost]:
@@ -32,14 +32,6 @@ def conclude(report: Report) -> Report:
     return replace(report, verdict=judge(report))
 
 
-def _larger_cache(kv: KVResult) -> list[str]:
-    if kv.has_head_bits:
-        return ["A larger cache: `strata shrink` without --times finds the smallest that passes on your --data."]
-    if kv.local_heads + kv.graph_heads:
-        return ["Fewer local heads: `strata localize --max-ratio` searches for the most that pass."]
-    return []
-
-
 def _untested_windows(report: Report) -> tuple[list[str], list[str]]:
     """A reason and its advice, if a window drops tokens within the plan's context and no scored token outran it."""
     kv, reach = report.kv, report.reach
@@ -60,7 +52,7 @@ def judge(report: Report) -> Verdict | None:
     if failed := [result for result in results if result.outcome == FAILED]:
         outcome, reasons = FAILED, [reason for result in failed for reason in result.reasons]
         # The release's plan is known to be good, so there a failure points at the import.
-        advice = (report.release.advice if report.release else []) or failed[0].advice or _larger_cache(report.kv)
+        advice = (report.release or failed[0]).advice or ([] if report.kv.plan.is_dense else [_SHRINK])
     else:
         reasons, advice = _untested_windows(report)
         doubtful = (UNDECIDED,) if PASSED in outcomes.values() else (UNDECIDED, SKIPPED)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib import metadata
+from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,16 +16,26 @@ from strata import __version__
 from strata.convert.formats import build_record, check_format, read_json
 from strata.convert.proof import Agreement
 from strata.convert.release.importer import ImportResult
+from strata.defaults import DEFAULT_MARGIN
+from strata.display.head_map import head_map
+from strata.display.notebook import as_html
+from strata.display.parts import Plot, Rows, Table, aligned, ratio_text
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import FAILED, PASSED, Result
 from strata.eval.checks.perplexity import PerplexityResult
-from strata.eval.checks.recall import RecallResult
+from strata.eval.checks.recall import MIN_RETAINED, RecallResult
 from strata.eval.checks.release import ReleaseResult
 from strata.eval.checks.semantic import Attribution, SemanticResult
+from strata.eval.frontier import Frontier, FrontierResult, ShrinkResult
 from strata.eval.kv_size import KVResult
-from strata.eval.sparse_v import SparseVResult
+from strata.eval.plan_words import cache_rows, selection_rows
+from strata.eval.sparse_v import SparseVResult, sweep_plot, sweep_table
 from strata.eval.tasks.result import TasksResult
 from strata.plan_strata import GLOBAL, LOCAL, LOCAL_GRAPH, PLAIN, Selection
+from strata.terminal import size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 REPORT_FORMAT = "strata-report"
 REPORT_VERSION = 2
@@ -35,57 +46,6 @@ def _check(words: str, text: str = "confirmation") -> Any:
     provenance describes what it read.
     """
     return field(default=None, metadata={"check": words, "text": text})
-
-
-@dataclass(frozen=True)
-class FrontierPoint:
-    """One plan that the search measured, on calibration text."""
-
-    local_heads: int
-    kv_saved: float
-    estimated_kl: float
-    estimated_recall: float | None
-    ratio: float
-    interval: tuple[float, float]
-    forecast: float  # the confirmation's interval should end below this, nine times in ten
-    retained: float | None  # None if the ratio already rules the plan out, or the model cannot recall
-    retained_interval: tuple[float, float] | None
-    passed: bool
-    answers: float | None = None  # retained, by a smoothed count. None likewise, or with no questions.
-
-
-@dataclass(frozen=True)
-class FrontierResult:
-    max_ratio: float
-    documents: int
-    points: list[FrontierPoint]  # in the order in which they were measured
-
-
-@dataclass(frozen=True)
-class SizePoint:
-    """One plan of `strata shrink`, on calibration text. A check that it has no figure for is None."""
-
-    bytes: int  # of one sequence's cache, at the context
-    times: float  # smaller than the source's cache in 16 bits
-    measured: bool  # or else estimated from the audit
-    chosen: bool
-    ratio: float | None
-    recall: float | None
-    tasks: float | None
-    passed: bool | None
-
-
-@dataclass(frozen=True)
-class ShrinkResult:
-    goal: float | None  # the times smaller that were asked for. None asks for the smallest cache that passes.
-    times: float
-    bytes: int
-    source_bytes: int  # in 16 bits
-    weight_bytes: int
-    memory: int
-    sequences: int  # of the context, that fit beside the weights in `memory` bytes
-    source_sequences: int
-    frontier: list[SizePoint]
 
 
 @dataclass(frozen=True)
@@ -108,6 +68,26 @@ class ReplicationResult:
     shared: list[list[int]]  # the local heads that each two plans have in common
     shared_by_all: int
 
+    @property
+    def brief(self) -> str:
+        others = self.campaigns[1:]
+        passed = sum(campaign.passed for campaign in others)
+        return f"{passed} of {len(others)} passed; {self.shared_by_all} heads are local in every plan"
+
+    def rows(self, heads: int) -> Rows:
+        rows = []
+        for campaign in self.campaigns[1:]:
+            recall = "" if campaign.retained is None else f"; recall {campaign.retained:.3f}"
+            figures = f"{campaign.local_heads} local heads, {ratio_text(campaign.ratio, campaign.interval)}{recall}"
+            outcome = "PASSED" if campaign.passed else "FAILED"
+            rows.append(("Replication", f"seed {campaign.seed}: {outcome}; {figures}"))
+        shared = [
+            f"seeds {one.seed} and {other.seed} share {self.shared[i][j]} "
+            f"({one.local_heads * other.local_heads / heads:.0f} by chance)"
+            for (i, one), (j, other) in combinations(enumerate(self.campaigns), 2)
+        ]
+        return [*rows, ("Overlap", f"{self.shared_by_all} heads are local in every plan; {', '.join(shared)}")]
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -119,6 +99,9 @@ class Verdict:
     not_run: list[str] = field(default_factory=list)  # the CHECKS that it says nothing of
     # The advice's command with the user's own folders. Reports get published, so it is not stored.
     command: str | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.outcome.upper()}: {' '.join(self.reasons)}" if self.reasons else self.outcome.upper()
 
 
 @dataclass(frozen=True)
@@ -133,6 +116,13 @@ class AdapterRecord:
     data: str
     coverage: float | None  # real graphs: the share of their edges that a one-step program reads
     document_hashes: list[str]
+
+    def rows(self) -> Rows:
+        coverage = "" if self.coverage is None else f", of whose edges the programs cover {self.coverage:.1%}"
+        return [
+            ("Programs", ", ".join("/".join(program) for program in self.programs)),
+            ("Adapter", f"{self.parameters:,} parameters, trained on {self.cases:,} cases from {self.data}{coverage}"),
+        ]
 
 
 @dataclass(frozen=True)
@@ -201,11 +191,94 @@ class Report:
             private_notes=list(dict.fromkeys([*self.private_notes, *private_notes])),
         )
 
+    @property
+    def _baseline(self) -> tuple[int, str]:
+        """The source's bytes, and their dtype. Bits count against 16, since nobody would serve a float32 cache."""
+        kv = self.kv
+        if (self.shrink or kv.is_quantized or kv.cache_dtype) and kv.ratio_16bit and kv.ratio_16bit < 1:
+            return round(kv.needed_bytes / kv.ratio_16bit), "16 bits"
+        return kv.dense_bytes, kv.dtype
+
+    @property
+    def size_text(self) -> str:
+        (source, dtype), needed, length = self._baseline, self.kv.needed_bytes, f"at {self.kv.context} tokens"
+        if source == needed:
+            return f"the source's in {dtype}: {size(source)} {length}"
+        smaller = f"{source / needed:.2f} times smaller than the source's in {dtype}"
+        return f"{smaller}: {size(source)} to {size(needed)} {length}"
+
+    @property
+    def reach_text(self) -> str:
+        """The length and the texts that the results speak for."""
+        texts = map(self.text_of, self.results)
+        names = [f"{t['documents']} documents of {t['name']}" if t.get("documents") else t["name"] for t in texts]
+        short = f", not the whole context of {self.context}" if self.reach < self.context else ""
+        return f"{self.reach} tokens{short}, on {', and '.join(dict.fromkeys(names))}"
+
+    @property
+    def _searched(self) -> Frontier:
+        if self.frontier:
+            return self.frontier.by_size(self.kv)
+        return Frontier(self.shrink.frontier if self.shrink else [], "times smaller than the source's cache in 16 bits")
+
+    def _plan_rows(self) -> Rows:
+        """What the model is, and how it came about."""
+        kv, rows = self.kv, [("KV cache", self.size_text)]
+        rows += self.shrink.rows() if self.shrink else []
+        rows += cache_rows(kv)
+        if kv.graph_node_bytes:
+            state, cases = f"{kv.graph_node_bytes:,} bytes a node", self.semantic
+            if cases and cases.nodes:
+                state += f"; {size(cases.graph_bytes)} for the {cases.nodes} nodes of the fullest window"
+            rows.append(("Graph state", state))
+        rows += self.adapter.rows() if self.adapter else []
+        if check := self.conversion:
+            rows.append(("Conversion", f"all-global logits within {check.max_logit_difference:.1e} of the source's"))
+        rows += self.imported.rows() if self.imported else []
+        rows += selection_rows(self.selection) if self.selection else []
+        return rows + self._searched.rows()
+
+    def rows(self) -> Rows:
+        """All that it says, but for its tables."""
+        rows = self._plan_rows()
+        if reference := self.provenance.get("reference"):
+            rows.append(("Reference", reference["name"]))
+        rows += [row for result in self.check_sections.values() for row in result.rows()]
+        rows += self.attribution.rows() if self.attribution else []
+        rows += self.replication.rows(sum(map(len, self.kv.plan.heads))) if self.replication else []
+        if verdict := self.verdict:
+            if verdict.not_run:
+                rows.append(("Not checked", ", ".join(CHECKS.get(name, name) for name in verdict.not_run)))
+            rows += [("Reach", self.reach_text), ("Verdict", str(verdict))]
+            rows += [("Try", advice) for advice in verdict.advice]
+        return rows + [("Note", note) for note in self.notes]
+
+    def tables(self) -> list[Table]:
+        tables = [table for result in self.results.values() for table in result.tables() if table.rows]
+        return [*tables, sweep_table(self.sparse_v)] if self.sparse_v else tables
+
+    def plots(self) -> list[Plot]:
+        plots = [plot for result in self.results.values() for plot in result.plots()]
+        return [*plots, sweep_plot(self.sparse_v)] if self.sparse_v else plots
+
+    def sweep_lines(self) -> list[str]:
+        return aligned(sweep_table(self.sparse_v)) if self.sparse_v else []
+
+    def frontier_figure(self) -> "Figure | None":
+        if not self._searched.points:
+            return None
+        ppl, recall, tasks = self.perplexity, self.retrieval, self.tasks
+        limits = {"ratio": ppl.margin if ppl else DEFAULT_MARGIN, "recall": MIN_RETAINED, "tasks": MIN_RETAINED}
+        confirmed = {
+            "ratio": ppl.ratio if ppl else None,
+            "recall": recall.retained if recall else None,
+            "tasks": tasks.retained if tasks else None,
+        }
+        return self._searched.figure(limits, confirmed)
+
     def __repr__(self) -> str:
-        kv, local = self.kv, self.kv.local_heads + self.kv.graph_heads
-        parts = [f"{local} of {local + kv.global_heads} heads local", f"{1 - kv.ratio:.1%} of KV saved"]
-        if self.shrink:
-            parts.append(f"{self.shrink.times:.2f} times smaller")
+        plan, times = self.kv.plan, self._baseline[0] / self.kv.needed_bytes
+        parts = [f"{plan.local_heads} of {sum(map(len, plan.heads))} heads local", f"{times:.2f} times smaller"]
         if self.perplexity:
             parts.append(f"perplexity ratio {self.perplexity.ratio:.4f}")
         if self.retrieval and self.retrieval.retained is not None:
@@ -214,9 +287,10 @@ class Report:
         return f"<Report: {verdict}, {', '.join(parts)}>"
 
     def _repr_html_(self) -> str:
-        from strata.model_card.notebook import report_html
-
-        return report_html(self)
+        figures = {"The head map": head_map(self.kv.plan)}
+        if frontier := self.frontier_figure():
+            figures["Quality against size"] = frontier
+        return as_html(self.rows(), figures, self.sweep_lines())
 
     def to_dict(self) -> dict[str, Any]:
         sections = {name: section for name, section in asdict(self).items() if section is not None}

@@ -7,13 +7,15 @@ import copy
 import random
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from strata.corpus import Window, tokens_sha256
+from strata.display.parts import Plot, Table, interval_text
 from strata.eval.checks.base import FAILED, Comparison, run_checks
 from strata.eval.checks.perplexity import PerplexityCheck
 from strata.eval.checks.recall import RecallCheck
@@ -23,6 +25,9 @@ from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.timing import Spread, seconds, turn_order
 from strata.step_strata import Tally
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 ROUNDS = 31
 
@@ -94,6 +99,40 @@ class SparseVResult:
     recall_interval: tuple[float, float] | None
     passed: bool
     decode: list[DecodeSpeed]
+
+    def cells(self) -> dict[str, str]:
+        cells = {
+            "Threshold": f"{self.tau:g}",
+            "Rows skipped": f"{self.skipped:.2%}",
+            "Mass dropped": f"{self.dropped_mass:.1e}",
+            "Ratio": f"{self.ratio:.5f}",
+            "95% interval": interval_text(self.interval, ".5f"),
+            "KL": "none" if self.kl is None else f"{self.kl:.1e}",
+            "Recall": "none" if self.recall is None else f"{self.recall:.3f}",
+        }
+        for speed in self.decode:
+            cells[f"Gain after {speed.prefix}"] = "{:.2f} ({:.2f}-{:.2f})".format(speed.gain, *speed.gain_quartiles)
+        return cells | {"Checks": "pass" if self.passed else "FAIL"}
+
+
+def sweep_table(sweep: Sequence[SparseVResult]) -> Table:
+    title = "Sparse V"
+    if speeds := sweep[0].decode:
+        title += f", with the gain in decoding (and its quartiles) at batch {speeds[0].batch}"
+    return Table(title, list(sweep[0].cells()), [list(row.cells().values()) for row in sweep])
+
+
+def _draw_sweep(sweep: Sequence[SparseVResult], axes: "Axes") -> None:
+    places, names = np.arange(len(sweep)), [f"{row.tau:g}" for row in sweep]
+    axes.plot(places, [row.skipped for row in sweep], "o-", label="Share of rows skipped")
+    axes.plot(places, [row.ratio - 1 for row in sweep], "s-", label="Rise in perplexity")
+    axes.fill_between(places, *(np.array([row.interval for row in sweep]).T - 1), color="C1", alpha=0.25, linewidth=0)
+    axes.plot(places, [np.nan if row.recall is None else 1 - row.recall for row in sweep], "^-", label="Recall lost")
+    axes.set(xticks=places, xticklabels=names, xlabel="Threshold")
+
+
+def sweep_plot(sweep: Sequence[SparseVResult]) -> Plot:
+    return Plot("sparse_v_by_threshold.png", "Sparse V at each threshold", partial(_draw_sweep, sweep))
 
 
 class _CountingScorer(StrataScorer):

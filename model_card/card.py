@@ -1,8 +1,7 @@
-"""The Markdown that a job writes: a finished folder's card with its metadata, and a confirmation's page."""
+"""A finished folder's card, with its metadata and its pictures."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
@@ -11,13 +10,14 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.release.layout import RELEASE_ID
 from strata.convert.save import NOTICES, Credit
 from strata.convert.tokenizer import FAST_FOLDER
+from strata.display.escaping import one_line, plain
+from strata.display.head_map import head_map
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import KVResult
+from strata.eval.plan_words import bits_text
 from strata.eval.report import Report, Verdict
 from strata.graph.wording import role_words
-from strata.model_card.escaping import one_line, plain
-from strata.model_card.plots import FRONTIER_PLOT, HEAD_MAP
-from strata.model_card.summary import bits_text, own_reference, summarize, sweep_table
+from strata.model_card.page import reference_text
 from strata.selection.headquotient.audit import AUDIT_FILE
 from strata.selection.sensitivities import PRICES_FILE
 from strata.serving.limits import check_servable
@@ -59,6 +59,7 @@ def card_data(report: Report, credit: Credit) -> ModelCardData:
 
 _TEMPLATE = Path(__file__).with_name("template.md")
 _LENGTHS = 8
+_HEAD_MAP, _FRONTIER = "head_map.png", "frontier.png"
 
 
 def _saved_by_length(kv: KVResult, positions: int, verdict: Verdict | None) -> list[tuple[str, str, str, str]]:
@@ -97,15 +98,10 @@ def _vllm_notes(config: StrataConfig) -> list[str] | None:
         return None
 
 
-def _is_compared(report: Report) -> bool:
-    """Semantic cases alone have no reference."""
-    return bool(report.results.keys() - {"semantic"} or report.sparse_v)
-
-
 def render_card(report: Report, config: StrataConfig, files: Collection[str]) -> ModelCard:
     """`files` are the names in the folder. Every text that a user or a source chose goes through `plain`."""
     credit, facts, kv = Credit.of(config), report.provenance, report.kv
-    has_local_heads = kv.local_heads + kv.graph_heads > 0
+    saves_bytes = kv.plan.has_local_heads or kv.is_quantized or kv.cache_dtype
     return ModelCard.from_template(
         card_data(report, credit),
         template_str=_TEMPLATE.read_text(encoding="utf-8"),
@@ -119,11 +115,10 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         is_release=credit.base_model == RELEASE_ID,
         licence=plain(credit.license_name or ", ".join(credit.license)),
         notices=[name for name in NOTICES if name in files],
-        rows=[(label, plain(text)) for label, text in summarize(report)],
+        rows=[(label, plain(text)) for label, text in report.rows()],
         verdict=report.verdict,
-        reference=plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report),
+        reference=reference_text(report),
         data=plain(facts.get("data", {}).get("confirmation", {}).get("name", "")),
-        is_compared=_is_compared(report),
         has_adapter=bool(config.programs),
         has_read_text=bool(report.selection or report.verdict or report.adapter or kv.calibration_bytes),
         estimates=[name for name in (AUDIT_FILE, PRICES_FILE) if name in files],
@@ -131,14 +126,11 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
         kv=kv,
         dtype=plain(kv.dtype),
         positions=config.max_context,
-        lengths=_saved_by_length(kv, config.max_context, report.verdict)
-        if has_local_heads or kv.is_quantized or kv.cache_dtype
-        else [],
-        has_local_heads=has_local_heads,
+        lengths=_saved_by_length(kv, config.max_context, report.verdict) if saves_bytes else [],
         bits=bits_text(kv.plan) if kv.is_quantized else None,
         cache_dtype=kv.cache_dtype and plain(kv.cache_dtype),
-        head_map=HEAD_MAP,
-        frontier=FRONTIER_PLOT if FRONTIER_PLOT in files else None,
+        head_map=_HEAD_MAP,
+        frontier=_FRONTIER if _FRONTIER in files else None,
         has_tokenizer="tokenizer_config.json" in files,
         has_chat_template="chat_template.jinja" in files,
         vllm_notes=_vllm_notes(config),
@@ -147,39 +139,9 @@ def render_card(report: Report, config: StrataConfig, files: Collection[str]) ->
     )
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *([plain(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _provenance(report: Report) -> list[list[str]]:
-    facts = report.provenance
-    rows = [["Weights, SHA-256", facts["weights_sha256"]], ["Plan, SHA-256", facts["plan_sha256"]]]
-    if reference := facts.get("reference"):
-        rows.append(["Reference's weights, SHA-256", reference["weights_sha256"]])
-    return [
-        *rows,
-        ["Measured in", f"{facts['dtype']}, seed {facts['seed']}"],
-        ["Hardware", ", ".join(f"{name} {value}" for name, value in facts["hardware"].items())],
-        ["Versions", ", ".join(f"{name} {value}" for name, value in facts["versions"].items())],
-    ]
-
-
-def render_page(report: Report, plots: dict[str, str]) -> str:
-    """`plots` maps each picture's file name to its title."""
-    facts = report.provenance
-    reference = plain(facts["reference"]["name"]) if "reference" in facts else own_reference(report)
-    compared = f"Reference: {reference}. " if _is_compared(report) else ""
-    parts = [
-        f"# Confirmation of {plain(facts['source']['name'])}",
-        f"{compared}Text: {plain(facts['data']['confirmation']['name'])}.",
-        _table(["", ""], summarize(replace(report, sparse_v=None))),
-    ]
-    for table in (table for result in report.results.values() for table in result.tables() if table.rows):
-        parts += [f"## {table.title}", _table(table.header, table.rows)]
-    if report.sparse_v:
-        parts += ["## Sparse V", _table(*sweep_table(report.sparse_v))]
-    if plots:
-        parts += ["## Plots", *(f"![{title}]({name})" for name, title in plots.items())]
-    parts += ["## Provenance", _table(["", ""], _provenance(report)), "`report.json` has each document's hashes."]
-    return "\n\n".join(parts) + "\n"
+def write_card(report: Report, config: StrataConfig, folder: Path) -> None:
+    """It describes the files that `folder` holds by now."""
+    head_map(report.kv.plan).savefig(folder / _HEAD_MAP, dpi=110)
+    if frontier := report.frontier_figure():
+        frontier.savefig(folder / _FRONTIER, dpi=110)
+    render_card(report, config, sorted(path.name for path in folder.iterdir())).save(folder / "README.md")

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from strata.eval.checks.recall import MIN_RETAINED as MIN_RECALL
-from strata.eval.report import SizePoint
+from strata.eval.frontier import SizePoint
 from strata.eval.tasks.answering import Context
 from strata.eval.tasks.grading import MIN_RETAINED as MIN_ANSWERS
 from strata.plan_strata import Selection

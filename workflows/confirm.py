@@ -76,7 +76,7 @@ def _open_candidate(options: ConfirmOptions, sweeps: bool) -> tuple[Source, Plan
     elif (options.reference, options.release) == (None, None) and plan.is_dense:
         raise StrataError(
             f"Every head of {source.location} is global, so it is its own reference and there is nothing to confirm. "
-            "Give a --plan, a --reference, --key-bits or --cache-dtype, or run `strata localize`."
+            "Give a --plan, a --reference, --key-bits or --cache-dtype, or run `strata shrink`."
         )
     return source, plan
 

@@ -16,8 +16,8 @@ from strata.convert.proof import Agreement, check_stock_logits, take_probes
 from strata.convert.save import Credit, gather_credit, read_back, write_model, write_tokenizer
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.convert.weights import is_quantized
+from strata.display.escaping import plain
 from strata.errors_strata import StrataError
-from strata.model_card.escaping import plain
 from strata.plan_strata import CALIBRATED, Plan
 from strata.runtime.device import parse_dtype
 from strata.workflows.loading import choose_plan, stored_report

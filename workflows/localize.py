@@ -15,8 +15,9 @@ from strata.corpus import Data, WindowMaker
 from strata.defaults import MIN_DOCUMENTS, ROUNDS, ROUNDS_ABOVE
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import Comparison
+from strata.eval.frontier import FrontierPoint, FrontierResult
 from strata.eval.pair import check_reads_quantized
-from strata.eval.report import FrontierPoint, FrontierResult, Report
+from strata.eval.report import Report
 from strata.eval.tasks.answering import question_hashes
 from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost

@@ -26,8 +26,8 @@ from strata.functional_modules.cluster import (
 )
 from strata.functional_modules.invariance import ACTIVATIONS, InvarianceAudit, check_changeable
 from strata.functional_modules.measure import Meter
+from strata.functional_modules.plots import draw_couplings, draw_module_map
 from strata.functional_modules.report import MODULES_FILE, Modules, cohesion, recall_overlap
-from strata.model_card.plots import draw_couplings, draw_module_map
 from strata.plan_strata import Plan
 from strata.runtime.device import dtype_name
 from strata.runtime.progress import waiting

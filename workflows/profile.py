@@ -27,10 +27,10 @@ from strata.convert.source import (
 from strata.defaults import DEFAULT_FRACTION
 from strata.errors_strata import StrataError
 from strata.eval.report import environment
+from strata.eval.speed.plots import draw_profile
 from strata.eval.speed.profiler import Profiler
 from strata.eval.speed.report import Cell, Grid, Profile
 from strata.eval.speed.variants import DENSE, PLAIN, STOCK, Variant, make_variants
-from strata.model_card.plots import draw_profile
 from strata.modeling_strata import StrataForCausalLM
 from strata.plan_strata import LOCAL, Plan
 from strata.runtime import memory

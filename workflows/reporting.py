@@ -23,8 +23,8 @@ from strata.corpus import Data, Window, WindowMaker
 from strata.errors_strata import StrataError, VerificationError
 from strata.eval.evaluate import conclude
 from strata.eval.report import Report, environment
-from strata.model_card.card import render_card, render_page
-from strata.model_card.plots import draw_frontier, draw_head_map, draw_plots
+from strata.model_card.card import write_card
+from strata.model_card.page import write_page
 from strata.plan_strata import Plan
 from strata.workflows.privacy import for_its_author, published
 
@@ -149,9 +149,7 @@ def finish(
         (folder / name).write_bytes(content)
     write_plan(plan, folder)
     write_json(folder / "report.json", report.to_dict())
-    draw_head_map(plan, folder)
-    draw_frontier(report, folder)
-    render_card(report, config, sorted(path.name for path in folder.iterdir())).save(folder / "README.md")
+    write_card(report, config, folder)
     if failures := verify_checkpoint(Files.find(folder), hashes=False).failures:
         raise VerificationError(f"Nothing was written, since {failures[0].file} {failures[0].problem}.")
     write_manifest(folder)
@@ -181,4 +179,4 @@ def write_results(destination: Destination, report: Report, plan: Plan) -> None:
         if plan.calibration is not None:
             write_plan(plan, folder)
         write_json(folder / "report.json", report.to_dict())
-        (folder / "summary.md").write_text(render_page(report, draw_plots(report, folder)), encoding="utf-8")
+        write_page(report, folder)

@@ -6,8 +6,10 @@ from pathlib import Path
 from strata.configuration_strata import CALIBRATION_FILE
 from strata.convert.formats import file_sha256
 from strata.convert.output import FileDestination
+from strata.display.head_map import head_map
+from strata.display.notebook import as_html
 from strata.errors_strata import StrataError
-from strata.model_card.notebook import plan_html
+from strata.eval.plan_words import plan_rows
 from strata.plan_strata import Plan
 from strata.quantization_strata import Calibration
 from strata.selection.constraints import Constraints
@@ -25,7 +27,7 @@ class SelectedPlan(Plan):
     """A plan that a notebook can show."""
 
     def _repr_html_(self) -> str:
-        return plan_html(self)
+        return as_html(plan_rows(self), {"The head map": head_map(self)})
 
 
 def constraints_of(options: ConstraintOptions) -> Constraints:

@@ -17,8 +17,9 @@ from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.checks.perplexity import reach_of
 from strata.eval.checks.recall import SEARCHING, ProbeGrid
+from strata.eval.frontier import ShrinkResult, SizePoint
 from strata.eval.kv_size import KVResult
-from strata.eval.report import Report, ShrinkResult, SizePoint
+from strata.eval.report import Report
 from strata.eval.tasks.answering import question_hashes
 from strata.plan_strata import LOCAL_GRAPH, Selection
 from strata.runtime.device import parse_dtype

@@ -17,12 +17,14 @@ from strata.convert.release.layout import hash_lists, read_hashes
 from strata.convert.release.names import KeyMap
 from strata.convert.release.placement import Piece, Row, Setting
 from strata.convert.tokenizer import FastForm, read_sentencepiece
+from strata.display.parts import Rows, first_few
 from strata.errors_strata import StrataError, VerificationError
 from strata.tokenization_strata import StrataTokenizer
 
 # A head is recognized when its match is this much nearer than the next best. Unrelated heads are about equally far.
 _CLEARLY_NEARER = 0.5
 _BLOCK = 1 << 22
+_SHOWN = 4  # tensors that a row names
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Difference:
     largest: float | None  # None if the dense checkpoint has no tensor of this name and shape
     relative: float | None  # the norm of the difference over that of the dense tensor
 
+    def __str__(self) -> str:
+        how = "has no counterpart" if self.largest is None else f"by up to {self.largest:.3g}"
+        return f"{self.tensor} {how}"
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -38,6 +44,14 @@ class Comparison:
     equal: int
     differences: list[Difference]
     reordered: list[str]  # stored in another head order than their names say, and put back in the dense one's
+
+    def rows(self) -> Rows:
+        rows = [("Dense", f"{self.equal} of {self.tensors} tensors equal the dense checkpoint's")]
+        if differences := sorted(self.differences, key=lambda row: -(row.relative or float("inf"))):
+            rows.append(("Differing", first_few(differences, _SHOWN)))
+        if self.reordered:
+            rows.append(("Reordered", f"heads put back in the dense order: {first_few(self.reordered, _SHOWN)}"))
+        return rows
 
 
 def _projections(weights: Weights) -> Iterator[tuple[str, list[Piece]]]:
@@ -153,6 +167,18 @@ class ImportResult:
     key_map: dict[str, Any] | None
     comparison: Comparison | None  # with the dense checkpoint
     fast_tokenizer: FastForm | None = None
+
+    def rows(self) -> Rows:
+        vouched = f"its hash is the one in {self.hash_list}" if self.hash_list else "no listed hash was found for it"
+        rows = [("Imported", f"{self.tensors} tensors of {self.checkpoint}; {vouched}")]
+        for reason in dict.fromkeys(row.to for row in self.left_out):
+            names = [row.name for row in self.left_out if row.to == reason]
+            rows.append(("Left out", f"{first_few(names, _SHOWN)} ({reason})"))
+        if self.comparison:
+            rows += self.comparison.rows()
+        if self.fast_tokenizer:
+            rows.append(("Tokenizer", f"exactly sentencepiece's ids; {self.fast_tokenizer}"))
+        return rows + [("Assumed", assumption) for assumption in self.assumptions]
 
 
 def read_tokenizer(files: Files, context: int, vocab_size: int) -> StrataTokenizer:

@@ -3,11 +3,16 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from strata.display.notebook import as_html
+from strata.display.parts import Rows, Table, aligned
 from strata.eval.kv_size import KVResult
+from strata.eval.plan_words import compression_rows, heads_text
 from strata.runtime.timing import Spread
 
 PROFILE_FORMAT = "strata-profile"
 PROFILE_VERSION = 1
+_CASE = ["Prefix", "Batch", "Model"]
+_SPEED = ["Tokens/s", "Over stock", "Kernel gain", "Plan gain", "Compression gain", "Peak MiB"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,13 @@ class Grid:
     batches: list[int]
     new_tokens: int
     repeats: int
+
+
+def _spread_text(spread: Spread | None, form: str) -> str:
+    if spread is None:
+        return ""
+    median, low, high = (format(value, form) for value in (spread.median, spread.low, spread.high))
+    return median if low == high else f"{median} ({low}-{high})"
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,11 @@ class Speed:
     compression_gain: Spread | None  # a quantized cache or sparse V, over the same plan without it
     peak_bytes: int  # weights, cache and working memory
     backend: dict[str, Any] | None  # `explain_backend()` after the last step. None for the stock model.
+
+    def cells(self) -> list[str]:
+        rate = _spread_text(self.tokens_per_second, ".1f" if self.tokens_per_second.median < 100 else ".0f")
+        ratios = (self.over_stock, self.kernel_gain, self.plan_gain, self.compression_gain)
+        return [rate, *(_spread_text(ratio, ".2f") for ratio in ratios), f"{self.peak_bytes / 2**20:.0f}"]
 
 
 @dataclass(frozen=True)
@@ -66,9 +83,33 @@ class Profile:
         return f"<Profile: {len(self.cells)} cells of {len(self.variants)} models, {grid}>"
 
     def _repr_html_(self) -> str:
-        from strata.model_card.notebook import profile_html
+        return as_html(self.rows(), lines=self.table_lines())
 
-        return profile_html(self)
+    def table_lines(self) -> list[str]:
+        prefill = Table("Prefill", [*_CASE, *_SPEED], [])
+        decode = Table("Decode", [*_CASE, *_SPEED, "KV MiB", "Of the limit"], [])
+        for cell in self.cells:
+            case, share = [str(cell.prefix), str(cell.batch), cell.variant], _spread_text(cell.bandwidth_share, ".0%")
+            if cell.prefill:
+                prefill.rows.append([*case, *cell.prefill.cells()])
+            decode.rows.append([*case, *cell.decode.cells(), f"{cell.kv_bytes / 2**20:.1f}", share])
+        return aligned(prefill, left=["Model"]) + aligned(decode, left=["Model"])
+
+    def rows(self) -> Rows:
+        grid, provenance, hardware = self.grid, self.provenance, self.provenance["hardware"]
+        machine = f"{hardware['processor']}, {hardware['threads']} threads" if hardware["device"] == "cpu" else None
+        bandwidth = Spread(*(value / 1e9 for value in vars(self.bandwidth).values()))
+        rows = [
+            ("Model", f"{provenance['model']} in {provenance['dtype']}, on {machine or hardware['device']}"),
+            ("Figures", f"The median and range of {grid.repeats} rounds, with {grid.new_tokens} new tokens"),
+            ("Bandwidth", f"{_spread_text(bandwidth, '.1f')} GB/s"),
+        ]
+        for name, kv in self.variants.items():
+            if kv.plan.has_local_heads and not kv.plan.is_compressed:
+                rows.append(("Heads", f"{name}: {heads_text(kv.plan)}"))
+            rows += [(label, f"{name}: {text}") for label, text in compression_rows(kv.plan, kv.code)]
+        rows += [("Skipped", f"{s.variant}, prefix {s.prefix}, batch {s.batch}: {s.reason}") for s in self.skipped]
+        return rows + [("Note", note) for note in self.notes]
 
     def cell(self, prefix: int, batch: int, variant: str) -> Cell | None:
         return next((c for c in self.cells if (c.prefix, c.batch, c.variant) == (prefix, batch, variant)), None)

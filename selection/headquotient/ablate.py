@@ -11,6 +11,7 @@ from scipy import stats
 
 from strata.corpus import Window
 from strata.defaults import RELEASE_POOL, RELEASE_TRIPLES
+from strata.display.parts import Rows
 from strata.errors_strata import StrataError
 from strata.runtime.forecast import Cost, describe_lengths
 from strata.runtime.passes import Rerun, frozen, rope_key
@@ -21,6 +22,14 @@ from strata.selection.shape import Shape
 
 SUFFICIENT = 0.1  # pairs suffice if they predict nine triples in ten within this share
 _SETS_A_JOB = 8  # what a kill can lose
+_FITS = {
+    "singles": "the estimate on single heads",
+    "pairs": "the estimate on pairs",
+    "interactions": "the estimate on what a pair adds to its two heads",
+    "triples": "the estimate on triples",
+    "triples_from_singles": "exact single heads on triples",
+    "triples_from_pairs": "exact pairs on triples",
+}
 
 
 class Ablator:
@@ -110,6 +119,19 @@ class ExactAudit:
 
     def costs(self, fisher: np.ndarray) -> np.ndarray:
         return measured_costs(fisher, np.array(self.singles), self.pool, np.array(self.pairs))
+
+    def rows(self) -> Rows:
+        counts = f"{len(self.singles)} single heads, {len(self.pairs):,} pairs and {len(self.triples):,} triples"
+        rows = [("Ablated", f"{counts}, with a pool of {len(self.pool)} heads, on {self.documents} documents")]
+        for name, fit in self.fits.items():
+            ranks = "" if fit.correlation is None else f"rank correlation {fit.correlation:.3f}, "
+            rows.append(("Fit", f"{_FITS[name]}: {ranks}median error {fit.median_error:.1%}"))
+        if self.pairs_suffice is not None:
+            error = self.fits["triples_from_pairs"].error_90
+            finding = "suffice" if self.pairs_suffice else "do NOT suffice"
+            within = f"nine triples in ten within {error:.1%} (needs {SUFFICIENT:.0%})"
+            rows.append(("Pairs", f"{finding}: they predict {within}"))
+        return rows
 
 
 def measured_costs(fisher: np.ndarray, singles: np.ndarray, pool: list[int], pairs: np.ndarray) -> np.ndarray:

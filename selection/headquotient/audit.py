@@ -11,12 +11,17 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from strata.convert.formats import MAX_AUDIT_SIZE, build_record, check_format, read_json
+from strata.display.head_map import cost_map
+from strata.display.notebook import as_html
+from strata.display.parts import Rows
 from strata.errors_strata import StrataError
 from strata.plan_strata import check_window
 from strata.selection.headquotient.ablate import ExactAudit
 from strata.selection.headquotient.fisher import RecallAudit
 from strata.selection.sensitivities import PRICES_FILE
 from strata.selection.shape import Row, Shape
+
+_SHOWN_HEADS = 6
 
 AUDIT_FILE = "audit.json"
 AUDIT_FORMAT = "strata-audit"
@@ -41,15 +46,38 @@ class Audit:
     fisher: bytes  # `F`, as `lower_triangle` packs it
     exact: ExactAudit | None = None
 
+    @property
+    def _shape_text(self) -> str:
+        return f"window {self.shape.local_window}, {self.shape.sink_tokens} sinks, context {self.shape.context}"
+
     def __repr__(self) -> str:
-        shape = self.shape
-        seen = f"window {shape.local_window}, {shape.sink_tokens} sinks, context {shape.context}"
-        return f"<Audit: {self.method()} of {shape.heads} heads on {self.documents} documents, {seen}>"
+        return f"<Audit: {self.method()} of {self.shape.heads} heads on {self.documents} documents, {self._shape_text}>"
 
     def _repr_html_(self) -> str:
-        from strata.model_card.notebook import audit_html
+        return as_html(self.rows(), {"What each head would cost if local": cost_map(self.cost_grid())})
 
-        return audit_html(self)
+    def rows(self) -> Rows:
+        shape, recall = self.shape, self.recall
+
+        def largest(values: np.ndarray, form: str) -> str:
+            heads = np.argsort(-values)[:_SHOWN_HEADS]
+            return ", ".join(f"{shape.name(head)} ({values[head]:{form}})" for head in heads)
+
+        parts = f"largest parts {largest(np.array(recall.parts), '.0%')}" if recall.parts else "there is none to lose"
+        return [
+            ("Heads", f"{shape.heads}, {self._shape_text}"),
+            ("Text", f"{self.documents} documents of {self.provenance['data']['name']}"),
+            ("Costliest", f"{largest(np.diag(self.costs()) / 2, '.1e')}, in nats of KL a token"),
+            ("Recall", f"dense accuracy {recall.reference:.3f} on {recall.tokens:,} tokens; {parts}"),
+            *(self.exact.rows() if self.exact else []),
+        ]
+
+    def cost_grid(self) -> np.ndarray:
+        """`[heads, layers]`: each head's KL if it alone is local, or NaN if it cannot be."""
+        layers, heads = np.array(self.shape.places).T
+        grid = np.full((heads.max() + 1, self.shape.layers), np.nan)
+        grid[heads, layers] = np.diag(self.costs()) / 2
+        return grid
 
     def fisher_rows(self) -> list[np.ndarray]:
         """Each head's row of `F`, up to and including the diagonal."""

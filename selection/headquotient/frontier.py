@@ -11,7 +11,7 @@ from strata.defaults import MIN_DOCUMENTS
 from strata.eval.checks.base import Comparison
 from strata.eval.checks.perplexity import PerplexityResult, confirm_perplexity
 from strata.eval.checks.recall import SEARCHING, confirm_recall
-from strata.eval.report import FrontierPoint
+from strata.eval.frontier import FrontierPoint
 from strata.eval.statistics import CONFIDENCE
 from strata.plan_strata import Plan
 from strata.selection.estimator import CalibrationBatch

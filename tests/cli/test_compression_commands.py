@@ -53,7 +53,7 @@ def test_localize_writes_the_settings_everywhere_and_confirms_them(compressed, l
     assert report["perplexity"]["kl"] > lossless["perplexity"]["kl"]
     assert report["provenance"]["plan_sha256"] != lossless["provenance"]["plan_sha256"]
     card = (compressed / "README.md").read_text()
-    for text in ("8-bit keys and 3-bit values", "of a dense 16-bit cache", "below 0.01", "and no compression"):
+    for text in ("8-bit keys and 3-bit values", "the source's in 16 bits", "below 0.01", "and no compression"):
         assert text in card
     assert "Low-bit" not in (localized / "README.md").read_text()
     assert strata.verify(compressed).passed

@@ -13,9 +13,9 @@ import strata
 from strata import StrataError, quantization_strata
 from strata.convert.plan import parse_plan, plan_files, read_plan
 from strata.convert.source import open_source
+from strata.display.head_map import head_map
+from strata.eval.plan_words import plan_rows
 from strata.eval.report import read_report
-from strata.model_card.plots import head_map
-from strata.model_card.summary import plan_rows, summarize
 from strata.runtime.scoring import StrataScorer
 from strata.workflows.loading import compressed
 from strata.workflows.options import CompressionOptions
@@ -106,7 +106,7 @@ def test_the_report_counts_the_bytes_that_the_cache_holds(shrunk, plan):
 
 def test_the_card_the_notebook_and_the_map_describe_each_heads_bits(shrunk, plan):
     report, card = read_report(shrunk), (shrunk / "README.md").read_text()
-    for rows in (dict(summarize(report)), dict(plan_rows(plan))):
+    for rows in (dict(report.rows()), dict(plan_rows(plan))):
         assert rows["Low-bit"].startswith("3- to 8-bit keys and 2- to 8-bit values in 4 of 6 heads, but for the last 4")
         assert "the calibrated code" in rows["Low-bit"]
         assert rows["Bits"].endswith("1 at 3/2, 1 at 5/4, 1 at 6/3, 1 at 8/8, 2 not quantized")
@@ -221,9 +221,10 @@ def test_localize_calibrates_the_code_of_each_campaign_on_documents_that_its_pla
         Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in own))
     flags = ["--data", "confirm.jsonl", "--calibration-data", "calibrate.jsonl", "--calibration-documents", 2]
     flags += ["--key-bits", 2, "--calibrated-code", "--replications", 1, "--margin", 1, "--out", "out"]
-    status, out, err = command("localize", source, *flags)
-    assert (status, "calibrate the quantizer on 2 documents" in err, "no calibration" in out) == (1, True, False), err
-    assert "--calibrated-code" in read_report(Path("out")).verdict.advice[0]
+    status, _, err = command("localize", source, *flags)
+    card = Path("out/README.md").read_text()
+    assert (status, "calibrate the quantizer on 2 documents" in err, "no calibration" in card) == (1, True, False), err
+    assert "`strata shrink " in read_report(Path("out")).verdict.advice[0]  # no plan passes at a margin of 1
     config = open_source(source).config
     own, other = (read_plan(path, config.plan) for path in sorted(Path("out").rglob("plan.json")))
     assert (own.code, own.fields.key_centers, other.code) == ("calibrated", None, "calibrated")

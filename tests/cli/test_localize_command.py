@@ -42,8 +42,10 @@ def test_localize_prints_the_saving_the_interval_recall_and_the_verdict(command,
     ppl = load("new/deep/report.json")["perplexity"]
     assert status == 0
     assert f"ratio {ppl['ratio']:.5f}, 95% interval {ppl['interval'][0]:.5f} to {ppl['interval'][1]:.5f}" in out
-    for words in ("KV saved    28.1%", "Recall      no verdict", "PASSED", "speaks only for Python's built-in"):
+    for words in ("1.39 times smaller", "Recall      skipped", "PASSED", "of Python's built-in", "serve new/deep"):
         assert words in out
+    assert len(out.splitlines()) <= 9
+    assert "speaks only for Python's built-in" in Path("new/deep/README.md").read_text()
 
 
 @pytest.mark.full_samples
@@ -57,8 +59,9 @@ def test_json_is_the_stored_report_and_the_seed_repeats_it(command, source, data
 def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, source, data):
     status, out, _ = command("localize", source, "--out", "out", "--data", data, "--fraction", 1, "--margin", 1, *FEW)
     assert status == 1
-    for words in ("FAILED", "--fraction 0.5", "--window 32", "of the 32 documents asked for"):
+    for words in ("FAILED", "strata shrink", "--margin 1", "notes on this verdict"):
         assert words in out
+    assert "of the 32 documents asked for" in Path("out/README.md").read_text()
     assert load("out/report.json")["verdict"]["passed"] is False
     assert "FAILED its confirmation" in Path("out/README.md").read_text()
 

@@ -9,7 +9,6 @@ import torch
 from strata.convert.formats import build_record
 from strata.eval.kv_size import KVResult, kv_size
 from strata.eval.report import Report, read_report
-from strata.model_card.summary import summarize
 
 from helpers.hosted import hosted_model
 from helpers.plans import planned_bytes
@@ -28,7 +27,7 @@ def test_savings_count_against_the_sources_rings_and_each_heads_width():
     with torch.no_grad():
         model(random_ids(1, 40), cache=(cache := model.new_cache()))
     assert kv.allocated_bytes == cache.nbytes
-    rows = dict(summarize(Report(kv, {})))
+    rows = dict(Report(kv, {}).rows())
     assert rows["Heads"] == f"2 of {2 * heads} local, windows 5 and 11, 2 sinks"
     assert f"{heads} of the global heads slide already, with window 7; 2 of 4 layers have no keys" in rows["Source"]
 

@@ -56,10 +56,10 @@ def test_a_plan_that_never_stops_thinking_has_lost_its_answers(tmp_path, plan, r
 def test_replies_that_the_limit_cuts_are_counted_and_leave_the_verdict_undecided(command, plan, right):
     Path("q.jsonl").write_text("\n".join(map(json.dumps, asked())))
     flags = ["eval", "tasks", right, "--plan", plan, "--tasks", "q.jsonl", "--thinking-tokens", 10]
-    status, out, _ = command(*flags)
+    status, out, _ = command(*flags, "--out", "results")
     said = " ".join(out.split())
     assert (status, "UNDECIDED: The reference did not finish thinking in 16 of 16" in said) == (1, True)
-    assert "16 and 16 were still thinking" in said
+    assert "16 and 16 were still thinking" in Path("results/summary.md").read_text()
     assert "A higher --thinking-tokens" in said
     assert command(*flags, "--template-kwargs", '{"enable_thinking": false}')[0] == 0
     status, _, err = command(*flags, "--template-kwargs", "no")

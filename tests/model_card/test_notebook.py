@@ -10,8 +10,8 @@ from bs4 import BeautifulSoup
 from matplotlib.image import imread
 
 import strata
+from strata.display.head_map import cost_map, head_map
 from strata.eval.report import read_report
-from strata.model_card.plots import cost_map, head_map
 from strata.plan_strata import AttentionLayer, HeadSpec, Plan
 from strata.selection.headquotient.audit import read_audit
 
@@ -38,7 +38,8 @@ def test_a_result_is_one_short_line_and_in_a_notebook_a_table_and_a_picture(resu
 
 
 def test_the_map_of_an_audit_has_each_heads_cost_in_its_place(results):
-    cells = cost_map(audit := results["Audit"]).axes[0].collections[0].get_array()
+    audit = results["Audit"]
+    cells = cost_map(audit.cost_grid()).axes[0].collections[0].get_array()
     np.testing.assert_allclose(cells.T.ravel(), np.diag(audit.costs()) / 2)
 
 

@@ -1,14 +1,17 @@
-"""The report's section for `strata shrink`: its rows, its plot and its stored form."""
+"""A report's section on a search: its rows, its plot and its stored form."""
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from transformers import AutoConfig
 
-from strata.eval.report import ShrinkResult, SizePoint, read_report
-from strata.model_card.plots import draw_frontier, size_frontier
-from strata.model_card.summary import summarize
+from strata.eval.frontier import ShrinkResult, SizePoint
+from strata.eval.report import read_report
+from strata.model_card.card import write_card
 
+RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 SOURCE = 180_000_000
 
 
@@ -17,10 +20,10 @@ def point(times, measured, ratio, recall, passed=None, chosen=False):
 
 
 POINTS = [
+    point(18, False, 1.09, 0.8),
     point(12, True, 1.04, None, passed=False),
     point(9, True, 1.01, 0.97, passed=True, chosen=True),
     point(4, False, 1.001, 0.999),
-    point(18, False, 1.09, 0.8),
 ]
 SHRINK = ShrinkResult(None, 9.0, SOURCE // 9, SOURCE, 270_000_000, 8 * 10**9, 386, 42, POINTS)
 
@@ -30,18 +33,25 @@ def report(localized):
     return replace(read_report(localized), shrink=SHRINK)
 
 
-def test_the_summary_leads_with_the_size_and_lists_only_measured_points(report):
-    rows = dict(summarize(report)[:3])
-    assert rows["Shrunk"].startswith("9.00 times smaller than the source's cache in 16 bits, 0.18 GB to 0.02 GB")
-    assert rows["Sequences"] == "386 fit in 8 GB, beside 0.27 GB of weights; of the source's, 42"
-    assert rows["Search"].endswith(
-        ": 9.00 times (ratio 1.0100, recall 0.970, chosen), 12.00 times (ratio 1.0400, ruled out)"
-    )
+def test_the_rows_lead_with_the_size_and_list_only_measured_points(report):
+    rows = dict(report.rows())
+    assert next(iter(rows)) == "KV cache"
+    assert rows["Sequences"] == "386 fit in 8 GB, beside 257.5 MiB of weights; of the source's, 42"
+    assert rows["Search"].endswith(": 12.00 (ratio 1.0400, ruled out), 9.00 (ratio 1.0100, recall 0.970, chosen)")
+
+
+def test_the_search_of_localize_gets_the_same_words_and_plot():
+    report = read_report(RESULTS / "gpt2-frontier")
+    text, times = dict(report.rows())["Search"], 1 / report.kv.ratio
+    assert (text.count("(ratio"), text.count("chosen")) == (len(report.frontier.points), 1)
+    lines = {line.get_label(): line.get_xydata().tolist() for line in report.frontier_figure().axes[0].lines}
+    assert lines["Confirmed on other text"] == [[pytest.approx(times), report.perplexity.ratio]]
+    assert len(lines["Measured"] + lines["Measured, and ruled out"]) == len(report.frontier.points)
 
 
 def test_the_plot_has_a_panel_for_each_check_with_figures_and_tells_the_points_apart(report):
     ratio, recall = (
-        {line.get_label(): list(line.get_ydata()) for line in axes.lines} for axes in size_frontier(report, SHRINK).axes
+        {line.get_label(): list(line.get_ydata()) for line in axes.lines} for axes in report.frontier_figure().axes
     )
     assert ratio == {
         "Estimated": [1.09, 1.001],
@@ -54,7 +64,7 @@ def test_the_plot_has_a_panel_for_each_check_with_figures_and_tells_the_points_a
     assert (recall["Limit"], recall["Chosen"], "Measured, and ruled out" in recall) == ([0.95] * 2, [0.97], False)
 
 
-def test_the_section_is_stored_with_its_picture(report, tmp_path):
+def test_the_section_is_stored_with_its_picture(report, localized, tmp_path):
     (tmp_path / "report.json").write_text(json.dumps(report.to_dict()))
-    draw_frontier(report, tmp_path)
+    write_card(report, AutoConfig.from_pretrained(localized), tmp_path)
     assert (read_report(tmp_path).shrink, (tmp_path / "frontier.png").exists()) == (SHRINK, True)

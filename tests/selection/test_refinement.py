@@ -69,9 +69,9 @@ def test_refining_corrects_an_audit_that_underrates_the_costliest_head(recalling
 def test_a_refined_plan_keeps_the_constraints(command, source, data, fresh, tmp_path):
     text = ["--data", fresh, "--calibration-data", data, "--calibration-documents", 1, "--refine-documents", 8]
     options = ["--fraction", 0.5, "--force-global", "0.0", "--force-local", "1.0", "--graph-heads", 1, "--margin", 9]
-    status, out, _ = command("localize", source, "--out", tmp_path / "out", *text, *options)
+    status, _, _ = command("localize", source, "--out", tmp_path / "out", *text, *options)
     modes = modes_in(tmp_path / "out")
-    assert (status, "refined on 8 documents" in out) == (0, True)
+    assert (status, "refined on 8 documents" in (tmp_path / "out" / "README.md").read_text()) == (0, True)
     assert (modes[0], modes[2], (modes == "LOCAL_GRAPH").sum(), (modes != "GLOBAL").sum()) == ("GLOBAL", "LOCAL", 1, 3)
 
 

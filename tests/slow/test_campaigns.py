@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -111,12 +112,13 @@ def test_replications_have_their_own_seeds_and_text_and_change_nothing_else(sour
     assert strata.verify(out).passed
 
 
-def test_each_replication_prints_its_verdict(command, source, data):
+def test_the_terminal_counts_the_replications_and_the_card_has_each_verdict(command, source, data):
     options = ["--data", data, "--replications", 2, "--margin", 1, "--fraction", 1, "--recall-probes", 1]
     status, out, _ = command("localize", source, "--out", "out", *options)
-    assert (status, "seed 1: FAILED" in out, "seed 2: FAILED" in out) == (1, True, True)
-    assert "6 heads are local in every plan" in out
-    assert "2 of 2 replications failed" in out
+    card = Path("out/README.md").read_text()
+    assert (status, "seed 1: FAILED" in card, "seed 2: FAILED" in card) == (1, True, True)
+    assert "0 of 2 passed; 6 heads are local in every plan" in out
+    assert "2 of 2 replications failed" in card
 
 
 def test_too_little_text_for_every_campaign_is_refused_before_any_work(recalling, tmp_path, passes):

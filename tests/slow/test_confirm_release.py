@@ -43,13 +43,13 @@ def test_the_smoke_test_prints_our_figures_beside_the_frozen_ones(imported, rele
     dense, planned = (float(torch.nn.functional.cross_entropy(part, ids[:, 1:]).exp()) for part in logits)
     assert status == 0
     assert [report["perplexity"][side] for side in ("reference", "candidate")] == pytest.approx([dense, planned], 1e-5)
-    assert f"Perplexity  ratio {report['perplexity']['ratio']:.5f}" in out
-    assert "Frozen      ratio 1.001463, 1.001315 to 1.001611, second half 1.002006" in out
-    assert "Semantic    not run: the model has no graph adapter" in out
+    assert f"passed: ratio {report['perplexity']['ratio']:.5f}" in out
+    assert "the authors' figures are ratio 1.001463, 1.001315 to 1.001611" in out
+    assert "Semantic cases not run: the model has no graph adapter" in out
     assert (report["semantic"]["requested"], report["semantic"]["passed"]) == (64, None)
     assert (report["release"]["comparable"], report["release"]["matches_frozen"]) == (False, None)
     assert "retrieval" not in report
-    assert "1.001463" in Path("results/summary.md").read_text()
+    assert "1.001463, 1.001315 to 1.001611, second half 1.002006" in Path("results/summary.md").read_text()
 
 
 def test_a_mapping_that_spoils_both_models_alike_fails_on_absolute_perplexity(release, command):

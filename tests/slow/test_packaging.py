@@ -1,8 +1,10 @@
 """The layout holds, and what gets installed runs outside the checkout."""
 
 import ast
+import graphlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,15 +18,20 @@ LEVELS = ["cli", "workflows", "model_card", "serving", "functional_modules", "se
 LEVELS += ["runtime", "convert", "corpus", "display", "kernels"]
 
 
-def imports(path):
-    """All but those of `_repr_html_`, which a notebook looks for on the result itself, far below its view."""
-    nodes = list(ast.walk(ast.parse(path.read_text())))
-    views = {line for node in nodes if getattr(node, "name", None) == "_repr_html_" for line in node.body}
-    for node in set(nodes) - views:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def imports_under(node, typing):
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Import):
+            yield from (alias.name for alias in child.names)
+        elif isinstance(child, ast.ImportFrom):
+            package = "strata." if child.level else ""  # only a checkpoint's files import their siblings so
+            yield from (f"{package}{child.module}.{alias.name}" for alias in child.names)
+        elif typing or not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
+            yield from imports_under(child, typing)
+
+
+def imports(path, typing=True):
+    """Those inside functions too, and with `typing` those that only a type checker reads."""
+    return imports_under(ast.parse(path.read_text()), typing)
 
 
 def shipped_files():
@@ -42,8 +49,23 @@ def test_imports_point_one_way():
             assert not used & set(LEVELS[:rank]), path
 
 
+def test_the_package_has_no_circle_of_imports():
+    paths = {
+        ".".join(["strata", *path.with_suffix("").parts]).removesuffix(".__init__"): ROOT / path
+        for path in shipped_files()
+        if path.suffix == ".py"
+    }
+    used = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path, typing=False)}
+        for module, path in paths.items()
+    }
+    assert "strata.eval.report" in used["strata.cli.printing"]  # which only a function imports
+    graphlib.TopologicalSorter(used).prepare()  # its error names the circle
+
+
 def test_checkpoint_code_needs_only_torch_and_transformers():
-    used = {name.split(".")[0] for path in ROOT.glob("*_strata.py") for name in imports(path)}
+    names = [name for path in ROOT.glob("*_strata.py") for name in imports(path)]
+    used = {name.split(".")[0] for name in names if not re.match(r"strata\.\w+_strata\.", name)}
     assert used - sys.stdlib_module_names == {
         "torch",
         "transformers",

@@ -132,7 +132,7 @@ def test_a_bare_config_gets_random_weights(command, tmp_path):
     text = " ".join(out.split())
     assert status == 0
     assert "shape.json in bfloat16" in text
-    assert "Q25: 3 of 12 heads local, window 5" in text
+    assert "Q25: 3 of 12 local, window 5" in text
     assert "weights are random" in text
     assert "No stock transformers model" in text  # learned positions with RMSNorm, as in the release
     assert "Over stock" not in text
