@@ -7,9 +7,9 @@ SHRINK_MARGIN = 1.015  # a search goes near its margin, where most plans of a gi
 KL_DOCUMENTS = 8
 DEFAULT_CASES = 2000
 MIN_QUESTIONS = 16
-DEFAULT_QUESTIONS = 240
-MOST_QUESTIONS = 3 * DEFAULT_QUESTIONS  # for a verdict that fewer leave open
-REPLY_TOKENS = 32
+REPLY_TOKENS = 32  # beyond a known answer
+PROMPT_REPLY_TOKENS = 96  # to a prompt that has none
+LONG_REPLY_TOKENS = 320  # of free generation
 THINKING_TOKENS = 8192
 
 # Choosing heads

@@ -42,7 +42,7 @@ def ratio_text(ratio: float, interval: tuple[float, float] | None) -> str:
 
 
 def retained_text(retained: float, interval: tuple[float, float], threshold: float) -> str:
-    return f"{retained:.3f} retained, 95% interval {interval_text(interval, '.3f')} (needs {threshold})"
+    return f"{retained:.3f} retained ({interval_text(interval, '.3f')}; needs {threshold})"
 
 
 def sides_text(reference: float, candidate: float) -> str:

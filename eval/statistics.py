@@ -10,6 +10,7 @@ from scipy import stats
 
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
+from strata.eval.retention import FAILED, PASSED, UNDECIDED, USUAL_TAIL
 
 RESAMPLES = 10_000
 CONFIDENCE = 0.95
@@ -33,14 +34,20 @@ class Perplexities:
         return self.interval is not None and self.interval[1] < margin
 
 
+def ratio_outcome(interval: tuple[float, float], margin: float) -> str:
+    """The rule, for a ratio that must stay below `margin`."""
+    if interval[1] < margin:
+        return PASSED
+    return FAILED if interval[0] >= margin else UNDECIDED
+
+
 def check_margin(margin: float) -> None:
     if not 1 <= margin < math.inf:
         raise StrataError(f"--margin must be a ratio of at least 1, as in 1.03 for 3%; got {margin}.")
 
 
-def _tail(documents: int) -> float:
+def _expanded(tail: float, documents: int) -> float:
     """Probability in each tail. With few documents the percentile interval is too narrow, so it is expanded."""
-    tail = (1 - CONFIDENCE) / 2
     if documents >= _EXPAND_BELOW:
         return tail
     return float(stats.norm.cdf(np.sqrt(documents / (documents - 1)) * stats.t.ppf(tail, documents - 1)))
@@ -57,7 +64,7 @@ def _per_document(*columns: ArrayLike) -> list[np.ndarray]:
 
 
 def bootstrap(
-    statistic: Callable[..., np.ndarray], *columns: np.ndarray, seed: int = 0
+    statistic: Callable[..., np.ndarray], *columns: np.ndarray, seed: int = 0, tail: float = USUAL_TAIL
 ) -> tuple[float, tuple[float, float]]:
     """`statistic` of the columns' sums, and its 95% interval. Each has a row for every document, and they are resampled
     together. Resamples for which it is not finite are left out.
@@ -69,14 +76,16 @@ def bootstrap(
         draws = rng.integers(documents, size=(min(step, RESAMPLES - start), documents))
         with np.errstate(divide="ignore", invalid="ignore"):
             values.append(statistic(*(column[draws].sum(1) for column in columns)))
-    resampled, tail = np.concatenate(values), _tail(documents)
+    resampled, tail = np.concatenate(values), _expanded(tail, documents)
     low, high = np.quantile(resampled[np.isfinite(resampled)], [tail, 1 - tail])
     return float(statistic(*(column.sum(0) for column in columns))), (float(low), float(high))
 
 
-def ratio_of_sums(numerators: ArrayLike, denominators: ArrayLike, seed: int = 0) -> tuple[float, tuple[float, float]]:
+def ratio_of_sums(
+    numerators: ArrayLike, denominators: ArrayLike, seed: int = 0, tail: float = USUAL_TAIL
+) -> tuple[float, tuple[float, float]]:
     """`sum(numerators) / sum(denominators)` and its 95% interval. A document's two values are resampled as a pair."""
-    return bootstrap(np.divide, *_per_document(numerators, denominators), seed=seed)
+    return bootstrap(np.divide, *_per_document(numerators, denominators), seed=seed, tail=tail)
 
 
 def share_interval(count: int, total: int) -> tuple[float, float]:
@@ -102,12 +111,14 @@ def perplexity(losses: ArrayLike, tokens: ArrayLike) -> float:
     return _exp(sums.sum() / counts.sum())
 
 
-def compare_perplexity(reference: ArrayLike, candidate: ArrayLike, tokens: ArrayLike, seed: int = 0) -> Perplexities:
+def compare_perplexity(
+    reference: ArrayLike, candidate: ArrayLike, tokens: ArrayLike, seed: int = 0, tail: float = USUAL_TAIL
+) -> Perplexities:
     """Candidate over reference perplexity, from each document's summed losses and token count."""
     before, after, counts = _per_document(reference, candidate, tokens)
     perplexities, interval = (perplexity(before, counts), perplexity(after, counts)), None
     if len(counts) >= MIN_DOCUMENTS:
-        _, (low, high) = ratio_of_sums(after - before, counts, seed)
+        _, (low, high) = ratio_of_sums(after - before, counts, seed, tail)
         interval = (_exp(low), _exp(high))
     ratio = _exp((after - before).sum() / counts.sum())
     return Perplexities(len(counts), int(counts.sum()), *perplexities, ratio, interval)

@@ -9,11 +9,9 @@ import numpy as np
 from strata.corpus import Window
 from strata.display.parts import Metric, Plot, Rows, Table
 from strata.eval.pair import Pair
+from strata.eval.retention import ERROR
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
-
-PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
-SKIPPED = "skipped"  # of a check that the reference itself cannot do, so that there is nothing to lose
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,9 +21,10 @@ class Comparison:
     pair: Pair
     windows: Sequence[Window]
     context: int
-    vocabulary: np.ndarray  # the ids that a recall probe may plant
+    vocabulary: np.ndarray  # the ids that may be planted
     runner: Runner = field(default_factory=Runner)
     seed: int = 0
+    error: float = ERROR  # the chance that a check passes a plan at its margin
 
 
 class Result(Protocol):
@@ -75,8 +74,8 @@ class Check(Protocol):
     def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
         """`earlier` has the sections of the checks before it."""
 
-    def cost(self, comparison: Comparison) -> Cost | None:
-        """It reads no weights, and the pair may still be dense. None for next to nothing."""
+    def costs(self, comparison: Comparison) -> list[Cost]:
+        """It runs no model, and the plan may have no local head yet."""
 
 
 def run_checks(checks: Sequence[Check], comparison: Comparison) -> Findings:

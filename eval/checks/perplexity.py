@@ -6,17 +6,17 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from strata.corpus import Window
 from strata.defaults import DEFAULT_MARGIN, KL_DOCUMENTS, MIN_DOCUMENTS
 from strata.display.parts import Metric, Plot, Rows, Table, interval_text, ratio_text, sides_text
-from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
+from strata.eval.checks.base import Comparison, Findings
 from strata.eval.pair import Pair
-from strata.eval.statistics import Perplexities, compare_perplexity
+from strata.eval.retention import FAILED, UNDECIDED, more_needed
+from strata.eval.statistics import Perplexities, compare_perplexity, ratio_outcome
 from strata.runtime.forecast import Cost, describe_lengths
 from strata.runtime.runner import Runner, naming
-from strata.runtime.scoring import LOGIT_BLOCK, Scorer, label_losses, log_probabilities
+from strata.runtime.scoring import LOGIT_BLOCK, Scorer, divergence, label_losses, log_probabilities
 from strata.runtime.store import ResultCache
 
 if TYPE_CHECKING:
@@ -42,39 +42,23 @@ def _key(kind: str, window: Window, *scorers: Scorer) -> list[str]:
     return [kind, window.tokens_sha256, *(scorer.key for scorer in scorers)]
 
 
-def _reference_states(scorer: Scorer, window: Window, store: ResultCache) -> torch.Tensor:
-    """KL needs the reference's logits for every new plan. Its states are far smaller, and spare the pass."""
-    weight = scorer.model.get_output_embeddings().weight
-    # As bytes, since numpy has no bfloat16.
-    stored = store.remember(
-        _key("states", window, scorer),
-        lambda: scorer.states(window.tokens).to("cpu", weight.dtype).contiguous().view(torch.uint8).numpy(),
-    )
-    return torch.tensor(stored).view(weight.dtype).to(weight.device)
-
-
-def _divergence(reference: torch.Tensor, candidate: torch.Tensor) -> np.ndarray:
-    """KL(reference || candidate) for each row of log-probabilities."""
-    if reference.shape != candidate.shape:  # one tokenizer, but embeddings padded to different sizes
-        shared = min(reference.shape[1], candidate.shape[1])
-        reference, candidate = reference[:, :shared].log_softmax(-1), candidate[:, :shared].log_softmax(-1)
-    return (reference.exp() * (reference - candidate.to(reference.device))).sum(-1).cpu().numpy()
-
-
 def _with_kl(pair: Pair, window: Window, store: ResultCache) -> list[np.ndarray]:
+    """KL needs the reference's logits for every new plan, so its states are stored."""
+    key = _key("states", window, pair.reference)
+    states = pair.reference.remembered(store, key, lambda: pair.reference.states(window.tokens))
     blocks = zip(
-        log_probabilities(pair.reference.head, _reference_states(pair.reference, window, store)[:-1]),
+        log_probabilities(pair.reference.head, states[:-1]),
         log_probabilities(pair.candidate.head, pair.candidate.states(window.tokens)[:-1]),
         window.tokens[1:].split(LOGIT_BLOCK),
         strict=True,
     )
-    rows = [(label_losses(p, labels), label_losses(q, labels), _divergence(p, q)) for p, q, labels in blocks]
+    rows = [(label_losses(p, labels), label_losses(q, labels), divergence(p, q)) for p, q, labels in blocks]
     return [np.concatenate(column) for column in zip(*rows, strict=True)]
 
 
 def paired_losses(pair: Pair, window: Window, store: ResultCache, with_kl: bool) -> Losses:
     def losses(scorer: Scorer) -> np.ndarray:
-        return store.remember(_key("losses", window, scorer), lambda: scorer.losses(window.tokens))
+        return store.remember(_key("losses", window, scorer), lambda: scorer.losses(window.tokens), is_small=True)
 
     kl_key = _key("kl", window, pair.reference, pair.candidate)
     kl = store.get(kl_key) if with_kl else None
@@ -82,8 +66,8 @@ def paired_losses(pair: Pair, window: Window, store: ResultCache, with_kl: bool)
         return Losses(losses(pair.reference), losses(pair.candidate), kl)
     reference, candidate, kl = _with_kl(pair, window, store)
     return Losses(
-        store.put(_key("losses", window, pair.reference), reference),
-        store.put(_key("losses", window, pair.candidate), candidate),
+        store.remember(_key("losses", window, pair.reference), lambda: reference, is_small=True),
+        store.remember(_key("losses", window, pair.candidate), lambda: candidate, is_small=True),
         store.put(kl_key, kl),
     )
 
@@ -136,15 +120,20 @@ class PerplexityResult:
 
     @property
     def outcome(self) -> str:
-        return PASSED if self.passed else FAILED
+        return ratio_outcome(self.interval, self.margin)
 
     @property
     def reasons(self) -> list[str]:
-        return [f"The perplexity interval ends at {self.interval[1]:.5f}, not below the margin {self.margin}."]
+        where = "not below" if self.outcome == FAILED else "which may be above or below"
+        ends = interval_text(self.interval, ".5f")
+        return [f"The perplexity ratio is {self.ratio:.5f} ({ends}), {where} the margin {self.margin}."]
 
     @property
     def advice(self) -> list[str]:
-        return [f"A narrower interval: --documents {4 * self.documents}."] if self.ratio < self.margin else []
+        if self.outcome != UNDECIDED:
+            return []
+        spread = self.interval[self.ratio < self.margin] - self.ratio
+        return [more_needed(self.documents, (spread / max(abs(self.margin - self.ratio), 1e-9)) ** 2, "--documents")]
 
     @property
     def brief(self) -> str:
@@ -338,10 +327,10 @@ class PerplexityCheck:
         result = confirm_perplexity(comparison.pair, comparison.windows, comparison.runner, **settings)
         return Findings({"perplexity": result})
 
-    def cost(self, comparison: Comparison) -> Cost:
+    def costs(self, comparison: Comparison) -> list[Cost]:
         lengths = [len(window.tokens) for window in comparison.windows]
         words, logits = (
             f"confirm perplexity on {describe_lengths(lengths)}",
             sum(2 * lengths + lengths[: self.kl_documents]),
         )
-        return Cost(words=words, dense=lengths, planned=lengths, logits=logits)
+        return [Cost(words=words, dense=lengths, planned=lengths, logits=logits)]

@@ -10,8 +10,10 @@ from scipy.stats import entropy
 from strata.convert.release.layout import FROZEN, Figures
 from strata.corpus import Window
 from strata.display.parts import Metric, Plot, Rows, Table, interval_text
-from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
+from strata.eval.checks.base import Comparison, Findings
 from strata.eval.checks.perplexity import PerplexityResult
+from strata.eval.retention import FAILED, PASSED
+from strata.runtime.forecast import Cost
 
 # Of the loss of guessing each token by its frequency. Working models stay far below it, and misread ones above 1.
 LOSS_SHARE = 0.8
@@ -133,5 +135,5 @@ class ReleaseCheck:
         unigram = unigram_perplexity(comparison.windows)
         return Findings({"release": check_release(earlier["perplexity"], unigram, self.record, self.ceiling)})
 
-    def cost(self, comparison: Comparison) -> None:
-        return None
+    def costs(self, comparison: Comparison) -> list[Cost]:
+        return []

@@ -10,9 +10,10 @@ from strata.configuration_strata import StrataConfig
 from strata.corpus import Data, WindowMaker, tokens_sha256
 from strata.display.parts import Metric, Plot, Rows, Table, interval_text
 from strata.errors_strata import StrataError
-from strata.eval.checks.base import FAILED, PASSED, Comparison, Findings
-from strata.eval.checks.recall import ordinary_tokens
+from strata.eval.checks.base import Comparison, Findings
+from strata.eval.retention import FAILED, PASSED, UNDECIDED, more_needed, outcome_of, worst
 from strata.eval.statistics import ratio_of_sums, share_interval
+from strata.eval.tasks.planted import ordinary_tokens
 from strata.eval.texts import text_context
 from strata.graph.cases import NEW_WORDING, STANDARD, TWO_STEP, CaseSource, Pack, Spacing
 from strata.graph.generated import GeneratedCases
@@ -58,15 +59,25 @@ class Counts:
         return cls(cases=cases, intervals={name: share_interval(n, cases) for name, n in counts.items()}, **counts)
 
     @property
+    def _outcomes(self) -> dict[str, str]:
+        """Of the three counts that have a limit."""
+        outcomes = {"typed": outcome_of(self.intervals["typed"], MIN_TYPED)}
+        for name in ("wrong_role", "wrong_event"):
+            low, high = self.intervals[name]
+            outcomes[name] = outcome_of((1 - high, 1 - low), 1 - MAX_WRONG)
+        return outcomes
+
+    @property
     def reasons(self) -> list[str]:
         reasons = []
-        if self.typed < MIN_TYPED * self.cases:
-            reasons.append(f"Only {self.typed} of {self.cases} typed cases are right, below {MIN_TYPED:.0%}.")
-        return reasons + [
-            f"{count} of {self.cases} cases stay right with the wrong {what}, above {MAX_WRONG:.0%}."
-            for what, count in (("role", self.wrong_role), ("event", self.wrong_event))
-            if count > MAX_WRONG * self.cases
-        ]
+        for name, outcome in self._outcomes.items():
+            count, may_be = f"{getattr(self, name)} of {self.cases}", "" if outcome == FAILED else "which may be "
+            if outcome != PASSED and name == "typed":
+                reasons.append(f"{count} typed cases are right, {may_be}below {MIN_TYPED:.0%}.")
+            elif outcome != PASSED:
+                wrong = name.replace("_", " ")
+                reasons.append(f"{count} cases stay right with the {wrong}, {may_be}above {MAX_WRONG:.0%}.")
+        return reasons
 
     def count_text(self, name: str) -> str:
         return f"{getattr(self, name)}/{self.cases} ({interval_text(self.intervals[name], '.2%')})"
@@ -96,10 +107,16 @@ class SemanticResult(Counts):
     @property
     def outcome(self) -> str | None:
         """None where no case was run."""
-        return {True: PASSED, False: FAILED, None: None}[self.passed]
+        if self.passed is None:
+            return None
+        return PASSED if self.passed else worst(self._outcomes.values())
 
     @property
     def advice(self) -> list[str]:
+        if self.outcome == UNDECIDED:
+            errors = max(self.cases - self.typed, self.wrong_role, self.wrong_event) / self.cases
+            gap = max(abs(MAX_WRONG - errors), 1e-4)
+            return [more_needed(self.cases, 4 * MAX_WRONG / gap**2 / self.cases, "--semantic-examples")]
         return ["An adapter for this plan and this kind of text: `strata graph train`, with more --training-examples."]
 
     @property
@@ -284,9 +301,7 @@ def _notes(result: SemanticResult, config: StrataConfig) -> list[str]:
     notes = []
     if result.cases < result.requested:
         notes.append(f"The graphs gave {result.cases} of the {result.requested} semantic cases asked for.")
-    if result.passed and result.intervals["typed"][0] < MIN_TYPED:
-        notes.append(f"The typed share passes, but on {result.cases} cases its interval reaches below {MIN_TYPED}.")
-    if not result.passed and not config.tie_word_embeddings:
+    if result.outcome == FAILED and not config.tie_word_embeddings:
         notes.append(
             "This model's input and output embeddings are not tied. A read can name a token only as far as a linear "
             "map links the two, and more training does not mend that."
@@ -310,11 +325,11 @@ class SemanticCheck:
             sections["attribution"] = attribute(scores, self.dense_scores, seed)
         return Findings(sections, _notes(result, candidate.model.config))
 
-    def cost(self, comparison: Comparison) -> Cost:
+    def costs(self, comparison: Comparison) -> list[Cost]:
         packs = [*self.cases.main, *self.cases.two_step, *self.cases.new_wording]
         cases = sum(len(pack.cases) for pack in packs)
         lengths = [len(pack.tokens) for pack in packs]
-        return Cost(words=f"ask {cases:,} semantic cases", planned=lengths, logits=len(CONTROLS) * cases)
+        return [Cost(words=f"ask {cases:,} semantic cases", planned=lengths, logits=len(CONTROLS) * cases)]
 
 
 def confirm_on_texts(

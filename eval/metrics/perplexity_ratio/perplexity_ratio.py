@@ -8,7 +8,7 @@ import evaluate
 
 from strata.defaults import DEFAULT_MARGIN, MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.statistics import check_margin, compare_perplexity
+from strata.eval.statistics import check_margin, compare_perplexity, ratio_outcome
 
 _INPUTS = """
 Args:
@@ -18,7 +18,7 @@ Args:
     margin (float): The interval must end below this. Defaults to 1.03.
     seed (int): Seeds the bootstrap. Defaults to 0.
 Returns:
-    documents, tokens, reference and candidate (perplexities), ratio, interval, margin and passed.
+    documents, tokens, reference and candidate (perplexities), ratio, interval, margin, outcome and passed.
 """
 
 
@@ -44,4 +44,6 @@ class PerplexityRatio(evaluate.Comparison):
         if len(tokens) < MIN_DOCUMENTS:
             raise StrataError(f"A verdict needs at least {MIN_DOCUMENTS} documents; got {len(tokens)}.")
         result = compare_perplexity(references, predictions, tokens, seed)
-        return asdict(result) | {"margin": margin, "passed": result.is_below(margin)}
+        assert result.interval is not None
+        outcome = ratio_outcome(result.interval, margin)
+        return asdict(result) | {"margin": margin, "outcome": outcome, "passed": result.is_below(margin)}
