@@ -55,6 +55,7 @@ class Data:
     revision: str | None = None
     streaming: bool = False  # concerns the Hub alone; files are always read as far as needed
     template_kwargs: Mapping[str, Any] | None = None  # for the chat template, under a record's `chat_template_kwargs`
+    label: str | None = None  # its name, where it was taken from another source
 
     @property
     def _path(self) -> Path | None:
@@ -68,8 +69,8 @@ class Data:
     @property
     def name(self) -> str:
         """A name for reports. They get shared, so it leaves out the user's folders."""
-        if self.source is None:
-            return BUILT_IN_TEXT
+        if self.source is None or self.label:
+            return self.label or BUILT_IN_TEXT
         if self._path is not None:
             name = self.hub_id or Path(os.path.abspath(self._path)).name
         else:

@@ -6,7 +6,8 @@ Each stage states its `Cost` in tokens. A few short passes give this machine's p
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,6 +42,13 @@ class Cost:
     @property
     def longest(self) -> int:
         return max([0, *self.dense, *self.planned, *self.backward])
+
+    def scaled(self, times: float, words: str) -> "Cost":
+        """Optional work of the same kind."""
+        passes = {name: getattr(self, name) for name in ("dense", "planned", "backward")}
+        more: dict[str, Any] = {name: np.resize(of, round(times * len(of))).tolist() for name, of in passes.items()}
+        more |= {name: round(times * getattr(self, name)) for name in ("continued", "decoded", "logits")}
+        return replace(self, words=words, is_optional=True, **more)
 
 
 def describe_lengths(lengths: Sequence[int]) -> str:

@@ -1,6 +1,6 @@
 """Scoring tokens with a causal model, without ever holding a window of logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -14,9 +14,10 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.plan import weights_sha256
 from strata.convert.save import CREDIT_KEY
 from strata.errors_strata import StrataError
+from strata.generation_strata import CACHE_KEY
 from strata.kernels.lookup import find_kernels
 from strata.plan_strata import Plan, PlanFields
-from strata.runtime.store import digest
+from strata.runtime.store import ResultCache, digest
 from strata.step_strata import at_least_float32
 
 LOGIT_BLOCK = 256
@@ -26,15 +27,24 @@ _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transform
 _INCIDENTAL |= {"graph_state_size", "graph_gate_size"}  # the weights' hash covers them, if there is an adapter
 
 
+def check_finite(logits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not logits.detach().amax(-1).sum().isfinite():
+        raise StrataError(f"The model's logits are not finite in {dtype}. Try --dtype float32, or check the weights.")
+    return logits
+
+
 def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> Iterator[torch.Tensor]:
     """Next-token log-probabilities of `states`, a block at a time: `[LOGIT_BLOCK, vocab]`."""
     for block in states.split(LOGIT_BLOCK):
-        result = at_least_float32(head(block)).log_softmax(-1)
-        if not result.detach().sum().isfinite():
-            raise StrataError(
-                f"The model's logits are not finite in {states.dtype}. Try --dtype float32, or check the weights."
-            )
-        yield result
+        yield check_finite(at_least_float32(head(block)).log_softmax(-1), states.dtype)
+
+
+def divergence(reference: torch.Tensor, candidate: torch.Tensor) -> np.ndarray:
+    """KL(reference || candidate) for each row of log-probabilities."""
+    if reference.shape != candidate.shape:  # one tokenizer, but embeddings padded to different sizes
+        shared = min(reference.shape[1], candidate.shape[1])
+        reference, candidate = reference[:, :shared].log_softmax(-1), candidate[:, :shared].log_softmax(-1)
+    return (reference.exp() * (reference - candidate.to(reference.device))).sum(-1).cpu().numpy()
 
 
 def block_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
@@ -94,40 +104,78 @@ class Scorer:
         with without_cudnn():
             return self.model(input_ids=ids.to(self.model.device), **inputs)
 
-    def _forward(self, ids: torch.Tensor, swap: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        """The model's own logits, with `swap` applied to what enters its output embedding."""
+    def _forward(self, ids: torch.Tensor, swap: Callable[[torch.Tensor], torch.Tensor], **inputs: Any) -> Any:
+        """The model's output, with `swap` applied to what enters its output embedding."""
         calls = []
 
         def hook(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
             calls.append(args[0].shape[:-1])
             return swap(args[0])
 
-        output = self.model.get_output_embeddings()
-        with nullcontext() if output is None else output.register_forward_pre_hook(hook):
-            logits = self.forward(ids, use_cache=False).logits
+        embedding = self.model.get_output_embeddings()
+        with nullcontext() if embedding is None else embedding.register_forward_pre_hook(hook):
+            output = self.forward(ids, **{"use_cache": False} | inputs)
         if calls != [ids.shape]:
             raise StrataError(
                 f"{type(self.model).__name__} does not get its logits from one call of its output embedding, so it "
                 "cannot be scored in blocks."
             )
-        return logits[0]
+        return output
+
+    def _final_states(self, ids: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, Any]:
+        """`[batch, tokens, hidden]`, and the model's output."""
+        kept = []
+
+        def keep(states: torch.Tensor) -> torch.Tensor:
+            kept.append(states)
+            return states[:, :1]
+
+        output = self._forward(ids, keep, **inputs)
+        return kept[0], output
 
     @torch.no_grad()
     def states(self, tokens: torch.Tensor) -> torch.Tensor:
         """`[tokens, hidden]`."""
-        kept = []
+        return self._final_states(tokens[None], use_cache=False)[0][0]
 
-        def keep(states: torch.Tensor) -> torch.Tensor:
-            kept.append(states[0])
-            return states[:, :1]
+    def _cache_of(self, output: Any) -> Any:
+        if output.get(CACHE_KEY) is None:
+            raise StrataError(f"{type(self.model).__name__} returns no `{CACHE_KEY}`, so it cannot be asked questions.")
+        return output[CACHE_KEY]
 
-        self._forward(tokens[None], keep)
-        return kept[0]
+    @torch.no_grad()
+    def continued(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        """The states of `[batch, tokens]` after `cache`, which may be None, and the cache with them in it."""
+        states, output = self._final_states(ids, use_cache=True, **{CACHE_KEY: cache})
+        return states, self._cache_of(output)
+
+    @torch.no_grad()
+    def next_logits(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        """As `continued`, with the logits after the last token."""
+        output = self.forward(ids, use_cache=True, logits_to_keep=1, **{CACHE_KEY: cache})
+        return check_finite(output.logits[:, -1], self.model.dtype), self._cache_of(output)
+
+    def cache_bytes(self, tokens: int) -> int:
+        """Of one row, at the most."""
+        config = self.model.config.get_text_config()
+        groups = config.num_attention_heads // (getattr(config, "num_key_value_heads", 0) or config.num_attention_heads)
+        return 2 * tokens * config.num_hidden_layers * config.hidden_size // groups * self.model.dtype.itemsize
+
+    def remembered(
+        self, store: ResultCache, key: Sequence[str], states: Callable[[], torch.Tensor], is_small: bool = False
+    ) -> torch.Tensor:
+        """Hidden states are far smaller than their logits. They are stored as bytes, since numpy has no bfloat16."""
+        weight = self.model.get_output_embeddings().weight
+        dtype = weight.dtype if weight.dtype.itemsize > 1 else self.model.dtype
+        stored = store.remember(key, lambda: states().to("cpu", dtype).contiguous().view(torch.uint8).numpy(), is_small)
+        return torch.tensor(stored).view(dtype).to(weight.device)
 
     @torch.no_grad()
     def head(self, block: torch.Tensor) -> torch.Tensor:
         """The block takes one token's place in a forward, since some families scale or cap their logits there."""
-        return self._forward(torch.zeros(1, 1, dtype=torch.long), lambda states: block[None].to(states.device))
+        return self._forward(torch.zeros(1, 1, dtype=torch.long), lambda states: block[None].to(states.device)).logits[
+            0
+        ]
 
     def check_causal(self) -> None:
         """transformers also loads encoders as causal models. They see their labels, so their loss means nothing."""
@@ -141,12 +189,6 @@ class Scorer:
         """The negative log-likelihood of every token but the first."""
         blocks = zip(log_probabilities(self.head, self.states(tokens)[:-1]), tokens[1:].split(LOGIT_BLOCK), strict=True)
         return np.concatenate([label_losses(block, labels) for block, labels in blocks])
-
-    def predictions(self, tokens: torch.Tensor, positions: torch.Tensor) -> np.ndarray:
-        """The likeliest token for each of `positions`, given the tokens before it."""
-        states = self.states(tokens)
-        blocks = log_probabilities(self.head, states[(positions - 1).to(states.device)])
-        return torch.cat([block.argmax(-1) for block in blocks]).cpu().numpy()
 
 
 class StrataScorer(Scorer):
@@ -187,10 +229,12 @@ class StrataScorer(Scorer):
     def forward(self, ids: torch.Tensor, **inputs: Any) -> Any:
         return self.model(input_ids=ids.to(self.model.device), plan=self.plan, **inputs)
 
-    @torch.no_grad()
-    def states(self, tokens: torch.Tensor) -> torch.Tensor:
-        ids = tokens[None].to(self.model.device)
-        return self.model.strata_model(ids, use_cache=False, plan=self.plan).last_hidden_state[0]
+    def _final_states(self, ids: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, Any]:
+        output = self.model.strata_model(ids.to(self.model.device), plan=self.plan, **inputs)
+        return output.last_hidden_state, output
+
+    def cache_bytes(self, tokens: int) -> int:
+        return max(self.plan.nbytes(tokens, self.model.dtype), 1)
 
     @torch.no_grad()
     def head(self, block: torch.Tensor) -> torch.Tensor:

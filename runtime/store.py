@@ -43,7 +43,7 @@ class ResultCache:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = None if folder is None else Path(folder).expanduser() / f"scores-v{STORE_VERSION}"
         self.reused = 0
-        self.small: dict[tuple[str, ...], np.ndarray] = {}  # that a job asks for again, even with no folder
+        self._small: dict[tuple[str, ...], np.ndarray] = {}
         if self.folder is not None and (cause := why_unwritable(self.folder)):
             raise self._unwritable(cause)
         for existing in self.folder.parent.glob("scores-v*") if self.folder else ():
@@ -82,6 +82,10 @@ class ResultCache:
                 raise self._unwritable(error.__cause__) from error
         return values
 
-    def remember(self, key: Sequence[str], compute: Callable[[], np.ndarray]) -> np.ndarray:
-        stored = self.get(key)
-        return self.put(key, compute()) if stored is None else stored
+    def remember(self, key: Sequence[str], compute: Callable[[], np.ndarray], is_small: bool = False) -> np.ndarray:
+        """A small array also stays in memory, so a job can ask for it again even with no folder."""
+        if (values := self._small.get(tuple(key))) is None and (values := self.get(key)) is None:
+            values = self.put(key, compute())
+        if is_small:
+            self._small[tuple(key)] = values
+        return values

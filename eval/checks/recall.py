@@ -1,119 +1,44 @@
-"""The recall confirmation: runs of random tokens, planted twice in real text.
+"""Recall: copying runs of random tokens, and passages of the document itself, from far back.
 
-Perplexity hardly moves when a model can no longer copy from far back. Reports hold this section under `retrieval`.
+Perplexity hardly moves when a model can no longer copy. Random tokens stand out and are the easiest to keep, so prose
+must pass too. Reports hold this section under `retrieval`.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from strata.corpus import Window, tokens_sha256
-from strata.defaults import MIN_DOCUMENTS
 from strata.display.parts import Metric, Plot, Rows, Table, retained_text, sides_text
-from strata.errors_strata import StrataError
-from strata.eval.checks.base import FAILED, PASSED, SKIPPED, Comparison, Findings
-from strata.eval.pair import Pair
-from strata.eval.statistics import ratio_of_sums
-from strata.plan_strata import Plan
-from strata.runtime.forecast import Cost
-from strata.runtime.runner import Runner, naming
-from strata.runtime.scoring import Scorer
-from strata.runtime.store import ResultCache
+from strata.eval.checks.base import Findings
+from strata.eval.checks.by_task import MIN_ITEMS, described, retention_of
+from strata.eval.checks.sequential import Item, Look
+from strata.eval.reading import Reading
+from strata.eval.retention import FAILED, MIN_RETAINED, PASSED, SKIPPED, UNDECIDED, more_needed, worst
+from strata.eval.tasks.prompts import COPIES, PROSE, RANDOM_TOKENS, Context
+from strata.eval.tasks.supply import LOOKS, Supply
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 DISTANCES = 5
-_SHORTEST_RUN, _LONGEST_RUN = 4, 32
-# Joined with the seed, so that a confirmation never plants the runs that chose its plan.
-CONFIRMING, AUDITING, SEARCHING = 1, 2, 3
-
-MIN_RETAINED = 0.95
 MIN_REFERENCE = 0.5
-MIN_TOKENS = 1000
 
 
-@dataclass(frozen=True, eq=False)
-class Probe:
-    tokens: torch.Tensor  # [context]
-    scored: torch.Tensor  # positions of the repeats' tokens that can be recalled
-    distances: torch.Tensor  # for each of those, how far back its first copy stands
-    repeats: torch.Tensor  # [runs, run] the positions of each repeat, its cue included, in rising order
+class Copy(NamedTuple):
+    """One run or passage. Its item's scores are top-1 accuracies."""
 
-
-class ProbeGrid:
-    """Where runs can stand. The context is cut into cells of one run each, and distances are whole cells."""
-
-    def __init__(self, context: int, window: int, sinks: int) -> None:
-        self.context = context
-        self.run = min(max(context // 32, _SHORTEST_RUN), _LONGEST_RUN)
-        self.cue = max(self.run // 8, 2)  # unscored: only these first tokens tell the model that a repeat has begun
-        self._first = max(sinks, 1) // self.run + 1  # a run among the sinks would stay visible
-        self._cells = context // self.run
-        # The whole first copy has left the window when the repeat begins.
-        nearest, furthest = -(-window // self.run) + 1, self._cells - 1 - self._first
-        if furthest < nearest:
-            raise StrataError(
-                f"A context of {context} leaves no room to test recall beyond a window of {window} and {sinks} "
-                "sinks. Raise --context, or use a shorter window."
-            )
-        self._gaps = sorted({round(gap) for gap in np.linspace(nearest, furthest, DISTANCES)}, reverse=True)
-
-    @classmethod
-    def has_room(cls, context: int, window: int, sinks: int) -> bool:
-        try:
-            cls(context, window, sinks)
-        except StrataError:
-            return False
-        return True
-
-    @classmethod
-    def over(cls, windows: Sequence[Window], window: int, sinks: int) -> "ProbeGrid":
-        """As long as the longest of `windows`. Where they end before the context, at least twice what a head keeps."""
-        longest, context = np.max([(len(own.tokens), own.context or len(own.tokens)) for own in windows], 0).tolist()
-        return cls(min(max(longest, 2 * (window + sinks), window + sinks + 8 * _SHORTEST_RUN), context), window, sinks)
-
-    @classmethod
-    def of(cls, plan: Plan, context: int) -> "ProbeGrid":
-        """Distances begin where the first of the plan's heads stops seeing."""
-        return cls(context, plan.local_windows[0], plan.sinks)
-
-    def plant(self, tokens: torch.Tensor, vocabulary: np.ndarray, rng: np.random.Generator) -> Probe:
-        """A copy of `tokens` with one repeated run at each distance, as far as they fit."""
-        tokens, free = tokens.clone(), set(range(self._first, self._cells))
-        repeats: list[range] = []
-        distances: list[int] = []
-        for gap in self._gaps:
-            if not (places := sorted(cell for cell in free if cell + gap in free)):
-                continue
-            cell = int(rng.choice(places))
-            free -= {cell, cell + gap}
-            first, second = cell * self.run, (cell + gap) * self.run
-            run = torch.from_numpy(rng.choice(vocabulary, self.run, replace=len(vocabulary) < self.run))
-            tokens[first : first + self.run] = tokens[second : second + self.run] = run
-            repeats.append(range(second, second + self.run))
-            distances += [second - first] * (self.run - self.cue)
-        positions = torch.tensor(repeats)
-        return Probe(tokens, positions[:, self.cue :].flatten(), torch.tensor(distances), positions.sort(0).values)
-
-    def probe(self, windows: Sequence[Window], index: int, vocabulary: np.ndarray, seed: int, purpose: int) -> Probe:
-        """Probes go through the windows, and start over at their end. A short one is continued by those after it.
-
-        None depends on another, so any process can make one, and a longer run extends a shorter one.
-        """
-        rng, parts = np.random.default_rng([seed, purpose, index]), list[torch.Tensor]()
-        while sum(map(len, parts)) < self.context:
-            parts.append(windows[(index + len(parts)) % len(windows)].tokens)
-        return self.plant(torch.cat(parts)[: self.context], vocabulary, rng)
+    item: Item
+    tokens: int
+    distance: int
+    context: str
+    length: int
 
 
 @dataclass(frozen=True)
 class DistanceResult:
-    distance: int
+    distance: int  # the mean of a band
     tokens: int
     reference: float
     candidate: float
@@ -121,8 +46,8 @@ class DistanceResult:
 
 
 @dataclass(frozen=True)
-class RecallResult:
-    """Top-1 accuracies on the repeats. With a reference below MIN_REFERENCE there is no verdict: `passed` is None."""
+class CopyResult:
+    """Top-1 accuracies on one kind of copy. With a reference below MIN_REFERENCE, nothing is `retained`."""
 
     documents: int
     tokens: int
@@ -130,179 +55,155 @@ class RecallResult:
     candidate: float
     retained: float | None
     interval: tuple[float, float] | None
-    threshold: float
-    passed: bool | None
     worst_distance: int | None
     by_distance: list[DistanceResult]
-    reach: int | None = None  # the length of a probe
+    outcome: str
+
+    def _text(self, threshold: float) -> str:
+        if self.retained is None or self.interval is None:
+            return "the reference itself recalls too little"
+        return retained_text(self.retained, self.interval, threshold)
+
+    def _row(self, threshold: float) -> str:
+        accuracy = f"accuracy {sides_text(self.reference, self.candidate)}, on {self.tokens:,} tokens"
+        parts = [f"worst {row.retained:.3f} near distance {row.distance}" for row in self._worst]
+        return "; ".join([self._text(threshold), accuracy, *parts])
 
     @property
-    def outcome(self) -> str:
-        return {True: PASSED, False: FAILED, None: SKIPPED}[self.passed]
+    def _worst(self) -> list[DistanceResult]:
+        return [row for row in self.by_distance if row.distance == self.worst_distance]
+
+
+@dataclass(frozen=True)
+class RecallResult(CopyResult):
+    """The figures of random tokens. `outcome` is that of both kinds, and `passed` None unless it is decided."""
+
+    threshold: float = MIN_RETAINED
+    passed: bool | None = None
+    reach: int | None = None  # the length of a context
+    prose: CopyResult | None = None
+    reasons: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
 
     @property
-    def reasons(self) -> list[str]:
-        if self.retained is None:
-            return [
-                f"The reference itself recalls less than {MIN_REFERENCE} of the repeated tokens, so recall gets no "
-                "verdict."
-            ]
-        return [f"Only {self.retained:.3f} of recall is retained, below {self.threshold}."]
-
-    @property
-    def advice(self) -> list[str]:
-        return []
+    def _kinds(self) -> dict[str, CopyResult]:
+        return {RANDOM_TOKENS: self, PROSE: self.prose} if self.prose else {RANDOM_TOKENS: self}
 
     @property
     def brief(self) -> str:
-        if self.retained is None or self.interval is None:
-            return "no verdict, since the reference itself recalls too little"
-        return retained_text(self.retained, self.interval, self.threshold)
+        if self.prose is None or self.prose.interval is None:
+            return self._text(self.threshold)
+        figures = [
+            f"{name} {kind.retained:.3f} ({kind.interval[0]:.3f} to {kind.interval[1]:.3f})"
+            for name, kind in self._kinds.items()
+            if kind.interval
+        ]
+        return ", ".join(figures)
 
     def rows(self) -> Rows:
-        parts = [self.brief, f"accuracy {sides_text(self.reference, self.candidate)}, on {self.tokens:,} tokens"]
-        parts += [
-            f"worst {row.retained:.3f} at distance {row.distance}"
-            for row in self.by_distance
-            if row.distance == self.worst_distance
-        ]
-        return [("Recall", "; ".join(parts))]
+        labels = {RANDOM_TOKENS: "Recall", PROSE: "Prose"}
+        return [(labels[name], kind._row(self.threshold)) for name, kind in self._kinds.items()]
 
     def tables(self) -> list[Table]:
         rows = [
-            [str(row.distance), f"{row.tokens:,}"]
+            [name, str(row.distance), f"{row.tokens:,}"]
             + ["none" if value is None else f"{value:.3f}" for value in (row.reference, row.candidate, row.retained)]
-            for row in self.by_distance
+            for name, kind in self._kinds.items()
+            for row in kind.by_distance
         ]
-        return [Table("Recall by distance", ["Distance", "Tokens", "Reference", "Candidate", "Retained"], rows)]
+        return [Table("Recall by distance", ["Of", "Distance", "Tokens", "Reference", "Candidate", "Retained"], rows)]
 
     def plots(self) -> list[Plot]:
         return [Plot("recall_by_distance.png", "Recall by distance", self._draw_by_distance)]
 
     def metrics(self) -> list[Metric]:
-        if self.retained is None:
-            return []
-        return [Metric("recall_retained", "Recall beyond the window, over the reference's", self.retained)]
+        names = {RANDOM_TOKENS: "recall_retained", PROSE: "prose_recall_retained"}
+        return [
+            Metric(names[name], f"Recall of {name} beyond the window, over the reference's", kind.retained)
+            for name, kind in self._kinds.items()
+            if kind.retained is not None
+        ]
 
     def _draw_by_distance(self, axes: "Axes") -> None:
-        distances = [row.distance for row in self.by_distance]
-        reference = np.array([row.reference for row in self.by_distance])
-        axes.plot(distances, reference, "o-", color="black", fillstyle="none", markersize=9, label="Reference")
-        axes.plot(distances, [row.candidate for row in self.by_distance], ".-", label="Candidate")
-        axes.plot(distances, self.threshold * reference, ":", color="grey", label=f"{self.threshold} of the reference")
-        axes.set(
-            xlabel="Distance to the first copy (tokens)", ylabel="Top-1 accuracy", xticks=distances, ylim=(-0.04, 1.04)
+        for number, (name, kind) in enumerate(self._kinds.items()):
+            distances, reference, candidate = np.array(
+                [(r.distance, r.reference, r.candidate) for r in kind.by_distance]
+            ).T
+            axes.plot(distances, reference, "o:", color=f"C{number}", fillstyle="none", label=f"Reference, {name}")
+            axes.plot(distances, candidate, ".-", color=f"C{number}", label=f"Candidate, {name}")
+        axes.set(xlabel="Distance to the first copy (tokens)", ylabel="Top-1 accuracy", ylim=(-0.04, 1.04))
+
+
+def _accuracies(copies: Sequence[Copy]) -> list[float]:
+    return np.mean([(copy.item.reference, copy.item.candidate) for copy in copies], axis=0).tolist()
+
+
+def _by_distance(copies: Sequence[Copy]) -> list[DistanceResult]:
+    ordered, rows = sorted(copies, key=lambda copy: copy.distance), []
+    for band in np.array_split(np.arange(len(ordered)), min(DISTANCES, len(ordered))):
+        members = ordered[band[0] : band[-1] + 1]
+        reference, candidate = _accuracies(members)
+        distance, tokens = round(np.mean([copy.distance for copy in members])), sum(copy.tokens for copy in members)
+        rows.append(
+            DistanceResult(distance, tokens, reference, candidate, candidate / reference if reference else None)
         )
+    return rows
 
 
-def ordinary_tokens(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> np.ndarray:
-    """The ids that a run may hold: all but special and added tokens, which text seldom or never contains."""
-    if tokenizer is None:
-        special = [getattr(config, f"{name}_token_id", None) for name in ("bos", "eos", "pad")]
-        return np.setdiff1d(np.arange(config.vocab_size), np.hstack([-1, *(ids for ids in special if ids is not None)]))
-    reserved = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
-    ids = np.array(sorted(set(tokenizer.get_vocab().values()) - reserved), dtype=np.int64)
-    if ids[-1] >= config.vocab_size:
-        raise StrataError(
-            f"The tokenizer gives ids up to {ids[-1]}, but the model has only {config.vocab_size} embeddings. "
-            "Is it another model's tokenizer?"
-        )
-    return ids
+def _judge_kind(name: str, copies: Sequence[Copy], look: Look) -> tuple[CopyResult, list[str], list[str]]:
+    """With its reasons and its advice."""
+    (reference, candidate), bands = _accuracies(copies), _by_distance(copies)
+    figure = retention_of([copy.item for copy in copies], look.tail) if reference >= MIN_REFERENCE else None
+    counts = len({copy.item.unit for copy in copies}), sum(copy.tokens for copy in copies)
+    if figure is None:
+        reason = f"The reference itself recalls less than {MIN_REFERENCE} of {name}, so that gets no verdict."
+        return CopyResult(*counts, reference, candidate, None, None, None, bands, SKIPPED), [reason], []
+    least = min((band.retained, band.distance) for band in bands if band.retained is not None)[1]
+    result = CopyResult(*counts, reference, candidate, figure.retained, figure.interval, least, bands, figure.outcome)
+    if figure.outcome == FAILED:
+        return result, [f"Only {described(figure)} of the recall of {name} is retained, below {MIN_RETAINED}."], []
+    if figure.growth is None:
+        return result, [], []
+    reason = f"{described(figure)} of the recall of {name} is retained, which may be above or below {MIN_RETAINED}."
+    return result, [reason], [more_needed(len({copy.context for copy in copies}), figure.growth, "--contexts")]
 
 
-def probe_hits(scorer: Scorer, probe: Probe, store: ResultCache) -> np.ndarray:
-    key = ["predictions", tokens_sha256(probe.tokens), tokens_sha256(probe.scored), scorer.key]
-    predictions = store.remember(key, lambda: scorer.predictions(probe.tokens, probe.scored))
-    return predictions == probe.tokens[probe.scored].numpy()
-
-
-def _probing(
-    pair: Pair, windows: Sequence[Window], documents: int | None, context: int | None, seed: int, purpose: int
-) -> tuple[ProbeGrid, int, int]:
-    """The grid, how many probes it takes, and about how many tokens each scores."""
-    plan = pair.candidate.plan
-    grid = ProbeGrid.over(windows, plan.local_windows[0], plan.sinks)
-    if context is not None and context < grid.context:
-        grid = ProbeGrid.of(plan, context)
-    probes = tokens = 0
-    while tokens < MIN_TOKENS:
-        tokens += len(grid.probe(windows, probes, np.arange(1), seed, purpose).scored)
-        probes += 1
-    return grid, max(probes, MIN_DOCUMENTS, min(documents or len(windows), len(windows))), tokens // probes
-
-
-def confirm_recall(
-    pair: Pair,
-    windows: Sequence[Window],
-    vocabulary: np.ndarray,
-    runner: Runner | None = None,
-    *,
-    documents: int | None = None,
-    seed: int = 0,
-    purpose: int = CONFIRMING,
-    context: int | None = None,
-) -> RecallResult:
-    """Compare the pair on runs of `vocabulary`, repeated beyond the window.
-
-    Each of the first `documents` windows (all, by default) gets one probe. While that gives fewer than MIN_TOKENS,
-    probing goes on through the windows, and starts over at their end. No probe is longer than `context`.
-    """
-    pair.check_can_fail(windows)
-    runner = runner or Runner()
-    grid, probes, _ = _probing(pair, windows, documents, context, seed, purpose)
-
-    def score(index: int) -> np.ndarray:
-        probe, document = grid.probe(windows, index, vocabulary, seed, purpose), index % len(windows)
-        with naming(windows[document].origin):
-            hits = [probe_hits(scorer, probe, runner.store) for scorer in (pair.reference, pair.candidate)]
-        return np.array([*hits, np.full(len(probe.scored), document), probe.distances.numpy()], dtype=np.int32)
-
-    reference, candidate, numbers, distances = np.concatenate(runner.map(score, probes, "Confirming recall"), axis=1)
-    return replace(summarize_hits(reference, candidate, numbers, distances, seed), reach=grid.context)
-
-
-def summarize_hits(
-    reference: np.ndarray, candidate: np.ndarray, documents: np.ndarray, distances: np.ndarray, seed: int = 0
-) -> RecallResult:
-    """The verdict from each scored token's two hits, its document's number and its distance."""
-    by_distance = []
-    for distance in np.unique(distances):
-        chosen = distances == distance
-        dense, planned = float(reference[chosen].mean()), float(candidate[chosen].mean())
-        by_distance.append(
-            DistanceResult(int(distance), int(chosen.sum()), dense, planned, planned / dense if dense else None)
-        )
-    retained, interval, passed, worst = None, None, None, None
-    if reference.mean() >= MIN_REFERENCE:
-        retained, interval = ratio_of_sums(np.bincount(documents, candidate), np.bincount(documents, reference), seed)
-        passed = retained >= MIN_RETAINED
-        worst = min((row.retained, row.distance) for row in by_distance if row.retained is not None)[1]
-    return RecallResult(
-        documents=len(np.unique(documents)),
-        tokens=len(reference),
-        reference=float(reference.mean()),
-        candidate=float(candidate.mean()),
-        retained=retained,
-        interval=interval,
-        threshold=MIN_RETAINED,
-        passed=passed,
-        worst_distance=worst,
-        by_distance=by_distance,
-    )
-
-
-@dataclass(frozen=True)
 class RecallCheck:
-    documents: int | None = None  # None is all
+    section = "retrieval"
 
-    def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
-        inputs = comparison.pair, comparison.windows, comparison.vocabulary, comparison.runner
-        result = confirm_recall(*inputs, documents=self.documents, seed=comparison.seed, context=comparison.context)
-        return Findings({"retrieval": result}, notes=result.reasons if result.passed is None else [])
+    def looks(self, supply: Supply) -> int:
+        return LOOKS
 
-    def cost(self, comparison: Comparison) -> Cost:
-        grid, probes, scored = _probing(
-            comparison.pair, comparison.windows, self.documents, comparison.context, comparison.seed, CONFIRMING
+    def measure(self, reading: Reading, context: Context, earlier: Sequence[Copy]) -> list[Copy]:
+        clozes = [cloze for cloze in context.clozes if cloze.task in COPIES]
+        found = reading.compare(context.tokens, [cloze.continuation for cloze in clozes])
+        return [
+            Copy(
+                Item(cloze.task, context.unit, *scores.hits.mean(1).tolist()),
+                len(scores.labels),
+                cloze.distance,
+                context.origin,
+                context.length,
+            )
+            for cloze, scores in zip(clozes, found, strict=True)
+        ]
+
+    def items(self, rows: Sequence[Copy]) -> dict[str, list[Item]]:
+        kinds = {"recall": RANDOM_TOKENS, "prose": PROSE}
+        return {name: [row.item for row in rows if row.item.task == kind] for name, kind in kinds.items()}
+
+    def judge(self, rows: Sequence[Copy], look: Look) -> Findings:
+        kinds = {name: [row for row in rows if row.item.task == name] for name in COPIES}
+        judged = [_judge_kind(name, copies, look) for name, copies in kinds.items() if len(copies) >= MIN_ITEMS]
+        outcome = worst(result.outcome for result, *_ in judged)
+        deciding = [(reasons, advice) for result, reasons, advice in judged if result.outcome == outcome]
+        result = RecallResult(
+            **vars(replace(judged[0][0], outcome=outcome)),
+            passed={PASSED: True, FAILED: False}.get(outcome),
+            reach=rows[0].length,
+            prose=judged[1][0] if judged[1:] else None,
+            reasons=[reason for reasons, _ in deciding for reason in reasons],
+            advice=deciding[0][1] if outcome == UNDECIDED else [],
         )
-        lengths, words = [grid.context] * probes, f"confirm recall on {probes} probes of {grid.context:,} tokens"
-        return Cost(words=words, dense=lengths, planned=lengths, logits=2 * probes * scored)
+        notes = [reasons[0] for kind, reasons, _ in judged if kind.outcome == SKIPPED]
+        return Findings({self.section: result}, notes=notes[:1])

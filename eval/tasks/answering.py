@@ -1,69 +1,20 @@
-"""Questions as tokens, and a model's greedy replies. A context is read once, and each question from a copy of it."""
+"""A reply as text: where it ends, its final answer, and whether that is right."""
 
-import copy
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from transformers import PreTrainedTokenizerBase
 
-from strata.configuration_strata import rope_switch_of
-from strata.corpus import tokens_sha256
-from strata.errors_strata import StrataError
-from strata.eval.tasks.grading import ANY, find_answer
-from strata.eval.tasks.thinking import ThinkingMarkers
-from strata.generation_strata import CACHE_KEY
-from strata.runtime.forecast import Cost
-from strata.runtime.runner import Runner, naming
-from strata.runtime.scoring import Scorer
-from strata.runtime.store import digest
+from strata.eval.tasks.grading import ALL, ANY, find_answer
+from strata.eval.tasks.prompts import Question
 
-_MOST_READ_AGAIN = 128  # tokens of a question. A longer one gets no draft, since a wrong draft has it read twice.
-_LONGEST_DRAFT = 256  # tokens, whose logits are all held at once
 _MARKER_TOKENS = 48  # in which the longest marker of thinking fits
-_DRAFTED, _SHORT_REPLY, _LONG_REPLY = 2, 8, 400  # steps, for a forecast
-_KNOWN_MARKERS = ThinkingMarkers()
-
-
-@dataclass(frozen=True, eq=False)
-class Question:
-    task: str
-    tokens: torch.Tensor  # the whole prompt
-    answers: tuple[str, ...]
-    text: str  # its last words, for a reader
-    origin: str
-    distance: int | None  # tokens from the answer's last mention to the prompt's end, if it has one
-    max_new_tokens: int  # of the final answer
-    stops: str = ""  # characters that end a reply, once it has a word
-    draft: tuple[int, ...] = ()  # the tokens with which a right reply is likely to begin
-    match: str = ANY
-    record_sha256: str | None = None  # of a user's question, whatever template or tokenizer it is asked through
-    markers: ThinkingMarkers = _KNOWN_MARKERS
-    thinking_tokens: int = 0  # that a reply may spend before its answer
-    is_thinking: bool = False  # the prompt itself opens the thinking
-    has_long_reply: bool = False  # which may outgrow a window that the prompt fits in
-
-    @property
-    def sha256(self) -> str:
-        return tokens_sha256(self.tokens)
-
-    @property
-    def hashes(self) -> tuple[str, ...]:
-        """By which a plan records that this question chose it."""
-        return tuple(digest for digest in (self.record_sha256, self.sha256) if digest)
-
-    @property
-    def most_tokens(self) -> int:
-        return self.thinking_tokens + self.max_new_tokens
-
-    def outgrows(self, intact_tokens: int, reply_tokens: int) -> bool:
-        """Whether a plan that keeps so many tokens whole could change a reply of this length."""
-        return len(self.tokens) + (reply_tokens - 1 if self.has_long_reply else 0) > intact_tokens
+_LONGEST_ANSWER = 64  # tokens
 
 
 class Reply(NamedTuple):
@@ -76,75 +27,20 @@ class Reply(NamedTuple):
     is_thinking: bool  # at its end, so that it has no final answer
 
 
-Replies = Mapping[Question, np.ndarray]
-
-
-@dataclass(frozen=True, eq=False)
-class Context:
-    """Questions whose first `shared` tokens are the same. Each has at least one more."""
-
-    questions: Sequence[Question]
-    shared: int
-
-    @classmethod
-    def of(cls, questions: Sequence[Question]) -> "Context":
-        first = questions[0].tokens
-        return cls(questions, min(min(common_length(first, own.tokens), len(own.tokens) - 1) for own in questions))
-
-    def only(self, questions: Sequence[Question]) -> "Context":
-        """The cut stays where it is, so that a reply does not depend on which other questions are asked."""
-        return Context(questions, self.shared)
-
-
-def common_length(one: torch.Tensor, other: torch.Tensor) -> int:
-    length = min(len(one), len(other))
-    return int((one[:length] == other[:length]).cumprod(0).sum())
-
-
-def count_questions(contexts: Sequence[Context]) -> int:
-    return sum(len(context.questions) for context in contexts)
-
-
-def question_hashes(contexts: Sequence[Context]) -> list[str]:
-    return [digest for context in contexts for question in context.questions for digest in question.hashes]
-
-
-def keeping(contexts: Sequence[Context], is_kept: Callable[[Question], bool]) -> list[Context]:
-    """Without the other questions, and without the contexts that are then empty."""
-    kept = [context.only(list(filter(is_kept, context.questions))) for context in contexts]
-    return [context for context in kept if context.questions]
-
-
-def first_questions(contexts: Sequence[Context], count: int) -> list[Context]:
-    kept = []
-    for context in contexts:
-        if count > 0:
-            kept.append(context.only(context.questions[:count]))
-        count -= len(context.questions)
-    return kept
-
-
 def _has_stopped(answer: str, stops: str) -> bool:
     return bool(stops and re.search(rf"\w.*[{re.escape(stops)}]", answer, re.DOTALL))
 
 
-def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    """Those at which `generate` stops, and the tokenizer's own."""
-    named = [getattr(model.generation_config, "eos_token_id", None), tokenizer.eos_token_id]
-    return frozenset(int(token) for ids in named if ids is not None for token in np.ravel(ids))
-
-
 @dataclass(frozen=True, eq=False)
-class Answerer:
-    """One model's replies: always its likeliest token, whatever sampling or penalty its generation config names."""
-
-    scorer: Scorer
+class Grader:
     tokenizer: PreTrainedTokenizerBase
     ends: frozenset[int]
 
     @classmethod
-    def of(cls, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> "Answerer":
-        return cls(scorer, tokenizer, end_tokens(scorer.model, tokenizer))
+    def of(cls, model: Any, tokenizer: PreTrainedTokenizerBase) -> "Grader":
+        """A reply ends where `generate` stops, and at the tokenizer's own end."""
+        named = [getattr(model.generation_config, "eos_token_id", None), tokenizer.eos_token_id]
+        return cls(tokenizer, frozenset(int(token) for ids in named if ids is not None for token in np.ravel(ids)))
 
     def text(self, reply: Sequence[int] | np.ndarray, with_special_tokens: bool = False) -> str:
         return str(self.tokenizer.decode([int(token) for token in reply], skip_special_tokens=not with_special_tokens))
@@ -167,107 +63,48 @@ class Answerer:
             is_thinking=question.markers.is_thinking(whole, question.is_thinking),
         )
 
-    def _step(self, tokens: torch.Tensor, cache: Any, count: int = 1) -> tuple[torch.Tensor, Any]:
-        """The likeliest token after each of the last `count`."""
-        model = self.scorer.model
-        output = self.scorer.forward(tokens[None], use_cache=True, logits_to_keep=count, **{CACHE_KEY: cache})
-        if not (logits := output.logits[0, -count:]).max().isfinite():
-            raise StrataError(f"The model's logits are not finite in {model.dtype}. Try --dtype float32.")
-        if output.get(CACHE_KEY) is None:
-            raise StrataError(f"{type(model).__name__} returns no `{CACHE_KEY}`, so it cannot be asked questions.")
-        return logits.argmax(-1).cpu(), output[CACHE_KEY]
+    def answer_span(self, question: Question, reply: np.ndarray) -> slice:
+        """The tokens at which a right reply first names its answer.
 
-    def _tokens(self, asked: torch.Tensor, context: Any, draft: torch.Tensor) -> Iterator[int]:
-        """The reply, without an end. As far as it is the `draft`, it takes one step."""
-        found, cache = self._step(torch.cat([asked, draft]), copy.deepcopy(context), len(draft) + 1)
-        agreed = common_length(found, draft)
-        yield from found[: agreed + 1].tolist()
-        tokens = found[-1:]
-        if agreed < len(draft):  # not every cache can take tokens back
-            del cache
-            tokens, cache = torch.cat([asked, found[: agreed + 1]]), copy.deepcopy(context)
-        while True:
-            tokens, cache = self._step(tokens, cache)
-            yield int(tokens)
-
-    def _tokens_across(self, switch: int, text: torch.Tensor, shared: int, context: Any) -> Iterator[int]:
-        """As `_tokens`, near LongRoPE's `switch`. A draft would pass it early, and a stock cache would miss it."""
-        cache, seen = copy.deepcopy(context), shared
-        while True:
-            if seen <= switch < len(text):
-                cache, seen = None, 0
-            token, cache = self._step(text[seen:], cache)
-            seen, text = len(text), torch.cat([text, token])
-            yield int(token)
-
-    def _reply(self, question: Question, shared: int, cache: Any, draft: Sequence[int]) -> np.ndarray:
-        """The answer's limit and its stops hold from where the thinking ends."""
-        asked, markers, reply = question.tokens[shared:], question.markers, list[int]()
-        drafted = min(question.most_tokens - 1, _LONGEST_DRAFT) if len(asked) <= _MOST_READ_AGAIN else 0
-        known = list(takewhile(lambda token: token < self.scorer.vocab_size, draft[:drafted]))
-        tokens, config = self._tokens(asked, cache, asked.new_tensor(known)), self.scorer.model.config
-        switch = getattr(config, "rope_switch", None) or rope_switch_of(getattr(config, "rope_parameters", None))
-        if switch and shared <= switch < len(question.tokens) + question.most_tokens:
-            tokens = self._tokens_across(switch, question.tokens, shared, cache)
-        is_thinking, thought = question.is_thinking, 0  # the tokens before the answer
-        for token in tokens:
-            reply.append(token)
-            if token in self.ends or len(reply) == question.most_tokens:
-                break
-            latest = self.text(reply[-_MARKER_TOKENS:], with_special_tokens=True)
-            was_thinking, is_thinking = is_thinking, markers.is_thinking(latest, is_thinking)
-            if was_thinking or is_thinking or (thought and not self.text(reply[thought:]).strip()):
-                thought = len(reply)
-            if is_thinking and thought >= question.thinking_tokens:
-                break
-            is_full = len(reply) - thought >= question.max_new_tokens and not markers.may_open(latest)
-            if is_full or (question.stops and _has_stopped(self.text(reply[thought:]), question.stops)):
-                break
-        return np.array(reply)
-
-    def _key(self, question: Question, shared: int) -> tuple[str, ...]:
-        limits = question.max_new_tokens, question.thinking_tokens, question.stops, sorted(self.ends)
-        markers = sorted(question.markers.openers | question.markers.closers)
-        return "reply", question.sha256, digest(shared, *limits, markers), self.scorer.key
-
-    @torch.no_grad()
-    def _replies(self, context: Context, runner: Runner, others: Replies) -> list[np.ndarray]:
-        replies, cache = [], None
-        for question in context.questions:
-            key = self._key(question, context.shared)
-            if (reply := runner.store.get(key)) is None:
-                draft = others[question][:-1].tolist() if question in others else question.draft
-                with naming(question.origin):
-                    if cache is None and context.shared:
-                        _, cache = self._step(question.tokens[: context.shared], None)
-                    reply = runner.store.put(key, self._reply(question, context.shared, cache, draft))
-            replies.append(reply)
-        return replies
-
-    def replies(
-        self, contexts: Sequence[Context], runner: Runner, description: str, others: Replies | None = None
-    ) -> dict[Question, np.ndarray]:
-        """The new tokens for every question. Each process reads its share of the contexts, and none is asked twice.
-
-        The replies of `others` change none, and save steps wherever this model's begin alike.
+        A model that thinks reads the far context there, and later only copies itself.
         """
-        keys = {question: self._key(question, context.shared) for context in contexts for question in context.questions}
-        known = runner.store.small
-        if left := keeping(contexts, lambda question: keys[question] not in known):
-            done = runner.map(lambda index: self._replies(left[index], runner, others or {}), len(left), description)
-            for context, replies in zip(left, done, strict=True):
-                known |= zip(map(keys.__getitem__, context.questions), replies, strict=True)
-        return {question: known[key] for question, key in keys.items()}
+
+        def holds(start: int, end: int) -> bool:
+            return find_answer(self.text(reply[start:end]), question.answers, ALL if question.match == ALL else ANY)
+
+        if not holds(0, len(reply)):  # it spells the number in another way
+            return slice(max(len(reply) - 8, 0), len(reply))
+        end = bisect_left(range(len(reply)), True, key=lambda end: holds(0, end))
+        start = bisect_left(range(end), True, lo=1, key=lambda start: not holds(start, end)) - 1
+        return slice(max(start, end - _LONGEST_ANSWER), end)
 
 
-def answering_cost(words: str, contexts: Sequence[Context], under_plan: bool = False) -> Cost:
-    """For the dense model, and the planned one too if `under_plan`. Most replies end well before their limit."""
-    lengths, steps = [context.shared for context in contexts], 0
-    for context in contexts:
-        for question in context.questions:
-            lengths.append(len(question.tokens) - context.shared)
-            likely = _LONG_REPLY if question.has_long_reply else _DRAFTED if question.draft else _SHORT_REPLY
-            steps += min(question.most_tokens, likely) + 1
-    if under_plan:
-        return Cost(words=words, dense=lengths, planned=lengths, decoded=2 * steps, caches=2)
-    return Cost(words=words, dense=lengths, decoded=steps, caches=2)
+@dataclass(eq=False)
+class Draft:
+    """A reply as it grows. The answer's limit and its stops hold from where the thinking ends."""
+
+    question: Question
+    grader: Grader
+    tokens: list[int] = field(default_factory=list)
+    is_done: bool = False
+
+    def __post_init__(self) -> None:
+        self._is_thinking, self._thought = self.question.is_thinking, 0  # the tokens before the answer
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        self.is_done = token in self.grader.ends or len(self.tokens) == self.question.most_tokens or self._is_full()
+
+    def _is_full(self) -> bool:
+        question, tokens, text = self.question, self.tokens, self.grader.text
+        if not (question.thinking_tokens or question.stops):
+            return False
+        latest, was_thinking = text(tokens[-_MARKER_TOKENS:], with_special_tokens=True), self._is_thinking
+        self._is_thinking = question.markers.is_thinking(latest, was_thinking)
+        if was_thinking or self._is_thinking or (self._thought and not text(tokens[self._thought :]).strip()):
+            self._thought = len(tokens)
+        if self._is_thinking and self._thought >= question.thinking_tokens:
+            return True
+        if len(tokens) - self._thought >= question.max_new_tokens and not question.markers.may_open(latest):
+            return True
+        return _has_stopped(text(tokens[self._thought :]), question.stops)

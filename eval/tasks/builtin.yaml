@@ -32,8 +32,8 @@ pools:
 tasks:
   # The question repeats the fact's words, so copying suffices.
   literal:
-    planted: 2
-    asked: 2
+    planted: 5
+    asked: 5
     confirmation:
       - facts: ["The secret word of {name} is {word}."]
         asks: [["What is the secret word of {name}?", "The secret word of {name} is", word]]
@@ -61,8 +61,8 @@ tasks:
 
   # Many keys of one form, of which one is asked for.
   distractors:
-    planted: 5
-    asked: 2
+    planted: 8
+    asked: 8
     alike: true
     confirmation:
       - facts: ["{name} has locker {number}."]
@@ -87,8 +87,8 @@ tasks:
 
   # The question shares only a name with the fact, or asks for its subject.
   reworded:
-    planted: 3
-    asked: 3
+    planted: 6
+    asked: 6
     confirmation:
       - facts: ["Last spring {name} moved to {city}."]
         asks:
@@ -218,3 +218,48 @@ tasks:
         asks:
           - ["Who are you?", "I am Doctor", name]
           - ["What is the motto?", "The motto is", word]
+
+# Requests about any text, which need no known answer. Each wording has the request, and the first words of the reply.
+# {start} is the beginning of a passage far back, and {word} a word of it. A context gets `asked` of each kind.
+requests:
+  quote:
+    asked: 6
+    confirmation:
+      - ['Quote the passage of the text that begins with "{start}".', 'It reads: "{start}']
+      - ['Which words follow "{start}" in the text?', 'The text says: "{start}']
+    calibration:
+      - ['Copy the part of the text that starts "{start}".', 'Here it is: "{start}']
+      - ['Complete this line from the text: "{start}".', '"{start}']
+  look up:
+    asked: 4
+    confirmation:
+      - ['What does the text say where it mentions "{word}"?', "It says that"]
+      - ['Explain the part of the text about "{word}".', "According to the text,"]
+    calibration:
+      - ['Tell me what you read about "{word}".', "I read that"]
+      - ['In which connection does "{word}" come up?', "It comes up where"]
+  summarize:
+    asked: 1
+    confirmation:
+      - ["Summarize the text, with its names and figures.", "The text"]
+      - ["What is the text about? Name the people and places in it.", "It is about"]
+    calibration:
+      - ["Give the gist of the text in a few sentences.", "In short,"]
+      - ["List the main facts of the text.", "First,"]
+  continue:
+    asked: 1
+    confirmation:
+      - ['Continue the text in its own style, from "{start}".', "{start}"]
+    calibration:
+      - ['Write on from where the text says "{start}".', "{start}"]
+
+# These invite a reply of several hundred tokens.
+long_requests:
+  - Retell the whole text in your own words, in several paragraphs.
+  - Write a letter to a friend about what you have just read.
+  - Think step by step about which three points of the text matter most, and explain each of them.
+  - Write a short dialogue between a teacher and a student about the text.
+  - Make five quiz questions on the text, and then answer them.
+  - Write a critical review of the text, with its strengths and its weaknesses.
+  - Explain the text to a child of ten.
+  - Write a news article that is based on the text.

@@ -1,19 +1,12 @@
-"""Whether a reply is right, and how many right ones a candidate retains. Text and arrays in, numbers out."""
+"""Whether a reply is right."""
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 
-import numpy as np
 import regex
-from numpy.typing import ArrayLike
 
-from strata.defaults import MIN_DOCUMENTS
-from strata.eval.statistics import bootstrap
-
-MIN_RETAINED = 0.95
 # Below either, the reference's right answers are too few to retain, or may be guesses.
 MIN_RIGHT, MIN_SHARE = 8, 0.2
 
@@ -84,55 +77,3 @@ def find_answer(reply: str, answers: Sequence[str], match: str = ANY) -> bool:
     text = _normal(reply)
     found = [answer_pattern(answer).search(text) for answer in answers]
     return all(found) if match == ALL else any(found)
-
-
-@dataclass(frozen=True)
-class Retention:
-    """`reference` and `candidate` are shares of right answers, and `lost` and `gained` counts."""
-
-    questions: int
-    reference: float
-    candidate: float
-    retained: float | None  # None where the reference gets too few right
-    interval: tuple[float, float] | None
-    lost: int
-    gained: int
-
-    @property
-    def is_enough(self) -> bool | None:
-        return None if self.retained is None else self.retained >= MIN_RETAINED
-
-
-def _is_able(right: np.ndarray) -> bool:
-    return bool(right.sum() >= MIN_RIGHT and right.mean() >= MIN_SHARE)
-
-
-def _retained(kept: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Both are `[..., tasks]`. Of several tasks, none counts for more than the reference got right in it."""
-    if right.shape[-1] > 1:
-        kept = np.minimum(kept, right)
-    return kept.sum(-1) / right.sum(-1)
-
-
-def compare_answers(
-    reference: ArrayLike, candidate: ArrayLike, contexts: ArrayLike, seed: int = 0, tasks: ArrayLike | None = None
-) -> Retention:
-    """From whether each model got each question right, and labels of the question's context and of its task.
-
-    Questions on one context are not independent, so contexts are resampled. Too few of them leave only the questions.
-    """
-    before, after = np.asarray(reference, dtype=bool), np.asarray(candidate, dtype=bool)
-    if not len(before):
-        return Retention(questions=0, reference=0.0, candidate=0.0, retained=None, interval=None, lost=0, gained=0)
-    names, task_of = np.unique(np.zeros(len(before)) if tasks is None else np.asarray(tasks), return_inverse=True)
-    retained = interval = None
-    if _is_able(before) or any(_is_able(before[task_of == task]) for task in range(len(names))):
-        labels, unit_of = np.unique(np.asarray(contexts), return_inverse=True)
-        if len(labels) < MIN_DOCUMENTS:
-            unit_of = np.arange(len(before))
-        kept, right = np.zeros((2, unit_of.max() + 1, len(names)))
-        np.add.at(kept, (unit_of, task_of), after)
-        np.add.at(right, (unit_of, task_of), before)
-        retained, interval = bootstrap(_retained, kept, right, seed=seed)
-    lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
-    return Retention(len(before), float(before.mean()), float(after.mean()), retained, interval, lost, gained)

@@ -1,257 +1,281 @@
-"""The built-in tasks: the facts of `builtin.yaml`, planted in any text, and questions on them at its end."""
+"""Planted contexts: any text, with random tokens and facts set into it, and all that is asked at its end.
+
+One reading of such a context serves recall, the built-in questions, the replies and free generation.
+"""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
-from itertools import cycle, islice
-from pathlib import Path
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import yaml
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from strata.convert.formats import build_record
 from strata.corpus import Window
-from strata.corpus.chats import Conversation, begin_reply
+from strata.defaults import LONG_REPLY_TOKENS
 from strata.errors_strata import StrataError
-from strata.eval.tasks.answering import Context, Question, first_questions
+from strata.eval.tasks.catalogue import CONFIRMATION, PURPOSES, Ask, Draw, catalogue, draw_tasks
+from strata.eval.tasks.framing import Exchange, Frame
+from strata.eval.tasks.prompts import PROSE, RANDOM_TOKENS, Cloze, Context, Continuation, Question, common_length
+from strata.eval.tasks.thinking import ThinkingMarkers
 
-BUILT_IN = "the built-in tasks"
-CONFIRMATION, CALIBRATION = PURPOSES = ("confirmation", "calibration")
-
-_SLACK = 6  # tokens of a reply beyond its answer's
-_TASKS_AT_ONCE = (6, 3, 2, 1)  # in one context. A short one holds fewer.
-_CROWD = 20  # questions of a crowded context. It then has about as many facts as one with every task.
-_LEAST_TEXT = 0.25  # of the stretch in which the facts stand
-_FACTS_A_GAP = 5
-_NUMBERS = [str(number) for number in range(102, 1000)]
-_SLOT = re.compile(r"\{(\w+)\}")
-_READ = "I have read it."
+RUNS = 14  # of random tokens in a context, and as many passages of prose
+LONG_REQUESTS = 4  # of a context that has any
+_SHORTEST_RUN, _LONGEST_RUN = 4, 24
+_SHORTEST_CONTEXT = 512  # to which shorter documents are joined
+_MOST_RESERVED = 176  # tokens after the text
+_REPLY, _SHORTEST_REPLY = 32, 6  # tokens, to a request
+_RUN_SHARE, _FACT_SHARE = 1 / 3, 0.42  # of the stretch beyond the window
+_SAMPLE = 64  # documents, which come with the longest first if few fill the context
+_PLANTS_A_GAP = 3
+_QUOTED = 8  # tokens by which a request names a passage
 
 
 class NoRoomError(StrataError):
-    """The context is too short for facts beyond the window."""
+    """The context is too short for anything to stand beyond the window."""
 
 
-@dataclass(frozen=True)
-class Wording:
-    facts: list[str]
-    asks: list[tuple[str, str, str]]  # a question, the first words of the reply, and the slot that answers
+class _Plant(NamedTuple):
+    place: float  # from 0 to 1
+    tokens: torch.Tensor
+    fact: str | None = None
 
 
-@dataclass(frozen=True)
-class Task:
-    planted: int
-    asked: int
-    confirmation: list[Wording]
-    calibration: list[Wording]
-    alike: bool = False
-    system: bool = False
-    repeats: int = 1
+class _Text(NamedTuple):
+    tokens: torch.Tensor
+    is_far: np.ndarray  # for each token, whether it is the document's own and stands beyond the window
+    ends: list[int]  # of the plants
 
 
-@dataclass(frozen=True)
-class Catalogue:
-    pools: dict[str, str]
-    tasks: dict[str, Task]
-
-    def values(self, purpose: str) -> dict[str, list[str]]:
-        pools = {name: words.split() for name, words in self.pools.items()} | {"number": _NUMBERS}
-        return {name: values[PURPOSES.index(purpose) :: 2] for name, values in pools.items()}
-
-
-@cache
-def catalogue() -> Catalogue:
-    path = Path(__file__).with_name("builtin.yaml")
-    return build_record(Catalogue, yaml.safe_load(path.read_text(encoding="utf-8")), path.name)
-
-
-class _Ask(NamedTuple):
-    task: str
-    question: str
-    lead: str
-    answer: str
-    evidence: str  # the fact that gives the answer
+def ordinary_tokens(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> np.ndarray:
+    """The ids that a run may hold: all but special and added tokens, which text seldom or never contains."""
+    if tokenizer is None:
+        special = [getattr(config, f"{name}_token_id", None) for name in ("bos", "eos", "pad")]
+        return np.setdiff1d(np.arange(config.vocab_size), np.hstack([-1, *(ids for ids in special if ids is not None)]))
+    reserved = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    ids = np.array(sorted(set(tokenizer.get_vocab().values()) - reserved), dtype=np.int64)
+    if ids[-1] >= config.vocab_size:
+        raise StrataError(
+            f"The tokenizer gives ids up to {ids[-1]}, but the model has only {config.vocab_size} embeddings. "
+            "Is it another model's tokenizer?"
+        )
+    return ids
 
 
-class _Draw(NamedTuple):
-    """All that is planted in one context."""
-
-    system: str
-    facts: list[str]  # in their order
-    asks: list[_Ask]
+def _run_length(context: int, window: int, sinks: int) -> int:
+    return min(max(context // 32, _SHORTEST_RUN), _LONGEST_RUN, (context - window - sinks - 2) // 3)
 
 
-def _draw_task(
-    name: str, task: Task, purpose: str, pools: dict[str, Iterator[str]], rng: np.random.Generator
-) -> tuple[list[tuple[float, str]], list[_Ask]]:
-    """Its facts, each with a place from 0 to 1, and its questions."""
-    placed, asks, sets = list[tuple[float, str]](), [], []
-    wordings: list[Wording] = getattr(task, purpose)
-    order = rng.permutation(len(wordings))
-    for number in range(task.planted):
-        wording = wordings[order[0 if task.alike else number]]
-        slots = dict.fromkeys(_SLOT.findall(" ".join(wording.facts)))
-        values = {slot: next(pools[slot.rstrip("0123456789")]) for slot in slots}
-        sets.append((wording, values))
-        facts = [fact.format(**values) for fact in wording.facts]
-        if task.system:
-            placed += [(0, fact) for fact in facts]
-            continue
-        for _ in range(1 if number else task.repeats):
-            # The steps of a chain stand apart, each in the middle of its own part of the text.
-            places = rng.random(1) if len(facts) == 1 else (np.arange(len(facts)) + rng.uniform(0.1, 0.7, len(facts)))
-            placed += zip((places / len(facts)).tolist(), facts, strict=True)
-    for turn, (wording, values) in enumerate(islice(cycle(sets), task.asked), int(rng.integers(2**16))):
-        question, lead, slot = wording.asks[turn % len(wording.asks)]
-        evidence = next(fact for fact in wording.facts if f"{{{slot}}}" in fact)
-        question, lead, evidence = (part.format(**values) for part in (question, lead, evidence))
-        asks.append(_Ask(name, question, lead, values[slot], evidence))
-    return placed, asks
+def has_room(context: int, window: int, sinks: int) -> bool:
+    return _run_length(context, window, sinks) >= _SHORTEST_RUN
 
 
-def _draw(tasks: Sequence[tuple[str, Task]], purpose: str, text: str, rng: np.random.Generator) -> _Draw:
-    """No value serves twice, so a task that finds too few is left out. Those that `text` holds are taken last."""
-    words = set(re.findall(r"\w+", text.casefold()))
-    pools = {
-        name: iter(sorted(rng.permutation(values).tolist(), key=lambda value: value.casefold() in words))
-        for name, values in catalogue().values(purpose).items()
-    }
-    system, placed, asks = "", list[tuple[float, str]](), []
-    for name, task in tasks:
-        with suppress(StopIteration):
-            facts, own = _draw_task(name, task, purpose, pools, rng)
-            asks += own
-            if task.system:
-                system = " ".join(fact for _, fact in facts)
-            else:
-                placed += facts
-    return _Draw(system, [fact for _, fact in sorted(placed)], asks)
+def check_room(context: int, window: int, sinks: int) -> None:
+    if not has_room(context, window, sinks):
+        raise NoRoomError(
+            f"A context of {context} leaves no room to test recall beyond a window of {window} and {sinks} sinks. "
+            "Raise --context, or use a shorter window."
+        )
 
 
-def _crowd(names: Collection[str]) -> list[tuple[str, Task]]:
-    """These tasks in turn, with a question on every fact. One whose answer is about the whole context stands once."""
-    crowd, often = [], []
-    for name, task in catalogue().tasks.items():
-        if name in names and (task.system or task.repeats > 1):
-            crowd.append((name, task))
-        elif name in names:
-            sets = task.planted if task.alike else len(task.calibration)
-            often.append((name, replace(task, planted=sets, asked=sets)))
-    turns = cycle(often)
-    while often and sum(task.asked for _, task in crowd) < _CROWD:
-        crowd.append(next(turns))
-    return crowd
-
-
-def _spread(facts: Sequence[str], text: str) -> str:
-    """`facts` evenly through `text`: between its sentences, or between words or characters where those are too few."""
-    for gap in (r"(?<=\w\w[.!?])(?=\s)|(?<=[\n。])", r"(?=\s)", ""):
-        if _FACTS_A_GAP * len(gaps := [match.start() for match in re.finditer(gap, text)]) >= len(facts):
-            break
-    parts, start = [], 0
-    for number, fact in enumerate(facts):
-        cut = gaps[(2 * number + 1) * len(gaps) // (2 * len(facts))]
-        parts += [text[start:cut], f" {fact}" + " " * bool(text[cut : cut + 1].strip())]
-        start = cut
-    return "".join(parts) + text[start:]
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Planter:
-    """Makes prompts that fill `context` with their reply. No fact stands among the `sinks` or within the last `window`.
+    """Nothing is planted among the `sinks` or within the last `window`, but for a system prompt.
 
-    Only the system prompt does, where the sinks are long enough to keep it.
+    Contexts go through the documents and start over. None depends on another, so any process can make one.
     """
 
-    tokenizer: PreTrainedTokenizerBase
+    tokenizer: PreTrainedTokenizerBase | None
+    vocabulary: np.ndarray  # the ordinary tokens
+    windows: Sequence[Window]
     context: int
     window: int
     sinks: int
+    purpose: str = CONFIRMATION
+    seed: int = 0
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    plants_facts: bool = True
+    makes_requests: bool = True
 
-    def _ids(self, text: str) -> tuple[int, ...]:
-        return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    def __post_init__(self) -> None:
+        check_room(self.context, self.window, self.sinks)
 
-    def _prompt(self, system: str, text: str, ask: _Ask) -> str:
-        """The reply is begun for the model, so that a base model answers too, and a chat model at once."""
-        opening = f"{system}\n\n{text}".lstrip()
-        if not self.tokenizer.chat_template:
-            return f"{opening}\n\nQuestion: {ask.question}\nAnswer: {ask.lead}"
+    @cached_property
+    def length(self) -> int:
+        """Of a context with what follows it: that of the longest document, if that leaves room."""
+        longest = max(len(window.tokens) for window in self.windows[:_SAMPLE])
+        return min(max(longest, 2 * (self.window + self.sinks), _SHORTEST_CONTEXT), self.context)
 
-        def chat(*turns: tuple[str, str]) -> str:
-            turns += ("assistant", _READ), ("user", ask.question)
-            messages = [{"role": role, "content": content} for role, content in turns]
-            conversation = Conversation(messages, template_kwargs=dict(self.template_kwargs))
-            return begin_reply(self.tokenizer, conversation, ask.lead, "A built-in question")
+    @cached_property
+    def run(self) -> int:
+        return _run_length(self.length, self.window, self.sinks)
 
-        with suppress(StrataError):  # some templates have no system role
-            if system and system in (prompt := chat(("system", system), ("user", text))):
-                return prompt
-        try:
-            return chat(("user", opening))
-        except StrataError as error:
-            raise StrataError(f"{error} Give --tasks, or --questions 0.") from error
+    @cached_property
+    def _frame(self) -> Frame | None:
+        """Plain, where the template takes no such chat, or leaves a short context no room."""
+        if self.tokenizer is None:
+            return None
+        if self.tokenizer.chat_template and (self.plants_facts or self.makes_requests):
+            frame = Frame(self.tokenizer, True, self.template_kwargs)
+            with suppress(StrataError):
+                if has_room(self.length // 2 + self.window // 2, self.window, max(self.sinks, len(frame.head))):
+                    return frame
+        return Frame(self.tokenizer, False)
 
-    def _encode(self, prompt: str) -> torch.Tensor:
-        is_plain = not self.tokenizer.chat_template  # a template writes its own special tokens
-        return torch.tensor(self.tokenizer(prompt, add_special_tokens=is_plain, verbose=False)["input_ids"])
+    @property
+    def notes(self) -> list[str]:
+        is_plain = self._frame is not None and not self._frame.is_chat and self.makes_requests
+        if is_plain and self.tokenizer is not None and self.tokenizer.chat_template:
+            return ["The built-in questions are asked without the chat template, which refuses them or is too long."]
+        return []
 
-    def _question(self, ask: _Ask, system: str, text: str, origin: str) -> Question:
-        prompt = self._prompt(system, text, ask)
-        tokens, end = self._encode(prompt), prompt.rfind(ask.evidence) + len(ask.evidence)
-        distance, draft = len(self._ids(prompt[end:])), self._ids(f" {ask.answer}")
-        words = f"{ask.question} {ask.lead}"
-        return Question(ask.task, tokens, (ask.answer,), words, origin, distance, len(draft) + _SLACK, ".\n", draft)
+    @cached_property
+    def _reserved(self) -> int:
+        spare = self.length - self.window - self.sinks
+        asks = self._frame is not None and (self.plants_facts or self.makes_requests)
+        return max(min(_MOST_RESERVED, self.length // 4, spare // 3) if asks else 0, self.run)
 
-    def _plant(self, drawn: _Draw, filler: torch.Tensor, origin: str) -> Context | None:
-        """None if there is no room."""
+    def _filler(self, index: int) -> torch.Tensor:
+        """A short document is continued by those after it. A chat loses its template's tokens."""
+        pieces = list[torch.Tensor]()
+        while sum(map(len, pieces)) < self.length:
+            tokens = self.windows[(index + len(pieces)) % len(self.windows)].tokens
+            ordinary = tokens[torch.from_numpy(np.isin(tokens, self.vocabulary))]
+            pieces.append(tokens if self.tokenizer is None or not len(ordinary) else ordinary)
+        return torch.cat(pieces)[: self.length]
 
-        def decode(start: int, end: int) -> str:
-            return str(self.tokenizer.decode(filler[start:end], skip_special_tokens=True)).strip("\ufffd")
+    def _sentence_starts(self, tokens: torch.Tensor) -> np.ndarray:
+        if self.tokenizer is None:
+            return np.zeros(0, dtype=int)
+        ids = np.unique(tokens)
+        words = self.tokenizer.batch_decode(ids[:, None].tolist())
+        return 1 + np.flatnonzero(np.isin(tokens, ids[[bool(re.search(r"[.!?。\n]\s*$", word)) for word in words]]))
 
-        def excess(questions: Sequence[Question]) -> int:
-            return max(len(own.tokens) + own.max_new_tokens for own in questions) - self.context
+    def _splice(self, head: torch.Tensor, filler: torch.Tensor, plants: Sequence[_Plant]) -> _Text:
+        """`plants` are in their order. They stand between sentences, or anywhere if those are too few."""
+        shared = self.length - self._reserved
+        filler = filler[: shared - len(head) - sum(len(plant.tokens) for plant in plants)]
+        first, last = max(self.sinks - len(head), 1), len(filler) - self.window
+        gaps = self._sentence_starts(filler[:last])
+        if _PLANTS_A_GAP * len(gaps := gaps[gaps >= first]) < max(len(plants), 1):
+            gaps = np.arange(first, last + 1)
+        cuts = [int(gaps[int(plant.place * len(gaps))]) for plant in plants]
+        between, pieces, ends = filler.tensor_split(cuts), [head], list[int]()
+        is_far = np.arange(shared) < shared - self.window
+        is_far[: max(self.sinks, len(head))] = False
+        for text, plant in zip(between, plants, strict=False):
+            pieces += [text, plant.tokens]
+            ends.append(sum(map(len, pieces)))
+            is_far[ends[-1] - len(plant.tokens) : ends[-1]] = False
+        return _Text(torch.cat([*pieces, between[-1]]), is_far, ends)
 
-        facts = " ".join(drawn.facts)
-        length = -excess([self._question(ask, drawn.system, facts, origin) for ask in drawn.asks])
-        while (middle := length - self.window - self.sinks) > _LEAST_TEXT * (middle + len(self._ids(facts))):
-            cuts = self.sinks, self.sinks + middle
-            text = f"{decode(0, cuts[0])}{_spread(drawn.facts, decode(*cuts))}{decode(cuts[1], length)}".strip()
-            questions = [self._question(ask, drawn.system, text, origin) for ask in drawn.asks]
-            if (over := excess(questions)) <= 0:  # text need not come back as the tokens that it was decoded from
-                return Context.of(questions)
-            length -= over
-        return None
+    def _passages(self, text: _Text, count: int, rng: np.random.Generator) -> list[int]:
+        """The starts of up to so many, from all along the far text. None overlaps another."""
+        clear = np.lib.stride_tricks.sliding_window_view(text.is_far, self.run).all(1)
+        starts, parts = list[int](), np.array_split(np.flatnonzero(clear), count)
+        for part in parts:
+            if len(free := part[part >= starts[-1] + self.run] if starts else part):
+                starts.append(int(rng.choice(free[: max(len(part) - self.run, 1)])))
+        return starts
 
-    def _context(
-        self, windows: Sequence[Window], purpose: str, seed: int, index: int, tasks: Sequence[tuple[str, Task]]
-    ) -> Context | None:
-        """Contexts go through the windows and start over. None depends on another, so more of them extend fewer."""
-        rng, pieces = np.random.default_rng([seed, PURPOSES.index(purpose), index]), list[torch.Tensor]()
-        while sum(map(len, pieces)) < self.context:
-            pieces.append(windows[(index + len(pieces)) % len(windows)].tokens)
-        filler = torch.cat(pieces)[: self.context]
-        drawn = _draw(tasks, purpose, str(self.tokenizer.decode(filler)), rng)
-        return self._plant(drawn, filler, f"context {index + 1}, in {windows[index % len(windows)].origin}")
-
-    def crowded(self, windows: Sequence[Window], seed: int, index: int, tasks: Collection[str]) -> Context | None:
-        """The calibration's context of this number, full of these tasks alone. None if there is no room."""
-        return self._context(windows, CALIBRATION, seed, index, _crowd(tasks))
-
-    def contexts(self, windows: Sequence[Window], questions: int, purpose: str, seed: int) -> list[Context]:
-        """So many questions, in the wordings and with the values of `purpose`."""
-        for at_once in _TASKS_AT_ONCE:
-            found, missing, tasks = list[Context](), questions, cycle(catalogue().tasks.items())
-            while context := self._context(windows, purpose, seed, len(found), list(islice(tasks, at_once))):
-                found.append(context)
-                if (missing := missing - len(context.questions)) <= 0:
-                    return first_questions(found, questions)
-        raise NoRoomError(
-            f"A context of {self.context} leaves no room for the built-in tasks beyond a window of {self.window} and "
-            f"{self.sinks} sinks. Raise --context, or give --tasks."
+    def _copy(self, kind: str, text: _Text, start: int) -> Cloze:
+        """The first tokens are not scored, since only they tell the model that a copy has begun."""
+        cue = max(self.run // (4 if kind == PROSE else 8), 2)
+        return Cloze(
+            kind, Continuation(text.tokens[start : start + self.run], self.run - cue), len(text.tokens) - start
         )
+
+    def _answer(self, frame: Frame, ask: Ask, distance: int) -> Cloze:
+        tail = frame.tail(ask.question, ask.lead)
+        asked, answered = frame.following(tail), frame.following(f"{tail} {ask.answer}")
+        continuation = Continuation(answered, len(answered) - common_length(asked, answered))
+        return Cloze(ask.task, continuation, distance + len(asked), f"{ask.question} {ask.lead}")
+
+    def _draws(
+        self, frame: Frame, filler: torch.Tensor, index: int, room: float, rng: np.random.Generator
+    ) -> list[Draw]:
+        """As many tasks as have room. Contexts begin with different ones."""
+        kept = []
+        for draw in draw_tasks(self.purpose, str(frame.tokenizer.decode(filler)), index, rng):
+            size = sum(len(frame.following(f" {fact}")) for _, fact in draw.facts)
+            longest = max(len(self._answer(frame, ask, 0).continuation.tokens) for ask in draw.asks)
+            if size <= room and longest <= self._reserved:
+                kept.append(draw)
+                room -= size
+        return kept
+
+    def _requests(self, frame: Frame, text: _Text, index: int, rng: np.random.Generator) -> Iterator[Question]:
+        """In every other context they follow an earlier exchange."""
+        kinds = [(name, kind) for name, kind in catalogue().requests.items() for _ in range(kind.asked)]
+        starts = rng.permutation(self._passages(text, len(kinds) + 1, rng)).tolist()
+
+        def words(start: int, count: int) -> str:
+            return " ".join(str(frame.tokenizer.decode(text.tokens[start : start + count])).strip("\ufffd").split())
+
+        def worded(wordings: Sequence[Exchange], start: int) -> Exchange:
+            longest = max(re.findall(r"\w{1,24}", words(start, self.run)), key=len, default="")
+            values = {"start": words(start, min(_QUOTED, self.run)), "word": longest}
+            request, lead = wordings[int(rng.integers(len(wordings)))]
+            return request.format(**values), lead.format(**values)
+
+        earlier = list[Exchange]()
+        if index % 2 and starts and self._reserved == _MOST_RESERVED:
+            start = starts.pop()
+            earlier.append((worded(getattr(kinds[0][1], self.purpose), start)[0], words(start, self.run)))
+        for (name, kind), start in zip(kinds, starts, strict=False):
+            request, lead = worded(getattr(kind, self.purpose), start)
+            tail = frame.following(frame.tail(request, lead, earlier))
+            if (room := min(self._reserved - len(tail), _REPLY)) >= _SHORTEST_REPLY:
+                yield Question(name, torch.cat([text.tokens, tail]), (), f"{request} {lead}", "", None, room)
+
+    def __getitem__(self, index: int) -> Context:
+        rng, filler = np.random.default_rng([self.seed, PURPOSES.index(self.purpose), index]), self._filler(index)
+        frame, draws = self._frame, list[Draw]()
+        head = filler[:0] if frame is None else frame.head
+        stretch = self.length - self._reserved - self.window - max(self.sinks, len(head), 1)
+        if frame is not None and self.plants_facts:
+            draws = self._draws(frame, filler, index, _FACT_SHARE * stretch, rng)
+            frame = replace(frame, system=" ".join(fact for draw in draws if draw.is_system for _, fact in draw.facts))
+            head = frame.head
+
+        count = int(np.clip(_RUN_SHARE * stretch // self.run, 1, RUNS))
+        runs = rng.choice(self.vocabulary, (count, self.run), replace=len(self.vocabulary) < count * self.run)
+        plants = [_Plant((number + rng.random()) / count, torch.from_numpy(run)) for number, run in enumerate(runs)]
+        for place, fact in (placed for draw in draws if not draw.is_system for placed in draw.facts):
+            assert frame is not None
+            plants.append(_Plant(place, frame.following(f" {fact}"), fact))
+        plants.sort(key=lambda plant: plant.place)
+        text = self._splice(head, filler, plants)
+
+        planted = list(zip(plants, text.ends, strict=True))
+        clozes = [self._copy(RANDOM_TOKENS, text, end - self.run) for plant, end in planted if plant.fact is None]
+        clozes += [self._copy(PROSE, text, start) for start in self._passages(text, RUNS, rng)]
+        ends, questions = {plant.fact: end for plant, end in planted}, list[Question]()
+        document = index % len(self.windows)
+        origin = f"context {index + 1}, in {self.windows[document].origin}"
+        if frame is not None:
+            asks = [ask for draw in draws for ask in draw.asks]
+            clozes += [self._answer(frame, ask, len(text.tokens) - ends.get(ask.evidence, len(head))) for ask in asks]
+            requests = self._requests(frame, text, index, rng) if self.makes_requests else ()
+            questions = [replace(request, origin=origin) for request in requests]
+        return Context(text.tokens, origin, questions, clozes, unit=f"document {document}", length=self.length)
+
+    def long_requests(self, context: Context, first: int) -> Context | None:
+        """Requests for long replies, after as much of `context` as leaves them room. `first` numbers their wordings."""
+        if (frame := self._frame) is None or not self.makes_requests:
+            return None
+        wordings, reply = catalogue().long_requests, min(LONG_REPLY_TOKENS, self.length // 3)
+        requests = [wordings[(first + number) % len(wordings)] for number in range(LONG_REQUESTS)]
+        tails = [frame.following(frame.tail(request)) for request in requests]
+        tokens = context.tokens[: max(self.length - reply - max(map(len, tails)), 0)]
+        if len(tokens) <= len(frame.head) + self.length // 3:
+            return None
+        markers = ThinkingMarkers.of(frame.tokenizer, self.template_kwargs)
+        questions = [
+            Question("long reply", torch.cat([tokens, tail]), (), request, context.origin, None, reply, markers=markers)
+            for request, tail in zip(requests, tails, strict=True)
+        ]
+        return Context(tokens, context.origin, questions, unit=context.unit, for_long_replies=True)

@@ -1,13 +1,13 @@
 """The questions of a job: those that its verdict asks, and those that are set aside to choose a plan on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from strata.corpus.readers import warn
 from strata.defaults import MIN_QUESTIONS
-from strata.eval.tasks.answering import Context, count_questions
 from strata.eval.tasks.grading import MIN_RIGHT
+from strata.eval.tasks.prompts import Context, count_questions
 from strata.eval.tasks.sampling import count_by_task, sample_questions, split_contexts
 from strata.runtime.store import digest
 
@@ -20,6 +20,7 @@ class QuestionSet:
     built_in: bool = False
     hub_id: str | None = None
     tasks: Sequence[str] = ()  # all of the user's, even one that has no question left
+    unanswered_tasks: Collection[str] = ()
     notes: list[str] = field(default_factory=list)
     private_notes: list[str] = field(default_factory=list)
 
@@ -33,6 +34,11 @@ class QuestionSet:
     @property
     def description(self) -> dict[str, Any]:
         return {"name": self.name, "hub_id": self.hub_id, "sha256": self.sha256}
+
+    @property
+    def answered_tasks(self) -> list[str]:
+        """Those that the file gives any answer in."""
+        return [task for task in self.tasks if task not in self.unanswered_tasks]
 
     def set_aside(self) -> "QuestionSet":
         """A third of each task for selection, if both sides then have enough."""

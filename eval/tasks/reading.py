@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerBase
 
 from strata.corpus import Data, chats
 from strata.corpus.readers import warn
-from strata.defaults import MIN_QUESTIONS, THINKING_TOKENS
+from strata.defaults import LONG_REPLY_TOKENS, MIN_QUESTIONS, PROMPT_REPLY_TOKENS, REPLY_TOKENS, THINKING_TOKENS
 from strata.errors_strata import StrataError
-from strata.eval.tasks.answering import Context, Question, common_length
 from strata.eval.tasks.grading import ALL, answer_pattern
+from strata.eval.tasks.prompts import Context, Question, common_length
 from strata.eval.tasks.records import Record, read_records
 from strata.eval.tasks.thinking import ThinkingMarkers
 
@@ -48,7 +48,8 @@ class TasksFile:
     positions: int  # of the model
     reply_tokens: int
     thinking_tokens: int = THINKING_TOKENS
-    tasks: list[str] = field(default_factory=list)  # all in the file, even if every question of one is skipped
+    # All in the file, even if every question of one is skipped, and whether it has answers.
+    tasks: dict[str, bool] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     reading_notes: list[str] = field(default_factory=list)  # they name files and columns
@@ -72,7 +73,8 @@ class TasksFile:
 
     def _answer_tokens(self, record: Record) -> tuple[int, int]:
         """The fewest that a right reply has, and how many it is given beside `reply_tokens`."""
-        lengths = [self._count(answer) for answer in record.answers]
+        if not (lengths := [self._count(answer) for answer in record.answers]):
+            return 1, PROMPT_REPLY_TOKENS - REPLY_TOKENS
         if record.match == ALL:
             return sum(lengths), sum(lengths) + _BETWEEN * (len(lengths) - 1)
         return min(lengths), max(*lengths, _WORDIER * self._count(record.solution))
@@ -88,13 +90,18 @@ class TasksFile:
         else:
             prompt = last = " ".join(filter(None, [record.prompt, record.lead]))
             ids = self.tokenizer(prompt, verbose=False)["input_ids"]
-            if not (record.solution or record.match == ALL or any("\n" in answer for answer in record.answers)):
+            is_long = record.solution or record.match == ALL or any("\n" in answer for answer in record.answers)
+            if record.answers and not is_long:
                 stops = "\n"
         mentions = [match.end() for answer in record.answers for match in answer_pattern(answer).finditer(prompt)]
         room = self.positions - len(ids)
         max_new_tokens = min(self._answer_tokens(record)[1] + self.reply_tokens, room)
         is_thinking = self._markers.opens(prompt)
         may_think = self._markers.is_expected and not (stops or record.lead or self._markers.closes(prompt))
+        thinking_tokens = min(self.thinking_tokens, room - max_new_tokens)
+        if not record.answers:  # nothing waits for the end of its thinking
+            thinking_tokens = min(thinking_tokens, max(self.intact_tokens - len(ids), 0) + LONG_REPLY_TOKENS)
+            thinking_tokens = thinking_tokens if is_thinking or may_think else 0
         return Question(
             task=record.task,
             tokens=torch.tensor(ids),
@@ -107,9 +114,9 @@ class TasksFile:
             match=record.match,
             record_sha256=record.sha256,
             markers=self._markers,
-            thinking_tokens=min(self.thinking_tokens, room - max_new_tokens),
+            thinking_tokens=thinking_tokens,
             is_thinking=is_thinking,
-            has_long_reply=is_thinking or may_think or bool(record.solution),
+            has_long_reply=is_thinking or may_think or bool(record.solution) or not record.answers,
         )
 
     def _why_skipped(self, record: Record, question: Question) -> str | None:
@@ -122,13 +129,10 @@ class TasksFile:
     def read(self, selection_hashes: Collection[str] = (), skips_selection: bool = False) -> list[Context]:
         """Every record is read, so that a broken one stops the run before it begins."""
         questions, used = dict[tuple[str, str], Question](), frozenset(selection_hashes)
-        tasks, unread = dict[str, None](), dict[str, None]()
+        tasks, unread = dict[str, bool](), dict[str, None]()
         for record in read_records(self.data, self.data.records(self._note)):
-            tasks[record.task] = None
+            tasks[record.task] = tasks.get(record.task, False) or bool(record.answers)
             unread |= dict.fromkeys(record.unread)
-            if not record.answers:
-                self.skipped["marked as having no answer"] += 1
-                continue
             question = self._question(record)
             key, reason = (question.task, question.sha256), self._why_skipped(record, question)
             if not used.isdisjoint(question.hashes):
@@ -153,5 +157,5 @@ class TasksFile:
             self.notes.append(f"Questions skipped: {skipped}.")
         if unread:
             self._note(f"These columns of --tasks hold text that is not asked: {', '.join(map(repr, unread))}.")
-        self.tasks = list(tasks)
+        self.tasks = tasks
         return group(list(questions.values()))

@@ -8,6 +8,7 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from string import ascii_uppercase
 from typing import Any
 
@@ -45,7 +46,7 @@ class Record:
     task: str
     chat: chats.Conversation | None
     prompt: str | None
-    answers: tuple[str, ...]  # none, where the set says that its text does not hold one
+    answers: tuple[str, ...]  # without any, it serves the replies alone
     match: str = ANY
     lead: str = ""  # the first words of the reply
     solution: str = ""  # a worked one, whose length a reply may need
@@ -136,10 +137,8 @@ def _answers(value: Any, choices: Mapping[str, str], origin: str) -> list[str]:
 def _graded(record: Record, columns: _Columns, choices: Mapping[str, str], asked: str) -> Record:
     """With its answers, and how a reply must hold them."""
     name, value = columns.take(*_ANSWER)
-    spans, (_, is_impossible) = _span_texts(value), columns.take(("is_impossible",))
+    spans, _ = _span_texts(value), columns.take(("is_impossible",))
     answers = _answers(value if spans is None else spans, choices, record.origin)
-    if not answers and spans is None and is_impossible is None:
-        raise StrataError(f"{record.origin} has no `answer`. Give a string, or a list of which any one counts.")
     worked = _WORKED_ANSWER.fullmatch(answers[0]) if len(answers) == 1 else None
     if worked and last_number(worked[1]) is not None:
         record, answers = replace(record, match=LAST_NUMBER, solution=answers[0]), [worked[1]]
@@ -160,6 +159,10 @@ def _with_context(chat: chats.Conversation, context: str, choices: str) -> chats
     if choices:
         asking[-1]["content"] += choices
     return replace(chat, messages=messages)
+
+
+def _is_reply(message: Mapping[str, Any]) -> bool:
+    return bool(message["role"] == "assistant")
 
 
 def _words(value: Any) -> int:
@@ -190,9 +193,7 @@ def read_record(stored: Any, origin: str, data: Data) -> Record:
     if not name and context and {"input", "dataset"} <= set(map(normal, stored)):  # LongBench's summaries
         name, asked = "question", "Summarize the text above."
     if not name:
-        raise StrataError(
-            f"{origin} needs `messages`, `prompt`, or `context` with `question`, and `answer`. It has {filled!r:.200}."
-        )
+        raise StrataError(f"{origin} needs `messages`, `prompt`, or `context` with `question`. It has {filled!r:.200}.")
     choices, lead = _choices(columns), columns.text(("answer_prefix",)).strip()
     listed = "".join(f"\n{letter}. {text}" for letter, text in choices.items())
     listed += "\nAnswer with the letter." if choices else ""
@@ -201,7 +202,9 @@ def read_record(stored: Any, origin: str, data: Data) -> Record:
     chat = prompt = None
     if name in CHAT_NAMES or chats.holds_turns(asked):
         chat = chats.read_conversation(of_chat | {"messages": asked}, ["messages"], origin, data.template_kwargs)
-        if not chat.messages or chat.messages[-1]["role"] == "assistant" or _is_blank(chat.messages[-1]["content"]):
+        if not matching(columns.left, None, _ANSWER):  # a log, whose last reply is asked for again
+            chat = replace(chat, messages=list(dropwhile(_is_reply, chat.messages[::-1]))[::-1])
+        if not chat.messages or _is_reply(chat.messages[-1]) or _is_blank(chat.messages[-1]["content"]):
             raise StrataError(f"{origin}: its turns must end with the question. Put the assistant's reply in `answer`.")
         chat = _with_context(chat, context, listed)
     else:

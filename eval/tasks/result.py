@@ -1,33 +1,42 @@
-"""The result of the check of answers: its verdict, its reasons and its words."""
+"""The result of the check of answers: its figures and its words."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from strata.display.parts import Metric, Plot, Rows, Table, first_few, interval_text, retained_text, sides_text
-from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED
-from strata.eval.tasks.grading import MIN_RETAINED, MIN_RIGHT, MIN_SHARE, Retention
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_UNFINISHED = 0.1  # of the reference's replies. Those that think longest are the ones that a plan puts at risk.
-
-_NAMED, _LISTED = 8, 12  # tasks in one reason, and in the row of tasks
-# Where no answer is lost, the interval is a point. A plan at the threshold keeps so many only one time in twenty.
-_CONVINCING = math.ceil(math.log(0.05, MIN_RETAINED))
+_NAMED, _LISTED = 8, 12  # tasks in the brief, and in the row of tasks
 _OUTCOMES = {None: "no verdict", True: "ok", False: "FAILED"}
 _SHARES = ["Questions", "Reference", "Candidate"]
 
 
-@dataclass(frozen=True)
-class TaskResult(Retention):
-    """One task has few questions, so it fails only if its whole interval lies below the threshold.
+@dataclass(frozen=True, kw_only=True)
+class Answers:
+    """`reference` and `candidate` are shares of right answers, and `lost` and `gained` counts.
 
-    `passed` is None where the reference gets too few right, or where a task of the user's may yet be below it.
+    `retained` is the candidate's probability of the reference's right answers, over the reference's. `right_retained`
+    is the ratio of their counts. Both are None where the reference gets too few right.
     """
+
+    questions: int
+    reference: float
+    candidate: float
+    retained: float | None
+    interval: tuple[float, float] | None
+    lost: int
+    gained: int
+    right_retained: float | None = None
+    right_interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskResult(Answers):
+    """`passed` is None where the task alone is not decided."""
 
     task: str
     passed: bool | None
@@ -57,9 +66,9 @@ class Change:
     candidate: str
 
 
-@dataclass(frozen=True)
-class TasksResult(Retention):
-    """`passed` is None where the reference gets too few right, or a task of the user's has no verdict."""
+@dataclass(frozen=True, kw_only=True)
+class TasksResult(Answers):
+    """`passed` is None unless the outcome is passed or failed."""
 
     passed: bool | None
     threshold: float
@@ -68,90 +77,14 @@ class TasksResult(Retention):
     built_in: bool
     by_task: list[TaskResult]
     by_distance: list[DistanceBand]
-    not_asked: list[str] = field(default_factory=list)  # built-in tasks that the reference failed in a trial
+    outcome: str
+    not_asked: list[str] = field(default_factory=list)  # built-in tasks that the reference fails
     changes: list[Change] = field(default_factory=list)
     reach: int | None = None  # the tokens that MIN_RIGHT of the reference's right answers have, with their prompts
     cut: tuple[int, int] = (0, 0)  # the reference's replies that a limit ended, and the candidate's
     unfinished: tuple[int, int] = (0, 0)  # those that ended inside their thinking
-    within_window: int = 0  # questions that are not counted, since the plan sees them whole with their reply
-
-    @property
-    def outcome(self) -> str:
-        if self.passed is False:
-            return FAILED
-        if self.built_in:
-            return PASSED if self.passed else SKIPPED
-        return UNDECIDED if self.doubts else PASSED
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether more questions are unlikely to change the verdict."""
-        if self.interval is None:
-            return False
-        if not self.passed:
-            return self.interval[1] < self.threshold
-        if any(row.retained is not None and row.retained < self.threshold for row in self.by_task):
-            return False
-        return self.interval[0] >= self.threshold and round(self.reference * self.questions) >= _CONVINCING
-
-    def _named(self, passed: bool | None) -> list[tuple[str, TaskResult]]:
-        """Reasons reach the card, so a user's task goes by its number."""
-        rows = enumerate(self.by_task, 1)
-        return [(row.task if self.built_in else f"task {number}", row) for number, row in rows if row.passed is passed]
-
-    @property
-    def reasons(self) -> list[str]:
-        if self.passed is False:
-            return self._failures
-        return self.doubts or ["The reference itself gets too few answers right, so there was nothing to lose."]
-
-    @property
-    def advice(self) -> list[str]:
-        if self.outcome != UNDECIDED:
-            return []
-        more = "More questions in each task, beyond the window, that the reference can answer."
-        if self.is_unfinished:
-            return ["A higher --thinking-tokens, or --template-kwargs that switch the thinking off."]
-        if self.cut[0] and any(row.questions and row.retained is None for row in self.by_task):
-            return [f"A higher --reply-tokens, since the limit cut {self.cut[0]} of the reference's replies.", more]
-        return [more]
-
-    @property
-    def _failures(self) -> list[str]:
-        reasons = []
-        if self.is_enough is False:
-            reasons.append(f"Only {self.retained:.3f} of the right answers are retained, below {self.threshold}.")
-        if len(self.by_task) > 1 and (failed := [f"{name} ({row.retained:.3f})" for name, row in self._named(False)]):
-            reasons.append(f"Clearly too few answers are retained in {', '.join(failed)}.")
-        return reasons or [f"Less than {self.threshold} is retained in the tasks that the reference can do."]
-
-    @property
-    def is_unfinished(self) -> bool:
-        return self.unfinished[0] > MOST_UNFINISHED * self.questions
-
-    @property
-    def doubts(self) -> list[str]:
-        """Why a user's questions got no verdict."""
-        if self.built_in:
-            return []
-        reasons = []
-        if self.is_unfinished:
-            reasons.append(
-                f"The reference did not finish thinking in {self.unfinished[0]} of {self.questions} replies."
-            )
-        causes = dict[str, list[str]]()
-        for name, row in self._named(None):
-            if not row.questions:
-                cause = "none of them could be asked beyond the window"
-            elif row.retained is None:
-                cause = f"the reference gets fewer than {MIN_RIGHT} right, or under {MIN_SHARE:.0%}"
-            else:
-                cause = f"less than {self.threshold} is retained, on too few questions to tell"
-            causes.setdefault(cause, []).append(name)
-        for cause, names in causes.items():
-            which = f"The questions of {first_few(names, _NAMED)}" if len(self.by_task) > 1 else "The questions"
-            reasons.append(f"{which} got no verdict: {cause}.")
-        return reasons
+    reasons: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
 
     def without_text(self) -> "TasksResult":
         """For a model's folder, which gets published: no question, reply or task's name of the user's."""
@@ -163,7 +96,7 @@ class TasksResult(Retention):
     @property
     def _retained_text(self) -> str:
         if self.retained is None or self.interval is None:
-            return "no verdict" if self.passed is None else "judged on the tasks that the reference can do"
+            return "the reference gets too few right"
         return retained_text(self.retained, self.interval, self.threshold)
 
     @property
@@ -178,9 +111,12 @@ class TasksResult(Retention):
 
     def rows(self) -> Rows:
         right = f"right {sides_text(self.reference, self.candidate)}"
+        flips = f"{self.lost} answers lost and {self.gained} gained"
+        if self.right_interval is not None:
+            flips += f", so {self.right_retained:.3f} as many are right ({interval_text(self.right_interval, '.3f')})"
         rows = [
             ("Answers", f"{self._retained_text}; {right}, on {self.questions:,} questions"),
-            ("Changed", f"{self.lost} answers lost and {self.gained} gained; {self.changed} replies changed at all"),
+            ("Changed", f"{flips}; {self.changed} replies changed at all"),
         ]
         if not self.built_in and self.reach is not None:
             rows.append(("Questions", f"they reach to {self.reach} tokens, with their replies"))
@@ -218,7 +154,7 @@ class TasksResult(Retention):
     def metrics(self) -> list[Metric]:
         if self.retained is None:
             return []
-        return [Metric("answers_retained", "Right answers, over the reference's", self.retained)]
+        return [Metric("answers_retained", "Probability of the right answers, over the reference's", self.retained)]
 
     def _draw_by_distance(self, axes: "Axes") -> None:
         rows = [((row.start + row.end) / 2, row.reference, row.candidate) for row in self.by_distance]

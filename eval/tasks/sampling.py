@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from strata.eval.tasks.answering import Context, Question, keeping
+from strata.eval.tasks.prompts import Context, Question, keeping
 
 _LEAST_KEPT = 12  # of a task, so that the reference can miss some and still leave it a verdict
 
@@ -15,6 +15,16 @@ def count_by_task(contexts: Iterable[Context]) -> Counter[str]:
 def _shuffled(contexts: Sequence[Context]) -> list[Context]:
     """In the order of their hashes."""
     return sorted(contexts, key=lambda context: min(question.hashes for question in context.questions))
+
+
+def mixed(contexts: Sequence[Context]) -> list[Context]:
+    """So that any first part has every task in its share, whatever the order of the file."""
+    sizes, seen, places = count_by_task(contexts), Counter[str](), dict[Context, float]()
+    for context in _shuffled(contexts):
+        counts = count_by_task([context])
+        places[context] = min(seen[task] / sizes[task] for task in counts)
+        seen += counts
+    return sorted(places, key=places.__getitem__)
 
 
 def split_contexts(contexts: Sequence[Context], least: int = _LEAST_KEPT) -> tuple[list[Context], list[Context]]:

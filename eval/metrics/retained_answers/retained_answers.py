@@ -1,6 +1,5 @@
 """The paired comparison of two models' replies, as an `evaluate` Comparison. README.md is its card."""
 
-from dataclasses import asdict
 from typing import Any
 
 import datasets
@@ -8,7 +7,8 @@ import evaluate
 
 from strata.defaults import MIN_QUESTIONS
 from strata.errors_strata import StrataError
-from strata.eval.tasks.grading import ANY, MATCHES, MIN_RETAINED, compare_answers, find_answer
+from strata.eval.checks.answers import judge_right_answers
+from strata.eval.tasks.grading import ANY, MATCHES, find_answer
 from strata.eval.tasks.thinking import ThinkingMarkers, restore_channels
 
 _INPUTS = """
@@ -17,14 +17,14 @@ Args:
     references (list of str): The reference's reply to the same question.
     answers (list of str, or of lists of str): What a right reply holds. Of a list, any one counts.
     contexts (list of int or str): A label of each question's context. By default each has its own.
-    tasks (list of int or str): A label of each question's task. No task's gain then pays for another's loss.
+    tasks (list of int or str): A label of each question's task. Each task must then pass by itself.
     match (str): "any" answer counts, "all" are needed, or one must be the reply's "last_number". Defaults to "any".
     opens_thinking (bool): The prompts end by opening the thinking, so a reply that never closes it has no answer.
         By default, this is so if some reply closes a thinking that it did not open.
-    seed (int): Seeds the bootstrap. Defaults to 0.
+    seed (int): Unused, since the interval draws nothing.
 Returns:
     questions, reference and candidate (shares of right answers), retained, interval, lost, gained, changed,
-    unfinished, threshold and passed.
+    unfinished, threshold, outcome, reasons, advice and passed.
 """
 
 
@@ -75,10 +75,8 @@ class RetainedAnswers(evaluate.Comparison):
             opens_thinking = any(markers.begins_inside(reply) for replies in sides for reply in replies)
         finals = [[markers.final_answer(reply, opens_thinking) for reply in replies] for replies in sides]
         right = [[find_answer(*pair, match) for pair in zip(replies, answers, strict=True)] for replies in finals]
-        result = compare_answers(right[0], right[1], range(count) if contexts is None else contexts, seed, tasks)
-        return asdict(result) | {
+        result = judge_right_answers(right, range(count) if contexts is None else contexts, tasks or [0] * count)
+        return result | {
             "changed": sum(reference != prediction for reference, prediction in zip(*finals, strict=True)),
             "unfinished": [sum(markers.is_thinking(reply, opens_thinking) for reply in replies) for replies in sides],
-            "threshold": MIN_RETAINED,
-            "passed": result.is_enough,
         }
