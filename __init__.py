@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from strata.workflows.confirm import (
         confirm,
         evaluate_perplexity,
+        evaluate_replies,
         evaluate_retrieval,
         evaluate_semantic,
         evaluate_tasks,
@@ -53,6 +54,7 @@ __all__ = [
     "confirm",
     "convert_model",
     "evaluate_perplexity",
+    "evaluate_replies",
     "evaluate_retrieval",
     "evaluate_semantic",
     "evaluate_sparse_v",
@@ -88,6 +90,7 @@ _HOMES = {
     "evaluate_sparse_v": "strata.workflows.eval_sparse_v",
     "export": "strata.workflows.export",
     "evaluate_tasks": "strata.workflows.confirm",
+    "evaluate_replies": "strata.workflows.confirm",
     "find_modules": "strata.workflows.modules",
     "localize": "strata.workflows.localize",
     "preview_import": "strata.workflows.convert",

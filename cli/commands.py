@@ -160,6 +160,14 @@ def eval_tasks(keywords: Keywords) -> Output:
 
 
 @command(
+    "eval replies", options.EvalTasksOptions, without=[*_OF_PERPLEXITY, "retrieval_documents", "semantic_examples"]
+)
+def eval_replies(keywords: Keywords) -> Output:
+    """Compare replies to your prompts, or to built-in requests, with the reference's. They need no answers."""
+    return printing.of_report(strata.evaluate_replies(**keywords), keywords["out"])
+
+
+@command(
     "eval semantic",
     options.ConfirmOptions,
     without=[

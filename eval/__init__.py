@@ -9,7 +9,8 @@ _METRICS = Path(__file__).with_name("metrics")
 
 
 def load(name: str, **options: Any) -> Any:
-    """One of Strata's `evaluate` modules: perplexity_ratio, retained_answers, token_perplexity or semantic_execution.
+    """One of Strata's `evaluate` modules: perplexity_ratio, retained_answers, retained_replies, token_perplexity or
+    semantic_execution.
 
     It needs no network. The keywords go to `evaluate.load`.
     """

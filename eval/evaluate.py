@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from strata.defaults import MIN_DOCUMENTS
-from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED, Check, Comparison, run_checks
+from strata.eval.checks.base import Check, Comparison, run_checks
 from strata.eval.report import Report, Verdict
+from strata.eval.retention import FAILED, PASSED, SKIPPED, UNDECIDED
 from strata.runtime.forecast import Cost
 
-_USUAL = ("perplexity", "retrieval", "tasks")  # a verdict names those of them that it says nothing of
+# A verdict names those of these that it says nothing of.
+_USUAL = ("perplexity", "retrieval", "tasks", "replies", "generation")
 _SHRINK = "A larger cache: `strata shrink` without --times finds the smallest that passes on your --data."
 
 
 def costs_of(checks: Sequence[Check], comparison: Comparison) -> list[Cost]:
-    return list(filter(None, (check.cost(comparison) for check in checks)))
+    return [cost for check in checks for cost in check.costs(comparison)]
 
 
 def evaluate(report: Report, checks: Sequence[Check], comparison: Comparison) -> Report:

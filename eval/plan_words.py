@@ -3,8 +3,8 @@
 from collections import Counter
 
 from strata.display.parts import Rows
-from strata.eval.checks.recall import MIN_RETAINED
 from strata.eval.kv_size import KVResult
+from strata.eval.retention import MIN_RETAINED
 from strata.plan_strata import LOCAL_GRAPH, Bits, Plan, Selection, describe_windows
 from strata.terminal import size
 

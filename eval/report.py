@@ -21,14 +21,18 @@ from strata.display.head_map import head_map
 from strata.display.notebook import as_html
 from strata.display.parts import Plot, Rows, Table, aligned, ratio_text
 from strata.errors_strata import StrataError
-from strata.eval.checks.base import FAILED, PASSED, Result
+from strata.eval.checks.base import Result
+from strata.eval.checks.fp8 import FP8Result
+from strata.eval.checks.generation import GenerationResult
 from strata.eval.checks.perplexity import PerplexityResult
-from strata.eval.checks.recall import MIN_RETAINED, RecallResult
+from strata.eval.checks.recall import RecallResult
 from strata.eval.checks.release import ReleaseResult
+from strata.eval.checks.replies import RepliesResult
 from strata.eval.checks.semantic import Attribution, SemanticResult
 from strata.eval.frontier import Frontier, FrontierResult, ShrinkResult
 from strata.eval.kv_size import KVResult
 from strata.eval.plan_words import cache_rows, selection_rows
+from strata.eval.retention import FAILED, MIN_RETAINED, PASSED, SKIPPED
 from strata.eval.sparse_v import SparseVResult, sweep_plot, sweep_table
 from strata.eval.tasks.result import TasksResult
 from strata.plan_strata import GLOBAL, LOCAL, LOCAL_GRAPH, PLAIN, Selection
@@ -135,6 +139,8 @@ class Report:
     perplexity: PerplexityResult | None = _check("perplexity")
     retrieval: RecallResult | None = _check("recall")
     tasks: TasksResult | None = _check("answers", text="tasks")
+    replies: RepliesResult | None = _check("replies", text="tasks")
+    generation: GenerationResult | None = _check("free generation", text="tasks")
     release: ReleaseResult | None = _check("the import")
     semantic: SemanticResult | None = _check("semantic cases", text="semantic")
     verdict: Verdict | None = None
@@ -147,6 +153,7 @@ class Report:
     replication: ReplicationResult | None = None
     sparse_v: list[SparseVResult] | None = None
     shrink: ShrinkResult | None = None
+    fp8: FP8Result | None = None  # for scale, and never part of the verdict
     private_notes: list[str] = field(default_factory=list)  # those of `notes` that may name the user's files
 
     @property
@@ -179,8 +186,9 @@ class Report:
             return self.perplexity.reach or self.context
         if self.retrieval:
             return self.retrieval.reach or self.context
-        if self.tasks and not self.tasks.built_in:
-            return self.tasks.reach or self.context
+        for result in (self.tasks, self.replies):
+            if result and not result.built_in:
+                return result.reach or self.context
         return self.context
 
     def noting(self, notes: Sequence[str], private_notes: Sequence[str] = ()) -> "Report":
@@ -244,6 +252,7 @@ class Report:
         if reference := self.provenance.get("reference"):
             rows.append(("Reference", reference["name"]))
         rows += [row for result in self.check_sections.values() for row in result.rows()]
+        rows += self.fp8.rows() if self.fp8 else []
         rows += self.attribution.rows() if self.attribution else []
         rows += self.replication.rows(sum(map(len, self.kv.plan.heads))) if self.replication else []
         if verdict := self.verdict:
@@ -255,6 +264,7 @@ class Report:
 
     def tables(self) -> list[Table]:
         tables = [table for result in self.results.values() for table in result.tables() if table.rows]
+        tables += self.fp8.tables() if self.fp8 else []
         return [*tables, sweep_table(self.sparse_v)] if self.sparse_v else tables
 
     def plots(self) -> list[Plot]:
@@ -339,6 +349,11 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     # `build_record` names the damage.
     with suppress(KeyError, TypeError, AttributeError, ArithmeticError):
         upgraded["kv"] = _kv_from_version_1(content["kv"])
+    for name in ("retrieval", "tasks"):
+        with suppress(KeyError, TypeError):
+            outcome = {True: PASSED, False: FAILED, None: SKIPPED}[content[name]["passed"]]
+            reasons = [f"An earlier verdict failed on {CHECKS[name]}."] if outcome == FAILED else []
+            upgraded[name] = content[name] | {"outcome": outcome, "reasons": reasons}
     with suppress(KeyError, TypeError, AttributeError):  # it has no verdict, or `build_record` names the damage
         verdict, reach = content["verdict"], (content.get("perplexity") or {}).get("reach")
         outcome = PASSED if verdict["passed"] else FAILED

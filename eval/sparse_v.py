@@ -16,9 +16,8 @@ from transformers import PreTrainedModel
 
 from strata.corpus import Window, tokens_sha256
 from strata.display.parts import Plot, Table, interval_text
-from strata.eval.checks.base import FAILED, Comparison, run_checks
-from strata.eval.checks.perplexity import PerplexityCheck
-from strata.eval.checks.recall import RecallCheck
+from strata.eval.checks.base import Check, Comparison, run_checks
+from strata.eval.retention import PASSED, SKIPPED
 from strata.plan_strata import Plan
 from strata.runtime.progress import track
 from strata.runtime.runner import Runner
@@ -159,7 +158,7 @@ def _total(scorer: _CountingScorer, windows: Sequence[Window], runner: Runner) -
     return Tally(*np.sum(replace(runner, progress=False).map(job, len(windows), ""), axis=0).tolist())
 
 
-def measure_threshold(tau: float, checks: tuple[PerplexityCheck, RecallCheck], comparison: Comparison) -> SparseVResult:
+def measure_threshold(tau: float, checks: Sequence[Check], comparison: Comparison) -> SparseVResult:
     """All but the speed."""
     candidate = comparison.pair.candidate
     scorer = _CountingScorer(candidate.model, candidate.plan.with_fields(sparse_v_threshold=tau), candidate.weights)
@@ -176,6 +175,6 @@ def measure_threshold(tau: float, checks: tuple[PerplexityCheck, RecallCheck], c
         dropped_mass=tally.dropped_mass,
         recall=recall.retained,
         recall_interval=recall.interval,
-        passed=all(result.outcome != FAILED for result in results.values()),
+        passed=ppl.passed and recall.outcome in (PASSED, SKIPPED),
         decode=[],
     )
