@@ -19,8 +19,11 @@ import strata
 from strata.convert.plan import local_head_count
 from strata.convert.source import open_source
 from strata.corpus import Data, Window, WindowMaker
+from strata.eval.checks.base import Comparison
 from strata.eval.checks.perplexity import confirm_perplexity
-from strata.eval.checks.recall import confirm_recall
+from strata.eval.checks.recall import RecallCheck
+from strata.eval.checks.sequential import SequentialChecks
+from strata.eval.tasks.supply import Supply
 from strata.plan_strata import Plan, is_visible
 from strata.runtime.device import parse_device
 from strata.runtime.runner import Runner
@@ -82,7 +85,11 @@ def main(
         for fraction in FRACTIONS:
             pair = subject.pair_under(choose(fraction))
             ppl = confirm_perplexity(pair, windows, runner, kl_documents=0)
-            retained = confirm_recall(pair, windows, subject.vocabulary, runner, documents=probes).retained
+            text = Comparison(
+                pair=pair, windows=windows, context=subject.shape.context, vocabulary=subject.vocabulary, runner=runner
+            )
+            check = SequentialChecks(Supply(tokenizer=None, contexts=probes), [RecallCheck()])
+            retained = check.run(text, {}).sections["retrieval"].retained
             recall = "none" if retained is None else f"{retained:.3f}"
             cells.append(f"{ppl.ratio:.4f} ({ppl.interval[0]:.4f} to {ppl.interval[1]:.4f}), {recall}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

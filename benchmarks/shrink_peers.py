@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM, QuantizedCache
 
 from strata.corpus import Data, WindowMaker, split_comparably
 from strata.eval.checks.perplexity import paired_losses
-from strata.eval.checks.recall import CONFIRMING, ProbeGrid, probe_hits
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.statistics import compare_perplexity

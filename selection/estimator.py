@@ -1,20 +1,21 @@
-"""The estimator: rounds of sensitivities on text, recall probes and questions, each around the plan so far.
+"""The estimator: rounds of sensitivities on text, copies, answers and replies, each around the plan so far.
 
-Text is priced at the source's windows, by the Fisher information. Recall and answers are saturated there, so their
-heads move along two legs: from the source to the plan, and on to ever shorter windows.
+KL is estimated at the source's windows, by the Fisher information. The other checks are saturated there, so their
+gradients are integrated along a path of two legs: from the source to the plan, and on to ever shorter windows.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from strata.corpus import Window, tokens_sha256
-from strata.eval.checks.recall import AUDITING, DISTANCES, MIN_REFERENCE, Probe, ProbeGrid
-from strata.eval.tasks.answering import Context, count_questions
+from strata.eval.checks.recall import MIN_REFERENCE
+from strata.eval.reader import Reader
+from strata.eval.tasks.answering import Grader
+from strata.eval.tasks.supply import reading_cost
 from strata.plan_strata import HeadGroup, Plan, Quantizer
 from strata.quantization_strata import Calibration, find_coder
 from strata.runtime.forecast import Cost
@@ -22,59 +23,22 @@ from strata.runtime.passes import frozen
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
+from strata.selection.calibration_set import CalibrationSet
 from strata.selection.prefix_cache import PrefilledContext
-from strata.selection.questions import Answered
+from strata.selection.samples import COPIES, TEXT_RUNS, TOKENS_AT_ONCE, Sample, SampleMaker, text_length, text_sample
 from strata.selection.search_space import SearchSpace
-from strata.selection.sensitivities import CHECKS, KL, RECALL, TASKS, Sensitivities
-from strata.selection.sensitivity_probe import POSITION_BLOCK, Continuation, SensitivityProbe, excerpt_bytes
+from strata.selection.sensitivities import CHECKS, KL, PROSE, RECALL, Sensitivities
+from strata.selection.sensitivity_probe import POSITION_BLOCK, SensitivityProbe, probing_bytes
 
-TEXT_RUNS, _TEXT_RUN = 6, 128  # of each probe, and the most tokens of each
-_TOKENS_AT_ONCE = 256
-_QUESTION_TOKENS = 24  # that are continued for the mean question, since only right answers count
 _SECOND_LEG = 0.6  # how far a round goes along it. Beyond, heads fail together, which says little of the next one.
 _LOST_A_NAT = 0.35  # right predictions that rounding loses, for each nat of KL that it puts on them
 _RANK = 16  # of the pair terms
 _TRUSTED = 0.5  # of the pair terms. The solver would otherwise chase their noise.
+_LEAST_RIGHT = 1.5  # the score of a round's items, below which they say nothing
+_GOLDEN = 0.618  # steps of this spread any number of points evenly from 0 to 1
 
-
-class CalibrationBatch(NamedTuple):
-    """A context, with the excerpts that a check scores in it."""
-
-    tokens: torch.Tensor
-    excerpts: Sequence[Continuation]
-    tasks: Sequence[str] = ()  # of their rows, if those are answers
-
-    @property
-    def sha256(self) -> str:
-        parts = [(own.shared, *map(tokens_sha256, (*own.rows, *own.labels))) for own in self.excerpts]
-        return digest(tokens_sha256(self.tokens), parts)
-
-
-def repeats_of(probe: Probe, cue: int) -> CalibrationBatch:
-    runs = [(int(run[0]), probe.tokens[run]) for run in probe.repeats]
-    return CalibrationBatch(probe.tokens, [Continuation(start, [run[:-1]], [run[cue:]]) for start, run in runs])
-
-
-def text_length(context: int) -> int:
-    return min(max(context // 16, 2), _TEXT_RUN)
-
-
-def text_of(probe: Probe, rng: np.random.Generator) -> CalibrationBatch:
-    """Runs from all along the probe, clear of its repeats."""
-    tokens, length = probe.tokens, text_length(len(probe.tokens))
-    planted = np.isin(np.arange(len(tokens)), probe.repeats.numpy()).cumsum()
-    clear = 1 + np.flatnonzero(planted[length + 1 :] == planted[: -length - 1])
-    starts = [int(rng.choice(part)) for part in np.array_split(clear, TEXT_RUNS) if len(part)]
-    return CalibrationBatch(
-        tokens, [Continuation(i, [tokens[i : i + length]], [tokens[i + 1 : i + length + 1]]) for i in starts]
-    )
-
-
-def answers_of(shared: int, answered: Sequence[Answered]) -> CalibrationBatch:
-    rows, labels = [own.row(shared) for own in answered], [own.label for own in answered]
-    step = max(_TOKENS_AT_ONCE // max(map(len, rows)), 1)
-    excerpts = [Continuation(shared, rows[i : i + step], labels[i : i + step], True) for i in range(0, len(rows), step)]
-    return CalibrationBatch(answered[0].question.tokens[:shared], excerpts, [own.question.task for own in answered])
+# Sums are kept as `[heads, windows, 4]`: the cost of dropping, of rounding keys and values, and their divisor.
+_COSTS, _DIVISOR = slice(3), 3
 
 
 def _falling(costs: np.ndarray) -> np.ndarray:
@@ -82,180 +46,166 @@ def _falling(costs: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(costs[..., ::-1], axis=-1)[..., ::-1]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Estimator:
-    """Sums are kept as `[heads, windows, 4]`: the cost of dropping, of rounding keys and values, and their divisor."""
-
     dense: StrataScorer
-    choices: SearchSpace
-    calibration: Calibration | None
-    windows: Sequence[Window]
-    vocabulary: np.ndarray
-    probes: int  # of each round
+    space: SearchSpace
+    data: CalibrationSet
     runner: Runner
-    seed: int
     allowed: np.ndarray
-    questions: Sequence[CalibrationBatch] = ()
-    can_copy: bool = True
+    calibration: Calibration | None = None  # the quantizer's, where heads can have bits
     fisher: np.ndarray | None = None  # an audit's, in place of the estimate on text
-    first_probe: int = 0  # those before it were an audit's
+    checks: Sequence[int] = CHECKS
+    can_copy: bool = True
+    first_context: int = 0  # those before it were an audit's
     rounds: int = 0
-    recalled: tuple[float, int] = (0.0, 0)  # in the first round: the smoothed count of hits, and the tokens
-    _text: list[np.ndarray] = field(default_factory=list)  # each probe's sums, and then its blocks' changes
+    recalled: tuple[int, int] = (0, 0)  # in the first round: the dense model's hits, and the tokens
+    _text: list[np.ndarray] = field(default_factory=list)  # each document's sums, and then its blocks' changes
     _parts: dict[int, np.ndarray] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.grid = ProbeGrid(self.choices.context, self.choices.windows[0], self.choices.sinks)
-
-    def start_from(self, recall_parts: Sequence[float] | None, probes: int) -> None:
-        """From an audit of so many probes, in place of a round at the source. It has a part for each local head."""
-        self.can_copy, self.first_probe = recall_parts is not None, probes
+    def start_from(self, recall_parts: Sequence[float] | None, contexts: int) -> None:
+        """From an audit of so many contexts, in place of a round at the source. It has a part for each local head."""
+        self.can_copy, self.first_context = recall_parts is not None, contexts
         if recall_parts is not None:
-            self._parts[RECALL] = np.zeros((self.choices.heads, 2, 3))
-            self._parts[RECALL][self.choices.can_be_local, 0, 0] = recall_parts
+            self._parts[RECALL] = np.zeros((self.space.heads, 2, 3))
+            self._parts[RECALL][self.space.can_be_local, 0, 0] = recall_parts
 
     def _codecs(self, layer: int) -> Sequence[Any]:
-        model, row = self.dense.model, self.choices.rows[layer]
+        model, row = self.dense.model, self.space.rows[layer]
         quantizer = Quantizer(str(self.calibration), None, model.config.centers_shape)
         device = next(model.strata_model.decoder_layers[layer].parameters()).device
         group = HeadGroup(tuple(range(row.kv_heads)), None, 0, 1, (8, 8))
         return find_coder(quantizer, self.calibration, row.head_dim, device, model.dtype).codecs(layer, group)
 
     def _mixture(self, windows: np.ndarray) -> np.ndarray:
-        return np.eye(len(self.choices.windows) + 1)[windows]
+        return np.eye(len(self.space.windows) + 1)[windows]
 
-    def _price_text(self, instruments: Iterable[SensitivityProbe], generator: torch.Generator) -> np.ndarray:
-        source = self._mixture(self.choices.window_of(self.choices.source))
+    def _text_sums(self, probes: Sequence[SensitivityProbe], generator: torch.Generator) -> np.ndarray:
+        source = self._mixture(self.space.window_of(self.space.source))
         sums, blocks = np.zeros((*source.shape, 4)), []
-        for instrument in instruments:
-            changes, variances, _ = instrument.of_predictions(source, generator)
+        for probe in probes:
+            changes, variances, _ = probe.of_predictions(source, generator)
             blocks.append(np.add.reduceat(changes, np.arange(0, changes.shape[2], POSITION_BLOCK), axis=2))
-            sums += np.dstack(
-                [np.square(blocks[-1]).sum(2) / 2, variances / 2, np.full(source.shape, changes.shape[2])]
-            )
+            dropped, tokens = np.square(blocks[-1]).sum(2) / 2, np.full(source.shape, changes.shape[2])
+            sums += np.dstack([dropped, variances / 2, tokens])
         return np.dstack([sums, *blocks]).astype(np.float32)
 
-    def _price_right(
-        self, instruments: Iterable[tuple[SensitivityProbe, float]], windows: np.ndarray, generator: torch.Generator
+    def _score_sums(
+        self, probe: SensitivityProbe, point: float, windows: np.ndarray, generator: torch.Generator
     ) -> np.ndarray:
-        """Each excerpt comes with its point on the legs, from 0 to 1."""
-        source, plan = self._mixture(self.choices.window_of(self.choices.source)), self._mixture(windows)
-        shortest, sums = self._mixture(np.zeros_like(windows)), np.zeros((*plan.shape, 4))
-        is_shorter = np.arange(plan.shape[1]) < windows[:, None]
-        for instrument, point in instruments:
-            if self.calibration:
-                _, variances, right = instrument.of_predictions(plan, generator)
-            else:
-                variances, right = np.zeros((*plan.shape, 2)), instrument.right(plan)
-            if (plan == source).all():
-                legs = [instrument.of_right(plan + own / 2 * (shortest - plan)) for own in (point, 1 + point)]
-                lost = -np.mean(legs, axis=0)
-            else:
-                first = -instrument.of_right(source + point * (plan - source))
-                second = -instrument.of_right(plan + _SECOND_LEG * point * (shortest - plan))
-                lost = np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
-            sums += np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(plan.shape, right)])
-        return sums
+        """`point`, from 0 to 1, is where on each leg the gradient is taken."""
+        source, plan = self._mixture(self.space.window_of(self.space.source)), self._mixture(windows)
+        shortest, is_shorter = self._mixture(np.zeros_like(windows)), np.arange(plan.shape[1]) < windows[:, None]
+        if self.calibration:
+            _, variances, score = probe.of_predictions(plan, generator)
+        else:
+            variances, score = np.zeros((*plan.shape, 2)), probe.score(plan)
+        if (plan == source).all():
+            halves = [probe.of_score(plan + part / 2 * (shortest - plan)) for part in (point, 1 + point)]
+            lost = -np.mean(halves, axis=0)
+        else:
+            first = -probe.of_score(source + point * (plan - source))
+            second = -probe.of_score(plan + _SECOND_LEG * point * (shortest - plan))
+            lost = np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
+        return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(plan.shape, score)])
 
-    def _price(
-        self, materials: dict[int, CalibrationBatch], windows: np.ndarray, offset: float
-    ) -> dict[int, np.ndarray]:
-        """For checks that share one context, which is read under `windows` unless the store has all of them."""
-        model, tokens = self.dense.model, next(iter(materials.values())).tokens
-        plan = self.choices.plan(windows * len(self.choices.bits))
-        reading = cache(lambda: PrefilledContext(model, plan, tokens))
-        setting = digest(self.dense.key, self.choices, str(self.calibration), windows.tolist(), offset, self.seed)
+    def _estimate(self, sample: Sample, windows: np.ndarray, offset: float) -> dict[int, np.ndarray]:
+        """Each check's sums. The sample is read under `windows`, unless the store has all of them."""
+        model, seed = self.dense.model, self.data.planter.seed
+        context = cache(
+            partial(PrefilledContext, model, self.space.plan(windows * len(self.space.bits)), sample.tokens)
+        )
+        setting = digest(self.dense.key, self.space, str(self.calibration), windows.tolist(), offset, seed)
 
-        def measure(check: int, material: CalibrationBatch) -> np.ndarray:
+        def measure(check: int) -> np.ndarray:
             codecs = self._codecs if self.calibration else None
-            instruments = (SensitivityProbe(reading(), own, self.choices, codecs) for own in material.excerpts)
-            generator = torch.Generator().manual_seed(int(digest(self.seed, material.sha256)[:15], 16))
+            probes = [SensitivityProbe(context(), rows, self.space, codecs) for rows in sample.batches[check]]
+            generator = torch.Generator().manual_seed(int(digest(seed, sample.sha256(check))[:15], 16))
             if check == KL:
-                return self._price_text(instruments, generator)
-            points = (offset + np.arange(count := len(material.excerpts)) / count) % 1
-            return self._price_right(zip(instruments, points, strict=True), windows, generator)
+                return self._text_sums(probes, generator)
+            points = (offset + np.arange(len(probes)) / len(probes)) % 1
+            return np.sum([self._score_sums(*pair, windows, generator) for pair in zip(probes, points, strict=True)], 0)
 
-        keys = {check: ["prices", str(check), own.sha256, setting] for check, own in materials.items()}
+        keys = {check: ["prices", str(check), sample.sha256(check), setting] for check in sample.batches}
         with frozen(model):
-            return {c: self.runner.store.remember(key, partial(measure, c, materials[c])) for c, key in keys.items()}
+            remember = self.runner.store.remember
+            return {
+                check: remember(key, partial(measure, check)) for check, key in keys.items() if check in self.checks
+            }
 
     def _add(self, check: int, found: Sequence[np.ndarray]) -> None:
         """A round counts as much as all those before it."""
-        if (sums := np.sum(found, axis=0))[0, 0, 3] > 0:
-            parts = sums[..., :3] / sums[0, 0, 3]
+        if found and (sums := np.sum(found, axis=0))[0, 0, _DIVISOR] >= _LEAST_RIGHT:
+            parts = sums[..., _COSTS] / sums[0, 0, _DIVISOR]
             self._parts[check] = (parts + self._parts.get(check, parts)) / 2
 
-    def probe_around(self, chosen: np.ndarray) -> None:
-        """On probes that no earlier round took. The first round finds whether the model has recall to lose."""
-        windows, first = self.choices.window_of(chosen), self.first_probe + self.rounds * self.probes
-        if not self.can_copy and self.fisher is not None:
-            return
+    def estimate_around(self, chosen: np.ndarray) -> None:
+        """One round, on contexts that no earlier one took. The first finds whether the model has recall to lose."""
+        windows, data = self.space.window_of(chosen), self.data
+        jobs, tokenizer = data.round(self.rounds, self.first_context, self.can_copy), data.planter.tokenizer
+        documents = 0 if self.fisher is not None else data.per_round
 
-        def job(index: int) -> tuple[dict[int, np.ndarray], int]:
-            probe = self.grid.probe(self.windows, first + index, self.vocabulary, self.seed, AUDITING)
-            rng = np.random.default_rng([self.seed, first + index])
-            materials = {KL: text_of(probe, rng)} if self.fisher is None else {}
-            materials |= {RECALL: repeats_of(probe, self.grid.cue)} if self.can_copy else {}
-            return self._price(materials, windows, (index + 0.5) / (self.probes * len(probe.repeats))), len(
-                probe.scored
-            )
+        def job(index: int) -> tuple[list[dict[int, np.ndarray]], list[int]]:
+            grader = None if tokenizer is None else Grader.of(self.dense.model, tokenizer)
+            maker = SampleMaker(Reader(self.dense, self.runner.store), grader, self.space.windows[0], [0, 0])
+            if index < len(jobs):
+                samples = [sample for context in jobs[index]() for sample in maker.samples(context)]
+            else:
+                number = self.rounds * documents + index - len(jobs)
+                rng = np.random.default_rng([data.planter.seed, number])
+                samples = [text_sample(data.windows[number % len(data.windows)], rng)]
+            offset, hits = (0.5 + _GOLDEN * (index + self.rounds * len(jobs))) % 1, maker.hits
+            del maker  # with its cache
+            return [self._estimate(sample, windows, offset) for sample in samples], hits
 
-        found, tokens = zip(*self.runner.map(job, self.probes, "Pricing text and recall"), strict=True)
-        self._text += [sums[KL] for sums in found if KL in sums]
+        done = self.runner.map(job, len(jobs) + documents, "Estimating sensitivities")
+        found = [sums for samples, _ in done for sums in samples]
         if RECALL not in self._parts and self.can_copy:
-            self.recalled = float(sum(sums[RECALL][0, 0, 3] for sums in found)), sum(tokens)
-            # Well below what a verdict needs, since that may find the model a little better than these probes do.
+            self.recalled = sum(hits for _, (hits, _) in done), sum(tokens for _, (_, tokens) in done)
+            # Well below what a verdict needs, since that may find the model a little better than these contexts do.
             self.can_copy = self.recalled[0] >= MIN_REFERENCE / 2 * self.recalled[1]
-        if self.can_copy:
-            self._add(RECALL, [own[RECALL] for own in found])
-
-    def ask_around(self, chosen: np.ndarray) -> None:
-        """On half of the contexts, in turn. It ends the round."""
-        asked = self.questions[self.rounds % 2 :: 2] or self.questions
-
-        def job(index: int) -> np.ndarray:
-            return self._price({TASKS: asked[index]}, self.choices.window_of(chosen), (index + 0.5) / len(asked))[TASKS]
-
-        if asked:
-            self._add(TASKS, self.runner.map(job, len(asked), "Pricing answers"))
+        self._text += [sums[KL] for sums in found if KL in sums]
+        for check in CHECKS:
+            if check != KL and (self.can_copy or check not in (RECALL, PROSE)):
+                self._add(check, [sums[check] for sums in found if check in sums])
         self.rounds += 1
 
     @property
-    def prices(self) -> Sensitivities:
+    def sensitivities(self) -> Sensitivities:
         if self.fisher is not None:
-            nothing = np.zeros((self.choices.heads, 2, 3))
+            nothing = np.zeros((self.space.heads, 2, 3))
             table = np.stack([self._parts.get(check, nothing) for check in CHECKS])
             dropped, rounded = _falling(table[..., 0]), table[..., 1:]
-            return Sensitivities(self.choices, dropped, rounded, nothing[..., :0], self.allowed, self.fisher)
-        sums = np.sum([own[..., :4] for own in self._text], axis=0, dtype=float)
-        blocks = np.dstack([own[..., 4:] for own in self._text]) / (2 * sums[0, 0, 3]) ** 0.5
-        parts = self._parts | {KL: sums[..., :3] / sums[0, 0, 3]}
+            return Sensitivities(self.space, dropped, rounded, nothing[..., :0], self.allowed, self.fisher)
+        sums = np.sum([document[..., :4] for document in self._text], axis=0, dtype=float)
+        tokens = sums[0, 0, _DIVISOR]
+        blocks = np.dstack([document[..., 4:] for document in self._text]) / (2 * tokens) ** 0.5
+        parts = self._parts | {KL: sums[..., _COSTS] / tokens}
         table = np.stack([parts.get(check, np.zeros_like(parts[KL])) for check in CHECKS])
         # Each head's blocks count alike in the choice of directions, or the few dearest heads would take them all.
         flat = blocks.reshape(-1, blocks.shape[2])
         even = flat / np.linalg.norm(flat, axis=1, keepdims=True).clip(min=1e-30)
-        directions = np.linalg.eigh(even.T @ even)[1][:, -_RANK:]
-        return Sensitivities(
-            self.choices, _falling(table[..., 0]), table[..., 1:], _TRUSTED**0.5 * blocks @ directions, self.allowed
-        )
+        factors = _TRUSTED**0.5 * blocks @ np.linalg.eigh(even.T @ even)[1][:, -_RANK:]
+        return Sensitivities(self.space, _falling(table[..., 0]), table[..., 1:], factors, self.allowed)
 
 
-def estimating_cost(
-    plan: Plan, space: SearchSpace, probes: int, contexts: Sequence[Context], rounds: int, with_text: bool
-) -> Cost:
-    """A round reads its probes and half of the contexts, and then runs their continuations up to three times."""
-    grid = ProbeGrid(space.context, space.windows[0], space.sinks)
-    lengths = [space.context] * probes + [context.shared for context in contexts[::2]]
-    continued = 3 * (probes * DISTANCES * grid.run + _QUESTION_TOKENS * count_questions(contexts[::2]))
-    continued += probes * TEXT_RUNS * text_length(space.context) if with_text else 0
-    kinds = ["text"] if with_text else []
-    kinds += [f"{probes} recall probes", *([f"{count_questions(contexts)} questions"] if contexts else [])]
-    queries = _TOKENS_AT_ONCE if contexts else text_length(space.context)
-    return Cost(
-        words=f"estimate the heads' sensitivities on {', '.join(kinds)}" + (f", {rounds} times" if rounds > 1 else ""),
-        dense=lengths,
-        planned=lengths * (rounds - 1),
-        continued=rounds * continued,
-        caches=2,
-        token_bytes=excerpt_bytes(plan, space.context, queries),
+def estimating_cost(plan: Plan, data: CalibrationSet, rounds: int, with_text: bool) -> Cost:
+    """In a round the dense model answers, and what it got right is differentiated under the plan."""
+    contexts, length = [context for job in data.round(0) for context in job()], data.planter.length
+    asked = [row.continuation for context in contexts for row in context.clozes if row.text]
+    continued = 2 * COPIES * data.planter.run * data.per_round + sum(len(row.tokens) for row in asked) // 4
+    continued += 24 * sum(len(context.questions) for context in contexts)
+    documents = [length] * data.per_round if with_text else []
+    words = f"estimate the heads' sensitivities on {len(contexts)} contexts" + (
+        f", {rounds} times" if rounds > 1 else ""
+    )
+    dense = reading_cost(words, contexts)
+    return replace(
+        dense,
+        dense=list(dense.dense) * rounds,
+        planned=[*(context.shared for context in contexts), *documents] * rounds,
+        decoded=dense.decoded * rounds,
+        logits=dense.logits * rounds // 2,
+        continued=rounds * (3 * continued + len(documents) * TEXT_RUNS * text_length(length)),
+        token_bytes=probing_bytes(plan, length, TOKENS_AT_ONCE),
     )

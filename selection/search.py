@@ -1,35 +1,35 @@
 """From rounds of sensitivities to a plan: one of a given size, or the smallest that is measured to pass."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 
-from strata.eval.checks.recall import MIN_RETAINED as MIN_RECALL
 from strata.eval.frontier import SizePoint
-from strata.eval.tasks.answering import Context
-from strata.eval.tasks.grading import MIN_RETAINED as MIN_ANSWERS
+from strata.eval.retention import MIN_RETAINED
 from strata.plan_strata import Selection
-from strata.selection.estimator import CalibrationBatch, Estimator, answers_of
-from strata.selection.questions import CalibrationQuestions
-from strata.selection.sensitivities import CHECKS, KL, RECALL, TASKS, Sensitivities
+from strata.selection.estimator import Estimator
+from strata.selection.sensitivities import CHECKS, KL, PROSE, RECALL, REPLIES, TASKS, Sensitivities
 
 ROUNDS = 3  # of prices: at the source, and twice around the plan
 TRIALS = 4  # after the last round. There are more only while none has passed.
 _CLOSE = 1.04  # sizes within this ratio are not worth another trial
 _STEP_BACK = 1.2
-_NOISE = np.array([0.02, 0.4, 0.8])  # of a trial, in what each check allows. A loss below that corrects little.
+_NOISE = np.array(
+    [0.02, 0.3, 0.5, 0.3, 0.4]
+)  # of a trial, in what each check allows. A loss below that corrects little.
 _FRONTIER = 2 ** np.linspace(-1, 1, 7)
 
-# From a plan, the part of the calibration text to take, and right answers, to the plan's true loss in each check.
-Measure = Callable[[np.ndarray, slice, Sequence[CalibrationBatch]], np.ndarray]
+Measure = Callable[[np.ndarray], np.ndarray]  # from a plan to its true loss in each check
 
 
 def allowed_losses(margin: float) -> np.ndarray:
     """Part of what a verdict allows. The rest is for the intervals, and for the chance in other text."""
-    return np.array([0.7 * max(math.log(margin), 1e-6), 0.5 * (1 - MIN_RECALL), 0.5 * (1 - MIN_ANSWERS)])
+    allowed = np.full(len(CHECKS), 0.4 * (1 - MIN_RETAINED))
+    allowed[KL] = 0.7 * max(math.log(margin), 1e-6)
+    return allowed
 
 
 def estimated(record: Selection, prices: Sensitivities, chosen: np.ndarray) -> Selection:
@@ -66,28 +66,20 @@ class Search:
     """Estimate, solve, measure, rescale. It begins after a round at the source, or from an audit."""
 
     estimator: Estimator
-    questions: CalibrationQuestions
     solver_for: Callable[[Sensitivities], Solver]
     measure: Measure
     rounds: int = ROUNDS - 1  # around the plan
-    tries_briefly: bool = True
+    tries_early: bool = True
     trials: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # plans, with their true losses
     _scales: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))
 
     def __post_init__(self) -> None:
-        estimator = self.estimator
-        self._choices, self._say = estimator.choices, estimator.runner.say
-        self.questions = self.questions.where_able(estimator.dense, estimator.can_copy, estimator.runner)
-        estimator.questions = self._answers(self.questions.estimating) or self._answers(self.questions.contexts)
-
-    def _answers(self, contexts: Sequence[Context]) -> list[CalibrationBatch]:
-        batches = self.questions.batches(self.estimator.dense, contexts, self.estimator.runner)
-        return [answers_of(shared, answered) for shared, answered in batches]
+        self._choices, self._say = self.estimator.space, self.estimator.runner.say
 
     @property
     def prices(self) -> Sensitivities:
         """Corrected by the latest trial."""
-        return self.estimator.prices.scaled(self._scales)
+        return self.estimator.sensitivities.scaled(self._scales)
 
     @property
     def _solver(self) -> Solver:
@@ -96,13 +88,9 @@ class Search:
     def _times(self, chosen: np.ndarray) -> float:
         return self._choices.source_bytes / self._choices.size(chosen)
 
-    def _passes(self, chosen: np.ndarray, is_brief: bool = False) -> bool:
-        """A brief trial takes half of the calibration text."""
-        prices, some = self.estimator.prices, slice(None, None, 2 if is_brief else 1)
-        held_out, answers = self.questions.held_out, self.estimator.questions[some]
-        if answers:
-            answers = self._answers(held_out[some]) or self._answers(held_out) or answers
-        losses = self.measure(chosen, some, answers) * prices.has_check
+    def _passes(self, chosen: np.ndarray) -> bool:
+        prices = self.estimator.sensitivities
+        losses = self.measure(chosen) * prices.has_check
         self.trials.append((chosen, losses))
         noise = _NOISE * prices.allowed
         self._scales = (np.maximum(losses, 0) + noise) / (prices.losses(chosen) + noise)
@@ -120,14 +108,13 @@ class Search:
     def _refine(self, choose: Callable[[Solver], np.ndarray]) -> None:
         """A trial before the last round shows which check is really nearest to its limit."""
         for number in range(1, self.rounds + 1):
-            if number == self.rounds > 1 and self.tries_briefly:
-                self._passes(choose(self._solver), is_brief=True)
+            if number == self.rounds > 1 and self.tries_early:
+                self._passes(choose(self._solver))
             chosen = choose(self._solver)
             self._say(
                 f"Round {number} of {self.rounds}: estimating around a cache {self._times(chosen):.1f} times smaller."
             )
-            self.estimator.probe_around(chosen)
-            self.estimator.ask_around(chosen)
+            self.estimator.estimate_around(chosen)
 
     def of_size(self, budget: int) -> np.ndarray:
         self._refine(lambda solver: solver.solve(budget))
@@ -159,7 +146,10 @@ class Search:
     def _point(
         self, prices: Sensitivities, plan: np.ndarray, losses: np.ndarray, measured: bool = False, chosen: bool = False
     ) -> SizePoint:
-        recall, tasks = (max(float(1 - losses[own]), 0.0) if prices.has_check[own] else None for own in (RECALL, TASKS))
+        recall, tasks = (
+            max(float(1 - losses[pair].max()), 0.0) if prices.has_check[pair].any() else None
+            for pair in ([RECALL, PROSE], [TASKS, REPLIES])
+        )
         return SizePoint(
             bytes=self._choices.size(plan),
             times=self._times(plan),

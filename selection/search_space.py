@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise, product
 import numpy as np
 
 from strata.errors_strata import StrataError
-from strata.eval.checks.recall import ProbeGrid
+from strata.eval.tasks.planted import has_room
 from strata.plan_strata import WIDTHS, Bits, HeadSpec, Plan, PlanFields, head_bytes
 from strata.quantization_strata import Calibration
 from strata.selection.shape import Row, Shape
@@ -43,7 +43,7 @@ class SearchSpace:
         """
         rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in plan.layers)
         windows = [plan.local_window]
-        while 2 * windows[-1] <= context // 2 and ProbeGrid.has_room(context, 2 * windows[-1], plan.sinks):
+        while 2 * windows[-1] <= context // 2 and has_room(context, 2 * windows[-1], plan.sinks):
             windows.append(2 * windows[-1])
         if for_engine:
             windows = windows[-2::-2][:3][::-1] or windows

@@ -14,9 +14,9 @@ from strata.selection.search_space import SearchSpace
 
 PRICES_FILE = "prices.json"
 PRICES_FORMAT = "strata-prices"
-PRICES_VERSION = 1
+PRICES_VERSION = 2  # the first had three checks
 
-CHECKS = KL, RECALL, TASKS = range(3)
+CHECKS = KL, RECALL, TASKS, PROSE, REPLIES = range(5)
 # A rounded vector's squared error over its squared length. Up to 6 bits they follow Max (1960).
 ERRORS = dict(zip(WIDTHS, (0.1175, 0.0345, 0.0095, 0.0025, 0.00066, 0.00009), strict=True))
 _MAX_WINDOWS = 32
@@ -24,7 +24,7 @@ _MAX_WINDOWS = 32
 
 @dataclass(frozen=True, eq=False)
 class Sensitivities:
-    """KL is in nats a token. Recall and tasks are the shares lost, and all zero where the model has none to lose."""
+    """KL is in nats a token. The others are the shares lost, and all zero where the model has none to lose."""
 
     choices: SearchSpace
     dropped: np.ndarray  # [checks, heads, windows]: of the tokens that a window drops
@@ -95,11 +95,8 @@ def _unflatten(stored: _Stored) -> Sensitivities:
     )
     shape = (choices.heads, len(choices.windows) + 1) if is_sound else (1, 1)
     each = shape[0] * shape[1]
-    if not is_sound or (len(stored.dropped), len(stored.rounded), len(stored.factors) % each) != (
-        3 * each,
-        6 * each,
-        0,
-    ):
+    counts = len(stored.dropped), len(stored.rounded), len(stored.factors) % each
+    if not is_sound or counts != (len(CHECKS) * each, 2 * len(CHECKS) * each, 0):
         raise StrataError("its prices do not fit its choices. The file is damaged: run `strata shrink` again.")
     return Sensitivities(
         choices,
@@ -110,6 +107,12 @@ def _unflatten(stored: _Stored) -> Sensitivities:
     )
 
 
+def _from_version_1(stored: _Stored) -> _Stored:
+    """Prose and replies cost nothing there."""
+    dropped, rounded = ([*costs, *[0.0] * (2 * len(costs) // 3)] for costs in (stored.dropped, stored.rounded))
+    return replace(stored, allowed=stored.allowed + stored.allowed[1:], dropped=dropped, rounded=rounded)
+
+
 def read_prices(path: Path) -> tuple[Sensitivities, Selection, str | None]:
     """With the record of their text and weights, and the hash of their calibration."""
     content = read_json(path, MAX_JSON_SIZE, "a file of prices")
@@ -118,6 +121,7 @@ def read_prices(path: Path) -> tuple[Sensitivities, Selection, str | None]:
             raise StrataError("this is no file of prices. `strata shrink` writes one.")
         check_format(content, PRICES_FORMAT, PRICES_VERSION, "file of prices")
         stored = build_record(_Stored, content, "prices")
+        stored = _from_version_1(stored) if content.get("version", 1) == 1 else stored
         return _unflatten(stored), stored.selection, stored.calibration
     except StrataError as error:
         raise StrataError(f"{path}: {error}") from error

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn import functional as F
 
 from strata.attention_strata import Scoring
 from strata.cache_strata import States
@@ -34,20 +33,25 @@ _LEAST_WEIGHT = 1e-8  # likewise, for squares
 Codecs = Callable[[int], Sequence[CalibratedCodec]]  # for all of a layer's keys, and its values
 
 
-class Continuation(NamedTuple):
-    """Rows that each continue the first `shared` tokens of a context. A row's last tokens predict its labels."""
+class Rows(NamedTuple):
+    """Rows that each continue the first `shared` tokens of a context. A row's last inputs predict its labels."""
 
     shared: int
-    rows: Sequence[torch.Tensor]
+    inputs: Sequence[torch.Tensor]
     labels: Sequence[torch.Tensor]
-    is_answer: bool = False  # which counts only as far as every one of its tokens wins
+    weights: np.ndarray | None = None  # of all labels. Without any, each row is an answer, which counts as a whole.
+    is_copy: bool = False  # a label then counts if it is the likeliest, and not by its probability
 
-    def right(self, logits: torch.Tensor) -> torch.Tensor:
-        """A smoothed count."""
-        margins = margins_of(logits, torch.cat([*self.labels]))
-        if not self.is_answer:
-            return margins.sigmoid().sum()
-        return torch.stack([own.sum() for own in F.logsigmoid(margins).split([*map(len, self.labels)])]).exp().sum()
+    def score(self, logits: torch.Tensor) -> torch.Tensor:
+        """What a verdict sums for these rows, smoothed where that is a count."""
+        labels = torch.cat([*self.labels]).to(logits.device)
+        if self.is_copy:
+            each = margins_of(logits, labels).sigmoid()
+        else:
+            each = logits.softmax(-1).gather(1, labels[:, None])[:, 0]
+        if self.weights is not None:
+            return each @ each.new_tensor(self.weights)
+        return torch.stack([answer.prod() for answer in each.split([*map(len, self.labels)])]).sum()
 
 
 class Slopes(NamedTuple):
@@ -63,7 +67,7 @@ class _Sight(NamedTuple):
     is_exact: torch.Tensor  # likewise: whether the key is within the exact window
 
 
-def excerpt_bytes(plan: Plan, context: int, queries: int) -> int:
+def probing_bytes(plan: Plan, context: int, queries: int) -> int:
     """About what pricing an excerpt of so many `queries` holds for each token of the context, beside its keys."""
     windows = len(SearchSpace.of(plan, context, itemsize=2).windows) + 1
     masks = 2 * queries * (windows + 1)  # as booleans, and as the kernels' tiles
@@ -74,11 +78,9 @@ def excerpt_bytes(plan: Plan, context: int, queries: int) -> int:
 
 
 class SensitivityProbe:
-    def __init__(
-        self, reading: PrefilledContext, excerpt: Continuation, choices: SearchSpace, codecs: Codecs | None
-    ) -> None:
-        self.reading, self.excerpt, self.choices, self.codecs = reading, excerpt, choices, codecs
-        self._masks: Masks = cache(partial(seen_by, *excerpt[:2]))
+    def __init__(self, reading: PrefilledContext, rows: Rows, choices: SearchSpace, codecs: Codecs | None) -> None:
+        self.reading, self.rows, self.choices, self.codecs = reading, rows, choices, codecs
+        self._masks: Masks = cache(partial(seen_by, *rows[:2]))
         self._sights: dict[int | None, _Sight] = {}
 
     def _rules(self, layer: int) -> list[tuple[int | None, int]]:
@@ -92,7 +94,7 @@ class SensitivityProbe:
             is_exact = self._masks(self.choices.windows[0], rules[0][1]).visible
             first_window = torch.zeros_like(is_exact, dtype=torch.uint8)
             for rule, count in Counter(rules).items():
-                first_window.add_(~seen_by(*self.excerpt[:2], *rule).visible, alpha=count)
+                first_window.add_(~seen_by(*self.rows[:2], *rule).visible, alpha=count)
             self._sights[slides] = _Sight(first_window.to(device), is_exact.to(device))
         return self._sights[slides]
 
@@ -109,8 +111,8 @@ class SensitivityProbe:
     def _sizes(self, layer: int, readers: States, states: States) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """In the code's bases: the squared length of each query or gradient, and the mean square of each row."""
         assert self.codecs is not None
-        shared, width = self.excerpt.shared, max(map(len, self.excerpt.rows))
-        index = torch.cat([torch.arange(shared), shared + torch.arange(width).repeat(len(self.excerpt.rows))])
+        shared, width = self.rows.shared, max(map(len, self.rows.inputs))
+        index = torch.cat([torch.arange(shared), shared + torch.arange(width).repeat(len(self.rows.inputs))])
         return [
             (
                 (reader @ codec.inverse.float().mT[:, None]).square().sum(-1),
@@ -160,7 +162,7 @@ class SensitivityProbe:
     def _slopes(
         self, mixture: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor], with_variances: bool
     ) -> Slopes:
-        (shared, rows, labels, _), model = self.excerpt, self.reading.model
+        (shared, rows, labels, *_), model = self.rows, self.reading.model
         backward, variances = Backward(model), np.zeros((*mixture.shape, 2))
         products = np.zeros((*mixture.shape, len(rows) * max(map(len, rows))))
 
@@ -178,26 +180,27 @@ class SensitivityProbe:
         with torch.enable_grad():
             logits = self.reading.logits(shared, rows, [*map(len, labels)], attend)
             backward.start_at(function(logits))
-        right = float(self.excerpt.right(logits.detach()))
+        right = float(self.rows.score(logits.detach()))
         return Slopes(check_finite(products - products[:, -1:], model), check_finite(variances, model), right)
 
     @torch.no_grad()
-    def right(self, mixture: np.ndarray) -> float:
-        """The smoothed count."""
-        shared, rows, labels, _ = self.excerpt
+    def score(self, mixture: np.ndarray) -> float:
+        """The score."""
+        shared, rows, labels, *_ = self.rows
         return float(
-            self.excerpt.right(self.reading.logits(shared, rows, [*map(len, labels)], partial(self._mixed, mixture)))
+            self.rows.score(self.reading.logits(shared, rows, [*map(len, labels)], partial(self._mixed, mixture)))
         )
 
-    def of_right(self, mixture: np.ndarray) -> np.ndarray:
-        """What each window would add to the smoothed count: `[heads, windows]`. `mixture` is of that shape too."""
-        return self._slopes(mixture, self.excerpt.right, False).changes.sum(2)
+    def of_score(self, mixture: np.ndarray) -> np.ndarray:
+        """What each window would add to the score: `[heads, windows]`. `mixture` is of that shape too."""
+        return self._slopes(mixture, self.rows.score, False).changes.sum(2)
 
     def of_predictions(self, mixture: np.ndarray, generator: torch.Generator) -> Slopes:
         """For a random direction of the logits, so drawn that a change's mean square is twice its KL."""
 
         def direction(logits: torch.Tensor) -> torch.Tensor:
             signs = torch.randint(2, logits.shape, generator=generator, dtype=torch.int8).to(logits) * 2 - 1
-            return (logits.detach().softmax(-1).sqrt() * signs * logits.log_softmax(-1)).sum()
+            each = (logits.detach().softmax(-1).sqrt() * signs * logits.log_softmax(-1)).sum(-1)
+            return each.sum() if self.rows.weights is None else each @ each.new_tensor(self.rows.weights).sqrt()
 
         return self._slopes(mixture, direction, self.codecs is not None)

@@ -1,99 +1,98 @@
-"""Measuring a plan on calibration text, as it will really run. Counts are smoothed, so that few samples suffice."""
+"""A trial: a plan measured on calibration text, by the checks of the verdict that it will get."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from strata.corpus import tokens_sha256
-from strata.eval.checks.recall import Probe
-from strata.eval.tasks.answering import Context
-from strata.generation_strata import CACHE_KEY
+from strata.corpus import Window
+from strata.eval.checks.answers import AnswersCheck, failed_tasks
+from strata.eval.checks.base import Comparison
+from strata.eval.checks.by_task import MIN_ITEMS, TASK_FLOOR, retention_of
+from strata.eval.checks.recall import RecallCheck
+from strata.eval.checks.replies import RepliesCheck
+from strata.eval.checks.sequential import ContextCheck, Item, measure_jobs
+from strata.eval.pair import Pair
+from strata.eval.retention import MIN_RETAINED, USUAL_TAIL, Retained
+from strata.eval.tasks.question_set import QuestionSet
+from strata.eval.tasks.supply import Job, reading_cost
 from strata.runtime.forecast import Cost
-from strata.runtime.runner import Runner
-from strata.runtime.scoring import StrataScorer, log_probabilities
-from strata.selection.estimator import CalibrationBatch
-from strata.selection.prefix_cache import margins_of
-from strata.step_strata import at_least_float32
+from strata.runtime.scoring import Scorer, StrataScorer, divergence, log_probabilities
+from strata.selection.calibration_set import CalibrationSet
+from strata.selection.sensitivities import CHECKS, KL, PROSE, RECALL, REPLIES, TASKS
 
-KL_TOKENS = 1024  # of each probe
-
-
-def _text_positions(probe: Probe) -> torch.Tensor:
-    every = torch.arange(len(probe.tokens) - 1, 0, -max(len(probe.tokens) // KL_TOKENS, 1))
-    return every[~torch.isin(every, probe.repeats)]
+KL_TOKENS = 1024  # of each document
+_OF_FIGURES = {"recall": RECALL, "prose": PROSE, "answers": TASKS, "replies": REPLIES}
 
 
-def share_lost(tasks: Sequence[str], right: np.ndarray, kept: np.ndarray) -> float:
-    """As in a verdict, no task's gain makes up for another's loss."""
-    lost = np.bincount(np.unique(tasks, return_inverse=True)[1], right - kept)
-    return float(np.maximum(lost, 0).sum() / right.sum())
+def share_lost(items: Sequence[Item], tasks_must_pass: bool) -> float:
+    """As a verdict sees it: of all items, or of the worst task, by how much of its margin that takes.
+
+    A task has few items, so its own loss is averaged with the whole's, by their counts.
+    """
+    if (whole := retention_of(items, USUAL_TAIL)) is None:
+        return 0.0
+    lost, scale = [1 - whole.retained], 1 if tasks_must_pass else (1 - MIN_RETAINED) / (1 - TASK_FLOOR)
+    for task in {item.task for item in items}:
+        if part := retention_of([item for item in items if item.task == task], USUAL_TAIL):
+            lost.append(scale * np.average([1 - part.retained, lost[0]], weights=[part.items, 2 * MIN_ITEMS]))
+    return float(max(lost))
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    dense: StrataScorer
-    probes: Sequence[Probe]
-    questions: Sequence[CalibrationBatch]
-    runner: Runner
+    """The dense model's side is computed once, for all plans."""
 
-    def _states(self, scorer: StrataScorer, probe: Probe) -> tuple[torch.Tensor, ...]:
-        """Those that predict the repeats, and those of some text."""
-        positions = torch.cat([probe.scored - 1, _text_positions(probe)])
-        key = ["states", tokens_sha256(probe.tokens), tokens_sha256(positions), scorer.key]
-        stored = self.runner.store.remember(key, lambda: scorer.states(probe.tokens).cpu()[positions].float().numpy())
-        return torch.from_numpy(stored).to(scorer.model.device, scorer.model.dtype).tensor_split([len(probe.scored)])
+    calibration: CalibrationSet
+    text: Comparison
 
-    def _probe(self, planned: StrataScorer, probe: Probe) -> list[float]:
-        head, (repeats, text) = (
-            self.dense.head,
-            zip(*(self._states(s, probe) for s in (self.dense, planned)), strict=True),
-        )
-        pairs = zip(*(log_probabilities(head, own) for own in text), strict=True)
-        kl = sum(float((dense.exp() * (dense - own)).sum()) for dense, own in pairs) / len(text[0])
-        margins = (margins_of(at_least_float32(head(own)), probe.tokens[probe.scored]) for own in repeats)
-        return [kl, *(float(own.sigmoid().sum()) for own in margins)]
+    @property
+    def _documents(self) -> Sequence[Window]:
+        return self.text.windows[-self.calibration.per_round :]
 
-    @torch.no_grad()
-    def _right(self, scorer: StrataScorer, material: CalibrationBatch) -> np.ndarray:
-        """For each answer."""
+    def _states(self, scorer: Scorer, window: Window) -> torch.Tensor:
+        scored = window.predicting[:-1].nonzero()[:, 0]
+        positions = scored[:: max(len(scored) // KL_TOKENS, 1)]
+        key = "some states", window.tokens_sha256, str(KL_TOKENS), scorer.key
+        store, is_dense = self.text.runner.store, scorer is self.text.pair.reference
+        return scorer.remembered(store, key, lambda: scorer.states(window.tokens)[positions], is_small=is_dense)
 
-        def logits(ids: torch.Tensor, count: int, cache: object) -> torch.Tensor:
-            output = scorer.forward(ids[None], logits_to_keep=count, **{CACHE_KEY: cache})
-            return at_least_float32(output.logits[0])
-
-        def measure() -> np.ndarray:
-            right, cache = [], scorer.model.new_cache(plan=scorer.plan)
-            logits(material.tokens, 1, cache)
-            for own in material.excerpts:
-                for row, label in zip(own.rows, own.labels, strict=True):
-                    found = logits(row, len(label), copy.deepcopy(cache))
-                    right.append(float(own._replace(rows=[row], labels=[label]).right(found)))
-            return np.array(right)
-
-        return self.runner.store.remember(["each right", material.sha256, scorer.key], measure)
-
-    def answers_lost(self, planned: StrataScorer) -> float:
-        """As a share."""
+    def kl(self, planned: StrataScorer) -> float:
+        dense, documents = self.text.pair.reference, self._documents
 
         def job(index: int) -> np.ndarray:
-            return np.stack([self._right(scorer, self.questions[index]) for scorer in (self.dense, planned)])
+            sides = (log_probabilities(dense.head, self._states(side, documents[index])) for side in (dense, planned))
+            return np.concatenate([divergence(*blocks) for blocks in zip(*sides, strict=True)])
 
-        right, kept = np.hstack(self.runner.map(job, len(self.questions), "Measuring its answers"))
-        return share_lost([task for own in self.questions for task in own.tasks], right, kept)
+        return max(float(np.concatenate(self.text.runner.map(job, len(documents), "Measuring a plan's KL")).mean()), 0)
 
-    def losses(self, planned: StrataScorer) -> np.ndarray:
-        """KL, and the shares of recall and of answers that are lost."""
-        found = self.runner.map(lambda i: self._probe(planned, self.probes[i]), len(self.probes), "Measuring the plan")
-        kl, recalled, still = np.mean(found, axis=0)
-        answers = self.answers_lost(planned) if self.questions else 0
-        return np.array([max(kl, 0), 1 - still / max(recalled, 1e-30), answers])
+    def items(self, planned: StrataScorer, jobs: Sequence[Job]) -> dict[int, list[Item]]:
+        planter, comparison = self.calibration.planter, replace(self.text, pair=Pair(self.text.pair.reference, planned))
+        given = None if planter.plants_facts else QuestionSet("", ())
+        checks: list[ContextCheck] = [
+            RecallCheck(),
+            AnswersCheck(given, counts_flips=False),
+            RepliesCheck(given, False),
+        ]
+        rows = measure_jobs(checks, jobs, comparison, planter.tokenizer, "Measuring a plan")
+        if given is None:
+            left_out = failed_tasks(rows["tasks"])
+            rows["tasks"] = [row for row in rows["tasks"] if row.task not in left_out]
+        found = {name: items for check in checks for name, items in check.items(rows[check.section]).items()}
+        return {_OF_FIGURES[name]: items for name, items in found.items()}
 
+    def losses(self, planned: StrataScorer, can_copy: bool, with_kl: bool = True) -> tuple[np.ndarray, Retained | None]:
+        """In each check, and the recall of random tokens with its interval."""
+        losses, items = np.zeros(len(CHECKS)), self.items(planned, self.calibration.trial(can_copy))
+        for check, members in items.items():
+            losses[check] = share_lost(members, tasks_must_pass=not self.calibration.planter.plants_facts)
+        losses[KL] = self.kl(planned) if with_kl else 0
+        return losses, retention_of(items[RECALL], USUAL_TAIL) if can_copy else None
 
-def validation_cost(which: str, lengths: Sequence[int], contexts: Sequence[Context], plans: int) -> Cost:
-    """The dense model reads each text once, and every plan once."""
-    lengths = [*lengths, *(context.shared for context in contexts)]
-    logits = (plans + 1) * sum(min(length, KL_TOKENS) for length in lengths)
-    return Cost(words=f"measure {which}", dense=lengths, planned=lengths * plans, logits=logits, caches=2)
+    def cost(self, words: str, plans: int) -> Cost:
+        """The dense model reads each text once, and every plan once."""
+        once = reading_cost(words, [context for job in self.calibration.trial() for context in job()])
+        lengths = [*once.dense, *(len(window.tokens) for window in self._documents)]
+        logits = (plans + 1) * (once.logits // 2 + KL_TOKENS * len(self._documents))
+        return replace(once, dense=lengths, planned=lengths * plans, logits=logits)

@@ -10,10 +10,8 @@ import numpy as np
 
 from strata.defaults import DEFAULT_MIN_RECALL
 from strata.errors_strata import StrataError
-from strata.eval.checks.base import FAILED
-from strata.eval.checks.recall import MIN_RETAINED as MIN_RECALL
 from strata.eval.report import Report
-from strata.eval.tasks.grading import MIN_RETAINED as MIN_ANSWERS
+from strata.eval.retention import FAILED, MIN_RETAINED
 from strata.selection.headquotient.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.headquotient.select import Budget
 from strata.selection.headquotient.solve import greedy_plan
@@ -39,11 +37,13 @@ def _estimated_losses(audit: Audit, budget: Budget, heads: int) -> np.ndarray:
 
 
 def _measured_losses(report: Report) -> np.ndarray:
-    """`[checks]`: the upper end of perplexity's interval, recall, and the worst of all answers and a failed task."""
+    """`[checks]`: the upper end of perplexity's interval, the worse recall, and the worst of answers and replies."""
     ppl, recall, tasks = report.perplexity, report.retrieval, report.tasks
     rows = [tasks, *(row for row in tasks.by_task if row.passed is False)] if tasks and tasks.passed is not None else []
-    answers = min((row.retained for row in rows if row.retained is not None), default=1)
-    recalled = 1 if recall is None or recall.retained is None else recall.retained
+    answers, recalled = (
+        min((row.retained for row in results if row and row.retained is not None), default=1)
+        for results in ([*rows, report.replies], [recall, recall and recall.prose])
+    )
     return np.maximum([math.log(ppl.interval[1]) if ppl else 0, 1 - recalled, 1 - answers], 0)
 
 
@@ -58,7 +58,7 @@ def should_pass(report: Report, failed: np.ndarray, other: np.ndarray, eased: bo
     foreseen = np.minimum(measured, failed)
     predicted = foreseen * shares + (measured - foreseen) * shares[KL]
     margin = report.perplexity.margin if report.perplexity else math.inf
-    return bool((predicted <= _USED * np.array([math.log(margin), 1 - MIN_RECALL, 1 - MIN_ANSWERS])).all())
+    return bool((predicted <= _USED * np.array([math.log(margin), 1 - MIN_RETAINED, 1 - MIN_RETAINED])).all())
 
 
 def _fewer_heads(options: Options, report: Report, audit: Audit, folder: object, eased: bool) -> NextCommand | None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
@@ -14,20 +15,26 @@ from strata.convert.save import gather_credit
 from strata.convert.source import Source
 from strata.corpus import Data, Window, WindowMaker, Windows, split_comparably
 from strata.defaults import MIN_DOCUMENTS
-from strata.eval.checks.answers import AnswersCheck
+from strata.errors_strata import StrataError
 from strata.eval.checks.base import Check, Comparison
+from strata.eval.checks.perplexity import PerplexityCheck
 from strata.eval.evaluate import costs_of, evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import CampaignResult, ReplicationResult, Report
+from strata.eval.tasks.prompts import question_hashes
+from strata.eval.tasks.question_set import QuestionSet
+from strata.eval.tasks.supply import Supply
 from strata.plan_strata import GLOBAL, Plan
 from strata.runtime.device import dtype_name
 from strata.runtime.forecast import Cost, say_forecast
 from strata.runtime.runner import Runner
 from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate, calibration_cost
+from strata.selection.calibration_set import CalibrationSet
 from strata.selection.shape import Shape
+from strata.selection.validation import Trial
 from strata.workflows.earlier import with_open_results
-from strata.workflows.evaluation import answers_check, checks_for_new_plan, read_questions
+from strata.workflows.evaluation import context_checks, read_questions, supply_of, text_of_questions
 from strata.workflows.loading import Job, LoadedModel, inherited_sections, open_model, other_part, text_of
 from strata.workflows.options import CompressOptions
 from strata.workflows.reporting import describe_documents, describe_source, provenance, text_notes, write_folder
@@ -48,10 +55,20 @@ class Run:
     model: LoadedModel
     data: Data  # that `texts` are of
     texts: Texts
-    answers: AnswersCheck
+    supply: Supply
     confirmation_documents: int
     runner: Runner
     seed: int
+
+    def trial(
+        self, start: Plan, context: int, windows: Sequence[Window], options: CompressOptions, validates: bool
+    ) -> Trial:
+        """On the contexts that `windows` give, for plans with the shortest window and the sinks of `start`."""
+        pair = Pair(self.model.dense, self.model.dense.under(start))
+        facts: dict[str, Any] = {"vocabulary": self.model.vocabulary, "runner": self.runner, "seed": self.seed}
+        text = Comparison(pair=pair, windows=windows, context=context, **facts)
+        counts = options.recall_probes, options.calibration_questions
+        return Trial(CalibrationSet.of(self.supply, text, *counts, validates), text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,11 +118,10 @@ class Strategy(ABC):
 
 
 def _split(
-    maker: WindowMaker, data: Data, strategy: Strategy, options: CompressOptions
-) -> tuple[Windows, list[Texts], Data]:
+    maker: WindowMaker, data: Data, other: Data | None, strategy: Strategy, options: CompressOptions
+) -> tuple[Windows, list[Texts]]:
     """No document serves twice. A short supply gives each part its least, and the rest in proportion."""
     wanted, least = map(np.array, strategy.documents())
-    other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
     confirmation, pool = split_comparably(
         maker,
         data,
@@ -118,26 +134,42 @@ def _split(
     spare = np.cumsum([0, *(wanted - least)])
     sizes = least + np.diff(spare * (len(pool) - least.sum()) // max(spare[-1], 1))
     parts = [pool[start:end] for start, end in pairwise(accumulate(sizes.tolist(), initial=0))]
-    return confirmation, list(map(Texts, parts[::2], parts[1::2])), other or data
+    return confirmation, list(map(Texts, parts[::2], parts[1::2]))
 
 
-def _answers(source: Source, strategy: Strategy, options: CompressOptions) -> AnswersCheck:
+def _questions(source: Source, strategy: Strategy, options: CompressOptions) -> QuestionSet | None:
     """As with documents, questions that chose a given plan are skipped."""
-    given, questions = strategy.given, None
-    if options.tasks is not None:
-        used = given.selection.document_hashes if given and given.selection else []
-        has_local_heads = given is None or given.has_local_heads
-        questions = read_questions(source, strategy.start, options, has_local_heads, used, skips_selection=True)
-        questions = questions.set_aside() if given is None else questions
-    return answers_check(source, options, questions, until_settled=True)
+    plan = strategy.given
+    read = partial(read_questions, source, strategy.start, options, has_local_heads=not plan or plan.has_local_heads)
+    if options.tasks is None:
+        if options.calibration_tasks is not None:
+            raise StrataError("--calibration-tasks chooses a plan, and --tasks must then confirm it. Give both.")
+        return None
+    questions = read(options.tasks, used=plan.selection.document_hashes if plan and plan.selection else ())
+    if options.calibration_tasks is None:
+        return questions if plan else questions.set_aside()
+    others = read(options.calibration_tasks, used=question_hashes(questions.confirmation))
+    return replace(
+        questions, calibration=others.confirmation, private_notes=questions.private_notes + others.private_notes
+    )
 
 
-def _confirm(run: Run, plan: Plan, checks: Sequence[Check], comparison: Comparison, job: Job) -> Report:
+def _texts(options: CompressOptions, data: Data, given: QuestionSet | None, beyond: int) -> tuple[Data, Data | None]:
+    """To confirm on, and any other to calibrate on. Without --data, prompts give the text, if they are enough."""
+    other = other_part(data, options.calibration_data, options.calibration_split, options.calibration_config)
+    if given is None or options.data is not None:
+        return data, other
+    if (prompts := text_of_questions(given.name, given.confirmation, 2 * beyond)) is None:
+        return data, other
+    return prompts, other or text_of_questions(given.name, given.calibration, 2 * beyond, least=2) or data
+
+
+def _confirm(run: Run, plan: Plan, checks: Sequence[Check], comparison: Comparison, job: Job, data: Data) -> Report:
     """On the documents that could show a loss of this plan."""
     model, pair = run.model, run.model.pair_under(plan)
     windows = Windows(window for window in comparison.windows if window.reach - 1 > pair.candidate.intact_tokens)
     facts = provenance(describe_source(model.source), model.weights, plan, job.device)
-    texts = {"confirmation": describe_documents(text_of(job.options), windows)}
+    texts = {"confirmation": describe_documents(data, windows)}
     facts |= {"seed": run.seed, "dtype": dtype_name(model.converted.model.dtype), "data": texts}
     kv = kv_size(model.source.config, pair.candidate.plan, comparison.context, model.stored_dtype)
     report = Report(kv=kv, provenance=facts, selection=plan.selection, **inherited_sections(model.source))
@@ -180,22 +212,24 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
     # Split the text. Everything that can be refused without the weights comes before them.
     source = open_model(options)
     maker, config = strategy.open(source, data, runner), source.config
-    confirmation, texts, calibration_data = _split(maker, data, strategy, options)
+    questions = _questions(source, strategy, options)
+    data, other = _texts(options, data, questions, maker.beyond or 0)
+    confirmation, texts = _split(maker, data, other, strategy, options)
     strategy.fit(confirmation, maker)
-    context, answers = strategy.shape.context, _answers(source, strategy, options)
-    answers.check_possible(confirmation, context, strategy.start)
+    context, supply = strategy.shape.context, supply_of(source, options, questions)
+    checks = [PerplexityCheck(strategy.margin), *context_checks(supply, options)]
     source.check_savable()
     notices = gather_credit(source)
 
     # Load, and say what the rest will take.
     model = LoadedModel.load(source, strategy.shape, job.device, job.dtype)
     strategy.check_weights(model)
-    shared: dict[str, Any] = {"model": model, "data": calibration_data, "answers": answers, "runner": runner}
+    shared: dict[str, Any] = {"model": model, "data": other or data, "supply": supply, "runner": runner}
     runs = [
         Run(number=number, texts=part, seed=options.seed + number, confirmation_documents=len(confirmation), **shared)
         for number, part in enumerate(texts)
     ]
-    checks, pair = checks_for_new_plan(strategy.margin, answers), Pair(model.dense, model.dense)
+    pair = Pair(model.dense, model.dense.under(strategy.start))
     comparison = Comparison(
         pair=pair, windows=confirmation, context=context, vocabulary=model.vocabulary, runner=runner
     )
@@ -216,7 +250,7 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
         calibrating = run.texts.first[:CALIBRATION_DOCUMENTS]
         calibration = calibrate(model.dense, calibrating, context, runner) if strategy.calibrates else None
         chosen = strategy.choose(run, calibration)
-        results.append((chosen, _confirm(run, chosen.plan, checks, comparison, job)))
+        results.append((chosen, _confirm(run, chosen.plan, checks, comparison, job, data)))
 
     # Write the first run's plan: picking the best would bias its interval.
     chosen, report = results[0]

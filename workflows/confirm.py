@@ -1,6 +1,6 @@
 """`strata confirm`, and the `strata eval` commands that run one of its checks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,16 +14,16 @@ from strata.convert.source import Pretrained, Source, load_converted
 from strata.corpus import Data, WindowMaker, Windows
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.checks.answers import AnswersCheck
 from strata.eval.checks.base import Check, Comparison
 from strata.eval.checks.perplexity import PerplexityCheck
-from strata.eval.checks.recall import ProbeGrid, RecallCheck, ordinary_tokens
 from strata.eval.checks.release import ReleaseCheck
 from strata.eval.checks.semantic import SemanticCheck, SemanticResult
 from strata.eval.evaluate import costs_of, evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import Report
+from strata.eval.tasks.planted import check_room, has_room, ordinary_tokens
+from strata.eval.tasks.question_set import QuestionSet
 from strata.plan_strata import Plan
 from strata.runtime.device import dtype_name, place
 from strata.runtime.forecast import say_forecast
@@ -33,7 +33,7 @@ from strata.selection.calibration import CALIBRATION_DOCUMENTS
 from strata.workflows.advice import advise
 from strata.workflows.calibrating import calibrated, needs_calibration
 from strata.workflows.earlier import earlier_report, with_folder_settings, with_open_results
-from strata.workflows.evaluation import answers_check, read_questions
+from strata.workflows.evaluation import ALL_CHECKS, context_checks, read_questions, supply_of, text_of_questions
 from strata.workflows.loading import Job, compressed, open_planned, stored_report, text_of, unaffected_tokens
 from strata.workflows.option_types import takes
 from strata.workflows.options import CompressionOptions, ConfirmOptions, EvalTasksOptions
@@ -55,8 +55,8 @@ class Prepared(NamedTuple):
     report: Report
     options: ConfirmOptions  # with the folder's margin and context
     earlier: Report | None  # on this plan and these weights
-    answers: AnswersCheck | None  # these three if they apply
-    release: ReleaseCheck | None
+    context_checks: list[Check]
+    release: ReleaseCheck | None  # these two if they apply
     semantic: SemanticCheck | None
 
 
@@ -112,12 +112,13 @@ def _load_pair(
     return pair, loaded_dtype
 
 
-def _answers(source: Source, plan: Plan, options: ConfirmOptions, alone: bool) -> AnswersCheck:
-    given = None
-    if options.tasks is not None:
-        used = plan.selection.document_hashes if plan.selection else []
-        given = read_questions(source, plan, options, plan.has_local_heads, used, options.skip_selection_documents)
-    return answers_check(source, options, given, asks_every_task=alone)
+def _questions(source: Source, plan: Plan, options: ConfirmOptions) -> QuestionSet | None:
+    if options.tasks is None:
+        return None
+    used, skips = plan.selection.document_hashes if plan.selection else [], options.skip_selection_documents
+    return read_questions(
+        source, plan, options, options.tasks, has_local_heads=plan.has_local_heads, used=used, skips_used=skips
+    )
 
 
 def _describe(source: Source, plan: Plan, pair: Pair, reference: _Reference | None, job: Job) -> dict[str, Any]:
@@ -133,16 +134,10 @@ def _describe(source: Source, plan: Plan, pair: Pair, reference: _Reference | No
     return facts
 
 
-def prepare(
-    options: ConfirmOptions,
-    job: Job,
-    *,
-    probes_recall: bool = False,
-    is_whole: bool = False,
-    only_answers: bool = False,
-    sweeps: bool = False,
-) -> Prepared:
-    """`is_whole` is for every check that applies. The weights come last, since most mistakes show without them."""
+def prepare(options: ConfirmOptions, job: Job, names: Collection[str], sweeps: bool = False) -> Prepared:
+    """For the checks of these `names`. The weights come last, since most mistakes show without them."""
+    is_whole, asks = "semantic" in names, not {"tasks", "replies", "generation"}.isdisjoint(names)
+    chosen_context = options.context
     processes, data, release = job.runner.processes, text_of(options), None
     source, plan = _open_candidate(options, sweeps)
     earlier = earlier_report(source, plan, options.plan)
@@ -155,9 +150,19 @@ def prepare(
     reference = _open_reference(options, release, source, context)
     vocab_size = min(config.vocab_size, reference.vocab_size) if reference else config.vocab_size
     vocabulary = ordinary_tokens(source.tokenizer, config)
-    if probes_recall:
-        ProbeGrid.of(plan, context)  # refuses now what the check would at the end
-    answers = _answers(source, plan, options, only_answers) if is_whole or only_answers else None
+    given = _questions(source, plan, options) if asks else None
+    if given and options.data is None and release is None and is_whole and not config.programs:
+        beyond = 2 * unaffected_tokens(plan, plan.has_local_heads)
+        if prompts := text_of_questions(given.name, given.confirmation, beyond):
+            reach = sorted(context.shared for context in given.confirmation)[-MIN_DOCUMENTS]
+            data, context = prompts, chosen_context or min(context, reach)
+    if "retrieval" in names or (asks and given is None and not is_whole):
+        check_room(context, plan.local_windows[0], plan.sinks)  # refuses now what the check would at the end
+    if asks and not is_whole and source.tokenizer is None:
+        raise StrataError("The model has no tokenizer, so it cannot be asked questions. Save one beside it.")
+    supply = supply_of(source, options, given)
+    can_plant = given is not None or has_room(context, plan.local_windows[0], plan.sinks)
+    checks = context_checks(supply, options, names if can_plant else ())
 
     used = plan.selection.document_hashes if plan.selection else []
     # `localize` calibrates on the built-in text too, and a user cannot take those documents out of it.
@@ -166,7 +171,7 @@ def prepare(
     if release is None and not has_cases:  # frozen figures and semantic cases need whole windows
         maker.beyond = unaffected_tokens(plan, plan.has_local_heads)
     calibrates, spare = needs_calibration(plan, config.plan, options.plan), Windows()
-    if only_answers and options.tasks is not None:
+    if given is not None and not is_whole:
         data, windows, notes = Data(options.tasks), Windows(), list[str]()
     else:
         with waiting("Reading documents", options.progress and processes.is_main):
@@ -175,8 +180,6 @@ def prepare(
         if calibrates:  # on the documents that follow, so that every plan is confirmed on the same ones
             windows, spare = windows[: options.documents], windows[options.documents :]
         notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)})
-    if answers:
-        answers.check_possible(windows, context, plan)
     texts = {"confirmation": describe_documents(data, windows), "passed_over": dict(maker.passed_over)}
     record = release.record(plan, len(windows), context) if release else None
     held_out = cases_for_adapter(source, plan, data, windows, context, options) if has_cases else None
@@ -206,20 +209,22 @@ def prepare(
         Report(kv=kv, provenance=facts).noting(notes, maker.reading_notes),
         options,
         earlier,
-        answers,
+        checks,
         release=ReleaseCheck(record, options.max_perplexity) if record else None,
         semantic=held_out and SemanticCheck(held_out.cases, kv.graph_node_bytes),
     )
 
 
-def _run(options: ConfirmOptions, choose: Callable[[Prepared], Sequence[Check | None]], **needs: bool) -> Report:
-    """`choose` gives the checks, with None for one that does not apply."""
+def _run(options: ConfirmOptions, *names: str) -> Report:
+    """Those of the checks with these `names` that apply."""
     job = Job.start(options, distributed=True)
     destination = job.claim_if_asked(Destination, options.out)
-    prepared = prepare(options, job, **needs)
+    prepared = prepare(options, job, names)
     comparison, options, runner = prepared.comparison, prepared.options, job.runner
-    checks, candidate = list(filter(None, choose(prepared))), comparison.pair.candidate
-    counts = options.retrieval_documents, options.kl_documents, options.cases, options.questions
+    perplexity = PerplexityCheck(options.verdict_margin, options.kl_documents) if "perplexity" in names else None
+    every = perplexity, perplexity and prepared.release, *prepared.context_checks, prepared.semantic
+    checks, candidate = list(filter(None, every)), comparison.pair.candidate
+    counts = options.retrieval_documents, options.kl_documents, options.cases, options.questions, options.contexts
     runner.processes.check_same("options", (len(checks), options.seed, counts))
     if comparison.windows:
         comparison.pair.check_can_fail(comparison.windows)
@@ -231,9 +236,9 @@ def _run(options: ConfirmOptions, choose: Callable[[Prepared], Sequence[Check | 
     runner.say_how_to_resume()
 
     report = evaluate(prepared.report, checks, comparison)
-    if needs.get("is_whole") and "reference" not in report.provenance:
+    if "semantic" in names and "reference" not in report.provenance:
         report = with_open_results(report, prepared.earlier)
-    if needs.get("is_whole") and not report.semantic and (options.release, options.semantic_examples) != (None, None):
+    if "semantic" in names and not report.semantic and (options.release, options.semantic_examples) != (None, None):
         report = replace(
             report, semantic=SemanticResult(requested=options.cases, not_run="the model has no graph adapter")
         )
@@ -241,10 +246,6 @@ def _run(options: ConfirmOptions, choose: Callable[[Prepared], Sequence[Check | 
     if destination is not None:
         write_results(destination, report, candidate.plan)
     return report
-
-
-def _perplexity(prepared: Prepared) -> list[Check | None]:
-    return [PerplexityCheck(prepared.options.verdict_margin, prepared.options.kl_documents), prepared.release]
 
 
 @takes(ConfirmOptions)
@@ -257,27 +258,24 @@ def confirm(options: ConfirmOptions) -> Report:
     Raises:
         StrataError: On bad input, or a loss that is not finite. `out` is not written then.
     """
-    # The release promises nothing about recall, so there a loss of it would not mean a wrong import.
-    recall = (
-        RecallCheck(options.retrieval_documents) if options.release is None or options.retrieval_documents else None
-    )
-
-    def checks(prepared: Prepared) -> list[Check | None]:
-        return [*_perplexity(prepared), recall, prepared.answers, prepared.semantic]
-
-    return _run(options, checks, probes_recall=recall is not None, is_whole=True)
+    if options.release is None:
+        return _run(options, "perplexity", *ALL_CHECKS, "semantic")
+    # The release promises nothing about the far context, so there a loss of it would not mean a wrong import.
+    asked = ["retrieval"] if options.retrieval_documents else []
+    asked += ["tasks", "replies"] if options.tasks is not None or options.questions else []
+    return _run(options, "perplexity", *asked, "semantic")
 
 
 @takes(ConfirmOptions)
 def evaluate_perplexity(options: ConfirmOptions) -> Report:
     """As `confirm`, with the perplexity check alone."""
-    return _run(options, _perplexity)
+    return _run(options, "perplexity")
 
 
 @takes(ConfirmOptions)
 def evaluate_retrieval(options: ConfirmOptions) -> Report:
     """As `confirm`, with the recall check alone. It is undecided if the reference itself cannot recall."""
-    return _run(options, lambda _: [RecallCheck(options.retrieval_documents)], probes_recall=True)
+    return _run(options, "retrieval")
 
 
 @takes(EvalTasksOptions)
@@ -287,7 +285,13 @@ def evaluate_tasks(options: EvalTasksOptions) -> Report:
     They are those of `tasks`, which may also be a dataset or a list of records, or else every built-in task, planted
     in `data`.
     """
-    return _run(options, lambda prepared: [prepared.answers], only_answers=True)
+    return _run(options, "tasks")
+
+
+@takes(EvalTasksOptions)
+def evaluate_replies(options: EvalTasksOptions) -> Report:
+    """As `confirm`, with the reference's replies and free generation alone. `tasks` need have no answers."""
+    return _run(options, "replies", "generation")
 
 
 @takes(ConfirmOptions)

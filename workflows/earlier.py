@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from strata.convert.source import Source
 from strata.errors_strata import StrataError
-from strata.eval.checks.base import FAILED, PASSED, SKIPPED, UNDECIDED
 from strata.eval.evaluate import conclude
 from strata.eval.report import CHECK_TEXTS, CHECKS, Report, read_report
+from strata.eval.retention import FAILED, PASSED, SKIPPED, UNDECIDED
 from strata.plan_strata import Plan
 from strata.workflows.loading import stored_report
 from strata.workflows.options import VerdictOptions
@@ -38,7 +38,7 @@ def with_folder_settings(options: Chosen, earlier: Report | None) -> Chosen:
 def _is_repeated(name: str, report: Report, earlier: Report) -> bool:
     """Built-in questions do not stand in for the user's, unless they fail too."""
     outcome = report.outcomes.get(name, SKIPPED)
-    if name == "tasks" and report.tasks and earlier.tasks and report.tasks.built_in and not earlier.tasks.built_in:
+    if getattr(getattr(report, name), "built_in", False) and not getattr(earlier, name).built_in:
         return outcome == FAILED
     return outcome != SKIPPED
 

@@ -8,7 +8,6 @@ import torch
 from strata.convert.output import Destination
 from strata.errors_strata import StrataError
 from strata.eval.checks.perplexity import PerplexityCheck
-from strata.eval.checks.recall import RecallCheck
 from strata.eval.report import Report
 from strata.eval.sparse_v import TAUS, measure_threshold, prefixes, time_thresholds
 from strata.kernels.lookup import find_kernels
@@ -44,15 +43,15 @@ def evaluate_sparse_v(options: SweepOptions) -> Report:
     destination = job.claim_if_asked(Destination, options.out)
     runner, processes, seed = job.runner, job.runner.processes, options.seed
     taus = sorted({0.0, *map(float, several(options.tau) or TAUS)})
-    prepared = prepare(options, job, probes_recall=True, sweeps=True)
+    prepared = prepare(options, job, ["retrieval"], sweeps=True)
     comparison, report, options = prepared.comparison, prepared.report, cast(SweepOptions, prepared.options)
     pair, windows = comparison.pair, comparison.windows
     if processes.is_main:
         _check_memory(report, options.batch, job.device)
     if len(windows[0].tokens) < len(taus) + 2:
         raise StrataError(f"Timing {len(taus)} thresholds needs a context of {len(taus) + 2}. Give fewer --tau.")
-    checks = PerplexityCheck(options.verdict_margin, options.kl_documents), RecallCheck(options.retrieval_documents)
-    processes.check_same("options", (taus, checks, seed))
+    checks = [PerplexityCheck(options.verdict_margin, options.kl_documents), *prepared.context_checks]
+    processes.check_same("options", (taus, checks[0], options.retrieval_documents, options.contexts, seed))
     runner.say_how_to_resume()
 
     rows = []

@@ -17,14 +17,15 @@ from strata.corpus import Data, Sentence, WindowMaker, Windows, read_conllu, spl
 from strata.corpus.treebank import count_roles, is_treebank
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.checks.answers import AnswersCheck
-from strata.eval.checks.base import FAILED, Comparison
-from strata.eval.checks.recall import ProbeGrid, ordinary_tokens
+from strata.eval.checks.base import Check, Comparison
+from strata.eval.checks.perplexity import PerplexityCheck
 from strata.eval.checks.semantic import SemanticCheck, score_packs
 from strata.eval.evaluate import evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import CHECKS, AdapterRecord, Report
+from strata.eval.retention import FAILED
+from strata.eval.tasks.planted import check_room, ordinary_tokens
 from strata.graph.cases import TRAINING, Pack
 from strata.graph.programs import by_query_head, choose_programs, parse_programs
 from strata.graph.training import GATE_STEPS, JOINT_STEPS, train_adapter, training_spacings
@@ -39,7 +40,7 @@ from strata.selection.headquotient.fisher import audit_length, estimate_fisher
 from strata.selection.headquotient.solve import add_heads, joint_cost
 from strata.selection.shape import Shape
 from strata.workflows.earlier import earlier_report, unpassed_checks, with_folder_settings, with_results_of
-from strata.workflows.evaluation import answers_check, checks_for_new_plan, read_questions
+from strata.workflows.evaluation import context_checks, read_questions, supply_of
 from strata.workflows.loading import Job, open_planned, other_part, stored_report, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import GraphOptions
@@ -85,7 +86,7 @@ class Inputs(NamedTuple):
     coverage: float | None
     held_out: HeldOut
     texts: Texts | None  # None if no documents are needed
-    check: AnswersCheck | None  # None if the plan is not confirmed again
+    check: list[Check] | None  # None if the plan is not confirmed again
 
 
 def _sources(options: GraphOptions) -> tuple[Data, Data | None]:
@@ -130,17 +131,20 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
     missing, check = max(heads - sum(mode != GLOBAL or not can for mode, can in final), 0), None
     used = plan.selection.document_hashes if plan.selection else []
     if missing or options.tasks is not None or options.questions:
-        ProbeGrid.of(plan, context)  # refuses now what the recall check would
-        questions = None if options.tasks is None else read_questions(source, plan, options, True, used, True)
-        check = answers_check(source, options, questions, until_settled=True)
+        check_room(context, plan.local_windows[0], plan.sinks)  # refuses now what the recall check would
+        questions = None
+        if options.tasks is not None:
+            questions = read_questions(source, plan, options, options.tasks, has_local_heads=True, used=used)
+        check = [
+            PerplexityCheck(options.verdict_margin),
+            *context_checks(supply_of(source, options, questions), options),
+        ]
 
     texts, confirmed_on = None, confirming or training
     if check or sentences is None or unseen is None:
         maker = WindowMaker(needs_tokenizer(source), context, config.vocab_size, used if check else ())
         sources = training if sentences is None else Data(), confirming if unseen is None else None
         texts = _read_texts(*sources, maker, options.documents, MIN_DOCUMENTS if check else 1)
-    if check and texts:
-        check.check_possible(texts.confirmation, context, plan)
     taught: Material = texts.training if texts and sentences is None else sentences or []
     asked: Material = texts.confirmation if texts and unseen is None else unseen or []
 
@@ -213,7 +217,7 @@ def confirm_again(
         pair=pair, windows=windows, context=report.context, vocabulary=vocabulary, runner=runner, seed=seed
     )
     report = replace(report, provenance={"data": read}, notes=notes)
-    return evaluate(report, checks_for_new_plan(options.verdict_margin, check), comparison)
+    return evaluate(report, check, comparison)
 
 
 def carry_over(report: Report, earlier: Report | None, weights: str) -> Report:

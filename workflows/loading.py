@@ -18,9 +18,9 @@ from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.corpus import Data, DocumentSource, WindowMaker
 from strata.corpus.chats import check_template_kwargs
 from strata.errors_strata import StrataError
-from strata.eval.checks.recall import ProbeGrid, ordinary_tokens
 from strata.eval.pair import Pair
 from strata.eval.report import Report, read_report
+from strata.eval.tasks.planted import check_room, ordinary_tokens
 from strata.plan_strata import Plan
 from strata.runtime.device import parse_device, parse_dtype, place
 from strata.runtime.processes import Processes
@@ -177,7 +177,7 @@ def choose_shape(
     """With this window and these sinks for every head. None stands for the default."""
     plan = with_window(default_plan(source, context).dense(), window, sinks)
     shape = Shape.of(plan, source.choose_context(context))
-    ProbeGrid.of(plan, shape.context)  # refuses now what a recall probe would later
+    check_room(shape.context, plan.local_windows[0], plan.sinks)  # refuses now what recall would later
     return shape
 
 
@@ -206,7 +206,7 @@ def cover_system_prompt(
     sinks = tokens + -tokens % block
     if not is_given and tokens <= shape.context // 4:
         with suppress(StrataError):
-            ProbeGrid(shape.context, shape.local_window, sinks)  # which needs room beside them
+            check_room(shape.context, shape.local_window, sinks)  # which needs room beside them
             maker.remark(f"{shared}, so local heads keep {sinks} sinks. --sinks sets another number.")
             return choose_shape(source, shape.context, shape.local_window, sinks)
     cause = "" if is_given else f", too many to keep unasked at a context of {shape.context}"

@@ -14,27 +14,26 @@ from strata.convert.source import Source
 from strata.corpus import Data, WindowMaker
 from strata.defaults import MIN_DOCUMENTS, ROUNDS, ROUNDS_ABOVE
 from strata.errors_strata import StrataError
-from strata.eval.checks.base import Comparison
 from strata.eval.frontier import FrontierPoint, FrontierResult
 from strata.eval.pair import check_reads_quantized
 from strata.eval.report import Report
-from strata.eval.tasks.answering import question_hashes
+from strata.eval.tasks.prompts import count_questions
 from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
 from strata.selection.calibration import CALIBRATION_DOCUMENTS
-from strata.selection.estimator import CalibrationBatch, Estimator, estimating_cost
+from strata.selection.estimator import Estimator, estimating_cost
 from strata.selection.headquotient.audit import AUDIT_FILE, Audit, read_audit
-from strata.selection.headquotient.fisher import audit_costs, audit_space
+from strata.selection.headquotient.fisher import audit_costs
 from strata.selection.headquotient.frontier import measure_point
 from strata.selection.headquotient.program import Program, with_parts
 from strata.selection.headquotient.refine import refine_plan, refinement_cost
 from strata.selection.headquotient.select import Budget, also_chosen_on, select_plan
-from strata.selection.questions import CalibrationQuestions
 from strata.selection.search import TRIALS, Search, allowed_losses
+from strata.selection.search_space import SearchSpace
 from strata.selection.sensitivities import RECALL
 from strata.selection.shape import Shape
-from strata.selection.validation import validation_cost
+from strata.selection.validation import Trial
 from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
 from strata.workflows.calibrating import with_calibration_record
@@ -199,26 +198,22 @@ class Localizing(GivenHeads):
                 f"{model.weights[:12]}). Leave out --audit, or run `strata audit` on this model."
             )
 
-    def _estimating(self, run: Run) -> tuple[int, CalibrationQuestions]:
-        """The rounds, and their questions."""
-        windows = run.texts.first or (run.texts.further if self.searches else ())
-        rounds = self._rounds(bool(run.answers.given and run.answers.given.calibration)) if windows else 0
+    def _estimating(self, run: Run) -> tuple[int, Trial | None]:
+        """The rounds, and what they and a search measure on."""
+        windows, given = run.texts.first or (run.texts.further if self.searches else ()), run.supply.given
+        rounds = self._rounds(bool(given and given.calibration)) if windows else 0
         if not (rounds or self.searches):
-            return 0, CalibrationQuestions(None, 0)
-        space, most = audit_space(run.model.dense.plan, windows), self.options.calibration_questions
-        return rounds, CalibrationQuestions.of(run.answers, space, windows, most, run.seed, self.searches)
+            return 0, None
+        return rounds, run.trial(run.model.dense.plan, self.shape.context, windows, self.options, self.searches)
 
     def costs(self, run: Run) -> list[Cost]:
-        dense, (first, further), probes = run.model.dense.plan, run.texts, self.options.recall_probes
-        rounds, questions = self._estimating(run)
-        costs = ([] if self.given_audit else audit_costs(dense, first, probes)) + questions.costs()
-        if rounds:
-            space = audit_space(dense, first or further)
-            cost = estimating_cost(dense, space, -(-probes // 2), questions.estimating, rounds, with_text=False)
-            costs.append(replace(cost, is_optional=True))
-        if self.searches:
-            lengths = [len(window.tokens) for window in [*further, *further[:MIN_DOCUMENTS]]]
-            return [*costs, validation_cost(f"about {TRIALS + 1} plans", lengths, questions.held_out, TRIALS + 1)]
+        dense, (first, further), (rounds, trial) = run.model.dense.plan, run.texts, self._estimating(run)
+        costs = [] if self.given_audit else audit_costs(dense, first, self.options.recall_probes)
+        if rounds and trial:
+            costs.append(replace(estimating_cost(dense, trial.calibration, rounds, with_text=False), is_optional=True))
+        if self.searches and trial:
+            cost, lengths = trial.cost(f"measure about {TRIALS} plans", TRIALS), [len(doc.tokens) for doc in further]
+            return [*costs, replace(cost, dense=[*cost.dense, *lengths], planned=[*cost.planned, *lengths * TRIALS])]
         return [*costs, refinement_cost(further)] if further else costs
 
     def _solve(self, run: Run, audit: Audit, asked: Budget, count: int) -> Plan:
@@ -228,43 +223,38 @@ class Localizing(GivenHeads):
 
     def _search(self, run: Run, audit: Audit, calibration: Any) -> tuple[Plan, Audit, list[FrontierPoint]]:
         """The plan, the audit with the parts that chose it, and the plans that were measured."""
-        model, (first, further), (rounds, questions) = run.model, run.texts, self._estimating(run)
-        can_lose = audit.recall.parts or (questions.contexts and questions.crowded is None)
-        if not (self.searches or (rounds and can_lose)):
+        model, further, (rounds, trial) = run.model, run.texts.further, self._estimating(run)
+        if trial is None or not (self.searches or audit.recall.parts or trial.calibration.estimating):
             return self._solve(run, audit, self.asked, self.asked.count(self.shape)), audit, []
-        windows, plans, points = first or further, dict[bytes, Plan](), list[FrontierPoint]()
-        space, probes = audit_space(model.dense.plan, windows), -(-self.options.recall_probes // 2)
-        inputs = model.dense, space, None, windows, model.vocabulary, probes, run.runner, run.seed
-        estimator = Estimator(*inputs, allowed_losses(self.margin), fisher=audit.costs())
+        data, plans, points = trial.calibration, dict[bytes, Plan](), list[FrontierPoint]()
+        space, allowed = SearchSpace.of_one_window(model.dense.plan, data.planter.length), allowed_losses(self.margin)
+        estimator = Estimator(
+            dense=model.dense, space=space, data=data, runner=run.runner, allowed=allowed, fisher=audit.costs()
+        )
         estimator.start_from(audit.recall.parts, audit.recall.probes)
         asked = self.asked if self.searches else replace(self.asked, spare_kl=_SPARE * math.log(self.margin))
         exactly = partial(self._solve, run)
         program = partial(Program, audit=audit, asked=asked, searches=self.searches, solve_exactly=exactly, plans=plans)
 
-        def measure(chosen: np.ndarray, _: slice, answers: Sequence[CalibrationBatch]) -> np.ndarray:
+        def measure(chosen: np.ndarray) -> np.ndarray:
             plan = plans[chosen.tobytes()]
-            pair, context = model.pair_under(self._compressed(plan, calibration)), self.shape.context
-            comparison = Comparison(
-                pair=pair,
-                windows=further,
-                context=context,
-                vocabulary=model.vocabulary,
-                runner=run.runner,
-                seed=run.seed,
+            comparison = replace(
+                trial.text, pair=model.pair_under(self._compressed(plan, calibration)), windows=further
             )
             goal: dict[str, Any] = {"margin": self.margin, "documents": run.confirmation_documents}
-            point, losses = measure_point(plan, self.shape, comparison, answers, can_copy=estimator.can_copy, **goal)
+            point, losses = measure_point(plan, self.shape, comparison, trial, can_copy=estimator.can_copy, **goal)
             points.append(point)
             return losses
 
-        search = Search(estimator, questions, program, measure, rounds, tries_briefly=False)
-        if self.searches and not rounds:
-            estimator.ask_around(space.source)
+        search = Search(estimator, program, measure, rounds, tries_early=False)
+        if self.searches and not rounds and data.estimating:
+            estimator.estimate_around(space.source)
         chosen = search.smallest() if self.searches else search.of_size(0)
-        read = [*windows, *further] if self.searches else windows
-        plan = also_chosen_on(plans[chosen.tobytes()], read, question_hashes(search.questions.contexts))
+        read = [*data.windows, *further] if self.searches else data.windows
+        plan = also_chosen_on(plans[chosen.tobytes()], read, data.question_hashes)
         assert plan.selection is not None
-        asked_on = f" on {count} questions" if (count := sum(len(batch.tasks) for batch in estimator.questions)) else ""
+        count = sum(map(count_questions, data.estimating))
+        asked_on = f" on {count} prompts" if count else ""
         method = f"; heads estimated{asked_on} in {rounds} {'round' if rounds == 1 else 'rounds'} around the plan"
         recall = max(1 - float(search.prices.losses(chosen)[RECALL]), 0.0) if estimator.can_copy else None
         record = replace(
@@ -273,7 +263,7 @@ class Localizing(GivenHeads):
             estimated_recall=recall,
             min_recall=None,
         )
-        return replace(plan, selection=record), with_parts(audit, estimator.prices, as_shares=True), points
+        return replace(plan, selection=record), with_parts(audit, estimator.sensitivities, as_shares=True), points
 
     def choose(self, run: Run, calibration: Any) -> Chosen:
         options, (first, further) = self.options, run.texts

@@ -12,7 +12,7 @@ from strata.convert.plan import check_plan_weights, tensors_of, with_window
 from strata.corpus import Window, WindowMaker
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
-from strata.eval.checks.recall import ProbeGrid
+from strata.eval.tasks.planted import check_room
 from strata.functional_modules.ablate import ablate_modules
 from strata.functional_modules.atoms import HEADS, NEURONS, Atoms
 from strata.functional_modules.cluster import (
@@ -100,7 +100,7 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
     if not (shape := Shape.of(plan, context)).heads:
         probes = 0
     if probes:
-        ProbeGrid(context, plan.local_window, plan.sinks)  # refuses now what the probes would at the end
+        check_room(context, plan.local_window, plan.sinks)  # refuses now what the probes would at the end
     _check_memory(len(atoms), options)
     maker = WindowMaker(source.tokenizer, context, config.vocab_size)
     windows, held_out = _take_texts(maker, options)

@@ -49,6 +49,7 @@ _ENOUGH_DOCUMENTS = Count(MIN_DOCUMENTS, MAX_DOCUMENTS)
 _TIMES = Number(above=0, at_most=1e6, example="8")
 _RATIO = Number(at_least=1, below=math.inf, example="1.03 for 3%")
 _MARGIN = "The perplexity interval must end below this."
+_UNTIL_DECIDED = "as many as decide"
 _BUILT_IN = "Python's own docs"
 
 Location = str | Path
@@ -76,7 +77,7 @@ FolderContext = Annotated[
     Option("Tokens read from each document.", Count(2, MAX_TOKENS), shown="the folder's, or the model's up to 8192"),
 ]
 RecallProbes = Annotated[
-    int, Option("Windows with planted repeats, to find the heads that recall.", Count(1, MAX_PROBES), Group.CALIBRATION)
+    int, Option("Planted contexts, to find the heads that recall.", Count(1, MAX_PROBES), Group.CALIBRATION)
 ]
 
 
@@ -245,7 +246,7 @@ class TaskOptions(TextOptions):
     tasks: Annotated[
         "DocumentSource",
         Option(
-            "Questions: `messages`, `prompt`, or `context` with `question`, and `answer`.",
+            "Prompts: `messages`, `prompt`, or `context` with `question`. An `answer` is optional.",
             shown="built-in ones, in --data",
             reads="FILE",
         ),
@@ -253,12 +254,20 @@ class TaskOptions(TextOptions):
     questions: Annotated[
         int | None,
         Option(
-            "Questions to ask. 0 leaves that check out.",
-            Count(0, MAX_CASES),
-            Group.CHECKS,
-            f"{defaults.DEFAULT_QUESTIONS}, or all of --tasks; up to {defaults.MOST_QUESTIONS} to settle a new plan",
+            "The most questions to ask. 0 leaves that check out.", Count(0, MAX_CASES), Group.CHECKS, _UNTIL_DECIDED
         ),
     ] = None
+    contexts: Annotated[
+        int | None,
+        Option(
+            "The most contexts to plant, for all checks but perplexity.", _ENOUGH_DOCUMENTS, Group.CHECKS, "about 32"
+        ),
+    ] = None
+    replies: Annotated[
+        bool, Option("Force the reference's replies through the plan.", group=Group.CHECKS, shown="yes")
+    ] = True
+    generation: Annotated[bool, Option("Compare a few long, free replies.", group=Group.CHECKS, shown="yes")] = True
+    fp8: Annotated[bool, Option("Measure an FP8 cache too, for scale.", group=Group.CHECKS, shown="yes")] = True
     reply_tokens: Annotated[
         int, Option("Tokens that a reply to --tasks may have beyond its answer's.", Count(0, 65_536), Group.CHECKS)
     ] = defaults.REPLY_TOKENS
@@ -354,11 +363,17 @@ class CompressOptions(TaskOptions, VerdictOptions, ConstraintOptions):
     calibration_config: Annotated[
         str | None, Option("The Hub config to choose the heads on.", group=Group.CALIBRATION)
     ] = None
+    calibration_tasks: Annotated[
+        "DocumentSource",
+        Option("Prompts to choose the heads on.", None, Group.CALIBRATION, "a third of --tasks", reads="FILE"),
+    ] = None
     recall_probes: RecallProbes = RECALL_PROBES
     calibration_questions: Annotated[
         int,
         Option(
-            "The most questions to price heads on. With 0, only recall counts.", Count(0, MAX_CASES), Group.CALIBRATION
+            "The most of --tasks to choose heads on. With 0, only text and recall count.",
+            Count(0, MAX_CASES),
+            Group.CALIBRATION,
         ),
     ] = defaults.CALIBRATION_QUESTIONS
 
@@ -652,7 +667,9 @@ class ConfirmOptions(PatternOptions, CompressionOptions, TaskOptions, SemanticOp
     plan: Annotated[Location | None, Option("A plan file to confirm.", shown="the model's own", reads="FILE")] = None
     retrieval_documents: Annotated[
         int | None,
-        Option("Check recall on the first N documents.", _ENOUGH_DOCUMENTS, Group.CHECKS, "all; none with --release"),
+        Option(
+            "The most contexts to check recall in.", _ENOUGH_DOCUMENTS, Group.CHECKS, "--contexts; none with --release"
+        ),
     ] = None
     kl_documents: Annotated[
         int, Option("Take the KL on the first N documents.", Count(0, MAX_DOCUMENTS), Group.CHECKS)
@@ -697,11 +714,7 @@ class EvalTasksOptions(ConfirmOptions):
     documents: Annotated[int, Option("Documents to plant the built-in tasks in.", _ENOUGH_DOCUMENTS)] = 32
     questions: Annotated[
         int | None,
-        Option(
-            "Questions to ask.",
-            Count(defaults.MIN_QUESTIONS, MAX_CASES),
-            shown=f"{defaults.DEFAULT_QUESTIONS}, or all of --tasks",
-        ),
+        Option("The most questions to ask.", Count(defaults.MIN_QUESTIONS, MAX_CASES), shown=_UNTIL_DECIDED),
     ] = None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from strata.corpus.documents import BUILT_IN_TEXT
 from strata.eval.checks.perplexity import UNLABELLED, PerplexityResult
 from strata.eval.report import Report
-from strata.eval.tasks.planted import BUILT_IN
+from strata.eval.tasks.catalogue import BUILT_IN
 
 _NAMELESS = re.compile(rf"{re.escape(BUILT_IN_TEXT)}|{BUILT_IN}|(texts|questions|a dataset) given in Python")
 _MODEL_CLASS = re.compile(r"[A-Za-z0-9]+(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
@@ -49,6 +49,11 @@ def _public_labels(result: PerplexityResult) -> PerplexityResult:
     return replace(result, by_language=rows)
 
 
+def _with_text(report: Report) -> dict[str, Any]:
+    """The results that quote prompts or replies."""
+    return {name: result for name, result in report.check_sections.items() if hasattr(result, "without_text")}
+
+
 def published(report: Report) -> Report:
     adapter = report.adapter
     if adapter and "/" not in adapter.data:  # which only a Hub id has
@@ -59,11 +64,11 @@ def published(report: Report) -> Report:
         notes=[note for note in report.notes if note not in report.private_notes],
         private_notes=[],
         perplexity=report.perplexity and _public_labels(report.perplexity),
-        tasks=report.tasks and report.tasks.without_text(),
         adapter=adapter,
+        **{name: result.without_text() for name, result in _with_text(report).items()},
     )
 
 
 def for_its_author(stored: Report, report: Report) -> Report:
     """The published report with what only its author sees: the questions and replies, and how the input was read."""
-    return replace(stored, tasks=report.tasks or stored.tasks).noting([], report.private_notes)
+    return replace(stored, **_with_text(report)).noting([], report.private_notes)

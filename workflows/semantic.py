@@ -12,12 +12,12 @@ from strata.corpus import Data, Sentence, Window, WindowMaker, Windows, read_con
 from strata.corpus.treebank import is_treebank
 from strata.errors_strata import StrataError
 from strata.eval.checks.base import Comparison
-from strata.eval.checks.recall import ordinary_tokens
 from strata.eval.checks.semantic import CaseSet, SemanticCheck, check_adapter
 from strata.eval.evaluate import evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import Report
+from strata.eval.tasks.planted import ordinary_tokens
 from strata.graph.cases import CaseSource
 from strata.graph.generated import GeneratedCases
 from strata.graph.real import TreebankCases

@@ -16,24 +16,22 @@ from strata.corpus import Data, Window, WindowMaker
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 from strata.eval.checks.perplexity import reach_of
-from strata.eval.checks.recall import SEARCHING, ProbeGrid
 from strata.eval.frontier import ShrinkResult, SizePoint
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report
-from strata.eval.tasks.answering import question_hashes
+from strata.eval.tasks.planted import has_room
 from strata.plan_strata import LOCAL_GRAPH, Selection
 from strata.runtime.device import parse_dtype
 from strata.runtime.forecast import Cost
 from strata.runtime.runner import Runner
 from strata.selection.constraints import parse_heads
-from strata.selection.estimator import CalibrationBatch, Estimator, estimating_cost
+from strata.selection.estimator import Estimator, estimating_cost
 from strata.selection.knapsack import Knapsack
-from strata.selection.questions import CalibrationQuestions
 from strata.selection.restrictions import allowed_sizes, with_graph_marks
 from strata.selection.search import ROUNDS, TRIALS, Search, allowed_losses, estimated
 from strata.selection.search_space import SearchSpace, shortest_window
 from strata.selection.sensitivities import PRICES_FILE, prices_to_dict
-from strata.selection.validation import Trial, validation_cost
+from strata.selection.validation import Trial
 from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_plan_servable
 from strata.workflows.advice import advise_larger
 from strata.workflows.compress import Chosen, Run, Strategy, compress
@@ -72,6 +70,7 @@ class Shrinking(Strategy):
         maker = WindowMaker(source.tokenizer, context, config.vocab_size, takes_window=False)
         block = BLOCK_SIZE if self.for_engine else 1
         self.shape = cover_system_prompt(source, shape, maker, data, options.sinks is not None, block)
+        self.start = plan_in_shape(source, self.shape).dense()
         maker.beyond = self.shape.local_window + self.shape.sink_tokens
         check_ranks(config.plan, options.ranks)
         self._keep_graph_heads()
@@ -90,7 +89,7 @@ class Shrinking(Strategy):
             found = (
                 f"Only {reach} of the context's {self.shape.context} tokens are reached by {MIN_DOCUMENTS} documents"
             )
-            if not ProbeGrid.has_room(reach, window, sinks):
+            if not has_room(reach, window, sinks):
                 raise StrataError(f"{found}: too few to test a window of {window} and {sinks} sinks. Give longer ones.")
             maker.remark(f"{found}, so the plan and its size are for that length. Give longer text for a longer one.")
         shortest = choose_shape(source, reach, window, sinks)
@@ -112,38 +111,35 @@ class Shrinking(Strategy):
         self.model, self.space = model, replace(self.space, itemsize=model.stored_dtype.itemsize)
         self._budget()
 
-    def _questions(self, run: Run) -> CalibrationQuestions:
-        most = self.options.calibration_questions
-        return CalibrationQuestions.of(run.answers, self.space, run.texts.first, most, run.seed, validates=True)
+    def _trial(self, run: Run) -> Trial:
+        return run.trial(self.start, self.space.context, run.texts.first, self.options, validates=True)
 
     def costs(self, run: Run) -> list[Cost]:
-        questions, probes, searches = self._questions(run), self.options.recall_probes, self.options.times is None
-        lengths = [self.space.context] * probes
-        return [
-            *questions.costs(),
-            estimating_cost(self.start, self.space, -(-probes // 2), questions.estimating, ROUNDS, with_text=True),
-            validation_cost("a first plan", lengths[::2], questions.held_out[::2], plans=1),
-            *([validation_cost(f"up to {TRIALS} more", lengths, questions.held_out, TRIALS)] if searches else []),
-        ]
+        trial = self._trial(run)
+        plans, words = (1, "a first plan") if self.options.times else (TRIALS, f"about {TRIALS} plans")
+        return [estimating_cost(self.start, trial.calibration, ROUNDS, True), trial.cost(f"measure {words}", plans)]
 
     def choose(self, run: Run, calibration: Any) -> Chosen:
         options, space, model, runner, windows = self.options, self.space, run.model, run.runner, run.texts.first
-        probing = windows, model.vocabulary, -(-options.recall_probes // 2)
-        estimator = Estimator(model.dense, space, calibration, *probing, runner, run.seed, allowed_losses(self.margin))
-        numbers = range(options.recall_probes)
-        probes = [estimator.grid.probe(windows, number, model.vocabulary, run.seed, SEARCHING) for number in numbers]
+        trial = self._trial(run)
+        estimator = Estimator(
+            dense=model.dense,
+            space=space,
+            data=trial.calibration,
+            runner=runner,
+            allowed=allowed_losses(self.margin),
+            calibration=calibration,
+        )
 
-        def measure(chosen: np.ndarray, part: slice, answers: Sequence[CalibrationBatch]) -> np.ndarray:
-            planned = model.dense.under(space.plan(chosen, calibration))
-            return Trial(model.dense, probes[part], answers, runner).losses(planned)
+        def measure(chosen: np.ndarray) -> np.ndarray:
+            return trial.losses(model.dense.under(space.plan(chosen, calibration)), estimator.can_copy)[0]
 
         runner.say(f"Estimating {space.sizes.shape[1]} choices for each of {space.heads} KV heads.")
-        estimator.probe_around(space.source)
-        search = Search(estimator, self._questions(run), partial(Knapsack.of, constraints=self.constraints), measure)
-        estimator.ask_around(space.source)
+        estimator.estimate_around(space.source)
+        search = Search(estimator, partial(Knapsack.of, constraints=self.constraints), measure)
         chosen = search.smallest() if options.times is None else search.of_size(self._budget())
 
-        used = [digest for window in windows for digest in window.hashes] + question_hashes(search.questions.contexts)
+        used = [digest for window in windows for digest in window.hashes] + trial.calibration.question_hashes
         method = f"{'a window and bits' if space.has_bits else 'a window'} for each head, estimated in {ROUNDS} rounds"
         record = Selection(method, 0.0, None, run.seed, space.context, model.weights, used, model.backbone)
         prices = prices_to_dict(search.prices, record, calibration and calibration.sha256)

@@ -16,7 +16,8 @@ import torch
 
 from strata.corpus import Window, tokens_sha256
 from strata.errors_strata import StrataError
-from strata.eval.checks.recall import ProbeGrid
+from strata.eval.tasks.catalogue import CALIBRATION
+from strata.eval.tasks.planted import Planter
 from strata.modeling_strata import StrataForCausalLM
 from strata.plan_strata import Plan
 from strata.runtime.forecast import Cost, describe_lengths
@@ -31,9 +32,10 @@ from strata.runtime.passes import (
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
+from strata.selection.calibration_set import CalibrationSet
 from strata.selection.estimator import Estimator, estimating_cost
 from strata.selection.search_space import SearchSpace
-from strata.selection.sensitivities import RECALL
+from strata.selection.sensitivities import CHECKS, RECALL
 from strata.selection.sensitivity_probe import POSITION_BLOCK
 from strata.step_strata import at_least_float32
 
@@ -144,24 +146,30 @@ class RecallAudit:
     parts: list[float] | None  # one for each head, with a sum of 1. None if the model has no recall to lose.
 
 
+def _copies(plan: Plan, windows: Sequence[Window], vocabulary: np.ndarray, probes: int, seed: int) -> CalibrationSet:
+    """So many contexts in a round, with nothing in them but what is to be copied."""
+    context = max(window.context or len(window.tokens) for window in windows)
+    shape: dict[str, Any] = {"context": context, "window": plan.local_window, "sinks": plan.sinks}
+    planter = Planter(tokenizer=None, vocabulary=vocabulary, windows=windows, purpose=CALIBRATION, seed=seed, **shape)
+    return CalibrationSet(planter, 2 * probes)
+
+
 def audit_recall(
     dense: StrataScorer, windows: Sequence[Window], vocabulary: np.ndarray, runner: Runner, probes: int, seed: int = 0
 ) -> RecallAudit:
     """One round of the estimator, at the dense model."""
-    space = audit_space(dense.plan, windows)
-    estimator = Estimator(dense, space, None, windows, vocabulary, probes, runner, seed, np.ones(3), fisher=np.eye(0))
-    estimator.probe_around(space.source)
-    (hits, tokens), lost = estimator.recalled, estimator.prices.dropped[RECALL, space.can_be_local, 0]
+    data = _copies(dense.plan, windows, vocabulary, probes, seed)
+    space, allowed = SearchSpace.of_one_window(dense.plan, data.planter.length), np.ones(len(CHECKS))
+    estimator = Estimator(
+        dense=dense, space=space, data=data, runner=runner, allowed=allowed, fisher=np.eye(0), checks=[RECALL]
+    )
+    estimator.estimate_around(space.source)
+    (hits, tokens), lost = estimator.recalled, estimator.sensitivities.dropped[RECALL, space.can_be_local, 0]
     return RecallAudit(probes, tokens, hits / tokens, (lost / lost.sum()).tolist() if lost.sum() > 0 else None)
-
-
-def audit_space(plan: Plan, windows: Sequence[Window]) -> SearchSpace:
-    """At the length of a recall probe."""
-    return SearchSpace.of_one_window(plan, ProbeGrid.over(windows, plan.local_window, plan.sinks).context)
 
 
 def audit_costs(plan: Plan, windows: Sequence[Window], probes: int) -> list[Cost]:
     lengths = [len(window.tokens) for window in windows]
     lengths = [min(length, audit_length(plan, max(lengths))) for length in lengths]
-    recall = estimating_cost(plan, audit_space(plan, windows), probes, (), rounds=1, with_text=False)
+    recall = estimating_cost(plan, _copies(plan, windows, np.arange(1), probes, 0), rounds=1, with_text=False)
     return [Cost(words=f"audit the heads on {describe_lengths(lengths)}", backward=lengths), recall]

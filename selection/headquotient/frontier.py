@@ -1,21 +1,18 @@
 """Measuring the plans of `localize --max-ratio` by the verdict's own checks, on calibration text."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy import stats
 
-from strata.defaults import MIN_DOCUMENTS
 from strata.eval.checks.base import Comparison
 from strata.eval.checks.perplexity import PerplexityResult, confirm_perplexity
-from strata.eval.checks.recall import SEARCHING, confirm_recall
 from strata.eval.frontier import FrontierPoint
 from strata.eval.statistics import CONFIDENCE
 from strata.plan_strata import Plan
-from strata.selection.estimator import CalibrationBatch
 from strata.selection.search import allowed_losses
+from strata.selection.sensitivities import KL, REPLIES, TASKS
 from strata.selection.shape import Shape
 from strata.selection.validation import Trial
 
@@ -34,28 +31,15 @@ def forecast(result: PerplexityResult, documents: int) -> float:
 
 
 def measure_point(
-    plan: Plan,
-    shape: Shape,
-    comparison: Comparison,
-    answers: Sequence[CalibrationBatch],
-    *,
-    can_copy: bool,
-    margin: float,
-    documents: int,
+    plan: Plan, shape: Shape, comparison: Comparison, trial: Trial, *, can_copy: bool, margin: float, documents: int
 ) -> tuple[FrontierPoint, np.ndarray]:
     """With its losses, which meet the search's aims just where the verdict on so many `documents` should pass."""
-    pair, windows, seed = comparison.pair, comparison.windows, comparison.seed
-    runner, allowed, recall = replace(comparison.runner, progress=False), allowed_losses(margin), None
-    ppl = confirm_perplexity(pair, windows, runner, kl_documents=0, seed=seed)
-    if can_copy:
-        probing = comparison.vocabulary, runner
-        recall = confirm_recall(pair, windows, *probing, documents=MIN_DOCUMENTS, seed=seed, purpose=SEARCHING)
-    interval, end = recall.interval if recall else None, forecast(ppl, documents)
-    dense = pair.candidate.under(pair.candidate.plan.dense())
-    lost = Trial(dense, [], answers, runner).answers_lost(pair.candidate) if answers else 0.0
-    forgotten = 0.0 if recall is None or recall.retained is None else 1 - recall.retained
-    losses = np.array([allowed[0] * math.log(end) / math.log(margin), forgotten, lost])
-    local = shape.local(plan.head_modes)
+    pair, runner, allowed = comparison.pair, replace(comparison.runner, progress=False), allowed_losses(margin)
+    ppl = confirm_perplexity(pair, comparison.windows, runner, kl_documents=0, seed=comparison.seed)
+    losses, recall = trial.losses(pair.candidate, can_copy, with_kl=False)
+    end, local = forecast(ppl, documents), shape.local(plan.head_modes)
+    losses[KL] = allowed[KL] * math.log(end) / math.log(margin)
+    lost = losses[[TASKS, REPLIES]]
     assert plan.selection is not None
     point = FrontierPoint(
         local_heads=int(local.sum()),
@@ -66,8 +50,8 @@ def measure_point(
         interval=ppl.interval,
         forecast=end,
         retained=recall.retained if recall else None,
-        retained_interval=interval,
+        retained_interval=recall.interval if recall else None,
         passed=bool((losses <= allowed).all()),
-        answers=1 - lost if answers else None,
+        answers=float(1 - lost.max()) if lost.any() else None,
     )
     return point, losses

@@ -11,12 +11,12 @@ from strata.plan_strata import Plan
 from strata.selection.headquotient.audit import Audit
 from strata.selection.headquotient.select import Budget
 from strata.selection.headquotient.solve import greedy_plan
-from strata.selection.sensitivities import RECALL, TASKS, Sensitivities
+from strata.selection.sensitivities import PROSE, RECALL, REPLIES, TASKS, Sensitivities
 
 
 def with_parts(audit: Audit, sensitivities: Sensitivities, as_shares: bool) -> Audit:
-    """With each head's part in recall and answers together. `as_shares`, each of the two counts as much."""
-    lost = sensitivities.dropped[[RECALL, TASKS]][:, sensitivities.choices.can_be_local, 0]
+    """With each head's part in all checks but KL together. `as_shares`, each of them counts as much."""
+    lost = sensitivities.dropped[[RECALL, TASKS, PROSE, REPLIES]][:, sensitivities.choices.can_be_local, 0]
     if not len(lost := lost[lost.sum(1) > 0]):
         return audit
     parts = (lost / lost.sum(1, keepdims=True)).mean(0) if as_shares else lost.sum(0)

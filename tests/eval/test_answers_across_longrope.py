@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from strata import StrataForCausalLM
-from strata.eval.tasks.answering import Answerer, Context, Question
+from strata.eval.tasks.answering import Answerer
+from strata.eval.tasks.prompts import Context, Question
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import scorer_for
 

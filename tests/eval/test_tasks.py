@@ -12,10 +12,12 @@ import strata
 from strata import StrataError
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.tasks.answering import Answerer, Context, Question, Reply, end_tokens
+from strata.eval.tasks.answering import Answerer, Reply, end_tokens
+from strata.eval.tasks.catalogue import CALIBRATION, CONFIRMATION, catalogue
 from strata.eval.tasks.comparison import Graded, summarize_replies
 from strata.eval.tasks.grading import compare_answers, find_answer
-from strata.eval.tasks.planted import CALIBRATION, CONFIRMATION, NoRoomError, Planter, _crowd, _draw, catalogue
+from strata.eval.tasks.planted import NoRoomError, Planter, _crowd, _draw
+from strata.eval.tasks.prompts import Context, Question
 from strata.eval.tasks.reading import TasksFile
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import Scorer, scorer_for

@@ -13,8 +13,8 @@ from tokenizers.processors import TemplateProcessing
 from strata import StrataError
 from strata.convert.tokenizer import read_sentencepiece
 from strata.corpus import Data, WindowMaker, read_conllu
-from strata.eval.checks.recall import ordinary_tokens
 from strata.eval.checks.semantic import CaseSet, Counts, attribute, confirm_semantic
+from strata.eval.tasks.planted import ordinary_tokens
 from strata.graph.cases import NEW_WORDING, STANDARD, TRAINING, TWO_STEP, Spacing
 from strata.graph.generated import GeneratedCases
 from strata.graph.real import TreebankCases

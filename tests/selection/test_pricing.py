@@ -11,8 +11,9 @@ from strata import StrataError
 from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
 from strata.eval.checks.answers import AnswersCheck
-from strata.eval.tasks.answering import Answerer, Question
-from strata.eval.tasks.planted import catalogue
+from strata.eval.tasks.answering import Answerer
+from strata.eval.tasks.catalogue import catalogue
+from strata.eval.tasks.prompts import Question
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import scorer_for
 from strata.selection.estimator import Estimator, answers_of

@@ -12,8 +12,8 @@ from strata import StrataError
 from strata.corpus import Data, WindowMaker
 from strata.eval import sparse_v
 from strata.eval.checks import recall
-from strata.eval.checks.recall import ordinary_tokens
 from strata.eval.checks.semantic import CaseSet
+from strata.eval.tasks.planted import ordinary_tokens
 from strata.graph import training
 from strata.graph.generated import GeneratedCases
 from strata.graph.scoring import LOSS, score_pack
