@@ -201,8 +201,8 @@ class Planter:
         kept = []
         for draw in draw_tasks(self.purpose, str(frame.tokenizer.decode(filler)), index, rng):
             size = sum(len(frame.following(f" {fact}")) for _, fact in draw.facts)
-            longest = max(len(self._answer(frame, ask, 0).continuation.tokens) for ask in draw.asks)
-            if size <= room and longest <= self._reserved:
+            lengths = (len(self._answer(frame, ask, 0).continuation.tokens) for ask in draw.asks)
+            if size <= room and all(length <= self._reserved for length in lengths):
                 kept.append(draw)
                 room -= size
         return kept

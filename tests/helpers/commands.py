@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from strata.eval import sparse_v
-from strata.eval.checks import recall
+from strata.eval.tasks import supply
 from strata.runtime import memory
 
 
@@ -22,9 +22,9 @@ def report_of(command, *args):
 
 @pytest.fixture(autouse=True)
 def small_samples(request, monkeypatch):
-    """On tiny models, most of a job's time goes into recall probes and timing. Import this to take fewer of them."""
+    """On tiny models, most of a job's time goes into planted contexts and timing. Import this to begin with fewer."""
     if not request.node.get_closest_marker("full_samples"):
-        monkeypatch.setattr(recall, "MIN_TOKENS", 50)
+        monkeypatch.setattr(supply, "_FIRST_RUNS", 1)
     monkeypatch.setattr(sparse_v, "ROUNDS", 3)
     monkeypatch.setattr(memory, "BANDWIDTH_BYTES", 2**16)
     monkeypatch.setattr(memory.gc, "collect", lambda: 0)
