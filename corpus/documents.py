@@ -40,6 +40,7 @@ class Document:
     content: str | np.ndarray | Conversation  # an array holds token ids
     language: str | None = None
     masked: bool = False  # an attention mask has said which ids are real
+    part_hashes: tuple[str, ...] = ()  # of the documents that it was joined from
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,7 @@ class Data:
     revision: str | None = None
     streaming: bool = False  # concerns the Hub alone; files are always read as far as needed
     template_kwargs: Mapping[str, Any] | None = None  # for the chat template, under a record's `chat_template_kwargs`
+    join: bool = False  # short documents, until they reach the context
     label: str | None = None  # its name, where it was taken from another source
 
     @property

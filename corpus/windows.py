@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from strata.corpus.chats import Conversation
 from strata.corpus.documents import Data, Document
+from strata.corpus.joining import joined, text_sha256
 from strata.corpus.readers import Note, warn
 from strata.corpus.transcripts import encode_chat, shared_prompt_tokens
 from strata.errors_strata import StrataError
@@ -40,10 +41,11 @@ class Window:
     language: str | None = None
     scored: torch.Tensor | None = None  # for each token of a conversation, whether it is the assistant's
     context: int = 0  # the tokens that were asked for, if the document has fewer
+    part_hashes: tuple[str, ...] = ()  # recognize each document that it was joined from
 
     @property
     def hashes(self) -> tuple[str, ...]:
-        return tuple(digest for digest in (self.text_sha256, self.tokens_sha256) if digest)
+        return tuple(digest for digest in (self.text_sha256, self.tokens_sha256, *self.part_hashes) if digest)
 
     @property
     def reach(self) -> int:
@@ -109,7 +111,7 @@ def encode(
 ) -> Window:
     """The document's first `context` tokens, or all that it has."""
     content, origin, characters = document.content, document.origin, context * _CHARACTERS_PER_TOKEN
-    text, scored, suspect = None, None, "Is the tokenizer another's?"
+    scored, suspect = None, "Is the tokenizer another's?"
     if isinstance(content, np.ndarray):
         ids = content if document.masked else _without_padding(content, tokenizer)
         suspect = "Were these ids made with another tokenizer?"
@@ -122,17 +124,18 @@ def encode(
         )
     elif isinstance(content, Conversation):
         ids, mask = encode_chat(tokenizer, content, origin, limit=context, characters=characters, note=note)
-        text, scored = content.canonical, torch.from_numpy(mask)
+        scored = torch.from_numpy(mask)
     else:
-        text, ids = content, np.array(tokenizer(content[:characters], verbose=False)["input_ids"][:context])
+        ids = np.array(tokenizer(content[:characters], verbose=False)["input_ids"][:context])
     if (outside := (ids < 0) | (ids >= vocab_size)).any():
         raise StrataError(
             f"{origin}: the id {ids[outside.argmax()]} at position {outside.argmax()} is outside the "
             f"vocabulary. The model has only {vocab_size} embeddings. {suspect}"
         )
     tokens = torch.from_numpy(ids[:context].astype(np.int64))
-    hashes = None if text is None else hashlib.sha256(text.encode()).hexdigest(), tokens_sha256(tokens)
-    return Window(tokens, *hashes, origin, document.language, scored, context if len(tokens) < context else 0)
+    hashes = None if isinstance(content, np.ndarray) else text_sha256(content), tokens_sha256(tokens)
+    asked = context if len(tokens) < context else 0
+    return Window(tokens, *hashes, origin, document.language, scored, asked, document.part_hashes)
 
 
 class _Supply:
@@ -259,7 +262,12 @@ class WindowMaker:
 
     def supply(self, data: Data) -> _Supply:
         documents = self._opened.pop(data) if data in self._opened else data.documents(self.note)
+        if data.join:
+            documents = joined(documents, self._count, self.context)
         return _Supply(self, self._windows(documents))
+
+    def _count(self, document: Document) -> int:
+        return len(encode(document, self.tokenizer, self.context, self.vocab_size, self.note).tokens)
 
     def check_found(self, found: int, at_least: int, because: str, data: Data) -> None:
         if found >= at_least:
@@ -274,6 +282,8 @@ class WindowMaker:
             if window >= 4 and self._takes_window:
                 way_out = f", or a shorter window, such as `strata localize --window {window}`"
             way_out += longest
+        if self._too_short and not data.join:
+            way_out = f", --join the short ones{way_out}"
         raise StrataError(
             f"Found {found} usable documents {kind} (passed over: {reasons}), but {because}. Give more "
             f"documents{way_out}.{data.hint}"

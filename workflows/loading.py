@@ -78,7 +78,7 @@ def text_of(options: DataOptions) -> Data:
     reading = options.text_column, language_column, options.sample_by
     part = options.split, options.data_config, options.data_revision
     kwargs = check_template_kwargs(options.template_kwargs, "--template-kwargs")
-    return Data(options.data, *reading, *part, options.streaming, kwargs)
+    return Data(options.data, *reading, *part, options.streaming, kwargs, options.join)
 
 
 def other_part(data: Data, source: DocumentSource, split: str | None, config: str | None) -> Data | None:

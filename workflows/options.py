@@ -195,6 +195,7 @@ class DataOptions(Options):
     data_config: Annotated[str | None, Option("The config of a Hub dataset.", group=Group.TEXT)] = None
     data_revision: Annotated[str | None, Option("The branch, tag or commit of a Hub dataset.", group=Group.TEXT)] = None
     streaming: Annotated[bool, Option("Download a Hub dataset only as far as it is read.", group=Group.TEXT)] = False
+    join: Annotated[bool, Option("Join short chats or texts until they reach the context.", group=Group.TEXT)] = False
     template_kwargs: Annotated[
         str | Mapping[str, Any] | None,
         Option('Variables of the chat template, as in {"enable_thinking": false}.', group=Group.TEXT, value="JSON"),
