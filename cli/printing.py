@@ -64,7 +64,9 @@ def _findings(report: Report, verdict: Verdict) -> Rows:
         rows.append(("Reference", reference["name"]))
     for name, result in sections.items():
         outcome = f"{result.outcome}: " if result.outcome else ""
-        rows.append((CHECKS[name].capitalize(), outcome + result.brief))
+        rows.append((CHECKS[name].removeprefix("free ").capitalize(), outcome + result.brief))
+    if report.fp8:
+        rows.append(("FP8", f"for scale: {report.fp8.brief}"))
     if report.attribution:
         rows.append(("Attribution", report.attribution.accuracy.text("in accuracy")))
     if report.replication:
