@@ -141,6 +141,7 @@ class StrataConfig(PreTrainedConfig):
             program, the model has a graph adapter.
         graph_state_size: The width of a node's state.
         graph_gate_size: The inner width of the gate that weighs the graph heads.
+        verdict_reach: The longest length that the folder's verdict speaks for. `generate` says when it goes beyond.
         strata_format: Version of the checkpoint format.
         backbone_config: For a hosted backbone, the source's config whole. The sizes below then only repeat it, and
             "learned" positions mean that there are no more than `max_position_embeddings`.
@@ -175,6 +176,7 @@ class StrataConfig(PreTrainedConfig):
     head_bits: list | tuple | None = None
     calibration: Any = None
     cache_dtype: str | None = None
+    verdict_reach: int | None = None
 
     vocab_size: int = 48000
     hidden_size: int = 1024
@@ -315,6 +317,15 @@ class StrataConfig(PreTrainedConfig):
         if not torch.compiler.is_compiling():
             self._known_plan = copy.deepcopy(inputs), plan
         return plan
+
+    def reach_warning(self, tokens: int) -> str | None:
+        """What to say of a request with so many tokens, if its length was never confirmed."""
+        if self.verdict_reach is None or tokens <= self.verdict_reach or self.plan.is_dense:
+            return None
+        return (
+            f"A request has gone beyond {self.verdict_reach} tokens, the longest that this model's smaller KV cache "
+            "was checked at, so it may be answered worse. `strata confirm --context` checks a longer one."
+        )
 
     def plan_for(self, plan: Plan | None) -> Plan:
         """The config's if `plan` is None, and otherwise `plan` for these layers. Refuses one that does not fit them."""

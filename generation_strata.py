@@ -8,11 +8,14 @@ from typing import Any, NoReturn
 
 import torch
 from transformers import GenerationConfig, GenerationMixin
+from transformers.utils import logging
 
 from .cache_strata import GROWTH_BLOCK, StrataCache, check_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import Memories, admit, as_rows
+
+logger = logging.get_logger("transformers.strata")  # only transformers' own loggers reach its handler
 
 # Up to 5.23, transformers says `past_key_values` for `cache`, in arguments and in outputs.
 CACHE_KEY = (
@@ -117,6 +120,7 @@ class StrataGenerationMixin(GenerationMixin):
 
     config: StrataConfig
     new_cache: Callable[..., StrataCache]
+    _has_said_reach = False
 
     @wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -192,6 +196,10 @@ class StrataGenerationMixin(GenerationMixin):
     ) -> dict[str, Any]:
         cache: Any = kwargs.get(CACHE_KEY)
         positions: Any = kwargs.get("position_ids")
+        tokens = (input_ids if positions is None else positions).shape[-1]
+        if not self._has_said_reach and "plan" not in kwargs and (warning := self.config.reach_warning(tokens)):
+            self._has_said_reach = True
+            logger.warning(warning)
         is_next = next_sequence_length == 1 and not args and positions is not None and type(cache) is StrataCache
         if is_next and _DECODING_KEYS.issuperset(kwargs) and input_ids.device == self.device:
             # The general case asks each layer of the cache and more, at a tenth of a token's time in Python.

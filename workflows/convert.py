@@ -157,6 +157,7 @@ def _import_release(
     check_import_precision(weights, tokenizer, dtype)
     notices = {name: files.fetch(name).read_bytes() for name in NOTICES if files.has(name) and not files.leaves(name)}
     _CREDIT.apply(config)
+    config.verdict_reach = confirmation.reach if confirmation else None
     with destination.staged() as folder:
         written = _write_model(weights, tokenizer, dtype, folder)
         weights_hash = hash_tensors(written())

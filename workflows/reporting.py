@@ -165,6 +165,8 @@ def write_folder(
     confirmation: Report | None = None,
 ) -> Report:
     """Write everything or nothing. Returns the report as stored, with what only its author may see."""
+    verdict = (confirmation or report).verdict
+    converted.model.config.verdict_reach = verdict.reach if verdict else None
     with destination.staged() as folder:
         agreement = write_checkpoint(converted, plan, folder)
         notes = report.notes + converted.notes
