@@ -115,7 +115,7 @@ def serve(keywords: Keywords) -> Output:
 
 @command("confirm", options.ConfirmOptions)
 def confirm(keywords: Keywords) -> Output:
-    """Confirm perplexity, recall, answers and any graph adapter, in one report."""
+    """Confirm perplexity, recall, answers, replies and any graph adapter, in one report."""
     return printing.of_report(strata.confirm(**keywords), keywords.get("out"))
 
 
@@ -133,38 +133,38 @@ def modules(keywords: Keywords) -> Output:
 
 _OF_PERPLEXITY = ("kl_documents", "margin", "max_perplexity")
 _OF_RELEASE = ("release", "key_map", "max_perplexity")
-_OF_TASKS = ("tasks", "questions", "reply_tokens", "thinking_tokens")
+_OF_CONFIRM = ("replies", "fp8", "semantic_examples")  # which turn one of its checks on or off, or size it
+_OF_TASKS = ("tasks", "questions", "reply_tokens", "thinking_tokens", "generation")
+_OF_PLANTING = ("contexts", "retrieval_documents")
 _OF_REFERENCE = ("reference", "reference_revision", "trust_remote_code")
 
 
-@command("eval ppl", options.ConfirmOptions, without=[*_OF_TASKS, "retrieval_documents", "semantic_examples"])
+@command("eval ppl", options.ConfirmOptions, without=[*_OF_CONFIRM, *_OF_TASKS, *_OF_PLANTING])
 def eval_ppl(keywords: Keywords) -> Output:
     """Compare perplexity with the reference's."""
     return printing.of_report(strata.evaluate_perplexity(**keywords), keywords.get("out"))
 
 
 @command(
-    "eval retrieval",
-    options.ConfirmOptions,
-    without=[*_OF_PERPLEXITY, *_OF_TASKS, "retrieval_documents", "semantic_examples"],
+    "eval retrieval", options.ConfirmOptions, without=[*_OF_CONFIRM, *_OF_PERPLEXITY, *_OF_TASKS, "retrieval_documents"]
 )
 def eval_retrieval(keywords: Keywords) -> Output:
     """Compare recall from beyond the window with the reference's."""
     return printing.of_report(strata.evaluate_retrieval(**keywords), keywords.get("out"))
 
 
-@command("eval tasks", options.EvalTasksOptions, without=[*_OF_PERPLEXITY, "retrieval_documents", "semantic_examples"])
+@command(
+    "eval tasks", options.EvalTasksOptions, without=[*_OF_CONFIRM, *_OF_PERPLEXITY, "retrieval_documents", "generation"]
+)
 def eval_tasks(keywords: Keywords) -> Output:
     """Ask your questions, or built-in ones planted in any text, and compare the answers with the reference's."""
     return printing.of_report(strata.evaluate_tasks(**keywords), keywords.get("out"))
 
 
-@command(
-    "eval replies", options.EvalTasksOptions, without=[*_OF_PERPLEXITY, "retrieval_documents", "semantic_examples"]
-)
+@command("eval replies", options.EvalTasksOptions, without=[*_OF_CONFIRM, *_OF_PERPLEXITY, "retrieval_documents"])
 def eval_replies(keywords: Keywords) -> Output:
     """Compare replies to your prompts, or to built-in requests, with the reference's. They need no answers."""
-    return printing.of_report(strata.evaluate_replies(**keywords), keywords["out"])
+    return printing.of_report(strata.evaluate_replies(**keywords), keywords.get("out"))
 
 
 @command(
@@ -175,7 +175,9 @@ def eval_replies(keywords: Keywords) -> Output:
         *_OF_RELEASE,
         *_OF_REFERENCE,
         *_OF_TASKS,
-        "retrieval_documents",
+        *_OF_PLANTING,
+        "replies",
+        "fp8",
         "skip_selection_documents",
     ],
 )
@@ -184,9 +186,7 @@ def eval_semantic(keywords: Keywords) -> Output:
     return printing.of_report(strata.evaluate_semantic(**keywords), keywords.get("out"))
 
 
-@command(
-    "eval sparse-v", options.SweepOptions, without=[*_OF_RELEASE, *_OF_TASKS, "sparse_v_threshold", "semantic_examples"]
-)
+@command("eval sparse-v", options.SweepOptions, without=[*_OF_CONFIRM, *_OF_RELEASE, *_OF_TASKS, "sparse_v_threshold"])
 def eval_sparse_v(keywords: Keywords) -> Output:
     """Sweep the threshold of sparse V: the rows skipped, the loss, and decoding speed."""
     return printing.of_report(strata.evaluate_sparse_v(**keywords), keywords.get("out"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from strata.defaults import MIN_DOCUMENTS
 from strata.eval.checks.base import Check, Comparison, run_checks
-from strata.eval.report import Report, Verdict
+from strata.eval.report import CHECKS, Report, Verdict
 from strata.eval.retention import FAILED, PASSED, SKIPPED, UNDECIDED
 from strata.runtime.forecast import Cost
 
@@ -58,8 +58,10 @@ def judge(report: Report) -> Verdict | None:
     else:
         reasons, advice = _untested_windows(report)
         doubtful = (UNDECIDED,) if PASSED in outcomes.values() else (UNDECIDED, SKIPPED)
-        for result in (result for result in results if result.outcome in doubtful):
-            reasons, advice = reasons + result.reasons, advice + result.advice
+        for name, result in report.results.items():
+            if result.outcome in doubtful:
+                reasons = reasons + (result.reasons or [f"There is no verdict on {CHECKS[name]}."])
+                advice = advice + result.advice
         outcome = UNDECIDED if reasons else PASSED
     expected = (*_USUAL, "semantic") if report.kv.graph_node_bytes else _USUAL
     not_run = [name for name in expected if outcomes.get(name, SKIPPED) == SKIPPED]

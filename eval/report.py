@@ -32,7 +32,7 @@ from strata.eval.checks.semantic import Attribution, SemanticResult
 from strata.eval.frontier import Frontier, FrontierResult, ShrinkResult
 from strata.eval.kv_size import KVResult
 from strata.eval.plan_words import cache_rows, selection_rows
-from strata.eval.retention import FAILED, MIN_RETAINED, PASSED, SKIPPED
+from strata.eval.retention import FAILED, MIN_RETAINED, PASSED, SKIPPED, UNDECIDED
 from strata.eval.sparse_v import SparseVResult, sweep_plot, sweep_table
 from strata.eval.tasks.result import TasksResult
 from strata.plan_strata import GLOBAL, LOCAL, LOCAL_GRAPH, PLAIN, Selection
@@ -350,8 +350,9 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     with suppress(KeyError, TypeError, AttributeError, ArithmeticError):
         upgraded["kv"] = _kv_from_version_1(content["kv"])
     for name in ("retrieval", "tasks"):
-        with suppress(KeyError, TypeError):
-            outcome = {True: PASSED, False: FAILED, None: SKIPPED}[content[name]["passed"]]
+        with suppress(KeyError, TypeError, AttributeError):
+            is_given = content[name].get("built_in") is False
+            outcome = {True: PASSED, False: FAILED, None: UNDECIDED if is_given else SKIPPED}[content[name]["passed"]]
             reasons = [f"An earlier verdict failed on {CHECKS[name]}."] if outcome == FAILED else []
             upgraded[name] = content[name] | {"outcome": outcome, "reasons": reasons}
     with suppress(KeyError, TypeError, AttributeError):  # it has no verdict, or `build_record` names the damage

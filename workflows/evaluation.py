@@ -52,7 +52,7 @@ def read_questions(
         data.name.replace("texts given", "questions given"),
         contexts,
         hub_id=data.hub_id,
-        tasks=list(file.tasks),
+        tasks=sorted(file.tasks, key=lambda task: not file.tasks[task]),  # so that all checks number them alike
         unanswered_tasks={task for task, has_answers in file.tasks.items() if not has_answers},
         notes=file.notes,
         private_notes=file.reading_notes,
@@ -81,8 +81,12 @@ def context_checks(supply: Supply, options: TaskOptions, names: Collection[str] 
     given, can_ask = supply.given, supply.tokenizer is not None
     has_replies = can_ask and options.replies and "replies" in names
     has_answers = can_ask and (bool(given.answered_tasks) if given else options.questions != 0)
-    if given and not (has_replies or has_answers or set(names) <= {"retrieval", "generation"}):
-        raise StrataError("--tasks has no `answer`, so only its replies can be checked, as `strata confirm` does.")
+    if given and given.unanswered_tasks and not has_replies and "tasks" in names:
+        which = f" in the task {min(given.unanswered_tasks)!r}" if given.answered_tasks else ""
+        raise StrataError(
+            f"--tasks has no `answer`{which}, so only its replies can be checked, as `strata confirm` and "
+            "`strata eval replies` do."
+        )
     every: list[tuple[ContextCheck, bool]] = [
         (RecallCheck(), True),
         (AnswersCheck(given, has_replies), has_answers),

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from strata.display.parts import Rows, Table
+from strata.errors_strata import StrataError
 from strata.eval.checks.base import Comparison, Findings
 from strata.eval.checks.by_task import MIN_ITEMS
 from strata.eval.checks.perplexity import paired_losses
 from strata.eval.checks.sequential import ContextCheck, measure_jobs
+from strata.eval.tasks.prompts import count_questions
 from strata.eval.tasks.supply import Job, Supply
 from strata.runtime.forecast import Cost
 
@@ -70,13 +72,12 @@ class FP8Check:
 
     def _jobs(self, comparison: Comparison) -> list[Job]:
         """The first planted contexts, and the first of the user's."""
-        first = self.supply.jobs(comparison, {check.section for check in self.checks})[0][0]
-        jobs, planted, questions = [], 0, 0
-        for job in first:
-            context = job()[-1]
-            if (planted < _CONTEXTS) if context.length else (questions < _QUESTIONS):
-                jobs.append(job)
-                planted, questions = planted + bool(context.length), questions + len(context.questions)
+        sections, jobs, questions = {check.section for check in self.checks}, [], 0
+        for job in replace(self.supply, contexts=_CONTEXTS).jobs(comparison, sections)[0][0]:
+            if questions >= _QUESTIONS:
+                break
+            jobs.append(job)
+            questions += count_questions([context for context in job() if not context.length])
         return jobs
 
     def _figures(self, comparison: Comparison, jobs: Sequence[Job], description: str) -> dict[str, float]:
@@ -98,13 +99,15 @@ class FP8Check:
 
     def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
         candidate = comparison.pair.candidate
-        fp8, jobs = candidate.under(candidate.plan.dense().with_fields(cache_dtype=FP8)), self._jobs(comparison)
-        if fp8.key == candidate.key:
-            return Findings()
+        try:
+            fp8 = candidate.under(candidate.plan.dense().with_fields(cache_dtype=FP8))
+            if fp8.key == candidate.key:
+                return Findings()
+            jobs, pair = self._jobs(comparison), replace(comparison.pair, candidate=fp8)
+            figures = self._figures(replace(comparison, pair=pair), jobs, "FP8, for scale")
+        except StrataError as error:  # which may name a document. The verdict stands without FP8.
+            return Findings(private_notes=[f"An FP8 cache could not be measured: {error}"])
         plan = self._figures(replace(comparison, runner=replace(comparison.runner, progress=False)), jobs, "")
-        figures = self._figures(
-            replace(comparison, pair=replace(comparison.pair, candidate=fp8)), jobs, "FP8, for scale"
-        )
         result = FP8Result(**figures, documents=self._documents(comparison), contexts=len(jobs), plan=Figures(**plan))
         return Findings({"fp8": result})
 

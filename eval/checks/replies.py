@@ -17,9 +17,10 @@ from strata.eval.checks.by_task import decide, described, public_names
 from strata.eval.checks.sequential import Item, Look
 from strata.eval.reader import Reader
 from strata.eval.reading import Reading
-from strata.eval.retention import MIN_RETAINED, SKIPPED, UNDECIDED
+from strata.eval.retention import FAILED, MIN_RETAINED, SKIPPED, UNDECIDED
 from strata.eval.tasks.prompts import Context, Continuation, Question
 from strata.eval.tasks.question_set import QuestionSet
+from strata.eval.tasks.result import with_names
 from strata.eval.tasks.supply import Supply
 
 BLIND_WINDOW = 64  # tokens
@@ -89,9 +90,11 @@ class RepliesResult:
 
     @property
     def brief(self) -> str:
-        if self.retained is None or self.interval is None:
-            return f"too few tokens need the far context, in {self.prompts:,} replies"
-        return f"{retained_text(self.retained, self.interval, self.threshold)}, on {self.prompts:,} prompts"
+        text = f"too few tokens need the far context, in {self.prompts:,} replies"
+        if self.retained is not None and self.interval is not None:
+            text = f"{retained_text(self.retained, self.interval, self.threshold)}, on {self.prompts:,} prompts"
+        is_open = {row.task: row.outcome in (FAILED, UNDECIDED) for row in self.by_task}
+        return text if self.built_in else with_names(text, is_open)
 
     def rows(self) -> Rows:
         tokens = f"{self.key_tokens:,} of {self.tokens:,} tokens need the far context, in {self.look_ups:,} look-ups"

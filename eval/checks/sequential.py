@@ -90,16 +90,16 @@ class SequentialChecks:
         for number in range(LOOKS):
             description = "Reading more contexts" if number else "Reading contexts"
             found = measure_jobs(asking, jobs[number], comparison, self.supply.tokenizer, description, rows)
-            for check in asking:
+            for check in self.checks:  # a decided one too, since what it must judge can depend on the others
                 looks = check.looks(self.supply)
-                rows[check.section] += found[check.section]
+                rows[check.section] += found.get(check.section, [])
                 look = Look(tail_of(looks, comparison.error), number + 1 >= looks, sections)
                 findings[check.section] = check.judge(rows[check.section], look)
                 sections |= findings[check.section].sections
             outcomes = {name: result.outcome for name, result in sections.items()}
             asking = [
                 check
-                for check in asking
+                for check in self.checks
                 if outcomes.get(check.section) == UNDECIDED and number + 1 < check.looks(self.supply)
             ]
             if FAILED in outcomes.values() or not asking:

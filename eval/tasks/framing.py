@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -11,9 +13,8 @@ from transformers import PreTrainedTokenizerBase
 
 from strata.corpus.chats import Conversation, begin_reply, render, token_ids
 from strata.errors_strata import StrataError
-from strata.eval.tasks.prompts import common_length
 
-_TEXT = "\ue000"  # of private use, so that no template writes it
+_TEXT = "\ue000"  # of private use, so that no template writes it. Those after it stand for the words of a tail.
 _READ = "I have read it."
 _ORIGIN = "A built-in question"
 
@@ -28,6 +29,7 @@ class Frame:
     is_chat: bool
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     system: str = ""
+    _tails: dict[tuple[int, bool], str] = field(default_factory=dict, init=False)
 
     def _chat(self, opening: Sequence[tuple[str, str]], earlier: Sequence[Exchange], request: str, lead: str) -> str:
         turns = [*opening, ("assistant", _READ)]
@@ -61,11 +63,24 @@ class Frame:
         marked = self.tokenizer("a", return_special_tokens_mask=True)
         return torch.cat([ids.new_tensor(marked["input_ids"][: marked["special_tokens_mask"].index(0)]), ids])
 
+    @cached_property
+    def _before(self) -> list[int]:
+        return token_ids(self.tokenizer, "a")
+
     def following(self, text: str) -> torch.Tensor:
         """The tokens of `text` after other text. At a beginning, some tokenizers add a space."""
-        before, joined = (torch.tensor(token_ids(self.tokenizer, words)) for words in ("a", f"a{text}"))
-        return joined[common_length(before, joined) :]
+        joined = token_ids(self.tokenizer, f"a{text}")
+        common = sum(takewhile(bool, map(eq, self._before, joined)))
+        return torch.tensor(joined[common:], dtype=torch.long)
 
     def tail(self, request: str, lead: str = "", earlier: Sequence[Exchange] = ()) -> str:
-        """What stands after the text. Without a `lead`, a model may think first."""
-        return self._prompt(earlier, request, lead).partition(_TEXT)[2]
+        """What stands after the text. Without a `lead`, a model may think first.
+
+        A template is slow, so it renders each form once, with marks in place of the words.
+        """
+        words, form = [request, lead.rstrip(" "), *chain.from_iterable(earlier)], (len(earlier), bool(lead))
+        marks = [chr(ord(_TEXT) + number) for number in range(1, len(words) + 1)]
+        if form not in self._tails:
+            exchanges = list(zip(marks[2::2], marks[3::2], strict=True))
+            self._tails[form] = self._prompt(exchanges, marks[0], marks[1] if lead else "").partition(_TEXT)[2]
+        return self._tails[form].translate(dict(zip(map(ord, marks), words, strict=True)))

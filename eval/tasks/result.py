@@ -15,6 +15,13 @@ _OUTCOMES = {None: "no verdict", True: "ok", False: "FAILED"}
 _SHARES = ["Questions", "Reference", "Candidate"]
 
 
+def with_names(brief: str, is_open: dict[str, bool]) -> str:
+    """`brief` with the names of those of a user's tasks that the reasons may give by number."""
+    numbered = {f"task {number}": task for number, task in enumerate(is_open, 1) if is_open[task]}
+    named = [f"{number} is {task}" for number, task in numbered.items() if task != number]
+    return f"{brief}; {first_few(named, _NAMED)}" if named and len(is_open) > 1 else brief
+
+
 @dataclass(frozen=True, kw_only=True)
 class Answers:
     """`reference` and `candidate` are shares of right answers, and `lost` and `gained` counts.
@@ -101,13 +108,8 @@ class TasksResult(Answers):
 
     @property
     def brief(self) -> str:
-        """It names those of a user's tasks that the reasons give by number."""
         text = f"{self._retained_text}, on {self.questions:,} questions"
-        numbered = {f"task {number}": row.task for number, row in enumerate(self.by_task, 1) if not row.passed}
-        named = [f"{number} is {name}" for number, name in numbered.items() if name != number]
-        if self.built_in or len(self.by_task) == 1 or not named:
-            return text
-        return f"{text}; {first_few(named, _NAMED)}"
+        return text if self.built_in else with_names(text, {row.task: not row.passed for row in self.by_task})
 
     def rows(self) -> Rows:
         right = f"right {sides_text(self.reference, self.candidate)}"

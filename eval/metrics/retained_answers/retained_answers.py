@@ -40,7 +40,7 @@ class RetainedAnswers(evaluate.Comparison):
 
     def add_batch(self, *, answers: Any = None, **inputs: Any) -> None:
         """Add several questions. An answer that is a string stands for a list of one."""
-        listed = answers if answers is None else [[own] if isinstance(own, str) else own for own in answers]
+        listed = answers if answers is None else [[one] if isinstance(one, str) else one for one in answers]
         super().add_batch(answers=listed, **inputs)
 
     def add(self, *, answers: Any = None, **inputs: Any) -> None:
@@ -66,16 +66,16 @@ class RetainedAnswers(evaluate.Comparison):
         if match not in MATCHES:
             raise StrataError(f"match must be one of {', '.join(MATCHES)}; got {match!r}.")
         rows = list(zip(references, predictions, answers, strict=True))
-        for number, (reference, prediction, own) in enumerate(rows, 1):
-            if None in (reference, prediction) or not own or not all(answer and answer.strip() for answer in own):
+        for number, (reference, prediction, right) in enumerate(rows, 1):
+            if None in (reference, prediction) or not right or not all(answer and answer.strip() for answer in right):
                 raise StrataError(f"Question {number} lacks a reply or an answer. Leave it out of every list.")
         markers = ThinkingMarkers()
         sides = [list(map(restore_channels, replies)) for replies in (references, predictions)]
         if opens_thinking is None:
             opens_thinking = any(markers.begins_inside(reply) for replies in sides for reply in replies)
         finals = [[markers.final_answer(reply, opens_thinking) for reply in replies] for replies in sides]
-        right = [[find_answer(*pair, match) for pair in zip(replies, answers, strict=True)] for replies in finals]
-        result = judge_right_answers(right, range(count) if contexts is None else contexts, tasks or [0] * count)
+        marks = [[find_answer(*pair, match) for pair in zip(replies, answers, strict=True)] for replies in finals]
+        result = judge_right_answers(marks, range(count) if contexts is None else contexts, tasks or [0] * count)
         return result | {
             "changed": sum(reference != prediction for reference, prediction in zip(*finals, strict=True)),
             "unfinished": [sum(markers.is_thinking(reply, opens_thinking) for reply in replies) for replies in sides],
