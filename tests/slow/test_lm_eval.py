@@ -24,7 +24,7 @@ TEXTS = [texts(1, words, seed=words)[0] for words in (3, 12, 25)]
 
 def test_lm_eval_scores_a_local_task_through_the_local_window(localized, tmp_path):
     (tmp_path / "mine.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-    manual = (Path(__file__).parents[2] / "docs" / "ecosystem.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "evaluating.md").read_text()
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks" / "mine.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
     options = ["--model=hf", "--tasks=mine", "--include_path=tasks", "--device=cpu", "--batch_size=2"]
@@ -52,7 +52,7 @@ def test_the_ruler_recipe_asks_a_plan_and_its_source_the_same_prompts(tmp_path):
     source = save_source(tmp_path / "source", stock_model(max_position_embeddings=1024))
     (tmp_path / "plan.json").write_text(json.dumps({"head_modes": [["LOCAL", "GLOBAL"]] * 3, "local_window": 16}))
     strata.convert_model(source, tmp_path / "small", plan=tmp_path / "plan.json")
-    manual = (Path(__file__).parents[2] / "docs" / "ecosystem.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "evaluating.md").read_text()
     recipe = re.search(r"## RULER.*?```sh\n(.*?)```", manual, re.DOTALL)[1].replace("\\\n", "")
     smaller = {"HuggingFaceTB/SmolLM2-135M-Instruct": "source", "4096": "1024", "limit 100": "limit 2", ",ruler_vt": ""}
     for full, small in smaller.items():
