@@ -340,7 +340,7 @@ def _attend_fused(
 
 def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep, queries: slice) -> torch.Tensor:
     """Sparse V. `weights` is `[batch, kv_heads, group, queries, keys]`, relative to each query's largest."""
-    skipped = weights < step.threshold
+    skipped = weights < step.plan.sparse_v
     if not step.is_static and step.tally is not None:
         real = step.is_real[:, None, None, queries].to(weights.device)
         rows = (visible & real[..., None])[:, :, 0].expand_as(skipped[:, :, 0])
@@ -362,7 +362,7 @@ def _attend_scored(
         scores = torch.cat([part.products(folded, piece) for part, piece in pieces], dim=-1)
         scores = scores.to(query.dtype).unflatten(2, block.shape[2:4])
         weights, total = scoring.softmax(scores, visible)  # the total counts the rows that sparse V skips
-        if step.threshold:
+        if step.plan.sparse_v:
             weights = _thin(weights, visible, step, queries)
         sizes = [piece.stop - piece.start for _, piece in pieces]
         shares = F.dropout(weights, dropout).flatten(2, 3).split(sizes, dim=-1)
@@ -376,7 +376,7 @@ def _attend_to_parts(
 ) -> torch.Tensor:
     """One softmax over all parts. Whatever has codecs, or must see the scores, takes at least float32."""
     is_first = not step.is_static and step.is_first
-    needs_scores = bool(step.threshold or scoring.softcap) or scoring.sink_logits is not None
+    needs_scores = bool(step.plan.sparse_v or scoring.softcap) or scoring.sink_logits is not None
     if not (needs_scores or parts[0].codecs):
         return _attend_fused(query, parts, is_first, dropout)
     wide = at_least_float32(query)

@@ -130,7 +130,7 @@ class FlexBackend(Backend):
             return "it reads only a cache's first step"
         if step.breaks:
             return "a row holds packed sequences"
-        if step.threshold or step.plan.quantizer or step.plan.cache_dtype:
+        if step.plan.sparse_v or step.plan.quantizer or step.plan.cache_dtype:
             return "the plan has bits, FP8 or sparse V"
         if torch.is_grad_enabled():
             return "gradients are enabled"

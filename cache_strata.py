@@ -7,7 +7,6 @@ further use.
 
 import math
 import os
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,11 +17,11 @@ import torch
 from torch.nn import functional as F
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from .configuration_strata import StrataConfig, read_centers
+from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import GraphMemory, Memories, TokenVectors
 from .graph_strata import PredicateGraph
-from .plan_strata import HeadGroup, Plan, row_bytes
+from .plan_strata import HeadGroup, Plan, read_centers, row_bytes
 from .quantization_strata import CalibratedCodec, Coder, find_coder, unrotated
 from .saving_strata import Author, Tensors, read_cache, write_cache
 from .step_strata import StaticStep, Step, per_row
@@ -281,7 +280,6 @@ PROMPT_ROLLBACK = 32
 
 
 _Visible = TypeVar("_Visible")
-_Derived = TypeVar("_Derived")
 UNKNOWN_TOKEN = -1  # in a history, for a column that came as an embedding
 
 
@@ -536,8 +534,9 @@ class StrataCache(Cache):
                 grown = min(grown, limit)
         return grown
 
-    def begin(self, step: Step, drafts: int | None = None) -> None:
+    def begin(self, step: Step | StaticStep, drafts: int | None = None) -> None:
         """Announce a step, of which at most the last `drafts` tokens may be taken back."""
+        assert not step.is_static
         history = self.history
         history.interrupted = True
         if (tokens := max(step.ends)) > history.capacity:
@@ -553,8 +552,9 @@ class StrataCache(Cache):
         else:
             history.rollback += step.width
 
-    def commit(self, step: Step, tokens: torch.Tensor, dtype: torch.dtype, graphs: Memories) -> None:
+    def commit(self, step: Step | StaticStep, tokens: torch.Tensor, dtype: torch.dtype, graphs: Memories) -> None:
         """Count a step that every layer has stored, and keep the rows' graphs as it left them."""
+        assert not step.is_static
         history = self.history
         history.counts = step.ends
         self._end_sharing()
@@ -708,27 +708,10 @@ def _recall(fields: dict[str, Any], name: str, tensors: Tensors) -> GraphMemory:
     return replace(GraphMemory.of(PredicateGraph.of(fields["graph"])), states=states, words=words)
 
 
-def _copy_containers(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _copy_containers(own) for key, own in value.items()}
-    return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
-
-
-def by_fields(derive: Callable[[StrataConfig], _Derived]) -> Callable[[StrataConfig], _Derived]:
-    """Remember what follows from the latest configs' fields. Those can change, so each call compares them."""
-    known: deque[tuple[Any, _Derived]] = deque(maxlen=4)
-
-    def find(config: StrataConfig) -> _Derived:
-        if torch.compiler.is_compiling():
-            return derive(config)
-        given = type(config), vars(config)
-        for fields, derived in tuple(known):
-            if fields == given:
-                return derived
-        known.appendleft((_copy_containers(given), derived := derive(config)))
-        return derived
-
-    return find
+def passed_cache(cache: StrataCache | None, past_key_values: StrataCache | None) -> StrataCache | None:
+    if cache is not None and past_key_values is not None:
+        raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
+    return past_key_values if cache is None else cache
 
 
 def check_cache(cache: Any, plan: Plan) -> None:
@@ -821,10 +804,10 @@ class StaticStrataCache(StrataCache):
         real = fits.expand(batch, 1) if attention_mask is None else fits & attention_mask[:, -1:].bool()
         return counts.clamp(max=self._reserved - 1), real
 
-    def begin_static(self) -> None:
+    def mark_interrupted(self) -> None:
         self._history.interrupted = True
 
-    def commit_static(self, step: StaticStep, tokens: torch.Tensor) -> None:
+    def _move_cursor(self, step: StaticStep, tokens: torch.Tensor) -> None:
         assert self._cursor is not None
         seen, counts, real, held = self._cursor
         is_next = torch.arange(self._reserved, device=real.device) == seen
@@ -835,14 +818,20 @@ class StaticStrataCache(StrataCache):
         self._end_sharing()
         self._history.interrupted = False
 
-    def begin(self, step: Step, drafts: int | None = None) -> None:
+    def begin(self, step: Step | StaticStep, drafts: int | None = None) -> None:
+        if step.is_static:
+            self.mark_interrupted()
+            return
         if torch.is_grad_enabled():
             raise StrataError("A static cache is written in place, so it cannot take gradients. Use `torch.no_grad()`.")
         if (needed := self.history.seen + step.width) > self._reserved:
             raise StrataError(f"The static cache holds {self._reserved} tokens, not {needed}. Raise max_cache_len.")
         super().begin(step, drafts)
 
-    def commit(self, step: Step, tokens: torch.Tensor, dtype: torch.dtype, graphs: Memories) -> None:
+    def commit(self, step: Step | StaticStep, tokens: torch.Tensor, dtype: torch.dtype, graphs: Memories) -> None:
+        if step.is_static:
+            self._move_cursor(step, tokens)
+            return
         self._dtype = dtype
         self._on_host(super().commit, step, tokens, dtype, graphs)
 

@@ -1,9 +1,7 @@
 """StrataConfig: a backbone's sizes, and the stored spelling of a plan."""
 
-import base64
 import copy
 import os
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -14,30 +12,10 @@ from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
 from .errors_strata import StrataError
-from .plan_strata import AttentionLayer, Plan, PlanFields, as_lists, centers_shape, graph_layer_of
+from .integration_strata import introduce_to_peft, introduce_to_server
+from .plan_strata import AttentionLayer, Plan, PlanFields, as_lists, centers_shape, graph_layer_of, read_centers
 
 CALIBRATION_FILE = "calibration.safetensors"
-
-
-def read_centers(text: Any, shape: tuple[int, int, int]) -> torch.Tensor:
-    """`[layers, kv_heads, head_dim]`, from base64 of little-endian bfloat16. Zeros for None."""
-    if text is None:
-        return torch.zeros(shape, device="cpu")
-    remedy = "Remove them. `strata convert` then calibrates the low-bit cache."
-    try:
-        data = torch.tensor(list(base64.b64decode(text, validate=True)), dtype=torch.int32, device="cpu")
-    except (TypeError, ValueError):
-        raise StrataError(f"key_centers must be base64 text. {remedy}") from None
-    if len(data) != 2 * shape[0] * shape[1] * shape[2]:
-        raise StrataError(
-            "key_centers has {} bytes, which does not fit {} layers of {} KV heads with {} channels. Were they "
-            "calibrated for another model? {}".format(len(data), *shape, remedy)
-        )
-    if not (centers := (data[::2] << 16 | data[1::2] << 24).view(torch.float32)).isfinite().all():
-        raise StrataError(f"key_centers holds a value that is not finite. {remedy}")
-    return centers.view(shape)
-
-
 STRATA_FORMAT = 3
 MAX_PROGRAM_STEPS = 2
 QUESTION_TOKENS = 32  # the latest tokens of its own scope that a reader's gate sees, itself included
@@ -91,20 +69,6 @@ def rope_switch_of(rope_parameters: dict[str, Any] | None) -> int | None:
         if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
             return settings.get("original_max_position_embeddings")
     return None
-
-
-def _introduce_to_peft(family: str) -> None:
-    """PEFT knows an adapter's default targets by model type. Ours are those of the family whose names we have."""
-    for name, table in getattr(sys.modules.get("peft.utils.constants"), "__dict__", {}).items():
-        if name.startswith("TRANSFORMERS_MODELS_TO_") and "llama" in table:
-            table["strata"] = table.get(family, table["llama"])
-
-
-def _introduce_to_server() -> None:
-    """`transformers serve` looks `architectures` up among transformers' own names. The Auto class finds ours."""
-    if server := sys.modules.get("transformers.cli.serving.model_manager"):
-        names = server.transformers  # importing a processor puts another copy of this module in `sys.modules`
-        vars(names).setdefault("StrataForCausalLM", names.AutoModelForCausalLM)
 
 
 def _check_format(version: Any) -> None:
@@ -218,12 +182,12 @@ class StrataConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         # First, since a newer format may also have changed the type of a field.
         _check_format(config_dict.get("strata_format"))
-        _introduce_to_server()
+        introduce_to_server()
         return super().from_dict(config_dict, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
         # PEFT asks for this just before it looks the model type up, whenever it was imported.
-        _introduce_to_peft((self.backbone_config or {}).get("model_type", "llama"))
+        introduce_to_peft((self.backbone_config or {}).get("model_type", "llama"))
         fields = super().to_dict() | {"strata_format": STRATA_FORMAT}
         fields["calibration"] = self.calibration and str(self.calibration)
         unused = _DECODER_FIELDS if self.is_hosted else ()

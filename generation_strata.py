@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from .cache_strata import GROWTH_BLOCK, StrataCache, check_cache
+from .cache_strata import GROWTH_BLOCK, StrataCache, check_cache, passed_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import Memories, admit, as_rows
@@ -106,7 +106,7 @@ def compiled_for_static_steps(model: Callable[..., Any], compiled: Callable[...,
         try:
             return compiled(**inputs)
         except KeyboardInterrupt:  # compiled code drops the mark that a step sets while it writes
-            cache.begin_static()
+            cache.mark_interrupted()
             raise
 
     return call
@@ -120,14 +120,12 @@ class StrataGenerationMixin(GenerationMixin):
 
     @wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        caches = [cache for key in ("cache", "past_key_values") if (cache := kwargs.pop(key, None)) is not None]
-        if len(caches) > 1:
-            raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
-        if not caches:
+        cache = passed_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
+        if cache is None:
             return super().generate(*args, **kwargs)
-        check_cache(caches[0], self.config.plan_for(kwargs.get("plan")))
-        with _kept_if_refused(caches[0]):
-            return super().generate(*args, **kwargs, **{CACHE_KEY: caches[0]})
+        check_cache(cache, self.config.plan_for(kwargs.get("plan")))
+        with _kept_if_refused(cache):
+            return super().generate(*args, **kwargs, **{CACHE_KEY: cache})
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Padding gets the position before it, since the first new token counts on from the last column."""
@@ -179,7 +177,7 @@ class StrataGenerationMixin(GenerationMixin):
         """Only on request, and then on any device."""
         if generation_config.compile_config is None or generation_config.disable_compile:
             return False
-        if not hasattr(model_kwargs.get(CACHE_KEY), "commit_static"):
+        if not hasattr(model_kwargs.get(CACHE_KEY), "next_column"):
             raise StrataError("compile_config needs a static cache: `model.new_cache(N, static=True)`, or none.")
         return True
 

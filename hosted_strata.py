@@ -9,7 +9,7 @@ import copy
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -27,6 +27,8 @@ from transformers import (
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from .attention_strata import HeadRouter, Scoring
+from .backbone_strata import Backbone, Inputs, Pass
+from .backend_strata import Request, taking_products
 from .cache_strata import StrataCache
 from .configuration_strata import StrataConfig, max_context
 from .errors_strata import StrataError
@@ -398,7 +400,7 @@ def _rotating_beyond(switch: int, rotaries: list[nn.Module]) -> Iterator[None]:
         yield
 
 
-class Backbone:
+class StockHost:
     """The stock causal LM inside a hosted model, and a router for each of its layers that has attention."""
 
     def __init__(self, stock: Any, config: StrataConfig) -> None:
@@ -408,17 +410,10 @@ class Backbone:
             HeadRouter(index if layer.shares is None else layer.shares, 0.0, index) if layer.heads else None
             for index, layer in enumerate(config.attention_layers)
         ]
-        self._is_recurrent, self._rope_switch = config.has_recurrent_layers, config.rope_switch
+        self.is_recurrent, self._rope_switch = config.has_recurrent_layers, config.rope_switch
         self.write_config(config)
         self._rotaries = [name for name, module in stock.base_model.named_modules() if _is_rotary(module)]
         _set_attention(stock, ATTENTION)
-
-    @property
-    def layers(self) -> nn.ModuleList:
-        lists = (module for module in self.stock.base_model.modules() if isinstance(module, nn.ModuleList))
-        if (found := next((layers for layers in lists if len(layers) == len(self.routers)), None)) is None:
-            raise StrataError(f"{self.stock.config.model_type} does not keep its layers in one list.")
-        return found
 
     def write_config(self, config: StrataConfig) -> None:
         """Bring the stock config in `config` up to date: loading may quantize, and training may add tokens."""
@@ -436,48 +431,18 @@ class Backbone:
         finally:
             _set_attention(self.stock, ATTENTION)
 
-    def check(self, step: Step | StaticStep, cache: StrataCache | None, keywords: Mapping[str, Any]) -> None:
-        """Refuse a step that these layers would get wrong, before the cache is touched."""
-        if keywords.get("output_router_logits"):
-            raise StrataError("output_router_logits is not supported, nor is the auxiliary loss that needs them.")
-        if isinstance(step, StaticStep):
-            return
-        if not self._is_recurrent:
-            return
-        if step.breaks or (isinstance(step, CapturedStep) and step.mask is not None):
-            raise StrataError("Recurrent layers take no packed sequences, and no mask in a captured graph.")
-        real = _real_columns(step, cache)
-        if real is not None and (real[:, 1:] & ~real[:, :-1] & (real.cumsum(1)[:, :-1] > 0)).any():
-            raise StrataError(
-                "Recurrent layers cannot skip padding that stands between real tokens. Pad on the left, "
-                "with padding_side='left'."
-            )
-
-    def run(
-        self,
-        input_ids: torch.Tensor | None,
-        inputs_embeds: torch.Tensor | None,
-        positions: torch.Tensor,
-        step: Step | StaticStep,
-        cache: StrataCache | None,
-        on_input: Callable[[torch.Tensor], None] | None,
-        is_tied: bool,
-        rope_context: int,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The final states, and the last of the hidden ones. `on_input` is shown each layer's input.
-
-        LongRoPE takes the frequencies of a text of `rope_context` tokens, or of these positions if they go further.
-        """
+    def run(self, call: Pass) -> tuple[torch.Tensor, torch.Tensor]:
+        """As a backbone's, for a step that has its backend."""
         if self.stock.config._attn_implementation != ATTENTION:  # `set_attn_implementation` reaches into any model
             _set_attention(self.stock, ATTENTION)
-        name, given = ("inputs_embeds", inputs_embeds) if input_ids is None else ("input_ids", input_ids)
-        assert given is not None
-        inputs = {name: given, "position_ids": positions.expand(given.shape[0], -1), "use_cache": False}
+        (ids, embeds, given, _), step, cache, on_input = call.inputs, call.step, call.cache, call.on_input
+        inputs: dict[str, Any] = {"inputs_embeds": embeds} if ids is None else {"input_ids": ids}
+        inputs |= {"position_ids": call.positions.expand(given.shape[0], -1), "use_cache": False}
         if on_input is not None:
-            inputs |= {"output_hidden_states": True} | ({} if is_tied else {"tie_last_hidden_states": False})
-        if self._is_recurrent and isinstance(step, Step):
+            inputs |= {"output_hidden_states": True} | ({} if call.is_tied else {"tie_last_hidden_states": False})
+        if self.is_recurrent and isinstance(step, Step):
             inputs |= self._recurrent_inputs(step, cache)
-        with _calling(Call(self.routers, step, cache)), self._rotating_for(rope_context):
+        with _calling(Call(self.routers, step, cache)), self._rotating_for(call.rope_context):
             output = self.stock.base_model(**inputs, return_dict=True)
         if cache is not None and cache.recurrent is not None and isinstance(step, Step):
             # Stock layers take a step of one column for real. A row that has had only padding starts afresh.
@@ -504,6 +469,53 @@ class Backbone:
             cache.recurrent = _RecurrentCache(config=self.stock.config)
         cache.recurrent.seen = cache.history.seen
         return inputs | {CACHE_KEY: cache.recurrent, "use_cache": True}
+
+
+class HostedBackbone(Backbone):
+    """Runs the decoder's `stock_host`."""
+
+    @property
+    def layers(self) -> Sequence[nn.Module]:
+        stock = self.decoder.stock_host.stock
+        lists = (module for module in stock.base_model.modules() if isinstance(module, nn.ModuleList))
+        if (found := next((layers for layers in lists if len(layers) == len(self.routers)), None)) is None:
+            raise StrataError(f"{stock.config.model_type} does not keep its layers in one list.")
+        return list(found)
+
+    @property
+    def routers(self) -> Sequence[HeadRouter | None]:
+        return self.decoder.stock_host.routers
+
+    def rotary_frequencies(self) -> list[torch.Tensor]:
+        return [buffer for name, buffer in self.decoder.stock_host.stock.named_buffers() if name.endswith("inv_freq")]
+
+    def embed(self, input_ids: torch.Tensor) -> Inputs:
+        """The stock layers do that themselves, some in more than one table."""
+        return Inputs(input_ids, None, input_ids[..., None], self.decoder.get_input_embeddings().weight.dtype)
+
+    def check(self, step: Step | StaticStep, cache: StrataCache | None, keywords: Mapping[str, Any]) -> None:
+        if keywords.get("output_router_logits"):
+            raise StrataError("output_router_logits is not supported, nor is the auxiliary loss that needs them.")
+        if isinstance(step, StaticStep) or not self.decoder.stock_host.is_recurrent:
+            return
+        if step.breaks or (isinstance(step, CapturedStep) and step.mask is not None):
+            raise StrataError("Recurrent layers take no packed sequences, and no mask in a captured graph.")
+        real = _real_columns(step, cache)
+        if real is not None and (real[:, 1:] & ~real[:, :-1] & (real.cumsum(1)[:, :-1] > 0)).any():
+            raise StrataError(
+                "Recurrent layers cannot skip padding that stands between real tokens. Pad on the left, "
+                "with padding_side='left'."
+            )
+
+    def run(self, call: Pass) -> tuple[torch.Tensor, torch.Tensor]:
+        request = Request(self.decoder, call.step, call.cache, call.inputs.states, call.inputs.dtype)
+        step, products = self.decoder.dispatcher.choose(request, call.backend)
+        with products:
+            return self.decoder.stock_host.run(call._replace(step=step))
+
+    def logits(self, model: Any, states: torch.Tensor) -> torch.Tensor:
+        with taking_products(self.decoder, states, states.dtype):
+            return self.decoder.stock_host.logits_of(states)
 
 
 def _real_columns(step: Step, cache: StrataCache | None) -> torch.Tensor | None:

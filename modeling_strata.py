@@ -1,4 +1,4 @@
-"""The model, in modeling_llama's order: norm, rotary positions, MLP, attention, layer, decoder and LM head."""
+"""The model as transformers knows it, on either backbone: its settings, its forward call and its LM head."""
 
 import os
 import sys
@@ -9,160 +9,42 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 from transformers import CompileConfig, PreTrainedModel
-from transformers.activations import ACT2FN
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import can_return_tuple
 
 from .attention_strata import HeadRouter
+from .backbone_strata import Backbone, Inputs, Pass
 from .backend_strata import (
     FLEX,
     TRITON,
     Backend,
     BackendReport,
     Dispatcher,
-    Request,
-    cpu_backends_for,
-    taking_products,
     triton_backends,
 )
-from .cache_strata import UNKNOWN_TOKEN, StaticStrataCache, StrataCache, StrataCacheLayer, check_cache
+from .cache_strata import UNKNOWN_TOKEN, StaticStrataCache, StrataCache, check_cache, passed_cache
 from .configuration_strata import StrataConfig
+from .decoder_strata import LAYER_CLASSES, OwnBackbone, add_own_modules
 from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_static_steps
 from .graph_adapter_strata import GraphAdapter, Memories, admit
 from .graph_strata import PredicateGraph
-from .hosted_strata import HUB_KEYS, Backbone, adopt, build_stock, describe, load_stock, peek_config
+from .hosted_strata import HUB_KEYS, HostedBackbone, StockHost, adopt, build_stock, describe, load_stock, peek_config
 from .plan_strata import Plan
 from .quantization_strata import load_calibration
 from .saving_strata import CardMixin
 from .step_strata import (
     BOUNDARY_KEYS,
     CapturedStep,
-    Rotation,
     StaticStep,
     Step,
     Tally,
-    at_least_float32,
     check_inputs,
     is_captured,
 )
 
 _Model = TypeVar("_Model", bound="StrataPreTrainedModel")  # Python 3.10 has no `typing.Self`
-
-
-class StrataRMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        self.eps = eps
-
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        normed = F.rms_norm(at_least_float32(hidden_states), hidden_states.shape[-1:], eps=self.eps)
-        return self.weight * normed.to(hidden_states.dtype)
-
-
-def make_norm(config: StrataConfig, size: int) -> nn.Module:
-    return StrataRMSNorm(size, config.norm_eps) if config.norm_type == "rms" else nn.LayerNorm(size, config.norm_eps)
-
-
-class RotaryPositions:
-    """Rotary angles. The frequencies are no buffer: loading leaves those unset, and `.to(bfloat16)` rounds them."""
-
-    def __init__(self, config: StrataConfig) -> None:
-        rope = config.rope_parameters or {}
-        with torch.device("cpu"):  # `from_pretrained` builds the model on the meta device
-            if rope["rope_type"] == "default":
-                exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32) / config.head_size
-                self.frequencies, self.scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
-            else:
-                self.frequencies, self.scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-
-    def __call__(self, positions: torch.Tensor, dtype: torch.dtype) -> Rotation:
-        if (frequencies := self.frequencies).device != positions.device:
-            frequencies = frequencies.to(positions.device)
-            if not is_captured() and not frequencies.is_meta:
-                self.frequencies = frequencies
-        angles = positions[:, None, :, None].to(torch.promote_types(dtype, torch.float32)) * frequencies
-        return (angles.cos() * self.scale).to(dtype), (angles.sin() * self.scale).to(dtype)
-
-
-def _rotate(states: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    cos, sin = rotation
-    first, second = states.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
-class StrataMLP(nn.Module):
-    def __init__(self, config: StrataConfig) -> None:
-        super().__init__()
-        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.gate_proj = nn.Linear(hidden, inner, bias) if config.gated_mlp else None
-        self.up_proj = nn.Linear(hidden, inner, bias)
-        self.down_proj = nn.Linear(inner, hidden, bias)
-        # GPT-2's "gelu_new" is the same function as torch's fused one, spelled out in several slow steps.
-        self.act_fn = ACT2FN["gelu_pytorch_tanh" if config.hidden_act == "gelu_new" else config.hidden_act]
-
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        up = self.up_proj(hidden_states)
-        inner = self.act_fn(up) if self.gate_proj is None else self.act_fn(self.gate_proj(hidden_states)) * up
-        return self.down_proj(inner)
-
-
-class StrataAttention(nn.Module):
-    def __init__(self, config: StrataConfig, layer_idx: int) -> None:
-        super().__init__()
-        self.head_dim = config.head_size
-        query_size, kv_size = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, query_size, config.qkv_bias)
-        self.k_proj = nn.Linear(config.hidden_size, kv_size, config.qkv_bias)
-        self.v_proj = nn.Linear(config.hidden_size, kv_size, config.qkv_bias)
-        self.o_proj = nn.Linear(query_size, config.hidden_size, config.output_bias)
-        self.q_norm = make_norm(config, self.head_dim) if config.qk_norm else None
-        self.k_norm = make_norm(config, self.head_dim) if config.qk_norm else None
-        self.router = HeadRouter(layer_idx, config.attention_dropout)
-
-    def forward(
-        self,
-        hidden_states: torch.Tensor,
-        step: Step | StaticStep,
-        rotation: Rotation | None,
-        layer_cache: StrataCacheLayer | None,
-    ) -> torch.Tensor:
-        query, keys, values = (
-            projection(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )  # [batch, heads or kv_heads, tokens, head_dim]
-        if self.q_norm is not None and self.k_norm is not None:
-            query, keys = self.q_norm(query), self.k_norm(keys)
-        if rotation is not None:
-            query, keys = _rotate(query, rotation), _rotate(keys, rotation)
-        output = self.router(query, [keys, values], step, layer_cache, None)
-        return self.o_proj(output.transpose(1, 2).flatten(2))
-
-
-class StrataDecoderLayer(GradientCheckpointingLayer):
-    def __init__(self, config: StrataConfig, layer_idx: int) -> None:
-        super().__init__()
-        self.input_layernorm = make_norm(config, config.hidden_size)
-        self.self_attn = StrataAttention(config, layer_idx)
-        self.post_attention_layernorm = make_norm(config, config.hidden_size)
-        self.mlp = StrataMLP(config)
-        self.dropout = nn.Dropout(config.residual_dropout)
-
-    def forward(
-        self,
-        hidden_states: torch.Tensor,
-        step: Step | StaticStep,
-        rotation: Rotation | None,
-        layer_cache: StrataCacheLayer | None,
-    ) -> torch.Tensor:
-        attended = self.self_attn(self.input_layernorm(hidden_states), step, rotation, layer_cache)
-        hidden_states = hidden_states + self.dropout(attended)
-        return hidden_states + self.dropout(self.mlp(self.post_attention_layernorm(hidden_states)))
 
 
 def _setting(name: str, given: Any, config: StrataConfig, default: Any = None) -> Any:
@@ -190,16 +72,49 @@ def _refuse_unsupported(config: StrataConfig, kwargs: dict[str, Any]) -> None:
             raise StrataError(message)
 
 
+def _read_inputs(backbone: Backbone, input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor | None) -> Inputs:
+    if input_ids is not None and inputs_embeds is None:
+        inputs = backbone.embed(input_ids)
+    elif input_ids is None and inputs_embeds is not None:
+        inputs = Inputs.of_embeds(inputs_embeds)
+    else:
+        raise StrataError("Pass exactly one of input_ids and inputs_embeds.")
+    if inputs.states.ndim != 3 or not inputs.states.numel():
+        shape = tuple(inputs.states.shape[:-1])
+        raise StrataError(f"The input must be [batch, tokens] with at least one token; got {shape}.")
+    return inputs
+
+
+def _check_packable(needs_cache: bool, has_graph: bool) -> None:
+    if needs_cache or has_graph:
+        raise StrataError(
+            "These are packed sequences, as position_ids that restart say, and a row has only one cache and "
+            "one graph. Pass `use_cache=False` and no graph, or give each sequence its own row."
+        )
+
+
 class _HiddenStates:
     """Collects the states that `output_hidden_states` asks for: all, or those at some indices and None for the rest."""
 
-    def __init__(self, asked: bool | int | Sequence[int], count: int) -> None:
+    def __init__(self, asked: bool | int | Sequence[int], count: int, is_tied: bool) -> None:
         indices = range(count) if asked is True else [asked] if isinstance(asked, int) else asked
-        self._kept = {index % count for index in indices if -count <= index < count}
-        self.states: list[torch.Tensor | None] = []
+        self._kept, self.is_tied = {index % count for index in indices if -count <= index < count}, is_tied
+        self._states: list[torch.Tensor | None] = []
+
+    @classmethod
+    def if_asked(cls, config: StrataConfig, given: Any, keywords: dict[str, Any]) -> "_HiddenStates | None":
+        asked = _setting("output_hidden_states", given, config)
+        if not asked:
+            return None
+        is_tied = _setting("tie_last_hidden_states", keywords.get("tie_last_hidden_states"), config) is not False
+        return cls(asked, config.num_hidden_layers + 1, is_tied)
 
     def add(self, states: torch.Tensor) -> None:
-        self.states.append(states if len(self.states) in self._kept else None)
+        self._states.append(states if len(self._states) in self._kept else None)
+
+    def finish(self, final: torch.Tensor, last: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        self.add(final if self.is_tied else last)
+        return tuple(self._states)
 
 
 @contextmanager
@@ -238,8 +153,8 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
     @property
     def stock(self) -> Any:
         """For a hosted backbone, the stock causal LM whose modules these are. None for our own decoder."""
-        backbone = self.strata_model.backbone
-        return None if backbone is None else backbone.stock
+        host = self.strata_model.stock_host
+        return None if host is None else host.stock
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -255,8 +170,8 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
 
     @wraps(PreTrainedModel.save_pretrained)
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        if (backbone := self.strata_model.backbone) is not None:
-            backbone.write_config(self.config)
+        if (host := self.strata_model.stock_host) is not None:
+            host.write_config(self.config)
         if getattr(getattr(self, "hf_quantizer", None), "pre_quantized", False):
             kwargs.setdefault("save_original_format", False)  # transformers cannot undo its reading of such weights
         super().save_pretrained(*args, **kwargs)
@@ -387,7 +302,7 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
 class StrataModel(StrataPreTrainedModel):
     """The decoder, up to its final hidden states: our own layers, or those of a `stock` causal LM."""
 
-    layer_classes = (StrataDecoderLayer, StrataAttention, HeadRouter, StrataMLP, StrataRMSNorm)  # for the CPU kernels
+    layer_classes = LAYER_CLASSES  # for the CPU kernels
 
     def __init__(self, config: StrataConfig, stock: Any = None) -> None:
         config.check()
@@ -395,48 +310,31 @@ class StrataModel(StrataPreTrainedModel):
         self.uses_kernels, self.dispatcher = True, Dispatcher()
         self.rope_context = 0
         self.tally: Tally | None = None
-        self.backbone = Backbone(stock or build_stock(config), config) if config.is_hosted else None
-        if self.backbone is None:
-            self._build_layers(config)
+        self.stock_host = StockHost(stock or build_stock(config), config) if config.is_hosted else None
+        if self.stock_host is None:
+            add_own_modules(self, config)
+            self.post_init()
             return
         adopt(self, self.stock.base_model)
         if "graph_adapter" not in self._modules:
             like = self.get_input_embeddings().weight
             self.graph_adapter = GraphAdapter(config).to(like.device, like.dtype) if config.programs else None
 
-    def _build_layers(self, config: StrataConfig) -> None:
-        learned = config.position_embedding == "learned"
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.padding_idx)
-        self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
-        self.rotary = None if learned else RotaryPositions(config)
-        self.dropout = nn.Dropout(config.embedding_dropout)
-        self.layers = nn.ModuleList(StrataDecoderLayer(config, i) for i in range(config.num_hidden_layers))
-        self.graph_adapter = GraphAdapter(config) if config.programs else None
-        self.norm = make_norm(config, config.hidden_size)
-        self.gradient_checkpointing = False
-        self.post_init()
-
     @property
     def strata_model(self) -> "StrataModel":
         return self
 
     @property
+    def backbone(self) -> Backbone:
+        return OwnBackbone(self) if self.stock_host is None else HostedBackbone(self)
+
+    @property
     def decoder_layers(self) -> Sequence[nn.Module]:
-        return list(self.layers if self.backbone is None else self.backbone.layers)
+        return self.backbone.layers
 
     @property
     def routers(self) -> Sequence[HeadRouter | None]:
-        """For each layer, None if it has no attention."""
-        if self.backbone is not None:
-            return self.backbone.routers
-        return [cast(StrataDecoderLayer, layer).self_attn.router for layer in self.layers]
-
-    def after_adapter(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        """The final norm. A hosted backbone has applied its own before the graph adapter."""
-        if self.backbone is not None:
-            return hidden_states
-        kernels = cpu_backends_for(self, hidden_states.device, hidden_states.dtype)
-        return self.norm(hidden_states) if isinstance(kernels, str) else kernels.run_norm(self, hidden_states)
+        return self.backbone.routers
 
     @can_return_tuple
     def forward(
@@ -453,6 +351,7 @@ class StrataModel(StrataPreTrainedModel):
         graph: Any = None,
         plan: Plan | None = None,
         backend: Backend | None = None,
+        final_norm: bool = True,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """Padding may stand anywhere in a row, and by default positions count real tokens only.
@@ -461,79 +360,74 @@ class StrataModel(StrataPreTrainedModel):
         `past_key_values` is another name for `cache`. `draft_tokens` tells a recording cache how many of the last
         tokens may be taken back. `graph` has one PredicateGraph, or its JSON form, for each row. A cache keeps it,
         and a later call's graph adds to it. `plan` stands in for the config's, and `backend` for the fastest one.
+        Without `final_norm`, the last hidden state is as the graph adapter left it.
         """
-        _refuse_unsupported(self.config, kwargs)
-        if (input_ids is None) == (inputs_embeds is None):
-            raise StrataError("Pass exactly one of input_ids and inputs_embeds.")
-        if cache is not None and past_key_values is not None:
-            raise StrataError("`cache` and `past_key_values` name the same argument. Pass one of them.")
-        if inputs_embeds is None and self.backbone is None:
-            inputs_embeds = self.embed_tokens(input_ids)
-        # A hosted backbone embeds the ids itself, some in more than one table.
-        given = cast(torch.Tensor, input_ids)[..., None] if inputs_embeds is None else inputs_embeds
-        dtype = self.get_input_embeddings().weight.dtype if inputs_embeds is None else inputs_embeds.dtype
-        passed = past_key_values if cache is None else cache
-        plan = self.config.plan_for(plan)
+        config, backbone = self.config, self.backbone
+        _refuse_unsupported(config, kwargs)
+        inputs, plan = _read_inputs(backbone, input_ids, inputs_embeds), config.plan_for(plan)
+        passed = passed_cache(cache, past_key_values)
+        collected = _HiddenStates.if_asked(config, output_hidden_states, kwargs)
+
+        # Whatever can be refused is, before the cache is written.
         cache = self._choose_cache(passed, use_cache, plan)
-        step = self._make_step(plan, given, dtype, attention_mask, position_ids, cache, graph is not None, kwargs)
-        if isinstance(step, Step) and step.breaks:
-            if passed is not None or use_cache or graph is not None:
-                raise StrataError(
-                    "These are packed sequences, as position_ids that restart say, and a row has only one cache and "
-                    "one graph. Pass `use_cache=False` and no graph, or give each sequence its own row."
-                )
+        step = self._make_step(plan, inputs, cache, attention_mask, position_ids, graph, kwargs)
+        if step.breaks:
+            _check_packable(needs_cache=passed is not None or bool(use_cache), has_graph=graph is not None)
             cache = None
         positions = step.positions(position_ids, self._position_limit())
-        if self.backbone is not None:
-            self.backbone.check(step, cache, kwargs)
-        rope_context = kwargs.get("rope_context", self.rope_context)
-        if isinstance(step, Step) and cache is not None and self.config.rope_switch is not None:
-            rope_context = max(rope_context, *step.ends, int(positions.max()) + 1)
-            self._follow_rope_switch(cache, plan, step, positions, rope_context)
-
-        memories: Memories = ()
-        if isinstance(step, Step):
-            lengths = step.ends if passed is None else None  # with the caller's cache, more text may follow
-            memories = admit(graph, () if cache is None else cache.graphs, self.config, step.starts, lengths)
-        if memories and (self.graph_adapter is None or self.graph_adapter.programs != self.config.programs):
-            raise StrataError("graph_programs has changed since this model and its adapter were built. Set it back.")
-        asked = _setting("output_hidden_states", output_hidden_states, self.config)
-        collected = _HiddenStates(asked, self.config.num_hidden_layers + 1) if asked else None
-        is_tied = _setting("tie_last_hidden_states", kwargs.get("tie_last_hidden_states"), self.config) is not False
+        backbone.check(step, cache, kwargs)
+        rope_context = self._follow_rope_switch(cache, step, positions, kwargs.get("rope_context", self.rope_context))
+        memories = self._admit_graph(graph, cache, step, is_whole_text=passed is None)
 
         if passed is not None and not torch.compiler.is_compiling():
             passed.note_author(self)
-        if isinstance(step, StaticStep):
-            cast(StaticStrataCache, cache).begin_static()
-        elif cache is not None:
-            cache.begin(step, draft_tokens)
-        on_input = collected.add if collected else None
-        if self.backbone is None:
-            hidden_states = last = self._run_layers(given, positions, step, cache, on_input, backend)
-        else:
-            step, products = self.dispatcher.choose(Request(self, step, cache, given, dtype), backend)
-            with products:
-                hidden_states, last = self.backbone.run(
-                    input_ids, inputs_embeds, positions, step, cache, on_input, is_tied, rope_context
-                )
-        if self.tally is not None and isinstance(step, Step):
-            heads = sum(layer.heads for layer in self.config.attention_layers)
-            self.tally.queries += (sum(step.ends) - sum(step.starts)) * heads
-        if memories and self.graph_adapter is not None:
-            embeds = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
-            hidden_states, memories = self.graph_adapter(hidden_states, embeds, step=step, memories=memories)
         if cache is not None:
-            tokens = positions.new_full(given.shape[:2], UNKNOWN_TOKEN) if input_ids is None else input_ids
-            if isinstance(step, StaticStep):
-                cast(StaticStrataCache, cache).commit_static(step, tokens)
-            else:
-                cache.commit(step, tokens, dtype, memories)
+            cache.begin(step, draft_tokens)
+        call = Pass(
+            inputs=inputs,
+            positions=positions,
+            step=step,
+            cache=cache,
+            backend=backend,
+            on_input=collected.add if collected else None,
+            is_tied=collected is None or collected.is_tied,
+            rope_context=rope_context,
+        )
+        states, last = backbone.run(call)
+        self._count_queries(step)
+        if memories:
+            states, memories = self._read_graph(states, inputs, step, memories)
+        if cache is not None:
+            tokens = positions.new_full(inputs.states.shape[:2], UNKNOWN_TOKEN) if inputs.ids is None else inputs.ids
+            cache.commit(step, tokens, inputs.dtype, memories)
 
-        normed = self.after_adapter(hidden_states)
-        if collected is not None:
-            collected.add(normed if is_tied else last)
-        outputs: dict[str, Any] = {CACHE_KEY: cache, "hidden_states": tuple(collected.states) if collected else None}
-        return BaseModelOutputWithPast(last_hidden_state=cast(Any, normed), **outputs)
+        states = backbone.final_norm(states) if final_norm else states
+        outputs: dict[str, Any] = {CACHE_KEY: cache, "hidden_states": collected and collected.finish(states, last)}
+        return BaseModelOutputWithPast(last_hidden_state=cast(Any, states), **outputs)
+
+    def _admit_graph(
+        self, graph: Any, cache: StrataCache | None, step: Step | StaticStep, is_whole_text: bool
+    ) -> Memories:
+        """Each row's memory, with `graph` added. Unless this is the whole text, a graph may reach beyond it."""
+        if isinstance(step, StaticStep):
+            return ()
+        held, lengths = () if cache is None else cache.graphs, step.ends if is_whole_text else None
+        memories = admit(graph, held, self.config, step.starts, lengths)
+        if memories and (self.graph_adapter is None or self.graph_adapter.programs != self.config.programs):
+            raise StrataError("graph_programs has changed since this model and its adapter were built. Set it back.")
+        return memories
+
+    def _read_graph(
+        self, states: torch.Tensor, inputs: Inputs, step: Step | StaticStep, memories: Memories
+    ) -> tuple[torch.Tensor, Memories]:
+        assert self.graph_adapter is not None
+        embeds = self.get_input_embeddings()(inputs.ids) if inputs.embeds is None else inputs.embeds
+        return self.graph_adapter(states, embeds, step=step, memories=memories)
+
+    def _count_queries(self, step: Step | StaticStep) -> None:
+        if self.tally is not None and isinstance(step, Step):
+            heads = sum(layer.heads for layer in step.plan.layers)
+            self.tally.queries += (sum(step.ends) - sum(step.starts)) * heads
 
     def _position_limit(self) -> int | None:
         """Under a limit, padding gets position 0. So it never counts toward LongRoPE's switch."""
@@ -542,10 +436,13 @@ class StrataModel(StrataPreTrainedModel):
         return None if self.config.rope_switch is None else sys.maxsize
 
     def _follow_rope_switch(
-        self, cache: StrataCache, plan: Plan, step: Step, positions: torch.Tensor, context: int
-    ) -> None:
-        """Read the cached text again if its keys were turned by other frequencies than a text of `context` takes."""
+        self, cache: StrataCache | None, step: Step | StaticStep, positions: torch.Tensor, context: int
+    ) -> int:
+        """The length of text whose frequencies LongRoPE takes. A cache that was turned by others is read again."""
+        if cache is None or isinstance(step, StaticStep) or self.config.rope_switch is None:
+            return context
         config, history = self.config, cache.history
+        context = max(context, *step.ends, int(positions.max()) + 1)
         if history.seen and config.is_past_rope_switch(history.rope_context) != config.is_past_rope_switch(context):
             real = history.mask().to(step.device)
             ids = history.tokens.to(step.device) * real
@@ -558,34 +455,9 @@ class StrataModel(StrataPreTrainedModel):
                 )
             graphs = [row and row.graph for row in cache.graphs] or None
             settings: dict[str, Any] = {"graph": graphs, "draft_tokens": history.rollback, "rope_context": context}
-            cache.refill(config, lambda fresh: self.forward(ids, real, cache=fresh, plan=plan, **settings))
+            cache.refill(config, lambda fresh: self.forward(ids, real, cache=fresh, plan=step.plan, **settings))
         cache.history.rope_context = context
-
-    def _run_layers(
-        self,
-        hidden_states: torch.Tensor,
-        positions: torch.Tensor,
-        step: Step | StaticStep,
-        cache: StrataCache | None,
-        on_input: Callable[[torch.Tensor], None] | None,
-        backend: Backend | None,
-    ) -> torch.Tensor:
-        rotation = self.rotary(positions, hidden_states.dtype) if self.rotary else None
-        if self.embed_positions is not None:
-            hidden_states = hidden_states + self.embed_positions(positions).to(hidden_states.device)
-        hidden_states = self.dropout(hidden_states)
-        step, products = self.dispatcher.choose(
-            Request(self, step, cache, hidden_states, hidden_states.dtype, rotation), backend
-        )
-        if (output := step.backend.run_layers(on_input)) is not None:
-            return output
-        with products:
-            for layer_idx, layer in enumerate(self.layers):
-                if on_input is not None:
-                    on_input(hidden_states)
-                layer_cache = None if cache is None else cache.layers[layer_idx]
-                hidden_states = layer(hidden_states, step=step, rotation=rotation, layer_cache=layer_cache)
-        return hidden_states
+        return context
 
     def _choose_cache(self, cache: StrataCache | None, use_cache: bool | None, plan: Plan) -> StrataCache | None:
         learns = self.training and torch.is_grad_enabled()
@@ -601,36 +473,29 @@ class StrataModel(StrataPreTrainedModel):
     def _make_step(
         self,
         plan: Plan,
-        embeds: torch.Tensor,
-        dtype: torch.dtype,
+        inputs: Inputs,
+        cache: StrataCache | None,
         attention_mask: torch.Tensor | None,
         position_ids: torch.Tensor | None,
-        cache: StrataCache | None,
-        has_graph: bool,
+        graph: Any,
         keywords: dict[str, Any],
     ) -> Step | StaticStep:
-        if embeds.ndim != 3 or not embeds.numel():
-            raise StrataError(
-                f"The input must be [batch, tokens] with at least one token; got {tuple(embeds.shape[:-1])}."
-            )
-        batch, width, _ = map(int, embeds.shape) if torch.jit.is_tracing() else embeds.shape
-        # A cache serves every threshold, and what the kernels keep for it goes by its own plan.
-        plan, threshold = plan if cache is None else cache.plan, plan.sparse_v
+        shape, device = inputs.states.shape, inputs.states.device
+        batch, width, _ = map(int, shape) if torch.jit.is_tracing() else shape
         has_boundaries = any(keywords.get(key) is not None for key in BOUNDARY_KEYS)
-        needs_host = has_graph or has_boundaries or self.tally is not None
-        if cache is not None and not needs_host and cache.takes_static_step(width, dtype):
-            column = cast(StaticStrataCache, cache).next_column(batch, attention_mask)
-            return StaticStep(plan, *column, threshold)
+        needs_host = graph is not None or has_boundaries or self.tally is not None
+        if cache is not None and not needs_host and cache.takes_static_step(width, inputs.dtype):
+            return StaticStep(plan, *cast(StaticStrataCache, cache).next_column(batch, attention_mask))
 
         seen = 0 if cache is None else cache.get_seq_length()
         check_inputs(attention_mask, position_ids, batch, seen, width)
         if _hides_inputs(attention_mask, position_ids, needs_host or cache is not None):
-            mask = None if attention_mask is None else attention_mask.to(embeds.device, torch.bool)
-            return CapturedStep(plan, (0,) * batch, width, None, embeds.device, threshold, mask=mask)
+            mask = None if attention_mask is None else attention_mask.to(device, torch.bool)
+            return CapturedStep(plan, starts=(0,) * batch, width=width, real=None, device=device, mask=mask)
         mask = None if attention_mask is None else attention_mask.to("cpu", torch.bool)
         real = None if mask is None or mask[:, seen:].all() else mask[:, seen:].clone()
         starts = (0,) * batch if cache is None else cache.starts(batch, mask)
-        step = Step(plan, starts, width, real, embeds.device, threshold, self.tally)
+        step = Step(plan, starts=starts, width=width, real=real, device=device, tally=self.tally)
         return step.with_sequences(position_ids, keywords)
 
 
@@ -696,9 +561,9 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
 
     def as_stock(self) -> AbstractContextManager[Any]:
         """For the length of a `with` block, a hosted model's `stock` runs its own eager attention."""
-        if (backbone := self.strata_model.backbone) is None:
+        if (host := self.strata_model.stock_host) is None:
             raise StrataError("This model has Strata's own decoder, and no stock model inside.")
-        return backbone.as_stock()
+        return host.as_stock()
 
     def get_output_embeddings(self) -> Any:
         return super().get_output_embeddings() if self.stock is None else self.stock.get_output_embeddings()
@@ -708,12 +573,7 @@ class StrataForCausalLM(StrataPreTrainedModel, StrataGenerationMixin):
 
     def logits_of(self, states: torch.Tensor) -> torch.Tensor:
         """From final hidden states, `[..., hidden]`, with whatever cap or scale the family puts on its logits."""
-        decoder = self.strata_model
-        if decoder.backbone is not None:
-            with taking_products(decoder, states, states.dtype):
-                return decoder.backbone.logits_of(states)
-        kernels = cpu_backends_for(decoder, states.device, states.dtype)
-        return self.lm_head(states) if isinstance(kernels, str) else kernels.run_head(decoder, self.lm_head, states)
+        return self.strata_model.backbone.logits(self, states)
 
     def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
         """For `generate`, which would also send prompts and drafts through the compiled call."""

@@ -1,5 +1,6 @@
 """The plan: which tokens each KV head keeps, in how many bits, and the bytes that this takes."""
 
+import base64
 import hashlib
 import json
 from collections.abc import Sequence
@@ -261,6 +262,25 @@ def _check_compression(fields: PlanFields) -> None:
         raise StrataError("cache_dtype stores every token in FP8, so it does not go with bits.")
 
 
+def read_centers(text: Any, shape: tuple[int, int, int]) -> torch.Tensor:
+    """`[layers, kv_heads, head_dim]`, from base64 of little-endian bfloat16. Zeros for None."""
+    if text is None:
+        return torch.zeros(shape, device="cpu")
+    remedy = "Remove them. `strata convert` then calibrates the low-bit cache."
+    try:
+        data = torch.tensor(list(base64.b64decode(text, validate=True)), dtype=torch.int32, device="cpu")
+    except (TypeError, ValueError):
+        raise StrataError(f"key_centers must be base64 text. {remedy}") from None
+    if len(data) != 2 * shape[0] * shape[1] * shape[2]:
+        raise StrataError(
+            "key_centers has {} bytes, which does not fit {} layers of {} KV heads with {} channels. Were they "
+            "calibrated for another model? {}".format(len(data), *shape, remedy)
+        )
+    if not (centers := (data[::2] << 16 | data[1::2] << 24).view(torch.float32)).isfinite().all():
+        raise StrataError(f"key_centers holds a value that is not finite. {remedy}")
+    return centers.view(shape)
+
+
 def _unless_empty(rows: Sequence[Sequence[Any]]) -> tuple[tuple[Any, ...], ...] | None:
     return tuple(tuple(row) for row in rows) if any(any(row) for row in rows) else None
 
@@ -453,6 +473,11 @@ class Plan:
 
     def uncompressed(self) -> "Plan":
         return self.with_fields(**{name: PlanFields._field_defaults[name] for name in COMPRESSION_FIELDS})
+
+    @cached_property
+    def without_sparse_v(self) -> "Plan":
+        """For what is kept from step to step, and serves every threshold."""
+        return self.with_fields(sparse_v_threshold=0.0)
 
     def dense(self) -> "Plan":
         """The source model. It keeps `local_window` and the sinks, for the heads that are then made local."""

@@ -23,9 +23,9 @@ from safetensors.torch import load, save
 from torch.nn import functional as F
 from transformers.utils import cached_file
 
-from .configuration_strata import CALIBRATION_FILE, StrataConfig, read_centers
+from .configuration_strata import CALIBRATION_FILE, StrataConfig
 from .errors_strata import StrataError
-from .plan_strata import SCALE_BYTES, WIDTHS, AttentionLayer, Bits, HeadGroup, Quantizer
+from .plan_strata import SCALE_BYTES, WIDTHS, AttentionLayer, Bits, HeadGroup, Quantizer, read_centers
 from .saving_strata import Tensors, written_whole
 from .step_strata import making_constants
 

@@ -142,7 +142,6 @@ class Step:
     width: int
     real: torch.Tensor | None  # [batch, width] on the host; None without padding
     device: torch.device
-    threshold: float = 0.0  # of sparse V
     tally: Tally | None = None
     breaks: tuple[tuple[int, ...], ...] = ()  # if any row is packed: the compact columns where a new sequence begins
     backend: Any = None  # once it is chosen
@@ -164,7 +163,7 @@ class Step:
         lengths = [end - start for start, end in zip(starts, ends, strict=True)]
         width = max(lengths)
         real = None if min(lengths) == width else torch.arange(width) < torch.tensor(lengths)[:, None]
-        return Step(self.plan, starts, width, real, self.device)
+        return Step(self.plan, starts=starts, width=width, real=real, device=self.device)
 
     @cached_property
     def ends(self) -> tuple[int, ...]:
@@ -205,7 +204,7 @@ class Step:
 
         def sequence(width: int, tokens: int) -> Step:
             real = None if tokens >= width else torch.arange(width)[None] < tokens
-            return Step(self.plan, (0,), width, real, self.device, self.threshold, self.tally)
+            return Step(self.plan, starts=(0,), width=width, real=real, device=self.device, tally=self.tally)
 
         return [
             [sequence(last - first, end - first) for first, last in pairwise((0, *breaks, self.width))]
@@ -274,7 +273,7 @@ class Step:
         if position_ids is not None:
             positions = position_ids.to(self.device)
         elif self.breaks:
-            positions = self.restore(torch.cat([torch.cat([own.index for own in row], 1) for row in self.sequences]))
+            positions = self.restore(torch.cat([torch.cat([step.index for step in row], 1) for row in self.sequences]))
         else:
             positions = self.restore(self.index)
         if limit is None:
@@ -330,8 +329,8 @@ class StaticStep:
     plan: Plan
     index: torch.Tensor  # [batch, 1]
     real: torch.Tensor  # [batch, 1]
-    threshold: float = 0.0
     backend: Any = None
+    breaks: ClassVar[tuple[()]] = ()
     is_static: ClassVar[Literal[True]] = True
 
     def on(self, backend: Any) -> "StaticStep":

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from strata.configuration_strata import CALIBRATION_FILE, read_centers
+from strata.configuration_strata import CALIBRATION_FILE
 from strata.convert.formats import MAX_PLAN_SIZE, build_record, check_format, read_json
 from strata.convert.weights import is_quantized, plain_tensors
 from strata.errors_strata import StrataError
@@ -26,6 +26,7 @@ from strata.plan_strata import (
     PlanFields,
     Selection,
     centers_shape,
+    read_centers,
 )
 from strata.quantization_strata import Calibration
 

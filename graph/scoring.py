@@ -66,17 +66,14 @@ def control_graphs(pack: Pack, roles: Sequence[str], rng: np.random.Generator) -
 @torch.no_grad()
 def adapter_inputs(scorer: StrataScorer, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The states before the adapter and the input embeddings, each `[tokens, hidden]`. Neither depends on a graph."""
-    model, decoder = scorer.model, scorer.model.strata_model
-    decoder.after_adapter = lambda states: states
-    try:
-        return scorer.states(tokens), model.get_input_embeddings()(tokens.to(model.device))
-    finally:
-        del decoder.after_adapter
+    model, ids = scorer.model, tokens.to(scorer.model.device)
+    output = model.strata_model(ids[None], use_cache=False, plan=scorer.plan, final_norm=False)
+    return output.last_hidden_state[0], model.get_input_embeddings()(ids)
 
 
 def adapted_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
     """From the states that the adapter returns."""
-    return block_logits(model, model.strata_model.after_adapter(states))
+    return block_logits(model, model.strata_model.backbone.final_norm(states))
 
 
 def fillers(pack: Pack) -> torch.Tensor:

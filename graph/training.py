@@ -96,10 +96,10 @@ def collect_examples(
 
 def _output_directions(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     """For each token, the direction of the adapter's output that raises its logit."""
-    rows, decoder = matrix_of(model.get_output_embeddings(), model.dtype)[tokens], model.strata_model
-    if decoder.after_adapter(sample := rows[:1]) is sample:  # no norm stands between the adapter and the head
+    rows, norm = matrix_of(model.get_output_embeddings(), model.dtype)[tokens], model.strata_model.backbone.norm
+    if norm is None:
         return rows.cpu().double()
-    directions = rows.cpu().double() * decoder.norm.weight.cpu()
+    directions = rows.cpu().double() * norm.weight.cpu()
     return directions - directions.mean(1, keepdim=True) if model.config.norm_type == "layer" else directions
 
 

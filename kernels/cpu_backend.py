@@ -24,7 +24,6 @@ from transformers import PreTrainedConfig
 
 from strata.attention_strata import AttentionCall, Scoring
 from strata.backend_strata import CPU_ATTENTION, CPU_LAYERS, Backend, Request
-from strata.cache_strata import by_fields
 from strata.configuration_strata import StrataConfig
 from strata.kernels.cpu import interface as kernels
 from strata.kernels.cpu.readiness import Needs
@@ -48,6 +47,7 @@ from strata.step_strata import Step
 IMPLEMENTED_FIELDS = frozenset({
     "head_modes", "head_windows", "local_window", "sink_tokens",
     "key_bits", "value_bits", "exact_window", "key_centers", "sparse_v_threshold", "head_bits", "calibration",
+    "cache_dtype",
     "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim",
     "position_embedding", "rope_parameters", "norm_type", "norm_eps", "hidden_act", "gated_mlp", "qk_norm",
     "qkv_bias", "output_bias", "mlp_bias", "attention_dropout", "residual_dropout",
@@ -111,27 +111,28 @@ def _unknown_fields(kind: Any) -> list[tuple[str, Any]]:
     return [(field.name, field.default) for field in dataclasses.fields(kind) if field.name not in known]
 
 
-@by_fields
 def _shape(config: StrataConfig) -> kernels.Shape:
     """What the weights are checked against. One set of them serves every plan, so it has no sinks."""
+    fields = vars(config)  # this runs for every token, and a config's attributes are slow
     for name, default in _unknown_fields(cast(Any, type(config))):
-        if getattr(config, name) != default:
+        if fields.get(name, default) != default:
             raise UnsupportedError(f"the config sets {name}, which the kernels do not implement")
+    heads = fields["num_attention_heads"]
     return kernels.Shape(
-        inner=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.kv_heads,
-        head_dim=config.head_size,
-        centers=config.norm_type == "layer",
-        eps=config.norm_eps,
-        qk_norm=config.qk_norm,
-        is_gated=config.gated_mlp,
-        activation=ACTIVATIONS.get(config.hidden_act, ""),
+        inner=fields["intermediate_size"],
+        heads=heads,
+        kv_heads=fields["num_key_value_heads"] or heads,
+        head_dim=fields["head_dim"] or config.head_size,
+        centers=fields["norm_type"] == "layer",
+        eps=fields["norm_eps"],
+        qk_norm=fields["qk_norm"],
+        is_gated=fields["gated_mlp"],
+        activation=ACTIVATIONS.get(fields["hidden_act"], ""),
     )
 
 
 def _count_sparse_v(step: Step, run: kernels.Pass | kernels.AttentionPass) -> None:
-    if step.tally is not None and step.threshold:
+    if step.tally is not None and step.plan.sparse_v:
         step.tally.add(*run.attention.tally())
 
 
@@ -154,14 +155,14 @@ class LayersBackend(Backend):
         weights, self._held = find_weights(decoder.dispatcher, "layers", decoder.layers, dtype, (shape, hidden), walk)
         if len(weights.rows) != len(step.plan.layers):
             raise UnsupportedError("the model has another number of layers than its config")
-        self._tables = find_tables(step.plan, shape.head_dim, dtype)
+        self._tables = find_tables(step.plan.without_sparse_v, shape.head_dim, dtype)
         _check(kernels.why_not(dtype, batch * width, weights.needs | self._tables.needs(cast(Step, step))))
         self._request, self._rows = request, weights.rows
         self._shape = shape._replace(sinks=step.plan.sinks, has_int8="int8" in weights.needs)
 
     @classmethod
     def for_step(cls, request: Request) -> Backend | str:
-        if request.decoder.backbone is not None:
+        if request.decoder.stock is not None:
             return "a hosted model runs its source's own layers"
         try:
             return _why_not_step(request) or cls(request)
@@ -226,7 +227,7 @@ class AttentionBackend(Backend):
     def _prepare(self, call: AttentionCall, sinks: int) -> tuple[Tables, kernels.AttentionPass] | str:
         query, step, (softcap, sink_logits) = call.query, cast(Step, call.step), call.scoring or Scoring()
         batch, _, width, head_dim = query.shape
-        tables = find_tables(step.plan, head_dim, query.dtype)
+        tables = find_tables(step.plan.without_sparse_v, head_dim, query.dtype)
         needs: Needs = tables.needs(step) | {"scores"} if call.scoring else tables.needs(step)
         if reason := kernels.why_not(query.dtype, batch * width, needs):
             return reason

@@ -79,7 +79,7 @@ class Tables:
         self._described: dict[int, kernels.Layer] = {}
 
     def needs(self, step: Step) -> Needs:
-        return self._needs | {"sparse"} if step.threshold else self._needs
+        return self._needs | {"sparse"} if step.plan.sparse_v else self._needs
 
     def writes(self, cache: StrataCacheLayer | None) -> tuple[bool, bool]:
         """Whether the kernels store global heads, and local ones. Only torch keeps what a recording ring evicts."""
@@ -88,7 +88,7 @@ class Tables:
 
     def settings(self, step: Step, cache: StrataCacheLayer | None) -> tuple[Any, ...]:
         """The last arguments of a pass of either kind."""
-        sparse = kernels.Sparse(step.threshold, step.tally is not None) if step.threshold else None
+        sparse = kernels.Sparse(step.plan.sparse_v, step.tally is not None) if step.plan.sparse_v else None
         return step.starts, step.ends, *self.writes(cache), self.coder is not None, sparse
 
     def _codecs(self, index: int, group: HeadGroup) -> Sequence[CalibratedCodec]:

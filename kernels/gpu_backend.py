@@ -149,7 +149,7 @@ class TritonBackend(Backend):
         step, device = request.step, request.states.device
         if not kernels.runs_on(device):
             return f"{device} is no NVIDIA GPU of compute capability 8.0 or later"
-        if step.threshold or step.plan.cache_dtype:
+        if step.plan.sparse_v or step.plan.cache_dtype:
             return "the plan has sparse V or an FP8 cache"
         if not step.is_static and (torch.compiler.is_compiling() or is_captured()):
             return "only one token on a static cache can be compiled, exported or traced"

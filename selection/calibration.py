@@ -61,9 +61,7 @@ def _turns(model: Any, head_dim: int) -> Iterator[Turn]:
     """None, and each way in which a family may apply any of its frequencies. A layer's keys tell which it is."""
     channels = torch.arange(head_dim)
     yield Turn(torch.zeros(head_dim), channels)
-    tables = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
-    if model.stock is None and model.strata_model.rotary:
-        tables.append(model.strata_model.rotary.frequencies)
+    tables = model.strata_model.backbone.rotary_frequencies()
     for table in (table.float().cpu() for table in tables if table.ndim == 1 and 2 * len(table) <= head_dim):
         turned = channels[: 2 * len(table)]
         for first, second in (turned.view(2, -1), turned.view(-1, 2).T):

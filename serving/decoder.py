@@ -21,7 +21,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from strata.configuration_strata import StrataConfig
-from strata.modeling_strata import RotaryPositions
+from strata.decoder_strata import RotaryPositions
 from strata.serving.attention import SlabLayers
 from strata.serving.gathering import Scoring
 

@@ -7,8 +7,7 @@ from contextlib import ExitStack
 
 import torch
 
-from strata.configuration_strata import read_centers
-from strata.plan_strata import WIDTHS
+from strata.plan_strata import WIDTHS, read_centers
 from strata.quantization_strata import Calibration, integer_levels, lloyd_max_levels, rotation_matrix
 from strata.step_strata import Tally
 
