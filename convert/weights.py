@@ -11,7 +11,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
+from strata.modeling_strata import StrataForCausalLM
+from strata.quantization_strata import Calibration
 
 MERGE_FIRST = "Merge a PEFT adapter first: `model.merge_and_unload().save_pretrained(NEW_FOLDER)`."
 # What running a model leaves on its modules. It is bound to those very modules, so a copy makes its own.
@@ -52,6 +55,27 @@ def keep_unpacked(model: nn.Module) -> None:
             module.state_dict()  # which undoes an earlier repacking
 
 
+def on_installed_code(model: Any) -> Any:
+    """`model`, or if its folder's own code is too old to take a plan, the package's model on the same weights."""
+    if model.config.model_type != StrataConfig.model_type or hasattr(model.config, "plan"):
+        return model
+    if getattr(model, "stock", None) is None and is_quantized(model):
+        raise StrataError("This quantized model runs its folder's older code. Run `import strata` before loading it.")
+    twin, config = borrow(model), StrataConfig.from_dict(model.config.to_dict())
+    config.name_or_path = model.name_or_path
+    if data := getattr(getattr(model.config, "calibration", None), "data", None):
+        config.calibration = Calibration.from_bytes(data)
+    if config.is_hosted:
+        rebuilt = StrataForCausalLM(config, twin.stock)
+    else:
+        with torch.device("meta"):
+            rebuilt = StrataForCausalLM(config)
+        rebuilt.load_state_dict(twin.state_dict(), assign=True)
+        rebuilt.tie_weights()
+    rebuilt.generation_config = twin.generation_config
+    return rebuilt.eval()
+
+
 def check_in_memory(model: Any) -> PreTrainedModel:
     """The transformers model that `model` is, or that `torch.compile` wrapped in it."""
     model = getattr(model, "_orig_mod", model)
@@ -64,7 +88,7 @@ def check_in_memory(model: Any) -> PreTrainedModel:
         )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise StrataError("Some of this model's weights are offloaded, or were never loaded. Give its folder instead.")
-    return model
+    return on_installed_code(model)
 
 
 class _SharingTensors(TorchFunctionMode):

@@ -199,7 +199,7 @@ class StrataScorer(Scorer):
 
 def scorer_for(model: PreTrainedModel, weights: str | None = None) -> Scorer:
     """A Strata model is scored under its config's plan."""
-    # A remote-code load has its own copies of our classes, so the config decides.
-    if model.config.model_type == StrataConfig.model_type:
+    # A remote-code load has its own copies of our classes, which may be too old to take a plan.
+    if model.config.model_type == StrataConfig.model_type and hasattr(model.config, "plan"):
         return StrataScorer(model, model.config.plan, weights)
     return Scorer(model, weights)

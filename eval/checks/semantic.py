@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from strata.configuration_strata import StrataConfig
+from strata.convert.weights import on_installed_code
 from strata.corpus import Data, WindowMaker, tokens_sha256
 from strata.display.parts import Metric, Plot, Rows, Table, interval_text
 from strata.errors_strata import StrataError
@@ -321,6 +322,7 @@ def confirm_on_texts(
     model: Any, tokenizer: Any, texts: Sequence[str], cases: int, context: int | None = None, seed: int = 0
 ) -> SemanticResult:
     """Generated cases for a loaded model, which is left in the mode that it had."""
+    model = on_installed_code(model)
     config = model.config
     check_adapter(config, "The model")
     for name, value, least in (("cases", cases, 1), ("seed", seed, 0)):

@@ -1,13 +1,15 @@
 """A plan as a value: passed to a model in place of its config's, compared, copied and counted in bytes."""
 
 import copy
+import importlib.util
 import pickle
 import random
+import sys
 
 import pytest
 import torch
 
-from strata import StrataError
+from strata import StrataError, plan_strata
 from strata.plan_strata import WIDTHS, AttentionLayer, HeadSpec, Plan
 
 from helpers.hosted import hosted_model
@@ -89,6 +91,16 @@ def test_plans_that_do_the_same_are_equal_however_they_are_spelled():
     assert {plan, *same} == {plan}
     changes = {"value_bits": 3}, {"sink_tokens": 7}, {"exact_window": 2}, {"sparse_v_threshold": 0.5}
     assert len({plan, plan.dense(), plan.uncompressed(), *(plan.with_fields(**change) for change in changes)}) == 7
+
+
+def test_a_plan_equals_that_of_another_copy_of_the_code(monkeypatch):
+    spec = importlib.util.spec_from_file_location("strata.copy_of_plan", plan_strata.__file__)
+    other = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, other)
+    spec.loader.exec_module(other)
+    plan = tiny_config(key_bits=4).plan
+    copied = other.Plan(tuple(other.AttentionLayer(*layer) for layer in plan.layers), other.PlanFields(*plan.fields))
+    assert {plan, copied} == {plan} != {copied.dense()}
 
 
 @pytest.mark.parametrize("name", MODELS)

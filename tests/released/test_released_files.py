@@ -105,6 +105,16 @@ def test_a_checkpoints_own_code_gives_its_logits(tmp_path):
     assert checked.split() == CHECKPOINTS
 
 
+def test_a_model_on_its_own_code_can_be_given_to_todays_functions(tmp_path):
+    names = ["graph", "86020ed/calibrated", "86020ed/hosted-calibrated"]
+    converting = (
+        "import strata\nfor number, model in enumerate(models.values()): strata.convert_model(model, OUT % number)"
+    )
+    run_own_code(Path(), tmp_path, names, "float64", after=converting.replace("OUT", repr(str(tmp_path / "out%d"))))
+    for number, name in enumerate(names):
+        assert_logits(tmp_path / f"out{number}", name)
+
+
 def test_a_checkpoints_own_code_gives_its_logits_beside_todays_kernels(tmp_path):
     """In float32 that code looks for the installed package's kernels. It may run plain torch, but says nothing."""
     names = ["rotary", "quantized", "86020ed/windows", "86020ed/calibrated", "86020ed/hosted"]
