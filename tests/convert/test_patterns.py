@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import strata
 from strata import StrataError
@@ -134,7 +135,14 @@ def test_scores_serve_in_every_command(command, files):
     assert {name: kv["local_heads"] for name, kv in timed.items() if kv["local_heads"]} == {"duo Q50": 3, "duo Q100": 6}
     few = ["--documents", 8, "--causal-documents", 0, "--recall-probes", 0, "--bootstraps", 2, "--metric", "l2"]
     assert report_of(command, "modules", *given, *text, *few)["head_modes"] == HALF
-    failed = report_of(command, "eval", "ppl", *given, *text, "--key-bits", 3, "--exact-window", 1, "--margin", 1)
+    # On random text an untrained model may gain from any change. On what it wrote itself, it loses the KL.
+    writer = stock_model(max_position_embeddings=512)
+    np.save(
+        "sampled.npy",
+        writer.generate(torch.arange(1, 9)[:, None], do_sample=True, top_k=0, min_length=400, max_length=400),
+    )
+    lossy = ["--key-bits", 3, "--exact-window", 1, "--margin", 1]
+    failed = report_of(command, "eval", "ppl", *given, "--data", "sampled.npy", *lossy)
     assert "--plan FILE --fraction 0.5" in failed["verdict"]["advice"][0]
     assert "--fraction applies only" in command("confirm", "converted", "--fraction", 0.5)[2]
 

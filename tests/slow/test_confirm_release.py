@@ -85,7 +85,9 @@ def test_the_frozen_figures_judge_only_the_run_that_they_come_from(published, im
     modes = json.loads((published / "selection/Q25/plan.json").read_text())["head_modes"]
     reference = ReleaseReference(Files.find(published), KeyMap())
     runs = [(modes, 470, 8192), (modes, 8, 8192), (modes, 470, 4096), ([*modes[-2::-1], modes[-1]], 470, 8192)]
-    assert [reference.record(StrataConfig(head_modes=m), *run).comparable for m, *run in runs] == [True] + [False] * 3
+    assert [reference.record(StrataConfig(head_modes=m).plan, *run).comparable for m, *run in runs] == [True] + [
+        False
+    ] * 3
 
     measured = strata.evaluate_perplexity(imported, release=releases["split"]).perplexity
     near, far = replace(measured, reference=20.0, ratio=1.0015), replace(measured, reference=20.0, ratio=1.003)
@@ -107,7 +109,7 @@ def test_the_frozen_figures_judge_only_the_run_that_they_come_from(published, im
 )
 def test_a_recorded_dense_perplexity_counts_only_if_it_is_the_only_one(release, record, found):
     write(release, "artifacts/postreview.json", record)
-    assert ReleaseReference(Files.find(release), KeyMap()).record(StrataConfig(), 8, 64).perplexity == found
+    assert ReleaseReference(Files.find(release), KeyMap()).record(StrataConfig().plan, 8, 64).perplexity == found
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,9 @@ AUDIT = ["--exact", "--pool", "6", "--documents", "3", "--recall-probes", "3", "
 
 
 def test_a_killed_exact_audit_resumes_and_gives_the_same_file(command, source, data, monkeypatch):
-    script = KILL_AT_THE_TENTH_PASS.replace("eval.scoring", "selection.ablate").replace("StrataScorer", "Ablator")
+    script = KILL_AT_THE_TENTH_PASS.replace("runtime.scoring", "selection.headquotient.ablate").replace(
+        "StrataScorer", "Ablator"
+    )
     arguments = ["audit", source, "--data", data, "--out", "audit.json", *AUDIT]
     killed = subprocess.run(
         [sys.executable, "-c", script.replace("states", "kl").replace("10", "25"), *arguments], capture_output=True
