@@ -469,9 +469,9 @@ class HeadRouter(nn.Module):
     It takes and returns the caller's columns. In a layer that reads another's keys, `layer_idx` is that other layer.
     """
 
-    def __init__(self, layer_idx: int, dropout: float, own_idx: int | None = None) -> None:
+    def __init__(self, layer_idx: int, dropout: float, reader_idx: int | None = None) -> None:
         super().__init__()
-        self.layer_idx, self.own_idx = layer_idx, layer_idx if own_idx is None else own_idx
+        self.layer_idx, self.reader_idx = layer_idx, layer_idx if reader_idx is None else reader_idx
         self.dropout = nn.Dropout(dropout)  # never called: it holds the rate where trainers look to switch it off
 
     def forward(

@@ -698,8 +698,8 @@ class StrataCache(Cache):
 def _describe(memory: GraphMemory, name: str, tensors: Tensors) -> dict[str, Any]:
     """A row's graph memory for a file: the fields. Its vectors are added to `tensors`."""
     parts = {"states": memory.states, "words": memory.words}
-    tensors |= {f"{name}.{part}": own.values for part, own in parts.items() if own.values is not None}
-    return {"graph": memory.graph.to_dict()} | {part: own.tokens for part, own in parts.items()}
+    tensors |= {f"{name}.{part}": kept.values for part, kept in parts.items() if kept.values is not None}
+    return {"graph": memory.graph.to_dict()} | {part: kept.tokens for part, kept in parts.items()}
 
 
 def _recall(fields: dict[str, Any], name: str, tensors: Tensors) -> GraphMemory:

@@ -133,7 +133,7 @@ class StrataDecoderLayer(GradientCheckpointingLayer):
 LAYER_CLASSES = (StrataDecoderLayer, StrataAttention, HeadRouter, StrataMLP, StrataRMSNorm)
 
 
-def add_own_modules(decoder: Any, config: StrataConfig) -> None:
+def add_native_modules(decoder: Any, config: StrataConfig) -> None:
     """They belong to the decoder itself, so that their tensors have Llama's names."""
     is_learned = config.position_embedding == "learned"
     decoder.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.padding_idx)
@@ -146,8 +146,8 @@ def add_own_modules(decoder: Any, config: StrataConfig) -> None:
     decoder.gradient_checkpointing = False
 
 
-class OwnBackbone(Backbone):
-    """Runs the modules of `add_own_modules`."""
+class NativeBackbone(Backbone):
+    """Runs the modules of `add_native_modules`."""
 
     @property
     def layers(self) -> Sequence[nn.Module]:

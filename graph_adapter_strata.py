@@ -250,9 +250,9 @@ class GraphAdapter(nn.Module):
         row, head, slot = torch.tensor(indices, device=device)
         # A scope's tokens are neighbours among the kept words too.
         places = [(memory.words.count_before(token), token - first + 1) for token, first, _ in readers]
-        own, lengths = torch.tensor(places, device=device).T
-        words = memory.words.values[(own[:, None] - torch.arange(QUESTION_TOKENS, device=device)).clamp(min=0)]
-        weights = self.gate(hidden_states, words, torch.minimum(lengths, own + 1)).softmax(-1)[row, head]
+        word_places, lengths = torch.tensor(places, device=device).T
+        words = memory.words.values[(word_places[:, None] - torch.arange(QUESTION_TOKENS, device=device)).clamp(min=0)]
+        weights = self.gate(hidden_states, words, torch.minimum(lengths, word_places + 1)).softmax(-1)[row, head]
         weights = weights * torch.tensor(shares, dtype=weights.dtype, device=device)
         bags = torch.searchsorted(row, torch.arange(len(readers), device=device))
         # Autograd cannot keep states that were written in inference mode, so it gets a copy.

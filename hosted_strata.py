@@ -44,7 +44,7 @@ _HONOURED = {"scaling", "dropout", "softcap", "s_aux", "sliding_window"}
 # What a model passes down for other kinds of attention, or for itself.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "cache_position", "return_dict", "deterministic", "logits_to_keep"}
 _TRIAL_TOKENS = 5
-_OWN_MASK = "It makes or applies its own attention mask or bias, which the head modes cannot be applied under."
+_CUSTOM_MASK = "It makes or applies its own attention mask or bias, which the head modes cannot be applied under."
 # What transformers, accelerate and the quantizers keep on a model about its modules.
 _ADOPTED = (
     *("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "base_model_prefix", "name_or_path"),
@@ -109,7 +109,7 @@ def _attention(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **given: Any
 ) -> tuple[torch.Tensor, None]:
     if isinstance(attention_mask, torch.Tensor):
-        raise StrataError(_OWN_MASK)
+        raise StrataError(_CUSTOM_MASK)
     call = _current_call() if attention_mask is None else attention_mask
     return call.attend(module, query, [key, value], **given).transpose(1, 2).contiguous(), None
 
@@ -167,8 +167,8 @@ class _Trial(_InPlaceOfMask):
         if keys.shape != values.shape or keys.shape[2:] != query.shape[2:] or keys.shape[2] != _TRIAL_TOKENS:
             raise StrataError("Its attention does not take one key and one value, of equal widths, for each token.")
         owner = next((earlier for earlier, held in self.keys.items() if held.data_ptr() == keys.data_ptr()), None)
-        own_heads = keys.shape[1] if owner is None else 0
-        self.layers[index] = AttentionLayer(own_heads, query.shape[1], keys.shape[3], self._window(given), owner)
+        kv_heads = keys.shape[1] if owner is None else 0
+        self.layers[index] = AttentionLayer(kv_heads, query.shape[1], keys.shape[3], self._window(given), owner)
         self.keys[index] = keys
         return torch.zeros_like(query)
 
@@ -178,7 +178,7 @@ def _recurrent_states(layer: Any) -> list[torch.Tensor]:
     if not isinstance(layer, LinearAttentionCacheLayerMixin):
         return []
     held: list[Any] = [layer.conv_states, layer.recurrent_states]
-    states = [state for own in held for state in (own.values() if isinstance(own, dict) else [own])]
+    states = [state for entry in held for state in (entry.values() if isinstance(entry, dict) else [entry])]
     return [state for state in states if state is not None]
 
 
@@ -237,7 +237,7 @@ def describe(stock: Any) -> dict[str, Any]:
         raise StrataError(f"{config.model_type} cannot be hosted. {error}") from None
     except Exception as error:  # a stock model can fail in any way, on inputs that it does not expect
         if _Trial.__name__ in str(error):  # it took the call for a tensor
-            raise StrataError(f"{config.model_type} cannot be hosted. {_OWN_MASK}") from error
+            raise StrataError(f"{config.model_type} cannot be hosted. {_CUSTOM_MASK}") from error
         raise StrataError(
             f"{config.model_type} cannot be hosted. It does not run as a plain decoder under another attention "
             f"function ({type(error).__name__}: {str(error)[:200]})."
@@ -301,8 +301,8 @@ def peek_config(path: Any, given: Mapping[str, Any]) -> tuple[StrataConfig, dict
         return None
     if not fields.get("backbone_config"):
         return None
-    own = [name for name in keywords if name in StrataConfig.__dataclass_fields__ and name != "dtype"]
-    return StrataConfig.from_dict(fields | {name: keywords.pop(name) for name in own}), keywords
+    ours = [name for name in keywords if name in StrataConfig.__dataclass_fields__ and name != "dtype"]
+    return StrataConfig.from_dict(fields | {name: keywords.pop(name) for name in ours}), keywords
 
 
 def load_stock(path: Any, config: StrataConfig, keywords: dict[str, Any]) -> tuple[Any, ...]:

@@ -25,7 +25,7 @@ from .backend_strata import (
 )
 from .cache_strata import UNKNOWN_TOKEN, StaticStrataCache, StrataCache, check_cache, passed_cache
 from .configuration_strata import StrataConfig
-from .decoder_strata import LAYER_CLASSES, OwnBackbone, add_own_modules
+from .decoder_strata import LAYER_CLASSES, NativeBackbone, add_native_modules
 from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY, StrataGenerationMixin, compiled_for_static_steps
 from .graph_adapter_strata import GraphAdapter, Memories, admit
@@ -312,7 +312,7 @@ class StrataModel(StrataPreTrainedModel):
         self.tally: Tally | None = None
         self.stock_host = StockHost(stock or build_stock(config), config) if config.is_hosted else None
         if self.stock_host is None:
-            add_own_modules(self, config)
+            add_native_modules(self, config)
             self.post_init()
             return
         adopt(self, self.stock.base_model)
@@ -326,7 +326,7 @@ class StrataModel(StrataPreTrainedModel):
 
     @property
     def backbone(self) -> Backbone:
-        return OwnBackbone(self) if self.stock_host is None else HostedBackbone(self)
+        return NativeBackbone(self) if self.stock_host is None else HostedBackbone(self)
 
     @property
     def decoder_layers(self) -> Sequence[nn.Module]:

@@ -56,8 +56,8 @@ class StrataTokenizer(SentencePieceBackend):
     def _offsets(self, text: str, split_special_tokens: bool) -> Offsets:
         offsets, start = [], 0
         for index, part in enumerate(self._split(text, special=not split_special_tokens)):
-            own = [(0, len(part))] if index % 2 else self._piece_offsets(part)
-            offsets += [(start + first, start + last) for first, last in own]
+            spans = [(0, len(part))] if index % 2 else self._piece_offsets(part)
+            offsets += [(start + first, start + last) for first, last in spans]
             start += len(part)
         if len(offsets) != len(self.tokenize(text, split_special_tokens=split_special_tokens)):
             raise StrataError("Offsets cannot be given beside added tokens that strip the spaces around them.")

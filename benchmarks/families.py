@@ -61,7 +61,7 @@ SETTINGS: dict[str, Any] = {name: size for size, names in _SIZES.items() for nam
 SETTINGS |= {"is_decoder": True, "initializer_range": 0.1, "init_std": 0.1, "num_kv_shared_layers": 2}
 SETTINGS |= {"attn_layer_indices": [1, 3], "full_attn_idxs": [1, 3]}
 # What these sizes alone do not make a valid model of.
-OWN_SETTINGS: dict[str, dict[str, Any]] = {
+FAMILY_SETTINGS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "gpt_neo": {"attention_types": [[["local", "global"], 2]], "window_size": 7},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -74,7 +74,7 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
 def tiny_settings(kind: Any) -> dict[str, Any]:
     default, names = kind(), {field.name for field in fields(kind)}
     aliases = {name: name if name in names else kind.attribute_map.get(name) for name in SETTINGS}
-    settings = {own: SETTINGS[name] for name, own in aliases.items() if own in names}
+    settings = {alias: SETTINGS[name] for name, alias in aliases.items() if alias in names}
     if "qk_rope_head_dim" in names:
         settings = {name: value for name, value in settings.items() if name != "head_dim"} | {"num_key_value_heads": 4}
     if getattr(default, "sliding_window", 0) is None:
@@ -86,9 +86,11 @@ def tiny_settings(kind: Any) -> dict[str, Any]:
         elif name in kind.sub_configs and value is not None:
             settings[name] = tiny_settings(type(value)) | {"model_type": value.model_type}
         elif name in ("layer_types", "layers_block_type", "mlp_layer_types") and value:
-            kinds = sorted(set(value), key=lambda own: ("full" in own or own == "attention", own))
+            kinds = sorted(
+                set(value), key=lambda layer_type: ("full" in layer_type or layer_type == "attention", layer_type)
+            )
             settings[name] = (kinds * 4)[-4:]  # each kind, and one that sees everything last
-    return settings | OWN_SETTINGS.get(kind.model_type, {})
+    return settings | FAMILY_SETTINGS.get(kind.model_type, {})
 
 
 def tiny_model(family: str) -> Any:

@@ -39,7 +39,7 @@ def command(
 
 def _out(takes: type[Options], default: Any) -> Declared:
     """For a command that needs `--out` where its function does not, or the other way round."""
-    return next(own for own in takes.declared() if own.name == "out")._replace(default=default)
+    return next(option for option in takes.declared() if option.name == "out")._replace(default=default)
 
 
 @command("shrink", options.ShrinkOptions)
@@ -77,7 +77,9 @@ _DRY_RUN = Declared("dry_run", bool, False, Option("Print where every tensor wou
 def convert(keywords: Keywords) -> Output:
     """Write a transformers model, or the published release, as a Strata folder."""
     if keywords.pop(_DRY_RUN.name, False):
-        shared = {own.name: keywords[own.name] for own in options.ImportOptions.declared() if own.name in keywords}
+        shared = {
+            option.name: keywords[option.name] for option in options.ImportOptions.declared() if option.name in keywords
+        }
         return printing.of_preview(strata.preview_import(keywords["model"], **shared))
     if "out" not in keywords:
         raise StrataError("--out is missing. Name the folder to write.")

@@ -46,7 +46,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 def _memory_advice(entry: Entry) -> str:
     """Only what this command takes."""
-    names = [own.name for own in entry.flags]
+    names = [option.name for option in entry.flags]
     lower = " or ".join(f"--{name}" for name in _TAKE_MEMORY if name in names)
     ways = [f"lower {lower}"] * bool(lower) + ["use --dtype bfloat16"] * ("dtype" in names)
     return f"out of memory. Close other programs{''.join(f', or {way}' for way in ways)}."
@@ -64,10 +64,10 @@ def _act(entry: Entry, before_work: Callable[[], None], keywords: dict[str, Any]
     from strata.cli.printing import show
 
     as_json, out = keywords.pop("json", False), keywords.get("out")
-    declared = {own.name: own for own in entry.options.declared()}
+    declared = {option.name: option for option in entry.options.declared()}
     keywords |= {"progress": True} if "progress" in declared else {}
     # A bad value is refused here, before the seconds that torch takes to load.
-    entry.options(**{name: keywords.get(name, own.default) for name, own in declared.items()})
+    entry.options(**{name: keywords.get(name, option.default) for name, option in declared.items()})
     try:
         before_work()
         output = entry.run(keywords)

@@ -15,7 +15,7 @@ from strata.graph_adapter_strata import GraphAdapter
 from strata.modeling_strata import StrataForCausalLM
 
 
-class OwnDecoderError(StrataError):
+class NativeDecoderError(StrataError):
     """Our own decoder lacks a feature of the source, whose own layers can be hosted instead."""
 
 
@@ -168,7 +168,7 @@ def convert_config(source: PreTrainedConfig) -> StrataConfig:
         raise StrataError(f"Strata cannot reproduce {' and '.join(refused)}. Use a checkpoint without it.")
     used = [name for name, uses in {**_COMMON_UNSUPPORTED, **family.unsupported}.items() if uses(source)]
     if used := used + _unknown_settings(source, family):
-        raise OwnDecoderError(f"Strata's own decoder cannot reproduce {' and '.join(used)}.")
+        raise NativeDecoderError(f"Strata's own decoder cannot reproduce {' and '.join(used)}.")
     settings: dict[str, Any] = {"intermediate_size": 4 * source.hidden_size}  # what GPT-2 means by no `n_inner`
     for ours, theirs in family.fields.items():
         if (value := getattr(source, theirs, None)) is not None:
@@ -178,7 +178,7 @@ def convert_config(source: PreTrainedConfig) -> StrataConfig:
     try:
         return StrataConfig(**settings, **family.constants)
     except StrataError as error:
-        raise OwnDecoderError(str(error)) from error
+        raise NativeDecoderError(str(error)) from error
 
 
 def convert_tensors(model_type: str, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -24,7 +24,7 @@ from strata.errors_strata import StrataError
 from strata.hosted_strata import describe
 from strata.modeling_strata import StrataForCausalLM
 
-OWN_CODE = "Strata runs no code that comes with a source, and hosts only the families that transformers has."
+NO_REMOTE_CODE = "Strata runs no code that comes with a source, and hosts only the families that transformers has."
 _QUANTIZER = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
 
 
@@ -64,7 +64,7 @@ def text_decoder(whole: Any) -> Any:
     stock, decoder = _empty_decoder(whole.config), whole.get_decoder()
     setattr(stock, stock.base_model_prefix, decoder)
     stock.set_output_embeddings(whole.get_output_embeddings())
-    if type(decoder.config) is not type(stock.config) or any(own.is_meta for own in stock.parameters()):
+    if type(decoder.config) is not type(stock.config) or any(parameter.is_meta for parameter in stock.parameters()):
         raise StrataError(f"{whole.config.model_type} cannot be hosted. Its text decoder does not stand on its own.")
     stock.config, stock.generation_config = decoder.config, whole.generation_config
     stock.config.tie_word_embeddings = stock.get_output_embeddings().weight is stock.get_input_embeddings().weight
@@ -86,13 +86,13 @@ def _fill_with_zeros(model: nn.Module) -> None:
                 setattr(module, name, nn.Parameter(zeros, False) if name in module._parameters else zeros.clone())
 
 
-def check_own_code(config: Any) -> None:
+def check_remote_code(config: Any) -> None:
     """Many checkpoints still carry the code that their family had before transformers took it in, under its name."""
     if (theirs := (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")) is None:
         return
     names = stock_class(config).__name__, type(config).__name__.replace("Config", "ForCausalLM")
     if family_of(config.model_type) or str(theirs).rpartition(".")[2] not in names:
-        raise StrataError(f"Its auto_map names model code of its own, {theirs}. {OWN_CODE}")
+        raise StrataError(f"Its auto_map names model code of its own, {theirs}. {NO_REMOTE_CODE}")
     warnings.warn(f"The source's own {theirs} is not run. transformers' {names[0]} is used.", stacklevel=2)
 
 

@@ -47,8 +47,8 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
     narrow: dict[nn.Module, list[tuple[nn.Parameter, torch.Tensor]]] = {}
 
     def widen(owner: nn.Module, *_: Any) -> None:
-        own = [own for own in owner.parameters() if owner is not model or own not in in_layers]
-        narrow[owner] = [(parameter, parameter.data) for parameter in own if parameter.is_floating_point()]
+        parameters = [weight for weight in owner.parameters() if owner is not model or weight not in in_layers]
+        narrow[owner] = [(parameter, parameter.data) for parameter in parameters if parameter.is_floating_point()]
         for parameter, data in narrow[owner]:
             parameter.data = at_least_float32(data)
 
@@ -61,7 +61,9 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
             restore(next(iter(narrow)))
 
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    layers = max(lists, key=lambda module: sum(own.numel() for own in module.parameters()), default=nn.ModuleList())
+    layers = max(
+        lists, key=lambda module: sum(parameter.numel() for parameter in module.parameters()), default=nn.ModuleList()
+    )
     in_layers = set(layers.parameters())
     with ExitStack() as stack:
         stack.callback(restore_all)

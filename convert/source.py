@@ -10,11 +10,18 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 
 from strata.configuration_strata import CALIBRATION_FILE, StrataConfig, max_context
 from strata.convert.dropped import dropped_notes, find_dropped, remove_additions
-from strata.convert.families import OwnDecoderError, as_stock, convert_config, convert_tensors, family_of, spelled_out
+from strata.convert.families import (
+    NativeDecoderError,
+    as_stock,
+    convert_config,
+    convert_tensors,
+    family_of,
+    spelled_out,
+)
 from strata.convert.formats import read_json
 from strata.convert.hosting import (
-    OWN_CODE,
-    check_own_code,
+    NO_REMOTE_CODE,
+    check_remote_code,
     host_under,
     hosted_config,
     other_towers,
@@ -106,7 +113,7 @@ def _check_model_type(content: dict[str, Any]) -> None:
         raise StrataError('a config is a JSON object with a "model_type", such as "strata" or "llama".')
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         if content.get("auto_map"):
-            raise StrataError(f"model_type {model_type!r} needs model code of its own (auto_map). {OWN_CODE}")
+            raise StrataError(f"model_type {model_type!r} needs model code of its own (auto_map). {NO_REMOTE_CODE}")
         raise StrataError(f"model_type {model_type!r} is not supported by this version of transformers. Upgrade that.")
 
 
@@ -119,9 +126,9 @@ def read_plain_config(found: Pretrained) -> Any:
         return AutoConfig.from_pretrained(str(found.config_file), trust_remote_code=False)
 
 
-def own_config(config: Any) -> StrataConfig | None:
+def native_config(config: Any) -> StrataConfig | None:
     """The config that a stock model has on our own decoder. None if that lacks its family, or one of its features."""
-    with suppress(OwnDecoderError):
+    with suppress(NativeDecoderError):
         return convert_config(config) if family_of(config.model_type) else None
     return None
 
@@ -149,8 +156,8 @@ def _source_of(found: Pretrained, config: Any, hosted: bool) -> Source:
                 )
             _load_calibration(found, config)
         else:
-            check_own_code(config)
-            ours = own_config(config)
+            check_remote_code(config)
+            ours = native_config(config)
             if hosted or ours is None or (found.in_memory is not None and is_quantized(found.in_memory)):
                 stock_config, ours = config, hosted_config(config)
             ours.dtype, config = config.dtype, ours
@@ -210,7 +217,7 @@ def _probe_original(source: Source, original: Any) -> list[Probe]:
         return take_probes(stock)
 
 
-def _on_own_decoder(source: Source, original: Any) -> StrataForCausalLM:
+def _on_native_decoder(source: Source, original: Any) -> StrataForCausalLM:
     # transformers unties a checkpoint whose two matrices differ, whatever its config says.
     source.config.tie_word_embeddings = original.lm_head.weight is original.get_input_embeddings().weight
     with torch.device("meta"):
@@ -224,7 +231,7 @@ def _on_own_decoder(source: Source, original: Any) -> StrataForCausalLM:
 def _as_strata(source: Source, original: Any) -> StrataForCausalLM:
     """It takes over the weights of `original`."""
     if not source.config.is_hosted:
-        return original if source.is_strata else _on_own_decoder(source, original)
+        return original if source.is_strata else _on_native_decoder(source, original)
     if not source.is_strata:
         return host_under(source.config, text_decoder(original))
     original.stock.generation_config, source.config.dtype = original.generation_config, original.dtype

@@ -31,12 +31,12 @@ from strata.convert.formats import (
     read_other_files,
     read_tensors,
 )
-from strata.convert.hosting import check_own_code, find_misfits, stock_class
+from strata.convert.hosting import check_remote_code, find_misfits, stock_class
 from strata.convert.hub import Files, HubError
 from strata.convert.plan import count_modes, describe_counts, hash_tensors, read_plan
 from strata.convert.pretrained import Pretrained, reading
 from strata.convert.save import code_files
-from strata.convert.source import ADAPTER_CONFIG, own_config, read_plain_config
+from strata.convert.source import ADAPTER_CONFIG, native_config, read_plain_config
 from strata.convert.weights import MERGE_FIRST
 from strata.errors_strata import StrataError
 from strata.graph_adapter_strata import GraphAdapter
@@ -183,11 +183,11 @@ def _read_config(found: Findings) -> tuple[str, Any] | None:
             config = read_plain_config(Pretrained(CONFIG, None, found.files.fetch(CONFIG)))
             with reading("config", CONFIG):
                 if config.model_type != StrataConfig.model_type:
-                    check_own_code(config)
+                    check_remote_code(config)
                     stock_class(config)
                 elif config.is_hosted:
                     stock_class(stock_config_of(config))
-                result = family_of(config.model_type) or config.model_type, own_config(config) or config
+                result = family_of(config.model_type) or config.model_type, native_config(config) or config
     found.done("config", f"model_type {result[0]}" if result else f"{CONFIG} cannot be used")
     return result
 
@@ -268,7 +268,7 @@ def _is_quantized(config: Any) -> bool:
     return getattr(config, "quantization_config", None) is not None
 
 
-def has_own_tensors(config: Any) -> bool:
+def has_native_tensors(config: Any) -> bool:
     """Whether the files hold the tensors of our own decoder, as they are in memory. Others are changed as they load."""
     return isinstance(config, StrataConfig) and not config.is_hosted and not _is_quantized(config)
 
@@ -280,7 +280,7 @@ def stored_sha256(shards: Iterable[Path]) -> str:
 
 
 def _are_measured(paths: dict[str, Path], config: StrataConfig, facts: dict[str, Any]) -> bool:
-    if not has_own_tensors(config):
+    if not has_native_tensors(config):
         return stored_sha256(set(paths.values())) == facts.get("stored_sha256")
     names = sorted({*paths, LM_HEAD})
     stored = (name if name in paths else EMBEDDING for name in names)  # a tied head is hashed, but not stored
@@ -315,7 +315,7 @@ def _check_measured(
 Stored = dict[str, tuple[str, Shape]]  # each tensor's file and shape
 
 
-def _fit_own(
+def _fit_native(
     found: Findings,
     model_type: str,
     config: StrataConfig,
@@ -356,7 +356,7 @@ def _fit_loaded(found: Findings, config: Any, tensors: Stored, index: dict[str, 
             with torch.device("meta"):
                 adapter = dict(GraphAdapter(config).state_dict()) if config.programs else {}
             if adapter and _is_quantized(config):  # with its parts under the quantizer's names
-                shapes, adapter = {name: own for name, own in shapes.items() if "graph_adapter." not in name}, {}
+                shapes, adapter = {name: shape for name, shape in shapes.items() if "graph_adapter." not in name}, {}
             misfits = find_misfits(stock_class(stock := stock_config_of(config)), stock, shapes)
         for name in misfits.unexpected:
             shard, shape = tensors.get(name, (whole, None))
@@ -373,12 +373,12 @@ def _fit_loaded(found: Findings, config: Any, tensors: Stored, index: dict[str, 
 
 
 def _check_tensors(found: Findings, source: tuple[str, Any] | None, report: dict[str, Any] | None) -> None:
-    tensors, index, unread = _stored_tensors(found, all_floats=source is not None and has_own_tensors(source[1]))
+    tensors, index, unread = _stored_tensors(found, all_floats=source is not None and has_native_tensors(source[1]))
     if source is None:
         return found.done("tensors", f"{len(tensors)} in whole files; without a config their shapes are not known")
     model_type, config = source
-    if has_own_tensors(config):
-        _fit_own(found, model_type, config, tensors, index, unread)
+    if has_native_tensors(config):
+        _fit_native(found, model_type, config, tensors, index, unread)
     elif not unread:  # such a file has failed already, and once is enough
         _fit_loaded(found, config, tensors, index)
     if _is_quantized(config):

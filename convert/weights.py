@@ -33,7 +33,9 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 def is_quantized(model: nn.Module) -> bool:
     """torchao's `quantize_` leaves no mark on the model, so the weights are asked too."""
     marked = any(getattr(module, "hf_quantizer", None) is not None for module in model.modules())
-    return marked or any(_is_wrapper(own) or not own.is_floating_point() for own in model.parameters())
+    return marked or any(
+        _is_wrapper(parameter) or not parameter.is_floating_point() for parameter in model.parameters()
+    )
 
 
 def plain_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -106,15 +108,19 @@ def _alias(parameter: nn.Parameter) -> torch.Tensor:
 
 def _derive_buffers(model: Any) -> None:
     """`model.to(bfloat16)` rounds the rotary frequencies. No file holds them, so a loaded model has them exact."""
-    derived = [(name, own) for name, module in model.named_modules() for own in module._non_persistent_buffers_set]
-    buffers = [getattr(model.get_submodule(name), own, None) for name, own in derived]
+    derived = [
+        (name, buffer_name)
+        for name, module in model.named_modules()
+        for buffer_name in module._non_persistent_buffers_set
+    ]
+    buffers = [getattr(model.get_submodule(name), buffer_name, None) for name, buffer_name in derived]
     if any(buffer is not None and buffer.dtype in (torch.bfloat16, torch.float16) for buffer in buffers):
         with init_empty_weights(include_buffers=False):
             fresh = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
         exact = dict(fresh.named_buffers(remove_duplicate=False))
-        for (name, own), buffer in zip(derived, buffers, strict=True):
-            if buffer is not None and (path := f"{name}.{own}".lstrip(".")) in exact:
-                setattr(model.get_submodule(name), own, exact[path].to(buffer.device))
+        for (name, buffer_name), buffer in zip(derived, buffers, strict=True):
+            if buffer is not None and (path := f"{name}.{buffer_name}".lstrip(".")) in exact:
+                setattr(model.get_submodule(name), buffer_name, exact[path].to(buffer.device))
 
 
 def _modules(model: nn.Module) -> list[nn.Module]:

@@ -218,7 +218,11 @@ class WindowMaker:
             if not isinstance(document.content, Conversation):
                 break
         self._opened[data] = chain(head, documents)  # a source may be readable only once
-        chats = [(own.origin, own.content) for own in head if isinstance(own.content, Conversation) and own.content]
+        chats = [
+            (document.origin, document.content)
+            for document in head
+            if isinstance(document.content, Conversation) and document.content
+        ]
         if self.tokenizer is None:
             return 0
         return shared_prompt_tokens(self.tokenizer, chats, self.context, self.context * _CHARACTERS_PER_TOKEN)
@@ -322,8 +326,8 @@ def split_comparably(
     order = sorted((i for i, window in enumerate(pool) if not maker.chose_plan(window)), key=aside.__contains__)
     if chosen := len(pool) - len(order):
         maker.passed_over["selection"] += chosen
-    own, least = (calibrate, calibrate_at_least) if calibration_data is None else (0, 0)
-    for window in supply.take(max(size + own - len(order), 0), ENOUGH_FULL):
+    calibrating, least = (calibrate, calibrate_at_least) if calibration_data is None else (0, 0)
+    for window in supply.take(max(size + calibrating - len(order), 0), ENOUGH_FULL):
         order.append(len(pool))
         pool.append(window)
     needs = f"a verdict needs {at_least}" + (f" and calibration {'one' if least == 1 else least} more" if least else "")
@@ -335,11 +339,11 @@ def split_comparably(
             f"Calibration needs {least} documents, so only {kept} are left to confirm on, not the {size} of other runs "
             f"on this text. For plans that can be compared, give each run --documents {kept}, or more text."
         )
-    elif size < confirm and len(order) > kept + own:
+    elif size < confirm and len(order) > kept + calibrating:
         maker.remark(f"{share} documents are always set aside for calibration, so that all runs confirm on the same.")
     confirmation = Windows(pool[i] for i in sorted(order[:kept]))
     if calibration_data is None or not calibrate:
-        return confirmation, Windows(pool[i] for i in order[kept : kept + own])
+        return confirmation, Windows(pool[i] for i in order[kept : kept + calibrating])
     maker.give_back(pool[i] for i in order[kept:])  # the other source may hold them too
     needs = f"calibration needs {'one' if calibrate_at_least == 1 else calibrate_at_least} not among the confirmation's"
     return confirmation, maker.take(calibration_data, calibrate, calibrate_at_least, needs)

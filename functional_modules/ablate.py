@@ -77,7 +77,7 @@ class AtomAblator:
         with frozen(self.model):
             blocks = log_probabilities(self.head, self._final(chosen)[first:-1])
             labels = self.tokens[first + 1 :].split(LOGIT_BLOCK)
-            return np.array(sum(label_losses(*own).sum(dtype=np.float64) for own in zip(blocks, labels, strict=True)))
+            return np.array(sum(label_losses(*pair).sum(dtype=np.float64) for pair in zip(blocks, labels, strict=True)))
 
 
 def ablate_modules(
@@ -115,10 +115,10 @@ def ablate_modules(
         ModuleEffect(
             number,
             len(modules[number]),
-            *ratio_of_sums(own, tokens, seed),
+            *ratio_of_sums(of_module, tokens, seed),
             *ratio_of_sums(random, tokens, seed),
-            *ratio_of_sums(own - random, tokens, seed),
+            *ratio_of_sums(of_module - random, tokens, seed),
         )
-        for number, (own, random) in enumerate(zip(*np.split(sums[1:] - sums[0], 2), strict=True))
+        for number, (of_module, random) in enumerate(zip(*np.split(sums[1:] - sums[0], 2), strict=True))
     ]
     return CausalResult(len(windows), int(tokens.sum()), random_sets, float(sums[0].sum() / tokens.sum()), effects)

@@ -62,7 +62,7 @@ class Atoms:
             if any(attention[index].kv_heads for index in layers):
                 raise StrataError(f"{where} has no head that can be local, since the source slides. Use --gate output.")
             raise StrataError(f"{where} has no KV heads of its own. Choose another --layer.")
-        owners = {index: index if own.shares is None else own.shares for index, own in enumerate(attention)}
+        owners = {index: index if layer.shares is None else layer.shares for index, layer in enumerate(attention)}
         owners = {index: owner for index, owner in owners.items() if owner in counts}
         return cls(kind, gate, layers, max(counts.values()), first, counts, owners)
 

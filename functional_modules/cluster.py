@@ -84,9 +84,9 @@ class Resampler:
             self._sums, self._squares = torch.zeros(2, *gram.shape, dtype=torch.float32)
         for index in np.flatnonzero(weights):  # in torch, which scales and adds with no copy
             self._means[index].add_(torch.from_numpy(gram), alpha=weights[index])
-        own = torch.from_numpy(cosines(gram))
-        self._sums.add_(own)
-        self._squares.addcmul_(own, own)
+        similarities = torch.from_numpy(cosines(gram))
+        self._sums.add_(similarities)
+        self._squares.addcmul_(similarities, similarities)
         self._added += 1
 
     def finish(self) -> Grams:
@@ -271,7 +271,7 @@ def find_partition(grams: Grams, settings: Settings, seed: int, clusters: int | 
     agreed = _sized(_components(linked), settings)
     firsts = alive[np.unique(units[alive], return_index=True)[1]]
     kept = _sized(_supported(agreed, grams, firsts, settings.significance), settings)
-    before, labels = (np.where(units == REST, REST, own[units]) for own in (agreed, kept))
+    before, labels = (np.where(units == REST, REST, by_unit[units]) for by_unit in (agreed, kept))
     return Partition(_ranked(labels), units, linked, clusters, eigenvalues, before != labels)
 
 

@@ -40,13 +40,13 @@ def check_changeable(model: Any, atoms: Atoms) -> None:
     """Refuse, before any measurement, a layer whose weights the changes cannot be made in."""
     for layer in atoms.owners:
         part, _ = _part(model, atoms, layer)
-        linears = [own for own in part.children() if isinstance(own, LINEAR)]
+        linears = [child for child in part.children() if isinstance(child, LINEAR)]
         if not all(map(is_plain, linears)):
             raise StrataError(
                 f"--invariance changes weights exactly, and those of layer {layer} are quantized. Leave it out, or use "
                 "the model that they were quantized from."
             )
-        others = set(part.parameters()) - {parameter for own in linears for parameter in own.parameters()}
+        others = set(part.parameters()) - {parameter for linear in linears for parameter in linear.parameters()}
         if atoms.kind == NEURONS and any(parameter.numel() > 1 for parameter in others):
             raise StrataError(
                 f"--invariance splits neurons, but {type(part).__name__} has other weights than its linear layers', "
@@ -105,16 +105,16 @@ def rescaled(model: Any, atoms: Atoms, scales: np.ndarray) -> Iterator[None]:
     target, by_layer = rescaling_target(model, atoms), atoms.by_layer(scales)
     with ExitStack() as changes:
         for layer, owner in atoms.owners.items():
-            (part, name), writer, own = _part(model, atoms, layer), atoms.writer(model, layer), by_layer[owner]
+            (part, name), writer, layer_scales = _part(model, atoms, layer), atoms.writer(model, layer), by_layer[owner]
             weight = matrix_of(writer, model.dtype)
-            factors = _per_column(own, weight.shape[1], weight)
+            factors = _per_column(layer_scales, weight.shape[1], weight)
             writer = changes.enter_context(_replaced(part, name, weight / factors, writer.bias))
             if target == ACTIVATIONS:
                 writer.register_forward_pre_hook(lambda _, args, factors=factors: args[0] * factors)
                 continue
             producer = getattr(part, name := _PRODUCERS[atoms.kind])
             weight = matrix_of(producer, model.dtype)
-            factors = _per_column(own, len(weight), weight)
+            factors = _per_column(layer_scales, len(weight), weight)
             bias = None if producer.bias is None else producer.bias * factors
             changes.enter_context(_replaced(part, name, weight * factors[:, None], bias))
         yield

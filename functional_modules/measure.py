@@ -57,7 +57,7 @@ class Meter:
     def _slices(self, seen: Coefficients) -> dict[int, torch.Tensor]:
         """For each layer in which atoms write, `[positions, atoms, width]`."""
         rows = {layer: seen[layer][self.atoms.first :].to(self.dense.model.device) for layer in self.atoms.owners}
-        return {layer: self.atoms.by_atom(layer, at_least_float32(own.detach())) for layer, own in rows.items()}
+        return {layer: self.atoms.by_atom(layer, at_least_float32(row.detach())) for layer, row in rows.items()}
 
     def _by_owner(self, values: dict[int, torch.Tensor]) -> list[list[torch.Tensor]]:
         """For each layer that has atoms, the values of the layers in which they write."""
@@ -110,12 +110,17 @@ class Meter:
         if self.atoms.kind == NEURONS:  # one direction each, so the products factor
             return _gram(slices[self.atoms.layers[0]][..., 0]) * self._overlaps
         # Each is [hidden, atoms, width].
-        directions = {at: self.atoms.by_atom(at, self._directions(at).to(own)) for at, own in slices.items()}
+        directions = {
+            at: self.atoms.by_atom(at, self._directions(at).to(coefficients)) for at, coefficients in slices.items()
+        }
         total = torch.zeros(len(self.atoms), len(self.atoms), dtype=torch.float64)
         for start in range(0, positions, _POSITIONS_AT_ONCE):
             block = slice(start, start + _POSITIONS_AT_ONCE)
-            written = {at: torch.einsum("taw,haw->ath", own[block], directions[at]) for at, own in slices.items()}
-            stacked = torch.cat([sum(others, own).flatten(1) for own, *others in self._by_owner(written)])
+            written = {
+                at: torch.einsum("taw,haw->ath", coefficients[block], directions[at])
+                for at, coefficients in slices.items()
+            }
+            stacked = torch.cat([sum(others, first).flatten(1) for first, *others in self._by_owner(written)])
             total += (stacked @ stacked.T).cpu()
         return (total / positions).numpy()
 
@@ -131,9 +136,9 @@ class Meter:
         def receive(layer: int, gradient: torch.Tensor, coefficients: torch.Tensor) -> None:
             products[layer] = at_least_float32(coefficients.detach()) * gradient
 
-        with self.atoms.hooked(self.dense.model, lambda layer, own: backward.tap(partial(receive, layer), own)):
+        with self.atoms.hooked(self.dense.model, lambda layer, tensor: backward.tap(partial(receive, layer), tensor)):
             backward.run(self.dense.plan, tokens, labels)
-        sums = [torch.cat(own, dim=-1).sum(-1) for own in self._by_owner(self._slices(products))]
+        sums = [torch.cat(parts, dim=-1).sum(-1) for parts in self._by_owner(self._slices(products))]
         return _gram(torch.cat(sums, dim=1))
 
     def gram(self, window: Window, store: ResultCache) -> np.ndarray:
@@ -165,8 +170,11 @@ class Meter:
             seen = Coefficients()
             with self.atoms.hooked(self.dense.model, lambda layer, values: seen.update({layer: values.detach()})):
                 grams.add(fresh.gram(self.windows[index], ResultCache()))
-            joined = [torch.cat(own, dim=-1) for own in self._by_owner(self._slices(seen))]
-            sizes = [own.norm(dim=-1) if self.atoms.kind == HEADS else own[..., 0] for own in joined]
+            joined = [torch.cat(parts, dim=-1) for parts in self._by_owner(self._slices(seen))]
+            sizes = [
+                coefficients.norm(dim=-1) if self.atoms.kind == HEADS else coefficients[..., 0]
+                for coefficients in joined
+            ]
             raw.add(_gram(torch.cat(sizes, dim=1)))
 
         Runner(progress=progress).map(job, len(self.windows), description)

@@ -64,5 +64,9 @@ def by_query_head(config: StrataConfig, plan: Plan, programs: Sequence[Program])
     final, waiting = config.attention_layers[config.graph_layer], map(list, programs)
     modes = plan.head_modes[config.graph_layer]
     reads = [mode == LOCAL_GRAPH or final.window is not None for mode in modes]
-    placed = [next(waiting, None) if own else None for own in reads for _ in range(final.heads // final.kv_heads)]
+    placed = [
+        next(waiting, None) if is_graph_head else None
+        for is_graph_head in reads
+        for _ in range(final.heads // final.kv_heads)
+    ]
     return placed + [None] * (config.num_attention_heads - len(placed))

@@ -86,9 +86,9 @@ def fillers(pack: Pack) -> torch.Tensor:
 def judge_cases(log_probs: torch.Tensor, answers: torch.Tensor, rivals: torch.Tensor) -> torch.Tensor:
     """`[cases, 3]`: whether the answer outranks every other of `rivals`, whether it is the top token, and its loss."""
     answers, rivals = answers.to(log_probs.device), rivals.to(log_probs.device)
-    own = log_probs.gather(1, answers[:, None])
-    right = ((log_probs[:, rivals] < own) | (rivals == answers[:, None])).all(1)
-    return torch.stack([right, log_probs.argmax(1) == answers, -own[:, 0]], dim=1).cpu()
+    of_answers = log_probs.gather(1, answers[:, None])
+    right = ((log_probs[:, rivals] < of_answers) | (rivals == answers[:, None])).all(1)
+    return torch.stack([right, log_probs.argmax(1) == answers, -of_answers[:, 0]], dim=1).cpu()
 
 
 @torch.no_grad()

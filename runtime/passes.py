@@ -74,8 +74,13 @@ def matrix_of(linear: Any, dtype: torch.dtype) -> torch.Tensor:
 def check_differentiable(model: Any) -> None:
     """A quantized layer that also rounds its inputs may pass on no gradient, or a wrong one. Tries each kind."""
     layers = model.strata_model.decoder_layers
-    linears = (own for layer in layers for own in layer.modules() if isinstance(own, nn.Linear) and not is_plain(own))
-    for linear in {(type(own), type(own.weight)): own for own in linears}.values():
+    linears = (
+        module
+        for layer in layers
+        for module in layer.modules()
+        if isinstance(module, nn.Linear) and not is_plain(module)
+    )
+    for linear in {(type(module), type(module.weight)): module for module in linears}.values():
         generator, device = torch.Generator().manual_seed(0), linear.weight.device
         inputs, slopes = (
             torch.randn(1, size, generator=generator).to(device, model.dtype)

@@ -94,7 +94,7 @@ class _Moments:
         weights = weights[:, None, self.sinks :, None].expand(*states.shape[:3], 1).flatten(1, 2)
         rows = states.flatten(1, 2)
         new = [weights.sum(1), (weights * rows).sum(1), (weights * rows).mT @ rows]
-        self.sums[name] = [old + own for old, own in zip(self.sums.get(name, [0, 0, 0]), new, strict=True)]
+        self.sums[name] = [old + added for old, added in zip(self.sums.get(name, [0, 0, 0]), new, strict=True)]
 
     def mean(self, name: str) -> torch.Tensor:
         return self.sums[name][1] / self.sums[name][0]
@@ -171,7 +171,9 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
             if not all(states.isfinite().all() for states in (gradient, query, keys, values)):
                 raise StrataError(f"The model's states are not finite in {model.dtype}. Try --dtype float32.")
             if router.layer_idx not in layers:
-                turn = max(_turns(model, keys.shape[-1]), key=lambda own: own.undo(keys)[:, sinks:].mean(1).norm())
+                turn = max(
+                    _turns(model, keys.shape[-1]), key=lambda candidate: candidate.undo(keys)[:, sinks:].mean(1).norm()
+                )
                 layers[router.layer_idx] = _Moments(turn, sinks)
             moments, window = layers[router.layer_idx], model.config.attention_layers[router.layer_idx].window
             weights = _attention_from_afar(query, keys, window)
@@ -190,7 +192,9 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
             for window, tokens in zip(track(windows, "Calibrating the code", runner.progress), samples, strict=True):
                 with naming(window.origin):
                     backward.run(dense.plan, tokens, lambda log_probs, _: sample_labels(log_probs, generator))
-        tensors = {f"{i}.{name}": own for i, layer in layers.items() for name, own in layer.tensors(context).items()}
+        tensors = {
+            f"{i}.{name}": tensor for i, layer in layers.items() for name, tensor in layer.tensors(context).items()
+        }
         return np.frombuffer(Calibration.of(tensors).data, dtype=np.uint8)
 
     text = digest(list(map(tokens_sha256, samples)), context, sinks)

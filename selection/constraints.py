@@ -34,7 +34,7 @@ def parse_heads(flag: str, heads: Heads, shape: Shape, to_localize: bool = False
                 f"{flag} names {name}, but layer {layer} already slides in the source, with a window of {row.window}. "
                 "Leave it out."
             )
-        marked |= {Place(layer, own) for own in range(row.kv_heads) if head in (None, own)}
+        marked |= {Place(layer, index) for index in range(row.kv_heads) if head in (None, index)}
     return np.array([place in marked for place in shape.places], dtype=bool)
 
 

@@ -96,16 +96,19 @@ class Knapsack:
 
     def _spend_rest(self, costs: np.ndarray, chosen: np.ndarray, budget: int) -> np.ndarray:
         for _ in self._heads:
-            own = costs + self._pair_terms(slice(None), chosen, self._factors(chosen).sum(0))
-            gain, more = own[self._heads, chosen, None] - own, self.sizes - self.sizes[self._heads, chosen, None]
+            with_pairs = costs + self._pair_terms(slice(None), chosen, self._factors(chosen).sum(0))
+            gain, more = (
+                with_pairs[self._heads, chosen, None] - with_pairs,
+                self.sizes - self.sizes[self._heads, chosen, None],
+            )
             worth = np.where(more <= budget - self._choices.size(chosen), gain / np.maximum(more, 1), 0)
             for layer in self._layers:
-                counts = np.bincount(chosen[layer], minlength=own.shape[1])
+                counts = np.bincount(chosen[layer], minlength=with_pairs.shape[1])
                 if np.count_nonzero(counts) == MAX_GROUPS:
                     worth[layer] *= (counts > 0) | (counts[chosen[layer], None] == 1)
             if worth.max() <= 0:
                 break
-            head, choice = divmod(int(worth.argmax()), own.shape[1])
+            head, choice = divmod(int(worth.argmax()), with_pairs.shape[1])
             chosen[head] = choice
         return chosen
 
@@ -129,7 +132,7 @@ class Knapsack:
             tried.append(chosen := self._weighed(budget))
             weights = self.weights * (self.shares(chosen) + 1e-9) ** 0.5
             self.weights = np.maximum(weights / weights.max(), _LEAST_WEIGHT)
-        return min(tried, key=lambda own: self.shares(own).max())
+        return min(tried, key=lambda candidate: self.shares(candidate).max())
 
     def smallest(self) -> np.ndarray:
         """The smallest plan whose estimates are all allowed, or else the largest."""

@@ -23,10 +23,10 @@ class Keys(NamedTuple):
     """With their values. Nothing is differentiated by the `context`."""
 
     context: States
-    own: States
+    continuation: States
 
     def joined(self) -> States:
-        return [torch.cat(pair, dim=2) for pair in zip(self.context, self.own, strict=True)]
+        return [torch.cat(pair, dim=2) for pair in zip(self.context, self.continuation, strict=True)]
 
 
 @dataclass(eq=False)
@@ -41,11 +41,11 @@ class Mask:
 
     @cached_property
     def columns(self) -> list[torch.Tensor]:
-        """The keys that any query sees: their places in the context, and among the own keys."""
+        """The keys that any query sees: their places in the context, and in the continuation."""
         return [part.nonzero()[:, 0] for part in self.visible.any(0).tensor_split([self.context])]
 
     def over(self, part: int, columns: torch.Tensor) -> torch.Tensor:
-        """`[queries, columns]`, for places in the context if `part` is 0, and among the own keys if it is 1."""
+        """`[queries, columns]`, for places in the context if `part` is 0, and in the continuation if it is 1."""
         return self.visible[:, columns + part * self.context]
 
     def tiles(self, kernels: Any) -> Any:
@@ -75,7 +75,7 @@ class _Piece(NamedTuple):
     keys: torch.Tensor
     values: torch.Tensor
     hidden: torch.Tensor  # [queries, keys]
-    own_columns: torch.Tensor | None  # their places among the own keys. None in the context.
+    new_columns: torch.Tensor | None  # their places in the continuation. None in the context.
 
     def scores(self, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
         """`[1, kv_heads, group, queries, keys]`. A hidden one is the least number, so a row of them stays finite."""
@@ -121,7 +121,7 @@ class _ScoredAttention(torch.autograd.Function):
         totals = [torch.zeros_like(tensor) for tensor in (query, *states[2:])]
         through_total = (gradient * output).sum(-1, keepdim=True)
         for piece in _pieces(ctx.mask, tuple(states)):
-            inputs = [query] if piece.own_columns is None else [query, piece.keys, piece.values]
+            inputs = [query] if piece.new_columns is None else [query, piece.keys, piece.values]
             with torch.enable_grad():
                 for tensor in inputs:
                     tensor.requires_grad_()
@@ -130,12 +130,12 @@ class _ScoredAttention(torch.autograd.Function):
             of_query, *of_states = torch.autograd.grad(outputs, inputs, (gradient, -through_total))
             totals[0] += of_query
             for total, of_state in zip(totals[1:], of_states, strict=False):
-                total[:, :, piece.own_columns] = of_state.to(total.dtype)
+                total[:, :, piece.new_columns] = of_state.to(total.dtype)
         return None, None, totals[0], None, None, *totals[1:]
 
 
 def masked_attention(query: torch.Tensor, keys: Keys, mask: Mask, scoring: Scoring | None) -> torch.Tensor:
-    states = [*keys.context, *keys.own]
+    states = [*keys.context, *keys.continuation]
     if scoring is not None:
         grouped = at_least_float32(query).unflatten(1, (states[0].shape[1], -1)) * query.shape[-1] ** -0.5
         return _ScoredAttention.apply(mask, scoring, grouped, *states).flatten(1, 2).to(query.dtype)

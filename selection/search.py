@@ -164,10 +164,12 @@ class Search:
     def frontier(self, best: np.ndarray) -> list[SizePoint]:
         """The trials, and estimates from half to twice the size of `best`."""
         prices, size = self.prices, self._choices.size
-        points = [self._point(prices, *own, measured=True, chosen=own[0] is best) for own in self.trials]
-        solver, budgets = self._solver, [int(size(best) * own) for own in _FRONTIER if own != 1]
+        points = [self._point(prices, *trial, measured=True, chosen=trial[0] is best) for trial in self.trials]
+        solver, budgets = self._solver, [int(size(best) * multiple) for multiple in _FRONTIER if multiple != 1]
         plans = [solver.solve(budget) for budget in budgets if budget >= solver.least_bytes]
-        others = {size(own): own for own in [*plans, best]}.values()
+        others = {size(other): other for other in [*plans, best]}.values()
         is_marked = any(point.chosen for point in points)
-        points += [self._point(prices, own, prices.losses(own), chosen=own is best and not is_marked) for own in others]
+        points += [
+            self._point(prices, other, prices.losses(other), chosen=other is best and not is_marked) for other in others
+        ]
         return sorted(points, key=lambda point: point.bytes)

@@ -37,7 +37,7 @@ class Sensitivities:
     @cached_property
     def costs(self) -> np.ndarray:
         """`[checks, heads, choices]`, for each head alone."""
-        errors = np.array([[ERRORS[own] for own in bits] if bits else [0, 0] for bits in self.choices.bits])
+        errors = np.array([[ERRORS[width] for width in bits] if bits else [0, 0] for bits in self.choices.bits])
         return (self.dropped[..., None] + self.rounded @ errors.T).reshape(len(CHECKS), self.choices.heads, -1)
 
     @property
@@ -77,7 +77,9 @@ class _Stored:
 def prices_to_dict(prices: Sensitivities, selection: Selection, calibration: str | None) -> dict[str, Any]:
     """Arrays are flat, to five digits."""
     arrays = (prices.allowed, prices.dropped, prices.rounded, prices.factors)
-    stored = _Stored(prices.choices, selection, calibration, *([float(f"{x:.5g}") for x in own.flat] for own in arrays))
+    stored = _Stored(
+        prices.choices, selection, calibration, *([float(f"{x:.5g}") for x in array.flat] for array in arrays)
+    )
     return {"format": PRICES_FORMAT, "version": PRICES_VERSION, **asdict(stored)}
 
 

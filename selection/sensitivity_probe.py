@@ -104,8 +104,8 @@ class SensitivityProbe:
         shares, outputs = mixture[self.choices.layers[layer]], []
         for window in np.flatnonzero(shares.any(0)):
             mask = self._masks(*self._rules(layer)[window])
-            own = torch.tensor(shares[:, window]).to(query).repeat_interleave(query.shape[1] // len(shares))
-            outputs.append(own[:, None, None] * masked_attention(query, keys, mask, scoring))
+            share = torch.tensor(shares[:, window]).to(query).repeat_interleave(query.shape[1] // len(shares))
+            outputs.append(share[:, None, None] * masked_attention(query, keys, mask, scoring))
         return sum(outputs[1:], outputs[0])
 
     def _sizes(self, layer: int, readers: States, states: States) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -125,8 +125,10 @@ class SensitivityProbe:
         self, layer: int, scoring: Scoring | None, with_variances: bool, *tensors: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradient's product with each window's output, `[kv_heads, windows, queries]`, and the variances."""
-        gradient, query, keys, values = (own[0].float() for own in tensors)
-        gradient, query = (own.unflatten(0, (len(keys), -1)) for own in (gradient, query * query.shape[-1] ** -0.5))
+        gradient, query, keys, values = (tensor[0].float() for tensor in tensors)
+        gradient, query = (
+            tensor.unflatten(0, (len(keys), -1)) for tensor in (gradient, query * query.shape[-1] ** -0.5)
+        )
         sight, (softcap, sink_logits) = self._sight(layer, query.device), scoring or Scoring()
         sizes = self._sizes(layer, [query, gradient], [keys, values]) if with_variances else []
         windows = torch.arange(len(self.choices.windows) + 1, dtype=torch.uint8, device=query.device)[:, None]
@@ -154,8 +156,8 @@ class SensitivityProbe:
                 squares = weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).square_()
                 squares.masked_fill_(sight.is_exact[block], 0)
                 through = reads.sub_(product[..., -1:]).square_().mul_(squares), squares
-                for which, (own, (readers, rows)) in enumerate(zip(through, sizes, strict=True)):
-                    passed = by_window(own.mul_(rows[:, None, None]), seen)
+                for which, (terms, (readers, rows)) in enumerate(zip(through, sizes, strict=True)):
+                    passed = by_window(terms.mul_(rows[:, None, None]), seen)
                     variances[..., which] += (passed * readers[:, :, block, None]).sum((1, 2))
         return torch.cat(products, dim=2).sum(1).mT, variances
 
@@ -170,11 +172,11 @@ class SensitivityProbe:
             def receive(gradient: torch.Tensor, _: torch.Tensor, query: torch.Tensor, *states: torch.Tensor) -> None:
                 joined = Keys([*states[:2]], [*states[2:]]).joined()
                 found = self._look(layer, scoring, with_variances, gradient, query, *joined)
-                for total, own in zip((products, variances), found, strict=True):
-                    total[self.choices.layers[layer]] += own.cpu().numpy()
+                for total, added in zip((products, variances), found, strict=True):
+                    total[self.choices.layers[layer]] += added.cpu().numpy()
 
             return backward.tap(
-                receive, self._mixed(mixture, layer, query, keys, scoring), query, *keys.context, *keys.own
+                receive, self._mixed(mixture, layer, query, keys, scoring), query, *keys.context, *keys.continuation
             )
 
         with torch.enable_grad():

@@ -18,7 +18,7 @@ from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
 from strata.convert.save import code_files, write_checkpoint
 from strata.convert.source import Converted, Source
-from strata.convert.verify import has_own_tensors, stored_sha256, verify_checkpoint
+from strata.convert.verify import has_native_tensors, stored_sha256, verify_checkpoint
 from strata.corpus import Data, Window, WindowMaker
 from strata.errors_strata import StrataError, VerificationError
 from strata.eval.evaluate import conclude
@@ -139,7 +139,7 @@ def finish(
     if confirmation is not None:
         report = _with_confirmation(report, confirmation)
     report = published(report)
-    if not has_own_tensors(config):
+    if not has_native_tensors(config):
         stored = {"stored_sha256": stored_sha256(folder.glob("model*.safetensors"))}
         report = replace(report, provenance=report.provenance | stored)
     for path in code_files():

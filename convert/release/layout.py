@@ -134,9 +134,8 @@ def _in_json(value: Any, key: object = "") -> Iterator[tuple[str, str]]:
             yield from _in_json(item)
     elif isinstance(value, Mapping):
         name = field(value, "(?:relative_)?path|file(?:_?name)?") or field(value, "name") or key
-        yield from _in_json(
-            own if isinstance(own := field(value, "sha_?256|hash|digest|checksum"), str) else None, name
-        )
+        listed = field(value, "sha_?256|hash|digest|checksum")
+        yield from _in_json(listed if isinstance(listed, str) else None, name)
         for inner, item in value.items():
             yield from _in_json(item, inner)
 

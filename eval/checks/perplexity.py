@@ -260,7 +260,7 @@ def confirm_perplexity(
         result,
         reach=reach_of(windows),
         by_length=_by_length(np.stack([document.bands.sum(1) for document in documents], axis=1), lengths, seed),
-        beyond_window=_compare(np.stack([own.beyond for own in documents], axis=1), seed)
+        beyond_window=_compare(np.stack([document.beyond for document in documents], axis=1), seed)
         if plan.has_local_heads
         else None,
     )
@@ -279,9 +279,11 @@ def _by_length(totals: np.ndarray, lengths: np.ndarray, seed: int) -> list[Lengt
     groups = np.searchsorted(np.unique(starts), lengths, "right")
     return [
         LengthResult(
-            **vars(_compare(totals[:, own], seed)), shortest=int(lengths[own].min()), longest=int(lengths[own].max())
+            **vars(_compare(totals[:, members], seed)),
+            shortest=int(lengths[members].min()),
+            longest=int(lengths[members].max()),
         )
-        for own in (groups == group for group in np.unique(groups))
+        for members in (groups == group for group in np.unique(groups))
     ]
 
 

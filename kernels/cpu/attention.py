@@ -57,7 +57,7 @@ def make_job(
     dtype: torch.dtype,
 ) -> Attention:
     """With unset states, `[batch * width, heads or kv_heads * head_dim]`, and unset counts of tokens."""
-    query, keys, values, out = (floats(batch * width, own * head_dim) for own in (heads, kv_heads, kv_heads, heads))
+    query, keys, values, out = (floats(batch * width, count * head_dim) for count in (heads, kv_heads, kv_heads, heads))
     starts, ends = torch.empty(2, batch, dtype=torch.int64, device="cpu")
     sizes = batch, width, kv_heads, heads // kv_heads, head_dim, min(sinks, UNBOUNDED)
     scale, digits = LOG2_E * head_dim**-0.5, dtype.itemsize // 2

@@ -153,7 +153,7 @@ def _key_words(builder: ir.IRBuilder, rows: Memory, count: int) -> list[Value]:
             parts = [shuffle(builder, *pair, [*range(2 * pair[0].type.count)]) for pair in pairs]
         fours.append(builder.bitcast(_words(builder, parts[0], parts[0], starts, count, rows.bits), WORDS))
     firsts, seconds = (interleave(builder, fours[first], fours[first + 1], _DOUBLES) for first in (0, 2))
-    return [own for pair in zip(firsts, seconds, strict=True) for own in interleave(builder, *pair, HALVES)]
+    return [half for pair in zip(firsts, seconds, strict=True) for half in interleave(builder, *pair, HALVES)]
 
 
 def _value_words(builder: ir.IRBuilder, rows: Memory, count: int) -> Value:
@@ -176,7 +176,7 @@ def _accumulate(builder: ir.IRBuilder, variable: Value, levels: Value, pairs: Va
 
 
 def _scaled(builder: ir.IRBuilder, terms: Memory, line: int, sums: Value) -> Value:
-    slope, base = (splat(builder, (terms + (2 * line + own)).load()) for own in (0, 1))
+    slope, base = (splat(builder, (terms + (2 * line + term)).load()) for term in (0, 1))
     return multiply_add(builder, builder.sitofp(sums, WIDE), slope, base)
 
 
@@ -206,7 +206,9 @@ def scales_at(builder: ir.IRBuilder, scales: Memory, first: Value) -> Value:
 @primitive(VOID, FLOATS, FLOATS, INT, INT)
 def repeat_pair(builder: ir.IRBuilder, target: Memory, numbers: Memory, first: Value, second: Value) -> None:
     """Two of some 16-bit `numbers`, side by side in each lane."""
-    low, high = (builder.zext((Memory(builder, numbers.address, 16) + own).read(I16), I32) for own in (first, second))
+    low, high = (
+        builder.zext((Memory(builder, numbers.address, 16) + index).read(I16), I32) for index in (first, second)
+    )
     single = builder.insert_element(WORDS(None), builder.or_(low, builder.shl(high, I32(16))), I32(0))
     target.store(shuffle(builder, single, single, [0] * LANES))
 
@@ -253,7 +255,7 @@ def key_tile(
                 source = rows + builder.mul(key, I64(size)) + builder.mul(piece, I64(codes * rows.bits))
                 given = queries + builder.mul(piece, I64(4 * codes * PAIR))
                 words = _key_words(builder, source, codes)
-                found = (own for word in words for own in _levels(builder, word, codes, rows.bits, table))
+                found = (level for word in words for level in _levels(builder, word, codes, rows.bits, table))
                 for place, levels in enumerate(found):
                     for line, variables in enumerate(sums):
                         pair = given + (line * pairs + place) * PAIR
@@ -262,8 +264,8 @@ def key_tile(
             scale = scales_at(builder, scales, key)
             for line, (target, variables) in enumerate(zip(targets, sums, strict=True)):
                 total = reduce(builder.add, map(builder.load, variables))
-                own = target + key
-                own.store(multiply_add(builder, _scaled(builder, terms, line, total), scale, own.load(LANES)))
+                scores = target + key
+                scores.store(multiply_add(builder, _scaled(builder, terms, line, total), scale, scores.load(LANES)))
 
 
 @primitive(VOID, FLOATS, FLOATS, FLOATS, INT, INT, INT, PointerType, FLOATS, INT, INT, INT)
@@ -289,9 +291,12 @@ def value_tile(
             row = builder.shl(index, I64(1))
             _prefetch(builder, rows, ahead, row, pace, 2 * size * SPAN // rows.channels * 3 // 4)
             source = rows + builder.mul(row, I64(size))
-            words = (_value_words(builder, source + own * LANES * rows.bits // 8, codes) for own in range(0, 4, codes))
+            words = (
+                _value_words(builder, source + quarter * LANES * rows.bits // 8, codes)
+                for quarter in range(0, 4, codes)
+            )
             pairs = [_repeated(builder, weights + index + line * BLOCK // 2) for line in range(width)]
-            found = (own for word in words for own in _levels(builder, word, codes, rows.bits, table))
+            found = (level for word in words for level in _levels(builder, word, codes, rows.bits, table))
             for place, levels in enumerate(found):
                 for variables, pair in zip(sums, pairs, strict=True):
                     _accumulate(builder, variables[place], levels, pair)

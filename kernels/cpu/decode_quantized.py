@@ -88,8 +88,8 @@ def _score(
     call_reader(code.score, scores, queries, group, rows, code.factors, depth, count, rest, job.digits)
     for query in range(group):
         for key in range(0, count, LANES):
-            own = scores + (query * STRIDE + key)
-            store(own, load(own) + load(means + (query * _MEANS + key)))
+            place = scores + (query * STRIDE + key)
+            store(place, load(place) + load(means + (query * _MEANS + key)))
 
 
 @helper
@@ -109,8 +109,8 @@ def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Poin
     job = read_attention(arguments)
     pair, chunk = divmod(task, job.chunk_tasks)
     head = find_head(job, layer, pair)
-    own, chunks = count_chunks(job, head)
-    if chunk >= own:
+    head_chunks, chunks = count_chunks(job, head)
+    if chunk >= head_chunks:
         return
     first, count = span(quantized_slots(job, head), chunk)
     scores, spare = find_scores(job, pair, chunk, scratch), scratch + scratch_size(job.group)

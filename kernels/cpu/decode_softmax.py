@@ -97,13 +97,13 @@ def begin_chunk(job: Attention, pair: int, chunk: int, scores: Pointer, count: i
     for place in range(partial_size(job.group, job.head_dim)):
         partial[place] = 0.0
     for query in range(job.group):
-        own, peaks = scores + query * STRIDE, splat(-np.inf)
+        query_scores, peaks = scores + query * STRIDE, splat(-np.inf)
         if job.softcap:
-            cap(own, count, job.softcap / job.scale)
+            cap(query_scores, count, job.softcap / job.scale)
         for spare in range(count, count + LANES):
-            own[spare] = -np.inf
+            query_scores[spare] = -np.inf
         for first in range(0, count, LANES):
-            peaks = maximum(peaks, load(own + first))
+            peaks = maximum(peaks, load(query_scores + first))
         _field(job, pair, chunk, _PEAKS)[query] = largest(peaks)
 
 
@@ -126,16 +126,16 @@ def exponentiate(
     burst = each * LANES // job.group
     for query in range(job.group):
         peak = _final_peak(job, pair, chunks, query) if job.threshold else _field(job, pair, chunk, _PEAKS)[query]
-        own, sums, dropped = scores + query * STRIDE, splat(0.0), splat(0.0)
+        query_scores, sums, dropped = scores + query * STRIDE, splat(0.0), splat(0.0)
         for first in range(0, count, LANES):
             wanted = fetch(wanted, burst)
-            weights = exp2((load(own + first) - splat(peak)) * splat(job.scale))
-            store(own + first, weights)
+            weights = exp2((load(query_scores + first) - splat(peak)) * splat(job.scale))
+            store(query_scores + first, weights)
             sums = sums + weights
         for first in range(0, count if job.threshold else 0, LANES):
-            kept = zero_below(load(own + first), splat(job.threshold))
-            dropped = dropped + (load(own + first) - kept)
-            store(own + first, kept)
+            kept = zero_below(load(query_scores + first), splat(job.threshold))
+            dropped = dropped + (load(query_scores + first) - kept)
+            store(query_scores + first, kept)
         _field(job, pair, chunk, _SUMS)[query] = total(sums)
         _field(job, pair, chunk, _DROPPED)[query] = total(dropped)
 

@@ -71,7 +71,7 @@ def _linear_stages(
     if not any(scales) and takes_integers(dtype, tokens) and suits_integers(dtype, depth, rows):
         return integer_stages(inputs, *outs, parts=parts, adds=adds)
     layers = enumerate(zip(outs, parts, scales, strict=True))
-    return [linear_stage(inputs, out, part, adds, not number, own) for number, (out, part, own) in layers]
+    return [linear_stage(inputs, out, part, adds, not number, scale) for number, (out, part, scale) in layers]
 
 
 class _Layers:
@@ -163,15 +163,15 @@ class Pass:
 
     def run(self, table: Table, first: int = 0, count: int | None = None) -> None:
         """Take `hidden` through the layers of `table`, or through `count` of them from the `first` on."""
-        own, count = self._layers, count or table.layers
-        set_counts(own.job, *self._counts)
-        for buffer, given in zip(own.angles, self._angles, strict=True):
+        whole, count = self._layers, count or table.layers
+        set_counts(whole.job, *self._counts)
+        for buffer, given in zip(whole.angles, self._angles, strict=True):
             buffer.copy_(given)
-        _move(own.hidden, self.hidden)
+        _move(whole.hidden, self.hidden)
         stride = count if self._is_brief else 1  # between two calls, Ctrl-C gets through
         for layer in range(first, first + count, stride):
-            own.program.run(table, layer, stride)
-        _move(self.hidden, own.hidden)
+            whole.program.run(table, layer, stride)
+        _move(self.hidden, whole.hidden)
 
 
 def _move(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -34,7 +34,7 @@ class _Frozen(torch.autograd.Function):
         # Without bfloat16 instructions, torch takes a hundred times as long for this product as for float32's.
         if not suits_integers(weight.dtype, depth, [rows]):
             blocks = zip(gradient.float().split(_WIDENED, -1), weight.split(_WIDENED), strict=True)
-            return reduce(torch.add, (own @ block.float() for own, block in blocks)).to(weight.dtype), None, None
+            return reduce(torch.add, (part @ block.float() for part, block in blocks)).to(weight.dtype), None, None
         stages = partial(integer_stages, is_transposed=True)
         return apply_stages("transposed", stages, gradient, rows, (weight.data_ptr(), 0)), None, None
 

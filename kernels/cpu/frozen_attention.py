@@ -55,7 +55,9 @@ class Tiles(NamedTuple):
 
 def tile_mask(visible: torch.Tensor, context: int) -> Tiles:
     """From `[queries, keys]`, of which the first are the `context`'s."""
-    parts = [F.pad(own, (0, -own.shape[1] % BLOCK, 0, -len(own) % PANEL)) for own in visible.tensor_split([context], 1)]
+    parts = [
+        F.pad(part, (0, -part.shape[1] % BLOCK, 0, -len(part) % PANEL)) for part in visible.tensor_split([context], 1)
+    ]
     tiles = torch.cat(parts, 1).unflatten(0, (-1, PANEL)).mT.contiguous()
     return Tiles((~tiles).to(torch.int8) * _HIDDEN, tiles.view(len(tiles), -1, BLOCK * PANEL).sum(2).float())
 
@@ -71,7 +73,7 @@ class _Job(NamedTuple):
     gradient: Floats = 0  # of the output, as the queries
     shifts: Floats = 0  # [heads, panels, 2, PANEL]: the logarithm of the total, and the output times its gradient
     rows: Floats = 0  # [heads, 2, panels * PANEL, head_dim]: the queries and that gradient
-    own: Floats = 0  # [heads, 2, own keys, head_dim]: the gradients of those and of their values
+    new_gradients: Floats = 0  # [heads, 2, new keys, head_dim]: the gradients of those and of their values
 
 
 _read_job = reader(_Job)
@@ -167,7 +169,10 @@ def _go_back(arguments: int, layer: Any, head: int, scratch: Pointer, stored: Po
             _differentiate(weights, slopes, job.shifts + number * 2 * PANEL, count)
             weigh_floats(job.sums + number * size, scratch, slopes, count, depth)
             for which in range(2 if block >= context else 0):
-                out = job.own + ((2 * head + which) * layer[_PART + _TOKENS] + (block - context) * BLOCK) * depth
+                out = (
+                    job.new_gradients
+                    + ((2 * head + which) * layer[_PART + _TOKENS] + (block - context) * BLOCK) * depth
+                )
                 rows = job.rows + ((2 * head + which) * job.panels + panel) * size
                 add_weighted(out, weights if which else slopes, PANEL, count, rows, depth, PANEL, 1)
 
@@ -191,7 +196,11 @@ def _run(function: Any, job: _Job, tasks: int, states: list[torch.Tensor]) -> No
     for number, (keys, values) in enumerate(pairs):
         if keys.stride() != values.stride() or keys.stride()[1:] != (job.head_dim, 1):
             pairs[number] = [keys.contiguous(), values.contiguous()]
-    row = [own for keys, values in pairs for own in (keys.data_ptr(), values.data_ptr(), keys.stride(0), keys.shape[1])]
+    row = [
+        number
+        for keys, values in pairs
+        for number in (keys.data_ptr(), values.data_ptr(), keys.stride(0), keys.shape[1])
+    ]
     run_stages([Stage(function, job, tasks, 2 * BLOCK * (job.head_dim + PANEL))], [row], states[2].dtype)
 
 
@@ -223,10 +232,10 @@ class _Attention(torch.autograd.Function):
             gradient=_panels(gradient),
             shifts=_panels(torch.cat([totals, (output * gradient).sum(2, keepdim=True)], 2)),
             rows=torch.stack([_padded(scaled), _padded(gradient)], 1),
-            own=output.new_zeros(len(query), 2, *states[2].shape[1:]),
+            new_gradients=output.new_zeros(len(query), 2, *states[2].shape[1:]),
         )
         _run(_go_back, job, len(query), states)
-        keys, values = job.own.unflatten(0, (-1, job.group)).sum(1).unbind(1)
+        keys, values = job.new_gradients.unflatten(0, (-1, job.group)).sum(1).unbind(1)
         return None, _rows(job.sums, query.shape[1]) * job.head_dim**-0.5, None, None, keys / LOG2_E, values
 
 
@@ -235,10 +244,10 @@ def suits_gradients(head_dim: int) -> bool:
 
 
 def frozen_attention(
-    query: torch.Tensor, context: list[torch.Tensor], own: list[torch.Tensor], mask: Tiles | None
+    query: torch.Tensor, context: list[torch.Tensor], new: list[torch.Tensor], mask: Tiles | None
 ) -> torch.Tensor:
     """All are on the CPU, of one dtype, and `[1, heads or kv_heads, tokens, head_dim]`. The `context` gets no gradient.
 
     With no `mask`, there is no context, and each query sees its own key and those before it.
     """
-    return _Attention.apply(mask, *(tensor[0] for tensor in (query, *context, *own))).to(query.dtype)[None]
+    return _Attention.apply(mask, *(tensor[0] for tensor in (query, *context, *new))).to(query.dtype)[None]

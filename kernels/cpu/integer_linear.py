@@ -87,14 +87,14 @@ def _lay_panels(job: _Product, panels: Pointer, weights: Pointer, row: int, rows
     if job.is_transposed:
         for pair in range(span // 2):
             source = weights + ((first + 2 * pair) * job.rows + row)
-            for own in range(0, rows, LANES):
-                target = panels + ((own // _PANEL * (span // 2) + pair) * _PANEL + own % _PANEL)
-                pair_up(target, source + own, source + (job.rows + own))
+            for offset in range(0, rows, LANES):
+                target = panels + ((offset // _PANEL * (span // 2) + pair) * _PANEL + offset % _PANEL)
+                pair_up(target, source + offset, source + (job.rows + offset))
         return
-    for own in range(0, rows, LANES):
+    for offset in range(0, rows, LANES):
         for pair in range(0, span // 2, LANES):
-            target = panels + ((own // _PANEL * (span // 2) + pair) * _PANEL + own % _PANEL)
-            transpose_pairs(target, _PANEL, weights + ((row + own) * job.depth + first + 2 * pair), job.depth)
+            target = panels + ((offset // _PANEL * (span // 2) + pair) * _PANEL + offset % _PANEL)
+            transpose_pairs(target, _PANEL, weights + ((row + offset) * job.depth + first + 2 * pair), job.depth)
 
 
 @helper
@@ -157,7 +157,9 @@ def takes_integers(dtype: torch.dtype, tokens: int) -> bool:
 
 def suits_integers(dtype: torch.dtype, depth: int, rows: Sequence[int]) -> bool:
     """Whether `integer_stages` can take layers of these sizes, which must fill its tiles."""
-    return HAS_PAIRS and dtype == torch.bfloat16 and depth % (2 * LANES) == 0 and not any(own % _PANEL for own in rows)
+    return (
+        HAS_PAIRS and dtype == torch.bfloat16 and depth % (2 * LANES) == 0 and not any(count % _PANEL for count in rows)
+    )
 
 
 def integer_stages(

@@ -100,17 +100,21 @@ def _find_block(rows: Pointer, first: int, count: int, listed: int, spare: Point
 
     `listed` is the address of the rows' numbers, or 0. Such rows are copied. So are the last, as a tile reads on.
     """
-    size, own = row_bytes(channels_of(rows), bits_of(rows)), min(BLOCK, count - first)
-    block, copy, padded = rows + first * size, pointer_like(rows, address_in(spare + BLOCK)), -(-own // LANES) * LANES
+    size, block_keys = row_bytes(channels_of(rows), bits_of(rows)), min(BLOCK, count - first)
+    block, copy, padded = (
+        rows + first * size,
+        pointer_like(rows, address_in(spare + BLOCK)),
+        -(-block_keys // LANES) * LANES,
+    )
     if listed:
         numbers = integers_in(pointer_like(spare, listed))
-        for place in range(own):
+        for place in range(block_keys):
             fetch(address_in(rows) + numbers[first + place + LANES] * size - LINE + 1, size + LINE - 1)
             copy_bytes(address_in(copy) + place * size, address_in(rows) + numbers[first + place] * size, size)
-    elif first + own == count:
-        copy_bytes(address_in(copy), address_in(block), own * size)
-    if listed or first + own == count:
-        clear(pointer_like(spare, address_in(copy) + own * size), (padded - own) * (size + 3) // 4)
+    elif first + block_keys == count:
+        copy_bytes(address_in(copy), address_in(block), block_keys * size)
+    if listed or first + block_keys == count:
+        clear(pointer_like(spare, address_in(copy) + block_keys * size), (padded - block_keys) * (size + 3) // 4)
         block = copy
     for row in range(0, padded, LANES):
         copy_scales(spare + row // 2, block + row * size)
@@ -166,15 +170,17 @@ def score_integers(
         clear(out + query * STRIDE, count + LANES)
     longest = _round_queries(pairs, terms, queries, group, digits, rows, table)
     for first in range(0, count, BLOCK):
-        block, own = _find_block(rows, first, count, 0, spare)
-        if digits == 1 and _scale_range(spare, own)[1] > longest:
+        block, block_keys = _find_block(rows, first, count, 0, spare)
+        if digits == 1 and _scale_range(spare, block_keys)[1] > longest:
             digits = 2
             _round_queries(pairs, terms, queries, group, digits, rows, table)
         line, lines, pace = 0, group * digits, size * 3 // 4
         while line < lines:
             width, given, ahead = tile_lines(lines - line), pairs + line * depth // 2 * PAIR, wanted - address_in(block)
-            key_tile(out + first, given, terms + 2 * line, line, width, digits, block, spare, table, own, ahead, pace)
-            line, wanted, pace = line + width, wanted + pace * own, 0
+            key_tile(
+                out + first, given, terms + 2 * line, line, width, digits, block, spare, table, block_keys, ahead, pace
+            )
+            line, wanted, pace = line + width, wanted + pace * block_keys, 0
 
 
 def add_integers(
@@ -194,10 +200,10 @@ def add_integers(
     spare = whole + group * BLOCK
     terms, is_dense = spare + _block_size(depth), count > 0 and listed[count - 1] == count - 1
     for query in range(group):
-        own = weights + query * STRIDE
+        query_weights = weights + query * STRIDE
         for place in range(0 if is_dense else count):
-            own[place] = own[listed[place]]
-        store(own + count, splat(0.0))
+            query_weights[place] = query_weights[listed[place]]
+        store(query_weights + count, splat(0.0))
     clear(totals, group * depth)
     wanted = address_in(rows) + fetched_early(count * size)
     for first in range(0, count, BLOCK):
@@ -205,11 +211,11 @@ def add_integers(
         shortest, longest = _scale_range(spare, min(BLOCK, count - first))
         taken = 2 if longest > _SPREAD * shortest else digits
         for query in range(group):
-            own = weights + (query * STRIDE + first)
+            query_weights = weights + (query * STRIDE + first)
             for key in range(0, keys, LANES):
-                store(own + key, load(own + key) * scales_at(spare, key))
+                store(query_weights + key, load(query_weights + key) * scales_at(spare, key))
             for line in range(query * taken, (query + 1) * taken):
-                _round(whole + line * BLOCK // 2, terms + 2 * line, own, keys, table)
+                _round(whole + line * BLOCK // 2, terms + 2 * line, query_weights, keys, table)
         line, lines, pace = 0, group * taken, size * SPAN // depth * 3 // 4 * is_dense
         while line < lines:
             width, given = tile_lines(lines - line), whole + line * BLOCK // 2

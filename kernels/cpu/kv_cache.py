@@ -107,12 +107,12 @@ class Head(NamedTuple):
 def find_head(job: Attention, layer: Any, pair: int) -> Head:
     """`pair` counts through the rows, and the heads of each."""
     (row, head), numbers = divmod(pair, job.kv_heads), job.part
-    own, peers, before = layer[numbers + head], 0, 0
+    group_number, peers, before = layer[numbers + head], 0, 0
     for other in range(job.kv_heads):
-        if layer[numbers + other] == own:
+        if layer[numbers + other] == group_number:
             peers += 1
             before += other < head
-    group = numbers + job.kv_heads + own * _GROUP_FIELDS
+    group = numbers + job.kv_heads + group_number * _GROUP_FIELDS
     at = group + _WINDOWS
     return Head(row, head, layer[at], layer[at + 1], layer[at + 2], group, before, row * peers + before)
 

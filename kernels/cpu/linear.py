@@ -251,9 +251,9 @@ def _add_int8(arguments: int, layer: Any, task: int, scratch: Pointer, stored: P
             sums, count, inputs, tokens, int8_at(layer[job.part]) + first * job.depth, count, job.depth, scratch
         )
         for line in range(tokens):
-            target, own = job.out + ((token + line) * job.rows + first), sums + line * count
+            target, line_sums = job.out + ((token + line) * job.rows + first), sums + line * count
             for column in range(count):
-                target[column] += own[column] * scales[column]
+                target[column] += line_sums[column] * scales[column]
 
 
 def linear_stage(

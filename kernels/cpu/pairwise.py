@@ -59,7 +59,9 @@ def add_pairs(builder: ir.IRBuilder, total: Value, first: Value, second: Value) 
     if _HAS_VNNI:  # the form that saturates, though nothing overflows: for Intel, LLVM splits the other in two
         return call(builder, "llvm.x86.avx512.vpdpwssds.512", WORDS, total, first, second)
     name = "llvm.x86.avx512.pmaddw.d.512" if _IS_512 else "llvm.x86.avx2.pmadd.wd"
-    return builder.add(total, call(builder, name, WORDS, *(builder.bitcast(own, HALVES) for own in (first, second))))
+    return builder.add(
+        total, call(builder, name, WORDS, *(builder.bitcast(operand, HALVES) for operand in (first, second)))
+    )
 
 
 def _whole(builder: ir.IRBuilder, vector: Value) -> Value:
@@ -82,7 +84,7 @@ def store_whole(builder: ir.IRBuilder, target: Memory, vector: Value) -> None:
 @primitive(VOID, FLOATS, VECTOR, VECTOR)
 def store_pairs(builder: ir.IRBuilder, target: Memory, even: Value, odd: Value) -> None:
     """As a pair of integers in each lane."""
-    first, second = (builder.bitcast(_whole(builder, own), HALVES) for own in (even, odd))
+    first, second = (builder.bitcast(_whole(builder, operand), HALVES) for operand in (even, odd))
     target.store(shuffle(builder, first, second, [2 * lane + side for lane in range(LANES) for side in (0, 2 * LANES)]))
 
 
@@ -131,7 +133,7 @@ def transpose_pairs(builder: ir.IRBuilder, target: Memory, step: Value, rows: Me
 @primitive(VOID, FLOATS, PointerType, PointerType)
 def pair_up(builder: ir.IRBuilder, target: Memory, even: Memory, odd: Memory) -> None:
     """`LANES` values from each of two rows of bfloat16."""
-    first, second = (own.read(ir.VectorType(I16, LANES)) for own in (even, odd))
+    first, second = (operand.read(ir.VectorType(I16, LANES)) for operand in (even, odd))
     target.store(shuffle(builder, first, second, [lane + side for lane in range(LANES) for side in (0, LANES)]))
 
 

@@ -168,8 +168,8 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                     cap(scores, tiled * PANEL, job.softcap)
                 if oldest + count > earliest - near + 1 or oldest <= latest - far:
                     for key in range(count):
-                        own = (oldest + key - start) * group - query
-                        mask_key(scores + key * PANEL, own + near * group, own + far * group)
+                        key_lane = (oldest + key - start) * group - query
+                        mask_key(scores + key * PANEL, key_lane + near * group, key_lane + far * group)
                 for place in range(count * PANEL, tiled * PANEL):
                     scores[place] = -np.inf
                 if not (weighs and job.threshold):

@@ -41,8 +41,12 @@ def raise_peaks(scores: Pointer, count: int, sums: Pointer, channels: int) -> No
 def exponentiate(scores: Pointer, count: int, sums: Pointer, channels: int, threshold: float) -> None:
     """Turn a block's scores into weights. Sparse V then zeroes the small ones, which the totals keep."""
     for lane in range(0, PANEL, LANES):
-        own = sums + (channels * PANEL + lane)
-        peak, total, dropped = load(own + PEAKS * PANEL), load(own + TOTALS * PANEL), load(own + DROPPED * PANEL)
+        lane_sums = sums + (channels * PANEL + lane)
+        peak, total, dropped = (
+            load(lane_sums + PEAKS * PANEL),
+            load(lane_sums + TOTALS * PANEL),
+            load(lane_sums + DROPPED * PANEL),
+        )
         for key in range(count):
             weight = exp2(load(scores + (key * PANEL + lane)) - peak)
             store(scores + (key * PANEL + lane), weight)
@@ -52,5 +56,5 @@ def exponentiate(scores: Pointer, count: int, sums: Pointer, channels: int, thre
             kept = zero_below(weight, splat(threshold))
             store(scores + (key * PANEL + lane), kept)
             dropped = dropped + (weight - kept)
-        store(own + TOTALS * PANEL, total)
-        store(own + DROPPED * PANEL, dropped)
+        store(lane_sums + TOTALS * PANEL, total)
+        store(lane_sums + DROPPED * PANEL, dropped)

@@ -80,7 +80,7 @@ def dot_products(
                     add_to(builder, variables[row], weights, vectors[place])
     return [
         [
-            _four_totals(builder, [builder.load(own) for own in variables[row : row + 4]])
+            _four_totals(builder, [builder.load(variable) for variable in variables[row : row + 4]])
             for row in range(0, len(rows), 4)
         ]
         for variables in sums
@@ -187,7 +187,7 @@ def outer_tile(rows: int, vectors: int, adds: bool) -> Any:
         with rolled(builder, depth) as index:
             line, column = matrix + builder.mul(index, stride), factors + builder.mul(index, depth_step)
             given = line.load_run(LANES, vectors)
-            add_outer(builder, sums, [splat(builder, own.load()) for own in spaced(column, row_step, rows)], given)
+            add_outer(builder, sums, [splat(builder, place.load()) for place in spaced(column, row_step, rows)], given)
         store_sums(builder, targets, sums)
 
     return tile
@@ -211,7 +211,7 @@ def add_listed(
         number, later = (builder.load(builder.gep(listed, [builder.add(index, I64(gap))])) for gap in (0, AHEAD))
         row, scale = find(number, later)
         found = ((line + number).load() for line in weights)
-        factors = [splat(builder, own if scale is None else builder.fmul(own, scale)) for own in found]
+        factors = [splat(builder, factor if scale is None else builder.fmul(factor, scale)) for factor in found]
         add_outer(builder, sums, factors, row.load_run(LANES, vectors))
     store_sums(builder, targets, sums)
 

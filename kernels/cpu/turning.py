@@ -111,13 +111,17 @@ def score_means(
         write_phases(phases, turns, frequencies, index + first + _OFFSETS - 1)
         for query in range(group):
             for place in range(0, frequencies, LANES):
-                own, cos, sin = (
+                query_factors, cos, sin = (
                     factors + (2 * query * frequencies + place),
                     load(phases + place),
                     load(phases + (frequencies + place)),
                 )
-                store(by_cos + (query * size + place), load(own) * cos + load(own + frequencies) * sin)
-                store(by_sin + (query * size + place), load(own + frequencies) * cos - load(own) * sin)
+                store(
+                    by_cos + (query * size + place), load(query_factors) * cos + load(query_factors + frequencies) * sin
+                )
+                store(
+                    by_sin + (query * size + place), load(query_factors + frequencies) * cos - load(query_factors) * sin
+                )
         for half in range(2):
             out, given, rows = even + half * reach, by_cos + half * group * size, table + half * frequencies * _OFFSETS
             wanted = fetch(wanted, burst)

@@ -51,16 +51,16 @@ def _exact_part(
     keys: tl.tensor,
     values: tl.tensor,
     span: tl.tuple,
-    own_slot: tl.tensor,
+    new_slot: tl.tensor,
     softcap: tl.tensor,
     head_dim: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tuple:
-    """The slots of `span`, but for `own_slot`, which another program may be writing."""
+    """The slots of `span`, but for `new_slot`, which another program may be writing."""
     channel = tl.arange(0, query.shape[1])[None, :]
     for first in range(span[0], span[1], block):
         slot = first + tl.arange(0, block)
-        seen = (slot < span[1]) & (slot != own_slot)
+        seen = (slot < span[1]) & (slot != new_slot)
         places, wanted = slot.to(tl.int64)[:, None] * head_dim + channel, seen[:, None] & (channel < head_dim)
         scores = to_scores(product(query, tl.trans(tl.load(keys + places, wanted, 0))), softcap, head_dim)
         state = absorb(state, tl.where(seen[None, :], scores, -float("inf")), tl.load(values + places, wanted, 0))
@@ -189,21 +189,21 @@ def decode_kernel(
     head, pair = kv_head * repeats + member, row.to(tl.int64) * tl.num_programs(0) + kv_head
     wanted = (member < repeats)[:, None] & (channel < head_dim)[None, :]
     places = (pair * repeats + member)[:, None] * head_dim + channel[None, :]  # in an output
-    own_query = tl.load(head_of(query, query_strides, row, head)[:, None] + channel[None, :], wanted, 0)
+    query_tile = tl.load(head_of(query, query_strides, row, head)[:, None] + channel[None, :], wanted, 0)
 
-    state, own_slot = begin(queries, channels), slot_of(token, slots, sinks)
+    state, new_slot = begin(queries, channels), slot_of(token, slots, sinks)
     if part == 0:
         key = tl.load(head_of(keys, key_strides, row, kv_head) + channel, channel < head_dim, 0)
         value = tl.load(head_of(values, value_strides, row, kv_head) + channel, channel < head_dim, 0)
         kept = (channel < head_dim) & (tl.load(real + row * real_stride) != 0)
-        tl.store(held_keys + own_slot.to(tl.int64) * head_dim + channel, key, kept)
-        tl.store(held_values + own_slot.to(tl.int64) * head_dim + channel, value, kept)
-        own = tl.sum(own_query.to(tl.float32) * key.to(tl.float32)[None, :], 1)[:, None]
-        state = absorb_one(state, tl.sum(to_scores(own, softcap, head_dim), 1), value.to(tl.float32)[None, :])
+        tl.store(held_keys + new_slot.to(tl.int64) * head_dim + channel, key, kept)
+        tl.store(held_values + new_slot.to(tl.int64) * head_dim + channel, value, kept)
+        new_score = tl.sum(query_tile.to(tl.float32) * key.to(tl.float32)[None, :], 1)[:, None]
+        state = absorb_one(state, tl.sum(to_scores(new_score, softcap, head_dim), 1), value.to(tl.float32)[None, :])
         if sink_logits is not None:
             state = absorb_one(state, tl.load(sink_logits + head, member < repeats, 0).to(tl.float32) * LOG2_E, 0.0)
     span = part * size, tl.minimum((part + 1) * size, exact)
-    state = _exact_part(state, own_query, held_keys, held_values, span, own_slot, softcap, head_dim, block)
+    state = _exact_part(state, query_tile, held_keys, held_values, span, new_slot, softcap, head_dim, block)
 
     if codes is not None:  # noqa: SIM102 - decided when it compiles
         if part >= exact_parts:
@@ -219,7 +219,7 @@ def decode_kernel(
                 tl.load(of_cos + frequency_count, is_wave, 0),
                 sinks,
             )
-            turned = tl.load(coded_query + places, wanted, 0).to(own_query.dtype)
+            turned = tl.load(coded_query + places, wanted, 0).to(query_tile.dtype)
             coded_top, coded_total, coded_sums = _quantized_part(
                 state, turned, codes, group, before, coded_span, waves, softcap, head_dim, block
             )
@@ -267,7 +267,7 @@ def _splits(stores: Sequence[torch.Tensor], rows: Sequence[torch.Tensor]) -> int
     """The most parts of any head, such that a part of the longest has one program's share of all the slots."""
     slots = [store.shape[2] for store in stores[::2]]
     if rows:
-        slots = [exact + own.shape[2] for exact, own in zip(slots, rows[::2], strict=True)]
+        slots = [exact + packed.shape[2] for exact, packed in zip(slots, rows[::2], strict=True)]
     total = sum(count * store.shape[0] * store.shape[1] for count, store in zip(slots, stores[::2], strict=True))
     splits = max(slots) // max(total // _programs(stores[0].device), LEAST_PART)
     return min(max(splits, 1) + bool(rows), MOST_PARTS)
@@ -310,7 +310,7 @@ def decode(
     output = query.new_empty(query.shape, dtype=torch.float32 if calibration else None)
     codes = calibrated = workspace = None
     if rows:
-        bits = tuple([opaque(len(own).bit_length() - 1) for own in levels])
+        bits = tuple([opaque(len(table).bit_length() - 1) for table in levels])
         tables = tuple(levels[::2]), tuple(levels[1::2])
         codes = stores_of(rows), *tables, bits[::2], bits[1::2], tuple(map(opaque, lags))
     if calibration:

@@ -121,23 +121,23 @@ def prefill_kernel(
     start = tl.load(index + row * index_stride).to(tl.int32)
     column, channel = (first + tl.arange(0, queries)).to(tl.int64)[:, None], tl.arange(0, channels)[None, :]
     wanted = (column < width) & (channel < head_dim)
-    own_query = tl.load(head_of(query, query_strides, row, head) + column * query_strides[2] + channel, wanted, 0)
+    query_tile = tl.load(head_of(query, query_strides, row, head) + column * query_strides[2] + channel, wanted, 0)
 
     state, lead, exact = begin(queries, channels), start + first, (0, pick_number(exact_windows, kv_head))
     if stores is not None:
         group, before = find_seat(seats, row, kv_head)
         held_keys, held_values, slots = open_store(stores, group, before, head_dim)
         held = held_keys, held_values, head_dim, head_dim, slots
-        state = _sweep(state, own_query, lead, held, (0, start), exact, sinks, softcap, True, head_dim, block)
+        state = _sweep(state, query_tile, lead, held, (0, start), exact, sinks, softcap, True, head_dim, block)
     if rounded is not None:
         base = (row.to(tl.int64) * (tl.num_programs(1) // repeats) + kv_head) * width * head_dim
         older = rounded[0] + base, rounded[1] + base, head_dim, head_dim, start
         beyond = exact[1], pick_number(windows, kv_head)
         coded = sinks, tl.where(beyond[0] < beyond[1], width, 0)
-        state = _sweep(state, own_query, lead, older, coded, beyond, sinks, softcap, False, head_dim, block)
-    own_keys, own_values = head_of(keys, key_strides, row, kv_head), head_of(values, value_strides, row, kv_head)
-    own, span = (own_keys, own_values, key_strides[2], value_strides[2], start), (start, start + width)
-    state = _sweep(state, own_query, lead, own, span, exact, sinks, softcap, False, head_dim, block)
+        state = _sweep(state, query_tile, lead, older, coded, beyond, sinks, softcap, False, head_dim, block)
+    new_keys, new_values = head_of(keys, key_strides, row, kv_head), head_of(values, value_strides, row, kv_head)
+    new, span = (new_keys, new_values, key_strides[2], value_strides[2], start), (start, start + width)
+    state = _sweep(state, query_tile, lead, new, span, exact, sinks, softcap, False, head_dim, block)
     if sink_logits is not None:
         state = absorb_one(state, tl.load(sink_logits + head).to(tl.float32) * LOG2_E, 0.0)
 

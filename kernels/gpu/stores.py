@@ -54,7 +54,7 @@ def find_seat(seats: tl.tuple, row: tl.tensor, kv_head: tl.tensor) -> tl.tuple:
 def stores_of(states: Sequence[torch.Tensor]) -> tuple[tuple, ...]:
     """From each group's keys and values in turn: all the keys, all the values, and their slots."""
     keys = tuple(states[::2])
-    return keys, tuple(states[1::2]), tuple([opaque(own.shape[2]) for own in keys])
+    return keys, tuple(states[1::2]), tuple([opaque(store.shape[2]) for store in keys])
 
 
 @triton.jit

@@ -139,8 +139,8 @@ def measured_costs(fisher: np.ndarray, singles: np.ndarray, pool: list[int], pai
 
     Other pairs keep their correlation.
     """
-    costs, own = fisher, np.diag(fisher)
-    scale = np.sqrt(np.divide(2 * singles, own, out=np.zeros(len(own)), where=own > 0))
+    costs, diagonal = fisher, np.diag(fisher)
+    scale = np.sqrt(np.divide(2 * singles, diagonal, out=np.zeros(len(diagonal)), where=diagonal > 0))
     for row, factor in zip(costs, scale, strict=True):
         row *= factor * scale
     np.fill_diagonal(costs, 2 * singles)
@@ -186,10 +186,10 @@ class _Ablations:
 
         def job(index: int) -> np.ndarray:
             document, number = divmod(index, len(starts))
-            window, own = self.windows[document], sets[starts[number] : starts[number] + _SETS_A_JOB]
-            key = audit_key("ablations", self.dense, window.tokens[: self.length], own, *scored_key(window), *rope)
+            window, job_sets = self.windows[document], sets[starts[number] : starts[number] + _SETS_A_JOB]
+            key = audit_key("ablations", self.dense, window.tokens[: self.length], job_sets, *scored_key(window), *rope)
             with naming(window.origin), frozen(model), model.using_rope_context(self.context):
-                return self.runner.store.remember(key, lambda: self._ablate(document, own))
+                return self.runner.store.remember(key, lambda: self._ablate(document, job_sets))
 
         results = self.runner.map(job, len(self.windows) * len(starts), description)
         return (self.weights[:, None] * np.concatenate(results).reshape(len(self.windows), -1)).mean(0)

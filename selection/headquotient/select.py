@@ -149,10 +149,13 @@ class Budget(Constraints):
         if self.min_recall:
             return replace(problem, allowance=1 - self.min_recall)
         *tighter, usual = (
-            replace(problem, allowance=1 - min(DEFAULT_MIN_RECALL, best - own)) for own in (*_LESS_LEEWAY, _LEEWAY)
+            replace(problem, allowance=1 - min(DEFAULT_MIN_RECALL, best - leeway))
+            for leeway in (*_LESS_LEEWAY, _LEEWAY)
         )
-        tighter = [own for own in tighter if self.spare_kl and own.allowance < usual.allowance]
-        return next((own for own in tighter if own.cost(greedy_plan(own)[0]) <= self.spare_kl), usual)
+        tighter = [candidate for candidate in tighter if self.spare_kl and candidate.allowance < usual.allowance]
+        return next(
+            (candidate for candidate in tighter if candidate.cost(greedy_plan(candidate)[0]) <= self.spare_kl), usual
+        )
 
 
 def _kept(lost: float) -> float:

@@ -445,7 +445,9 @@ def _solve_pool(pool: Problem, local: np.ndarray, whole: float, deadline: float)
         if not is_complete:  # the bound gains most where a costly head is half local
             doubt = relaxed.center * (1 - relaxed.center) * (np.abs(part.alone) + np.abs(relaxed.form.diagonal()))
             head, rest = heads[doubt.argmax()], np.delete(heads, doubt.argmax())
-            both = [(rest, own, base + relaxed.least) for own in (settled, settled | (np.arange(len(local)) == head))]
+            both = [
+                (rest, fixed, base + relaxed.least) for fixed in (settled, settled | (np.arange(len(local)) == head))
+            ]
             branches += both if relaxed.center[doubt.argmax()] > 0.5 else both[::-1]
     return local, 0.0
 

@@ -102,11 +102,11 @@ def test_a_plan_carries_the_settings_to_convert_and_confirm(command, source, com
     assert command("convert", source, "--plan", compressed / "plan.json", "--out", "again")[0] == 0
     ids, models = random_ids(1, 40), map(AutoModelForCausalLM.from_pretrained, ("again", compressed))
     assert torch.equal(*(model(ids).logits for model in models))
-    own = report_of(command, "eval", "ppl", compressed, "--data", fresh)
+    of_folder = report_of(command, "eval", "ppl", compressed, "--data", fresh)
     planned = report_of(
         command, "eval", "ppl", source, "--plan", compressed / "plan.json", "--data", fresh, "--no-store"
     )
-    assert own["perplexity"] == planned["perplexity"]
+    assert of_folder["perplexity"] == planned["perplexity"]
     assert command("convert", compressed, "--value-bits", 8, "--sparse-v-threshold", 0, "--out", "wider")[0] == 0
     assert stored("wider", "config.json") == stored(compressed, "config.json") | {
         "value_bits": 8,
@@ -117,8 +117,8 @@ def test_a_plan_carries_the_settings_to_convert_and_confirm(command, source, com
 def test_no_setting_gets_anothers_stored_scores(source, fresh):
     settings = [{"key_bits": 3}, {"key_bits": 3, "value_bits": 8}, {"key_bits": 3, "exact_window": 2}]
     settings += [{"key_bits": 3, "sparse_v_threshold": 0.1}, {"sparse_v_threshold": 0.1}]
-    results = [strata.evaluate_perplexity(source, data=fresh, **own).perplexity for own in settings]
-    assert (len({own.reference for own in results}), len({own.candidate for own in results})) == (1, 5)
+    results = [strata.evaluate_perplexity(source, data=fresh, **setting).perplexity for setting in settings]
+    assert (len({result.reference for result in results}), len({result.candidate for result in results})) == (1, 5)
 
 
 def test_a_failed_verdict_says_what_to_widen(source, fresh):
@@ -200,9 +200,9 @@ def test_a_batch_that_could_not_be_timed_is_refused_before_the_sweep(source, fre
 
 
 def test_the_sweep_counts_after_stored_scores_and_resumes_without_a_pass(compressed, fresh, passes):
-    own = strata.evaluate_perplexity(compressed, data=fresh, documents=8).perplexity
+    alone = strata.evaluate_perplexity(compressed, data=fresh, documents=8).perplexity
     first = strata.evaluate_sparse_v(compressed, data=fresh, tau=0.01).sparse_v
-    assert (first[1].ratio, first[1].skipped > 0, first[0].kl > 0, first[0].skipped) == (own.ratio, True, True, 0)
+    assert (first[1].ratio, first[1].skipped > 0, first[0].kl > 0, first[0].skipped) == (alone.ratio, True, True, 0)
     passes.clear()
     assert strata.evaluate_sparse_v(compressed, data=fresh, tau=0.01).sparse_v[1].skipped == first[1].skipped
     assert not passes

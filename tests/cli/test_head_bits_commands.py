@@ -71,7 +71,7 @@ def test_every_setting_has_its_own_hash_and_scores_but_one_dense_reference(sourc
     scorers = [StrataScorer(model, each, "weights") for each in plans]
     dense = {StrataScorer(model, each.dense(), "weights").key for each in plans}
     losses = {float(scorer.losses(random_ids(40)).sum()) for scorer in scorers}  # each under the plan that it was given
-    assert [len({own.sha256 for own in plans}), len({own.key for own in scorers}), len(losses), len(dense)] == [
+    assert [len({item.sha256 for item in plans}), len({item.key for item in scorers}), len(losses), len(dense)] == [
         6,
         6,
         6,
@@ -120,7 +120,7 @@ def test_a_folder_a_plan_file_and_a_model_in_memory_confirm_alike(source, shrunk
     given = [(shrunk, None), (source, shrunk / "plan.json"), (AutoModelForCausalLM.from_pretrained(shrunk), None)]
     options = {"data": fresh, "documents": 8, "margin": 1, "store": False}
     first, *others = [strata.evaluate_perplexity(model, plan=plan, **options) for model, plan in given]
-    assert [(own.perplexity, own.kv) for own in others] == [(first.perplexity, first.kv)] * 2
+    assert [(other.perplexity, other.kv) for other in others] == [(first.perplexity, first.kv)] * 2
     assert "`strata shrink`" in first.verdict.advice[0]
 
 
@@ -217,8 +217,8 @@ def test_a_profile_of_a_config_and_its_calibration_times_the_bits_over_the_plan(
 
 def test_localize_calibrates_the_code_of_each_campaign_on_documents_that_its_plan_records(command, source, tmp_path):
     calibration = texts(4, seed=3)
-    for name, own in (("calibrate", calibration), ("confirm", texts(8, seed=4))):
-        Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in own))
+    for name, documents in (("calibrate", calibration), ("confirm", texts(8, seed=4))):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
     flags = ["--data", "confirm.jsonl", "--calibration-data", "calibrate.jsonl", "--calibration-documents", 2]
     flags += ["--key-bits", 2, "--calibrated-code", "--replications", 1, "--margin", 1, "--out", "out"]
     status, _, err = command("localize", source, *flags)
@@ -226,9 +226,9 @@ def test_localize_calibrates_the_code_of_each_campaign_on_documents_that_its_pla
     assert (status, "calibrate the quantizer on 2 documents" in err, "no calibration" in card) == (1, True, False), err
     assert "`strata shrink " in read_report(Path("out")).verdict.advice[0]  # no plan passes at a margin of 1
     config = open_source(source).config
-    own, other = (read_plan(path, config.plan) for path in sorted(Path("out").rglob("plan.json")))
-    assert (own.code, own.fields.key_centers, other.code) == ("calibrated", None, "calibrated")
-    assert own.quantizer != other.quantizer
+    first, other = (read_plan(path, config.plan) for path in sorted(Path("out").rglob("plan.json")))
+    assert (first.code, first.fields.key_centers, other.code) == ("calibrated", None, "calibrated")
+    assert first.quantizer != other.quantizer
     assert load("out/report.json")["provenance"]["data"]["code"]["documents"] == 2
     with pytest.raises(StrataError, match="was used to select this plan"):
         strata.confirm("out", data=calibration + texts(8, seed=4))

@@ -17,7 +17,7 @@ from strata.workflows import verify
 from strata.workflows.option_types import flag_of
 
 RED = "a\x1b[31mb"
-WRITERS = [words for words, entry in COMMANDS.items() if "out" in (own.name for own in entry.flags)]
+WRITERS = [words for words, entry in COMMANDS.items() if "out" in (option.name for option in entry.flags)]
 
 
 def python(script):
@@ -48,7 +48,7 @@ print(statuses, {{"torch", "transformers", "numpy", "datasets", "huggingface_hub
 def test_help_lists_every_flag_in_groups_with_the_common_ones_first(command, monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
     _, out, _ = command("localize", "--help")
-    assert all(f" {flag_of(own.name)} " in out for own in COMMANDS["localize"].flags[1:])
+    assert all(f" {flag_of(option.name)} " in out for option in COMMANDS["localize"].flags[1:])
     order = ["--out ", "--fraction ", "--data ", "Which heads", "--kv-saved ", "Compression", "--key-bits ", "Running"]
     assert [out.index(words) for words in order] == sorted(out.index(words) for words in order)
     assert "Documents to confirm on. From 8 to 1,000,000. Default: 32." in out

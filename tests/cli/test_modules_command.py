@@ -69,7 +69,7 @@ def test_neurons_planted_in_real_weights_are_found_and_survive(metric, planted, 
     result = json.loads(out)
     assert (status, result["format"], result["version"], result["layer"]) == (0, "strata-modules", 1, 1)
     assert (result["modules"], result["dead"], result["rest"]) == (NEURONS, [44, 45, 46, 47], 4)
-    assert all(own["within"] > 3 * own["outside"] for own in result["cohesion"])
+    assert all(module["within"] > 3 * module["outside"] for module in result["cohesion"])
     rows = {row["transformation"]: row for row in result["invariance"]}
     assert list(rows) == TRANSFORMATIONS
     for name in ("replay", "rescale", "split_merged"):
@@ -84,7 +84,7 @@ def test_neurons_planted_in_real_weights_are_found_and_survive(metric, planted, 
         row["applied_to"] == "weights" and row["max_logit_difference"] < 1e-4 for row in result["invariance"][1:]
     )
     assert [effect["size"] for effect in result["causal"]["effects"]] == [18, 14, 12]
-    finding, causal = (set(own["text_sha256"]) for own in result["provenance"]["data"].values())
+    finding, causal = (set(part["text_sha256"]) for part in result["provenance"]["data"].values())
     assert (len(finding), len(causal), len(finding | causal)) == (8, 8, 16)
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"modules.json", "coupling.png"}
     assert json.loads((tmp_path / "out" / "modules.json").read_text()) == result

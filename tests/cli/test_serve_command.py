@@ -23,8 +23,8 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRA
 
 @pytest.fixture
 def port():
-    with reserved_port() as own:
-        yield own
+    with reserved_port() as reserved:
+        yield reserved
 
 
 @pytest.fixture
@@ -34,8 +34,8 @@ def launch(command, monkeypatch, port):
     def call(*arguments):
         started = []
 
-        def start(own):
-            started.append(own)
+        def start(given):
+            started.append(given)
             raise SystemExit(0)
 
         monkeypatch.setattr(Launch, "start", start)
@@ -121,8 +121,8 @@ def test_the_engine_takes_over_the_process_and_gives_the_exit_status(localized, 
 
 
 def test_the_users_own_variables_stand():
-    own = {"VLLM_NO_USAGE_STATS": "0", "GLOO_SOCKET_IFNAME": "mine"}
-    assert on_loopback(own | {"VLLM_HOST_IP": ""}) == LOOPBACK | own
+    chosen = {"VLLM_NO_USAGE_STATS": "0", "GLOO_SOCKET_IFNAME": "mine"}
+    assert on_loopback(chosen | {"VLLM_HOST_IP": ""}) == LOOPBACK | chosen
     assert on_loopback({"VLLM_HOST_IP": "127.0.0.2"}) == LOOPBACK | {"VLLM_HOST_IP": "127.0.0.2"}
     assert on_loopback({})["GLOO_SOCKET_IFNAME"] in dict(socket.if_nameindex()).values()
 

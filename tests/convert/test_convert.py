@@ -19,7 +19,7 @@ from transformers import (
 
 from strata import StrataError, StrataForCausalLM, VerificationError, convert_model, verify
 from strata.convert import families
-from strata.convert.source import choose_context, load_converted, open_source, own_config
+from strata.convert.source import choose_context, load_converted, native_config, open_source
 from strata.convert.tokenizer import read_tekken
 
 from helpers.sources import CHAT_TEMPLATE, save_source, stock_model, write_tekken
@@ -112,7 +112,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, model_type, chan
     ],
 )
 def test_our_decoder_does_not_take_a_feature_that_it_lacks(model_type, changes):
-    assert own_config(AutoConfig.for_model(model_type, max_position_embeddings=128, **changes)) is None
+    assert native_config(AutoConfig.for_model(model_type, max_position_embeddings=128, **changes)) is None
 
 
 def test_a_config_field_that_a_later_transformers_adds_rules_out_our_decoder_once_it_is_set():

@@ -61,7 +61,7 @@ def test_a_hosted_folder_converts_again_and_exports_to_its_source(finished, tmp_
 def test_verify_names_what_is_wrong_with_a_hosted_folders_tensors(finished, tmp_path, change, problem):
     folder = shutil.copytree(finished / "out", tmp_path / "out", ignore=shutil.ignore_patterns("manifest.json"))
     tensors = load_file(finished / "out" / "model.safetensors") | change
-    save_file({name: own for name, own in tensors.items() if own is not None}, folder / "model.safetensors")
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
     (failure,) = strata.verify(folder).failures
     assert problem in failure.problem
 
@@ -73,7 +73,7 @@ def test_a_hosted_graph_adapter_verifies_and_is_left_out_of_an_export(tmp_path):
     strata.export(model, tmp_path / "stock")
     assert model.strata_model.graph_adapter is not None
     stored, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "stock"))
-    assert_same(exported, {name: own for name, own in stored.items() if "graph_adapter" not in name}, 0)
+    assert_same(exported, {name: tensor for name, tensor in stored.items() if "graph_adapter" not in name}, 0)
     save_file(exported, tmp_path / "ours" / "model.safetensors")
     assert len(strata.verify(tmp_path / "ours").failures) == len(stored) - len(exported) > 0
 

@@ -21,12 +21,19 @@ def state_of(model):
         model.generation_config.to_dict(),
         model.config._attn_implementation,
         [
-            (name, id(own), own.data_ptr(), own.dtype, own.requires_grad, own.grad, own.tolist())
-            for name, own in tensors
+            (name, id(tensor), tensor.data_ptr(), tensor.dtype, tensor.requires_grad, tensor.grad, tensor.tolist())
+            for name, tensor in tensors
         ],
         [
-            (name, id(own), own.training, sorted(vars(own)), list(own._forward_hooks), list(own._forward_pre_hooks))
-            for name, own in model.named_modules()
+            (
+                name,
+                id(module),
+                module.training,
+                sorted(vars(module)),
+                list(module._forward_hooks),
+                list(module._forward_pre_hooks),
+            )
+            for name, module in model.named_modules()
         ],
     )
 
@@ -73,7 +80,9 @@ def test_a_strata_model_is_confirmed_under_its_present_plan_and_left_as_it_was(
 def test_the_weights_are_shared_and_not_copied(model_type):
     model = stock_model(model_type, head_dim=8)
     ours = load_converted(open_source(model)).model
-    assert {own.data_ptr() for own in ours.parameters()} == {own.data_ptr() for own in model.parameters()}
+    assert {parameter.data_ptr() for parameter in ours.parameters()} == {
+        parameter.data_ptr() for parameter in model.parameters()
+    }
 
 
 def test_what_cannot_serve_as_a_model_is_refused(tmp_path):

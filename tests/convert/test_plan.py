@@ -31,8 +31,8 @@ def test_a_plans_hash_and_its_scores_key_follow_what_each_head_sees():
     def names(windows):
         return model.set_head_windows(windows).config.plan.sha256, scorer_for(model, "weights").key
 
-    plain, own, other, spelled_out = map(names, (None, WINDOWS, OTHERS, [[6] * 3] * 4))
-    assert (len({*plain, *own, *other}), spelled_out) == (6, plain)
+    plain, windowed, other, spelled_out = map(names, (None, WINDOWS, OTHERS, [[6] * 3] * 4))
+    assert (len({*plain, *windowed, *other}), spelled_out) == (6, plain)
 
 
 def test_a_file_without_head_windows_drops_the_models():

@@ -84,9 +84,9 @@ def test_the_confirmation_is_the_same_whatever_calibration_takes(lengths):
     audited = [digest for window in calibration for digest in window.hashes]
     runs = [comparable(rows, count, min(count, 1)) for count in (0, 2, 24)]
     runs += [comparable(rows, 4, other=[[300, *row] for row in rows]), comparable(rows, 8, 0, chosen=audited)]
-    for same, own, _ in runs:
+    for same, calibrating, _ in runs:
         assert numbers(same) == numbers(confirmation)
-        assert len({window.tokens_sha256 for window in [*same, *own]}) == len(same) + len(own)
+        assert len({window.tokens_sha256 for window in [*same, *calibrating]}) == len(same) + len(calibrating)
     assert set(numbers(runs[-1][1])).isdisjoint(numbers(calibration))
     assert len(runs[2][1]) == min(24, len(rows) - len(confirmation))
 

@@ -54,8 +54,8 @@ def test_fisher_and_an_ablation_equal_plain_gates_in_every_layer_that_reads_a_he
     gates = torch.ones(len(meter.atoms), 20, dtype=torch.float64, requires_grad=True)
 
     def gated(router, _, output):
-        own = gates.split([len(row) for row in model.config.localizable])[router.layer_idx]
-        return output * own.repeat_interleave(output.shape[1] // len(own), 0)[..., None]
+        layer_gates = gates.split([len(row) for row in model.config.localizable])[router.layer_idx]
+        return output * layer_gates.repeat_interleave(output.shape[1] // len(layer_gates), 0)[..., None]
 
     for router in filter(None, model.strata_model.routers):
         router.register_forward_hook(gated)
@@ -71,9 +71,11 @@ def test_l2_is_of_what_leaves_the_writer_when_one_head_turns_local(family):
     """Qwen3.5 gates the attention's output on its way to the writer."""
     meter, written = meter_for(model := dense_hosted(family), "heads", "local"), {0: [], 2: []}
     gram = gram_of(meter)
-    for layer, own in written.items():
+    for layer, outputs in written.items():
         writer = model.strata_model.decoder_layers[layer].self_attn.o_proj
-        writer.register_forward_hook(lambda _, __, output, own=own: own.append(output[0, meter.atoms.first :]))
+        writer.register_forward_hook(
+            lambda _, __, output, outputs=outputs: outputs.append(output[0, meter.atoms.first :])
+        )
     for gates in torch.eye(5, 4, dtype=torch.float64):
         with plain_gates(model, gates[:, None]):
             model(TOKENS[None], use_cache=False)

@@ -66,7 +66,7 @@ def test_bootstraps_alone_agree_on_noise_and_the_result_says_what_the_test_took_
 def test_the_test_against_noise_is_a_t_test_of_each_documents_cosine():
     values, _ = planted_atoms((4, 4), 4, strength=0.25)
     rows, columns = np.triu_indices(12, 1)
-    by_document = [cosines(own.T @ own)[rows, columns] for own in values]
+    by_document = [cosines(document.T @ document)[rows, columns] for document in values]
     expected = stats.ttest_1samp(by_document, 0).pvalue < 0.05
     assert 0 < expected.sum() < len(expected)
     assert np.array_equal(grams_of(values).beyond_noise(0.05)[rows, columns], expected)

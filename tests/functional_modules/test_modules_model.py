@@ -47,17 +47,17 @@ def meter_for(model, kind, gate, layer, metric="l2"):
 def gated_pass(model, atoms, gates):
     """Dense logits with `gates`, `[atoms, tokens]`, from open at 1 to closed at 0, and each atom's `z`."""
     model, outputs = copy.deepcopy(model).set_head_modes(None), []
-    for layer, own in zip(atoms.layers, gates.split(atoms.per_layer), strict=True):
+    for layer, layer_gates in zip(atoms.layers, gates.split(atoms.per_layer), strict=True):
         block, kept = model.model.layers[layer], [0.0]
         writer = block.mlp.down_proj if atoms.kind == "neurons" else block.self_attn.o_proj
 
         def keep_local(_, args, output, kept=kept):
             kept[0] = masked_attention(args[0], *args[1], ["LOCAL"] * 3, 6, 2).transpose(1, 2).flatten(2)
 
-        def gate(writer, args, own=own, kept=kept):
-            part, width = args[0] - kept[0], writer.in_features // len(own)
+        def gate(writer, args, layer_gates=layer_gates, kept=kept):
+            part, width = args[0] - kept[0], writer.in_features // len(layer_gates)
             outputs.extend(c @ v.T for c, v in zip(part[0].split(width, 1), writer.weight.split(width, 1), strict=True))
-            return kept[0] + part * own.T.repeat_interleave(width, 1)
+            return kept[0] + part * layer_gates.T.repeat_interleave(width, 1)
 
         writer.register_forward_pre_hook(gate)
         if atoms.gate == "local":

@@ -45,11 +45,11 @@ def plain_gates(model, gates):
 
     def gated(router, args, _):
         query, (keys, values), scoring = args[0], args[1], args[4]
-        whole = plain_attention(query, keys, values, scoring, layers[router.own_idx].window)
-        if not len(own := by_layer[router.layer_idx]):
+        whole = plain_attention(query, keys, values, scoring, layers[router.reader_idx].window)
+        if not len(layer_gates := by_layer[router.layer_idx]):
             return whole
         local = plain_attention(query, keys, values, scoring, WINDOW, SINKS)
-        return whole + own.repeat_interleave(query.shape[1] // len(own), 0)[..., None] * (local - whole)
+        return whole + layer_gates.repeat_interleave(query.shape[1] // len(layer_gates), 0)[..., None] * (local - whole)
 
     with ExitStack() as hooks:
         for router in filter(None, model.strata_model.routers):

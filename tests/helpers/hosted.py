@@ -105,8 +105,8 @@ def eager_logits(model, ids):
         shares = config.attention_layers[module.layer_idx].shares
         seen = head_masks(config, module.layer_idx if shares is None else shares, query.shape[2], query.device)
         seen = seen.repeat_interleave(query.shape[1] // len(seen), 0)
-        own = query.new_zeros(()) if attention_mask is None else attention_mask
-        return eager(module, query, key, value, torch.where(seen[None], own, -torch.inf), *args, **kwargs)
+        bias = query.new_zeros(()) if attention_mask is None else attention_mask
+        return eager(module, query, key, value, torch.where(seen[None], bias, -torch.inf), *args, **kwargs)
 
     with model.as_stock() as stock, mock.patch.object(source, "eager_attention_forward", masked):
         return stock(ids, use_cache=False).logits

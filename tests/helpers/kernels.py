@@ -180,8 +180,8 @@ def _check_compression(
     ids = random_ids(2, 200, seed=seed)
     mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) >= padding
     uncompressed = model(ids, attention_mask=mask).logits[mask]
-    own_bits = random_bits(model.config, seed) if seed % 2 else None
-    (with_calibration if is_calibrated else with_centers)(model.set_compression(*bits, exact, tau, own_bits))
+    head_bits = random_bits(model.config, seed) if seed % 2 else None
+    (with_calibration if is_calibrated else with_centers)(model.set_compression(*bits, exact, tau, head_bits))
     with on_threads(thread_count), counting_passes() as passes, model.counting_sparse_v() as tally:
         actual = chunked_logits(model, ids, sizes, mask.long())[mask]
     with model.using_plain_torch(), model.counting_sparse_v() as expected_tally:
@@ -219,9 +219,9 @@ def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, th
     rows, decoded, codecs = [], [], []
     new = [scale * torch.randn(1, heads, 1, head_dim, dtype=dtype) for scale in (1, size)]
     numbers = torch.arange(slots) + (tokens - 1 - torch.arange(slots)) // slots * slots
-    for own, turns, scale, store in zip(bits, (frequencies, 0 * frequencies), (1, size), exact, strict=True):
+    for width, turns, scale, store in zip(bits, (frequencies, 0 * frequencies), (1, size), exact, strict=True):
         basis, means = torch.linalg.qr(torch.randn(heads, head_dim, head_dim))[0], torch.randn(heads, 2, head_dim)
-        code = CalibratedCodec(_CODECS(own, head_dim, cpu, torch.float32, True), basis, turns, scale * means, 0)
+        code = CalibratedCodec(_CODECS(width, head_dim, cpu, torch.float32, True), basis, turns, scale * means, 0)
         rows.append(code.encode(scale * torch.randn(1, heads, slots, head_dim), numbers[None]))
         rows[-1][..., :-2].random_(256)
         store.copy_(scale * torch.randn_like(store))  # the token that this step quantizes
@@ -233,8 +233,8 @@ def _check_integer_products(bits, head_dim, group, tokens, window, tau, size, th
     with on_threads(thread_count):
         run = interface.AttentionPass(query, heads, 0, None, False, [tokens], [tokens + 1], True, True, True, sparse)
         actual = run.run(query, *new, None, interface.tabulate([layer]))
-    for (code, _), own, latest in zip(codecs, rows, new, strict=True):
-        decoded.append(torch.cat([code.decode(own, numbers[None]), latest], dim=2).double())
+    for (code, _), packed, latest in zip(codecs, rows, new, strict=True):
+        decoded.append(torch.cat([code.decode(packed, numbers[None]), latest], dim=2).double())
     weights = (query.double().view(1, heads, group, -1) @ decoded[0].mT / head_dim**0.5).softmax(-1)
     expected = weights * (weights >= tau * weights.amax(-1, keepdim=True)) @ decoded[1]
     found, rounding = actual.double().view(expected.shape), 0 if dtype == torch.float32 else 2**-8
@@ -283,7 +283,7 @@ def _check_pairs(tokens, depth, rows, is_transposed, head_dim, group, window, si
             interface.tabulate([interface.Layer((), [0, 0], [interface.Heads(window, ())])]),
         )
     seen = is_visible(torch.arange(tokens)[:, None], torch.arange(tokens), window, sinks)
-    attended = F.scaled_dot_product_attention(*(own.double() for own in (query, *states)), seen, enable_gqa=True)
+    attended = F.scaled_dot_product_attention(*(tensor.double() for tensor in (query, *states)), seen, enable_gqa=True)
     for actual, expected in (products, inputs.double() @ weight.double().T), (run._out, attended):
         assert 1e-5 < (actual - expected).norm() / expected.norm() < 5e-4
 

@@ -23,4 +23,4 @@ def with_near_duplicates(values, labels, count, noise=0.1, seed=0):
 
 
 def grams_of(values, bootstraps=12, seed=0):
-    return Grams.of([own.T @ own / len(own) for own in values], bootstraps, seed)
+    return Grams.of([document.T @ document / len(document) for document in values], bootstraps, seed)

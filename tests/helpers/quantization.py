@@ -71,13 +71,13 @@ def coarse_states(config, layer, head, key, value, bits):
     if config.calibration is None:
         center = read_centers(config.key_centers, config.centers_shape)[layer, head, : key.shape[1]]
         return rounded(key - center, bits[0]) + center, rounded(value, bits[1])
-    own = {name.split(".")[1]: t for name, t in config.calibration.tensors.items() if name.startswith(f"{layer}.")}
-    frequencies = (own["frequencies"].double() / math.tau * 2**32).round() * math.tau / 2**32
+    tensors = {name.split(".")[1]: t for name, t in config.calibration.tensors.items() if name.startswith(f"{layer}.")}
+    frequencies = (tensors["frequencies"].double() / math.tau * 2**32).round() * math.tau / 2**32
     angles = torch.arange(len(key))[:, None] * frequencies
-    turning = own["key_means"][head, 0] * angles.cos() + own["key_means"][head, 1] * angles.sin()
+    turning = tensors["key_means"][head, 0] * angles.cos() + tensors["key_means"][head, 1] * angles.sin()
     return (
-        rounded_by_calibration(key, turning, own["key_bases"][head], bits[0]),
-        rounded_by_calibration(value, own["value_means"][head], own["value_bases"][head], bits[1]),
+        rounded_by_calibration(key, turning, tensors["key_bases"][head], bits[0]),
+        rounded_by_calibration(value, tensors["value_means"][head], tensors["value_bases"][head], bits[1]),
     )
 
 
@@ -87,18 +87,18 @@ def attention(config, layer, query, keys, values, tally):
     head_bits, cache_dtype = config.head_bits, config.cache_dtype
     if cache_dtype:
         largest = torch.finfo(dtype := getattr(torch, cache_dtype)).max
-        keys, values = (own.clamp(-largest, largest).to(dtype).double() for own in (keys, values))
+        keys, values = (state.clamp(-largest, largest).to(dtype).double() for state in (keys, values))
     i = torch.arange(query.shape[2])[:, None]
     j, group = i.T, query.shape[1] // keys.shape[1]
     is_sink, outputs, windows = j < config.sink_tokens, [], head_windows(config, layer)
     for head, mode in enumerate(config.head_modes[layer]):
-        own, key, value = query[0, head * group : (head + 1) * group], keys[0, head], values[0, head]
+        queries, key, value = query[0, head * group : (head + 1) * group], keys[0, head], values[0, head]
         visible, exact, coarse = (j <= i) & ((mode == "GLOBAL") | (i - j < windows[head]) | is_sink), j <= i, key
         coarse_value = value
         if bits := (head_bits and head_bits[layer][head]) or (key_bits and (key_bits, value_bits)):
             exact = (i - j < exact_window) | is_sink
             coarse, coarse_value = coarse_states(config, layer, head, key, value, bits)
-        scores = torch.where(exact, own @ key.T, own @ coarse.T) / key.shape[-1] ** 0.5
+        scores = torch.where(exact, queries @ key.T, queries @ coarse.T) / key.shape[-1] ** 0.5
         weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
         skipped = weights < tau * weights.amax(-1, keepdim=True)
         if tau:

@@ -162,7 +162,7 @@ def assert_documented_keys(kind, content, sections=None):
 
 
 # All are loaded first: once the package is imported, its classes take precedence.
-_OWN_CODE = """
+_REMOTE_CODE = """
 import json, sys, torch
 from transformers import AutoModelForCausalLM
 names, dtype, before, after = json.loads(sys.argv[1])
@@ -182,14 +182,14 @@ exec(after)
 """
 
 
-def run_own_code(unpacked, modules, names, dtype, before="", after="", **environment):
+def run_remote_code(unpacked, modules, names, dtype, before="", after="", **environment):
     """Checks these checkpoints' logits under `trust_remote_code` in a new process, and returns its stdout and stderr.
 
     The process runs the code `before` and `after` that check, with the models loaded.
     """
     paths = os.pathsep.join([str(FOLDER.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment |= {"HF_MODULES_CACHE": str(modules), "HF_HUB_OFFLINE": "1", "STRATA_KERNELS": "1", "PYTHONPATH": paths}
-    command = [sys.executable, "-c", _OWN_CODE, json.dumps([names, dtype, before, after])]
+    command = [sys.executable, "-c", _REMOTE_CODE, json.dumps([names, dtype, before, after])]
     result = subprocess.run(command, cwd=unpacked, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout, result.stderr

@@ -58,8 +58,8 @@ def _run(func, args, kwargs):
     if others and func not in _CROSSING and not (func in _INDEXING and isinstance(args[0], OnDevice)):
         raise RuntimeError(f"{func} got tensors on two devices.")
     leaves = kwargs.get("device") is not None and not _is_ours(kwargs["device"])
-    own_args, own_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
-    result = func(*own_args, **own_kwargs | ({"device": "cpu"} if _is_ours(kwargs.get("device")) else {}))
+    held_args, held_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
+    result = func(*held_args, **held_kwargs | ({"device": "cpu"} if _is_ours(kwargs.get("device")) else {}))
     if leaves or (func is aten.copy_.default and not isinstance(args[0], OnDevice)):
         if func in _COPIES and result.dtype == torch.float64:
             raise TypeError("This device has no float64, and converts before it downloads.")
@@ -89,10 +89,10 @@ class _Constructing(TorchFunctionMode):
         if func is torch.Tensor.new_tensor and isinstance(args[0], OnDevice):
             return args[0].held.new_tensor(*args[1:], **kwargs).to(DEVICE)
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[0], OnDevice):
-            own, index, *values = args
+            target, index, *values = args
             parts = index if isinstance(index, tuple) else (index,)
             index = tuple(torch.tensor(part, dtype=torch.long) if isinstance(part, list) else part for part in parts)
-            args = (own, index, *(v if torch.is_tensor(v) else torch.tensor(v, dtype=own.dtype) for v in values))
+            args = (target, index, *(v if torch.is_tensor(v) else torch.tensor(v, dtype=target.dtype) for v in values))
         return func(*args, **kwargs)
 
 

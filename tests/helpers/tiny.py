@@ -80,8 +80,8 @@ def _masks(modes, windows, sinks, tokens, device):
 
 
 def head_windows(config, layer):
-    own = config.head_windows[layer] if config.head_windows else [None] * len(config.head_modes[layer])
-    return [window or config.local_window for window in own]
+    windows = config.head_windows[layer] if config.head_windows else [None] * len(config.head_modes[layer])
+    return [window or config.local_window for window in windows]
 
 
 def head_masks(config, layer, tokens, device=None):

@@ -133,5 +133,5 @@ def test_a_hosted_models_bfloat16_scores_are_stored_apart_from_those_of_torchs_a
 def test_a_long_bfloat16_step_goes_to_torch_where_it_has_quicker_units(monkeypatch, units, taken):
     monkeypatch.setattr(readiness, "FEATURES", {"avx2", *units})
     needs = [{"layers", "attention"}, {"attention"}, {"attention", "low-bit", 4}, {"layers", "int8", "attention"}]
-    assert [is_faster(torch.bfloat16, 100, own) for own in needs] == taken
-    assert all(is_faster(torch.bfloat16, 32, own) and is_faster(torch.float32, 100, own) for own in needs)
+    assert [is_faster(torch.bfloat16, 100, need) for need in needs] == taken
+    assert all(is_faster(torch.bfloat16, 32, need) and is_faster(torch.float32, 100, need) for need in needs)

@@ -112,6 +112,6 @@ def test_no_step_compiles_anything_once_the_kernels_have_said_that_they_suit(mon
 def test_a_model_waits_only_for_the_kernels_that_its_plan_needs(monkeypatch, settings, needs):
     asked, is_ready = set(), readiness.is_ready
     with monkeypatch.context() as patch, torch.no_grad():
-        patch.setattr(readiness, "is_ready", lambda dtype, own: asked.update(own) or is_ready(dtype, own))
+        patch.setattr(readiness, "is_ready", lambda dtype, needs: asked.update(needs) or is_ready(dtype, needs))
         busy_model().set_compression(**settings)(random_ids(1, 12))
     assert asked == {"layers", "attention"} | needs

@@ -13,7 +13,7 @@ from helpers.tiny import assert_same, random_ids
 
 
 def plain(query, keys, values, visible):
-    keys, values = (own.repeat_interleave(query.shape[1] // own.shape[1], 1) for own in (keys, values))
+    keys, values = (state.repeat_interleave(query.shape[1] // state.shape[1], 1) for state in (keys, values))
     return (query @ keys.mT / query.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1) @ values
 
 
@@ -39,7 +39,7 @@ def test_the_output_and_its_gradients_equal_plain_torchs(
 ):
     torch.manual_seed(tokens)
     sizes = [(heads[0] * heads[1], tokens), *[(heads[0], context or 0)] * 2, *[(heads[0], tokens)] * 2]
-    query, *states = (states_of(*size, head_dim, dtype, own) for size, own in zip(sizes, layouts, strict=True))
+    query, *states = (states_of(*size, head_dim, dtype, layout) for size, layout in zip(sizes, layouts, strict=True))
     visible, mask = torch.ones(tokens, tokens, dtype=torch.bool).tril(), None
     if context is not None:
         visible = torch.rand(tokens, context + tokens) < share
@@ -47,16 +47,16 @@ def test_the_output_and_its_gradients_equal_plain_torchs(
         mask = interface.tile_mask(visible, context)
     slopes = torch.randn_like(query)
     slopes[:, 1:2] = 0
-    inputs = [own.requires_grad_() for own in (query, *states[2:])]
-    wide = [own.detach().double().requires_grad_() for own in inputs]
+    inputs = [tensor.requires_grad_() for tensor in (query, *states[2:])]
+    wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
     with torch.enable_grad(), on_threads(threads):
         found = interface.frozen_attention(query, states[:2], states[2:], mask)
         joined = (torch.cat([old, new], 2) for old, new in zip(states[:2], wide[1:], strict=True))
         expected = plain(wide[0], *joined, visible)
         gradients = torch.autograd.grad(found, inputs, slopes), torch.autograd.grad(expected, wide, slopes.double())
-    for own, true in [(found, expected), *zip(*gradients, strict=True)]:
-        assert own.dtype == dtype
-        torch.testing.assert_close(own.double(), true, atol=2e-5, rtol=2e-5 if dtype == torch.float32 else 2**-8)
+    for ours, true in [(found, expected), *zip(*gradients, strict=True)]:
+        assert ours.dtype == dtype
+        torch.testing.assert_close(ours.double(), true, atol=2e-5, rtol=2e-5 if dtype == torch.float32 else 2**-8)
 
 
 @pytest.mark.parametrize("tokens", [60, 1030])
@@ -69,8 +69,10 @@ def test_a_float32_audit_takes_the_kernels_and_equals_torchs(monkeypatch, tokens
     monkeypatch.setattr(frozen, "IS_AMD", True)
     monkeypatch.setattr(frozen, "_WORTH_A_CALL", 0)
     for name in ("frozen_linear", "frozen_attention"):
-        own = getattr(interface, name)
-        monkeypatch.setattr(interface, name, lambda *args, name=name, own=own: calls.add(name) or own(*args))
+        original = getattr(interface, name)
+        monkeypatch.setattr(
+            interface, name, lambda *args, name=name, original=original: calls.add(name) or original(*args)
+        )
 
     def gradients():
         return flip_gradients(

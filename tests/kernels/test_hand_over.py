@@ -62,7 +62,7 @@ def test_weights_that_are_replaced_during_a_step_live_until_it_ends(way, monkeyp
 
     def replace_then_run(*args):  # as another thread might
         if way == "assign":
-            model.load_state_dict({name: own.clone() for name, own in model.state_dict().items()}, assign=True)
+            model.load_state_dict({name: tensor.clone() for name, tensor in model.state_dict().items()}, assign=True)
         for weight in model.parameters():
             weight.data = weight.data.clone()
         gc.collect()
@@ -81,7 +81,7 @@ def test_hidden_states_leave_the_kernels_in_the_callers_columns():
     with model.using_plain_torch():
         expected = model(ids, mask, output_hidden_states=True).hidden_states
     assert passes
-    assert_same(*([states[mask.bool()] for states in own] for own in (actual, expected)), 2e-4)
+    assert_same(*([states[mask.bool()] for states in layers] for layers in (actual, expected)), 2e-4)
 
 
 def _swap(model):
@@ -167,6 +167,6 @@ def test_what_is_remembered_keeps_no_module_or_cache_alive_and_is_not_copied():
 def test_logits_of_one_token_outlive_the_next():
     model, cache = busy_model(), busy_model().new_cache()
     first = model(IDS[:, :1], cache=cache, output_hidden_states=True)
-    kept = [own.clone() for own in (first.logits, *first.hidden_states)]
+    kept = [tensor.clone() for tensor in (first.logits, *first.hidden_states)]
     model(IDS[:, 1:2], cache=cache)
     assert all(map(torch.equal, kept, (first.logits, *first.hidden_states)))

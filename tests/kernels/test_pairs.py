@@ -55,7 +55,7 @@ def test_the_result_does_not_depend_on_the_threads():
     for threads in (1, 2, 3):
         with on_threads(threads):
             results.append(integer_products(inputs, weight))
-    assert all(torch.equal(results[0], own) for own in results)
+    assert all(torch.equal(results[0], result) for result in results)
 
 
 @settings(max_examples=6)
@@ -117,8 +117,8 @@ def test_a_frozen_layer_passes_back_the_gradient_of_its_inputs_without_torchs_bf
 
 @pytest.mark.parametrize("family", [None, "gemma2", "gpt_oss", "gemma4_text", "lfm2"])
 def test_an_audit_in_bfloat16_takes_the_kernels_and_is_as_true_as_torchs(monkeypatch, family):
-    own = busy_model(torch.bfloat16, local_window=16, **TILED)
-    model, tokens, calls = own if family is None else hosted_model(family, torch.bfloat16), random_ids(60), []
+    native = busy_model(torch.bfloat16, local_window=16, **TILED)
+    model, tokens, calls = native if family is None else hosted_model(family, torch.bfloat16), random_ids(60), []
 
     def gradients(model):
         return flip_gradients(
@@ -126,7 +126,7 @@ def test_an_audit_in_bfloat16_takes_the_kernels_and_is_as_true_as_torchs(monkeyp
         ).double()
 
     monkeypatch.setattr(
-        interface, "frozen_linear", lambda *args, own=interface.frozen_linear: calls.append(1) or own(*args)
+        interface, "frozen_linear", lambda *args, original=interface.frozen_linear: calls.append(1) or original(*args)
     )
     actual = gradients(model)
     assert calls

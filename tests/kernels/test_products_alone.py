@@ -59,7 +59,9 @@ def test_whatever_is_not_a_plain_product_stays_with_torch():
     ]
     expected = [F.linear(*arguments) for arguments in others]
     with counting_products() as products, taking_products(inputs, torch.float32, 8):
-        assert all(torch.equal(F.linear(*arguments), own) for arguments, own in zip(others, expected, strict=True))
+        assert all(
+            torch.equal(F.linear(*arguments), product) for arguments, product in zip(others, expected, strict=True)
+        )
         with torch.enable_grad():
             assert F.linear(inputs, weight.clone().requires_grad_()).requires_grad
         with torch.autocast("cpu"):

@@ -77,10 +77,10 @@ def test_both_paths_pack_the_same_bytes_even_for_zero_and_huge_vectors(dtype, bi
         for states in cache.layers[0].stores[is_local][0].states:
             states[:, :, 5], states[:, :, 6], states[:, :, 7, 3] = 0, states[:, :, 6] * 1e-30, 1e25
     caches = [cache, copy.deepcopy(cache)]
-    for model.model.uses_kernels, own in zip((True, False), caches, strict=True):
-        assert chunked_logits(model, random_ids(2, 62), [1, 6], cache=own).isfinite().all()
+    for model.model.uses_kernels, filled in zip((True, False), caches, strict=True):
+        assert chunked_logits(model, random_ids(2, 62), [1, 6], cache=filled).isfinite().all()
     for is_local in (False, True):
-        ours, torchs = ([rows[:, :, :20] for rows in own.layers[0].stores[is_local][1].states] for own in caches)
+        ours, torchs = ([rows[:, :, :20] for rows in filled.layers[0].stores[is_local][1].states] for filled in caches)
         assert all(map(torch.equal, ours, torchs))
 
 

@@ -23,8 +23,10 @@ def codec(bits, head_dim=64, dtype=torch.float32):
 
 
 def relative_error(bits, vectors):
-    own, rotated = codec(bits, vectors.shape[1]), vectors @ rotation_matrix(vectors.shape[1]).float()
-    return float(((own.decode(own.encode(rotated)) - rotated).square().sum(1) / rotated.square().sum(1)).mean())
+    quantizer, rotated = codec(bits, vectors.shape[1]), vectors @ rotation_matrix(vectors.shape[1]).float()
+    return float(
+        ((quantizer.decode(quantizer.encode(rotated)) - rotated).square().sum(1) / rotated.square().sum(1)).mean()
+    )
 
 
 def test_the_levels_are_the_published_ones():
@@ -77,17 +79,19 @@ def test_the_rotation_is_orthogonal_and_leaves_the_global_seed_alone(head_dim):
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_a_row_is_the_nearest_levels_at_the_vectors_length(bits):
-    vectors, rotation, own = torch.randn(50, 24).double(), rotation_matrix(24), codec(bits, 24, torch.float64)
-    decoded = own.decode(own.encode(vectors @ rotation)) @ rotation.T
+    vectors, rotation, quantizer = torch.randn(50, 24).double(), rotation_matrix(24), codec(bits, 24, torch.float64)
+    decoded = quantizer.decode(quantizer.encode(vectors @ rotation)) @ rotation.T
     torch.testing.assert_close(decoded, rounded(vectors, bits))
     torch.testing.assert_close(decoded.norm(dim=1), vectors.norm(dim=1), rtol=2**-8, atol=0)
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_zero_tiny_and_huge_vectors_stay_finite_and_nan_stays_nan(bits):
-    own, vector = codec(bits), torch.randn(64)
-    assert not own.decode(own.encode(torch.zeros(64))).any()
+    quantizer, vector = codec(bits), torch.randn(64)
+    assert not quantizer.decode(quantizer.encode(torch.zeros(64))).any()
     for size in (2.0**-100, 2.0**20, 2.0**100):
-        assert torch.equal(own.decode(own.encode(vector * size)), own.decode(own.encode(vector)) * size)
-    assert own.decode(own.encode(torch.full((64,), torch.finfo().max))).isfinite().all()
-    assert own.decode(own.encode(vector.index_fill(0, torch.tensor(5), torch.nan))).isnan().all()
+        assert torch.equal(
+            quantizer.decode(quantizer.encode(vector * size)), quantizer.decode(quantizer.encode(vector)) * size
+        )
+    assert quantizer.decode(quantizer.encode(torch.full((64,), torch.finfo().max))).isfinite().all()
+    assert quantizer.decode(quantizer.encode(vector.index_fill(0, torch.tensor(5), torch.nan))).isnan().all()

@@ -37,7 +37,7 @@ def test_each_packed_sequence_gives_what_it_gives_alone(rows, position, compress
     }
     ids = laid_out(sequences)
     logits = model(ids, ids > 0, **{keyword: boundaries[keyword]}).logits
-    assert_same(logits[ids > 0], torch.cat([model(own[None]).logits[0] for own in sequences]))
+    assert_same(logits[ids > 0], torch.cat([model(sequence[None]).logits[0] for sequence in sequences]))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

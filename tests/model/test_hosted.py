@@ -34,8 +34,8 @@ def _no_gradients():
 
 
 def assert_follows_eager(model, logits):
-    for row, own in zip(ROWS, logits, strict=True):
-        assert_same(own[-len(row) :], eager_logits(model, row[None])[0], CLOSE)
+    for row, row_logits in zip(ROWS, logits, strict=True):
+        assert_same(row_logits[-len(row) :], eager_logits(model, row[None])[0], CLOSE)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

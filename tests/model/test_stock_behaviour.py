@@ -81,7 +81,7 @@ def test_only_the_hidden_states_asked_for_are_kept(pair, asked, kept, in_config,
     if in_config:
         monkeypatch.setitem(vars(ours.config), "output_hidden_states", asked)
     states = ours(IDS, MASK, **{} if in_config else {"output_hidden_states": asked}).hidden_states
-    assert [index for index, own in enumerate(states) if own is not None] == kept
+    assert [index for index, state in enumerate(states) if state is not None] == kept
     assert_same([states[index][REAL] for index in kept], [expected[index][REAL] for index in kept], CLOSE)
 
 
@@ -222,7 +222,7 @@ def test_a_full_cache_never_looks_empty():
     assert cache.is_initialized
     for layer in cache.layers:
         assert layer.is_initialized
-        for walk in (lambda own: own.keys, lambda own: own.values, type(layer).reset):
+        for walk in (lambda walked: walked.keys, lambda walked: walked.values, type(layer).reset):
             with pytest.raises(StrataError, match="heads apart"):
                 walk(layer)
 

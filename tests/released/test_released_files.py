@@ -28,7 +28,7 @@ from helpers.released import (
     continued_logits,
     logits_of,
     read_json,
-    run_own_code,
+    run_remote_code,
     stored_logits,
     unpacked,  # noqa: F401
 )
@@ -101,7 +101,7 @@ def test_a_checkpoint_gives_its_tokens_and_logits(name):
 
 
 def test_a_checkpoints_own_code_gives_its_logits(tmp_path):
-    checked, _ = run_own_code(Path(), tmp_path, CHECKPOINTS, "float64", after="print(*models)")
+    checked, _ = run_remote_code(Path(), tmp_path, CHECKPOINTS, "float64", after="print(*models)")
     assert checked.split() == CHECKPOINTS
 
 
@@ -110,7 +110,7 @@ def test_a_model_on_its_own_code_can_be_given_to_todays_functions(tmp_path):
     converting = (
         "import strata\nfor number, model in enumerate(models.values()): strata.convert_model(model, OUT % number)"
     )
-    run_own_code(Path(), tmp_path, names, "float64", after=converting.replace("OUT", repr(str(tmp_path / "out%d"))))
+    run_remote_code(Path(), tmp_path, names, "float64", after=converting.replace("OUT", repr(str(tmp_path / "out%d"))))
     for number, name in enumerate(names):
         assert_logits(tmp_path / f"out{number}", name)
 
@@ -119,7 +119,7 @@ def test_a_checkpoints_own_code_gives_its_logits_beside_todays_kernels(tmp_path)
     """In float32 that code looks for the installed package's kernels. It may run plain torch, but says nothing."""
     names = ["rotary", "quantized", "86020ed/windows", "86020ed/calibrated", "86020ed/hosted"]
     before = "models['86020ed/windows'].set_attn_implementation('strata_triton')"
-    checked, messages = run_own_code(Path(), tmp_path, names, "float32", before, after="print(*models)")
+    checked, messages = run_remote_code(Path(), tmp_path, names, "float32", before, after="print(*models)")
     assert checked.split() == names
     assert "kernels" not in messages
 

@@ -39,7 +39,7 @@ def test_the_output_and_its_gradients_are_those_of_one_masked_softmax(inputs, sc
     outputs = masked_attention(query, keys, mask, scoring), spelled_out(query, keys, mask.visible, scoring)
     slopes = torch.randn_like(query)
     assert_same(*outputs)
-    assert_same(*(torch.autograd.grad(output, [query, *keys.own], slopes) for output in outputs))
+    assert_same(*(torch.autograd.grad(output, [query, *keys.continuation], slopes) for output in outputs))
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)

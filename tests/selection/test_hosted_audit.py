@@ -83,7 +83,11 @@ def test_bitsandbytes_layers_give_the_gradients_of_the_weights_that_they_stand_f
         if isinstance(linear, torch.nn.Linear):
             plain.get_submodule(name).weight.data = matrix_of(linear, model.dtype)
     assert_close(
-        *(estimate.gate_gradients(dense_scorer(own), random_ids(30), torch.Generator()) for own in (model, plain)), 0.05
+        *(
+            estimate.gate_gradients(dense_scorer(network), random_ids(30), torch.Generator())
+            for network in (model, plain)
+        ),
+        0.05,
     )
 
 

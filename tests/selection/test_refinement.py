@@ -60,8 +60,8 @@ def test_refining_corrects_an_audit_that_underrates_the_costliest_head(recalling
     assert refined.perplexity.ratio < plain.perplexity.ratio
     assert "refined on 17 documents" in refined.selection.method
 
-    own = set(refined.provenance["data"]["refinement"]["tokens_sha256"])
-    assert (len(own), set(refined.selection.document_hashes) - set(audit.document_hashes)) == (17, own)
+    hashes = set(refined.provenance["data"]["refinement"]["tokens_sha256"])
+    assert (len(hashes), set(refined.selection.document_hashes) - set(audit.document_hashes)) == (17, hashes)
     with pytest.raises(StrataError, match="--skip-selection-documents"):
         strata.evaluate_perplexity(tmp_path / "refined", data=TEXT["calibration_data"])
 

@@ -53,13 +53,13 @@ def test_a_choices_bytes_are_those_of_the_real_cache(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_an_excerpt_is_the_model_under_its_windows_and_its_slopes_are_finite_differences(name):
     choices, tokens = choices_of(model := MODELS[name]()), random_ids(48)
-    own = choices.window_of(drawn(choices, 0))
-    plan, mixture = choices.plan(own * len(choices.bits)), np.eye(len(choices.windows) + 1)[own]
+    windows = choices.window_of(drawn(choices, 0))
+    plan, mixture = choices.plan(windows * len(choices.bits)), np.eye(len(choices.windows) + 1)[windows]
     rows = [tokens[36:], tokens[:7]][: 1 if name == "lfm2" else 2]
     with frozen(model):
         with torch.no_grad():
             logits = [model(torch.cat([tokens[:36], row])[None], plan=plan).logits[0, -3:] for row in rows]
-        excerpt = Continuation(36, rows, [own.argmax(-1) for own in logits], is_answer=True)
+        excerpt = Continuation(36, rows, [row.argmax(-1) for row in logits], is_answer=True)
         instrument = SensitivityProbe(PrefilledContext(model, plan, tokens), excerpt, choices, None)
 
         def right(mixture):
@@ -82,7 +82,7 @@ def test_the_price_of_bits_is_the_kl_that_they_cause(bits):
     auditor.probe_around(choices.source)
     assert not auditor.can_copy
     with torch.no_grad():
-        exact = model(ids := torch.stack([own.tokens for own in documents])).logits.log_softmax(-1)
+        exact = model(ids := torch.stack([document.tokens for document in documents])).logits.log_softmax(-1)
         chosen = choices.source + choices.bits.index(bits)
         kl = (exact.exp() * (exact - model(ids, plan=choices.plan(chosen, code)).logits.log_softmax(-1))).sum(-1).mean()
     assert 0.5 < auditor.prices.losses(chosen)[KL] / kl < 2
@@ -112,8 +112,12 @@ def test_small_problems_come_close_to_brute_force(pairs):
     for seed in range(6):
         prices = made_up(6, 1, seed, has_bits=False, pairs=pairs)
         knapsack, budget = Knapsack.of(prices), prices.choices.budget(2)
-        plans = [own for own in map(np.array, product(range(3), repeat=6)) if prices.choices.size(own) <= budget]
-        gaps.append(knapsack.shares(knapsack.solve(budget)).max() / min(knapsack.shares(own).max() for own in plans))
+        plans = [
+            chosen for chosen in map(np.array, product(range(3), repeat=6)) if prices.choices.size(chosen) <= budget
+        ]
+        gaps.append(
+            knapsack.shares(knapsack.solve(budget)).max() / min(knapsack.shares(chosen).max() for chosen in plans)
+        )
     assert 1 <= min(gaps) <= np.median(gaps) < 1.1
 
 

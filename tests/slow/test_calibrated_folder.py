@@ -71,7 +71,9 @@ def test_the_calibration_goes_to_the_hub_and_back_and_leaves_with_its_model(hub,
         assert (status, CALIBRATION in result["files"]) == (0, True), err
     torch.save(IDS, tmp_path / "ids.pt")
     subprocess.run([sys.executable, "-c", PULL], cwd=tmp_path, env=hub.environment, check=True)
-    torch.testing.assert_close(torch.load(tmp_path / "results.pt"), [[logits(own)] * 2 for own in (shrunk, hosted)])
+    torch.testing.assert_close(
+        torch.load(tmp_path / "results.pt"), [[logits(folder)] * 2 for folder in (shrunk, hosted)]
+    )
     status, result, _ = hub.run("verify", "team/shrunk")
     assert (status, {check["name"]: check["passed"] for check in result["checks"]}["calibration"]) == (0, True)
     assert hub.run("convert", "team/shrunk", "--out", tmp_path / "again")[0] == 0
@@ -88,7 +90,7 @@ def test_a_hosted_folder_is_verified_counted_exported_and_rebuilt(hosted, fresh,
     strata.export(hosted, stock := tmp_path / "stock")
     strata.convert_model(stock, tmp_path / "again", plan=stock / "plan.json")
     strata.convert_model(model, tmp_path / "from-memory")
-    assert [torch.equal(logits(tmp_path / own), logits(hosted)) for own in ("again", "from-memory")] == [True] * 2
+    assert [torch.equal(logits(tmp_path / name), logits(hosted)) for name in ("again", "from-memory")] == [True] * 2
     assert strata.evaluate_perplexity(hosted, data=fresh, context=64).perplexity.kl > 0
 
 

@@ -101,7 +101,11 @@ def test_replications_have_their_own_seeds_and_text_and_change_nothing_else(sour
     assert result.shared == [[len(one & other) for other in local] for one in local]
     assert result.shared_by_all == len(set.intersection(*local))
     used = report.provenance["data"]["confirmation"]["text_sha256"]
-    same = [own.content for own in Data(fresh).documents() if hashlib.sha256(own.content.encode()).hexdigest() in used]
+    same = [
+        document.content
+        for document in Data(fresh).documents()
+        if hashlib.sha256(document.content.encode()).hexdigest() in used
+    ]
     again = strata.evaluate_perplexity(source, plan=paths[2], data=same, seed=7, margin=2, store=False)
     last = result.campaigns[2]
     assert (last.seed, last.interval, last.plan_sha256) == (

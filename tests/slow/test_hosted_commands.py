@@ -108,11 +108,11 @@ def cases(tmp_path_factory):
 
 @pytest.mark.parametrize(("family", "readers"), [("gemma2", [0, 0, 2, 0]), ("lfm2", [0, 0, 2, 0]), ("mistral", [0, 0])])
 def test_graph_heads_go_to_the_last_layer_that_has_room_and_are_scored_as_they_run(family, readers, cases, tmp_path):
-    own, tokenizer = (
+    settings, tokenizer = (
         json.loads((cases / "stock/config.json").read_text()),
         AutoTokenizer.from_pretrained(cases / "stock"),
     )
-    sizes = {name: own[name] for name in ("vocab_size", "max_position_embeddings")}
+    sizes = {name: settings[name] for name in ("vocab_size", "max_position_embeddings")}
     layered_stock(family, tie_word_embeddings=False, **sizes).save_pretrained(tmp_path / "stock")
     tokenizer.save_pretrained(tmp_path / "stock")
     texts = {"data": cases / "train.jsonl", "confirmation_data": cases / "confirm.jsonl", "store": False}

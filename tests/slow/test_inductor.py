@@ -23,7 +23,7 @@ def _fresh_compiler():
 def test_inductor_gives_the_same_text():
     model = tiny_model(torch.float32, num_hidden_layers=1, head_modes=[["LOCAL", "GLOBAL", "LOCAL"]])
     ids, config = random_ids(2, 5), CompileConfig(fullgraph=True)
-    assert torch.equal(*(model.generate(ids, max_new_tokens=16, compile_config=own) for own in (config, None)))
+    assert torch.equal(*(model.generate(ids, max_new_tokens=16, compile_config=given) for given in (config, None)))
 
 
 def test_flex_attention_equals_the_oracle_and_fills_the_cache(tmp_path, monkeypatch):
@@ -36,8 +36,8 @@ def test_flex_attention_equals_the_oracle_and_fills_the_cache(tmp_path, monkeypa
         rows = [random_ids(prompt + 10), random_ids(300, seed=1)]
         ids, mask = left_pad(rows)
         logits = chunked_logits(flex, ids, [prompt, 1, 9], mask).double()
-        for row, own in zip(rows, logits, strict=True):
-            assert_same(own[-len(row) :], oracle_logits(model, row[None])[0], 1e-4)
+        for row, row_logits in zip(rows, logits, strict=True):
+            assert_same(row_logits[-len(row) :], oracle_logits(model, row[None])[0], 1e-4)
     assert len(masks) == 2 * 3  # the layers with local heads
     assert masks[1].to_dense()[0, 0, -1].tolist() == [1, 0, 1, 1]  # the sinks and the window
 

@@ -7,7 +7,7 @@ import pytest
 import strata
 
 from helpers.kernels import DAMAGES, damage
-from helpers.released import run_own_code, unpack
+from helpers.released import run_remote_code, unpack
 
 KERNELS = ["_linear", "_normalize", "_rotate", "_activate", "_quantize", "_attend_chunk"]  # one for each damage
 COUNT_STEPS = """
@@ -26,7 +26,7 @@ def run(tmp_path_factory):
 
     def call(prelude="", after="", **environment):
         code = {"before": COUNT_STEPS + prelude, "after": after + "print(len(runs))"}
-        out, err = run_own_code(folder, modules, ["quantized"], "float32", **code, **environment)
+        out, err = run_remote_code(folder, modules, ["quantized"], "float32", **code, **environment)
         return list(map(int, out.split())), err
 
     return call

@@ -122,9 +122,9 @@ def torchrun(*arguments):
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
-def own_store(folder):
+def store_per_process(folder):
     """A script that gives each process a store of its own, as on two machines."""
-    (script := folder / "own_store.py").write_text(
+    (script := folder / "store_per_process.py").write_text(
         "import os\nos.environ['STRATA_STORE'] = os.path.dirname(__file__) + '/store' + os.environ['RANK']\n"
         "import strata.__main__\nstrata.__main__.main()\n"
     )
@@ -139,7 +139,7 @@ def test_two_processes_share_the_contexts_of_questions(tmp_path):
     model, tasks = save_answering(tmp_path / "model"), write_records(tmp_path / "q.jsonl", records(contexts=9))
     plan = write_plan(tmp_path / "plan.json", [["LOCAL"] * 4] * 2)
     options = ["--tasks", tasks, "--plan", plan, "--reply-tokens", "0", "--device", "cpu", "--json"]
-    two = json.loads(torchrun(own_store(tmp_path), "eval", "tasks", model, *options).stdout)
+    two = json.loads(torchrun(store_per_process(tmp_path), "eval", "tasks", model, *options).stdout)
     one = strata.evaluate_tasks(model, tasks=tasks, plan=plan, reply_tokens=0, device="cpu")
     assert two["tasks"] == json.loads(json.dumps(one.to_dict()["tasks"]))
     assert [len(stored(tmp_path / name)) for name in ("store0", "store1")] == [20, 16]
@@ -147,7 +147,7 @@ def test_two_processes_share_the_contexts_of_questions(tmp_path):
 
 def test_two_processes_share_eleven_documents_and_report_what_one_does(localized, fresh, tmp_path, store):
     options = ["--data", fresh, "--dtype", "float64", "--device", "cpu", "--margin", "1", "--kl-documents", "0"]
-    result = torchrun(own_store(tmp_path), "confirm", localized, *options, "--out", tmp_path / "out", "--json")
+    result = torchrun(store_per_process(tmp_path), "confirm", localized, *options, "--out", tmp_path / "out", "--json")
     two = json.loads(result.stdout)
     assert two == json.loads((tmp_path / "out" / "report.json").read_text())
     assert (two["verdict"]["passed"], result.returncode, two["provenance"]["hardware"]["processes"]) == (False, 1, 2)
@@ -182,7 +182,9 @@ def test_a_killed_exact_audit_resumes_and_gives_the_same_file(command, source, d
 
 
 def test_two_processes_share_an_exact_audit_and_write_what_one_does(command, source, data, tmp_path, store):
-    result = torchrun(own_store(tmp_path), "audit", source, "--data", data, "--out", "two.json", *AUDIT, "--json")
+    result = torchrun(
+        store_per_process(tmp_path), "audit", source, "--data", data, "--out", "two.json", *AUDIT, "--json"
+    )
     two = json.loads(result.stdout)
     assert two == json.loads(json.dumps(read_audit(tmp_path / "two.json").to_dict()))
     assert two["provenance"]["hardware"]["processes"] == 2
@@ -196,7 +198,7 @@ def test_two_processes_share_an_exact_audit_and_write_what_one_does(command, sou
 
 
 def test_processes_with_different_documents_are_refused(localized, fresh, tmp_path):
-    script = tmp_path / "own_data.py"
+    script = tmp_path / "other_data.py"
     script.write_text(
         "import os, sys\nsys.argv += ['--documents', str(8 + int(os.environ['RANK']))]\n"
         "import strata.__main__\nstrata.__main__.main()\n"

@@ -76,9 +76,10 @@ def test_a_finished_folder_loads_quantized_and_is_confirmed_saved_and_verified(
         != 1
     )
     assert strata.verify(tmp_path).failures == []
-    tensors = {name: own.clone() for name, own in load_file(tmp_path / "model.safetensors").items()}
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     save_file(
-        {name: own for name, own in tensors.items() if "1.mlp.up_proj" not in name}, tmp_path / "model.safetensors"
+        {name: tensor for name, tensor in tensors.items() if "1.mlp.up_proj" not in name},
+        tmp_path / "model.safetensors",
     )
     assert [failure.problem for failure in strata.verify(tmp_path).failures] == [
         "lacks model.layers.1.mlp.up_proj.weight [64, 64]"

@@ -37,7 +37,10 @@ def small(inputs):
 
 def flags(inputs, **more):
     given = {"data": inputs["data"], "store": inputs["store"], **FEW, "questions": 0, **more}
-    return [inputs["model"], *(word for name, own in given.items() for word in (f"--{name}".replace("_", "-"), own))]
+    return [
+        inputs["model"],
+        *(word for name, value in given.items() for word in (f"--{name}".replace("_", "-"), value)),
+    ]
 
 
 def test_the_search_keeps_the_head_that_recalls_and_passes_every_check(small):
@@ -74,7 +77,7 @@ def test_plans_are_measured_on_questions_that_priced_no_head(small, inputs, tmp_
 
     def spy(kind, name):
         def call(self, *args):
-            asked[kind.__name__] |= {own.sha256 for own in self.questions}
+            asked[kind.__name__] |= {question.sha256 for question in self.questions}
             return method(self, *args)
 
         method = getattr(kind, name)

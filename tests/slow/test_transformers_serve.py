@@ -41,7 +41,7 @@ def test_strata_serve_streams_a_chat_on_loopback_and_stops_on_a_signal(source, t
     with serving(command, tmp_path / "log", env=os.environ | OFFLINE) as (process, client):
         assert streamed_chat(client, folder, MESSAGES) == expected
         server = psutil.Process(process.pid)
-        assert {own.laddr.ip for own in server.net_connections()} == {"127.0.0.1"}
+        assert {connection.laddr.ip for connection in server.net_connections()} == {"127.0.0.1"}
         children = server.children()
     assert (process.returncode, psutil.wait_procs(children, timeout=60)[1]) == (-signal.SIGTERM, [])
 

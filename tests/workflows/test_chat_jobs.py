@@ -57,7 +57,7 @@ def test_perplexity_is_that_of_the_assistants_tokens_weighed_by_tokens(chat_mode
     models = [AutoModelForCausalLM.from_pretrained(folder) for folder in (chat_model, out)]
 
     def perplexities(chosen):
-        return [math.exp(torch.cat([answer_losses(model, own) for own in chosen]).mean()) for model in models]
+        return [math.exp(torch.cat([answer_losses(model, chat) for chat in chosen]).mean()) for model in models]
 
     assert [ppl.reference, ppl.candidate] == pytest.approx(perplexities(windows), rel=1e-4)
     assert (ppl.conversations, ppl.tokens) == (16, sum(int(window.scored.sum()) for window in windows))
