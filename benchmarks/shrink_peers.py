@@ -1,13 +1,14 @@
-"""Other ways to a small cache beside a plan of `strata shrink`, on the documents and recall probes that confirmed it.
+"""Other ways to a small cache beside a plan of `strata shrink`, on the documents and planted contexts that confirmed it.
 
 python benchmarks/shrink_peers.py MODEL PLAN TEXT --documents 16 --first 8
 
 The rows `hqq-N` are transformers' own quantized cache at N bits, and need `pip install hqq`. That cache rounds all of
-its tokens anew for each chunk, so a document or a probe takes it several times as long as the other rows.
+its tokens anew for each chunk, so a document or a context takes it several times as long as the other rows.
 """
 
 import argparse
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,14 @@ import torch
 from transformers import AutoModelForCausalLM, QuantizedCache
 
 from strata.corpus import Data, WindowMaker, split_comparably
+from strata.eval.checks.base import Comparison
 from strata.eval.checks.perplexity import paired_losses
+from strata.eval.checks.recall import RecallCheck
+from strata.eval.checks.sequential import measure_jobs
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.statistics import compare_perplexity
+from strata.eval.tasks.supply import Supply
 from strata.generation_strata import CACHE_KEY
 from strata.plan_strata import LOCAL
 from strata.runtime.runner import Runner
@@ -55,7 +60,7 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--documents", type=int, default=16, help="as `strata shrink` was given")
     parser.add_argument("--first", type=int, default=8, help="the documents to measure")
-    parser.add_argument("--probes", type=int, help="of recall. Default: one for each document")
+    parser.add_argument("--probes", type=int, help="planted contexts, for recall. Default: one for each document")
     parser.add_argument("--only", nargs="*", default=["plan", "all-local", "all-local-fp8", "fp8", "hqq-2", "hqq-4"])
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     args = parser.parse_args()
@@ -65,12 +70,13 @@ def main() -> None:
     maker = WindowMaker(source.tokenizer, context, config.vocab_size, ())
     counts = {"confirm": args.documents, "calibrate": 0, "at_least": args.first, "calibrate_at_least": 0}
     windows = split_comparably(maker, Data(args.text), None, **counts)[0][: args.first]
-    subject, grid = (
-        LoadedModel.load(source, Shape.of(plan, context), torch.device("cpu"), getattr(torch, args.dtype)),
-        ProbeGrid.of(plan, context),
+    subject = LoadedModel.load(source, Shape.of(plan, context), torch.device("cpu"), getattr(torch, args.dtype))
+    text = Comparison(
+        pair=subject.pair_under(plan), windows=windows, context=context, vocabulary=subject.vocabulary, runner=runner
     )
+    planter, recall = Supply(tokenizer=source.tokenizer).planter(text), RecallCheck()
     numbers = range(args.first if args.probes is None else args.probes)
-    probes = [grid.probe(windows, number, subject.vocabulary, 0, CONFIRMING) for number in numbers]
+    jobs = [lambda number=number: [planter[number]] for number in numbers]
 
     held = context * kv_size(config, plan, context, torch.bfloat16).ratio
     local, fp8 = plan.dense().with_modes([[LOCAL] * len(row) for row in plan.heads]), "float8_e4m3fn"
@@ -93,16 +99,11 @@ def main() -> None:
             [[loss.reference.sum(), loss.candidate.sum(), len(loss.reference)] for loss in losses], dtype=float
         )
         ppl = compare_perplexity(sums[:, 0], sums[:, 1], sums[:, 2])
-        kept, recalled = (
-            np.array([probe_hits(scorer, probe, runner.store).sum() for probe in probes])
-            for scorer in (pair.candidate, pair.reference)
-        )
-        figures = {
-            "times": times,
-            "ratio": ppl.ratio,
-            "interval": ppl.interval,
-            "recall": kept.sum() / recalled.sum() if probes else None,
-        }
+        figures = {"times": times, "ratio": ppl.ratio, "interval": ppl.interval}
+        copies = measure_jobs([recall], jobs, replace(text, pair=pair), source.tokenizer, name)[recall.section]
+        for kind, items in recall.items(copies).items():
+            recalled = sum(item.reference for item in items)
+            figures[kind] = sum(item.candidate for item in items) / recalled if recalled else None
         print(json.dumps({"row": name, "documents": len(windows)} | figures), flush=True)
 
 

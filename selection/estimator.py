@@ -34,7 +34,7 @@ _SECOND_LEG = 0.6  # how far a round goes along it. Beyond, heads fail together,
 _LOST_A_NAT = 0.35  # right predictions that rounding loses, for each nat of KL that it puts on them
 _RANK = 16  # of the pair terms
 _TRUSTED = 0.5  # of the pair terms. The solver would otherwise chase their noise.
-_LEAST_RIGHT = 1.5  # the score of a round's items, below which they say nothing
+_LEAST_RIGHT = 1.5  # the dense model's score on a round's items, below which they say nothing
 _GOLDEN = 0.618  # steps of this spread any number of points evenly from 0 to 1
 
 # Sums are kept as `[heads, windows, 4]`: the cost of dropping, of rounding keys and values, and their divisor.
@@ -91,15 +91,14 @@ class Estimator:
         return np.dstack([sums, *blocks]).astype(np.float32)
 
     def _score_sums(
-        self, probe: SensitivityProbe, point: float, windows: np.ndarray, generator: torch.Generator
+        self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray, generator: torch.Generator
     ) -> np.ndarray:
-        """`point`, from 0 to 1, is where on each leg the gradient is taken."""
+        """`points`, from 0 to 1, say where on each leg each row's gradient is taken."""
         source, plan = self._mixture(self.space.window_of(self.space.source)), self._mixture(windows)
         shortest, is_shorter = self._mixture(np.zeros_like(windows)), np.arange(plan.shape[1]) < windows[:, None]
+        point, variances = points[:, None, None], np.zeros((*plan.shape, 2))
         if self.calibration:
-            _, variances, score = probe.of_predictions(plan, generator)
-        else:
-            variances, score = np.zeros((*plan.shape, 2)), probe.score(plan)
+            variances = probe.of_predictions(plan, generator).variances
         if (plan == source).all():
             halves = [probe.of_score(plan + part / 2 * (shortest - plan)) for part in (point, 1 + point)]
             lost = -np.mean(halves, axis=0)
@@ -107,7 +106,7 @@ class Estimator:
             first = -probe.of_score(source + point * (plan - source))
             second = -probe.of_score(plan + _SECOND_LEG * point * (shortest - plan))
             lost = np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
-        return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(plan.shape, score)])
+        return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(plan.shape, probe.rows.reference)])
 
     def _estimate(self, sample: Sample, windows: np.ndarray, offset: float) -> dict[int, np.ndarray]:
         """Each check's sums. The sample is read under `windows`, unless the store has all of them."""
@@ -123,7 +122,8 @@ class Estimator:
             generator = torch.Generator().manual_seed(int(digest(seed, sample.sha256(check))[:15], 16))
             if check == KL:
                 return self._text_sums(probes, generator)
-            points = (offset + np.arange(len(probes)) / len(probes)) % 1
+            ends = np.cumsum([len(probe.rows.inputs) for probe in probes])
+            points = np.split((offset + np.arange(ends[-1]) / ends[-1]) % 1, ends[:-1])
             return np.sum([self._score_sums(*pair, windows, generator) for pair in zip(probes, points, strict=True)], 0)
 
         keys = {check: ["prices", str(check), sample.sha256(check), setting] for check in sample.batches}

@@ -20,6 +20,7 @@ from strata.selection.sensitivity_probe import Rows
 TEXT_RUNS, _TEXT_RUN = 4, 128  # of a document, and the most tokens of each
 COPIES = 6  # of each kind, from a context
 TOKENS_AT_ONCE = 160
+_LEAD = 24  # tokens before a label that are differentiated at least, since a question's own words look far back too
 _MOST_ALONE = 2  # long rows of a context, each of which needs a reading of its own
 _MOST_WHOLE = 3  # rows of a check, where a model's recurrent layers make each a whole pass
 _OF_COPIES = {RANDOM_TOKENS: checks.RECALL, PROSE: checks.PROSE}
@@ -39,6 +40,7 @@ class Sample(NamedTuple):
 class _Target(NamedTuple):
     check: int
     continuation: Continuation
+    reference: float  # the dense model's score
     weights: np.ndarray | None = None
 
 
@@ -68,68 +70,73 @@ class SampleMaker:
 
     def _clozes(self, context: Context) -> Iterator[_Target]:
         found = self.reader.scores(context.tokens, [cloze.continuation for cloze in context.clozes])
-        for cloze, (_, hits) in zip(context.clozes, found, strict=True):
+        for cloze, (log_probs, hits) in zip(context.clozes, found, strict=True):
             if cloze.task == RANDOM_TOKENS:
                 self.hits[:] = self.hits[0] + int(hits.sum()), self.hits[1] + len(hits)
             if cloze.task not in _OF_COPIES and hits.all():
-                yield _Target(checks.TASKS, cloze.continuation)
+                yield _Target(checks.TASKS, cloze.continuation, np.exp(log_probs.sum()))
             elif cloze.task in _OF_COPIES and hits.mean() >= MIN_REFERENCE:
-                yield _Target(_OF_COPIES[cloze.task], cloze.continuation, np.full(len(hits), 1 / len(hits)))
+                weights = np.full(len(hits), 1 / len(hits))
+                yield _Target(_OF_COPIES[cloze.task], cloze.continuation, hits.mean(), weights)
 
     def _replies(self, context: Context) -> Iterator[_Target]:
         assert self.grader is not None
         replies = self.reader.replies(context, self.grader)
         keys = key_tokens(self.reader, context, replies, self.window)
-        for question, reply, places in zip(context.questions, replies, keys, strict=True):
+        found = self.reader.scores(context.tokens, list(map(context.continued, context.questions, replies)))
+        for question, reply, places, (log_probs, _) in zip(context.questions, replies, keys, found, strict=True):
             if question.answers and self.grader.grade(question, reply).is_right:
                 span = self.grader.answer_span(question, reply)
                 whole = context.continued(question, reply[: span.stop])
-                yield _Target(checks.TASKS, whole._replace(scored=span.stop - span.start))
+                yield _Target(
+                    checks.TASKS, whole._replace(scored=span.stop - span.start), np.exp(log_probs[span].sum())
+                )
             if len(places := places[places < places[:1].sum() + TOKENS_AT_ONCE // 2]):
                 weights = np.zeros(places[-1] + 1)
                 for part in look_ups(places):
                     weights[part] = 1 / len(part)
-                whole = context.continued(question, reply[: len(weights)])
-                yield _Target(checks.REPLIES, whole._replace(scored=len(weights) - places[0]), weights[places[0] :])
+                row = context.continued(question, reply[: len(weights)])._replace(scored=len(weights) - places[0])
+                yield _Target(checks.REPLIES, row, np.exp(log_probs[: len(weights)]) @ weights, weights[places[0] :])
 
-    def _batched(self, shared: int, targets: Sequence[_Target], skipped: int) -> list[Rows]:
-        """The first `skipped` tokens of each are in the context."""
+    def _batched(self, context: Context, targets: Sequence[_Target], start: int) -> list[Rows]:
+        """Their rows begin at the token `start`, which may be one of the context."""
         is_whole = self.reader.scorer.model.config.has_recurrent_layers
         targets = targets[:_MOST_WHOLE] if is_whole else targets
-        lengths = [len(target.continuation.tokens) - skipped for target in targets]
+        inputs = [torch.cat([context.tokens, target.continuation.tokens])[start:-1] for target in targets]
         found = []
-        for batch in batches(lengths, 1 if is_whole else len(targets), TOKENS_AT_ONCE):
+        for batch in batches([*map(len, inputs)], 1 if is_whole else len(targets), TOKENS_AT_ONCE):
             members = [targets[number] for number in batch]
             weights = [target.weights for target in members if target.weights is not None]
-            inputs = [target.continuation.tokens[skipped:-1] for target in members]
-            labels = [target.continuation.labels for target in members]
-            is_copy = members[0].check in _OF_COPIES.values()
-            found.append(Rows(shared + skipped, inputs, labels, np.concatenate(weights) if weights else None, is_copy))
+            rows = Rows(
+                shared=start,
+                inputs=[inputs[number] for number in batch],
+                labels=[target.continuation.labels for target in members],
+                weights=np.concatenate(weights) if weights else None,
+                is_copy=members[0].check in _OF_COPIES.values(),
+                reference=float(sum(target.reference for target in members)),
+            )
+            found.append(rows)
         return found
 
-    def samples(self, context: Context) -> list[Sample]:
-        """What the questions begin with joins the context. A long row takes a context of its own."""
-        targets = [*self._clozes(context), *(self._replies(context) if context.questions else ())]
-        far = [target for target in targets if len(target.continuation.tokens) > TOKENS_AT_ONCE]
-        by_check = dict[int, list[_Target]]()
-        for target in targets:
-            if len(target.continuation.tokens) <= TOKENS_AT_ONCE:
-                by_check.setdefault(target.check, []).append(target)
-        for check in set(_OF_COPIES.values()) & set(by_check):
-            copies = by_check[check]
-            by_check[check] = [copies[part[0]] for part in np.array_split(range(len(copies)), min(COPIES, len(copies)))]
+    def _sample(self, context: Context, targets: Sequence[_Target], lead: int) -> Sample:
+        """What the questions begin with joins the context, but for `lead` tokens before a label."""
+        asked = [target.continuation for target in targets if target.check not in _OF_COPIES.values()]
+        first = asked[0].tokens if asked else context.tokens[:0]
+        ends = [min(common_length(first, row.tokens), len(row.tokens) - row.scored - lead) for row in asked]
+        opening = max(min(ends, default=0), 1 - context.shared)
+        by_check = dict[int, list[Rows]]()
+        for check in dict.fromkeys(target.check for target in targets):
+            members, start = [target for target in targets if target.check == check], context.shared + opening
+            if check in _OF_COPIES.values():
+                evenly = np.unique(((np.arange(COPIES) + 0.5) / COPIES * len(members)).astype(int))
+                members, start = [members[number] for number in evenly], context.shared
+            by_check[check] = self._batched(context, members, start)
+        return Sample(torch.cat([context.tokens, first[: max(opening, 0)]]), by_check)
 
-        asked = [target for check in (checks.TASKS, checks.REPLIES) for target in by_check.get(check, ())]
-        opening = asked[0].continuation.tokens if asked else context.tokens[:0]
-        for row in (target.continuation for target in asked):
-            opening = opening[: min(common_length(opening, row.tokens), len(row.tokens) - row.scored - 1)]
-        joint = {
-            check: self._batched(context.shared, members, 0 if check in _OF_COPIES.values() else len(opening))
-            for check, members in by_check.items()
-        }
-        samples = [Sample(torch.cat([context.tokens, opening]), joint)] if joint else []
-        for target in far[:_MOST_ALONE]:
-            skipped = len(target.continuation.tokens) - TOKENS_AT_ONCE
-            tokens = torch.cat([context.tokens, target.continuation.tokens[:skipped]])
-            samples.append(Sample(tokens, {target.check: self._batched(context.shared, [target], skipped)}))
-        return samples
+    def samples(self, context: Context) -> list[Sample]:
+        """A long row takes a context of its own."""
+        targets = [*self._clozes(context), *(self._replies(context) if context.questions else ())]
+        near = [target for target in targets if len(target.continuation.tokens) <= TOKENS_AT_ONCE]
+        far = [target for target in targets if len(target.continuation.tokens) > TOKENS_AT_ONCE]
+        alone = [self._sample(context, [target], TOKENS_AT_ONCE // 2) for target in far[:_MOST_ALONE]]
+        return [self._sample(context, near, _LEAD), *alone] if near else alone

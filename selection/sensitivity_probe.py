@@ -41,6 +41,7 @@ class Rows(NamedTuple):
     labels: Sequence[torch.Tensor]
     weights: np.ndarray | None = None  # of all labels. Without any, each row is an answer, which counts as a whole.
     is_copy: bool = False  # a label then counts if it is the likeliest, and not by its probability
+    reference: float = 1.0  # the dense model's score
 
     def score(self, logits: torch.Tensor) -> torch.Tensor:
         """What a verdict sums for these rows, smoothed where that is a count."""
@@ -57,7 +58,7 @@ class Rows(NamedTuple):
 class Slopes(NamedTuple):
     changes: np.ndarray  # [heads, windows, queries]: of the function, if the head took that window for the source's
     variances: np.ndarray  # [heads, windows, 2]: of the function, from its packed keys and values, at an error of 1
-    right: float
+    score: float
 
 
 class _Sight(NamedTuple):
@@ -101,11 +102,13 @@ class SensitivityProbe:
     def _mixed(
         self, mixture: np.ndarray, layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None
     ) -> torch.Tensor:
-        shares, outputs = mixture[self.choices.layers[layer]], []
-        for window in np.flatnonzero(shares.any(0)):
+        shares, outputs = mixture.reshape(-1, *mixture.shape[-2:])[:, self.choices.layers[layer]], []
+        for window in np.flatnonzero(shares.any((0, 1))):
             mask = self._masks(*self._rules(layer)[window])
-            own = torch.tensor(shares[:, window]).to(query).repeat_interleave(query.shape[1] // len(shares))
-            outputs.append(own[:, None, None] * masked_attention(query, keys, mask, scoring))
+            weights = torch.tensor(shares[..., window].T).to(query)  # [kv_heads, rows]
+            weights = weights.repeat_interleave(query.shape[1] // len(weights), 0)
+            weights = weights.repeat_interleave(query.shape[2] // len(shares), 1)
+            outputs.append(weights[..., None] * masked_attention(query, keys, mask, scoring))
         return sum(outputs[1:], outputs[0])
 
     def _sizes(self, layer: int, readers: States, states: States) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -163,8 +166,8 @@ class SensitivityProbe:
         self, mixture: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor], with_variances: bool
     ) -> Slopes:
         (shared, rows, labels, *_), model = self.rows, self.reading.model
-        backward, variances = Backward(model), np.zeros((*mixture.shape, 2))
-        products = np.zeros((*mixture.shape, len(rows) * max(map(len, rows))))
+        backward, variances = Backward(model), np.zeros((*mixture.shape[-2:], 2))
+        products = np.zeros((*mixture.shape[-2:], len(rows) * max(map(len, rows))))
 
         def attend(layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None) -> torch.Tensor:
             def receive(gradient: torch.Tensor, _: torch.Tensor, query: torch.Tensor, *states: torch.Tensor) -> None:
@@ -180,19 +183,11 @@ class SensitivityProbe:
         with torch.enable_grad():
             logits = self.reading.logits(shared, rows, [*map(len, labels)], attend)
             backward.start_at(function(logits))
-        right = float(self.rows.score(logits.detach()))
-        return Slopes(check_finite(products - products[:, -1:], model), check_finite(variances, model), right)
-
-    @torch.no_grad()
-    def score(self, mixture: np.ndarray) -> float:
-        """The score."""
-        shared, rows, labels, *_ = self.rows
-        return float(
-            self.rows.score(self.reading.logits(shared, rows, [*map(len, labels)], partial(self._mixed, mixture)))
-        )
+        score = float(self.rows.score(logits.detach()))
+        return Slopes(check_finite(products - products[:, -1:], model), check_finite(variances, model), score)
 
     def of_score(self, mixture: np.ndarray) -> np.ndarray:
-        """What each window would add to the score: `[heads, windows]`. `mixture` is of that shape too."""
+        """What each window would add to the score: `[heads, windows]`. So is `mixture`, or one for each row."""
         return self._slopes(mixture, self.rows.score, False).changes.sum(2)
 
     def of_predictions(self, mixture: np.ndarray, generator: torch.Generator) -> Slopes:

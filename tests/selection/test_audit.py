@@ -8,10 +8,8 @@ import torch
 
 from strata import StrataError
 from strata.corpus import Window
-from strata.eval.checks.recall import AUDITING, CONFIRMING, SEARCHING, ProbeGrid
 from strata.runtime.runner import Runner
 from strata.runtime.store import ResultCache
-from strata.selection import estimator
 from strata.selection.headquotient import fisher as estimate
 from strata.selection.headquotient.ablate import Ablator, Protocol, audit_exactly
 from strata.selection.headquotient.fisher import audit_recall
@@ -19,7 +17,7 @@ from strata.selection.headquotient.solve import joint_cost
 from strata.selection.shape import Shape
 
 from helpers.plans import dense_scorer
-from helpers.recalling import CONTEXT, COPYING, VOCAB, documents, recalling_model
+from helpers.recalling import COPYING, VOCAB, documents, recalling_model
 from helpers.stand_in_device import stand_in_device
 from helpers.tiny import ALL_LOCAL, MIXED, assert_same, masked_attention, random_ids, tiny_model, windows
 
@@ -121,9 +119,9 @@ def test_the_audit_keeps_one_layers_activations_however_deep_the_model():
     assert most_saved(8) - most_saved(2) == 6 * 200 * 24  # each further layer's input
 
 
-def test_the_parts_in_recall_need_no_float64_on_the_models_device(monkeypatch):
-    monkeypatch.setattr(estimator, "MIN_REFERENCE", 0)
-    model, inputs = tiny_model(torch.float32), (windows(1), np.arange(97), Runner(), 1)
+def test_the_parts_in_recall_need_no_float64_on_the_models_device():
+    texts = [Window(torch.tensor(ids), None, "", "") for ids in documents(1)]
+    model, inputs = recalling_model(), (texts, np.arange(1, VOCAB), Runner(), 1)
     expected = audit_recall(dense(model), *inputs).parts
     with stand_in_device() as device:
         np.testing.assert_allclose(audit_recall(dense(model.to(device)), *inputs).parts, expected, rtol=1e-3, atol=1e-6)
@@ -134,9 +132,6 @@ def test_recall_is_credited_to_the_head_that_copies_though_text_never_needs_it()
     recall = audit_recall(dense(model), texts, np.arange(1, VOCAB), Runner(), probes=8)
     assert (recall.reference > 0.9, recall.parts[COPYING] > 0.8, sum(recall.parts)) == (True, True, pytest.approx(1))
     assert np.diag(fisher_of(model, texts))[COPYING] < 1e-9
-    grid = ProbeGrid(CONTEXT, 32, 4)
-    planted = [grid.probe(texts, 0, np.arange(VOCAB), 0, purpose) for purpose in (AUDITING, SEARCHING, CONFIRMING)]
-    assert len({tuple(probe.tokens[probe.scored].tolist()) for probe in planted}) == 3
 
 
 def test_a_model_that_cannot_recall_has_no_parts():

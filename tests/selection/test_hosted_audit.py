@@ -11,11 +11,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import strata
 from strata import StrataError
 from strata.convert.weights import keep_unpacked
-from strata.eval.checks.recall import ProbeGrid
 from strata.runtime.passes import frozen, matrix_of
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import scorer_for
-from strata.selection.estimator import repeats_of
 from strata.selection.headquotient import fisher as estimate
 from strata.selection.headquotient.ablate import Ablator
 from strata.selection.headquotient.audit import Audit, lower_triangle, read_audit
@@ -23,7 +21,7 @@ from strata.selection.headquotient.fisher import RecallAudit
 from strata.selection.headquotient.refine import loss_slopes
 from strata.selection.prefix_cache import PrefilledContext
 from strata.selection.search_space import SearchSpace
-from strata.selection.sensitivity_probe import SensitivityProbe
+from strata.selection.sensitivity_probe import Rows, SensitivityProbe
 from strata.selection.shape import Row, Shape
 
 from helpers.gates import SINKS, WINDOW, assert_close, dense_hosted, plain_gates
@@ -91,23 +89,22 @@ def test_bitsandbytes_layers_give_the_gradients_of_the_weights_that_they_stand_f
 def test_a_probe_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeat_is_gated(family):
     shape = {"head_modes": None, "local_window": WINDOW, "sink_tokens": SINKS}
     model = dense_hosted(family) if family in FAMILIES else tiny_model(position_embedding=family, **shape)
-    grid, space = ProbeGrid(64, WINDOW, SINKS), SearchSpace.of_one_window(model.config.plan, 64)
-    probe = grid.plant(random_ids(64), np.arange(97), np.random.default_rng(0))
-    gates, run = torch.rand(heads_of(model), dtype=torch.float64, requires_grad=True), probe.repeats[-1]
+    space, tokens, run = SearchSpace.of_one_window(model.config.plan, 64), random_ids(64), torch.arange(56, 64)
+    gates, labels = torch.rand(heads_of(model), dtype=torch.float64, requires_grad=True), tokens[58:]
     with plain_gates(model, gates[:, None] * torch.isin(torch.arange(64), run)):
-        logits = model(probe.tokens[None], use_cache=False).logits[0, run[grid.cue :] - 1]
-    right, (best, second) = logits.gather(1, probe.tokens[run[grid.cue :], None])[:, 0], logits.topk(2).values.T
-    expected = (right - torch.where(right == best, second, best)).sigmoid().sum()
+        logits = model(tokens[None], use_cache=False).logits[0, 57:-1]
+    right, (best, second) = logits.gather(1, labels[:, None])[:, 0], logits.topk(2).values.T
+    expected = (right - torch.where(right == best, second, best)).sigmoid().mean()
     (slopes,) = torch.autograd.grad(expected, gates)
 
     local = np.zeros(space.heads)
     local[space.can_be_local] = gates.detach()
     mixture = np.column_stack([local, 1 - local])
-    context = PrefilledContext(model, model.config.plan.dense(), probe.tokens)
-    found = SensitivityProbe(context, repeats_of(probe, grid.cue).excerpts[-1], space, None)
-    assert found.right(mixture) == pytest.approx(expected.item(), rel=1e-4)
+    context = PrefilledContext(model, model.config.plan.dense(), tokens[:56])
+    found = SensitivityProbe(context, Rows(56, [tokens[56:-1]], [labels], np.full(6, 1 / 6), is_copy=True), space, None)
     with frozen(model):
-        assert_close(found.of_right(mixture)[space.can_be_local, 0], slopes)
+        assert found.of_predictions(mixture, torch.Generator()).score == pytest.approx(expected.item(), rel=1e-4)
+        assert_close(found.of_score(mixture)[space.can_be_local, 0], slopes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -9,15 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata import StrataConfig, StrataError
+from strata.eval.checks.sequential import Item
+from strata.eval.tasks.planted import Planter
 from strata.runtime.passes import frozen
 from strata.runtime.runner import Runner
 from strata.selection.calibration import calibrate
+from strata.selection.calibration_set import CalibrationSet
 from strata.selection.estimator import Estimator
 from strata.selection.knapsack import MAX_GROUPS, Knapsack
 from strata.selection.prefix_cache import PrefilledContext
+from strata.selection.search import allowed_losses
 from strata.selection.search_space import SearchSpace
-from strata.selection.sensitivities import KL, Sensitivities
-from strata.selection.sensitivity_probe import Continuation, SensitivityProbe
+from strata.selection.sensitivities import CHECKS, KL, Sensitivities
+from strata.selection.sensitivity_probe import Rows, SensitivityProbe
 from strata.selection.validation import share_lost
 
 from helpers.gates import dense_hosted
@@ -59,14 +63,14 @@ def test_an_excerpt_is_the_model_under_its_windows_and_its_slopes_are_finite_dif
     with frozen(model):
         with torch.no_grad():
             logits = [model(torch.cat([tokens[:36], row])[None], plan=plan).logits[0, -3:] for row in rows]
-        excerpt = Continuation(36, rows, [own.argmax(-1) for own in logits], is_answer=True)
+        excerpt = Rows(36, rows, [row.argmax(-1) for row in logits])
         instrument = SensitivityProbe(PrefilledContext(model, plan, tokens), excerpt, choices, None)
 
         def right(mixture):
-            return instrument.of_predictions(mixture, torch.Generator()).right
+            return instrument.of_predictions(mixture, torch.Generator()).score
 
-        assert right(mixture) == pytest.approx(float(excerpt.right(torch.cat(logits))), rel=1e-4)
-        slopes = instrument.of_right(mixture)
+        assert right(mixture) == pytest.approx(float(excerpt.score(torch.cat(logits))), rel=1e-4)
+        slopes = instrument.of_score(mixture)
         head, window = np.unravel_index(np.abs(slopes).argmax(), slopes.shape)
         step = np.zeros_like(mixture)
         step[head, [window, -1]] = 1e-3, -1e-3
@@ -78,24 +82,26 @@ def test_the_price_of_bits_is_the_kl_that_they_cause(bits):
     model, documents = tiny_model(torch.float32, head_modes=None, head_dim=16, num_hidden_layers=2), windows(4)
     choices, dense, runner = choices_of(model, 64), dense_scorer(model), Runner()
     code = calibrate(dense, documents, 64, runner)
-    auditor = Estimator(dense, choices, code, documents, np.arange(9), 4, runner, 0, np.ones(3))
-    auditor.probe_around(choices.source)
-    assert not auditor.can_copy
+    planter = Planter(tokenizer=None, vocabulary=np.arange(97), windows=documents, context=64, window=4, sinks=2)
+    data, allowed = CalibrationSet(planter, 12), allowed_losses(1.015)
+    estimator = Estimator(dense=dense, space=choices, data=data, runner=runner, allowed=allowed, calibration=code)
+    estimator.estimate_around(choices.source)
+    assert not estimator.can_copy
     with torch.no_grad():
         exact = model(ids := torch.stack([own.tokens for own in documents])).logits.log_softmax(-1)
         chosen = choices.source + choices.bits.index(bits)
         kl = (exact.exp() * (exact - model(ids, plan=choices.plan(chosen, code)).logits.log_softmax(-1))).sum(-1).mean()
-    assert 0.5 < auditor.prices.losses(chosen)[KL] / kl < 2
+    assert 0.5 < estimator.sensitivities.losses(chosen)[KL] / kl < 2
 
 
 def made_up(layers, heads, seed, has_bits=True, context=512, pairs=0.0):
     config = StrataConfig(num_hidden_layers=layers, num_attention_heads=heads, head_dim=64, local_window=32)
     choices, rng = SearchSpace.of(config.plan, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
-    shape = (3, choices.heads, len(choices.windows) + 1)
+    shape = (len(CHECKS), choices.heads, len(choices.windows) + 1)
     bands = rng.lognormal(-6, 2, shape) * (np.arange(shape[2]) < shape[2] - 1)
     dropped, rounded = bands[..., ::-1].cumsum(-1)[..., ::-1], rng.lognormal(-4, 1.5, (*shape, 2)).cumsum(2)
     factors = pairs * dropped[KL, ..., None] ** 0.5 * rng.choice([-1, 1], (choices.heads, 1, 1))
-    return Sensitivities(choices, dropped, rounded, factors, np.array([0.01, 0.025, 0.025]))
+    return Sensitivities(choices, dropped, rounded, factors, np.array([0.01] + [0.025] * 4))
 
 
 @given(seed=st.integers(0, 999), times=st.floats(1.5, 12), heads=st.sampled_from([2, 9]))
@@ -138,9 +144,17 @@ def test_a_size_that_no_plan_has_is_refused_with_the_smallest():
         made_up(1, 2, 0).choices.budget(17)
 
 
+def half_lost(tasks):
+    """Eight items lose half, and eight gain a quarter."""
+    return [Item(task, "", 0.5, kept) for task, kept in zip(tasks, np.repeat([0.25, 0.625], 8), strict=True)]
+
+
 @pytest.mark.parametrize(
     ("tasks", "lost"), [("a" * 8 + "b" * 8, 2 / 8), ("a" * 16, 1 / 8), ("abcdefghijklmnop", 2 / 8)]
 )
 def test_a_gain_in_one_task_does_not_hide_a_loss_in_another(tasks, lost):
-    right, kept = np.full(16, 0.5), np.repeat([0.25, 0.625], 8)
-    assert share_lost(list(tasks), right, kept) == lost
+    assert share_lost(half_lost(tasks), tasks_must_pass=False) == lost
+
+
+def test_where_each_task_must_pass_the_worst_one_counts():
+    assert 2 / 8 < share_lost(half_lost("a" * 8 + "b" * 8), tasks_must_pass=True) <= 4 / 8

@@ -13,7 +13,7 @@ import strata
 from strata.convert.hub import Files
 from strata.convert.release.checkpoint import Weights, open_checkpoint
 from strata.convert.release.names import parse_key_map
-from strata.eval.checks import recall
+from strata.eval.tasks import supply
 
 from helpers.releases import EXPORT, PLAN, SETTINGS, write
 
@@ -38,7 +38,7 @@ def scores(tmp_path_factory):
 def store(scores, monkeypatch):
     """One for all these tests, which so share the audit and the dense passes. Each document gets one probe."""
     monkeypatch.setenv("STRATA_STORE", str(scores))
-    monkeypatch.setattr(recall, "MIN_TOKENS", 1)
+    monkeypatch.setattr(supply, "_FIRST_RUNS", 1)
 
 
 def test_a_quarter_of_the_heads_passes(tmp_path):

@@ -11,8 +11,8 @@ import strata
 from strata import StrataError
 from strata.corpus import Data, WindowMaker
 from strata.eval import sparse_v
-from strata.eval.checks import recall
 from strata.eval.checks.semantic import CaseSet
+from strata.eval.tasks import supply
 from strata.eval.tasks.planted import ordinary_tokens
 from strata.graph import training
 from strata.graph.generated import GeneratedCases
@@ -32,7 +32,7 @@ def _hasty():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "GATE_STEPS", 5)
         patch.setattr(training, "JOINT_STEPS", 5)
-        patch.setattr(recall, "MIN_TOKENS", 1)
+        patch.setattr(supply, "_FIRST_RUNS", 1)
         patch.setattr(sparse_v, "ROUNDS", 2)
         yield
 

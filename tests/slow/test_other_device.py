@@ -8,7 +8,7 @@ import torch
 import strata
 from strata import StrataError
 from strata.eval import sparse_v
-from strata.eval.checks import recall
+from strata.eval.tasks import supply
 from strata.graph import training as train
 
 from helpers.graphs import prose, save_case_source
@@ -19,7 +19,7 @@ from helpers.tiny import random_ids, tiny_model
 
 @pytest.fixture(autouse=True)
 def _few_probes(monkeypatch):
-    monkeypatch.setattr(recall, "MIN_TOKENS", 1)
+    monkeypatch.setattr(supply, "_FIRST_RUNS", 1)
 
 
 def on_both(job):
