@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
 from strata.plan_strata import Plan
-from strata.runtime.passes import final_states, frozen
+from strata.runtime.passes import final_states, no_weight_grad
 
 HEADS, NEURONS = "heads", "neurons"
 # The audit's gate makes a head local, so the atom is what it reads beyond the window. The other takes all of it.
@@ -116,7 +116,7 @@ class Atoms:
 
 
 def _trial_pass(model: Any) -> None:
-    with frozen(model), model.using_plain_torch(), torch.enable_grad():
+    with no_weight_grad(model), model.using_plain_torch(), torch.enable_grad():
         final_states(model, model.config.plan.dense(), torch.zeros(2, dtype=torch.long))
 
 
