@@ -126,7 +126,8 @@ def _mend_prefix(stock: Any) -> None:
 
 def _set_attention(stock: nn.Module, name: str) -> None:
     for module in stock.modules():
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig):
             config._attn_implementation = name
 
 

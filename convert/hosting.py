@@ -97,7 +97,8 @@ def check_remote_code(config: Any) -> None:
 
 
 def _describe(stock: Any) -> dict[str, Any]:
-    vars(config := stock.config).pop("auto_map", None)
+    config = stock.config
+    vars(config).pop("auto_map", None)
     fields = describe(stock)
     for layer, cached in zip(fields["backbone_layers"], DynamicCache(config=config).layers, strict=False):
         window = getattr(cached, "sliding_window", None) or fields["max_position_embeddings"]

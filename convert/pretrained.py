@@ -96,7 +96,8 @@ def _find_origin(model: PreTrainedModel) -> Path | None:
     if (path := Path(name, "config.json")).is_file():
         return path
     with suppress(HFValidationError):
-        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+        cached = try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str):
             return Path(cached)
     return None
 

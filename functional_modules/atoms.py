@@ -70,7 +70,8 @@ class Atoms:
         """With their writers in this model. The writer also says how many neurons a layer really has."""
         if self.kind == HEADS:
             return replace(self, writers=_head_writers(model, list(self.owners)))
-        path, size = _neuron_writer(model, layer := self.layers[0])
+        layer = self.layers[0]
+        path, size = _neuron_writer(model, layer)
         return replace(self, per_layer=size, counts={layer: size}, writers={layer: path})
 
     def __len__(self) -> int:

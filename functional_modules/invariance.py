@@ -112,7 +112,8 @@ def rescaled(model: Any, atoms: Atoms, scales: np.ndarray) -> Iterator[None]:
             if target == ACTIVATIONS:
                 writer.register_forward_pre_hook(lambda _, args, factors=factors: args[0] * factors)
                 continue
-            producer = getattr(part, name := _PRODUCERS[atoms.kind])
+            name = _PRODUCERS[atoms.kind]
+            producer = getattr(part, name)
             weight = matrix_of(producer, model.dtype)
             factors = _per_column(layer_scales, len(weight), weight)
             bias = None if producer.bias is None else producer.bias * factors

@@ -117,7 +117,8 @@ class Knapsack:
         best, scale = self.sizes.argmin(1), math.log(max(costs.max(), 1e-12) / self.least_bytes)
         low, high = scale - 25, scale + 10
         for _ in range(_BISECTIONS):
-            chosen = self._at_price(costs, math.exp(middle := (low + high) / 2))
+            middle = (low + high) / 2
+            chosen = self._at_price(costs, math.exp(middle))
             if self._space.size(chosen) <= budget:
                 best, high = chosen, middle
             else:
@@ -129,7 +130,8 @@ class Knapsack:
         """A choice for each head."""
         tried, budget = [], min(budget, self._space.most_bytes)
         for _ in range(_WEIGHINGS if self.sensitivities.has_check.sum() > 1 else 1):
-            tried.append(chosen := self._weighed(budget))
+            chosen = self._weighed(budget)
+            tried.append(chosen)
             weights = self.weights * (self.shares(chosen) + 1e-9) ** 0.5
             self.weights = np.maximum(weights / weights.max(), _LEAST_WEIGHT)
         return min(tried, key=lambda candidate: self.shares(candidate).max())
@@ -139,7 +141,9 @@ class Knapsack:
         low, high = self.least_bytes, self._space.size(self._space.source)
         best = self.solve(high)
         while high > _CLOSE * low:
-            if self.shares(chosen := self.solve(middle := math.isqrt(low * high))).max() <= 1:
+            middle = math.isqrt(low * high)
+            chosen = self.solve(middle)
+            if self.shares(chosen).max() <= 1:
                 best, high = chosen, middle
             else:
                 low = middle + 1

@@ -154,7 +154,8 @@ class SensitivityProbe:
             mass = by_window(weights, seen)
             if sink_logits is not None:
                 mass = mass + (sink_logits.float().view(*top.shape[:2], 1, 1) - top).clamp(max=_DEEPEST).exp()
-            products.append(product := by_window(weights * reads, seen) / mass)
+            product = by_window(weights * reads, seen) / mass
+            products.append(product)
             if sizes:
                 squares = weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).square_()
                 squares.masked_fill_(masks.is_exact[block], 0)

@@ -186,7 +186,8 @@ def localize_more(scorer: StrataScorer, count: int, texts: Texts, runner: Runner
     length, shape = audit_length(plan, texts.maker.context), HeadIndex.of(plan, texts.maker.context)
     modes, earlier = plan.head_modes, plan.selection
     fisher = estimate_fisher(scorer.under(plan.dense()), windows, runner, seed)
-    local = add_heads(fisher, before := shape.local(modes), shape.final, count)
+    before = shape.local(modes)
+    local = add_heads(fisher, before, shape.final, count)
     for layer, head in compress(shape.places, local & ~before):
         modes[layer][head] = LOCAL
     method = f"{earlier.method}; then " if earlier else "an unrecorded plan; then " if before.any() else ""

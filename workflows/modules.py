@@ -107,7 +107,8 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
     loaded = LoadedModel.load(source, shape, device, dtype)
     network = loaded.converted.model
     check_plan_weights(options.plan, plan.selection, loaded.weights, tensors_of(network))
-    _check_memory(len(atoms := atoms.located(network)), options)
+    atoms = atoms.located(network)
+    _check_memory(len(atoms), options)
     if options.invariance:
         check_changeable(network, atoms)
 

@@ -17,7 +17,8 @@ from strata.selection.sensitivities import PROSE, RECALL, REPLIES, TASKS, Sensit
 def with_parts(audit: Audit, sensitivities: Sensitivities, as_shares: bool) -> Audit:
     """With each head's part in all checks but KL together. `as_shares`, each of them counts as much."""
     lost = sensitivities.dropped[[RECALL, TASKS, PROSE, REPLIES]][:, sensitivities.space.can_be_local, 0]
-    if not len(lost := lost[lost.sum(1) > 0]):
+    lost = lost[lost.sum(1) > 0]
+    if not len(lost):
         return audit
     parts = (lost / lost.sum(1, keepdims=True)).mean(0) if as_shares else lost.sum(0)
     return replace(audit, recall=replace(audit.recall, parts=parts.tolist()))

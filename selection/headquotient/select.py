@@ -133,7 +133,8 @@ class Budget(Constraints):
         """The default limit on recall eases where no plan keeps it. A `min_recall` never does."""
         problem = self._without_recall(audit, count, audit.costs(exact))
         if problem.widths is not None:  # more heads than the fewest may free the bytes for less
-            problem = replace(problem, count=(count := count_for_width(problem)))
+            count = count_for_width(problem)
+            problem = replace(problem, count=(count))
         best = self.best_recall(audit, count)
         if best is None and self.min_recall:
             raise StrataError("--min-recall cannot be kept: the dense model itself recalls too little. Leave it out.")
