@@ -103,8 +103,7 @@ def replayed(step: Callable[[], Any], as_graph: bool) -> Callable[[], Any]:
     step()
     if not as_graph:
         return step
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
     return graph.replay
 
@@ -293,8 +292,7 @@ def main(out: Path, seconds: float = 570, tiny: bool = False) -> None:
     notes = [""]
 
     def save() -> str:
-        text = "\n".join([*heading, *checks, *llama, *release, *notes]).rstrip() + "\n"
-        out.write_text(text)
+        out.write_text(text := "\n".join([*heading, *checks, *llama, *release, *notes]).rstrip() + "\n")
         return text
 
     save()

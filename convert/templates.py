@@ -41,8 +41,7 @@ def named_template_files(names: Iterable[str]) -> list[str]:
 def _settings(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
-    content = read_json(path)
-    if not isinstance(content, dict):
+    if not isinstance(content := read_json(path), dict):
         raise StrataError(f"{path.name} is not a JSON object.")
     return content
 

@@ -157,8 +157,7 @@ _SIBLING = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
 def _read_object(found: Findings, check: str, name: str) -> dict[str, Any] | None:
     if path := found.fetch(check, name):
         with found.reading(check, name):
-            content = read_json(path)
-            if not isinstance(content, dict):
+            if not isinstance(content := read_json(path), dict):
                 raise StrataError("is not a JSON object")
             return content
     return None
@@ -262,8 +261,7 @@ def _as_ours(model_type: str, name: str, shape: Shape) -> list[tuple[str, Shape]
 
 
 def _section(report: dict[str, Any], key: str) -> dict[str, Any]:
-    part = report.get(key)
-    return part if isinstance(part, dict) else {}
+    return part if isinstance(part := report.get(key), dict) else {}
 
 
 def _is_quantized(config: Any) -> bool:
@@ -359,8 +357,7 @@ def _fit_loaded(found: Findings, config: Any, tensors: Stored, index: dict[str, 
                 adapter = dict(GraphAdapter(config).state_dict()) if config.programs else {}
             if adapter and _is_quantized(config):  # with its parts under the quantizer's names
                 shapes, adapter = {name: shape for name, shape in shapes.items() if "graph_adapter." not in name}, {}
-            stock = stock_config_of(config)
-            misfits = find_misfits(stock_class(stock), stock, shapes)
+            misfits = find_misfits(stock_class(stock := stock_config_of(config)), stock, shapes)
         for name in misfits.unexpected:
             shard, shape = tensors.get(name, (whole, None))
             if (part := adapter.pop(name.partition("graph_adapter.")[2], None)) is None:

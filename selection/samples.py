@@ -91,8 +91,7 @@ class SampleMaker:
                 yield _Target(
                     checks.TASKS, whole._replace(scored=span.stop - span.start), np.exp(log_probs[span].sum())
                 )
-            places = places[places < places[:1].sum() + TOKENS_AT_ONCE // 2]
-            if len(places):
+            if len(places := places[places < places[:1].sum() + TOKENS_AT_ONCE // 2]):
                 weights = np.zeros(places[-1] + 1)
                 for part in look_ups(places):
                     weights[part] = 1 / len(part)

@@ -202,10 +202,13 @@ def prepare(options: ConfirmOptions, job: Job, names: Collection[str], sweeps: b
         _describe(source, plan, pair, reference, job) | {"data": texts},
     )
     vocabulary = vocabulary[vocabulary < vocab_size]
+    comparison = Comparison(
+        pair=pair, windows=windows, context=context, vocabulary=vocabulary, runner=job.runner, seed=options.seed
+    )
+    if "tasks" in names:
+        supply.check_has_questions(comparison)
     return Prepared(
-        Comparison(
-            pair=pair, windows=windows, context=context, vocabulary=vocabulary, runner=job.runner, seed=options.seed
-        ),
+        comparison,
         Report(kv=kv, provenance=facts).noting(notes, maker.reading_notes),
         options,
         earlier,

@@ -15,7 +15,7 @@ from strata.corpus import Window
 from strata.defaults import LONG_REPLY_TOKENS, MIN_DOCUMENTS, PROMPT_REPLY_TOKENS
 from strata.eval.checks.base import Comparison, Findings
 from strata.eval.tasks.catalogue import BUILT_IN, CONFIRMATION
-from strata.eval.tasks.planted import LONG_REQUESTS, Planter
+from strata.eval.tasks.planted import LONG_REQUESTS, NoRoomError, Planter
 from strata.eval.tasks.prompts import COPIES, RANDOM_TOKENS, Context, Question, count_questions, keeping
 from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.sampling import mixed
@@ -94,6 +94,16 @@ class Supply:
             plants_facts=self.given is None and self.questions != 0,
             makes_requests=self.given is None,
         )
+
+    def check_has_questions(self, comparison: Comparison) -> None:
+        """Refuse a number of built-in questions where none can be planted."""
+        if not self.questions or self.given is not None or self.tokenizer is None:
+            return
+        if all(cloze.task in COPIES for cloze in self.planter(comparison)[0].clozes):
+            raise NoRoomError(
+                f"A context of {comparison.context} leaves no room for the built-in tasks beyond the window. "
+                "Raise --context, or give --tasks."
+            )
 
     def _planted_ends(self, sample: Context) -> list[int]:
         counts = Counter(cloze.task if cloze.task in COPIES else None for cloze in sample.clozes)

@@ -161,8 +161,7 @@ class Codes:
         size = 2 ** (self.bits if has_signs else self.bits - 1)
         if size > _IN_REGISTERS:
             return self._from_memory()
-        codes = self._spread()
-        levels = _permute(builder, self.levels, size, codes)
+        levels = _permute(builder, self.levels, size, codes := self._spread())
         if has_signs:
             return levels
         signs = builder.and_(codes if self.bits == 8 else builder.shl(codes, WORDS(32 - self.bits)), WORDS(-(2**31)))

@@ -284,15 +284,13 @@ def greedy_plan(problem: Problem) -> tuple[np.ndarray, float]:
         relaxed = problem.priced(price)
         return _improve(relaxed, _fill(relaxed), thorough=False)
 
-    local = at(0)
-    if problem.allows(local):
+    if problem.allows(local := at(0)):
         return _improve(problem, local, thorough=True), 0.0
     plans = [safest(problem)]
     low, high = np.multiply(abs(problem.cost(plans[0])), _PRICES).tolist()
     for _ in range(_HALVINGS):
         price = math.sqrt(low * high)
-        local = at(price)
-        if problem.allows(local):
+        if problem.allows(local := at(price)):
             plans, high = [*plans, local], price
         else:
             low = price

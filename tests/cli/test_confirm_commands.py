@@ -11,6 +11,7 @@ from matplotlib.image import imread
 from transformers import AutoModelForCausalLM
 
 import strata
+from strata.cli.commands import COMMANDS
 
 from helpers.commands import report_of, small_samples  # noqa: F401
 from helpers.sources import save_source, stock_model, texts, tiny_tokenizer
@@ -23,7 +24,7 @@ def test_confirm_writes_the_report_a_summary_and_plots(command, localized, fresh
     assert set(os.listdir("out")) == {"report.json", "summary.md", *PLOTS}
     assert report == json.loads(Path("out/report.json").read_text())
     assert "The text gave 11 of the 470 documents asked for to confirm." in report["notes"]
-    assert (report["perplexity"]["documents"], report["retrieval"]["documents"]) == (11, 11)
+    assert (report["perplexity"]["documents"], report["retrieval"]["documents"]) == (11, 8)
     assert report["verdict"]["passed"] is True
     assert str(localized.parents[1]) not in json.dumps(report)
     page, (german, _) = Path("out/summary.md").read_text(), report["perplexity"]["by_language"]
@@ -48,14 +49,31 @@ def test_each_eval_command_gives_its_section_of_confirm(command, localized, fres
     assert os.listdir(os.environ["STRATA_STORE"]) == []
 
 
-def test_a_failed_verdict_exits_1_and_is_written(command, localized, fresh):
+def test_a_verdict_that_did_not_pass_exits_1_and_is_written(command, localized, fresh):
     status, out, _ = command("eval", "ppl", localized, "--data", fresh, "--margin", 1, "--out", "out")
-    assert (status, "FAILED" in out, "FAILED" in Path("out/summary.md").read_text()) == (1, True, True)
+    assert (status, "UNDECIDED" in out, "UNDECIDED" in Path("out/summary.md").read_text()) == (1, True, True)
+    assert "--documents would decide it, in place of 11" in " ".join(out.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("ppl", set()),
+        ("retrieval", {"contexts"}),
+        ("tasks", {"contexts", "tasks"}),
+        ("replies", {"contexts", "tasks", "generation"}),
+        ("semantic", set()),
+        ("sparse-v", {"contexts"}),
+    ],
+)
+def test_an_eval_command_takes_no_flag_of_another_check(name, flags):
+    taken = {flag.name for flag in COMMANDS[f"eval {name}"].flags}
+    assert taken & {"contexts", "tasks", "replies", "generation", "fp8"} == flags
 
 
 def test_the_stock_source_as_reference_equals_the_default_one(command, source, localized, fresh):
-    default = report_of(command, "confirm", localized, "--data", fresh)
-    stock = report_of(command, "confirm", localized, "--data", fresh, "--reference", source)
+    default = report_of(command, "confirm", localized, "--data", fresh, "--no-fp8")
+    stock = report_of(command, "confirm", localized, "--data", fresh, "--no-fp8", "--reference", source)
     assert stock["provenance"]["reference"]["name"] == "tiny-llama"
     for key in ("reference", "ratio", "interval", "kl"):
         assert stock["perplexity"][key] == pytest.approx(default["perplexity"][key], rel=1e-4)

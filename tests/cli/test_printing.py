@@ -13,9 +13,10 @@ from transformers import AutoConfig
 from strata.cli.printing import of_report, show
 from strata.display.parts import Metric, Plot, Table
 from strata.eval.report import read_report
-from strata.eval.tasks.result import TaskResult
 from strata.model_card.card import write_card
 from strata.model_card.page import write_page
+
+from helpers.commands import load
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 
@@ -47,6 +48,15 @@ def test_without_bits_the_size_is_against_the_sources_own_dtype():
     assert "Next" not in rows
 
 
+@pytest.mark.parametrize("path", sorted(RESULTS.glob("*/report.json")), ids=lambda path: path.parent.name)
+def test_a_stored_report_opens_and_shows_the_outcomes_that_it_had(path, printed):
+    report, stored = read_report(path), load(path)
+    for name in report.outcomes:
+        assert (report.outcomes[name] == "passed") == (stored[name]["passed"] is True)
+    assert (bool(printed(report)), bool(report.rows()), report.to_dict()["version"]) == (True, True, 2)
+    assert all(len(row) == len(table.header) for table in report.tables() for row in table.rows)
+
+
 def test_a_note_is_printed_unless_a_page_holds_it(printed, localized):
     report = replace(read_report(localized), notes=[]).noting(["Public one.", "Public two."], ["Of my file."])
     assert [line.split(None, 1)[1] for line in printed(report) if line.startswith("Note")] == report.notes
@@ -57,7 +67,7 @@ def test_a_note_is_printed_unless_a_page_holds_it(printed, localized):
 
 def test_a_users_task_that_did_not_pass_is_named_since_no_card_names_it():
     tasks = read_report(RESULTS / "pythia-q25-tasks").tasks
-    rows = [TaskResult(9, 1, 1, 1, (1, 1), 0, 0, name, passed) for name, passed in (("mail", True), ("bills", False))]
+    rows = [replace(tasks.by_task[0], task=name, passed=name == "mail") for name in ("mail", "bills")]
     tasks = replace(tasks, built_in=False, by_task=rows)
     assert tasks.brief.endswith("questions; task 2 is bills")
     assert tasks.without_text().brief.endswith("questions")

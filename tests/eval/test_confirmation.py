@@ -1,5 +1,7 @@
 """The confirmations measure what they say, and can fail."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,10 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata import StrataConfig, StrataError
+from strata.corpus import Window
+from strata.eval.checks.base import Comparison
 from strata.eval.checks.perplexity import confirm_perplexity
-from strata.eval.checks.recall import ProbeGrid, confirm_recall, summarize_hits
+from strata.eval.checks.recall import Copy, RecallCheck
+from strata.eval.checks.sequential import Item, Look, SequentialChecks
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
+from strata.eval.retention import USUAL_TAIL
+from strata.eval.tasks.planted import Planter
+from strata.eval.tasks.prompts import COPIES, RANDOM_TOKENS
+from strata.eval.tasks.supply import Supply
 from strata.runtime.scoring import scorer_for
 
 from helpers.sources import stock_model
@@ -56,6 +65,8 @@ def test_the_upper_end_decides_not_the_ratio():
     result = confirm_perplexity(pair, windows())
     assert not confirm_perplexity(pair, windows(), margin=(result.ratio + result.interval[1]) / 2).passed
     assert confirm_perplexity(pair, windows(), margin=result.interval[1] + 1e-6).passed
+    outcomes = [replace(result, margin=margin).outcome for margin in (result.interval[0], result.ratio, 9)]
+    assert outcomes == ["failed", "undecided", "passed"]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +100,6 @@ def test_kl_leaves_out_the_rows_that_pad_an_embedding():
     assert confirm_perplexity(Pair.of(model, padded), windows()).kl == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("confirm", [confirm_perplexity, lambda *args: confirm_recall(*args, VOCABULARY)])
 @pytest.mark.parametrize(
     ("overrides", "count", "used", "message"),
     [
@@ -100,47 +110,56 @@ def test_kl_leaves_out_the_rows_that_pad_an_embedding():
         ({}, 8, [windows()[0].tokens_sha256], "document 1 was used to select"),
     ],
 )
-def test_a_check_that_could_not_fail_is_refused(confirm, overrides, count, used, message):
+def test_a_check_that_could_not_fail_is_refused(overrides, count, used, message):
     with pytest.raises(StrataError, match=message):
-        confirm(Pair.of(tiny_model(**overrides), selection_hashes=used), windows(count))
+        confirm_perplexity(Pair.of(tiny_model(**overrides), selection_hashes=used), windows(count))
 
 
 @given(st.integers(48, 3000), st.floats(0.01, 0.5), st.integers(0, 6))
 def test_every_scored_token_has_one_earlier_copy_that_a_local_head_cannot_see(context, share, sinks):
-    window = max(int(context * share), 1)
-    grid = ProbeGrid(context, window, sinks)
-    probe = grid.plant(torch.zeros(context, dtype=torch.long), np.arange(1, 50000), np.random.default_rng(0))
-    copies = probe.scored - probe.distances
-    assert len(probe.scored) > 0
-    for back in range(grid.cue + 1):  # the token, and the cue before it
-        assert torch.equal(probe.tokens[probe.scored - back], probe.tokens[copies - back])
-    assert (probe.tokens[probe.scored] > 0).all()
-    assert (probe.distances - 1 >= window).all()
-    assert (copies - grid.cue >= sinks).all()
+    window, document = max(int(context * share), 1), Window(torch.arange(context) + 50000, "", "", "here", None)
+    place = {"context": context, "window": window, "sinks": sinks}
+    planted = Planter(tokenizer=None, vocabulary=np.arange(1, 50000), windows=[document], **place)[0]
+    assert {cloze.task for cloze in planted.clozes} >= {RANDOM_TOKENS}
+    for kind, (tokens, scored), distance, _ in planted.clozes:
+        (start,) = np.flatnonzero(planted.tokens == tokens[0])
+        assert torch.equal(planted.tokens[start : start + len(tokens)], tokens)
+        assert ((tokens < 50000) == (kind == RANDOM_TOKENS)).all()
+        assert 0 < scored <= len(tokens) - 2
+        assert start >= sinks
+        assert planted.shared - start == distance >= window + len(tokens)
+        assert planted.shared + len(tokens) <= context
+
+
+def recall_of(documents, **limits):
+    comparison = Comparison(pair=Pair.of(tiny_model()), windows=documents, context=256, vocabulary=VOCABULARY)
+    return SequentialChecks(Supply(tokenizer=None, **limits), [RecallCheck()]).run(comparison, {}).sections["retrieval"]
 
 
 def test_a_model_that_cannot_recall_gets_no_verdict():
-    result = confirm_recall(Pair.of(tiny_model()), windows(length=256), VOCABULARY)
-    assert (result.passed, result.retained, result.interval) == (None, None, None)
-    assert result.tokens >= 1000
-    assert result.reference < 0.1
+    result = recall_of(windows(length=256))
+    assert (result.outcome, result.passed, result.retained, result.interval) == ("skipped", None, None, None)
+    assert (result.tokens >= 600, result.reference < 0.1, result.prose.outcome) == (True, True, "skipped")
 
 
-@pytest.mark.parametrize(("asked", "probed"), [(None, 12), (10, 10), (99, 12)])
-def test_each_document_asked_for_gets_one_probe(asked, probed):
-    result = confirm_recall(Pair.of(tiny_model()), windows(12, 1024), VOCABULARY, documents=asked)
-    assert (result.documents, result.tokens) == (probed, probed * 5 * 28)
+@pytest.mark.parametrize(("limits", "probed"), [({}, 11), ({"recall_contexts": 10}, 10), ({"contexts": 9}, 9)])
+def test_each_context_is_planted_in_another_document(limits, probed):
+    assert recall_of(windows(20, 256), **limits).documents == probed
 
 
-@pytest.mark.parametrize(("lost", "passed"), [(40, True), (41, False)])
-def test_recall_passes_from_95_percent_and_names_the_worst_distance(lost, passed):
-    index = np.arange(1000)
-    reference, distances = index < 800, np.where(index % 2, 200, 500)
-    candidate = reference.copy()
-    candidate[: 2 * lost : 2] = False
-    result = summarize_hits(reference, candidate, index % 9, distances)
-    assert (result.retained, result.passed, result.worst_distance) == ((800 - lost) / 800, passed, 500)
-    assert result.interval[0] < result.retained < result.interval[1]
+@pytest.mark.parametrize(("lost", "outcome"), [(0, "passed"), (10, "undecided"), (40, "failed")])
+@pytest.mark.parametrize("kind", COPIES)
+def test_each_kind_of_recall_must_pass_and_names_its_worst_distance(kind, lost, outcome):
+    rows = [
+        Copy(Item(name, str(number % 9), 0.8, 0.8 * (name != kind or number >= lost)), 10, 500 - number, "", 600)
+        for name in COPIES
+        for number in range(200)
+    ]
+    result = RecallCheck().judge(rows, Look(USUAL_TAIL, True, {})).sections["retrieval"]
+    part = result if kind == RANDOM_TOKENS else result.prose
+    assert (part.retained, result.outcome) == (pytest.approx(1 - lost / 200), outcome)
+    assert part.interval[0] < part.retained <= part.interval[1]
+    assert not lost or (part.worst_distance == 480 and kind in result.reasons[0])
 
 
 def test_reported_bytes_are_those_of_a_real_cache():

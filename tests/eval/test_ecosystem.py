@@ -51,6 +51,7 @@ def test_the_two_modules_together_give_the_commands_figures(localized):
         comparison.add(prediction=row[0], reference=row[1], tokens=row[2])
     result = comparison.compute(seed=3, margin=1.5)
     expected = strata.evaluate_perplexity(localized, data=documents, seed=3, margin=1.5, device="cpu").perplexity
+    assert result.pop("outcome") == expected.outcome == "passed"
     assert set(result) == {"documents", "tokens", "reference", "candidate", "ratio", "interval", "margin", "passed"}
     for key, value in result.items():
         assert value == pytest.approx(getattr(expected, key), rel=1e-9)
@@ -64,7 +65,13 @@ def test_the_two_modules_together_give_the_commands_figures(localized):
         ("token_perplexity", {"predictions": ["text"]}, "exactly one of model and model_id"),
         ("token_perplexity", {"predictions": ["text"], "model": stock_model()}, "No tokenizer"),
         ("token_perplexity", {"predictions": [], "model": stock_model(), "tokenizer": len}, "at least one document"),
-        ("perplexity", {}, "It has perplexity_ratio, retained_answers, semantic_execution, token_perplexity"),
+        ("retained_replies", {"predictions": ["text"]}, "Pass the model"),
+        ("retained_replies", {"predictions": ["text"], "model": "m", "tasks": []}, "one label for each"),
+        (
+            "perplexity",
+            {},
+            "It has perplexity_ratio, retained_answers, retained_replies, semantic_execution, token_perplexity",
+        ),
     ],
 )
 def test_the_modules_refuse_what_has_no_answer(name, inputs, message):

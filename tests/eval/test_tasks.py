@@ -1,4 +1,4 @@
-"""Grading, the built-in tasks, tasks files, and the replies."""
+"""Grading, the verdict on answers, the built-in tasks, and tasks files."""
 
 import json
 import re
@@ -6,28 +6,24 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import strata
 from strata import StrataError
-from strata.convert.source import load_converted, open_source
 from strata.corpus import Data, WindowMaker
-from strata.eval.tasks.answering import Answerer, Reply, end_tokens
-from strata.eval.tasks.catalogue import CALIBRATION, CONFIRMATION, catalogue
-from strata.eval.tasks.comparison import Graded, summarize_replies
-from strata.eval.tasks.grading import compare_answers, find_answer
-from strata.eval.tasks.planted import NoRoomError, Planter, _crowd, _draw
-from strata.eval.tasks.prompts import Context, Question
+from strata.eval.checks.answers import AnswersCheck, Graded
+from strata.eval.checks.sequential import Look
+from strata.eval.retention import USUAL_TAIL
+from strata.eval.tasks.answering import Reply
+from strata.eval.tasks.catalogue import CALIBRATION, CONFIRMATION, catalogue, draw_tasks
+from strata.eval.tasks.framing import Frame
+from strata.eval.tasks.grading import find_answer
+from strata.eval.tasks.planted import NoRoomError, Planter
+from strata.eval.tasks.prompts import COPIES
+from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.reading import TasksFile
-from strata.runtime.runner import Runner
-from strata.runtime.scoring import Scorer, scorer_for
-from strata.runtime.store import ResultCache
 
 from helpers.answering import TEMPLATE, filler_texts, records, word_tokenizer, write_records
-from helpers.hosted import hosted_model
-from helpers.plans import dense_scorer
-from helpers.sources import stock_model, tiny_tokenizer
-from helpers.tiny import random_ids
+from helpers.chats import chat_tokenizer
 
 KINDS = {"literal", "distractors", "reworded", "chained", "gathered", "instruction"}
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + TEMPLATE
@@ -90,74 +86,87 @@ def test_a_reply_may_need_every_answer_or_be_graded_by_its_last_number(reply, an
     assert find_answer(reply, answers, match) is is_right
 
 
-def test_the_interval_resamples_contexts_not_questions():
-    reference, candidate = np.ones(200), np.arange(200) >= 20
-    apart, together = (compare_answers(reference, candidate, np.arange(200) // size) for size in (1, 20))
-    assert (together.retained, together.lost, together.gained) == (0.9, 20, 0)
-    assert together.interval[0] < 0.75 < 0.84 < apart.interval[0]
-
-
-def question(task="t", tokens=(1, 2), limit=6):
-    return Question(task, torch.as_tensor(tokens), ("yes",), "", "here", 40, limit)
-
-
 def graded(task, count, reference, candidate):
     """The first `reference` and `candidate` of them are right."""
     yes, no = Reply("yes", 1, True, False, False), Reply("no", 1, False, False, False)
-    return [Graded(question(task), i, *(yes if i < n else no for n in (reference, candidate))) for i in range(count)]
+    rows = []
+    for number in range(count):
+        before, after = number < reference, number < candidate
+        replies, probabilities = [yes if right else no for right in (before, after)], (before, before * after)
+        rows.append(Graded(task, f"{task} {number}", "here", "", ("yes",), 40, 50, *replies, probabilities))
+    return rows
+
+
+def judged(rows, built_in=False, tasks=None, has_replies=False):
+    given = None if built_in else QuestionSet("", [], tasks=tasks or list(dict.fromkeys(row.task for row in rows)))
+    return AnswersCheck(given, has_replies).judge(rows, Look(USUAL_TAIL, False, {})).sections["tasks"]
 
 
 def test_one_lost_task_fails_the_whole_and_one_that_the_reference_fails_gets_no_verdict():
-    rows = graded("big", 400, 400, 400) + graded("small", 10, 10, 0) + graded("hard", 20, 2, 0)
-    result = summarize_replies(rows, built_in=False)
+    result = judged(graded("big", 400, 400, 400) + graded("small", 10, 10, 0) + graded("hard", 20, 2, 0))
     assert result.retained > 0.95
     assert [result.passed, *(row.passed for row in result.by_task)] == [False, True, False, None]
-    assert result.reasons == ["Clearly too few answers are retained in task 2 (0.000)."]
-    assert summarize_replies(graded("hard", 20, 2, 0), built_in=False).passed is None
-    assert summarize_replies(graded("hard", 400, 2, 2) + graded("easy", 20, 20, 18), built_in=False).passed is False
+    assert result.reasons[0].startswith("In task 2, only 0.000")
+    assert judged(graded("hard", 20, 2, 0)).outcome == "undecided"
+    assert judged(graded("hard", 400, 2, 2) + graded("easy", 20, 20, 14)).passed is False
 
 
 @pytest.mark.parametrize(
-    ("reference", "candidate", "passed", "is_settled"),
+    ("reference", "candidate", "outcome"),
     [
-        (13, 13, True, False),  # which a plan that keeps 0.88 does one time in five
-        (58, 58, True, False),
-        (59, 59, True, True),
-        (60, 58, True, False),
-        (60, 56, False, False),
-        (60, 40, False, True),
+        (30, 30, "undecided"),  # which a plan that keeps 0.95 does one time in five
+        (72, 72, "undecided"),
+        (73, 73, "passed"),
+        (100, 98, "undecided"),
+        (100, 92, "undecided"),
+        (100, 85, "failed"),
     ],
 )
-def test_a_verdict_is_settled_only_by_enough_answers(reference, candidate, passed, is_settled):
-    result = summarize_replies(graded("t", 60, reference, candidate), built_in=True)
-    assert (result.passed, result.is_settled) == (passed, is_settled)
+@pytest.mark.parametrize("built_in", [False, True])
+def test_a_verdict_is_decided_only_by_enough_answers(reference, candidate, outcome, built_in):
+    result = judged(graded("t", 100, reference, candidate), built_in)
+    assert (result.outcome, bool(result.reasons), bool(result.advice)) == (
+        outcome,
+        outcome != "passed",
+        outcome == "undecided",
+    )
 
 
 @pytest.mark.parametrize("built_in", [False, True])
 @pytest.mark.parametrize("gaining", [("able", 200, 150, 200), ("too hard", 40, 0, 10), ("small", 7, 2, 7)])
 def test_no_gain_pays_for_another_tasks_loss(gaining, built_in):
-    result = summarize_replies(graded(*gaining) + graded("loses", 400, 400, 370), built_in)
-    assert result.retained == (370 + gaining[2]) / (400 + gaining[2])
+    result = judged(graded(*gaining) + graded("loses", 400, 400, 350), built_in)
+    assert result.retained == result.right_retained == pytest.approx((350 + gaining[2]) / (400 + gaining[2]))
     assert result.interval[0] < result.retained < result.interval[1] < 1
     assert result.outcome == "failed"
 
 
-def test_a_task_that_may_yet_fail_keeps_a_passing_verdict_open():
-    rows = graded("large", 400, 400, 400) + graded("loses", 40, 33, 30)
-    built_in, given = summarize_replies(rows, built_in=True), summarize_replies(rows, built_in=False)
-    assert (built_in.passed, built_in.interval[0] > 0.95, built_in.is_settled) == (True, True, False)
-    assert (given.passed, given.outcome) == (None, "undecided")
-    assert given.doubts == [
-        "The questions of task 2 got no verdict: less than 0.95 is retained, on too few questions to tell."
-    ]
+def test_answers_that_flip_fail_a_plan_that_keeps_their_probability():
+    result = judged([row._replace(probabilities=(0.5, 0.5)) for row in graded("t", 100, 100, 70)])
+    assert (result.retained, result.right_retained, result.outcome) == (1, 0.7, "failed")
+    assert "the count of right answers" in result.reasons[0]
+
+
+@pytest.mark.parametrize(("built_in", "name"), [(False, "task 2"), (True, "loses")])
+def test_a_task_that_may_yet_fail_withholds_the_pass(built_in, name):
+    result = judged(graded("large", 400, 400, 400) + graded("loses", 40, 33, 29), built_in)
+    assert (result.interval[0] > 0.95, result.passed, result.outcome) == (True, None, "undecided")
+    assert f"may be retained in {name} 0.879" in result.reasons[0]
 
 
 @pytest.mark.parametrize("other", [graded("other", 20, 2, 2), graded("other", 5, 5, 5), []])
-def test_a_users_task_with_no_verdict_leaves_the_check_undecided(other):
-    result = summarize_replies(graded("fine", 40, 40, 40) + other, built_in=False, tasks=["other", "fine"])
+def test_a_users_task_with_no_verdict_leaves_the_check_undecided_unless_its_replies_judge_it(other):
+    rows, tasks = graded("fine", 80, 80, 80) + other, ["other", "fine"]
+    result = judged(rows, tasks=tasks)
     assert (result.retained, result.passed, result.outcome) == (1, None, "undecided")
     assert [(row.task, row.passed) for row in result.by_task] == [("other", None), ("fine", True)]
-    assert "task 1" in result.doubts[0]
+    assert "task 1" in result.reasons[0]
+    assert judged(rows, tasks=tasks, has_replies=True).outcome == "passed"
+
+
+def test_a_built_in_task_that_the_reference_fails_is_left_out():
+    result = judged(graded("easy", 80, 80, 80) + graded("hard", 40, 3, 0), built_in=True)
+    assert (result.not_asked, result.questions, result.outcome) == (["hard"], 80, "passed")
 
 
 def test_calibration_and_confirmation_share_no_wording_and_no_value():
@@ -172,61 +181,54 @@ def test_calibration_and_confirmation_share_no_wording_and_no_value():
     assert one.isdisjoint(other)
 
 
-@pytest.mark.parametrize("purpose", [CONFIRMATION, CALIBRATION, "crowded"])
+@pytest.mark.parametrize("purpose", [CONFIRMATION, CALIBRATION])
 def test_only_its_fact_gives_an_answer_away(purpose):
-    tasks, purpose = (_crowd(KINDS), CALIBRATION) if purpose == "crowded" else (catalogue().tasks.items(), purpose)
-    for seed in range(40):
-        drawn = _draw(tasks, purpose, "Alice met Boris in Lisbon and Madrid.", np.random.default_rng(seed))
-        for ask in drawn.asks:
-            assert find_answer(ask.evidence, [ask.answer])
-            assert not find_answer(f"{ask.question} {ask.lead} Alice Boris", [ask.answer])
-            assert ask.evidence in drawn.facts or ask.evidence == drawn.system
+    for seed in range(12):
+        for drawn in draw_tasks(purpose, "Alice met Boris in Lisbon and Madrid.", seed, np.random.default_rng(seed)):
+            for ask in drawn.asks:
+                assert find_answer(ask.evidence, [ask.answer])
+                assert not find_answer(f"{ask.question} {ask.lead}", [ask.answer])
+                assert ask.evidence in [fact for _, fact in drawn.facts]
 
 
-def planted(tokenizer, context, purpose=CONFIRMATION, count=24, window=32):
+def planter(tokenizer, context, window=32):
     windows = WindowMaker(tokenizer, 200, 2000).take(Data(filler_texts(3)), 3, 3, "")
-    return Planter(tokenizer, context, window, 8).contexts(windows, count, purpose, 0)
+    vocabulary = np.arange(2, 2000)
+    return Planter(tokenizer=tokenizer, vocabulary=vocabulary, windows=windows, context=context, window=window, sinks=8)
 
 
 @pytest.mark.parametrize("template", [None, TEMPLATE, NO_SYSTEM])
-@pytest.mark.parametrize("context", [200, 600])
+@pytest.mark.parametrize("context", [400, 512])
 def test_built_in_prompts_fill_the_context_with_every_fact_beyond_the_window(template, context):
-    tokenizer = word_tokenizer(template)
-    questions = [own for context in planted(tokenizer, context) for own in context.questions]
-    assert (len(questions), {own.task for own in questions}) == (24, KINDS)
-    for own in questions:
-        words = tokenizer.convert_ids_to_tokens(own.tokens.tolist())
-        assert context - 24 < len(words) + own.max_new_tokens <= context
-        assert (words[0], words.count("<s>"), "user" in words[:40]) == ("<s>", 1, template is not None)
-        places = [place for place, word in enumerate(words) if word == own.answers[0]]
-        assert len(words) - places[-1] > own.distance >= 32
-        assert places[0] >= 8 or own.task == "instruction"
-        assert (words[1] == "system") == (template is TEMPLATE) or own.task != "instruction"
+    tokenizer, asked = word_tokenizer(template), set()
+    for planted in map(planter(tokenizer, context).__getitem__, range(6)):
+        words = tokenizer.convert_ids_to_tokens(planted.tokens.tolist())
+        assert (words[0], words.count("<s>"), words[1] in ("system", "user")) == ("<s>", 1, bool(template))
+        assert 0.75 * context <= len(words) < planted.length == context
+        assert all(len(question.tokens) + question.most_tokens <= context for question in planted.questions)
+        for cloze in (cloze for cloze in planted.clozes if cloze.task not in COPIES):
+            answer, length = int(cloze.continuation.labels[0]), len(words) + len(cloze.continuation.tokens)
+            places = np.flatnonzero(planted.tokens == answer)
+            assert context >= length > length - places[0] > cloze.distance >= 32
+            assert places[0] >= 8 or cloze.task == "instruction"
+            assert (words[1] == "system") == (template is TEMPLATE) or cloze.task != "instruction"
+            asked.add(cloze.task)
+    assert asked == KINDS
 
 
-@pytest.mark.parametrize(
-    ("tasks", "least", "most"),
-    [
-        ({"literal", "distractors"}, 20, 20),
-        ({"reworded"}, 18, 24),  # these two run out of values
-        ({"chained"}, 10, 20),
-        ({"gathered", "instruction"}, 3, 3),
-    ],
-)
-def test_a_crowded_context_asks_each_fact_of_its_tasks_once(tasks, least, most):
-    tokenizer = word_tokenizer()
-    windows = WindowMaker(tokenizer, 200, 2000).take(Data(filler_texts(3)), 3, 3, "")
-    for index in range(4):
-        questions = Planter(tokenizer, 600, 32, 8).crowded(windows, 0, index, tasks).questions
-        assert {own.task for own in questions} == tasks
-        assert least <= len({own.answers for own in questions}) == len({own.text for own in questions}) <= most
-        assert all(own.distance >= 32 and len(own.tokens) + own.max_new_tokens <= 600 for own in questions)
-    assert Planter(tokenizer, 200, 32, 8).crowded(windows, 0, 0, {"literal"}) is None
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_tail_holds_each_requests_own_words(is_chat):
+    frame = Frame(chat_tokenizer(), is_chat)
+    turn = "[user] {}<eos>\n[assistant] {}" if is_chat else "Question: {}\nAnswer: {}"
+    assert frame.tail("Who?", "It is").endswith(turn.format("Who?", "It is"))
+    assert frame.tail("{Why} \ue002?", "As").endswith(turn.format("{Why} \ue002?", "As"))
+    assert turn.format("Where?", "Here.") in frame.tail("When?", "At", [("Where?", "Here.")])
+    assert frame.tail("How?").rstrip().endswith(turn.format("How?", "").rstrip())
 
 
 def test_a_context_with_no_room_beyond_the_window_is_refused():
-    with pytest.raises(NoRoomError, match="Raise --context, or give --tasks"):
-        planted(word_tokenizer(), 200, window=170)
+    with pytest.raises(NoRoomError, match="Raise --context, or use a shorter window"):
+        planter(word_tokenizer(), 200, window=180)
 
 
 def read(source, reach=36, **options):
@@ -265,8 +267,6 @@ def test_a_tasks_file_reads_the_same_in_any_form(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"prompt": "w1"}, "has no `answer`"),
-        ({"prompt": "w1", "answer": [" "]}, "has no `answer`"),
         ({"prompt": "w1", "answer": {"a": "w2"}}, "must be a string or a list"),
         ({"context": "w1", "question": " ", "answer": "w2"}, "needs `messages`"),
         ({"asks": "w1", "answer": "w2"}, "needs `messages`, `prompt`, or `context` with `question`"),
@@ -298,61 +298,15 @@ def test_questions_that_cannot_fail_are_never_counted():
     assert read(records(9), selection_hashes=used, skips_selection=True)[1].skipped == {"used to select the plan": 1}
 
 
-def test_replies_are_those_of_stock_generate_and_a_context_is_read_once(source, tmp_path):
-    stock, tokenizer = stock_model(), tiny_tokenizer()
-    model = load_converted(open_source(source, None), None).model.set_head_modes([["LOCAL", "GLOBAL"]] * 3)
-    model.config.local_window = 8
-    shared = torch.randint(1, 300, (60,))
-    context = Context.of([question(tokens=torch.cat([shared, torch.randint(1, 300, (n,))])) for n in (1, 5, 9)])
-
-    def generated(model):
-        rows = [own.tokens[None] for own in context.questions]
-        return [model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :].tolist() for ids in rows]
-
-    def replies(scorer):
-        answerer = Answerer(scorer, tokenizer, end_tokens(stock, tokenizer))
-        return [own.tolist() for own in answerer.replies([context], Runner(ResultCache(tmp_path)), "").values()]
-
-    end = generated(stock)[1][2]
-    stock.generation_config.eos_token_id = model.generation_config.eos_token_id = [0, end]
-    expected, widths = generated(stock), []
-    assert len(expected[1]) <= 3
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
-    assert replies(dense_scorer(model)) == replies(Scorer(stock)) == expected
-    assert [width for width in widths if width > 1] == [60, 5, 9]
-    assert replies(scorer_for(model)) == generated(model) != expected
-    widths.clear()
-    assert (replies(dense_scorer(model)), widths) == (expected, [])
-
-
-@pytest.mark.parametrize("family", ["qwen2", "lfm2"])
-def test_a_draft_changes_no_reply_and_a_right_one_takes_a_single_step(family):
-    model, widths = hosted_model(family), []
-    context = Context.of([question(tokens=torch.cat([random_ids(30), random_ids(n, seed=n)])) for n in (4, 2)])
-    answerer = Answerer(scorer_for(model), tiny_tokenizer(), frozenset())
-    expected = answerer.replies([context], Runner(), "")
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
-
-    def follows(change):
-        widths.clear()
-        found = answerer.replies([context], Runner(), "", {own: change(reply) for own, reply in expected.items()})
-        return [own.tolist() for own in found.values()] == [own.tolist() for own in expected.values()]
-
-    assert follows(lambda reply: reply)
-    assert widths == [30, 4 + 5, 2 + 5]
-    assert all(follows(lambda reply, at=at: reply ^ (np.arange(6) == at)) for at in range(6))
-    assert all(map(follows, [lambda reply: reply[:3], lambda reply: reply.repeat(3), lambda reply: reply + 10**6]))
-
-
-@pytest.mark.parametrize("family", ["gemma2", "lfm2"])
-def test_a_hosted_models_reference_replies_as_its_stock_model(family):
-    model = hosted_model(family)
-    context = Context.of([question(tokens=torch.cat([random_ids(30), random_ids(n, seed=n)])) for n in (4, 1)])
-    answerer = Answerer(dense_scorer(model), tiny_tokenizer(), frozenset())
-    for own, reply in answerer.replies([context], Runner(), "").items():
-        with model.as_stock() as stock:
-            expected = stock.generate(own.tokens[None], max_new_tokens=6, do_sample=False, eos_token_id=None)
-        assert reply.tolist() == expected[0, -6:].tolist()
+def test_a_record_needs_no_answer_and_a_log_is_asked_for_its_last_reply():
+    prompt = records()[0]["prompt"]
+    turns = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
+    asked = [*turns, {"role": "user", "content": prompt}]
+    rows = [{"prompt": f"w3 {prompt}", "answer": [" "]}, {"messages": [*asked, turns[1]]}]
+    contexts, file = read(records() + [row | {"task": "open"} for row in rows])
+    found = [question for context in contexts for question in context.questions if question.task == "open"]
+    assert ([question.answers for question in found], list(file.tasks.values())) == ([(), ()], [True, False])
+    assert file.tokenizer.decode(found[1].tokens) == f"<s> user w1 assistant w2 user {prompt}"
 
 
 def test_the_evaluate_module_compares_replies_in_pairs():
@@ -360,6 +314,10 @@ def test_the_evaluate_module_compares_replies_in_pairs():
     replies = {"references": ["Oslo"] * 18 + ["no"] * 2, "predictions": ["no"] * 4 + ["In Oslo."] * 15 + ["no"]}
     result = module.compute(**replies, answers=["Oslo"] * 10 + [["Kristiania", "Oslo"]] * 10)
     assert [result[key] for key in ("reference", "candidate", "lost", "gained", "changed")] == [0.9, 0.75, 4, 1, 19]
-    assert (result["retained"], result["passed"]) == (15 / 18, False)
+    assert (result["retained"], result["outcome"], result["passed"]) == (15 / 18, "undecided", None)
+    assert "questions would decide it, in place of 20" in result["advice"][0]
+    for kept, outcome in (80, "passed"), (60, "failed"):
+        replies = {"references": ["Oslo"] * 80, "predictions": ["Oslo"] * kept + ["no"] * (80 - kept)}
+        assert module.compute(**replies, answers=["Oslo"] * 80)["outcome"] == outcome
     with pytest.raises(StrataError, match="at least 16 questions"):
         module.compute(references=["a"], predictions=["a"], answers=["a"])

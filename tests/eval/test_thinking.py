@@ -18,8 +18,10 @@ THINKS = ["<go>", "<think>", " Oslo or Lima?", *STEPS, "</think>"]
 CITIES = [*THINKS, " Oslo.", " Lima."]
 
 
-def asked(count=16, words=20, **more):
-    return [{"question": text, "answer": "Oslo", **more} for text in texts(count, words)]
+def asked(count=16, contexts=2, **more):
+    """Questions on one context are answered in a batch."""
+    shared = texts(contexts, 20)
+    return [{"question": f"{shared[n % contexts]} {n}", "answer": "Oslo", **more} for n in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +56,12 @@ def test_a_plan_that_never_stops_thinking_has_lost_its_answers(tmp_path, plan, r
 
 
 def test_replies_that_the_limit_cuts_are_counted_and_leave_the_verdict_undecided(command, plan, right):
-    Path("q.jsonl").write_text("\n".join(map(json.dumps, asked())))
+    Path("q.jsonl").write_text("\n".join(map(json.dumps, asked(80))))
     flags = ["eval", "tasks", right, "--plan", plan, "--tasks", "q.jsonl", "--thinking-tokens", 10]
     status, out, _ = command(*flags, "--out", "results")
     said = " ".join(out.split())
-    assert (status, "UNDECIDED: The reference did not finish thinking in 16 of 16" in said) == (1, True)
-    assert "16 and 16 were still thinking" in Path("results/summary.md").read_text()
+    assert (status, "UNDECIDED: The reference did not finish thinking in 80 of 80" in said) == (1, True)
+    assert "80 and 80 were still thinking" in Path("results/summary.md").read_text()
     assert "A higher --thinking-tokens" in said
     assert command(*flags, "--template-kwargs", '{"enable_thinking": false}')[0] == 0
     status, _, err = command(*flags, "--template-kwargs", "no")
@@ -75,7 +77,7 @@ def test_a_records_template_kwargs_override_the_flag(plan, right):
 def test_a_short_question_counts_if_its_thinking_outgrows_the_window(plan, right):
     tasks = [{"question": str(number), "answer": "Oslo"} for number in range(16)]
     thinking = strata.evaluate_tasks(right, plan=plan, tasks=tasks)
-    assert (thinking.tasks.questions, thinking.verdict.outcome) == (16, "passed")
+    assert (thinking.tasks.questions, thinking.tasks.retained) == (16, 1)
     assert 50 < thinking.verdict.reach == thinking.kv.context < 60
     with pytest.raises(strata.StrataError, match="16 fit within the 20 tokens"):
         strata.evaluate_tasks(right, plan=plan, tasks=tasks, template_kwargs={"enable_thinking": False})
@@ -89,8 +91,10 @@ def test_shrink_runs_on_tool_calls_and_on_questions_to_a_model_that_thinks(tmp_p
         call = {"type": "function", "function": {"name": "find", "arguments": '{"city": "Oslo"}'}}
         chat["messages"][1:1] = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "found"}]
     options = {"documents": 8, "calibration_documents": 2, "recall_probes": 1, "context": 256, "times": 1.5}
-    report = strata.shrink(model, tmp_path / "out", data=data, tasks=asked(48), **options)
-    assert (report.verdict.outcome, report.tasks.questions, report.tasks.reference) == ("passed", 32, 1)
+    report = strata.shrink(
+        model, tmp_path / "out", data=data, tasks=asked(120, 12), generation=False, fp8=False, **options
+    )
+    assert (report.verdict.outcome, report.tasks.questions, report.tasks.reference) == ("passed", 80, 1)
     assert report.perplexity.conversations == 8
 
 

@@ -29,17 +29,17 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(folder):
     texts = {"data": folder / "train.jsonl", "confirmation_data": folder / "confirm.jsonl", "store": False}
-    options = SMALL | {"training_examples": 1500, "semantic_examples": 300}
+    options = SMALL | {"training_examples": 1500, "semantic_examples": 400}
     return strata.train_graph(folder / "stock", folder / "trained", **texts, **options), folder / "trained"
 
 
 def test_the_trained_adapter_passes_and_each_control_breaks_it(trained):
     report, out = trained
     result = report.semantic
-    assert (result.cases, result.passed, report.verdict.passed) == (300, True, True)
+    assert (result.cases, result.passed, report.verdict.passed) == (400, True, True)
     assert (result.wrong_role, result.wrong_event) == (0, 0)
     assert result.intervals["untyped"][0] < result.chance < result.intervals["untyped"][1]
-    assert result.graph_off < 30
+    assert result.graph_off < 40
     assert result.two_step.typed > 0.9 * result.two_step.cases
     assert result.graph_bytes == result.nodes * report.kv.graph_node_bytes == result.nodes * 256 * 4
     assert (read_report(out), strata.verify(out).failures) == (report, [])
@@ -121,21 +121,21 @@ def test_the_card_shows_the_counts_and_the_graph_state(trained):
     report, out = trained
     card = ModelCard.load(out / "README.md")
     values = {result.metric_type: result.metric_value for result in card.data.eval_results}
-    assert (values["semantic_typed"], values["semantic_wrong_role"]) == (round(report.semantic.typed / 300, 6), 0)
-    assert f"| Typed | {report.semantic.typed}/300 (" in card.text
+    assert (values["semantic_typed"], values["semantic_wrong_role"]) == (round(report.semantic.typed / 400, 6), 0)
+    assert f"| Typed | {report.semantic.typed}/400 (" in card.text
     assert ("| Graph state | 1,024 bytes a node" in card.text, "no graph adapter" in card.text) == (True, False)
 
 
 def test_eval_semantic_confirm_and_the_metric_give_the_same_counts(trained, folder, command):
     report, out = trained
-    flags = ["--data", folder / "confirm.jsonl", "--documents", 8, "--semantic-examples", 300]
+    flags = ["--data", folder / "confirm.jsonl", "--documents", 8, "--semantic-examples", 400]
     status, printed, _ = command("eval", "semantic", out, *flags, "--json", "--out", "results")
     expected = json.loads(json.dumps(report.to_dict()["semantic"]))
     assert (status, json.loads(printed)["semantic"], "perplexity" in json.loads(printed)) == (0, expected, False)
     assert "![Semantic cases under each control](semantic_by_control.png)" in Path("results/summary.md").read_text()
     status, printed, err = command("confirm", out, *flags, "--margin", 2, "--json")
     assert (status, json.loads(printed)["semantic"], "Reused" in err) == (0, expected, True)
-    metric = strata.eval.load("semantic_execution").compute(predictions=prose(8, 1), model=out, cases=300)
+    metric = strata.eval.load("semantic_execution").compute(predictions=prose(8, 1), model=out, cases=400)
     assert json.loads(json.dumps(metric)) == expected
 
 
@@ -147,7 +147,7 @@ def test_a_damaged_adapter_fails_the_verdict_and_a_missing_one_the_verification(
     status, printed, _ = command(
         "eval", "semantic", "copy", "--data", folder / "confirm.jsonl", "--semantic-examples", 50
     )
-    assert (status, bool(re.search(r"FAILED: Only \d of 50 typed cases are right", printed))) == (1, True)
+    assert (status, bool(re.search(r"FAILED: \d of 50 typed cases are right", printed))) == (1, True)
     save_file(
         {key: tensor for key, tensor in tensors.items() if key != name}, "copy/model.safetensors", {"format": "pt"}
     )

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata.corpus import Data, WindowMaker
-from strata.runtime.passes import no_weight_grad
+from strata.runtime.passes import frozen
 from strata.runtime.runner import Runner
 from strata.selection.headquotient.ablate import Ablator
 from strata.selection.headquotient.fisher import estimate_fisher
@@ -26,6 +26,7 @@ TOKENIZER, SYSTEM = chat_tokenizer(), "You are Ada."
 CHATS = chats(24, system=SYSTEM)
 PREAMBLE = len(TOKENIZER(f"[system] {SYSTEM}<eos>\n[user] ").input_ids)
 FEW = {"documents": 16, "calibration_documents": 2, "recall_probes": 1, "margin": 9, "store": False, "fraction": 0.5}
+QUIET = {"questions": 0, "replies": False, "generation": False, "fp8": False}
 
 
 @pytest.fixture(scope="module")
@@ -94,17 +95,19 @@ def test_a_prompt_too_long_for_the_sinks_is_pointed_out(chat_model, caplog):
 
 def test_a_reused_audit_and_a_refinement_confirm_on_the_same_chats(chat_model, finished, tmp_path):
     report, out = finished
-    again = strata.localize(chat_model, tmp_path / "again", data=CHATS, audit=out, **FEW)
+    again = strata.localize(chat_model, tmp_path / "again", data=CHATS, audit=out, **FEW, **QUIET)
     assert again.provenance["data"]["confirmation"] == report.provenance["data"]["confirmation"]
     assert again.perplexity == report.perplexity
     more = CHATS + chats(3, lambda _: 1, seed=1, system=SYSTEM)
-    refined = strata.localize(chat_model, tmp_path / "refined", data=more, audit=out, refine_documents=8, **FEW)
+    refined = strata.localize(
+        chat_model, tmp_path / "refined", data=more, audit=out, refine_documents=8, **FEW, **QUIET
+    )
     assert refined.provenance["data"]["confirmation"] == report.provenance["data"]["confirmation"]
 
 
 def test_confirm_takes_other_chats_and_its_page_has_the_ratio_by_length(finished, tmp_path):
     report = strata.confirm(finished[1], tmp_path / "results", data=chats(9, seed=2, system=SYSTEM), store=False)
-    assert (report.perplexity.documents, report.retrieval.documents) == (9, 9)
+    assert (report.perplexity.documents, report.retrieval.documents) == (9, 8)
     assert "## Perplexity by length" in (tmp_path / "results" / "summary.md").read_text()
 
 
@@ -124,7 +127,7 @@ def test_the_audit_weighs_chats_by_their_answers_and_ignores_what_follows_the_la
     (asked,) = windows_of([{"messages": [*CHATS[0]["messages"], {"role": "user", "content": "ka zu " * 9}]}])
     local = np.arange(len(one)) % 2 == 0
     assert loss_slopes(dense, [asked], local, Runner()) == pytest.approx(loss_slopes(dense, [short], local, Runner()))
-    with no_weight_grad(dense.model):
+    with frozen(dense.model):
         kls = [Ablator(dense, window.tokens, window.predicting).kl([0]) for window in (asked, short)]
         assert kls[0] == pytest.approx(kls[1]) != Ablator(dense, short.tokens).kl([0])
     # The same tokens draw the same labels, so only what is scored can tell these apart.

@@ -14,7 +14,7 @@ from helpers.answering import ALL_LOCAL, filler_texts, records, save_answering, 
 from helpers.commands import small_samples  # noqa: F401
 from helpers.sources import save_source, texts
 
-QUICK = {"documents": 8, "calibration_documents": 2, "recall_probes": 1}
+QUICK = {"documents": 8, "calibration_documents": 2, "recall_probes": 1, "contexts": 8}
 
 
 @pytest.fixture

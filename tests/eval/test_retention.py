@@ -1,0 +1,123 @@
+"""The one rule, and its errors over all the looks."""
+
+import re
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from strata.eval.checks.base import Comparison, Findings
+from strata.eval.checks.generation import excess_faults
+from strata.eval.checks.sequential import SequentialChecks
+from strata.eval.pair import Pair
+from strata.eval.retention import ERROR, MIN_RETAINED, fewest_items, more_needed, outcome_of, retention, tail_of
+from strata.eval.tasks.prompts import Context
+from strata.eval.tasks.supply import LOOKS
+
+from helpers.tiny import random_ids, tiny_model
+
+
+@pytest.mark.parametrize(
+    ("interval", "outcome"),
+    [((0.95, 1.2), "passed"), ((0.949, 1.2), "undecided"), ((0.1, 0.95), "undecided"), ((0.1, 0.949), "failed")],
+)
+def test_only_a_whole_interval_decides(interval, outcome):
+    assert outcome_of(interval, MIN_RETAINED) == outcome
+
+
+@pytest.mark.parametrize(("looks", "items"), [(1, 73), (3, 87)])
+def test_a_lossless_plan_passes_only_on_enough_items(looks, items):
+    def outcome(count):
+        return retention(np.ones(count), np.ones(count), np.arange(count) % 8, tail=tail_of(looks)).outcome
+
+    assert (fewest_items(tail_of(looks)), outcome(items - 1), outcome(items)) == (items, "undecided", "passed")
+
+
+def test_the_interval_is_over_contexts_and_not_over_items():
+    reference, candidate = np.ones(200), np.arange(200) >= 20
+    apart, together = (retention(candidate, reference, np.arange(200) // size) for size in (1, 20))
+    assert together.retained == apart.retained == 0.9
+    assert together.interval[0] < 0.75 < 0.82 < apart.interval[0]
+
+
+def outcome_over_looks(kept, rng, noise, each=14, ends=(8, 16, 32)):
+    """Items are lost whole, or more so in some contexts, or all lose a little."""
+    shape = ends[-1], each
+    if noise == "smooth":
+        candidate = rng.beta(4 * kept, 4 * (1 - kept), shape)
+    else:
+        chances = rng.beta(20 * kept, 20 * (1 - kept), (ends[-1], 1)) if noise == "clustered" else kept
+        candidate = rng.random(shape) < chances
+    for end in ends:
+        items = np.arange(end * each)
+        outcome = retention(candidate[:end].ravel(), np.ones(len(items)), items // each, tail=tail_of(LOOKS)).outcome
+        if outcome != "undecided":
+            break
+    return outcome
+
+
+@pytest.mark.parametrize("noise", ["whole", "clustered", "smooth"])
+def test_a_plan_at_its_margin_seldom_passes_and_a_good_one_mostly_does(noise):
+    rng = np.random.default_rng(0)
+    at_margin = [outcome_over_looks(MIN_RETAINED, rng, noise) for _ in range(400)]
+    assert max(at_margin.count("passed"), at_margin.count("failed")) <= ERROR * 400
+    assert [outcome_over_looks(0.99, rng, noise) for _ in range(100)].count("passed") >= 90
+    assert [outcome_over_looks(0.8, rng, noise) for _ in range(40)].count("failed") >= 38
+
+
+def test_free_replies_seldom_pass_a_plan_at_their_margin_or_fail_one_that_is_no_worse():
+    counts = np.arange(9)
+    outcomes = np.array([excess_faults(worse, 0, 8, tail_of(LOOKS))[1] for worse in counts])
+    assert (outcomes[0], outcomes[-1]) == ("passed", "failed")
+    assert stats.binom.pmf(counts, 8, 1 / 3)[outcomes == "passed"].sum() <= ERROR
+    assert stats.binom.pmf(counts, 8, 1 - MIN_RETAINED)[outcomes == "failed"].sum() <= ERROR / LOOKS
+
+
+@pytest.mark.parametrize(("lost", "outcome"), [(0, "passed"), (1, "passed"), (5, "failed")])
+def test_the_text_that_an_undecided_check_asks_for_decides_it(lost, outcome):
+    def figure(count):
+        items = np.arange(count)
+        return retention(items % 50 >= lost, np.ones(count), items)
+
+    assert figure(50).outcome == "undecided"
+    advice = more_needed(50, figure(50).growth, "prompts")
+    needed = int(re.fullmatch(r"About (\d+) prompts would decide it, in place of 50\.", advice)[1])
+    assert (figure(needed).outcome, figure(needed // 2).outcome) == (outcome, "undecided")
+    assert "may not decide it" in more_needed(50, 1e3, "prompts")
+
+
+@dataclass
+class Counting:
+    """A check that has its outcome once it has seen so many contexts."""
+
+    section: str
+    needs: int
+    outcome: str = "passed"
+
+    def looks(self, supply):
+        return LOOKS
+
+    def measure(self, reading, context, earlier):
+        return [context]
+
+    def judge(self, rows, look):
+        outcome = self.outcome if len(rows) >= self.needs else "undecided"
+        return Findings({self.section: SimpleNamespace(outcome=outcome, seen=len(rows), tail=look.tail)})
+
+
+@pytest.mark.parametrize(
+    ("checks", "expected"),
+    [
+        ([Counting("a", 1), Counting("b", 3), Counting("c", 9)], [("passed", 2), ("passed", 4), ("undecided", 8)]),
+        ([Counting("a", 3, "failed"), Counting("b", 9)], [("failed", 4), ("undecided", 4)]),
+    ],
+)
+def test_each_check_asks_until_it_is_decided_or_another_fails(checks, expected):
+    jobs = [[lambda: [Context(random_ids(4), "here")]] * count for count in (2, 2, 4)]
+    supply = SimpleNamespace(sha256=None, tokenizer=None, jobs=lambda *_: (jobs, Findings()))
+    comparison = Comparison(pair=Pair.of(tiny_model()), windows=[], context=64, vocabulary=None)
+    results = SequentialChecks(supply, checks).run(comparison, {}).sections.values()
+    assert [(result.outcome, result.seen) for result in results] == expected
+    assert {result.tail for result in results} == {ERROR / LOOKS}
