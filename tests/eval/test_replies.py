@@ -97,9 +97,10 @@ def test_too_few_prompts_leave_it_undecided_and_it_says_how_many_would_do(comman
     assert 73 <= int(re.search(r"Try About (\d+) prompts would decide it, in place of 16", said)[1]) <= 100
 
 
+@pytest.mark.full_samples
 def test_replies_fail_a_plan_that_loses_only_what_the_prompts_need(wordless, kept):
     report = strata.confirm(wordless, plan=kept, data=numbers(8), tasks=prompts(), **QUIET)
-    assert report.outcomes == {"perplexity": "passed", "retrieval": "passed", "replies": "failed"}, report.retrieval
+    assert report.outcomes == {"perplexity": "passed", "retrieval": "passed", "replies": "failed"}
     assert (report.replies.retained < 0.01, report.replies.same_top_token, report.replies.kl > 5) == (True, 0, True)
 
 
@@ -126,9 +127,11 @@ def test_every_task_must_pass_by_its_answers_or_by_its_replies(model, kept):
             run(model, **options)
 
 
-def test_the_later_turns_of_chats_are_asked_again(model, local):
+def test_the_later_turns_of_chats_are_asked_again(model, local, monkeypatch):
+    monkeypatch.setattr(supply, "PROMPT_REPLY_TOKENS", 6)
+
     def chat(words):
-        said = [words[:4], words[4:24], words[24:124], words[4:24], words[124:210], words[4:8]]
+        said = [words[:4], words[4:24], words[24:124], words[4:24], words[124:218], words[4:8]]
         return [{"role": ("user", "assistant")[n % 2], "content": " ".join(part)} for n, part in enumerate(said)]
 
     chats = [{"messages": chat(words)} for words in fillers(16)]
@@ -198,11 +201,10 @@ def test_free_generation_fails_a_plan_with_a_fault_that_comes_late(model, kept, 
     assert report.generation.without_text().examples == []
 
 
+@pytest.mark.full_samples
 def test_the_other_checks_let_a_plan_that_runs_on_through(model, kept):
     options = {"tasks": with_a_late_fault("runs on", 8, 10), "reply_tokens": 0, "data": numbers(8), "fp8": False}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(supply, "_FIRST_RUNS", 104)
-        outcomes = strata.confirm(model, plan=kept, **options).outcomes
+    outcomes = strata.confirm(model, plan=kept, **options).outcomes
     assert outcomes == {"perplexity": "passed", "retrieval": "passed", "replies": "passed", "generation": "failed"}
 
 

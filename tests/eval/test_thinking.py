@@ -92,7 +92,7 @@ def test_shrink_runs_on_tool_calls_and_on_questions_to_a_model_that_thinks(tmp_p
         chat["messages"][1:1] = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "found"}]
     options = {"documents": 8, "calibration_documents": 2, "recall_probes": 1, "context": 256, "times": 1.5}
     report = strata.shrink(
-        model, tmp_path / "out", data=data, tasks=asked(120, 12), generation=False, fp8=False, **options
+        model, tmp_path / "out", data=data, tasks=asked(120, 12), replies=False, generation=False, fp8=False, **options
     )
     assert (report.verdict.outcome, report.tasks.questions, report.tasks.reference) == ("passed", 80, 1)
     assert report.perplexity.conversations == 8

@@ -200,7 +200,10 @@ def scores_with(cases=2000, **right):
         ({"typed": 1989, "wrong_role": 11, "wrong_event": 11, "untyped": 2000, "graph_off": 2000}, []),
         ({"typed": 1988}, ["1988 of 2000 typed cases are right, which may be below 99%."]),
         ({"typed": 1970}, ["1970 of 2000 typed cases are right, below 99%."]),
-        ({"typed": 2000, "wrong_role": 12}, ["12 of 2000 cases stay right with the wrong role, which may be above 1%."]),
+        (
+            {"typed": 2000, "wrong_role": 12},
+            ["12 of 2000 cases stay right with the wrong role, which may be above 1%."],
+        ),
         ({"typed": 2000, "wrong_event": 30}, ["30 of 2000 cases stay right with the wrong event, above 1%."]),
     ],
 )

@@ -38,7 +38,9 @@ def chat_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(chat_model):
-    return strata.localize(chat_model, chat_model.parent / "out", data=iter(CHATS), **FEW), chat_model.parent / "out"
+    return strata.localize(
+        chat_model, chat_model.parent / "out", data=iter(CHATS), **FEW, **QUIET
+    ), chat_model.parent / "out"
 
 
 def windows_of(records, beyond=10):
@@ -106,7 +108,7 @@ def test_a_reused_audit_and_a_refinement_confirm_on_the_same_chats(chat_model, f
 
 
 def test_confirm_takes_other_chats_and_its_page_has_the_ratio_by_length(finished, tmp_path):
-    report = strata.confirm(finished[1], tmp_path / "results", data=chats(9, seed=2, system=SYSTEM), store=False)
+    report = strata.confirm(finished[1], tmp_path / "results", data=chats(9, seed=2, system=SYSTEM), **QUIET)
     assert (report.perplexity.documents, report.retrieval.documents) == (9, 8)
     assert "## Perplexity by length" in (tmp_path / "results" / "summary.md").read_text()
 

@@ -15,6 +15,7 @@ from helpers.commands import small_samples  # noqa: F401
 from helpers.sources import save_source, texts
 
 QUICK = {"documents": 8, "calibration_documents": 2, "recall_probes": 1, "contexts": 8}
+QUIET = {"replies": False, "generation": False, "fp8": False, "contexts": 8}
 
 
 @pytest.fixture
@@ -27,7 +28,9 @@ def home(tmp_path, monkeypatch):
     rows = [{"zq-body": text, "zq-client": f"zq-{number % 2}"} for number, text in enumerate(filler_texts(12))]
     write_records(home / "zq-texts/zq-part.jsonl", rows)
     (home / "zq-texts/zq-layoffs.xlsx").write_text("x")
-    write_records("zq-asked.jsonl", [row | {"task": "zq-task", "zq-hint": "not this one"} for row in records()])
+    write_records(
+        "zq-asked.jsonl", [row | {"task": "zq-task", "zq-hint": "not this one"} for row in records(2, 8, length=240)]
+    )
     return home
 
 
@@ -54,11 +57,11 @@ def test_nor_does_a_folder_that_is_made_from_it(home, monkeypatch):
     monkeypatch.setattr(training, "GATE_STEPS", 2)
     monkeypatch.setattr(training, "JOINT_STEPS", 2)
     strata.convert_model("zq-model", "zq-a", plan=write_plan("zq-plan.json", ALL_LOCAL))
-    strata.confirm("zq-a", "zq-results", reference="zq-model", **TEXT, **ASKED)
+    strata.confirm("zq-a", "zq-results", reference="zq-model", **TEXT, **ASKED, contexts=8, fp8=False)
     strata.convert_model("zq-a", "zq-b", report="zq-results")
-    strata.train_graph("zq-b", "zq-c", **TEXT, semantic_examples=8, training_examples=8, programs="ARG0,ARG1")
+    strata.train_graph("zq-b", "zq-c", **TEXT, **QUIET, semantic_examples=8, training_examples=8, programs="ARG0,ARG1")
     strata.audit("zq-model", "zq-audit.json", data="zq-texts", documents=1, recall_probes=1)
-    strata.localize("zq-model", "zq-d", audit="zq-audit.json", **TEXT, **QUICK, replications=1, questions=0)
+    strata.localize("zq-model", "zq-d", audit="zq-audit.json", **TEXT, **QUICK | QUIET, replications=1, questions=0)
     stored = json.loads((home / "zq-results/report.json").read_text())
     del stored["private_notes"]
     (home / "zq-results/report.json").write_text(json.dumps(stored | {"version": 1}))
@@ -68,7 +71,7 @@ def test_nor_does_a_folder_that_is_made_from_it(home, monkeypatch):
 
 def test_nor_do_hosted_exported_and_imported_ones(home, releases):
     save_source(home / "zq-stock")
-    strata.localize("zq-stock", "zq-a", hosted=True, data=texts(12), **QUICK)
+    strata.localize("zq-stock", "zq-a", hosted=True, data=texts(12), **QUICK | QUIET)
     strata.export("zq-a", "zq-b")
     strata.convert_model("zq-stock", "zq-c")
     (home / "zq-release").symlink_to(releases["split"])
@@ -81,7 +84,7 @@ def test_nor_do_hosted_exported_and_imported_ones(home, releases):
 def test_the_store_is_readable_by_its_owner_alone(source, data, tmp_path):
     (earlier := tmp_path / "shared/scores-v1").mkdir(0o755, parents=True)
     ResultCache(tmp_path / "shared")
-    strata.localize(source, tmp_path / "out", data=data, store=tmp_path / "new", **QUICK)
+    strata.localize(source, tmp_path / "out", data=data, store=tmp_path / "new", **QUICK | QUIET)
     kept = [earlier, tmp_path / "new", *(tmp_path / "new").rglob("*")]
     assert len(kept) > 10
     assert {stat.S_IMODE(path.stat().st_mode) for path in kept} == {0o700, 0o600}

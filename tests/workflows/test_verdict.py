@@ -110,7 +110,7 @@ def test_shrink_makes_its_plan_for_the_length_of_its_text(tmp_path, engine):
 
 def test_shrink_holds_questions_against_its_final_windows(model, tmp_path, monkeypatch):
     def longest_windows(search, _):
-        return search.estimator.choices.source - len(search.estimator.choices.bits)
+        return search.estimator.space.source - len(search.estimator.space.bits)
 
     monkeypatch.setattr(Search, "of_size", longest_windows)
     options = {"data": filler_texts(10), "tasks": records(), "reply_tokens": 0, "times": 0.6, "margin": 9}
@@ -133,7 +133,7 @@ def test_shrink_holds_questions_against_its_final_windows(model, tmp_path, monke
     ],
 )
 def test_shrink_refuses_before_the_search_what_could_not_work(tmp_path, monkeypatch, settings, options, message):
-    monkeypatch.delattr(Estimator, "probe_around")
+    monkeypatch.delattr(Estimator, "estimate_around")
     source = save_source(tmp_path / "source", stock_model(**settings))
     with pytest.raises(StrataError, match=message):
         strata.shrink(source, tmp_path / "out", **{"data": texts(12)} | QUICK | options)
