@@ -218,10 +218,10 @@ def cpu_backends_for(decoder: Any, device: torch.device, dtype: torch.dtype) -> 
     return cpu_backends(device, dtype)
 
 
-def taking_products(decoder: Any, like: torch.Tensor, dtype: torch.dtype) -> AbstractContextManager[Any]:
+def patch_linear(decoder: Any, like: torch.Tensor, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """A block in which torch runs modules on the tokens of `like`, and the CPU kernels their large linear layers."""
     found = cpu_backends_for(decoder, like.device, dtype)
-    return nullcontext() if isinstance(found, str) else found.taking_products(like, dtype, decoder.config.hidden_size)
+    return nullcontext() if isinstance(found, str) else found.patch_linear(like, dtype, decoder.config.hidden_size)
 
 
 def _offer(name: str, request: Request) -> Backend | str:
@@ -259,7 +259,7 @@ class Dispatcher(Scratch):
         backend, declined = _fastest(request) if backend is None else (backend, {})
         products: AbstractContextManager[Any] = nullcontext()
         if backend.name != CPU_LAYERS:
-            products = taking_products(request.decoder, request.states, request.dtype)
+            products = patch_linear(request.decoder, request.states, request.dtype)
         linear_kernels = backend.name == CPU_LAYERS or not isinstance(products, nullcontext)
         if not (torch.compiler.is_dynamo_compiling() and is_captured()):  # a strict export allows no side effect
             self._last = BackendReport(backend.name, declined, backend.torch_layers, linear_kernels)

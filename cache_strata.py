@@ -514,7 +514,8 @@ class StrataCache(Cache):
         given = ids[:, : held.shape[1]].cpu()
         if given.shape != held.shape:  # other rows are `starts`' to refuse
             return
-        if len(wrong := ((held != given) & (held != UNKNOWN_TOKEN) & history.mask()[:, first:]).nonzero()):
+        wrong = ((held != given) & (held != UNKNOWN_TOKEN) & history.mask()[:, first:]).nonzero()
+        if len(wrong):
             row, column = wrong[0].tolist()
             raise StrataError(
                 f"The cache holds other tokens than the start of the prompt: row {row} has {int(held[row, column])} "

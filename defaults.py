@@ -18,7 +18,7 @@ DEFAULT_FRACTION = 0.25
 DEFAULT_MIN_RECALL = 0.97
 DEFAULT_POOL = 32
 CALIBRATION_QUESTIONS = 96
-ROUNDS, ROUNDS_ABOVE = 3, 0.4  # of pricing, for a plan with more than this share of local heads
+ROUNDS, ROUNDS_ABOVE = 3, 0.4  # of estimates, for a plan with more than this share of local heads
 DEFAULT_TIME_LIMIT = 60.0
 RELEASE_POOL, RELEASE_TRIPLES = 118, 128
 

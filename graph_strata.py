@@ -231,9 +231,11 @@ class PredicateGraph:
 
     def __post_init__(self) -> None:
         for part, kind in _PARTS.items():
-            if not _is_list(items := getattr(self, part)):
+            items = getattr(self, part)
+            if not _is_list(items):
                 raise StrataError(f"The graph's {part} must be a list; got {items!r:.40}.")
-            if len(items := list(items)) > MAX_ITEMS:
+            items = list(items)
+            if len(items) > MAX_ITEMS:
                 raise StrataError(f"The graph has {len(items):,} {part}, above the limit of {MAX_ITEMS:,}.")
             vars(self)[part] = tuple(_read_item(kind, item, f"{part}[{i}]") for i, item in enumerate(items))
         if (name := _repeated([node.id for node in self.nodes] + [event.id for event in self.events])) is not None:

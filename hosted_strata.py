@@ -28,7 +28,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from .attention_strata import HeadRouter, Scoring
 from .backbone_strata import Backbone, Inputs, Pass
-from .backend_strata import Request, taking_products
+from .backend_strata import Request, patch_linear
 from .cache_strata import StrataCache
 from .configuration_strata import StrataConfig, max_context
 from .errors_strata import StrataError
@@ -126,7 +126,8 @@ def _mend_prefix(stock: Any) -> None:
 
 def _set_attention(stock: nn.Module, name: str) -> None:
     for module in stock.modules():
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig):
             config._attn_implementation = name
 
 
@@ -514,7 +515,7 @@ class HostedBackbone(Backbone):
             return self.decoder.stock_host.run(call._replace(step=step))
 
     def logits(self, model: Any, states: torch.Tensor) -> torch.Tensor:
-        with taking_products(self.decoder, states, states.dtype):
+        with patch_linear(self.decoder, states, states.dtype):
             return self.decoder.stock_host.logits_of(states)
 
 

@@ -198,7 +198,8 @@ def read_cache(path: str | os.PathLike[str], decoder: Any, plan: Plan) -> tuple[
     """The fields and tensors that `write_cache` was given, and the version, if they fit this model and this plan."""
     try:
         with safe_open(Path(path).expanduser(), framework="pt") as file:
-            _check_header(path, metadata := file.metadata() or {}, decoder, plan)
+            metadata = file.metadata() or {}
+            _check_header(path, metadata, decoder, plan)
             # Copies, since the file may be replaced while the cache lives.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:

@@ -21,7 +21,8 @@ from strata.workflows.loading import LoadedModel, choose_shape
 def main(
     model: str, data: str, documents: int = 2, pool: int = 16, pool_around: float = 0.0, triples: int = 32
 ) -> None:
-    shape = choose_shape(source := open_source(model))
+    source = open_source(model)
+    shape = choose_shape(source)
     protocol = Protocol.of(shape.heads, pool, triples, pool_around)
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     windows = maker.take(Data(data), documents, documents, "--documents asks for more")

@@ -103,7 +103,8 @@ def replayed(step: Callable[[], Any], as_graph: bool) -> Callable[[], Any]:
     step()
     if not as_graph:
         return step
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         step()
     return graph.replay
 
@@ -292,7 +293,8 @@ def main(out: Path, seconds: float = 570, tiny: bool = False) -> None:
     notes = [""]
 
     def save() -> str:
-        out.write_text(text := "\n".join([*heading, *checks, *llama, *release, *notes]).rstrip() + "\n")
+        text = "\n".join([*heading, *checks, *llama, *release, *notes]).rstrip() + "\n"
+        out.write_text(text)
         return text
 
     save()

@@ -141,7 +141,8 @@ def main(
     for kind in weights:
         model = load_converted(opened, torch.float32 if kind == "float32" else torch.bfloat16).model
         with tempfile.TemporaryDirectory() as folder:
-            write_gguf(model, path := Path(folder, "model.gguf"), KINDS[kind])
+            path = Path(folder, "model.gguf")
+            write_gguf(model, path, KINDS[kind])
             variant = make_variants(model, None, {plan.stem: chosen}, max(prefix) + new_tokens)[-1]
             if kind == "int8":
                 to_int8(model)

@@ -33,9 +33,9 @@ from strata.workflows.loading import LoadedModel, choose_shape, open_store
 FRACTIONS = (0.25, 0.5, 0.75)
 
 
-def attention_mass(subject: LoadedModel, windows: Sequence[Window]) -> np.ndarray:
+def attention_mass(loaded: LoadedModel, windows: Sequence[Window]) -> np.ndarray:
     """For each KV head, the attention that it pays to keys which it would lose if it were local."""
-    shape = subject.shape
+    shape = loaded.shape
     mass = np.zeros((shape.layers, shape.kv_heads))
 
     def add(router: Any, args: tuple[Any, ...]) -> None:
@@ -48,10 +48,10 @@ def attention_mass(subject: LoadedModel, windows: Sequence[Window]) -> np.ndarra
             mass[router.layer_idx, head] += float((weights * lost).sum())
 
     with ExitStack() as hooks:
-        for layer in subject.converted.model.model.layers:
+        for layer in loaded.converted.model.model.layers:
             hooks.enter_context(layer.self_attn.router.register_forward_pre_hook(add))
         for window in windows:
-            subject.dense.states(window.tokens)
+            loaded.dense.states(window.tokens)
     return mass.ravel()
 
 
@@ -70,9 +70,9 @@ def main(
     maker = WindowMaker(source.tokenizer, shape.context, source.config.vocab_size)
     calibrating = maker.take(Data(calibration), audit.documents, audit.documents, "the audit read more")
     windows = maker.take(Data(confirmation), documents, documents, "--documents asks for more")
-    subject = LoadedModel.load(source, shape, parse_device(None), None)
+    loaded = LoadedModel.load(source, shape, parse_device(None), None)
     alone = replace(audit, fisher=lower_triangle(np.diag(np.diag(audit.costs(exact=False)))), exact=None)
-    mass, drawn = attention_mass(subject, calibrating), np.random.default_rng(audit.seed).random(shape.heads)
+    mass, drawn = attention_mass(loaded, calibrating), np.random.default_rng(audit.seed).random(shape.heads)
     methods = {
         "Strata": lambda fraction: strata.select(audit, fraction=fraction),
         "Without the pair terms": lambda fraction: strata.select(alone, fraction=fraction),
@@ -83,10 +83,10 @@ def main(
     for name, choose in methods.items():
         cells = []
         for fraction in FRACTIONS:
-            pair = subject.pair_under(choose(fraction))
+            pair = loaded.pair_under(choose(fraction))
             ppl = confirm_perplexity(pair, windows, runner, kl_documents=0)
             text = Comparison(
-                pair=pair, windows=windows, context=subject.shape.context, vocabulary=subject.vocabulary, runner=runner
+                pair=pair, windows=windows, context=loaded.shape.context, vocabulary=loaded.vocabulary, runner=runner
             )
             check = SequentialChecks(Supply(tokenizer=None, contexts=probes), [RecallCheck()])
             retained = check.run(text, {}).sections["retrieval"].retained

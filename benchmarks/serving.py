@@ -101,7 +101,8 @@ def main(
     for plan in plans:
         print(f"Serving {plan.stem}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as scratch:
-            strata.convert_model(source, folder := f"{scratch}/model", plan=plan, window=window, sinks=sinks)
+            folder = f"{scratch}/model"
+            strata.convert_model(source, folder, plan=plan, window=window, sinks=sinks)
             runs[plan.stem] = serve(folder, lengths, new_tokens, **settings)
     print(
         f"{source}, {dtype}, {torch.get_num_threads()} threads, {cache_mib} MiB of cache, chunks of {chunk}, window "

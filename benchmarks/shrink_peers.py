@@ -28,7 +28,7 @@ from strata.generation_strata import CACHE_KEY
 from strata.plan_strata import LOCAL
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import Scorer
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.workflows.loading import LoadedModel, open_planned, open_store
 from strata.workflows.options import TextOptions
 
@@ -70,9 +70,9 @@ def main() -> None:
     maker = WindowMaker(source.tokenizer, context, config.vocab_size, ())
     counts = {"confirm": args.documents, "calibrate": 0, "at_least": args.first, "calibrate_at_least": 0}
     windows = split_comparably(maker, Data(args.text), None, **counts)[0][: args.first]
-    subject = LoadedModel.load(source, Shape.of(plan, context), torch.device("cpu"), getattr(torch, args.dtype))
+    loaded = LoadedModel.load(source, HeadIndex.of(plan, context), torch.device("cpu"), getattr(torch, args.dtype))
     text = Comparison(
-        pair=subject.pair_under(plan), windows=windows, context=context, vocabulary=subject.vocabulary, runner=runner
+        pair=loaded.pair_under(plan), windows=windows, context=context, vocabulary=loaded.vocabulary, runner=runner
     )
     planter, recall = Supply(tokenizer=source.tokenizer).planter(text), RecallCheck()
     numbers = range(args.first if args.probes is None else args.probes)
@@ -88,12 +88,12 @@ def main() -> None:
     }
     for name in args.only:
         if name in plans:
-            pair = subject.pair_under(plans[name])
+            pair = loaded.pair_under(plans[name])
             times = kv_size(config, plans[name], context, torch.bfloat16).times_smaller
         else:
             bits = int(name.removeprefix("hqq-"))
             peer: Any = QuantizedStock(args.model, bits, args.dtype)  # it has no plan, which only a verdict asks for
-            pair, times = Pair(subject.dense, peer), 16 / (bits + 32 / GROUP)
+            pair, times = Pair(loaded.dense, peer), 16 / (bits + 32 / GROUP)
         losses = [paired_losses(pair, window, runner.store, with_kl=False) for window in windows]
         sums = np.array(
             [[loss.reference.sum(), loss.candidate.sum(), len(loss.reference)] for loss in losses], dtype=float

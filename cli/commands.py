@@ -63,10 +63,10 @@ def audit(keywords: Keywords) -> Output:
 @command("select", options.SelectOptions, more=[_out(options.SelectOptions, REQUIRED)])
 def select(keywords: Keywords) -> Output:
     """Choose the local heads from an audit, and write a plan. It needs no model."""
-    from strata.workflows.select import read_and_select, select_by_prices
+    from strata.workflows.select import read_and_select, select_by_sensitivities
 
     if (asked := options.SelectOptions(**keywords)).times is not None:
-        return printing.of_priced_plan(*select_by_prices(asked))
+        return printing.of_estimated_plan(*select_by_sensitivities(asked))
     return printing.of_plan(*read_and_select(asked))
 
 

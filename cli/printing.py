@@ -121,7 +121,7 @@ def of_plan(audit: Audit, plan: Plan) -> Output:
     return Output(plan, [*rows, _ESTIMATES])
 
 
-def of_priced_plan(plan: Plan, times: float) -> Output:
+def of_estimated_plan(plan: Plan, times: float) -> Output:
     from strata.eval.plan_words import plan_rows
 
     assert plan.selection is not None

@@ -19,7 +19,7 @@ from transformers import (
 
 from strata.configuration_strata import StrataConfig
 from strata.convert.families import STALE_BUFFERS, Shape, family_of
-from strata.convert.weights import borrow
+from strata.convert.weights import shallow_copy
 from strata.errors_strata import StrataError
 from strata.hosted_strata import describe
 from strata.modeling_strata import StrataForCausalLM
@@ -97,7 +97,8 @@ def check_remote_code(config: Any) -> None:
 
 
 def _describe(stock: Any) -> dict[str, Any]:
-    vars(config := stock.config).pop("auto_map", None)
+    config = stock.config
+    vars(config).pop("auto_map", None)
     fields = describe(stock)
     for layer, cached in zip(fields["backbone_layers"], DynamicCache(config=config).layers, strict=False):
         window = getattr(cached, "sliding_window", None) or fields["max_position_embeddings"]
@@ -131,7 +132,7 @@ def use_usual_attention(stock: Any) -> None:
 
 def unhosted(model: StrataForCausalLM) -> Any:
     """A stock model on a hosted one's weights, with its family's usual attention and no graph adapter."""
-    stock = borrow(model.stock)
+    stock = shallow_copy(model.stock)
     stock.base_model._modules.pop("graph_adapter", None)
     stock.generation_config = model.generation_config
     use_usual_attention(stock)

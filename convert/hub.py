@@ -124,7 +124,8 @@ def find_on_hub(repo: str, commit: str, name: str) -> Path | None:
             return Path(hf_hub_download(repo, name, revision=commit))
         except errors.LocalEntryNotFoundError as error:
             # A mirror's 404 may lack the Hub's error code, and the client then takes it for an outage.
-            if not (isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404):
+            cause = error.__cause__
+            if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
                 raise
     return None
 
@@ -200,7 +201,8 @@ class Files:
             return cls(location, folder=Path(location))
         with using_hub(location, revision):
             for name in landmarks if constants.HF_HUB_OFFLINE else ():
-                if isinstance(cached := try_to_load_from_cache(location, name, revision=revision), str):
+                cached = try_to_load_from_cache(location, name, revision=revision)
+                if isinstance(cached, str):
                     snapshot = Path(cached).parents[name.count("/")]
                     return cls(location, revision, snapshot.name, snapshot)
             info = HfApi().model_info(location, revision=revision)

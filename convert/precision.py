@@ -1,4 +1,4 @@
-"""The proof that a model in 16 bits computes, in that very dtype, what its weights as stored compute in float32."""
+"""The check that a model in 16 bits computes, in that very dtype, what its weights as stored compute in float32."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedTokenizerBase
 
-from strata.convert.proof import PROBE_TOKENS, Probe, last_logits
+from strata.convert.parity import PROBE_TOKENS, Probe, last_logits
 from strata.convert.weights import is_quantized
 from strata.errors_strata import StrataError, VerificationError
 

@@ -12,8 +12,8 @@ from huggingface_hub import RepoCard
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from strata.configuration_strata import StrataConfig
+from strata.convert.parity import Agreement, check_logits
 from strata.convert.precision import check_precision, check_weights, finite_logits
-from strata.convert.proof import Agreement, check_logits
 from strata.convert.quantized import placed_on
 from strata.convert.source import Converted, Source
 from strata.convert.tokenizer import write_fast

@@ -29,10 +29,10 @@ from strata.convert.hosting import (
     text_decoder,
     unhosted,
 )
+from strata.convert.parity import Probe, check_logits, take_probe, take_probes
 from strata.convert.plan import read_calibration
 from strata.convert.precision import HALF_PRECISION, check_precision, check_weights, sample_ids
 from strata.convert.pretrained import Pretrained, reading
-from strata.convert.proof import Probe, check_logits, take_probe, take_probes
 from strata.convert.weights import MERGE_FIRST, is_quantized
 from strata.errors_strata import StrataError
 from strata.modeling_strata import StrataForCausalLM

@@ -41,7 +41,8 @@ def named_template_files(names: Iterable[str]) -> list[str]:
 def _settings(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
-    if not isinstance(content := read_json(path), dict):
+    content = read_json(path)
+    if not isinstance(content, dict):
         raise StrataError(f"{path.name} is not a JSON object.")
     return content
 

@@ -157,7 +157,8 @@ _SIBLING = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
 def _read_object(found: Findings, check: str, name: str) -> dict[str, Any] | None:
     if path := found.fetch(check, name):
         with found.reading(check, name):
-            if not isinstance(content := read_json(path), dict):
+            content = read_json(path)
+            if not isinstance(content, dict):
                 raise StrataError("is not a JSON object")
             return content
     return None
@@ -261,7 +262,8 @@ def _as_ours(model_type: str, name: str, shape: Shape) -> list[tuple[str, Shape]
 
 
 def _section(report: dict[str, Any], key: str) -> dict[str, Any]:
-    return part if isinstance(part := report.get(key), dict) else {}
+    part = report.get(key)
+    return part if isinstance(part, dict) else {}
 
 
 def _is_quantized(config: Any) -> bool:
@@ -357,7 +359,8 @@ def _fit_loaded(found: Findings, config: Any, tensors: Stored, index: dict[str, 
                 adapter = dict(GraphAdapter(config).state_dict()) if config.programs else {}
             if adapter and _is_quantized(config):  # with its parts under the quantizer's names
                 shapes, adapter = {name: shape for name, shape in shapes.items() if "graph_adapter." not in name}, {}
-            misfits = find_misfits(stock_class(stock := stock_config_of(config)), stock, shapes)
+            stock = stock_config_of(config)
+            misfits = find_misfits(stock_class(stock), stock, shapes)
         for name in misfits.unexpected:
             shard, shape = tensors.get(name, (whole, None))
             if (part := adapter.pop(name.partition("graph_adapter.")[2], None)) is None:

@@ -63,7 +63,7 @@ def on_installed_code(model: Any) -> Any:
         return model
     if getattr(model, "stock", None) is None and is_quantized(model):
         raise StrataError("This quantized model runs its folder's older code. Run `import strata` before loading it.")
-    twin, config = borrow(model), StrataConfig.from_dict(model.config.to_dict())
+    twin, config = shallow_copy(model), StrataConfig.from_dict(model.config.to_dict())
     config.name_or_path = model.name_or_path
     if data := getattr(getattr(model.config, "calibration", None), "data", None):
         config.calibration = Calibration.from_bytes(data)
@@ -139,7 +139,7 @@ def gather(model: nn.Module) -> None:
         nn.Module.to(model, accelerators[0] if is_quantized(model) else "cpu")
 
 
-def borrow(model: PreTrainedModel) -> Any:
+def shallow_copy(model: PreTrainedModel) -> Any:
     """Another model on the same weights, without hooks and in eval mode. It can be moved, cast and taken apart."""
     memo: dict[int, Any] = {id(parameter): _alias(parameter) for parameter in model.parameters()}
     for fields in map(vars, _modules(model)):

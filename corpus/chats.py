@@ -69,7 +69,8 @@ class Conversation:
 
 
 def _canonical_calls(message: Message) -> list[Any] | None:
-    if not isinstance(calls := _plain(message.get("tool_calls")), list):
+    calls = _plain(message.get("tool_calls"))
+    if not isinstance(calls, list):
         return None
     for call in calls:
         with suppress(TypeError, KeyError, ValueError):
@@ -189,7 +190,8 @@ def chat_columns(columns: Mapping[str, Sequence[Any]], asked: str | None = None)
     pair.append(matching(columns, None, [[name] for name in COMPLETION_NAMES]))
     if not named and all(len(found) == 1 for found in pair):
         return [found[0] for found in pair]
-    return found if len(found := named or turns) == 1 else []
+    found = named or turns
+    return found if len(found) == 1 else []
 
 
 def _cell(record: Mapping[str, Any], name: str) -> Any:

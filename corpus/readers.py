@@ -420,7 +420,8 @@ def read_arrays(path: Path, text_column: str | None) -> Records:
     """One record for each row of a .npy or .npz: its `input_ids`, and its part of the other arrays."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         arrays = _map_arrays(path, Path(scratch))
-        ids = arrays.pop(name := _find_ids(arrays, path, text_column))
+        name = _find_ids(arrays, path, text_column)
+        ids = arrays.pop(name)
         place = f"{path}, array {name!r}" if name else str(path)
         check_size(ids.shape[1], f"{place}, row 0")
         for index, row in enumerate(ids):

@@ -138,8 +138,10 @@ def _marked_value(value: Any, mark: str) -> Any:
 def marked(message: Message, number: int) -> Message:
     """The turn of this number, with a mark in its content and after the name of each tool call."""
     message = message | {"content": _marked_value(message["content"], f"<mark7f3a-{number}-0>")}
-    for index, call in enumerate(calls := _calls(message)):
-        if isinstance(name := _function(call).get("name"), str):
+    calls = _calls(message)
+    for index, call in enumerate(calls):
+        name = _function(call).get("name")
+        if isinstance(name, str):
             calls[index] = _with_function(call, name=f"{name}<mark7f3a-{number}-{index + 1}>")
     return message | {"tool_calls": calls} if calls else message
 
@@ -193,7 +195,8 @@ def _probe(turn: Message, number: int) -> Message:
     if is_parts(turn["content"]):
         turn["content"] = [part | {_PRINTED_PART: 0} for part in turn["content"]]
     for index, call in enumerate(_calls(turn)):
-        if isinstance(arguments := _function(call).get("arguments"), dict):
+        arguments = _function(call).get("arguments")
+        if isinstance(arguments, dict):
             turn["tool_calls"][index] = _with_function(call, arguments=arguments | {_PRINTED_ARGUMENT: 0})
     return turn
 

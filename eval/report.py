@@ -14,7 +14,7 @@ import torch
 
 from strata import __version__
 from strata.convert.formats import build_record, check_format, read_json
-from strata.convert.proof import Agreement
+from strata.convert.parity import Agreement
 from strata.convert.release.importer import ImportResult
 from strata.defaults import DEFAULT_MARGIN
 from strata.display.head_map import head_map

@@ -73,7 +73,8 @@ def time_thresholds(
     scorer.forward(ids[:, :prefix], cache=prompted, logits_to_keep=1)
     prompted.batch_repeat_interleave(batch)
     for turn in track(range(ROUNDS), f"Decoding after {prefix} tokens", progress):
-        step(cache := copy.deepcopy(prompted), taus[-1])  # the copy has pushed the weights out of the processor
+        cache = copy.deepcopy(prompted)
+        step(cache, taus[-1])  # the copy has pushed the weights out of the processor
         for tau in turn_order(taus, turn, rng):
             times[tau].append(step(cache, tau))
     speeds = []

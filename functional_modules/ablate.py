@@ -11,11 +11,11 @@ from strata.corpus import Window
 from strata.defaults import RANDOM_SETS
 from strata.eval.statistics import ratio_of_sums
 from strata.functional_modules.atoms import LOCAL_GATE, Atoms
-from strata.runtime.passes import Rerun, frozen
+from strata.runtime.passes import Rerun, no_weight_grad
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import LOGIT_BLOCK, StrataScorer, label_losses, log_probabilities
 from strata.selection.headquotient.fisher import audit_key
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class AtomAblator:
             return final
         closed, lowest = atoms.by_layer(np.isin(np.arange(len(atoms)), chosen)), atoms.place(min(chosen))[0]
         if atoms.gate == LOCAL_GATE:
-            shape, places = Shape.of(self.plan, len(self.tokens)), set(map(atoms.place, chosen))
+            shape, places = HeadIndex.of(self.plan, len(self.tokens)), set(map(atoms.place, chosen))
             head_modes = shape.head_modes(np.array([place in places for place in shape.places]))
             return self.rerun.states(self.plan.with_modes(head_modes), lowest, remember=False)
 
@@ -74,7 +74,7 @@ class AtomAblator:
     def loss(self, chosen: Sequence[int]) -> np.ndarray:
         """Summed over the predictions made where gates act."""
         first = self.atoms.first
-        with frozen(self.model):
+        with no_weight_grad(self.model):
             blocks = log_probabilities(self.head, self._final(chosen)[first:-1])
             labels = self.tokens[first + 1 :].split(LOGIT_BLOCK)
             return np.array(sum(label_losses(*pair).sum(dtype=np.float64) for pair in zip(blocks, labels, strict=True)))

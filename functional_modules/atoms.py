@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
 from strata.plan_strata import Plan
-from strata.runtime.passes import final_states, frozen
+from strata.runtime.passes import final_states, no_weight_grad
 
 HEADS, NEURONS = "heads", "neurons"
 # The audit's gate makes a head local, so the atom is what it reads beyond the window. The other takes all of it.
@@ -70,7 +70,8 @@ class Atoms:
         """With their writers in this model. The writer also says how many neurons a layer really has."""
         if self.kind == HEADS:
             return replace(self, writers=_head_writers(model, list(self.owners)))
-        path, size = _neuron_writer(model, layer := self.layers[0])
+        layer = self.layers[0]
+        path, size = _neuron_writer(model, layer)
         return replace(self, per_layer=size, counts={layer: size}, writers={layer: path})
 
     def __len__(self) -> int:
@@ -116,7 +117,7 @@ class Atoms:
 
 
 def _trial_pass(model: Any) -> None:
-    with frozen(model), model.using_plain_torch(), torch.enable_grad():
+    with no_weight_grad(model), model.using_plain_torch(), torch.enable_grad():
         final_states(model, model.config.plan.dense(), torch.zeros(2, dtype=torch.long))
 
 

@@ -17,7 +17,7 @@ from strata.errors_strata import StrataError, VerificationError
 from strata.functional_modules.atoms import HEADS, LINEAR, NEURONS, Atoms
 from strata.functional_modules.cluster import Grams, Partition, Settings, Similarity, compare_partitions, find_partition
 from strata.functional_modules.measure import Meter
-from strata.runtime.passes import final_states, frozen, is_plain, matrix_of
+from strata.runtime.passes import final_states, is_plain, matrix_of, no_weight_grad
 from strata.runtime.progress import waiting
 from strata.runtime.runner import Runner
 from strata.step_strata import at_least_float32
@@ -89,7 +89,7 @@ def rescaling_target(model: Any, atoms: Atoms) -> str:
         return before[layer]
 
     dense = model.config.plan.dense()
-    with frozen(model), model.using_plain_torch(), ExitStack() as hooks:
+    with no_weight_grad(model), model.using_plain_torch(), ExitStack() as hooks:
         with atoms.hooked(model, before.__setitem__):
             final_states(model, dense, tokens)
         for producer in producers:
@@ -112,7 +112,8 @@ def rescaled(model: Any, atoms: Atoms, scales: np.ndarray) -> Iterator[None]:
             if target == ACTIVATIONS:
                 writer.register_forward_pre_hook(lambda _, args, factors=factors: args[0] * factors)
                 continue
-            producer = getattr(part, name := _PRODUCERS[atoms.kind])
+            name = _PRODUCERS[atoms.kind]
+            producer = getattr(part, name)
             weight = matrix_of(producer, model.dtype)
             factors = _per_column(layer_scales, len(weight), weight)
             bias = None if producer.bias is None else producer.bias * factors
@@ -148,7 +149,7 @@ class LogitCheck:
 
     @torch.no_grad()
     def _logits(self) -> torch.Tensor:
-        with frozen(self.model), self.model.using_plain_torch():
+        with no_weight_grad(self.model), self.model.using_plain_torch():
             states = final_states(self.model, self.model.config.plan.dense(), self.tokens)
             return at_least_float32(self.model.logits_of(states))
 

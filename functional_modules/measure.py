@@ -17,12 +17,20 @@ import torch
 from strata.corpus import Window, tokens_sha256
 from strata.functional_modules.atoms import HEADS, LOCAL_GATE, NEURONS, Atoms
 from strata.functional_modules.cluster import Grams, Resampler
-from strata.runtime.passes import Backward, around_layers, final_states, flipped, frozen, matrix_of, sample_labels
+from strata.runtime.passes import (
+    Backward,
+    around_layers,
+    final_states,
+    flipped,
+    matrix_of,
+    no_weight_grad,
+    sample_labels,
+)
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache, digest
 from strata.selection.headquotient.fisher import audit_key, audit_length, estimate_fisher
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.step_strata import at_least_float32
 
 L2, FISHER = "l2", "fisher"
@@ -143,12 +151,12 @@ class Meter:
 
     def gram(self, window: Window, store: ResultCache) -> np.ndarray:
         if self.metric == FISHER and self.atoms.gate == LOCAL_GATE:
-            places = Shape.of(self.dense.plan, len(window.tokens)).places
+            places = HeadIndex.of(self.dense.plan, len(window.tokens)).places
             heads = [place.layer in self.atoms.counts for place in places]
             return estimate_fisher(self.dense, [window], Runner(store), self.seed)[np.ix_(heads, heads)]
         tokens = window.tokens[: audit_length(self.dense.plan, len(window.tokens))]
         measure = self._l2 if self.metric == L2 else self._output_fisher
-        with naming(window.origin), frozen(self.dense.model):
+        with naming(window.origin), no_weight_grad(self.dense.model):
             if self.atoms.kind == NEURONS:  # tens of megabytes a document, too many to keep
                 return measure(tokens)
             key = audit_key("gram", self.dense, tokens, self.atoms, self.metric, self.seed)

@@ -10,7 +10,7 @@ from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.cluster import REST, Partition, Settings, jaccard
 from strata.functional_modules.invariance import Invariance
 from strata.selection.headquotient.fisher import RecallAudit
-from strata.selection.shape import Place, Shape
+from strata.selection.shape import HeadIndex, Place
 
 MODULES_FILE = "modules.json"
 MODULES_FORMAT = "strata-modules"
@@ -47,7 +47,7 @@ class RecallOverlap:
     share_by_module: list[float]  # the parts of all of a module's heads
 
 
-def recall_overlap(audit: RecallAudit, shape: Shape, atoms: Atoms, found: Partition) -> RecallOverlap | None:
+def recall_overlap(audit: RecallAudit, shape: HeadIndex, atoms: Atoms, found: Partition) -> RecallOverlap | None:
     """None if the model has no recall to lose."""
     if audit.parts is None:
         return None

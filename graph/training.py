@@ -19,7 +19,7 @@ from strata.graph.cases import Pack, Spacing
 from strata.graph.generated import is_held_out
 from strata.graph.scoring import adapted_logits, adapter_inputs
 from strata.graph_adapter_strata import GraphAdapter, unit_scale
-from strata.runtime.passes import frozen, matrix_of
+from strata.runtime.passes import matrix_of, no_weight_grad
 from strata.runtime.progress import track
 from strata.runtime.scoring import StrataScorer, evaluating
 from strata.step_strata import at_least_float32
@@ -217,7 +217,7 @@ def train_adapter(
     devices = [] if model.device.type == "cpu" else [model.device]
     with evaluating(model), torch.random.fork_rng(devices, device_type=model.device.type), ExitStack() as training:
         examples = collect_examples(scorer, packs, torch.manual_seed(seed), progress)  # on whole layers of the kernels
-        training.enter_context(frozen(model))
+        training.enter_context(no_weight_grad(model))
         training.enter_context(torch.enable_grad())
         adapter = GraphAdapter(model.config).to(model.device, torch.float32)
         trainer, gate = _Trainer(model, adapter, examples, role_tokens), adapter.gate

@@ -268,7 +268,7 @@ class _Products(TorchFunctionMode):
         dtype, shape = inputs.dtype, (weight.shape[0], inputs.shape[-1])
         if is_int8(weight):
             address, scales = (address_of("weight", *part) for part in int8_parts("weight", weight, *shape))
-        elif kernels.outruns_torch(dtype, weight.numel()):
+        elif kernels.is_faster_than_torch(dtype, weight.numel()):
             address, scales = address_of("weight", weight, dtype, shape), 0
         else:
             raise UnsupportedError
@@ -278,12 +278,12 @@ class _Products(TorchFunctionMode):
         return kernels.linear(inputs, shape[0], address, offsets, scales)
 
 
-def taking_products(like: torch.Tensor, dtype: torch.dtype, size: int) -> AbstractContextManager[Any]:
+def patch_linear(like: torch.Tensor, dtype: torch.dtype, size: int) -> AbstractContextManager[Any]:
     """A block for layers that are otherwise torch's. `like` has a vector for each token, whose state has `size`."""
     tokens = like.shape[:-1].numel()
     if _why_watched() or tokens * (size * dtype.itemsize) ** 2 < _WORTH_A_MODE:
         return nullcontext()
-    is_faster = kernels.outruns_torch(dtype, size**2) and not kernels.why_not(dtype, 1, frozenset())
+    is_faster = kernels.is_faster_than_torch(dtype, size**2) and not kernels.why_not(dtype, 1, frozenset())
     return _Products() if is_faster else nullcontext()
 
 

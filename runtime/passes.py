@@ -30,7 +30,7 @@ _GRADIENT_TOLERANCE = 0.1  # far above the rounding of half precision
 
 
 @contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
+def no_weight_grad(model: nn.Module) -> Iterator[None]:
     """No weight gradients and no dropout."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
@@ -177,7 +177,7 @@ class Backward:
     ) -> None:
         """Only the predictions made from position `first` on count, and of those only any that `counted` marks."""
         model = self.model
-        with frozen(model), model.using_plain_torch(), recomputing(model), torch.enable_grad():
+        with no_weight_grad(model), model.using_plain_torch(), recomputing(model), torch.enable_grad():
             states = final_states(model, plan, tokens)
             gradients = [torch.zeros_like(states[:first])]
             for start in range(first, len(states), LOGIT_BLOCK):

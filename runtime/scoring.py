@@ -51,7 +51,9 @@ def divergence(reference: torch.Tensor, candidate: torch.Tensor) -> np.ndarray:
 def block_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
     """A Strata model's, for blocks of many tokens, which do not gain from the CPU kernels on every processor."""
     kernels = find_kernels(states.device, states.dtype, 1, frozenset())
-    gains = kernels is not None and kernels.outruns_torch(states.dtype, states.shape[-1] * model.config.vocab_size)
+    gains = kernels is not None and kernels.is_faster_than_torch(
+        states.dtype, states.shape[-1] * model.config.vocab_size
+    )
     with nullcontext() if gains else model.using_plain_torch():
         return model.logits_of(states)
 

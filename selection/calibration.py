@@ -2,7 +2,7 @@
 
 Only `q·k` and what later layers make of a value matter. So each head's basis balances the spread of its keys or values
 against the second moment of what reads them: its queries, or the gradient that comes back through the output
-projection. Moments are taken before the rotary turn, and then averaged over the context's positions, so a few runs
+projection. Moments are taken before the rotation by RoPE, and then averaged over the context's positions, so a few runs
 from all along each document calibrate a long context. They are read with that context's rotary frequencies.
 
 A key or a value counts by the attention that it gets from afar. Heads park much of that on a few kinds of token with
@@ -35,7 +35,7 @@ _SAMPLED_QUERIES = 256
 _EVEN_SHARE = 0.1  # of each moment that is spread over all directions, since other text uses others
 
 
-class Turn(NamedTuple):
+class Rope(NamedTuple):
     """Rotary positions: at position `p`, channel `c` is `x[c] cos(w[c] p) + x[partners[c]] sin(w[c] p)`."""
 
     frequencies: torch.Tensor  # `w`, with the signs
@@ -57,10 +57,10 @@ class Turn(NamedTuple):
         return torch.stack(terms).sum(0) / context
 
 
-def _turns(model: Any, head_dim: int) -> Iterator[Turn]:
+def _ropes(model: Any, head_dim: int) -> Iterator[Rope]:
     """None, and each way in which a family may apply any of its frequencies. A layer's keys tell which it is."""
     channels = torch.arange(head_dim)
-    yield Turn(torch.zeros(head_dim), channels)
+    yield Rope(torch.zeros(head_dim), channels)
     tables = model.strata_model.backbone.rotary_frequencies()
     for table in (table.float().cpu() for table in tables if table.ndim == 1 and 2 * len(table) <= head_dim):
         turned = channels[: 2 * len(table)]
@@ -69,7 +69,7 @@ def _turns(model: Any, head_dim: int) -> Iterator[Turn]:
                 frequencies, partners = torch.zeros(head_dim), channels.clone()
                 frequencies[first], frequencies[second] = -sign * table, sign * table
                 partners[first], partners[second] = second, first
-                yield Turn(frequencies, partners)
+                yield Rope(frequencies, partners)
 
 
 def _attention_from_afar(query: torch.Tensor, keys: torch.Tensor, window: int | None) -> torch.Tensor:
@@ -84,13 +84,13 @@ def _attention_from_afar(query: torch.Tensor, keys: torch.Tensor, window: int | 
 class _Moments:
     """Sums over tokens, for each KV head of one layer. The sinks are left out, since they are never quantized."""
 
-    def __init__(self, turn: Turn, sinks: int) -> None:
-        self.turn, self.sinks = turn, sinks
+    def __init__(self, rope: Rope, sinks: int) -> None:
+        self.rope, self.sinks = rope, sinks
         self.sums: dict[str, list[Any]] = {}
 
-    def add(self, name: str, states: torch.Tensor, weights: torch.Tensor, turns: bool) -> None:
+    def add(self, name: str, states: torch.Tensor, weights: torch.Tensor, rotates: bool) -> None:
         """`weights` is `[kv_heads, tokens]`, and `states` may have several heads for each of those."""
-        states = (self.turn.undo(states) if turns else states).unflatten(0, (len(weights), -1))[:, :, self.sinks :]
+        states = (self.rope.undo(states) if rotates else states).unflatten(0, (len(weights), -1))[:, :, self.sinks :]
         weights = weights[:, None, self.sinks :, None].expand(*states.shape[:3], 1).flatten(1, 2)
         rows = states.flatten(1, 2)
         new = [weights.sum(1), (weights * rows).sum(1), (weights * rows).mT @ rows]
@@ -106,8 +106,8 @@ class _Moments:
         return self.second(name) - self.mean(name)[:, :, None] * self.mean(name)[:, None]
 
     def tensors(self, context: int) -> dict[str, torch.Tensor]:
-        (frequencies, partners), mean = self.turn, self.mean("keys")
-        for_keys = (self.turn.averaged(moment, context) for moment in (self.spread("keys"), self.second("queries")))
+        (frequencies, partners), mean = self.rope, self.mean("keys")
+        for_keys = (self.rope.averaged(moment, context) for moment in (self.spread("keys"), self.second("queries")))
         return {
             "frequencies": frequencies.abs(),
             "key_means": torch.stack([mean, mean[:, partners] * frequencies.sign()], dim=1).float(),
@@ -171,16 +171,16 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
             if not all(states.isfinite().all() for states in (gradient, query, keys, values)):
                 raise StrataError(f"The model's states are not finite in {model.dtype}. Try --dtype float32.")
             if router.layer_idx not in layers:
-                turn = max(
-                    _turns(model, keys.shape[-1]), key=lambda candidate: candidate.undo(keys)[:, sinks:].mean(1).norm()
+                rope = max(
+                    _ropes(model, keys.shape[-1]), key=lambda candidate: candidate.undo(keys)[:, sinks:].mean(1).norm()
                 )
-                layers[router.layer_idx] = _Moments(turn, sinks)
+                layers[router.layer_idx] = _Moments(rope, sinks)
             moments, window = layers[router.layer_idx], model.config.attention_layers[router.layer_idx].window
             weights = _attention_from_afar(query, keys, window)
-            moments.add("keys", keys, weights, turns=True)
-            moments.add("values", values, weights, turns=False)
-            moments.add("queries", query, torch.ones_like(weights), turns=True)
-            moments.add("gradients", gradient, torch.ones_like(weights), turns=False)
+            moments.add("keys", keys, weights, rotates=True)
+            moments.add("values", values, weights, rotates=False)
+            moments.add("queries", query, torch.ones_like(weights), rotates=True)
+            moments.add("gradients", gradient, torch.ones_like(weights), rotates=False)
 
         return backward.tap(receive, output, args[0], *args[1])
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from strata.errors_strata import StrataError
 from strata.plan_strata import LOCAL, LOCAL_GRAPH, HeadModes
-from strata.selection.shape import Place, Shape
+from strata.selection.shape import HeadIndex, Place
 
 Heads = str | Sequence[str | Sequence[int]] | None
 
 
-def parse_heads(flag: str, heads: Heads, shape: Shape, to_localize: bool = False) -> np.ndarray:
+def parse_heads(flag: str, heads: Heads, shape: HeadIndex, to_localize: bool = False) -> np.ndarray:
     """From text such as "5.1,6.9,0.*", or from a list of such names or of (layer, head) pairs."""
     marked = set[Place]()
     for item in heads.replace(",", " ").split() if isinstance(heads, str) else heads or ():
@@ -45,7 +45,7 @@ class Constraints:
     force_local: Heads = None
     ranks: int = 1
 
-    def forced(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    def forced(self, shape: HeadIndex) -> tuple[np.ndarray, np.ndarray]:
         """The heads that must stay global, and those that must be local."""
         kept = parse_heads("--force-global", self.force_global, shape)
         local = parse_heads("--force-local", self.force_local, shape, to_localize=True)

@@ -1,7 +1,7 @@
 """The estimator: rounds of sensitivities on text, copies, answers and replies, each around the plan so far.
 
 KL is estimated at the source's windows, by the Fisher information. The other checks are saturated there, so their
-gradients are integrated along a path of two legs: from the source to the plan, and on to ever shorter windows.
+gradients are integrated along a path in two parts: from the source to the plan, and on to ever shorter windows.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from strata.eval.tasks.supply import reading_cost
 from strata.plan_strata import HeadGroup, Plan, Quantizer
 from strata.quantization_strata import Calibration, find_coder
 from strata.runtime.forecast import Cost
-from strata.runtime.passes import frozen
+from strata.runtime.passes import no_weight_grad
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
@@ -127,7 +127,7 @@ class Estimator:
             return np.sum([self._score_sums(*pair, windows, generator) for pair in zip(probes, points, strict=True)], 0)
 
         keys = {check: ["prices", str(check), sample.sha256(check), setting] for check in sample.batches}
-        with frozen(model):
+        with no_weight_grad(model):
             remember = self.runner.store.remember
             return {
                 check: remember(key, partial(measure, check)) for check, key in keys.items() if check in self.checks

@@ -37,22 +37,22 @@ def few_choices(costs: np.ndarray, most: int) -> np.ndarray:
 
 @dataclass(eq=False)
 class Knapsack:
-    """`sizes` may rule out more choices than `prices` does, by making them infinite."""
+    """`sizes` may rule out more choices than the search space does, by making them infinite."""
 
-    prices: Sensitivities
+    sensitivities: Sensitivities
     sizes: np.ndarray
     ranks: int = 1
     weights: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))  # kept from one budget for the next
 
     def __post_init__(self) -> None:
-        self._heads, self._choices = np.arange(len(self.sizes)), self.prices.choices
-        self._layers = [layer for layer in self._choices.layers if layer.stop > layer.start]
+        self._heads, self._space = np.arange(len(self.sizes)), self.sensitivities.space
+        self._layers = [layer for layer in self._space.layers if layer.stop > layer.start]
 
     @classmethod
-    def of(cls, prices: Sensitivities, constraints: Constraints | None = None) -> "Knapsack":
+    def of(cls, sensitivities: Sensitivities, constraints: Constraints | None = None) -> "Knapsack":
         constraints = constraints or Constraints()
-        needs = (prices.dropped[:, :, -2] / prices.allowed[:, None]).sum(0)
-        return cls(prices, allowed_sizes(prices.choices, constraints, needs), constraints.ranks)
+        needs = (sensitivities.dropped[:, :, -2] / sensitivities.allowed[:, None]).sum(0)
+        return cls(sensitivities, allowed_sizes(sensitivities.space, constraints, needs), constraints.ranks)
 
     @property
     def least_bytes(self) -> int:
@@ -60,26 +60,26 @@ class Knapsack:
 
     @property
     def most_bytes(self) -> int:
-        return self._choices.most_bytes
+        return self._space.most_bytes
 
     def finish(self, chosen: np.ndarray) -> np.ndarray:
         return chosen
 
     def shares(self, chosen: np.ndarray) -> np.ndarray:
         """Of what each check allows."""
-        return self.prices.losses(chosen) / self.prices.allowed
+        return self.sensitivities.losses(chosen) / self.sensitivities.allowed
 
     def _factors(self, chosen: np.ndarray, heads: slice = slice(None)) -> np.ndarray:
-        return self.prices.factors[self._heads[heads], self._choices.window_of(chosen[heads])]
+        return self.sensitivities.factors[self._heads[heads], self._space.window_of(chosen[heads])]
 
     def _pair_terms(self, heads: slice, chosen: np.ndarray, total: np.ndarray) -> np.ndarray:
         """Of each choice of these `heads` with all other heads. `total` is the sum of the chosen factors."""
-        by_window = np.einsum("hwr,hr->hw", self.prices.factors[heads], total - self._factors(chosen, heads))
-        return (2 * self.weights[KL] / self.prices.allowed[KL] * by_window).repeat(len(self._choices.bits), axis=1)
+        by_window = np.einsum("hwr,hr->hw", self.sensitivities.factors[heads], total - self._factors(chosen, heads))
+        return (2 * self.weights[KL] / self.sensitivities.allowed[KL] * by_window).repeat(len(self._space.bits), axis=1)
 
     def _at_price(self, costs: np.ndarray, price: float) -> np.ndarray:
-        costs, chosen = costs + price * self.sizes, self._choices.source
-        total, best = np.zeros(self.prices.factors.shape[2]), (math.inf, chosen)
+        costs, chosen = costs + price * self.sizes, self._space.source
+        total, best = np.zeros(self.sensitivities.factors.shape[2]), (math.inf, chosen)
         for _ in range(_SWEEPS):
             before, chosen = chosen, chosen.copy()
             for layer in self._layers:
@@ -88,7 +88,7 @@ class Knapsack:
                 chosen[layer] = picked
                 total += self._factors(chosen, layer).sum(0)
             # A layer's heads move at once, so a sweep can also make it worse.
-            if (value := self.weights @ self.shares(chosen) + price * self._choices.size(chosen)) < best[0]:
+            if (value := self.weights @ self.shares(chosen) + price * self._space.size(chosen)) < best[0]:
                 best = value, chosen
             if (before == chosen).all():
                 break
@@ -101,7 +101,7 @@ class Knapsack:
                 with_pairs[self._heads, chosen, None] - with_pairs,
                 self.sizes - self.sizes[self._heads, chosen, None],
             )
-            worth = np.where(more <= budget - self._choices.size(chosen), gain / np.maximum(more, 1), 0)
+            worth = np.where(more <= budget - self._space.size(chosen), gain / np.maximum(more, 1), 0)
             for layer in self._layers:
                 counts = np.bincount(chosen[layer], minlength=with_pairs.shape[1])
                 if np.count_nonzero(counts) == MAX_GROUPS:
@@ -113,33 +113,37 @@ class Knapsack:
         return chosen
 
     def _weighed(self, budget: int) -> np.ndarray:
-        costs = np.tensordot(self.weights / self.prices.allowed, self.prices.costs, 1)
+        costs = np.tensordot(self.weights / self.sensitivities.allowed, self.sensitivities.costs, 1)
         best, scale = self.sizes.argmin(1), math.log(max(costs.max(), 1e-12) / self.least_bytes)
         low, high = scale - 25, scale + 10
         for _ in range(_BISECTIONS):
-            chosen = self._at_price(costs, math.exp(middle := (low + high) / 2))
-            if self._choices.size(chosen) <= budget:
+            middle = (low + high) / 2
+            chosen = self._at_price(costs, math.exp(middle))
+            if self._space.size(chosen) <= budget:
                 best, high = chosen, middle
             else:
                 low = middle
         chosen = self._spend_rest(costs, best, budget)
-        return chosen if self.ranks == 1 else balance_ranks(self._choices, self.sizes, costs, chosen, self.ranks)
+        return chosen if self.ranks == 1 else balance_ranks(self._space, self.sizes, costs, chosen, self.ranks)
 
     def solve(self, budget: int) -> np.ndarray:
         """A choice for each head."""
-        tried, budget = [], min(budget, self._choices.most_bytes)
-        for _ in range(_WEIGHINGS if self.prices.has_check.sum() > 1 else 1):
-            tried.append(chosen := self._weighed(budget))
+        tried, budget = [], min(budget, self._space.most_bytes)
+        for _ in range(_WEIGHINGS if self.sensitivities.has_check.sum() > 1 else 1):
+            chosen = self._weighed(budget)
+            tried.append(chosen)
             weights = self.weights * (self.shares(chosen) + 1e-9) ** 0.5
             self.weights = np.maximum(weights / weights.max(), _LEAST_WEIGHT)
         return min(tried, key=lambda candidate: self.shares(candidate).max())
 
     def smallest(self) -> np.ndarray:
         """The smallest plan whose estimates are all allowed, or else the largest."""
-        low, high = self.least_bytes, self._choices.size(self._choices.source)
+        low, high = self.least_bytes, self._space.size(self._space.source)
         best = self.solve(high)
         while high > _CLOSE * low:
-            if self.shares(chosen := self.solve(middle := math.isqrt(low * high))).max() <= 1:
+            middle = math.isqrt(low * high)
+            chosen = self.solve(middle)
+            if self.shares(chosen).max() <= 1:
                 best, high = chosen, middle
             else:
                 low = middle + 1

@@ -4,10 +4,10 @@ import numpy as np
 
 from strata.convert.ranks import heads_of_rank
 from strata.errors_strata import StrataError
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 
 
-def head_ranks(shape: Shape, ranks: int) -> np.ndarray:
+def head_ranks(shape: HeadIndex, ranks: int) -> np.ndarray:
     """The rank of each head that can be local. Ranks that hold copies of the same heads count as one."""
     rows = [shape.row(layer) for layer in range(shape.layers)]
     for row in rows:

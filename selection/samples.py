@@ -91,7 +91,8 @@ class SampleMaker:
                 yield _Target(
                     checks.TASKS, whole._replace(scored=span.stop - span.start), np.exp(log_probs[span].sum())
                 )
-            if len(places := places[places < places[:1].sum() + TOKENS_AT_ONCE // 2]):
+            places = places[places < places[:1].sum() + TOKENS_AT_ONCE // 2]
+            if len(places):
                 weights = np.zeros(places[-1] + 1)
                 for part in look_ups(places):
                     weights[part] = 1 / len(part)

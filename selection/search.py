@@ -13,7 +13,7 @@ from strata.plan_strata import Selection
 from strata.selection.estimator import Estimator
 from strata.selection.sensitivities import CHECKS, KL, PROSE, RECALL, REPLIES, TASKS, Sensitivities
 
-ROUNDS = 3  # of prices: at the source, and twice around the plan
+ROUNDS = 3  # of estimates: at the source, and twice around the plan
 TRIALS = 4  # after the last round. There are more only while none has passed.
 _CLOSE = 1.04  # sizes within this ratio are not worth another trial
 _STEP_BACK = 1.2
@@ -32,14 +32,14 @@ def allowed_losses(margin: float) -> np.ndarray:
     return allowed
 
 
-def estimated(record: Selection, prices: Sensitivities, chosen: np.ndarray) -> Selection:
+def estimated(record: Selection, sensitivities: Sensitivities, chosen: np.ndarray) -> Selection:
     """`record`, with what it says of one plan."""
-    losses, windows = prices.losses(chosen), prices.choices.window_of(chosen)
+    losses, windows = sensitivities.losses(chosen), sensitivities.space.window_of(chosen)
     return replace(
         record,
-        fraction=float(np.mean(windows < len(prices.choices.windows))),
+        fraction=float(np.mean(windows < len(sensitivities.space.windows))),
         estimated_kl=float(losses[KL]),
-        estimated_recall=float(1 - losses[RECALL]) if prices.has_check[RECALL] else None,
+        estimated_recall=float(1 - losses[RECALL]) if sensitivities.has_check[RECALL] else None,
     )
 
 
@@ -74,27 +74,27 @@ class Search:
     _scales: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))
 
     def __post_init__(self) -> None:
-        self._choices, self._say = self.estimator.space, self.estimator.runner.say
+        self._space, self._say = self.estimator.space, self.estimator.runner.say
 
     @property
-    def prices(self) -> Sensitivities:
+    def sensitivities(self) -> Sensitivities:
         """Corrected by the latest trial."""
         return self.estimator.sensitivities.scaled(self._scales)
 
     @property
     def _solver(self) -> Solver:
-        return self.solver_for(self.prices)
+        return self.solver_for(self.sensitivities)
 
     def _times(self, chosen: np.ndarray) -> float:
-        return self._choices.source_bytes / self._choices.size(chosen)
+        return self._space.source_bytes / self._space.size(chosen)
 
     def _passes(self, chosen: np.ndarray) -> bool:
-        prices = self.estimator.sensitivities
-        losses = self.measure(chosen) * prices.has_check
+        sensitivities = self.estimator.sensitivities
+        losses = self.measure(chosen) * sensitivities.has_check
         self.trials.append((chosen, losses))
-        noise = _NOISE * prices.allowed
-        self._scales = (np.maximum(losses, 0) + noise) / (prices.losses(chosen) + noise)
-        point = self._point(prices, chosen, losses, measured=True)
+        noise = _NOISE * sensitivities.allowed
+        self._scales = (np.maximum(losses, 0) + noise) / (sensitivities.losses(chosen) + noise)
+        point = self._point(sensitivities, chosen, losses, measured=True)
         figures = {"ratio": point.ratio, "recall": point.recall, "answers": point.tasks}
         found = ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
         self._say(f"{point.times:.1f} times smaller: {found}: {'within' if point.passed else 'beyond'} its aims.")
@@ -103,7 +103,7 @@ class Search:
     @property
     def _has_slack(self) -> bool:
         """Whether the latest trial lost so little that a smaller plan is worth one, whatever the estimates say."""
-        return bool((self.trials[-1][1] < self.prices.allowed / 2).all())
+        return bool((self.trials[-1][1] < self.sensitivities.allowed / 2).all())
 
     def _refine(self, choose: Callable[[Solver], np.ndarray]) -> None:
         """A trial before the last round shows which check is really nearest to its limit."""
@@ -124,7 +124,7 @@ class Search:
     def smallest(self) -> np.ndarray:
         """If no plan passes, the largest, and the confirmation will say what it is worth."""
         self._refine(lambda solver: solver.smallest())
-        size, best, failed, trials = self._choices.size, None, 0, 0
+        size, best, failed, trials = self._space.size, None, 0, 0
         while best is None or trials < TRIALS:
             solver = self._solver
             chosen = solver.smallest()
@@ -144,32 +144,38 @@ class Search:
         return best
 
     def _point(
-        self, prices: Sensitivities, plan: np.ndarray, losses: np.ndarray, measured: bool = False, chosen: bool = False
+        self,
+        sensitivities: Sensitivities,
+        plan: np.ndarray,
+        losses: np.ndarray,
+        measured: bool = False,
+        chosen: bool = False,
     ) -> SizePoint:
         recall, tasks = (
-            max(float(1 - losses[pair].max()), 0.0) if prices.has_check[pair].any() else None
+            max(float(1 - losses[pair].max()), 0.0) if sensitivities.has_check[pair].any() else None
             for pair in ([RECALL, PROSE], [TASKS, REPLIES])
         )
         return SizePoint(
-            bytes=self._choices.size(plan),
+            bytes=self._space.size(plan),
             times=self._times(plan),
             measured=measured,
             chosen=chosen,
             ratio=math.exp(min(losses[KL], 20)),
             recall=recall,
             tasks=tasks,
-            passed=bool((losses <= prices.allowed).all()),
+            passed=bool((losses <= sensitivities.allowed).all()),
         )
 
     def frontier(self, best: np.ndarray) -> list[SizePoint]:
         """The trials, and estimates from half to twice the size of `best`."""
-        prices, size = self.prices, self._choices.size
-        points = [self._point(prices, *trial, measured=True, chosen=trial[0] is best) for trial in self.trials]
+        sensitivities, size = self.sensitivities, self._space.size
+        points = [self._point(sensitivities, *trial, measured=True, chosen=trial[0] is best) for trial in self.trials]
         solver, budgets = self._solver, [int(size(best) * multiple) for multiple in _FRONTIER if multiple != 1]
         plans = [solver.solve(budget) for budget in budgets if budget >= solver.least_bytes]
         others = {size(other): other for other in [*plans, best]}.values()
         is_marked = any(point.chosen for point in points)
         points += [
-            self._point(prices, other, prices.losses(other), chosen=other is best and not is_marked) for other in others
+            self._point(sensitivities, other, sensitivities.losses(other), chosen=other is best and not is_marked)
+            for other in others
         ]
         return sorted(points, key=lambda point: point.bytes)

@@ -11,7 +11,7 @@ from strata.errors_strata import StrataError
 from strata.eval.tasks.planted import has_room
 from strata.plan_strata import WIDTHS, Bits, HeadSpec, Plan, PlanFields, head_bytes
 from strata.quantization_strata import Calibration
-from strata.selection.shape import Row, Shape
+from strata.selection.shape import HeadIndex, LayerSpec
 
 MOST = 0.95  # of the source's cache, so that there is always something to confirm
 _SHORTEST = 32  # a head's exact tokens then take under 1% of a long context
@@ -28,7 +28,7 @@ class SearchSpace:
     The last window is the source's own. The first is also the exact window, so it needs no bits.
     """
 
-    rows: tuple[Row, ...]
+    rows: tuple[LayerSpec, ...]
     windows: tuple[int, ...]  # rising, without the source's
     sinks: int
     context: int
@@ -41,7 +41,7 @@ class SearchSpace:
 
         An engine pads each window's blocks, so it gets three at most.
         """
-        rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in plan.layers)
+        rows = tuple(LayerSpec(layer.kv_heads, layer.head_dim, layer.window) for layer in plan.layers)
         windows = [plan.local_window]
         while 2 * windows[-1] <= context // 2 and has_room(context, 2 * windows[-1], plan.sinks):
             windows.append(2 * windows[-1])
@@ -59,10 +59,10 @@ class SearchSpace:
         return np.array([row.window is None for row in self.rows for _ in range(row.kv_heads)])
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> HeadIndex:
         """It numbers the heads that can be local."""
         kv_heads = max(row.kv_heads for row in self.rows)
-        return Shape(len(self.rows), kv_heads, self.windows[0], self.sinks, self.context, self.rows)
+        return HeadIndex(len(self.rows), kv_heads, self.windows[0], self.sinks, self.context, self.rows)
 
     def is_local(self, chosen: np.ndarray) -> np.ndarray:
         """For each head that can be."""
@@ -86,7 +86,7 @@ class SearchSpace:
     def heads(self) -> int:
         return self.layers[-1].stop
 
-    def _bytes(self, row: Row, window: int | None, bits: Bits | None) -> float:
+    def _bytes(self, row: LayerSpec, window: int | None, bits: Bits | None) -> float:
         size = partial(head_bytes, row.layer, tokens=self.context, itemsize=self.itemsize, sinks=self.sinks)
         needed = size(HeadSpec(window, bits), exact_window=self.windows[0])
         has_idle_bits = bits and needed == size(HeadSpec(window))

@@ -26,7 +26,7 @@ _MAX_WINDOWS = 32
 class Sensitivities:
     """KL is in nats a token. The others are the shares lost, and all zero where the model has none to lose."""
 
-    choices: SearchSpace
+    space: SearchSpace
     dropped: np.ndarray  # [checks, heads, windows]: of the tokens that a window drops
     rounded: np.ndarray  # [checks, heads, windows, 2]: of the keys and the values that it packs, at an error of 1
     factors: np.ndarray  # [heads, windows, rank]. Two heads add twice their product to KL.
@@ -37,8 +37,8 @@ class Sensitivities:
     @cached_property
     def costs(self) -> np.ndarray:
         """`[checks, heads, choices]`, for each head alone."""
-        errors = np.array([[ERRORS[width] for width in bits] if bits else [0, 0] for bits in self.choices.bits])
-        return (self.dropped[..., None] + self.rounded @ errors.T).reshape(len(CHECKS), self.choices.heads, -1)
+        errors = np.array([[ERRORS[width] for width in bits] if bits else [0, 0] for bits in self.space.bits])
+        return (self.dropped[..., None] + self.rounded @ errors.T).reshape(len(CHECKS), self.space.heads, -1)
 
     @property
     def has_check(self) -> np.ndarray:
@@ -46,10 +46,10 @@ class Sensitivities:
 
     def losses(self, chosen: np.ndarray) -> np.ndarray:
         heads = np.arange(len(chosen))
-        losses, factors = self.costs[:, heads, chosen].sum(1), self.factors[heads, self.choices.window_of(chosen)]
+        losses, factors = self.costs[:, heads, chosen].sum(1), self.factors[heads, self.space.window_of(chosen)]
         losses[KL] = max(losses[KL] + np.square(factors.sum(0)).sum() - np.square(factors).sum(), 0)
         if self.fisher is not None:
-            local = self.choices.is_local(chosen)
+            local = self.space.is_local(chosen)
             losses[KL] = max(self.kl_scale * (local @ self.fisher @ local) / 2, 0)
         return losses
 
@@ -74,34 +74,34 @@ class _Stored:
     factors: list[float]
 
 
-def prices_to_dict(prices: Sensitivities, selection: Selection, calibration: str | None) -> dict[str, Any]:
+def prices_to_dict(sensitivities: Sensitivities, selection: Selection, calibration: str | None) -> dict[str, Any]:
     """Arrays are flat, to five digits."""
-    arrays = (prices.allowed, prices.dropped, prices.rounded, prices.factors)
+    arrays = (sensitivities.allowed, sensitivities.dropped, sensitivities.rounded, sensitivities.factors)
     stored = _Stored(
-        prices.choices, selection, calibration, *([float(f"{x:.5g}") for x in array.flat] for array in arrays)
+        sensitivities.space, selection, calibration, *([float(f"{x:.5g}") for x in array.flat] for array in arrays)
     )
     return {"format": PRICES_FORMAT, "version": PRICES_VERSION, **asdict(stored)}
 
 
 def _unflatten(stored: _Stored) -> Sensitivities:
-    choices = stored.choices
-    sizes = [choices.context, choices.itemsize, *choices.windows, *(row.window for row in choices.rows if row.window)]
+    space = stored.choices
+    sizes = [space.context, space.itemsize, *space.windows, *(row.window for row in space.rows if row.window)]
     is_sound = (
-        0 < len(choices.windows) <= _MAX_WINDOWS
-        and list(choices.windows) == sorted(set(choices.windows))
-        and min(sizes) > 0 <= choices.sinks
-        and all(row.kv_heads >= 0 and (row.head_dim > 0 or not row.kv_heads) for row in choices.rows)
-        and any(row.kv_heads for row in choices.rows)
+        0 < len(space.windows) <= _MAX_WINDOWS
+        and list(space.windows) == sorted(set(space.windows))
+        and min(sizes) > 0 <= space.sinks
+        and all(row.kv_heads >= 0 and (row.head_dim > 0 or not row.kv_heads) for row in space.rows)
+        and any(row.kv_heads for row in space.rows)
         and len(stored.allowed) == len(CHECKS)
         and min(stored.allowed) > 0 <= min(stored.dropped + stored.rounded, default=0)
     )
-    shape = (choices.heads, len(choices.windows) + 1) if is_sound else (1, 1)
+    shape = (space.heads, len(space.windows) + 1) if is_sound else (1, 1)
     each = shape[0] * shape[1]
     counts = len(stored.dropped), len(stored.rounded), len(stored.factors) % each
     if not is_sound or counts != (len(CHECKS) * each, 2 * len(CHECKS) * each, 0):
         raise StrataError("its prices do not fit its choices. The file is damaged: run `strata shrink` again.")
     return Sensitivities(
-        choices,
+        space,
         np.reshape(stored.dropped, (len(CHECKS), *shape)),
         np.reshape(stored.rounded, (len(CHECKS), *shape, 2)),
         np.reshape(stored.factors, (*shape, len(stored.factors) // each)),

@@ -1,4 +1,4 @@
-"""Pricing every window and width at once, on a few tokens after a context that was read once.
+"""Sensitivities to every window and bit width at once, from a few tokens after a prefilled context.
 
 A head's output is a mixture of what it would be under each window. On the way back, the gradient at that output meets
 the head's attention weights, band by band. That gives what each window would change, and how much of a key's or a
@@ -55,21 +55,21 @@ class Rows(NamedTuple):
         return torch.stack([answer.prod() for answer in each.split([*map(len, self.labels)])]).sum()
 
 
-class Slopes(NamedTuple):
+class Gradients(NamedTuple):
     changes: np.ndarray  # [heads, windows, queries]: of the function, if the head took that window for the source's
     variances: np.ndarray  # [heads, windows, 2]: of the function, from its packed keys and values, at an error of 1
     score: float
 
 
-class _Sight(NamedTuple):
-    """What an excerpt's queries see under each window."""
+class _WindowMasks(NamedTuple):
+    """What a continuation's queries see under each window."""
 
     first_window: torch.Tensor  # [queries, keys], in bytes: the shortest that sees the key. Past the last if none does.
     is_exact: torch.Tensor  # likewise: whether the key is within the exact window
 
 
 def probing_bytes(plan: Plan, context: int, queries: int) -> int:
-    """About what pricing an excerpt of so many `queries` holds for each token of the context, beside its keys."""
+    """About what probing a continuation of so many `queries` holds for each token of the context, beside its keys."""
     windows = len(SearchSpace.of(plan, context, itemsize=2).windows) + 1
     masks = 2 * queries * (windows + 1)  # as booleans, and as the kernels' tiles
     heads = max(layer.heads for layer in plan.layers)
@@ -79,30 +79,30 @@ def probing_bytes(plan: Plan, context: int, queries: int) -> int:
 
 
 class SensitivityProbe:
-    def __init__(self, reading: PrefilledContext, rows: Rows, choices: SearchSpace, codecs: Codecs | None) -> None:
-        self.reading, self.rows, self.choices, self.codecs = reading, rows, choices, codecs
+    def __init__(self, reading: PrefilledContext, rows: Rows, space: SearchSpace, codecs: Codecs | None) -> None:
+        self.reading, self.rows, self.space, self.codecs = reading, rows, space, codecs
         self._masks: Masks = cache(partial(seen_by, *rows[:2]))
-        self._sights: dict[int | None, _Sight] = {}
+        self._masks_by_slide: dict[int | None, _WindowMasks] = {}
 
     def _rules(self, layer: int) -> list[tuple[int | None, int]]:
         """The window and the sinks under each choice of window. Each sees all that those before it see."""
-        slides = self.choices.rows[layer].window
-        return [(slides, 0) if slides else (window, self.choices.sinks) for window in (*self.choices.windows, None)]
+        slides = self.space.rows[layer].window
+        return [(slides, 0) if slides else (window, self.space.sinks) for window in (*self.space.windows, None)]
 
-    def _sight(self, layer: int, device: torch.device) -> _Sight:
-        if (slides := self.choices.rows[layer].window) not in self._sights:
+    def _window_masks(self, layer: int, device: torch.device) -> _WindowMasks:
+        if (slides := self.space.rows[layer].window) not in self._masks_by_slide:
             rules = self._rules(layer)
-            is_exact = self._masks(self.choices.windows[0], rules[0][1]).visible
+            is_exact = self._masks(self.space.windows[0], rules[0][1]).visible
             first_window = torch.zeros_like(is_exact, dtype=torch.uint8)
             for rule, count in Counter(rules).items():
                 first_window.add_(~seen_by(*self.rows[:2], *rule).visible, alpha=count)
-            self._sights[slides] = _Sight(first_window.to(device), is_exact.to(device))
-        return self._sights[slides]
+            self._masks_by_slide[slides] = _WindowMasks(first_window.to(device), is_exact.to(device))
+        return self._masks_by_slide[slides]
 
     def _mixed(
         self, mixture: np.ndarray, layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None
     ) -> torch.Tensor:
-        shares, outputs = mixture.reshape(-1, *mixture.shape[-2:])[:, self.choices.layers[layer]], []
+        shares, outputs = mixture.reshape(-1, *mixture.shape[-2:])[:, self.space.layers[layer]], []
         for window in np.flatnonzero(shares.any((0, 1))):
             mask = self._masks(*self._rules(layer)[window])
             weights = torch.tensor(shares[..., window].T).to(query)  # [kv_heads, rows]
@@ -124,7 +124,7 @@ class SensitivityProbe:
             for codec, reader, state in zip(self.codecs(layer), readers, states, strict=True)
         ]
 
-    def _look(
+    def _attribute(
         self, layer: int, scoring: Scoring | None, with_variances: bool, *tensors: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradient's product with each window's output, `[kv_heads, windows, queries]`, and the variances."""
@@ -132,9 +132,9 @@ class SensitivityProbe:
         gradient, query = (
             tensor.unflatten(0, (len(keys), -1)) for tensor in (gradient, query * query.shape[-1] ** -0.5)
         )
-        sight, (softcap, sink_logits) = self._sight(layer, query.device), scoring or Scoring()
+        masks, (softcap, sink_logits) = self._window_masks(layer, query.device), scoring or Scoring()
         sizes = self._sizes(layer, [query, gradient], [keys, values]) if with_variances else []
-        windows = torch.arange(len(self.choices.windows) + 1, dtype=torch.uint8, device=query.device)[:, None]
+        windows = torch.arange(len(self.space.windows) + 1, dtype=torch.uint8, device=query.device)[:, None]
         products, variances = [], query.new_zeros(len(keys), len(windows), 2)
         step = max(_SCORES_AT_ONCE // (query.shape[0] * query.shape[1] * keys.shape[1]), _LEAST_QUERIES)
 
@@ -146,7 +146,7 @@ class SensitivityProbe:
             return (weights.flatten(0, 1).transpose(0, 1) @ masks).transpose(0, 1).unflatten(0, weights.shape[:2])
 
         for block in (slice(first, first + step) for first in range(0, query.shape[2], step)):
-            scores, first_window = dot(query[:, :, block], keys), sight.first_window[block]
+            scores, first_window = dot(query[:, :, block], keys), masks.first_window[block]
             seen = (first_window[:, None] <= windows).view(torch.uint8).float().mT  # [queries, keys, windows]
             scores = (scores / softcap).tanh() * softcap if softcap else scores
             top = scores.masked_fill_(first_window == len(windows), -torch.inf).amax(-1, keepdim=True)
@@ -154,19 +154,20 @@ class SensitivityProbe:
             mass = by_window(weights, seen)
             if sink_logits is not None:
                 mass = mass + (sink_logits.float().view(*top.shape[:2], 1, 1) - top).clamp(max=_DEEPEST).exp()
-            products.append(product := by_window(weights * reads, seen) / mass)
+            product = by_window(weights * reads, seen) / mass
+            products.append(product)
             if sizes:
                 squares = weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).square_()
-                squares.masked_fill_(sight.is_exact[block], 0)
+                squares.masked_fill_(masks.is_exact[block], 0)
                 through = reads.sub_(product[..., -1:]).square_().mul_(squares), squares
                 for which, (terms, (readers, rows)) in enumerate(zip(through, sizes, strict=True)):
                     passed = by_window(terms.mul_(rows[:, None, None]), seen)
                     variances[..., which] += (passed * readers[:, :, block, None]).sum((1, 2))
         return torch.cat(products, dim=2).sum(1).mT, variances
 
-    def _slopes(
+    def _gradients(
         self, mixture: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor], with_variances: bool
-    ) -> Slopes:
+    ) -> Gradients:
         (shared, rows, labels, *_), model = self.rows, self.reading.model
         backward, variances = Backward(model), np.zeros((*mixture.shape[-2:], 2))
         products = np.zeros((*mixture.shape[-2:], len(rows) * max(map(len, rows))))
@@ -174,9 +175,9 @@ class SensitivityProbe:
         def attend(layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None) -> torch.Tensor:
             def receive(gradient: torch.Tensor, _: torch.Tensor, query: torch.Tensor, *states: torch.Tensor) -> None:
                 joined = Keys([*states[:2]], [*states[2:]]).joined()
-                found = self._look(layer, scoring, with_variances, gradient, query, *joined)
+                found = self._attribute(layer, scoring, with_variances, gradient, query, *joined)
                 for total, added in zip((products, variances), found, strict=True):
-                    total[self.choices.layers[layer]] += added.cpu().numpy()
+                    total[self.space.layers[layer]] += added.cpu().numpy()
 
             return backward.tap(
                 receive, self._mixed(mixture, layer, query, keys, scoring), query, *keys.context, *keys.continuation
@@ -186,13 +187,13 @@ class SensitivityProbe:
             logits = self.reading.logits(shared, rows, [*map(len, labels)], attend)
             backward.start_at(function(logits))
         score = float(self.rows.score(logits.detach()))
-        return Slopes(check_finite(products - products[:, -1:], model), check_finite(variances, model), score)
+        return Gradients(check_finite(products - products[:, -1:], model), check_finite(variances, model), score)
 
     def of_score(self, mixture: np.ndarray) -> np.ndarray:
         """What each window would add to the score: `[heads, windows]`. So is `mixture`, or one for each row."""
-        return self._slopes(mixture, self.rows.score, False).changes.sum(2)
+        return self._gradients(mixture, self.rows.score, False).changes.sum(2)
 
-    def of_predictions(self, mixture: np.ndarray, generator: torch.Generator) -> Slopes:
+    def of_predictions(self, mixture: np.ndarray, generator: torch.Generator) -> Gradients:
         """For a random direction of the logits, so drawn that a change's mean square is twice its KL."""
 
         def direction(logits: torch.Tensor) -> torch.Tensor:
@@ -200,4 +201,4 @@ class SensitivityProbe:
             each = (logits.detach().softmax(-1).sqrt() * signs * logits.log_softmax(-1)).sum(-1)
             return each.sum() if self.rows.weights is None else each @ each.new_tensor(self.rows.weights).sqrt()
 
-        return self._slopes(mixture, direction, self.codecs is not None)
+        return self._gradients(mixture, direction, self.codecs is not None)

@@ -13,7 +13,7 @@ LITTLE = 0.5  # of the source's cache. Where every head together frees less, the
 
 
 @dataclass(frozen=True)
-class Row:
+class LayerSpec:
     """A layer's own KV heads. A recurrent layer has none, nor has one that reads another's keys."""
 
     kv_heads: int
@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class HeadIndex:
     """The heads, and what a local one keeps of a context.
 
     Only the heads that can be local have a number, layer by layer. A set of heads is a row of booleans over those.
@@ -46,12 +46,12 @@ class Shape:
     local_window: int
     sink_tokens: int
     context: int
-    rows: tuple[Row, ...] | None = None  # None if all layers are alike, and none slides
+    rows: tuple[LayerSpec, ...] | None = None  # None if all layers are alike, and none slides
 
     @classmethod
-    def of(cls, plan: Plan, context: int) -> "Shape":
+    def of(cls, plan: Plan, context: int) -> "HeadIndex":
         """For the plan's `local_window` and sinks, whichever of its heads are local."""
-        rows = tuple(Row(layer.kv_heads, layer.head_dim, layer.window) for layer in plan.layers)
+        rows = tuple(LayerSpec(layer.kv_heads, layer.head_dim, layer.window) for layer in plan.layers)
         is_regular = len(set(rows)) == 1 and rows[0].localizable > 0
         sizes = max(row.kv_heads for row in rows), plan.local_window, plan.sinks, context
         return cls(len(rows), *sizes, None if is_regular else rows)
@@ -59,8 +59,8 @@ class Shape:
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
-    def row(self, layer: int) -> Row:
-        return Row(self.kv_heads, 1) if self.rows is None else self.rows[layer]
+    def row(self, layer: int) -> LayerSpec:
+        return LayerSpec(self.kv_heads, 1) if self.rows is None else self.rows[layer]
 
     @cached_property
     def places(self) -> list[Place]:
@@ -125,8 +125,7 @@ class Shape:
     def check_any(self) -> None:
         if not self.heads:
             raise StrataError(
-                f"No head of this model can be local: {self._others()}. A low-bit cache can still shrink it, as with "
-                "`strata localize --fraction 0 --key-bits 8`."
+                f"No head of this model can be local: {self._others()}. `strata shrink` can still quantize its cache."
             )
 
     def savings_notes(self) -> list[str]:

@@ -20,26 +20,26 @@ from strata.workflows.reporting import describe_documents, describe_source
 
 
 def take_audit(
-    subject: LoadedModel, data: Data, windows: Sequence[Window], runner: Runner, probes: int, seed: int
+    loaded: LoadedModel, data: Data, windows: Sequence[Window], runner: Runner, probes: int, seed: int
 ) -> Audit:
     """The gradient estimate, and each head's part in recall."""
-    dense, model = subject.dense, subject.converted.model
+    dense, model = loaded.dense, loaded.converted.model
     return Audit(
-        shape=subject.shape,
-        audit_context=audit_length(dense.plan, subject.shape.context),
+        shape=loaded.shape,
+        audit_context=audit_length(dense.plan, loaded.shape.context),
         documents=len(windows),
         seed=seed,
-        weights_sha256=subject.weights,
-        backbone_sha256=subject.backbone,
+        weights_sha256=loaded.weights,
+        backbone_sha256=loaded.backbone,
         document_hashes=[value for window in windows for value in window.hashes],
         provenance={
-            "source": describe_source(subject.source),
+            "source": describe_source(loaded.source),
             "data": describe_documents(data, windows),
             "dtype": dtype_name(model.dtype),
             **environment(model.device, runner.processes.count),
         },
         fisher=lower_triangle(estimate_fisher(dense, windows, runner, seed)),
-        recall=audit_recall(dense, windows, subject.vocabulary, runner, probes, seed),
+        recall=audit_recall(dense, windows, loaded.vocabulary, runner, probes, seed),
     )
 
 
@@ -68,20 +68,20 @@ def audit(options: AuditOptions) -> Audit:
     needed = options.exact_documents or 1
     windows = maker.take(text, options.documents, needed, f"the audit needs {needed}")
     ablated = windows[: options.ablated]
-    subject = LoadedModel.load(source, shape, job.device, job.dtype)
+    loaded = LoadedModel.load(source, shape, job.device, job.dtype)
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
-    processes.check_same("weights or dtype", subject.dense.key)
+    processes.check_same("weights or dtype", loaded.dense.key)
     processes.check_same("options", (shape, protocol, len(ablated), options.recall_probes, seed))
 
     if len(windows) < options.documents:
         runner.say(f"The text gave {len(windows)} of the {options.documents} documents asked for.")
-    costs = audit_costs(subject.dense.plan, windows, options.recall_probes)
-    costs += [ablation_cost(subject.dense, ablated, protocol)] if protocol else []
-    say_forecast(costs, subject.dense, shape.context, runner)
+    costs = audit_costs(loaded.dense.plan, windows, options.recall_probes)
+    costs += [ablation_cost(loaded.dense, ablated, protocol)] if protocol else []
+    say_forecast(costs, loaded.dense, shape.context, runner)
     runner.say_how_to_resume()
-    result = take_audit(subject, text, windows, runner, options.recall_probes, seed)
+    result = take_audit(loaded, text, windows, runner, options.recall_probes, seed)
     if protocol:
-        result = replace(result, exact=audit_exactly(subject.dense, ablated, protocol, runner, seed))
+        result = replace(result, exact=audit_exactly(loaded.dense, ablated, protocol, runner, seed))
     if destination is not None:
         destination.write(result.to_stored(), indent=None)
     return result

@@ -31,7 +31,7 @@ from strata.runtime.forecast import Cost, say_forecast
 from strata.runtime.runner import Runner
 from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate, calibration_cost
 from strata.selection.calibration_set import CalibrationSet
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.selection.validation import Trial
 from strata.workflows.earlier import with_open_results
 from strata.workflows.evaluation import context_checks, read_questions, supply_of, text_of_questions
@@ -83,7 +83,7 @@ class Chosen:
 class Strategy(ABC):
     """How a command chooses its plan. The pipeline calls these in their order, and each may refuse the input."""
 
-    shape: Shape
+    shape: HeadIndex
     start: Plan  # with the shape's window and sinks, and any heads and compression that are not chosen
     margin: float
     calibrates: bool  # a quantizer

@@ -10,9 +10,9 @@ from strata.convert.families import FAMILIES, as_stock
 from strata.convert.formats import index_weights
 from strata.convert.hosting import unhosted, use_usual_attention
 from strata.convert.output import Destination
+from strata.convert.parity import Agreement, check_stock_logits, take_probes
 from strata.convert.plan import count_modes, describe_counts, write_plan
 from strata.convert.precision import check_precision, check_weights
-from strata.convert.proof import Agreement, check_stock_logits, take_probes
 from strata.convert.save import Credit, gather_credit, read_back, write_model, write_tokenizer
 from strata.convert.source import Converted, Source, load_converted, open_source
 from strata.convert.weights import is_quantized

@@ -4,7 +4,7 @@ from strata.convert.ranks import imbalance_notes
 from strata.convert.source import Source
 from strata.errors_strata import StrataError
 from strata.plan_strata import Plan
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_plan_servable, fits_blocks
 from strata.workflows.loading import choose_shape
 from strata.workflows.options import LocalizeOptions
@@ -15,7 +15,7 @@ def sink_block(options: LocalizeOptions) -> int:
     return BLOCK_SIZE if options.engine == "vllm" else 1
 
 
-def shape_for_engine(source: Source, shape: Shape, options: LocalizeOptions) -> Shape:
+def shape_for_engine(source: Source, shape: HeadIndex, options: LocalizeOptions) -> HeadIndex:
     """Raise the default window and sinks to what vLLM's own kernel takes. Those that were given stand."""
     if options.engine != "vllm":
         return shape

@@ -38,7 +38,7 @@ from strata.runtime.scoring import StrataScorer
 from strata.selection.constraints import with_graph_heads
 from strata.selection.headquotient.fisher import audit_length, estimate_fisher
 from strata.selection.headquotient.solve import add_heads, joint_cost
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.workflows.earlier import earlier_report, unpassed_checks, with_folder_settings, with_results_of
 from strata.workflows.evaluation import context_checks, read_questions, supply_of
 from strata.workflows.loading import Job, open_planned, other_part, stored_report, text_of
@@ -52,8 +52,8 @@ from strata.workflows.reporting import (
     write_folder,
 )
 from strata.workflows.semantic import (
+    CaseText,
     HeldOut,
-    Material,
     case_source,
     evaluate_cases,
     hashes_of,
@@ -145,8 +145,8 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
         maker = WindowMaker(needs_tokenizer(source), context, config.vocab_size, used if check else ())
         sources = training if sentences is None else Data(), confirming if unseen is None else None
         texts = _read_texts(*sources, maker, options.documents, MIN_DOCUMENTS if check else 1)
-    taught: Material = texts.training if texts and sentences is None else sentences or []
-    asked: Material = texts.confirmation if texts and unseen is None else unseen or []
+    taught: CaseText = texts.training if texts and sentences is None else sentences or []
+    asked: CaseText = texts.confirmation if texts and unseen is None else unseen or []
 
     hashes = list(dict.fromkeys(digest for item in taught for digest in hashes_of(item)))
     held_out = held_out_cases(source, plan, programs, confirmed_on, asked, hashes, context, options.cases, seed)
@@ -183,10 +183,11 @@ def localize_more(scorer: StrataScorer, count: int, texts: Texts, runner: Runner
     """The scorer's plan, with the `count` cheapest of the final layer's global heads local, and a record of all."""
     runner.say(f"{_more_heads(count)}, so the plan is confirmed again.")
     plan, windows = scorer.plan, texts.training[:_AUDIT_DOCUMENTS]
-    length, shape = audit_length(plan, texts.maker.context), Shape.of(plan, texts.maker.context)
+    length, shape = audit_length(plan, texts.maker.context), HeadIndex.of(plan, texts.maker.context)
     modes, earlier = plan.head_modes, plan.selection
     fisher = estimate_fisher(scorer.under(plan.dense()), windows, runner, seed)
-    local = add_heads(fisher, before := shape.local(modes), shape.final, count)
+    before = shape.local(modes)
+    local = add_heads(fisher, before, shape.final, count)
     for layer, head in compress(shape.places, local & ~before):
         modes[layer][head] = LOCAL
     method = f"{earlier.method}; then " if earlier else "an unrecorded plan; then " if before.any() else ""

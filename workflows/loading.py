@@ -27,7 +27,7 @@ from strata.runtime.processes import Processes
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import ResultCache, default_store
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.workflows.options import (
     CompressionOptions,
     ConvertOptions,
@@ -173,15 +173,15 @@ def training_hashes(source: Source) -> list[str] | None:
 
 def choose_shape(
     source: Source, context: int | None = None, window: int | None = None, sinks: int | None = None
-) -> Shape:
+) -> HeadIndex:
     """With this window and these sinks for every head. None stands for the default."""
     plan = with_window(default_plan(source, context).dense(), window, sinks)
-    shape = Shape.of(plan, source.choose_context(context))
+    shape = HeadIndex.of(plan, source.choose_context(context))
     check_room(shape.context, plan.local_windows[0], plan.sinks)  # refuses now what recall would later
     return shape
 
 
-def plan_in_shape(source: Source, shape: Shape) -> Plan:
+def plan_in_shape(source: Source, shape: HeadIndex) -> Plan:
     """The source's plan, with the shape's window for every local head, and its sinks."""
     return source.config.plan.with_fields(
         local_window=shape.local_window, sink_tokens=shape.sink_tokens, head_windows=None
@@ -194,8 +194,8 @@ def unaffected_tokens(plan: Plan, has_local_heads: bool) -> int:
 
 
 def cover_system_prompt(
-    source: Source, shape: Shape, maker: WindowMaker, data: Data, is_given: bool, block: int = 1
-) -> Shape:
+    source: Source, shape: HeadIndex, maker: WindowMaker, data: Data, is_given: bool, block: int = 1
+) -> HeadIndex:
     """Raise the sinks over a system prompt that the chats share, unless their number `is_given`. Says either.
 
     They are raised to a multiple of `block`.
@@ -217,7 +217,7 @@ def cover_system_prompt(
 @dataclass(frozen=True, eq=False)
 class LoadedModel:
     source: Source
-    shape: Shape
+    shape: HeadIndex
     converted: Converted  # on its device, in the dtype that it is measured in
     stored_dtype: torch.dtype
     weights: str
@@ -225,14 +225,14 @@ class LoadedModel:
     vocabulary: np.ndarray  # the ids for recall probes
 
     @classmethod
-    def load(cls, source: Source, shape: Shape, device: torch.device, dtype: torch.dtype | None) -> "LoadedModel":
+    def load(cls, source: Source, shape: HeadIndex, device: torch.device, dtype: torch.dtype | None) -> "LoadedModel":
         vocabulary, converted = ordinary_tokens(source.tokenizer, source.config), load_converted(source, dtype, device)
         model = converted.model
-        subject = cls(
+        loaded = cls(
             source, shape, converted, model.dtype, weights_sha256(model), backbone_sha256(tensors_of(model)), vocabulary
         )
         place(model, device, dtype)
-        return subject
+        return loaded
 
     @property
     def dense(self) -> StrataScorer:

@@ -32,7 +32,7 @@ from strata.selection.headquotient.select import Budget, also_chosen_on, select_
 from strata.selection.search import TRIALS, Search, allowed_losses
 from strata.selection.search_space import SearchSpace
 from strata.selection.sensitivities import RECALL
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.selection.validation import Trial
 from strata.workflows.advice import advise
 from strata.workflows.audit import take_audit
@@ -158,7 +158,7 @@ class Localizing(GivenHeads):
                     raise StrataError(
                         f"The audit was made with {flag} {value}, not {asked}. Leave out {flag}, or --audit."
                     )
-            found = Shape.of(source.config.plan, audit.shape.context)
+            found = HeadIndex.of(source.config.plan, audit.shape.context)
             if (found.layers, found.kv_heads, found.rows) != (
                 audit.shape.layers,
                 audit.shape.kv_heads,
@@ -256,7 +256,7 @@ class Localizing(GivenHeads):
         count = sum(map(count_questions, data.estimating))
         asked_on = f" on {count} prompts" if count else ""
         method = f"; heads estimated{asked_on} in {rounds} {'round' if rounds == 1 else 'rounds'} around the plan"
-        recall = max(1 - float(search.prices.losses(chosen)[RECALL]), 0.0) if estimator.can_copy else None
+        recall = max(1 - float(search.sensitivities.losses(chosen)[RECALL]), 0.0) if estimator.can_copy else None
         record = replace(
             plan.selection,
             method=plan.selection.method + (method if rounds else ""),

@@ -32,7 +32,7 @@ from strata.plan_strata import Plan
 from strata.runtime.device import dtype_name
 from strata.runtime.progress import waiting
 from strata.selection.headquotient.fisher import audit_recall
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.workflows.loading import Job, LoadedModel, open_planned, other_part, text_of
 from strata.workflows.option_types import takes
 from strata.workflows.options import NEURON_CONTEXT, ModulesOptions
@@ -44,7 +44,7 @@ _SCRATCH_MATRICES = 8
 
 
 class Inputs(NamedTuple):
-    subject: LoadedModel
+    loaded: LoadedModel
     atoms: Atoms
     plan: Plan
     windows: Sequence[Window]
@@ -97,28 +97,29 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
         )
     # A head's part in recall is its share among all heads, so one layer's say nothing.
     probes = options.recall_probes if options.atoms == HEADS and options.layer is None else 0
-    if not (shape := Shape.of(plan, context)).heads:
+    if not (shape := HeadIndex.of(plan, context)).heads:
         probes = 0
     if probes:
         check_room(context, plan.local_window, plan.sinks)  # refuses now what the probes would at the end
     _check_memory(len(atoms), options)
     maker = WindowMaker(source.tokenizer, context, config.vocab_size)
     windows, held_out = _take_texts(maker, options)
-    subject = LoadedModel.load(source, shape, device, dtype)
-    loaded = subject.converted.model
-    check_plan_weights(options.plan, plan.selection, subject.weights, tensors_of(loaded))
-    _check_memory(len(atoms := atoms.located(loaded)), options)
+    loaded = LoadedModel.load(source, shape, device, dtype)
+    network = loaded.converted.model
+    check_plan_weights(options.plan, plan.selection, loaded.weights, tensors_of(network))
+    atoms = atoms.located(network)
+    _check_memory(len(atoms), options)
     if options.invariance:
-        check_changeable(loaded, atoms)
+        check_changeable(network, atoms)
 
     counts = {"find modules": (len(windows), options.documents), "ablate": (len(held_out), options.causal_documents)}
     notes = text_notes(text, maker, counts)
     if options.data is None:  # in place of the note on a verdict, since there is none
         notes[0] = f"These modules speak only for {text.name}. Give your own text with --data."
     causal_text = other_part(text, options.causal_data, None, None) or text
-    facts = provenance(describe_source(source), subject.weights, plan, device) | {
+    facts = provenance(describe_source(source), loaded.weights, plan, device) | {
         "seed": options.seed,
-        "dtype": dtype_name(loaded.dtype),
+        "dtype": dtype_name(network.dtype),
         "local_window": plan.local_window,
         "sink_tokens": plan.sinks,
         "data": {
@@ -126,7 +127,7 @@ def _prepare(options: ModulesOptions, job: Job) -> Inputs:
             "causal": describe_documents(causal_text, held_out),
         },
     }
-    return Inputs(subject, atoms, plan, windows, held_out, probes, notes, facts)
+    return Inputs(loaded, atoms, plan, windows, held_out, probes, notes, facts)
 
 
 def _describe(inputs: Inputs, options: ModulesOptions, found: Partition, coupling: np.ndarray) -> Modules:
@@ -139,7 +140,7 @@ def _describe(inputs: Inputs, options: ModulesOptions, found: Partition, couplin
         settings=_settings(options),
         atom_count=len(atoms),
         documents=len(inputs.windows),
-        context=inputs.subject.shape.context,
+        context=inputs.loaded.shape.context,
         clusters=found.clusters,
         eigenvalues=found.eigenvalues,
         modules=[atoms.names(module) for module in found.modules],
@@ -182,7 +183,7 @@ def find_modules(options: ModulesOptions) -> Modules:
     job = Job.start(options)
     destination = job.claim_if_asked(Destination, options.out)
     inputs, runner, settings, seed = _prepare(options, job), job.runner, _settings(options), options.seed
-    dense, atoms = inputs.subject.dense, inputs.atoms
+    dense, atoms = inputs.loaded.dense, inputs.atoms
 
     meter = Meter(dense, atoms, options.metric, inputs.windows, options.bootstraps, seed)
     grams = meter.measure(runner, f"Measuring {atoms.kind}")
@@ -194,8 +195,8 @@ def find_modules(options: ModulesOptions) -> Modules:
         rows = InvarianceAudit(meter, settings, found, options.progress).run(grams, *options.changes)
         result = replace(result, invariance=rows)
     if inputs.recall_probes:
-        recall = audit_recall(dense, inputs.windows, inputs.subject.vocabulary, runner, inputs.recall_probes, seed)
-        result = replace(result, recall=recall_overlap(recall, inputs.subject.shape, atoms, found))
+        recall = audit_recall(dense, inputs.windows, inputs.loaded.vocabulary, runner, inputs.recall_probes, seed)
+        result = replace(result, recall=recall_overlap(recall, inputs.loaded.shape, atoms, found))
     if inputs.held_out and found.modules:
         sets = found.modules, found.alive
         result = replace(

@@ -12,8 +12,8 @@ from strata.configuration_strata import StrataConfig
 from strata.convert.formats import write_manifest
 from strata.convert.hub import Files
 from strata.convert.output import Destination, write_json
+from strata.convert.parity import Agreement
 from strata.convert.plan import count_modes, write_plan
-from strata.convert.proof import Agreement
 from strata.convert.release import layout
 from strata.convert.release.importer import ImportResult
 from strata.convert.save import code_files, write_checkpoint

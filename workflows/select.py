@@ -1,4 +1,4 @@
-"""`strata select`: choose a plan from an audit, or from the prices of `strata shrink`."""
+"""`strata select`: choose a plan from an audit, or from the sensitivities of `strata shrink`."""
 
 from dataclasses import fields, replace
 from pathlib import Path
@@ -49,7 +49,7 @@ def read_and_select(options: SelectOptions) -> tuple[Audit, Plan]:
     return audit, plan
 
 
-def select_by_prices(options: SelectOptions) -> tuple[Plan, float]:
+def select_by_sensitivities(options: SelectOptions) -> tuple[Plan, float]:
     """With how many times smaller the plan really is. Its calibration is written beside it."""
     destination = None if options.out is None else FileDestination(options.out, options.overwrite, options.inputs)
     path = Path() if isinstance(options.audit, Audit) else Path(options.audit).expanduser()
@@ -57,18 +57,18 @@ def select_by_prices(options: SelectOptions) -> tuple[Plan, float]:
         raise StrataError(
             f"--times needs a folder of `strata shrink`, with its {PRICES_FILE}. An audit takes --fraction."
         )
-    prices, record, sha256 = read_prices(path)
-    choices = prices.choices
+    sensitivities, record, sha256 = read_prices(path)
+    space = sensitivities.space
     calibration = Calibration.read(path.with_name(CALIBRATION_FILE), sha256) if sha256 else None
-    knapsack = Knapsack.of(prices, constraints_of(options))
-    chosen = knapsack.solve(choices.budget(options.times, knapsack.sizes))
-    plan = with_graph_marks(choices.plan(chosen, calibration), choices, options.graph_heads)
-    plan = replace(plan, selection=estimated(record, prices, chosen))
+    knapsack = Knapsack.of(sensitivities, constraints_of(options))
+    chosen = knapsack.solve(space.budget(options.times, knapsack.sizes))
+    plan = with_graph_marks(space.plan(chosen, calibration), space, options.graph_heads)
+    plan = replace(plan, selection=estimated(record, sensitivities, chosen))
     if destination is not None:
         if isinstance(plan.fields.calibration, Calibration):
             _write_beside(destination.path, plan.fields.calibration)
         destination.write(plan.to_dict())
-    return plan, choices.source_bytes / choices.size(chosen)
+    return plan, space.source_bytes / space.size(chosen)
 
 
 def _write_beside(plan_file: Path, calibration: Calibration) -> None:
@@ -88,5 +88,5 @@ def select(options: SelectOptions) -> Plan:
     Raises:
         StrataError: On bad input, an impossible budget or conflicting constraints. `out` is not written then.
     """
-    plan = read_and_select(options)[1] if options.times is None else select_by_prices(options)[0]
+    plan = read_and_select(options)[1] if options.times is None else select_by_sensitivities(options)[0]
     return SelectedPlan(plan.layers, plan.fields, plan.selection)

@@ -40,7 +40,7 @@ from strata.workflows.reporting import (
 )
 
 # What cases are made of: documents for generated events, or the sentences of a treebank.
-Material = Windows | list[Sentence]
+CaseText = Windows | list[Sentence]
 
 
 class HeldOut(NamedTuple):
@@ -60,12 +60,12 @@ def hashes_of(item: Window | Sentence) -> tuple[str, ...]:
 
 
 def case_source(
-    source: Source, programs: Sequence[Program], material: Material, name: str, held_out: bool
+    source: Source, programs: Sequence[Program], case_text: CaseText, name: str, held_out: bool
 ) -> CaseSource:
     tokenizer = needs_tokenizer(source)
-    if isinstance(material, Windows):
-        return GeneratedCases(tokenizer, programs, material, ordinary_tokens(tokenizer, source.config), held_out)
-    return TreebankCases(tokenizer, programs, material, name)
+    if isinstance(case_text, Windows):
+        return GeneratedCases(tokenizer, programs, case_text, ordinary_tokens(tokenizer, source.config), held_out)
+    return TreebankCases(tokenizer, programs, case_text, name)
 
 
 def held_out_cases(
@@ -73,37 +73,37 @@ def held_out_cases(
     plan: Plan,
     programs: Sequence[Program],
     data: Data,
-    material: Material,
+    case_text: CaseText,
     trained_on: Sequence[str] | None,
     context: int,
     count: int,
     seed: int,
 ) -> HeldOut:
-    """Cases from the part of `material` that did not train the adapter. `trained_on` is None if that is unknown."""
-    used, total, notes = frozenset(trained_on or ()), len(material), []
-    if isinstance(material, Windows):
-        unit, material = "documents", Windows(window for window in material if used.isdisjoint(window.hashes))
-        description = describe_documents(data, material)
+    """Cases from the part of `case_text` that did not train the adapter. `trained_on` is None if that is unknown."""
+    used, total, notes = frozenset(trained_on or ()), len(case_text), []
+    if isinstance(case_text, Windows):
+        unit, case_text = "documents", Windows(window for window in case_text if used.isdisjoint(window.hashes))
+        description = describe_documents(data, case_text)
     else:
-        unit, material = "sentences", [sentence for sentence in material if sentence.digest not in used]
-        digests = digest([sentence.digest for sentence in material])
-        description = {"name": data.name, "hub_id": None, "sentences": len(material), "sentences_sha256": digests}
-    if not material:
+        unit, case_text = "sentences", [sentence for sentence in case_text if sentence.digest not in used]
+        digests = digest([sentence.digest for sentence in case_text])
+        description = {"name": data.name, "hub_id": None, "sentences": len(case_text), "sentences_sha256": digests}
+    if not case_text:
         raise StrataError(f"All {total} {unit} of {data.name} trained this adapter, so they cannot confirm it.")
     if trained_on is None:
         notes.append("The folder does not record what trained the adapter, so an overlap cannot be ruled out.")
-    elif len(material) < total:
-        notes.append(f"The semantic cases pass over {total - len(material)} {unit} that trained the adapter.")
-    cases = case_source(source, programs, material, data.name, held_out=True)
+    elif len(case_text) < total:
+        notes.append(f"The semantic cases pass over {total - len(case_text)} {unit} that trained the adapter.")
+    cases = case_source(source, programs, case_text, data.name, held_out=True)
     return HeldOut(CaseSet.make(cases, plan, context, count, seed), description, notes)
 
 
 def cases_for_adapter(
-    source: Source, plan: Plan, data: Data, material: Material, context: int, options: ConfirmOptions
+    source: Source, plan: Plan, data: Data, case_text: CaseText, context: int, options: ConfirmOptions
 ) -> HeldOut:
     """`held_out_cases` for the adapter that the source has."""
     programs, trained_on = source.config.programs, training_hashes(source)
-    return held_out_cases(source, plan, programs, data, material, trained_on, context, options.cases, options.seed)
+    return held_out_cases(source, plan, programs, data, case_text, trained_on, context, options.cases, options.seed)
 
 
 def evaluate_cases(report: Report, scorer: StrataScorer, check: SemanticCheck, runner: Runner, seed: int) -> Report:
@@ -124,12 +124,12 @@ def run_semantic(options: ConfirmOptions, job: Job) -> tuple[Report, Plan]:
     context = source.choose_context(options.context)
     maker = WindowMaker(needs_tokenizer(source), context, source.config.vocab_size)
     with waiting("Making cases", options.progress and processes.is_main):
-        material: Material = (
+        case_text: CaseText = (
             read_conllu(str(data.source))
             if is_treebank(data.source)
             else maker.take(data, options.documents, 1, "semantic cases need one")
         )
-        cases, description, notes = cases_for_adapter(source, plan, data, material, context, options)
+        cases, description, notes = cases_for_adapter(source, plan, data, case_text, context, options)
     network = load_converted(source, dtype, device).model
     weights, stored_dtype = weights_sha256(network), network.dtype
     place(network, device, dtype)

@@ -126,7 +126,8 @@ def _open(options: ServeOptions) -> _Served:
     if str(options.model).startswith("-"):
         raise StrataError(f"{options.model} is no model. Name the model first, and then the engine's arguments.")
     found = Pretrained.find(options.model, options.revision)
-    if not isinstance(config := read_plain_config(found), StrataConfig):
+    config = read_plain_config(found)
+    if not isinstance(config, StrataConfig):
         raise StrataError(
             f"{found.location} is a stock model, which any engine serves by itself. Run `strata shrink` on it first, "
             "and serve the folder that it writes."

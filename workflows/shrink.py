@@ -142,12 +142,12 @@ class Shrinking(Strategy):
         used = [digest for window in windows for digest in window.hashes] + trial.calibration.question_hashes
         method = f"{'a window and bits' if space.has_bits else 'a window'} for each head, estimated in {ROUNDS} rounds"
         record = Selection(method, 0.0, None, run.seed, space.context, model.weights, used, model.backbone)
-        prices = prices_to_dict(search.prices, record, calibration and calibration.sha256)
-        files = {PRICES_FILE: f"{json.dumps(prices)}\n".encode()}
+        stored = prices_to_dict(search.sensitivities, record, calibration and calibration.sha256)
+        files = {PRICES_FILE: f"{json.dumps(stored)}\n".encode()}
         files |= {} if calibration is None else {CALIBRATION_FILE: calibration.data}
         plan = with_graph_marks(space.plan(chosen, calibration), space, self.constraints.graph_heads)
         self.frontier = search.frontier(chosen)
-        plan = replace(plan, selection=estimated(record, search.prices, chosen))
+        plan = replace(plan, selection=estimated(record, search.sensitivities, chosen))
         return Chosen(plan, files, texts={"calibration": describe_documents(run.data, windows)})
 
     def _sizes(self, kv: KVResult, frontier: list[SizePoint]) -> ShrinkResult:

@@ -184,7 +184,8 @@ def _plan_file(files: Files, name: str, given: Path | None) -> dict[str, Any]:
     """The plan's content by its name, or nothing."""
     if given is not None:
         return {"--plan": read_json(given)}  # a report names it, and gets published
-    if len(found := layout.plans_for(files, name)) > 1:
+    found = layout.plans_for(files, name)
+    if len(found) > 1:
         raise StrataError(f"Several plans may describe {name}: {', '.join(found)}. Pass the right one as --plan.")
     return {plan: read_json(files.fetch(plan)) for plan in found}
 

@@ -9,8 +9,8 @@ import torch
 from strata.convert.families import LM_HEAD, expected_shapes
 from strata.convert.formats import file_sha256
 from strata.convert.hub import Files
+from strata.convert.parity import take_probe
 from strata.convert.precision import HALF_PRECISION, check_precision, sample_ids
-from strata.convert.proof import take_probe
 from strata.convert.release import layout
 from strata.convert.release.checkpoint import Checkpoint, Weights, open_checkpoint
 from strata.convert.release.layout import hash_lists, read_hashes

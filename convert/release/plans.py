@@ -139,7 +139,8 @@ class Grid:
             return None if all(layer_of(item) is not None for item in items) else list(map(self._record, items))
         if all(map(_is_list, items)):
             return self._nested(items)
-        if all(matches := [isinstance(item, str) and _HEAD_NAME.fullmatch(item) for item in items]):
+        matches = [isinstance(item, str) and _HEAD_NAME.fullmatch(item) for item in items]
+        if all(matches):
             return [((int(match[1]), int(match[2])), None) for match in matches if match]
         if len(items) != total:
             raise StrataError(f"its {len(items)} entries are neither heads nor one mode for each of the {total} heads.")
@@ -280,7 +281,8 @@ def statements(tree: Any, source: str, grid: Grid) -> list[Statement]:
                 except StrataError as error:
                     raise StrataError(f"{origin}: {error}") from error
                 break
-        if isinstance(value := _by_key(value), Mapping):
+        value = _by_key(value)
+        if isinstance(value, Mapping):
             for name, item in value.items():
                 if layer_named(name) is None:
                     yield from visit(item, (*path, str(name)))

@@ -160,7 +160,8 @@ class Planter:
         filler = filler[: shared - len(head) - sum(len(plant.tokens) for plant in plants)]
         first, last = max(self.sinks - len(head), 1), len(filler) - self.window
         gaps = self._sentence_starts(filler[:last])
-        if _PLANTS_A_GAP * len(gaps := gaps[gaps >= first]) < max(len(plants), 1):
+        gaps = gaps[gaps >= first]
+        if _PLANTS_A_GAP * len(gaps) < max(len(plants), 1):
             gaps = np.arange(first, last + 1)
         cuts = [int(gaps[int(plant.place * len(gaps))]) for plant in plants]
         between, pieces, ends = filler.tensor_split(cuts), [head], list[int]()
@@ -177,7 +178,8 @@ class Planter:
         clear = np.lib.stride_tricks.sliding_window_view(text.is_far, self.run).all(1)
         starts, parts = list[int](), np.array_split(np.flatnonzero(clear), count)
         for part in parts:
-            if len(free := part[part >= starts[-1] + self.run] if starts else part):
+            free = part[part >= starts[-1] + self.run] if starts else part
+            if len(free):
                 starts.append(int(rng.choice(free[: max(len(part) - self.run, 1)])))
         return starts
 

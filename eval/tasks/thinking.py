@@ -48,7 +48,8 @@ def _from_template(template: Template) -> tuple[str, str] | None:
         return before[agreement(offered, before) :].strip() or before, written.rpartition(_THOUGHT)[2]
     header = written[agreement(offered, written) :].strip()
     # As in <channel>final<text>: the first tag with another name begins something else.
-    if len(tags := TAG.findall(header)) > 1 and header.startswith(tags[0]):
+    tags = TAG.findall(header)
+    if len(tags) > 1 and header.startswith(tags[0]):
         return tags[0], header
     return None
 

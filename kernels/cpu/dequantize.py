@@ -161,7 +161,8 @@ class Codes:
         size = 2 ** (self.bits if has_signs else self.bits - 1)
         if size > _IN_REGISTERS:
             return self._from_memory()
-        levels = _permute(builder, self.levels, size, codes := self._spread())
+        codes = self._spread()
+        levels = _permute(builder, self.levels, size, codes)
         if has_signs:
             return levels
         signs = builder.and_(codes if self.bits == 8 else builder.shl(codes, WORDS(32 - self.bits)), WORDS(-(2**31)))

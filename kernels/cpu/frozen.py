@@ -14,7 +14,7 @@ _WORTH_A_CALL = 2**16  # weights
 _WIDENED = 1024  # rows of a weight at once
 
 
-def outruns_torch(dtype: torch.dtype, weights: int) -> bool:
+def is_faster_than_torch(dtype: torch.dtype, weights: int) -> bool:
     """For a layer with so many `weights`. On Intel's processors, torch's float32 products are as quick as any."""
     return dtype == torch.bfloat16 or (dtype == torch.float32 and IS_AMD and weights >= _WORTH_A_CALL)
 

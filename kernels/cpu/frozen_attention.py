@@ -207,7 +207,8 @@ def _run(function: Any, job: _Job, tasks: int, states: list[torch.Tensor]) -> No
 class _Attention(torch.autograd.Function):
     @staticmethod
     def _begin(query: torch.Tensor, kv_heads: int, mask: Tiles | None, tallies: int) -> tuple[torch.Tensor, _Job]:
-        queries = _panels(scaled := query.float() * (LOG2_E * query.shape[2] ** -0.5))
+        scaled = query.float() * (LOG2_E * query.shape[2] ** -0.5)
+        queries = _panels(scaled)
         heads, panels, head_dim, _ = queries.shape
         sums = queries.new_zeros(heads, panels, head_dim + tallies, PANEL)
         masks = (0, 0) if mask is None else (mask.hidden.data_ptr(), mask.seen)

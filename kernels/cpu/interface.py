@@ -3,13 +3,28 @@
 from strata.kernels.cpu.attention import AttentionPass, Heads, Sparse
 from strata.kernels.cpu.codec import Calibrated, Codec
 from strata.kernels.cpu.decoder import Layer, Pass, Shape, linear, norm, tabulate
-from strata.kernels.cpu.frozen import frozen_linear, outruns_torch
+from strata.kernels.cpu.frozen import frozen_linear, is_faster_than_torch
 from strata.kernels.cpu.frozen_attention import frozen_attention, suits_gradients, tile_mask
 from strata.kernels.cpu.integer_linear import takes_integers
 from strata.kernels.cpu.readiness import why_not
 
 __all__ = [
-    "AttentionPass", "Calibrated", "Codec", "Heads", "Layer",
-    "Pass", "Shape", "Sparse", "frozen_attention", "frozen_linear", "linear", "norm", "outruns_torch",
-    "suits_gradients", "tabulate", "takes_integers", "tile_mask", "why_not",
+    "AttentionPass",
+    "Calibrated",
+    "Codec",
+    "Heads",
+    "Layer",
+    "Pass",
+    "Shape",
+    "Sparse",
+    "frozen_attention",
+    "frozen_linear",
+    "is_faster_than_torch",
+    "linear",
+    "norm",
+    "suits_gradients",
+    "tabulate",
+    "takes_integers",
+    "tile_mask",
+    "why_not",
 ]  # fmt: skip

@@ -80,7 +80,8 @@ def _score_tile(queries: int, run: int) -> Any:
             start, rows, scales = smaller(builder.mul(index, I64(_KEYS)), final), [], ir.VectorType(F32, _KEYS)(None)
             base = builder.add(first, builder.mul(start, size))
             for place, offset in enumerate(offsets):
-                rows.append(Codes(builder, row := builder.add(base, offset), levels, bits))
+                row = builder.add(base, offset)
+                rows.append(Codes(builder, row, levels, bits))
                 scales = builder.insert_element(scales, _scale(builder, row, size), I32(place))
                 rows[-1].prefetch(I64(_KEYS_AHEAD))
             products = dot_products(builder, spaced(inputs, stride, queries), rows, depth, run=run)

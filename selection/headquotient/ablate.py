@@ -14,11 +14,11 @@ from strata.defaults import RELEASE_POOL, RELEASE_TRIPLES
 from strata.display.parts import Rows
 from strata.errors_strata import StrataError
 from strata.runtime.forecast import Cost, describe_lengths
-from strata.runtime.passes import Rerun, frozen, rope_key
+from strata.runtime.passes import Rerun, no_weight_grad, rope_key
 from strata.runtime.runner import Runner, naming
 from strata.runtime.scoring import StrataScorer, log_probabilities
 from strata.selection.headquotient.fisher import audit_key, audit_length, estimate_fisher, scored_key, token_weights
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 
 SUFFICIENT = 0.1  # pairs suffice if they predict nine triples in ten within this share
 _SETS_A_JOB = 8  # what a kill can lose
@@ -37,7 +37,11 @@ class Ablator:
 
     @torch.no_grad()
     def __init__(self, dense: StrataScorer, tokens: torch.Tensor, counted: torch.Tensor | None = None) -> None:
-        self.plan, self.shape, self.rerun = dense.plan, Shape.of(dense.plan, len(tokens)), Rerun(dense.model, tokens)
+        self.plan, self.shape, self.rerun = (
+            dense.plan,
+            HeadIndex.of(dense.plan, len(tokens)),
+            Rerun(dense.model, tokens),
+        )
         self.heads, self.first = set[int](), dense.plan.local_slots
         self.counted = slice(None) if counted is None else counted[self.first : len(tokens)]
         self.head = dense.head
@@ -188,7 +192,7 @@ class _Ablations:
             document, number = divmod(index, len(starts))
             window, job_sets = self.windows[document], sets[starts[number] : starts[number] + _SETS_A_JOB]
             key = audit_key("ablations", self.dense, window.tokens[: self.length], job_sets, *scored_key(window), *rope)
-            with naming(window.origin), frozen(model), model.using_rope_context(self.context):
+            with naming(window.origin), no_weight_grad(model), model.using_rope_context(self.context):
                 return self.runner.store.remember(key, lambda: self._ablate(document, job_sets))
 
         results = self.runner.map(job, len(self.windows) * len(starts), description)

@@ -19,7 +19,7 @@ from strata.plan_strata import check_window
 from strata.selection.headquotient.ablate import ExactAudit
 from strata.selection.headquotient.fisher import RecallAudit
 from strata.selection.sensitivities import PRICES_FILE
-from strata.selection.shape import Row, Shape
+from strata.selection.shape import HeadIndex, LayerSpec
 
 _SHOWN_HEADS = 6
 
@@ -34,7 +34,7 @@ _DAMAGED = "The file is damaged: run `strata audit` again."
 class Audit:
     """Heads have the numbers that `shape` gives them."""
 
-    shape: Shape
+    shape: HeadIndex
     audit_context: int  # the tokens of each document that `fisher` and `exact` were taken on
     documents: int
     seed: int
@@ -127,7 +127,7 @@ def _read_fisher(stored: Any) -> bytes:
     return safetensors.numpy.save({_TRIANGLE: np.concatenate(rows)})
 
 
-def _are_sound(rows: tuple[Row, ...], shape: Shape) -> bool:
+def _are_sound(rows: tuple[LayerSpec, ...], shape: HeadIndex) -> bool:
     return len(rows) == shape.layers and all(
         0 <= row.kv_heads <= shape.kv_heads
         and (row.head_dim > 0 or not row.kv_heads)

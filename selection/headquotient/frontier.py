@@ -13,7 +13,7 @@ from strata.eval.statistics import CONFIDENCE
 from strata.plan_strata import Plan
 from strata.selection.search import allowed_losses
 from strata.selection.sensitivities import KL, REPLIES, TASKS
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.selection.validation import Trial
 
 _CHANCE = 0.9  # that a plan at the edge of passing the search passes the confirmation
@@ -31,7 +31,7 @@ def forecast(result: PerplexityResult, documents: int) -> float:
 
 
 def measure_point(
-    plan: Plan, shape: Shape, comparison: Comparison, trial: Trial, *, can_copy: bool, margin: float, documents: int
+    plan: Plan, shape: HeadIndex, comparison: Comparison, trial: Trial, *, can_copy: bool, margin: float, documents: int
 ) -> tuple[FrontierPoint, np.ndarray]:
     """With its losses, which meet the search's aims just where the verdict on so many `documents` should pass."""
     pair, runner, allowed = comparison.pair, replace(comparison.runner, progress=False), allowed_losses(margin)

@@ -16,8 +16,9 @@ from strata.selection.sensitivities import PROSE, RECALL, REPLIES, TASKS, Sensit
 
 def with_parts(audit: Audit, sensitivities: Sensitivities, as_shares: bool) -> Audit:
     """With each head's part in all checks but KL together. `as_shares`, each of them counts as much."""
-    lost = sensitivities.dropped[[RECALL, TASKS, PROSE, REPLIES]][:, sensitivities.choices.can_be_local, 0]
-    if not len(lost := lost[lost.sum(1) > 0]):
+    lost = sensitivities.dropped[[RECALL, TASKS, PROSE, REPLIES]][:, sensitivities.space.can_be_local, 0]
+    lost = lost[lost.sum(1) > 0]
+    if not len(lost):
         return audit
     parts = (lost / lost.sum(1, keepdims=True)).mean(0) if as_shares else lost.sum(0)
     return replace(audit, recall=replace(audit.recall, parts=parts.tolist()))
@@ -35,7 +36,7 @@ class Program:
     plans: dict[bytes, Plan]
 
     def __post_init__(self) -> None:
-        self._space, self._counts = self.sensitivities.choices, self.asked.counts(self.audit.shape)
+        self._space, self._counts = self.sensitivities.space, self.asked.counts(self.audit.shape)
         self.audit = with_parts(self.audit, self.sensitivities, as_shares=not self.searches)
 
     def _budget(self, count: int) -> Budget:

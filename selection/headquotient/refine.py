@@ -20,7 +20,7 @@ from strata.selection.headquotient.audit import Audit
 from strata.selection.headquotient.fisher import audit_key, flip_gradients, scored_key, token_weights
 from strata.selection.headquotient.select import Budget, also_chosen_on, solved_plan
 from strata.selection.headquotient.solve import greedy_plan
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 
 ROUND = 8  # documents measured around one plan
 
@@ -28,7 +28,7 @@ ROUND = 8  # documents measured around one plan
 def loss_slopes(dense: StrataScorer, windows: Sequence[Window], local: np.ndarray, runner: Runner) -> np.ndarray:
     """The loss per token beyond the window, derived by each head's gate at the plan `local`: `[windows, heads]`."""
     model = dense.model
-    plan = dense.plan.with_modes(Shape.of(dense.plan, len(windows[0].tokens)).head_modes(local))
+    plan = dense.plan.with_modes(HeadIndex.of(dense.plan, len(windows[0].tokens)).head_modes(local))
 
     def measure(tokens: torch.Tensor, counted: torch.Tensor) -> np.ndarray:
         def following(log_probs: torch.Tensor, start: int) -> torch.Tensor:

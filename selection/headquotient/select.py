@@ -24,14 +24,14 @@ from strata.selection.headquotient.solve import (
     solve,
 )
 from strata.selection.ranks import head_ranks
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 
 # The default stays this far below the best there is, which localizes the costliest heads for their tiny parts.
 _LEEWAY = 0.02
 _LESS_LEEWAY = (0.0025, 0.005, 0.01)
 
 
-def _width_to_save(share: float, shape: Shape) -> int:
+def _width_to_save(share: float, shape: HeadIndex) -> int:
     """The least total width of local heads that frees `share` of the KV bytes."""
     width, most = max(math.ceil(share / shape.freed_by(1) - 1e-9), 1), int(shape.widths.sum())
     if width > most:
@@ -54,7 +54,7 @@ class Budget(Constraints):
     time_limit: float = DEFAULT_TIME_LIMIT
     spare_kl: float = 0  # no flag: a plan may cost this much, if the default limit on recall then eases less
 
-    def counts(self, shape: Shape) -> range:
+    def counts(self, shape: HeadIndex) -> range:
         """The numbers of local heads that the forced heads, the graph heads and the ranks leave possible."""
         shape.check_any()
         (kept, local), final = self.forced(shape), shape.final
@@ -65,7 +65,7 @@ class Budget(Constraints):
         least = int((local & ~final).sum()) + max(int((local & final).sum()), self.graph_heads)
         return range(max(least, 1), int((~kept).sum()) + 1)
 
-    def _balanced_counts(self, shape: Shape, kept: np.ndarray, local: np.ndarray) -> range:
+    def _balanced_counts(self, shape: HeadIndex, kept: np.ndarray, local: np.ndarray) -> range:
         """Every rank has as many local heads as the others: one more on some of them would free nothing."""
         ranks, final = head_ranks(shape, self.ranks), shape.final
         forced, possible = np.bincount(ranks, local), np.bincount(ranks, ~kept)
@@ -80,14 +80,14 @@ class Budget(Constraints):
             )
         return range(allowed[0] * len(forced), allowed[-1] * len(forced) + 1, len(forced))
 
-    def _fewest(self, shape: Shape, width: int) -> int:
+    def _fewest(self, shape: HeadIndex, width: int) -> int:
         """The required heads come first, then the widest, and last those that must stay global."""
         (kept, required), widths = self.forced(shape), shape.widths
         missing = max(self.graph_heads - int((required & shape.final).sum()), 0)
         required[np.flatnonzero(shape.final & ~kept & ~required)[:missing]] = True
         return int(np.searchsorted(widths[np.lexsort((-widths, ~required, kept))].cumsum(), width)) + 1
 
-    def count(self, shape: Shape) -> int:
+    def count(self, shape: HeadIndex) -> int:
         """The number of local heads that the budget stands for. Of heads that differ in width, the fewest.
 
         Over several ranks, a fraction is rounded to the nearest equal shares, and a saving up to the next.
@@ -133,7 +133,8 @@ class Budget(Constraints):
         """The default limit on recall eases where no plan keeps it. A `min_recall` never does."""
         problem = self._without_recall(audit, count, audit.costs(exact))
         if problem.widths is not None:  # more heads than the fewest may free the bytes for less
-            problem = replace(problem, count=(count := count_for_width(problem)))
+            count = count_for_width(problem)
+            problem = replace(problem, count=(count))
         best = self.best_recall(audit, count)
         if best is None and self.min_recall:
             raise StrataError("--min-recall cannot be kept: the dense model itself recalls too little. Leave it out.")

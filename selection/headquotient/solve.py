@@ -284,13 +284,15 @@ def greedy_plan(problem: Problem) -> tuple[np.ndarray, float]:
         relaxed = problem.priced(price)
         return _improve(relaxed, _fill(relaxed), thorough=False)
 
-    if problem.allows(local := at(0)):
+    local = at(0)
+    if problem.allows(local):
         return _improve(problem, local, thorough=True), 0.0
     plans = [safest(problem)]
     low, high = np.multiply(abs(problem.cost(plans[0])), _PRICES).tolist()
     for _ in range(_HALVINGS):
         price = math.sqrt(low * high)
-        if problem.allows(local := at(price)):
+        local = at(price)
+        if problem.allows(local):
             plans, high = [*plans, local], price
         else:
             low = price

@@ -15,7 +15,7 @@ from strata.functional_modules.atoms import Atoms
 from strata.functional_modules.cluster import REST, Partition
 from strata.functional_modules.report import recall_overlap
 from strata.selection.headquotient.fisher import RecallAudit
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 from strata.workflows import modules
 
 from helpers.recalling import documents
@@ -139,7 +139,7 @@ def test_the_recall_heads_are_held_against_each_module():
     labels = np.array([0, 0, 0, 1, 1, REST])
     config = tiny_config(num_hidden_layers=2, head_modes=None)
     found = Partition(labels, np.arange(6), np.eye(6), 2, [], labels > 9)
-    heads = Shape.of(config.plan, 64), Atoms.of(config, config.plan, "heads", "local", None)
+    heads = HeadIndex.of(config.plan, 64), Atoms.of(config, config.plan, "heads", "local", None)
     overlap = recall_overlap(RecallAudit(1, 10, 0.9, [0.1, 0.0, 0.0, 0.2, 0.4, 0.3]), *heads, found)
     assert (overlap.heads, overlap.modules, overlap.best_module) == (["1.1", "1.2", "1.0"], [1, None, 1], 1)
     assert [overlap.jaccard, *overlap.share_by_module] == pytest.approx([2 / 3, 0.1, 0.6])

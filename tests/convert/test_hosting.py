@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoM
 
 import strata
 from strata import StrataError, VerificationError, hosted_strata
-from strata.convert import proof
+from strata.convert import parity
 from strata.convert.source import load_converted, open_source
 
 from helpers.hosted import eager_logits, longrope, stock_of
@@ -151,7 +151,7 @@ def forget_the_window(monkeypatch):
         ("lfm2", {}, forget_the_padding, "with left padding"),
     ],
 )
-def test_each_pass_of_the_proof_catches_its_own_fault(tmp_path, monkeypatch, family, settings, fault, way):
+def test_each_pass_of_the_parity_check_catches_its_own_fault(tmp_path, monkeypatch, family, settings, fault, way):
     stock = stock_of(family, torch.bfloat16, pad_token_id=None, **settings)
     fault(monkeypatch)
     with pytest.raises(VerificationError, match=f"{family} cannot be hosted. Its logits differ .* {way}"):
@@ -159,8 +159,8 @@ def test_each_pass_of_the_proof_catches_its_own_fault(tmp_path, monkeypatch, fam
     assert not list(tmp_path.iterdir())
 
 
-def test_a_window_that_the_proof_cannot_afford_is_noted(tmp_path, monkeypatch):
-    monkeypatch.setattr(proof, "_MAX_SCORES", 100)
+def test_a_window_that_the_parity_check_cannot_afford_is_noted(tmp_path, monkeypatch):
+    monkeypatch.setattr(parity, "_MAX_SCORES", 100)
     report = strata.convert_model(stock_of("gemma2", sliding_window=100), tmp_path / "out")
     assert "checked on 96 tokens, which is short of the source's own window of 100" in report.notes[-1]
 
@@ -207,7 +207,7 @@ def test_a_scale_that_the_head_reads_from_the_decoder_is_applied():
 
 
 def test_a_longrope_source_whose_switch_lies_inside_the_probe_is_proved(tmp_path):
-    save_source(tmp_path / "source", stock := stock_of("phi3", vocab_size=320, **longrope(proof.PROBE_TOKENS - 4)))
+    save_source(tmp_path / "source", stock := stock_of("phi3", vocab_size=320, **longrope(parity.PROBE_TOKENS - 4)))
     strata.convert_model(tmp_path / "source", tmp_path / "out")
-    ids = random_ids(1, proof.PROBE_TOKENS)
+    ids = random_ids(1, parity.PROBE_TOKENS)
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits, stock(ids).logits, 2e-4)

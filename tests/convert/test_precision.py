@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 import strata
 from strata import StrataError, StrataForCausalLM, VerificationError
 from strata.convert import precision
-from strata.convert.proof import take_probe
+from strata.convert.parity import take_probe
 from strata.convert.release.checkpoint import Weights, open_checkpoint
 from strata.convert.release.layout import EXPORT, open_release
 from strata.convert.release.names import read_key_map

@@ -16,7 +16,7 @@ from strata.runtime import passes
 from strata.runtime.runner import Runner
 from strata.runtime.store import ResultCache
 from strata.selection.headquotient.fisher import estimate_fisher
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 
 from helpers.plans import dense_scorer
 from helpers.tiny import MIXED, assert_same, masked_attention, tiny_model, windows
@@ -151,7 +151,7 @@ def test_an_ablation_equals_a_plain_pass_with_those_gates_closed(kind, chosen):
     gates[chosen, atoms.first :] = 0
     logits = gated_pass(model, atoms, gates)[0]
     if kind[1] == "local":
-        with model.using_head_modes(Shape.of(model.config.plan, 30).head_modes(np.isin(np.arange(12), chosen))):
+        with model.using_head_modes(HeadIndex.of(model.config.plan, 30).head_modes(np.isin(np.arange(12), chosen))):
             assert_same(model(TOKENS[None]).logits[0], logits)
     expected = F.cross_entropy(logits[atoms.first : -1], TOKENS[atoms.first + 1 :], reduction="sum").item()
     assert AtomAblator(meter.dense, atoms, TOKENS).loss(chosen) == pytest.approx(expected, abs=1e-9)

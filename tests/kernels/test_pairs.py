@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from strata.kernels.cpu import integer_linear, interface, pairwise, readiness
-from strata.runtime.passes import frozen
+from strata.runtime.passes import no_weight_grad
 from strata.runtime.scoring import scorer_for
 from strata.selection.headquotient.fisher import flip_gradients
 
@@ -138,6 +138,6 @@ def test_an_audit_in_bfloat16_takes_the_kernels_and_is_as_true_as_torchs(monkeyp
 
 def test_a_weight_that_is_trained_beside_frozen_ones_keeps_its_gradient():
     model = busy_model(torch.bfloat16, **TILED)
-    with frozen(model), torch.enable_grad():
+    with no_weight_grad(model), torch.enable_grad():
         weight = model.model.layers[0].mlp.up_proj.weight.requires_grad_()
         assert torch.autograd.grad(model(random_ids(1, 50)).logits.sum(), weight)[0].any()

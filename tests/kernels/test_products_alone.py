@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import _get_current_function_mode_stack
 
-from strata.kernels.cpu_backend import taking_products
+from strata.kernels.cpu_backend import patch_linear
 
 from helpers.hosted import hosted_model
 from helpers.kernels import busy_model, counting_attention, counting_products, on_any_processor  # noqa: F401
@@ -41,7 +41,7 @@ def test_hosted_and_hooked_layers_equal_plain_torch(family):
 
 def test_a_small_model_is_left_to_torch_and_a_wide_one_is_not():
     def is_taken(tokens, size):
-        with taking_products(torch.empty(1, tokens, 1), torch.bfloat16, size):
+        with patch_linear(torch.empty(1, tokens, 1), torch.bfloat16, size):
             return bool(_get_current_function_mode_stack())
 
     assert [is_taken(1, 576), is_taken(64, 576), is_taken(1, 2048)] == [False, True, True]
@@ -58,7 +58,7 @@ def test_whatever_is_not_a_plain_product_stays_with_torch():
         (inputs.double(), weight.double()),
     ]
     expected = [F.linear(*arguments) for arguments in others]
-    with counting_products() as products, taking_products(inputs, torch.float32, 8):
+    with counting_products() as products, patch_linear(inputs, torch.float32, 8):
         assert all(
             torch.equal(F.linear(*arguments), product) for arguments, product in zip(others, expected, strict=True)
         )

@@ -14,7 +14,7 @@ from strata.selection.headquotient import fisher as estimate
 from strata.selection.headquotient.ablate import Ablator, Protocol, audit_exactly
 from strata.selection.headquotient.fisher import audit_recall
 from strata.selection.headquotient.solve import joint_cost
-from strata.selection.shape import Shape
+from strata.selection.shape import HeadIndex
 
 from helpers.plans import dense_scorer
 from helpers.recalling import COPYING, VOCAB, documents, recalling_model
@@ -33,7 +33,7 @@ def fisher_of(model, documents, seed=0, store=None):
 @torch.no_grad()
 def true_kl(model, ids, heads):
     """From two plain passes."""
-    shape, first = Shape.of(model.config.plan, ids.shape[1]), model.config.plan.local_slots
+    shape, first = HeadIndex.of(model.config.plan, ids.shape[1]), model.config.plan.local_slots
     local = np.isin(np.arange(shape.heads), heads)
     log_probs = []
     for modes in (None, shape.head_modes(local)):

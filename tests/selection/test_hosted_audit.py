@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import strata
 from strata import StrataError
 from strata.convert.weights import keep_unpacked
-from strata.runtime.passes import frozen, matrix_of
+from strata.runtime.passes import matrix_of, no_weight_grad
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import scorer_for
 from strata.selection.headquotient import fisher as estimate
@@ -22,7 +22,7 @@ from strata.selection.headquotient.refine import loss_slopes
 from strata.selection.prefix_cache import PrefilledContext
 from strata.selection.search_space import SearchSpace
 from strata.selection.sensitivity_probe import Rows, SensitivityProbe
-from strata.selection.shape import Row, Shape
+from strata.selection.shape import HeadIndex, LayerSpec
 
 from helpers.gates import SINKS, WINDOW, assert_close, dense_hosted, plain_gates
 from helpers.hosted import eager_logits, with_random_plan
@@ -106,7 +106,7 @@ def test_a_probe_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeat_is
     mixture = np.column_stack([local, 1 - local])
     context = PrefilledContext(model, model.config.plan.dense(), tokens[:56])
     found = SensitivityProbe(context, Rows(56, [tokens[56:-1]], [labels], np.full(6, 1 / 6), is_copy=True), space, None)
-    with frozen(model):
+    with no_weight_grad(model):
         assert found.of_predictions(mixture, torch.Generator()).score == pytest.approx(expected.item(), rel=1e-4)
         assert_close(found.of_score(mixture)[space.can_be_local, 0], slopes)
 
@@ -114,7 +114,7 @@ def test_a_probe_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeat_is
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_ablation_equals_the_stock_models_own_attention_whatever_came_before(family):
     model, ids = dense_hosted(family), random_ids(1, 30)
-    shape, ablator = Shape.of(model.config.plan, 30), Ablator(dense_scorer(model), ids[0])
+    shape, ablator = HeadIndex.of(model.config.plan, 30), Ablator(dense_scorer(model), ids[0])
     dense, last = eager_logits(model, ids).log_softmax(-1), shape.heads - 1
     for heads in [(last,), (0, last), (0, last - 1), (0, last - 1), (1,)]:
         with model.using_head_modes(shape.head_modes(np.isin(np.arange(shape.heads), heads))):
@@ -144,7 +144,7 @@ def test_a_scorer_keeps_its_windows_and_every_plan_has_one_dense_reference():
 
 
 # Two narrow heads, a layer that slides, two wide heads, and a recurrent layer. In all: 16 + 2 + 64 channels a token.
-UNEVEN = Shape(4, 2, 6, 4, 100, (Row(2, 8), Row(2, 10, 10), Row(2, 32), Row(0, 0)))
+UNEVEN = HeadIndex(4, 2, 6, 4, 100, (LayerSpec(2, 8), LayerSpec(2, 10, 10), LayerSpec(2, 32), LayerSpec(0, 0)))
 
 
 def audit_of(shape, costs):
@@ -196,7 +196,7 @@ def test_an_audit_of_unequal_layers_keeps_its_rows(tmp_path):
 
 
 def test_a_model_that_mostly_slides_is_told_that_little_can_be_saved():
-    mostly = Shape(6, 1, 10, 0, 100, (*[Row(1, 8, 60)] * 5, Row(1, 8)))
+    mostly = HeadIndex(6, 1, 10, 0, 100, (*[LayerSpec(1, 8, 60)] * 5, LayerSpec(1, 8)))
     assert mostly.savings_notes()[0].startswith("Little can be saved: 5 of 6 layers already slide in the source.")
     assert "free 22.5% of the source's KV cache at 100 tokens" in mostly.savings_notes()[0]
     assert "Little" not in replace(mostly, context=1000).savings_notes()[0]

@@ -19,7 +19,7 @@ from strata.eval.tasks.prompts import question_hashes
 from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.reading import TasksFile
 from strata.eval.tasks.supply import Supply
-from strata.runtime.passes import frozen
+from strata.runtime.passes import no_weight_grad
 from strata.runtime.runner import Runner
 from strata.selection.calibration_set import CalibrationSet
 from strata.selection.estimator import Estimator
@@ -63,7 +63,7 @@ def test_the_heads_parts_add_up_to_what_all_of_them_would_lose(weights):
 
     probe = SensitivityProbe(PrefilledContext(model, dense.plan, first), rows, space, None)
     estimator, source, points = estimator_of(dense, space), space.window_of(space.source), (np.arange(12) + 0.5) / 12
-    with frozen(model):
+    with no_weight_grad(model):
         assert probe.of_predictions(np.eye(2)[source], torch.Generator()).score == pytest.approx(score(None))
         parts = [estimator._score_sums(probe, np.roll(points, i)[::4], source, torch.Generator()) for i in range(12)]
     assert np.mean(parts, axis=0)[:, 0, 0].sum() == pytest.approx(score(None) - score(ALL_LOCAL), rel=0.05)

@@ -13,7 +13,7 @@ from strata.convert.ranks import Balance, heads_of_rank
 from strata.selection.headquotient.audit import lower_triangle, read_audit
 from strata.selection.headquotient.select import Budget
 from strata.selection.ranks import head_ranks
-from strata.selection.shape import Row, Shape
+from strata.selection.shape import HeadIndex, LayerSpec
 
 
 def config_of(*rows, **fields):
@@ -48,14 +48,14 @@ def test_unequal_windows_cost_too():
 
 
 def shape_of(layers, kv_heads, rows=None):
-    return Shape(layers, kv_heads, 8, 2, 100, rows)
+    return HeadIndex(layers, kv_heads, 8, 2, 100, rows)
 
 
 def test_heads_are_numbered_by_rank_across_unlike_layers():
     assert head_ranks(shape_of(2, 2), 8).tolist() == [0, 1, 0, 1]
-    rows = Row(4, 16), Row(0, 0), Row(2, 32, window=8), Row(2, 16)
+    rows = LayerSpec(4, 16), LayerSpec(0, 0), LayerSpec(2, 32, window=8), LayerSpec(2, 16)
     assert head_ranks(shape_of(4, 4, rows), 2).tolist() == [0, 0, 1, 1, 0, 1]
-    for unlike, ranks in ((rows, 4), ((Row(2, 16), Row(2, 32)), 2)):
+    for unlike, ranks in ((rows, 4), ((LayerSpec(2, 16), LayerSpec(2, 32)), 2)):
         with pytest.raises(StrataError, match="cannot balance this model"):
             head_ranks(shape_of(len(unlike), 4, unlike), ranks)
 

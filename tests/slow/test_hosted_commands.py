@@ -71,10 +71,12 @@ def test_that_little_can_be_saved_is_said_before_the_audit(command, data, tmp_pa
 def test_a_model_that_only_slides_is_refused_an_audit_and_can_still_be_quantized(data, tmp_path):
     source, options = saved("mistral", tmp_path, sliding_window=40), {"data": data, **SMALL_JOB}
     for job in (strata.audit, strata.localize):
-        with pytest.raises(StrataError, match=r"No head of this model can be local.*--fraction 0 --key-bits 8"):
+        with pytest.raises(StrataError, match=r"No head of this model can be local.*`strata shrink`"):
             job(source, tmp_path / "out", **options)
     report = strata.localize(source, tmp_path / "out", fraction=0, key_bits=8, **options)
     assert (report.kv.ratio < 0.7, report.perplexity.kl > 0) == (True, True)
+    shrunk = strata.shrink(source, tmp_path / "shrunk", times=0.7, questions=0, calibration_documents=2, **options)
+    assert (shrunk.kv.ratio < 1, shrunk.kv.has_head_bits) == (True, True)
 
 
 def test_a_search_states_each_plans_savings_against_the_sources_own_cache(data, fresh, tmp_path):

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import strata
-from strata.selection import sensitivity_probe as excerpts
+from strata.selection import sensitivity_probe
 from strata.selection.estimator import Estimator
 from strata.selection.validation import Trial
 from strata.serving.limits import check_servable
@@ -90,7 +90,7 @@ def test_plans_are_measured_on_questions_that_priced_no_head(small, inputs, tmp_
 
 
 def test_the_same_command_takes_every_price_from_the_store(small, inputs, tmp_path, monkeypatch):
-    monkeypatch.delattr(excerpts.SensitivityProbe, "_slopes")
+    monkeypatch.delattr(sensitivity_probe.SensitivityProbe, "_gradients")
     again = strata.shrink(out=tmp_path / "again", reply_tokens=0, **inputs, **FEW)
     assert again.provenance["plan_sha256"] == small[1].provenance["plan_sha256"]
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import strata
 from strata.corpus import Data, WindowMaker
-from strata.runtime.passes import frozen
+from strata.runtime.passes import no_weight_grad
 from strata.runtime.runner import Runner
 from strata.selection.headquotient.ablate import Ablator
 from strata.selection.headquotient.fisher import estimate_fisher
@@ -129,7 +129,7 @@ def test_the_audit_weighs_chats_by_their_answers_and_ignores_what_follows_the_la
     (asked,) = windows_of([{"messages": [*CHATS[0]["messages"], {"role": "user", "content": "ka zu " * 9}]}])
     local = np.arange(len(one)) % 2 == 0
     assert loss_slopes(dense, [asked], local, Runner()) == pytest.approx(loss_slopes(dense, [short], local, Runner()))
-    with frozen(dense.model):
+    with no_weight_grad(dense.model):
         kls = [Ablator(dense, window.tokens, window.predicting).kl([0]) for window in (asked, short)]
         assert kls[0] == pytest.approx(kls[1]) != Ablator(dense, short.tokens).kl([0])
     # The same tokens draw the same labels, so only what is scored can tell these apart.

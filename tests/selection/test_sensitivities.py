@@ -1,4 +1,4 @@
-"""The prices of windows and bits equal what really happens, and the knapsack finds the best plans."""
+"""The sensitivities to windows and bits equal what really happens, and the knapsack finds the best plans."""
 
 from itertools import product
 
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strata import StrataConfig, StrataError
 from strata.eval.checks.sequential import Item
 from strata.eval.tasks.planted import Planter
-from strata.runtime.passes import frozen
+from strata.runtime.passes import no_weight_grad
 from strata.runtime.runner import Runner
 from strata.selection.calibration import calibrate
 from strata.selection.calibration_set import CalibrationSet
@@ -34,92 +34,96 @@ MODELS = {
 }
 
 
-def choices_of(model, context=48):
+def space_of(model, context=48):
     model.config.local_window, model.config.sink_tokens = 4, 2
     return SearchSpace.of(model.config.plan, context, model.dtype.itemsize)
 
 
-def drawn(choices, seed):
+def drawn(space, seed):
     rng = np.random.default_rng(seed)
-    return np.array([rng.choice(np.flatnonzero(np.isfinite(sizes))) for sizes in choices.sizes])
+    return np.array([rng.choice(np.flatnonzero(np.isfinite(sizes))) for sizes in space.sizes])
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_choices_bytes_are_those_of_the_real_cache(name):
-    choices = choices_of(model := MODELS[name]())
-    assert choices.source_bytes == planned_bytes(model.config, 48, torch.bfloat16)[0]
+    space = space_of(model := MODELS[name]())
+    assert space.source_bytes == planned_bytes(model.config, 48, torch.bfloat16)[0]
     for seed in range(3):
-        chosen = drawn(choices, seed)
-        model.config.set_plan(choices.plan(chosen))
-        assert choices.size(chosen) == planned_bytes(model.config, 48, model.dtype)[0]
+        chosen = drawn(space, seed)
+        model.config.set_plan(space.plan(chosen))
+        assert space.size(chosen) == planned_bytes(model.config, 48, model.dtype)[0]
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_an_excerpt_is_the_model_under_its_windows_and_its_slopes_are_finite_differences(name):
-    choices, tokens = choices_of(model := MODELS[name]()), random_ids(48)
-    windows = choices.window_of(drawn(choices, 0))
-    plan, mixture = choices.plan(windows * len(choices.bits)), np.eye(len(choices.windows) + 1)[windows]
+def test_a_continuation_is_the_model_under_its_windows_and_its_gradients_are_finite_differences(name):
+    space, tokens = space_of(model := MODELS[name]()), random_ids(48)
+    windows = space.window_of(drawn(space, 0))
+    plan, mixture = space.plan(windows * len(space.bits)), np.eye(len(space.windows) + 1)[windows]
     rows = [tokens[36:], tokens[:7]][: 1 if name == "lfm2" else 2]
-    with frozen(model):
+    with no_weight_grad(model):
         with torch.no_grad():
             logits = [model(torch.cat([tokens[:36], row])[None], plan=plan).logits[0, -3:] for row in rows]
-        excerpt = Rows(36, rows, [row.argmax(-1) for row in logits])
-        instrument = SensitivityProbe(PrefilledContext(model, plan, tokens), excerpt, choices, None)
+        continuation = Rows(36, rows, [row.argmax(-1) for row in logits])
+        probe = SensitivityProbe(PrefilledContext(model, plan, tokens), continuation, space, None)
 
         def right(mixture):
-            return instrument.of_predictions(mixture, torch.Generator()).score
+            return probe.of_predictions(mixture, torch.Generator()).score
 
-        assert right(mixture) == pytest.approx(float(excerpt.score(torch.cat(logits))), rel=1e-4)
-        slopes = instrument.of_score(mixture)
-        head, window = np.unravel_index(np.abs(slopes).argmax(), slopes.shape)
+        assert right(mixture) == pytest.approx(float(continuation.score(torch.cat(logits))), rel=1e-4)
+        gradients = probe.of_score(mixture)
+        head, window = np.unravel_index(np.abs(gradients).argmax(), gradients.shape)
         step = np.zeros_like(mixture)
         step[head, [window, -1]] = 1e-3, -1e-3
-        assert (right(mixture + step) - right(mixture - step)) / 2e-3 == pytest.approx(slopes[head, window], rel=0.03)
+        assert (right(mixture + step) - right(mixture - step)) / 2e-3 == pytest.approx(
+            gradients[head, window], rel=0.03
+        )
 
 
 @pytest.mark.parametrize("bits", [(5, 8), (8, 5)])
-def test_the_price_of_bits_is_the_kl_that_they_cause(bits):
+def test_the_sensitivity_to_bits_is_the_kl_that_they_cause(bits):
     model, documents = tiny_model(torch.float32, head_modes=None, head_dim=16, num_hidden_layers=2), windows(4)
-    choices, dense, runner = choices_of(model, 64), dense_scorer(model), Runner()
+    space, dense, runner = space_of(model, 64), dense_scorer(model), Runner()
     code = calibrate(dense, documents, 64, runner)
     planter = Planter(tokenizer=None, vocabulary=np.arange(97), windows=documents, context=64, window=4, sinks=2)
     data, allowed = CalibrationSet(planter, 12), allowed_losses(1.015)
-    estimator = Estimator(dense=dense, space=choices, data=data, runner=runner, allowed=allowed, calibration=code)
-    estimator.estimate_around(choices.source)
+    estimator = Estimator(dense=dense, space=space, data=data, runner=runner, allowed=allowed, calibration=code)
+    estimator.estimate_around(space.source)
     assert not estimator.can_copy
     with torch.no_grad():
         exact = model(ids := torch.stack([document.tokens for document in documents])).logits.log_softmax(-1)
-        chosen = choices.source + choices.bits.index(bits)
-        kl = (exact.exp() * (exact - model(ids, plan=choices.plan(chosen, code)).logits.log_softmax(-1))).sum(-1).mean()
+        chosen = space.source + space.bits.index(bits)
+        kl = (exact.exp() * (exact - model(ids, plan=space.plan(chosen, code)).logits.log_softmax(-1))).sum(-1).mean()
     assert 0.5 < estimator.sensitivities.losses(chosen)[KL] / kl < 2
 
 
 def made_up(layers, heads, seed, has_bits=True, context=512, pairs=0.0):
     config = StrataConfig(num_hidden_layers=layers, num_attention_heads=heads, head_dim=64, local_window=32)
-    choices, rng = SearchSpace.of(config.plan, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
-    shape = (len(CHECKS), choices.heads, len(choices.windows) + 1)
+    space, rng = SearchSpace.of(config.plan, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
+    shape = (len(CHECKS), space.heads, len(space.windows) + 1)
     bands = rng.lognormal(-6, 2, shape) * (np.arange(shape[2]) < shape[2] - 1)
     dropped, rounded = bands[..., ::-1].cumsum(-1)[..., ::-1], rng.lognormal(-4, 1.5, (*shape, 2)).cumsum(2)
-    factors = pairs * dropped[KL, ..., None] ** 0.5 * rng.choice([-1, 1], (choices.heads, 1, 1))
-    return Sensitivities(choices, dropped, rounded, factors, np.array([0.01] + [0.025] * 4))
+    factors = pairs * dropped[KL, ..., None] ** 0.5 * rng.choice([-1, 1], (space.heads, 1, 1))
+    return Sensitivities(space, dropped, rounded, factors, np.array([0.01] + [0.025] * 4))
 
 
 @given(seed=st.integers(0, 999), times=st.floats(1.5, 12), heads=st.sampled_from([2, 9]))
 def test_a_plan_fits_its_budget_with_few_groups_in_a_layer(seed, times, heads):
-    prices = made_up(2, heads, seed, pairs=0.5)
-    chosen = Knapsack.of(prices).solve(budget := prices.choices.budget(times))
-    assert prices.choices.size(chosen) <= budget
-    assert all(len(set(chosen[layer])) <= MAX_GROUPS for layer in prices.choices.layers)
+    sensitivities = made_up(2, heads, seed, pairs=0.5)
+    chosen = Knapsack.of(sensitivities).solve(budget := sensitivities.space.budget(times))
+    assert sensitivities.space.size(chosen) <= budget
+    assert all(len(set(chosen[layer])) <= MAX_GROUPS for layer in sensitivities.space.layers)
 
 
 @pytest.mark.parametrize("pairs", [0, 0.7])
 def test_small_problems_come_close_to_brute_force(pairs):
     gaps = []
     for seed in range(6):
-        prices = made_up(6, 1, seed, has_bits=False, pairs=pairs)
-        knapsack, budget = Knapsack.of(prices), prices.choices.budget(2)
+        sensitivities = made_up(6, 1, seed, has_bits=False, pairs=pairs)
+        knapsack, budget = Knapsack.of(sensitivities), sensitivities.space.budget(2)
         plans = [
-            chosen for chosen in map(np.array, product(range(3), repeat=6)) if prices.choices.size(chosen) <= budget
+            chosen
+            for chosen in map(np.array, product(range(3), repeat=6))
+            if sensitivities.space.size(chosen) <= budget
         ]
         gaps.append(
             knapsack.shares(knapsack.solve(budget)).max() / min(knapsack.shares(chosen).max() for chosen in plans)
@@ -128,24 +132,24 @@ def test_small_problems_come_close_to_brute_force(pairs):
 
 
 def test_heads_that_stand_in_for_each_other_do_not_both_lose_their_tokens():
-    prices = made_up(3, 1, 0, has_bits=False)
-    prices.dropped[:] = 0
-    prices.dropped[KL, :, :-1] = np.array([1, 1, 1.2])[:, None]
-    budget = prices.choices.budget(2.5)
-    assert Knapsack.of(prices).solve(budget)[2] == prices.choices.source[2]
-    prices.factors[:2, :-1] = 0.9
-    assert Knapsack.of(prices).solve(budget)[2] != prices.choices.source[2]
+    sensitivities = made_up(3, 1, 0, has_bits=False)
+    sensitivities.dropped[:] = 0
+    sensitivities.dropped[KL, :, :-1] = np.array([1, 1, 1.2])[:, None]
+    budget = sensitivities.space.budget(2.5)
+    assert Knapsack.of(sensitivities).solve(budget)[2] == sensitivities.space.source[2]
+    sensitivities.factors[:2, :-1] = 0.9
+    assert Knapsack.of(sensitivities).solve(budget)[2] != sensitivities.space.source[2]
 
 
 def test_the_smallest_plan_is_allowed_and_one_a_tenth_smaller_is_not():
-    knapsack = Knapsack.of(prices := made_up(4, 3, 1))
+    knapsack = Knapsack.of(sensitivities := made_up(4, 3, 1))
     assert knapsack.shares(chosen := knapsack.smallest()).max() <= 1
-    assert knapsack.shares(knapsack.solve(int(0.9 * prices.choices.size(chosen)))).max() > 1
+    assert knapsack.shares(knapsack.solve(int(0.9 * sensitivities.space.size(chosen)))).max() > 1
 
 
 def test_a_size_that_no_plan_has_is_refused_with_the_smallest():
     with pytest.raises(StrataError, match=r"very smallest is 16 times"):
-        made_up(1, 2, 0).choices.budget(17)
+        made_up(1, 2, 0).space.budget(17)
 
 
 def half_lost(tasks):

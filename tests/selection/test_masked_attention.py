@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from strata.attention_strata import Scoring
-from strata.selection import masked_attention as attending
+from strata.selection import masked_attention as module
 from strata.selection.masked_attention import Keys, masked_attention
 from strata.selection.prefix_cache import seen_by
 
@@ -17,7 +17,7 @@ SCORINGS = [None, Scoring(softcap=1.5), Scoring(sink_logits=SINK_LOGITS)]
 
 @pytest.fixture
 def inputs(monkeypatch):
-    monkeypatch.setattr(attending, "_KEYS_AT_ONCE", 4)
+    monkeypatch.setattr(module, "_KEYS_AT_ONCE", 4)
     query = torch.randn(1, 4, 10, 8, dtype=torch.float64, requires_grad=True)
     context = [torch.randn(1, 2, CONTEXT, 8, dtype=torch.float64) for _ in range(2)]
     return query, Keys(context, [torch.randn(1, 2, 10, 8, dtype=torch.float64, requires_grad=True) for _ in range(2)])

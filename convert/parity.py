@@ -1,4 +1,4 @@
-"""The proof that a Strata model, with every head global, computes the logits of the model that it was made from."""
+"""The parity check: a Strata model, with every head global, computes the logits of its source."""
 
 import inspect
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ QUANTIZED_TOLERANCE = 0.05
 _SINGLE_TOKENS = 6
 _MISROUTED_TOKENS = 2  # rounding may break a near tie between two experts the other way
 _PAST_WINDOW = 64
-# The source's eager attention forms every score, and the proof runs on the CPU.
+# The source's eager attention forms every score, and the check runs on the CPU.
 _MAX_SCORES, _MAX_PARAMETERS_TIMES_TOKENS = 2**28, 6e12
 
 
@@ -159,7 +159,7 @@ def _passes(model: Any, probe: Probe, thorough: bool) -> Iterator[tuple[str, tor
 
 
 @torch.no_grad()
-def _hold(model: Any, probes: list[Probe], subject: str, thorough: bool = False) -> Agreement:
+def _assert_close(model: Any, probes: list[Probe], subject: str, thorough: bool = False) -> Agreement:
     spread = max(float(probe.logits.max() - probe.logits.min()) for probe in probes)
     tolerance, worst = spread * (QUANTIZED_TOLERANCE if is_quantized(model) else TOLERANCE), 0.0
     excused = _MISROUTED_TOKENS if any("expert" in name for name, _ in model.named_parameters()) else 0
@@ -180,10 +180,10 @@ def _hold(model: Any, probes: list[Probe], subject: str, thorough: bool = False)
 def check_logits(model: Any, probes: list[Probe], thorough: bool = False) -> Agreement:
     """Hold a Strata model against its source's probes. `thorough` also runs it with a cache, and with padding."""
     if model.stock is None:
-        return _hold(model, probes, "The converted model's", thorough)
+        return _assert_close(model, probes, "The converted model's", thorough)
     refusal = f"{model.stock.config.model_type} cannot be hosted."
     try:
-        return _hold(model, probes, f"{refusal} Its", thorough)
+        return _assert_close(model, probes, f"{refusal} Its", thorough)
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         if isinstance(error, VerificationError):
             raise
@@ -192,4 +192,4 @@ def check_logits(model: Any, probes: list[Probe], thorough: bool = False) -> Agr
 
 def check_stock_logits(stock: Any, probes: list[Probe]) -> Agreement:
     """Hold a stock model against the probes of the Strata model that it was made from."""
-    return _hold(stock, probes, "The stock model's")
+    return _assert_close(stock, probes, "The stock model's")
