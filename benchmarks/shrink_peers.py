@@ -1,4 +1,4 @@
-"""Other ways to a small cache beside a plan of `strata shrink`, on the documents and planted contexts that confirmed it.
+"""Other ways to a small cache beside a plan of `strata shrink`, on the documents and contexts that confirmed it.
 
 python benchmarks/shrink_peers.py MODEL PLAN TEXT --documents 16 --first 8
 
@@ -45,9 +45,13 @@ class QuantizedStock(Scorer):
         return super()._settings() | {"hqq": [self.bits, CHUNK, GROUP]}
 
     @torch.no_grad()
+    def continued(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        cache = QuantizedCache("hqq", self.model.config, self.bits, q_group_size=GROUP) if cache is None else cache
+        parts = [self.model.base_model(part, **{CACHE_KEY: cache})[0] for part in ids.split(CHUNK, dim=1)]
+        return torch.cat(parts, dim=1), cache
+
     def states(self, tokens: torch.Tensor) -> torch.Tensor:
-        cache = {CACHE_KEY: QuantizedCache("hqq", self.model.config, self.bits, q_group_size=GROUP)}
-        return torch.cat([self.model.base_model(part[None], **cache)[0][0] for part in tokens.split(CHUNK)])
+        return self.continued(tokens[None], None)[0][0]
 
     @torch.no_grad()
     def head(self, block: torch.Tensor) -> torch.Tensor:

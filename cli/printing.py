@@ -78,7 +78,8 @@ def _findings(report: Report, verdict: Verdict) -> Rows:
 
 def _next_step(verdict: Verdict, out: Path | None) -> Rows:
     if verdict.command:
-        return [("Try", f"{verdict.advice[0].partition(': ')[0]}:"), ("", verdict.command)]
+        first, *others = verdict.advice
+        return [("Try", f"{first.partition(': ')[0]}:"), ("", verdict.command), *(("Or", other) for other in others)]
     if verdict.passed and out is not None and (out / "config.json").is_file():
         can_serve = (out / "tokenizer_config.json").is_file()
         return [("Next", shlex.join(["strata", "serve" if can_serve else "profile", str(out)]))]

@@ -1,4 +1,4 @@
-"""After a failed verdict: the one next command that is most likely to pass. Choosing it runs no model."""
+"""After a verdict that failed, or looks set to: the one next command that is most likely to pass. Choosing it runs no model."""
 
 import math
 from contextlib import suppress
@@ -11,7 +11,7 @@ import numpy as np
 from strata.defaults import DEFAULT_MIN_RECALL
 from strata.errors_strata import StrataError
 from strata.eval.report import Report
-from strata.eval.retention import FAILED, MIN_RETAINED
+from strata.eval.retention import FAILED, MIN_RETAINED, UNDECIDED
 from strata.selection.headquotient.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.headquotient.select import Budget
 from strata.selection.headquotient.solve import greedy_plan
@@ -39,12 +39,20 @@ def _estimated_losses(audit: Audit, budget: Budget, heads: int) -> np.ndarray:
 def _measured_losses(report: Report) -> np.ndarray:
     """`[checks]`: the upper end of perplexity's interval, the worse recall, and the worst of answers and replies."""
     ppl, recall, tasks = report.perplexity, report.retrieval, report.tasks
-    rows = [tasks, *(row for row in tasks.by_task if row.passed is False)] if tasks and tasks.passed is not None else []
+    rows = [tasks, *(row for row in tasks.by_task if row.passed is False)] if tasks else []
     answers, recalled = (
         min((row.retained for row in results if row and row.retained is not None), default=1)
         for results in ([*rows, report.replies], [recall, recall and recall.prose])
     )
     return np.maximum([math.log(ppl.interval[1]) if ppl else 0, 1 - recalled, 1 - answers], 0)
+
+
+def _blames_plan(report: Report) -> bool:
+    """Whether a check failed, or is undecided with its estimate beyond the limit, so that more text should fail it."""
+    outcomes, ppl = {outcome for name, outcome in report.outcomes.items() if name != "semantic"}, report.perplexity
+    if FAILED in outcomes or UNDECIDED not in outcomes:
+        return FAILED in outcomes
+    return bool(ppl and ppl.ratio > ppl.margin) or bool(_measured_losses(report)[1:].max() > 1 - MIN_RETAINED)
 
 
 def should_pass(report: Report, failed: np.ndarray, other: np.ndarray, eased: bool = False) -> bool:
@@ -134,9 +142,8 @@ def _other_heads(options: Options, report: Report, audit: Audit | None, eased: b
 
 
 def advise(report: Report, options: Options, audit: Audit | None = None) -> Report:
-    """The report with the next command in its verdict, if that failed. `audit` is the one that goes into `out`."""
-    blames_plan = any(outcome == FAILED for name, outcome in report.outcomes.items() if name != "semantic")
-    if not blames_plan or report.kv.has_head_bits or "reference" in report.provenance:
+    """The report with the next command in its verdict, if it blames the plan. `audit` is the one that goes into `out`."""
+    if not _blames_plan(report) or report.kv.has_head_bits or "reference" in report.provenance:
         return report  # against another model, the plan need not be the cause
     margin = options.verdict_margin if options.margin or getattr(options, "max_ratio", None) else None
     kept = {"margin": margin, "graph_heads": report.kv.graph_heads or None}
@@ -150,7 +157,7 @@ def advise(report: Report, options: Options, audit: Audit | None = None) -> Repo
 
 def advise_larger(report: Report, options: ShrinkOptions) -> Report:
     """As `advise`, after `shrink`. The store has its calibration and its first round of sensitivities."""
-    if report.verdict is None or report.verdict.outcome != FAILED or report.shrink is None:
+    if not _blames_plan(report) or report.shrink is None:
         return report
     times = float(f"{_USED * report.shrink.times:.2g}")
     larger = NextCommand("a larger cache", {"times": times}, "shrink")

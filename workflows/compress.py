@@ -22,7 +22,6 @@ from strata.eval.evaluate import costs_of, evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import CampaignResult, ReplicationResult, Report
-from strata.eval.tasks.prompts import question_hashes
 from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.supply import Supply
 from strata.plan_strata import GLOBAL, Plan
@@ -148,10 +147,7 @@ def _questions(source: Source, strategy: Strategy, options: CompressOptions) -> 
     questions = read(options.tasks, used=plan.selection.document_hashes if plan and plan.selection else ())
     if options.calibration_tasks is None:
         return questions if plan else questions.set_aside()
-    others = read(options.calibration_tasks, used=question_hashes(questions.confirmation))
-    return replace(
-        questions, calibration=others.confirmation, private_notes=questions.private_notes + others.private_notes
-    )
+    return questions.calibrated_on(read(options.calibration_tasks, flag="--calibration-tasks"))
 
 
 def _texts(options: CompressOptions, data: Data, given: QuestionSet | None, beyond: int) -> tuple[Data, Data | None]:

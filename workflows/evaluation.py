@@ -34,6 +34,7 @@ def read_questions(
     has_local_heads: bool,
     used: Collection[str] = (),
     skips_used: bool = True,
+    flag: str = "--tasks",
 ) -> QuestionSet:
     """Those of `tasks` that reach beyond the window and the exact tokens. `used` are the hashes that chose the plan."""
     if source.tokenizer is None:
@@ -46,6 +47,7 @@ def read_questions(
         positions=source.config.max_context,
         reply_tokens=options.reply_tokens,
         thinking_tokens=options.thinking_tokens,
+        flag=flag,
     )
     contexts = file.read(used, skips_used)
     return QuestionSet(

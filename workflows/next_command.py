@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from strata.corpus import Data
 from strata.eval.report import Report
+from strata.eval.retention import UNDECIDED
 from strata.workflows.option_types import Declared, flag_of
 from strata.workflows.options import ConfirmOptions, LocalizeOptions, ShrinkOptions
 
@@ -29,7 +30,7 @@ class NextCommand(NamedTuple):
     name: str = "localize"
 
     def added_to(self, report: Report, options: LocalizeOptions | ShrinkOptions | ConfirmOptions) -> Report:
-        """`report` with this as its verdict's advice."""
+        """`report` with this as its verdict's advice. An undecided one still says what would decide it."""
         assert report.verdict is not None
         flags = {option.name: _given(getattr(options, option.name), option) for option in options.declared()}
         flags |= dict.fromkeys([*_OF_BUDGET, "overwrite"]) | self.changes
@@ -43,7 +44,8 @@ class NextCommand(NamedTuple):
             return shlex.join(["strata", self.name, *words])
 
         advice = f"{self.words[0].upper()}{self.words[1:]}: `{command(public=True)}`"
-        return replace(report, verdict=replace(report.verdict, advice=[advice], command=command(public=False)))
+        kept = report.verdict.advice if report.verdict.outcome == UNDECIDED else []
+        return replace(report, verdict=replace(report.verdict, advice=[advice, *kept], command=command(public=False)))
 
 
 def _given(value: Any, declared: Declared) -> Any:

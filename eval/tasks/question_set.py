@@ -6,8 +6,10 @@ from typing import Any
 
 from strata.corpus.readers import warn
 from strata.defaults import MIN_QUESTIONS
+from strata.errors_strata import StrataError
 from strata.eval.tasks.grading import MIN_RIGHT
-from strata.eval.tasks.prompts import Context, count_questions
+from strata.eval.tasks.prompts import Context, count_questions, keeping
+from strata.eval.tasks.reading import group
 from strata.eval.tasks.sampling import count_by_task, sample_questions, split_contexts
 from strata.runtime.store import digest
 
@@ -51,6 +53,24 @@ class QuestionSet:
             return replace(self, notes=[*self.notes, note])
         note = f"{count} questions of --tasks were set aside for selection, and the verdict does not ask them."
         return replace(self, confirmation=confirmation, calibration=calibration, notes=[*self.notes, note])
+
+    def calibrated_on(self, others: "QuestionSet") -> "QuestionSet":
+        """With `others` for selection, but for those that share a context with a question of the verdict."""
+        asked = [question for context in self.confirmation for question in context.questions]
+        offered = [question for context in others.confirmation for question in context.questions]
+        confirming = set(asked)
+        joint = (context.questions for context in group(asked + offered))
+        shared = {question for members in joint if not confirming.isdisjoint(members) for question in members}
+        if not (calibration := keeping(others.confirmation, lambda question: question not in shared)):
+            raise StrataError(
+                "Every prompt of --calibration-tasks shares over half of its text with one of --tasks, and no text "
+                "that chose a plan may confirm it. Give prompts on other text, or leave out --calibration-tasks."
+            )
+        notes = list(self.notes)
+        if count := len(offered) - count_questions(calibration):
+            notes.append(f"{count} prompts of --calibration-tasks were left out, since --tasks has their contexts.")
+        private_notes = self.private_notes + others.private_notes
+        return replace(self, calibration=calibration, notes=notes, private_notes=private_notes)
 
     def sampled(self, count: int | None) -> "QuestionSet":
         """With at most so many to confirm on. It says now if that leaves a task too few for a verdict."""

@@ -48,6 +48,7 @@ class TasksFile:
     positions: int  # of the model
     reply_tokens: int
     thinking_tokens: int = THINKING_TOKENS
+    flag: str = "--tasks"
     # All in the file, even if every question of one is skipped, and whether it has answers.
     tasks: dict[str, bool] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
@@ -150,12 +151,12 @@ class TasksFile:
         if len(questions) < MIN_QUESTIONS:
             beside = f" (skipped: {skipped})" if skipped else ""
             raise StrataError(
-                f"--tasks gave {len(questions)} usable questions{beside}, but a verdict needs {MIN_QUESTIONS}. "
+                f"{self.flag} gave {len(questions)} usable questions{beside}, but a verdict needs {MIN_QUESTIONS}. "
                 "Give more questions whose prompts reach beyond the window."
             )
         if skipped:
             self.notes.append(f"Questions skipped: {skipped}.")
         if unread:
-            self._note(f"These columns of --tasks hold text that is not asked: {', '.join(map(repr, unread))}.")
+            self._note(f"These columns of {self.flag} hold text that is not asked: {', '.join(map(repr, unread))}.")
         self.tasks = tasks
         return group(list(questions.values()))

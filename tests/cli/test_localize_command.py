@@ -7,6 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,6 +16,7 @@ import strata
 from strata.workflows import reporting
 
 from helpers.commands import load, small_samples  # noqa: F401
+from helpers.recalling import documents
 from helpers.sources import save_source, stock_model, texts
 from helpers.tiny import assert_same
 
@@ -56,10 +58,12 @@ def test_json_is_the_stored_report_and_the_seed_repeats_it(command, source, data
     assert json.loads(out) == load("out/report.json") == load(localized / "report.json")
 
 
-def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, source, data):
-    status, out, _ = command("localize", source, "--out", "out", "--data", data, "--fraction", 1, "--margin", 1, *FEW)
+def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, recalling):
+    np.save("ids.npy", documents(11, seed=1))
+    options = ["--data", "ids.npy", "--fraction", 1, "--margin", 1, "--no-fp8", *FEW]
+    status, out, _ = command("localize", recalling / "model", "--out", "out", *options)
     assert status == 1
-    for words in ("FAILED", "strata shrink", "--margin 1", "notes on this verdict"):
+    for words in ("FAILED", "strata localize", "--margin 1", "on this verdict"):
         assert words in out
     assert "of the 32 documents asked for" in Path("out/README.md").read_text()
     assert load("out/report.json")["verdict"]["passed"] is False

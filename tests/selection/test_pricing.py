@@ -147,6 +147,26 @@ def test_the_users_questions_keep_a_head_that_the_audit_gives_up(model, tmp_path
     assert again.tasks == report.tasks
 
 
+def test_calibration_tasks_choose_the_plan_but_for_the_contexts_that_confirm_it(model, tmp_path):
+    audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
+    audit = replace(audit, recall=replace(audit.recall, parts=None))
+    rows, others = records(contexts=8, each=4), records(contexts=2, each=8, seed=2)
+    options = {"data": filler_texts(9), "tasks": rows[::2], "reply_tokens": 0, "fraction": 7 / 8, "audit": audit}
+    report = strata.localize(model, tmp_path / "out", calibration_tasks=others + rows[1::2], **options, **QUICK)
+    assert (report.tasks.questions, report.tasks.lost) == (16, 0)
+    assert "estimated on 16 prompts in 1 round" in report.selection.method
+    assert any("16 prompts of --calibration-tasks were left out" in note for note in report.notes)
+    with pytest.raises(StrataError, match="was used to select this plan"):
+        strata.evaluate_tasks(tmp_path / "out", tasks=others)
+    for changes, message in [
+        ({"calibration_tasks": rows[1::2]}, "Every prompt of --calibration-tasks shares"),
+        ({"calibration_tasks": others[:3]}, "--calibration-tasks gave 3 usable"),
+        ({"calibration_tasks": others, "tasks": None}, "Give both"),
+    ]:
+        with pytest.raises(StrataError, match=message):
+            strata.localize(model, tmp_path / "other", **options | changes)
+
+
 def test_a_head_that_seems_to_harm_recall_buys_no_room_for_one_that_serves_it(model):
     audit = strata.audit(model, data=filler_texts(1, seed=5), recall_probes=1)
     space = SearchSpace.of_one_window(open_source(model).config.plan, 256)

@@ -10,22 +10,27 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import strata
+from strata import StrataError
+from strata.eval.tasks.prompts import question_hashes
 from strata.selection import sensitivity_probe
-from strata.selection.estimator import Estimator
+from strata.selection.samples import SampleMaker
+from strata.selection.sensitivities import REPLIES, read_prices
 from strata.selection.validation import Trial
 from strata.serving.limits import check_servable
 
 from helpers.answering import filler_texts, records, save_answering, write_records
 from helpers.commands import load, report_of, small_samples  # noqa: F401
+from helpers.recalling import COPYING
 
 FEW = {"documents": 8, "calibration_documents": 2, "recall_probes": 2}
+PLAIN = {"generation": False, "fp8": False}
 
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shrink")
     data = write_records(folder / "texts.jsonl", [{"text": text} for text in filler_texts(12)])
-    tasks = write_records(folder / "tasks.jsonl", records(contexts=6, each=8, length=240))
+    tasks = write_records(folder / "tasks.jsonl", records(contexts=15, each=9, length=240))
     return {"model": save_answering(folder / "model"), "data": data, "tasks": tasks, "store": folder / "store"}
 
 
@@ -36,16 +41,22 @@ def small(inputs):
 
 
 def flags(inputs, **more):
-    given = {"data": inputs["data"], "store": inputs["store"], **FEW, "questions": 0, **more}
-    return [
-        inputs["model"],
-        *(word for name, value in given.items() for word in (f"--{name}".replace("_", "-"), value)),
-    ]
+    given = {
+        "data": inputs["data"],
+        "store": inputs["store"],
+        **FEW,
+        "questions": 0,
+        "calibration_questions": 0,
+        **more,
+    }
+    words = [word for name, value in given.items() for word in (f"--{name}".replace("_", "-"), value)]
+    return [inputs["model"], *words, "--no-replies", "--no-generation", "--no-fp8"]
 
 
 def test_the_search_keeps_the_head_that_recalls_and_passes_every_check(small):
     out, report = small
     assert (report.verdict.passed, report.retrieval.passed, report.tasks.passed) == (True, True, True)
+    assert (report.retrieval.prose.outcome, report.replies.outcome) == ("passed", "passed")
     assert load(out / "plan.json")["head_modes"][1][2] == "GLOBAL"
     (chosen,) = (point for point in report.shrink.frontier if point.chosen)
     assert (chosen.measured, chosen.passed, chosen.bytes) == (True, True, report.shrink.bytes)
@@ -69,30 +80,29 @@ def test_nothing_that_chose_the_plan_confirms_it(small):
     read, chose = small[1].provenance["data"], set(small[1].selection.document_hashes)
     assert chose >= set(read["calibration"]["text_sha256"])
     assert chose.isdisjoint(read["confirmation"]["text_sha256"])
-    assert small[1].tasks.questions == 32  # of 48
+    assert small[1].tasks.questions == 90  # of 135
 
 
-def test_plans_are_measured_on_questions_that_priced_no_head(small, inputs, tmp_path, monkeypatch):
-    asked = {"Estimator": set(), "Trial": set()}
+def test_plans_are_measured_on_questions_that_priced_no_head_and_a_second_run_takes_every_price_from_the_store(
+    small, inputs, tmp_path, monkeypatch
+):
+    priced, measured, samples, items = set(), set(), SampleMaker.samples, Trial.items
 
-    def spy(kind, name):
-        def call(self, *args):
-            asked[kind.__name__] |= {question.sha256 for question in self.questions}
-            return method(self, *args)
+    def pricing(maker, context):
+        priced.update(question_hashes([context]))
+        return samples(maker, context)
 
-        method = getattr(kind, name)
-        monkeypatch.setattr(kind, name, call)
+    def measuring(trial, planned, jobs):
+        measured.update(question_hashes([context for job in jobs for context in job()]))
+        return items(trial, planned, jobs)
 
-    spy(Estimator, "ask_around")
-    spy(Trial, "losses")
-    strata.shrink(out=tmp_path / "again", reply_tokens=0, **inputs, **FEW)
-    assert [len(asked["Estimator"]), len(asked["Trial"]), asked["Estimator"] & asked["Trial"]] == [1, 1, set()]
-
-
-def test_the_same_command_takes_every_price_from_the_store(small, inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(SampleMaker, "samples", pricing)
+    monkeypatch.setattr(Trial, "items", measuring)
     monkeypatch.delattr(sensitivity_probe.SensitivityProbe, "_gradients")
-    again = strata.shrink(out=tmp_path / "again", reply_tokens=0, **inputs, **FEW)
+    again = strata.shrink(out=tmp_path / "again", reply_tokens=0, **inputs, **FEW, **PLAIN)
     assert again.provenance["plan_sha256"] == small[1].provenance["plan_sha256"]
+    assert (len(priced), len(measured), priced & measured) == (2 * 36, 2 * 9, set())  # two hashes for each
+    assert priced | measured <= set(again.selection.document_hashes)
 
 
 def test_select_gives_another_size_with_no_model_and_convert_builds_it(command, small, inputs):
@@ -105,14 +115,37 @@ def test_select_gives_another_size_with_no_model_and_convert_builds_it(command, 
     assert (status, "another plan's calibration" in err, Path("plans/other.json").exists()) == (2, True, False)
 
 
+def test_select_takes_prices_of_the_first_version_which_has_three_checks(small, tmp_path):
+    folder = shutil.copytree(small[0], tmp_path / "copy")
+    prices = load(folder / "prices.json")
+    first = {name: prices[name][: 3 * len(prices[name]) // 5] for name in ("allowed", "dropped", "rounded")}
+    (folder / "prices.json").write_text(json.dumps(prices | first | {"version": 1}))
+    (old, *_), (new, *_) = read_prices(folder / "prices.json"), read_prices(small[0] / "prices.json")
+    assert (old.costs[:3].tolist(), old.has_check.tolist()) == (new.costs[:3].tolist(), [True] * 3 + [False] * 2)
+    assert strata.select(folder, times=3).head_modes[1][2] == "GLOBAL"
+
+
+def test_prompts_alone_with_no_answers_choose_a_plan_and_confirm_it(inputs, tmp_path):
+    prompts = [{"prompt": row["prompt"]} for row in records(contexts=15, each=9, length=250)]
+    report = strata.shrink(inputs["model"], tmp_path / "out", tasks=prompts, times=3, **FEW, **PLAIN)
+    assert (report.verdict.outcome, report.replies.outcome, report.tasks) == ("passed", "passed", None)
+    assert (report.replies.prompts, report.reach) == (90, 251)
+    assert read_prices(tmp_path / "out" / "prices.json")[0].dropped[REPLIES, :, 0].argmax() == COPYING
+    read = report.provenance["data"]
+    assert {read[part]["name"] for part in ("calibration", "confirmation")} == {"the questions given"}
+    assert set(report.selection.document_hashes).isdisjoint(read["confirmation"]["tokens_sha256"])
+    with pytest.raises(StrataError, match="was used to select this plan"):
+        strata.confirm(tmp_path / "out", tasks=prompts)
+
+
 @pytest.mark.parametrize(
     ("change", "more", "message"),
     [
         ({}, [], "serve only `strata select --times`"),
         ({}, ["--times", 2, "--fraction", 0.5], "leave out --fraction"),
         ({"dropped": [0.0]}, ["--times", 2], "do not fit its choices"),
-        ({"allowed": [0, 1, 1]}, ["--times", 2], "do not fit its choices"),
-        ({"version": 2}, ["--times", 2], "Upgrade"),
+        ({"allowed": [0, 1, 1, 1, 1]}, ["--times", 2], "do not fit its choices"),
+        ({"version": 3}, ["--times", 2], "Upgrade"),
     ],
 )
 def test_select_refuses_what_the_prices_cannot_do(command, small, change, more, message):
@@ -131,7 +164,12 @@ def test_a_size_that_loses_recall_fails_and_the_advice_is_to_search(command, inp
 
 def test_a_size_that_no_plan_has_is_refused_before_any_work(command, inputs):
     status, _, err = command("shrink", *flags(inputs, times=500, out="tiny"))
-    assert (status, "the very smallest is" in err, "Pricing" in err, Path("tiny").exists()) == (2, True, False, False)
+    assert (status, "the very smallest is" in err, "Estimating" in err, Path("tiny").exists()) == (
+        2,
+        True,
+        False,
+        False,
+    )
 
 
 def test_for_vllm_it_chooses_only_what_the_plugin_serves_on_its_fast_path(command, inputs):

@@ -14,19 +14,21 @@ import pytest
 import torch
 
 import strata
+from strata.corpus import Window
 from strata.eval.report import read_report
+from strata.eval.tasks.planted import Planter
 from strata.runtime import forecast
 from strata.runtime.forecast import Cost, Pace, duration, say_forecast
 from strata.runtime.runner import Runner
+from strata.selection.calibration_set import CalibrationSet
 from strata.selection.estimator import estimating_cost
-from strata.selection.search_space import SearchSpace
 from strata.workflows.advice import should_pass
 
 from helpers.commands import load, small_samples  # noqa: F401
 from helpers.documents import jsonl
 from helpers.plans import dense_scorer
 from helpers.recalling import documents
-from helpers.tiny import tiny_model
+from helpers.tiny import random_ids, tiny_model
 
 RESULTS = Path(strata.__file__).parent / "benchmarks" / "results"
 
@@ -63,6 +65,7 @@ def test_where_no_plan_of_this_window_should_pass_the_advice_is_a_shrink_that_ru
     status, out, _ = command("localize", source, "--out", "out", "--fraction", 1, "--key-bits", 2, *flags)
     advised = next_command(out)
     assert (status, advised[:4], "--key-bits" in advised) == (1, ["shrink", str(source), "--out", "out-try2"], False)
+    assert ("UNDECIDED" in out, "--documents would decide it" in out) == (True, True)
     assert command(*advised)[0] in (0, 1)
 
 
@@ -92,7 +95,12 @@ def test_a_command_says_on_stderr_what_it_will_run_and_a_function_measures_nothi
     command, localized, fresh, monkeypatch
 ):
     _, out, err = command("confirm", localized, "--data", fresh, "--json", "--no-store")
-    for words in ("This will take about", "of memory on cpu", "perplexity on 11 documents of 128 tokens", "recall on"):
+    for words in (
+        "This will take about",
+        "of memory on cpu",
+        "perplexity on 11 documents of 128 tokens",
+        "ask both models",
+    ):
         assert words in err
     monkeypatch.setattr(forecast, "clock", None)
     assert json.loads(out) == json.loads(json.dumps(strata.confirm(localized, data=fresh, store=False).to_dict()))
@@ -123,9 +131,9 @@ def test_a_duration_is_no_more_exact_than_it_is_known():
 
 def test_the_memory_of_pricing_counts_a_mask_for_each_window_over_the_context(capsys):
     model = tiny_model(torch.float32, head_modes=None, position_embedding="rotary", local_window=32)
-    cost = estimating_cost(
-        model.config.plan, SearchSpace.of(model.config.plan, 2**20, 4), 2, (), rounds=3, with_text=True
-    )
+    text = [Window(random_ids(2**20), None, "", "")]
+    planter = Planter(tokenizer=None, vocabulary=np.arange(97), windows=text, context=2**20, window=32, sinks=2)
+    cost = estimating_cost(model.config.plan, CalibrationSet(planter, 2), rounds=3, with_text=True)
     say_forecast([cost], dense_scorer(model), 2**20, Runner(progress=True))
     masks = 16 * 128 * 2**20  # bytes: windows, queries and keys
     assert float(re.search(r"([\d.]+) GiB of memory", capsys.readouterr().err)[1]) * 2**30 > 2 * masks
