@@ -1,4 +1,4 @@
-"""After a verdict that failed, or looks set to: the one next command that is most likely to pass. Choosing it runs no model."""
+"""After a verdict that blames the plan: the next command that is most likely to pass. Choosing it runs no model."""
 
 import math
 from contextlib import suppress
@@ -142,7 +142,7 @@ def _other_heads(options: Options, report: Report, audit: Audit | None, eased: b
 
 
 def advise(report: Report, options: Options, audit: Audit | None = None) -> Report:
-    """The report with the next command in its verdict, if it blames the plan. `audit` is the one that goes into `out`."""
+    """The report with the next command in its verdict, if it blames the plan. `audit` goes into `out`."""
     if not _blames_plan(report) or report.kv.has_head_bits or "reference" in report.provenance:
         return report  # against another model, the plan need not be the cause
     margin = options.verdict_margin if options.margin or getattr(options, "max_ratio", None) else None

@@ -23,7 +23,7 @@ from strata.workflows.options import CompressionOptions
 from helpers.commands import load, report_of, small_samples  # noqa: F401
 from helpers.quantization import with_calibration
 from helpers.shrunk import HEAD_BITS, MODES, calibration_for, shrunk_plan, written
-from helpers.sources import texts
+from helpers.sources import stock_model, texts
 from helpers.tiny import random_ids, tiny_model
 
 CALIBRATION = "calibration.safetensors"
@@ -116,9 +116,12 @@ def test_the_card_the_notebook_and_the_map_describe_each_heads_bits(shrunk, plan
     assert written_in == {(0, 0): "5/4", (0, 1): "3/2", (1, 1): "6/3", (2, 0): "8/8"}
 
 
-def test_a_folder_a_plan_file_and_a_model_in_memory_confirm_alike(source, shrunk, fresh):
+def test_a_folder_a_plan_file_and_a_model_in_memory_confirm_alike(source, shrunk):
     given = [(shrunk, None), (source, shrunk / "plan.json"), (AutoModelForCausalLM.from_pretrained(shrunk), None)]
-    options = {"data": fresh, "documents": 8, "margin": 1, "store": False}
+    sampled = stock_model().generate(
+        torch.arange(1, 9)[:, None], do_sample=True, top_k=0, min_length=128, max_length=128
+    )
+    options = {"data": sampled.tolist(), "margin": 1, "store": False}  # on its own text, any plan loses its KL
     first, *others = [strata.evaluate_perplexity(model, plan=plan, **options) for model, plan in given]
     assert [(other.perplexity, other.kv) for other in others] == [(first.perplexity, first.kv)] * 2
     assert "`strata shrink`" in first.verdict.advice[0]

@@ -63,7 +63,7 @@ def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, reca
     options = ["--data", "ids.npy", "--fraction", 1, "--margin", 1, "--no-fp8", *FEW]
     status, out, _ = command("localize", recalling / "model", "--out", "out", *options)
     assert status == 1
-    for words in ("FAILED", "strata localize", "--margin 1", "on this verdict"):
+    for words in ("FAILED", "strata shrink", "--margin 1", "on this verdict"):
         assert words in out
     assert "of the 32 documents asked for" in Path("out/README.md").read_text()
     assert load("out/report.json")["verdict"]["passed"] is False

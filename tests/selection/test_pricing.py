@@ -100,6 +100,7 @@ def test_the_estimates_for_shorter_windows_are_the_losses_that_the_verdicts_chec
     dense, space = text.pair.reference, replace(SearchSpace.of(text.pair.reference.plan, 256, 4), has_bits=False)
     estimator, chosen, checks = estimator_of(dense, space, data), space.source, [RECALL, PROSE, TASKS, REPLIES]
     estimator.estimate_around(space.source)
+    chosen[0] = 0  # it needs only the last token. Key tokens are those beyond a plan's shortest window.
     for window, lost in ((128, (0.2, 0.6)), (64, (0.6, 0.95))):
         chosen[COPYING] = space.windows.index(window)
         measured, _ = Trial(data, text).losses(dense.under(space.plan(chosen)), can_copy=True, with_kl=False)
@@ -152,6 +153,7 @@ def test_calibration_tasks_choose_the_plan_but_for_the_contexts_that_confirm_it(
     audit = replace(audit, recall=replace(audit.recall, parts=None))
     rows, others = records(contexts=8, each=4), records(contexts=2, each=8, seed=2)
     options = {"data": filler_texts(9), "tasks": rows[::2], "reply_tokens": 0, "fraction": 7 / 8, "audit": audit}
+    options["selection_rounds"] = 1
     report = strata.localize(model, tmp_path / "out", calibration_tasks=others + rows[1::2], **options, **QUICK)
     assert (report.tasks.questions, report.tasks.lost) == (16, 0)
     assert "estimated on 16 prompts in 1 round" in report.selection.method

@@ -52,7 +52,9 @@ def test_refining_corrects_an_audit_that_underrates_the_costliest_head(recalling
     audit = read_audit(recalling)
     costs = audit.costs()
     costs[7] = costs[:, 7] = 0
-    options = {"selection_rounds": 0, "audit": replace(audit, fisher=lower_triangle(costs)), "fraction": 0.75, **TEXT}
+    recall = replace(audit.recall, parts=np.eye(8)[COPYING].tolist())  # or its noise would keep head 7 global
+    audit = replace(audit, fisher=lower_triangle(costs), recall=recall)
+    options = {"selection_rounds": 0, "audit": audit, "fraction": 0.75, "fp8": False, **TEXT}
     plain = strata.localize(recalling / "model", tmp_path / "plain", **options)
     refined = strata.localize(recalling / "model", tmp_path / "refined", refine_documents=17, **options)
     assert modes_in(tmp_path / "plain")[[COPYING, 7]].tolist() == ["GLOBAL", "LOCAL"]

@@ -132,7 +132,7 @@ def test_prompts_alone_with_no_answers_choose_a_plan_and_confirm_it(inputs, tmp_
     assert (report.replies.prompts, report.reach) == (90, 251)
     assert read_prices(tmp_path / "out" / "prices.json")[0].dropped[REPLIES, :, 0].argmax() == COPYING
     read = report.provenance["data"]
-    assert {read[part]["name"] for part in ("calibration", "confirmation")} == {"the questions given"}
+    assert {read[part]["name"] for part in ("calibration", "confirmation")} == {"questions given in Python"}
     assert set(report.selection.document_hashes).isdisjoint(read["confirmation"]["tokens_sha256"])
     with pytest.raises(StrataError, match="was used to select this plan"):
         strata.confirm(tmp_path / "out", tasks=prompts)
