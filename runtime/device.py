@@ -4,6 +4,9 @@ import torch
 
 from strata.convert.weights import is_quantized
 from strata.errors_strata import StrataError
+from strata.kernels.lookup import find_kernels
+
+_LONG_STEP = 1024  # tokens
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -42,15 +45,25 @@ def _has_float64(device: torch.device) -> bool:
     return True
 
 
-def place(model: torch.nn.Module, device: torch.device, chosen_dtype: torch.dtype | None) -> None:
-    """Most CPUs are many times slower in half precision, so there it is widened, unless the user chose it."""
-    if next(model.parameters()).dtype == torch.float64 and not _has_float64(device):
+def measuring_dtype(stored: torch.dtype, device: torch.device, chosen: torch.dtype | None) -> torch.dtype:
+    """For a Strata model. On a CPU only the kernels are quick in half precision, and they take only bfloat16."""
+    if chosen is not None or device.type != "cpu" or stored.itemsize >= 4:
+        return chosen or stored
+    is_quick = stored == torch.bfloat16 and find_kernels(device, stored, _LONG_STEP) is not None
+    return stored if is_quick else torch.float32
+
+
+def place(
+    model: torch.nn.Module, device: torch.device, chosen_dtype: torch.dtype | None, keeps_bfloat16: bool = False
+) -> None:
+    """Most CPUs are many times slower in half precision, so there it is widened, unless the user chose it.
+
+    `keeps_bfloat16` is for a Strata model in a job that needs neither torch's speed nor differences of tiny losses.
+    """
+    stored = next(model.parameters()).dtype
+    if stored == torch.float64 and not _has_float64(device):
         raise StrataError(f"The model is in float64, which {device.type} lacks. Pass --dtype float32, or --device cpu.")
     model.to(device)
-    if (
-        chosen_dtype is None
-        and device.type == "cpu"
-        and not is_quantized(model)
-        and next(model.parameters()).dtype.itemsize < 4
-    ):
+    is_kept = keeps_bfloat16 and measuring_dtype(stored, device, chosen_dtype) == stored
+    if chosen_dtype is None and device.type == "cpu" and stored.itemsize < 4 and not (is_kept or is_quantized(model)):
         model.to(torch.float32)

@@ -102,7 +102,7 @@ def _load_pair(
     """Also returns the candidate's dtype as loaded, which is that of its cache."""
     model, other, other_weights = load_converted(source, dtype, device).model, None, None
     weights, loaded_dtype = weights_sha256(model), model.dtype
-    place(model, device, dtype)
+    place(model, device, dtype, keeps_bfloat16=reference is None)
     if reference is not None:
         other = reference.load(dtype, device)
         other_weights = weights_sha256(other)

@@ -225,13 +225,15 @@ class LoadedModel:
     vocabulary: np.ndarray  # the ids for recall probes
 
     @classmethod
-    def load(cls, source: Source, shape: HeadIndex, device: torch.device, dtype: torch.dtype | None) -> "LoadedModel":
+    def load(
+        cls, source: Source, shape: HeadIndex, device: torch.device, dtype: torch.dtype | None, keeps_bfloat16: bool = False
+    ) -> "LoadedModel":
         vocabulary, converted = ordinary_tokens(source.tokenizer, source.config), load_converted(source, dtype, device)
         model = converted.model
         loaded = cls(
             source, shape, converted, model.dtype, weights_sha256(model), backbone_sha256(tensors_of(model)), vocabulary
         )
-        place(model, device, dtype)
+        place(model, device, dtype, keeps_bfloat16)
         return loaded
 
     @property
