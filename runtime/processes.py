@@ -49,7 +49,7 @@ class Processes:
         if (launched := _launched()) > 1:
             warnings.warn(
                 f"This job does not split: each of the {launched} processes that runs it does all of the work. "
-                "Start it without torchrun. `strata audit`, `confirm` and `eval` do split.",
+                "Start it without torchrun. `strata shrink`, `localize`, `audit`, `confirm` and `eval` do split.",
                 stacklevel=2,
             )
         return cls()
@@ -61,6 +61,10 @@ class Processes:
     def gather(self, items: list[T]) -> list[T]:
         """Every process's items, in the order of the processes."""
         return items if self.count == 1 else list(gather_object(items))
+
+    def agreed(self, value: T) -> T:
+        """The first process's."""
+        return self.gather([value] if self.is_main else [])[0]
 
     def check_same(self, what: str, value: object) -> None:
         values = self.gather([value])

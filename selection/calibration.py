@@ -199,7 +199,9 @@ def calibrate(dense: StrataScorer, windows: Sequence[Window], context: int, runn
 
     text = digest(list(map(tokens_sha256, samples)), context, sinks)
     key = ["calibrated code", dense.key, text, *rope_key(model.config, context)]
-    return Calibration.from_bytes(runner.store.remember(key, measure).tobytes())
+    # One process alone, since another device could round it to another hash.
+    data = runner.store.remember(key, measure).tobytes() if runner.processes.is_main else b""
+    return Calibration.from_bytes(runner.processes.agreed(data))
 
 
 def calibration_cost(dense: StrataScorer, windows: Sequence[Window], context: int) -> Cost:

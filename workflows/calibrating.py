@@ -13,7 +13,6 @@ from strata.convert.plan import backbone_sha256, tensors_of
 from strata.corpus import Data, Window, tokens_sha256
 from strata.errors_strata import StrataError
 from strata.plan_strata import PLAIN, Plan, Selection
-from strata.quantization_strata import Calibration
 from strata.runtime.runner import Runner
 from strata.runtime.scoring import StrataScorer, evaluating
 from strata.selection.calibration import calibrate
@@ -87,11 +86,9 @@ def calibrated(
 
     The plan records the documents. With none, the model samples its own text, which no confirmation can meet.
     """
-    dense, files = scorer.under(scorer.plan.dense()), []
-    if runner.processes.is_main:  # alone, since another device could round it to another hash
-        files.append(calibrate(dense, windows or _sampled_windows(dense, context, seed), context, runner).data)
-    (file,) = runner.processes.gather(files)
-    plan = scorer.plan.with_fields(calibration=Calibration.from_bytes(file), key_centers=None)
+    dense = scorer.under(scorer.plan.dense())
+    calibration = calibrate(dense, windows or _sampled_windows(dense, context, seed), context, runner)
+    plan = scorer.plan.with_fields(calibration=calibration, key_centers=None)
     if data is None or not windows:
         return plan, {"sampled_texts": _SAMPLES}
     return with_calibration_record(plan, dense, windows, context, seed), describe_documents(data, windows)

@@ -217,9 +217,12 @@ class Localizing(GivenHeads):
         return [*costs, refinement_cost(further)] if further else costs
 
     def _solve(self, run: Run, audit: Audit, asked: Budget, count: int) -> Plan:
+        """The solver has a time limit, so processes may find different plans."""
         if run.texts.further and not self.searches:
-            return refine_plan(audit, asked, run.model.dense, run.texts.further, run.runner, run.seed)
-        return select_plan(audit, asked, count, run.seed)
+            plan = refine_plan(audit, asked, run.model.dense, run.texts.further, run.runner, run.seed)
+        else:
+            plan = select_plan(audit, asked, count, run.seed)
+        return run.runner.processes.agreed(plan)
 
     def _search(self, run: Run, audit: Audit, calibration: Any) -> tuple[Plan, Audit, list[FrontierPoint]]:
         """The plan, the audit with the parts that chose it, and the plans that were measured."""

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -21,7 +20,7 @@ from strata.selection.headquotient.ablate import Ablator
 from strata.selection.headquotient.audit import read_audit
 
 from helpers.answering import records, save_answering, write_plan, write_records
-from helpers.ports import reserved_port
+from helpers.processes import store_per_process, stored, torchrun
 from helpers.tiny import ALL_LOCAL, tiny_model, windows
 
 KILL_AT_THE_TENTH_PASS = """
@@ -111,28 +110,6 @@ def test_a_folder_and_its_source_under_the_same_plan_share_their_scores(source, 
     passes.clear()
     second = strata.evaluate_perplexity(source, plan=localized / "plan.json", data=fresh)
     assert (second.perplexity, passes) == (first.perplexity, [])
-
-
-def torchrun(*arguments):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port"]
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    with reserved_port() as port:
-        command = [sys.executable, *launcher, str(port), *arguments]
-        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-
-
-def store_per_process(folder):
-    """A script that gives each process a store of its own, as on two machines."""
-    (script := folder / "store_per_process.py").write_text(
-        "import os\nos.environ['STRATA_STORE'] = os.path.dirname(__file__) + '/store' + os.environ['RANK']\n"
-        "import strata.__main__\nstrata.__main__.main()\n"
-    )
-    return script
-
-
-def stored(folder):
-    return {path.name for path in folder.rglob("*.npz")}
 
 
 def test_two_processes_share_the_contexts_of_questions(tmp_path):
