@@ -1,4 +1,4 @@
-"""Strata: shrink a transformers model's KV cache by making some of its heads local.
+"""Strata: shrink a transformers model's KV cache by giving each head the window and the bits that it needs.
 
 Importing the package registers it with `AutoConfig`, `AutoModel`, `AutoModelForCausalLM` and `AutoTokenizer`.
 It loads neither torch nor transformers: each public name is imported on first use.
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         evaluate_tasks,
     )
     from strata.workflows.convert import convert_model, preview_import
+    from strata.workflows.dry_run import preview_shrink
     from strata.workflows.eval_sparse_v import evaluate_sparse_v
     from strata.workflows.export import export
     from strata.workflows.graph_train import train_graph
@@ -63,6 +64,7 @@ __all__ = [
     "find_modules",
     "localize",
     "preview_import",
+    "preview_shrink",
     "profile",
     "push",
     "select",
@@ -97,6 +99,7 @@ _HOMES = {
     "profile": "strata.workflows.profile",
     "push": "strata.workflows.push",
     "select": "strata.workflows.select",
+    "preview_shrink": "strata.workflows.dry_run",
     "shrink": "strata.workflows.shrink",
     "train_graph": "strata.workflows.graph_train",
     "verify": "strata.workflows.verify",

@@ -42,9 +42,18 @@ def _out(takes: type[Options], default: Any) -> Declared:
     return next(option for option in takes.declared() if option.name == "out")._replace(default=default)
 
 
-@command("shrink", options.ShrinkOptions)
+_PREVIEW = Declared("dry_run", bool, False, Option("Only say what it would take and could save. It needs no weights."))
+
+
+@command("shrink", options.ShrinkOptions, more=[_out(options.ShrinkOptions, None), _PREVIEW])
 def shrink(keywords: Keywords) -> Output:
     """Give each KV head the window and the bits that it needs, confirm what that costs, and write the model."""
+    if keywords.pop(_PREVIEW.name, False):
+        keywords.setdefault("out", ".")  # which it does not touch
+        preview = strata.preview_shrink(**keywords)
+        return Output(preview, preview.rows(), names_out=False)
+    if "out" not in keywords:
+        raise StrataError("--out is missing. Name the folder to write.")
     return printing.of_report(strata.shrink(**keywords), keywords.get("out"))
 
 

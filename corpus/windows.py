@@ -18,6 +18,7 @@ from strata.corpus.documents import Data, Document
 from strata.corpus.joining import joined, text_sha256
 from strata.corpus.readers import Note, warn
 from strata.corpus.transcripts import encode_chat, shared_prompt_tokens
+from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 
 # Far above any tokenizer's average, and spares tokenizing a whole book for its first pages.
@@ -200,6 +201,7 @@ class WindowMaker:
         self._seen: set[str] = set()
         self._too_short = Counter[int]()  # by their reach
         self._opened: dict[Data, Iterator[Document]] = {}
+        self._supplies: dict[Data, _Supply] = {}
 
     def remark(self, note: str) -> None:
         if note not in self.notes:
@@ -268,7 +270,12 @@ class WindowMaker:
         documents = self._opened.pop(data) if data in self._opened else data.documents(self.note)
         if data.join:
             documents = joined(documents, self._count, self.context)
-        return _Supply(self, self._windows(documents))
+        self._supplies[data] = _Supply(self, self._windows(documents))
+        return self._supplies[data]
+
+    def more(self, data: Data, count: int) -> Windows:
+        """Up to `count` of those that are left in a source that was read before."""
+        return self._supplies[data].take(count, MIN_DOCUMENTS)
 
     def _count(self, document: Document) -> int:
         return len(encode(document, self.tokenizer, self.context, self.vocab_size, self.note).tokens)

@@ -80,11 +80,13 @@ class ShrinkResult:
     sequences: int  # of the context, that fit beside the weights in `memory` bytes
     source_sequences: int
     frontier: list[SizePoint]
+    tries: int = 1  # plans that were confirmed, each on other text. This is the last.
 
     def rows(self) -> Rows:
         goal = "the smallest cache that passes" if self.goal is None else f"{self.goal:g} times smaller"
         room = f"in {self.memory / 1e9:g} GB, beside {size(self.weight_bytes)} of weights"
         sequences = f"{self.sequences:,} fit {room}; of the source's, {self.source_sequences:,}"
+        goal += f", at try {self.tries}" if self.tries > 1 else ""
         return [("Goal", goal), ("Sequences", sequences)]
 
 

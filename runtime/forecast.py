@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from strata.terminal import size
 _PROBE = 256  # tokens: enough to keep a processor busy
 _WARM_UP = 32
 _STEPS = 8
+_MATRIX = 4096  # rows and columns
 _BACKWARD = 5  # passes: forward, again to recompute each layer, back at twice that, and attention in the other mode
 clock = time.perf_counter
 
@@ -71,24 +72,48 @@ def _timed(work: Callable[[int], object], tokens: int) -> float:
     return clock() - start
 
 
+class _Probe(NamedTuple):
+    """Seconds for a pass over the probe, for one token's logits and for one step, and the memory that those took."""
+
+    forward: float
+    logit: float
+    step: float
+    peak: int
+
+
+def _probe_model(dense: StrataScorer, count: int) -> _Probe:
+    tokens = torch.arange(count) % dense.vocab_size
+    state = dense.states(tokens[:1])
+    with memory.watching_peak(dense.model.device) as peak:
+        forward = _timed(lambda n: dense.states(tokens[:n])[-1].cpu(), count)
+        block = _timed(lambda n: next(log_probabilities(dense.head, state.repeat(n, 1)))[0].cpu(), count)
+        steps = _timed(lambda n: [dense.head(dense.states(tokens[:1]))[0, 0].cpu() for _ in range(n)], _STEPS)
+        return _Probe(forward, block / min(count, LOGIT_BLOCK), steps / _STEPS, peak())
+
+
+def _probe_device(model: Any, device: torch.device, count: int, multiplications: float) -> _Probe:
+    """For a model with no weights, from products with one matrix that is too large for the processor's caches."""
+    dtype = torch.float32 if device.type == "cpu" else model.dtype  # the CPU kernels are about as quick as that
+    weights = sum(weight.nbytes for weight in model.parameters())
+    with memory.watching_peak(device) as peak:
+        matrix = torch.ones(_MATRIX, _MATRIX, dtype=dtype, device=device)
+        product = _timed(lambda n: (matrix[:n] @ matrix)[0].cpu(), count) / (count * matrix.numel())
+        byte = _timed(lambda n: [(matrix @ matrix[0]).cpu() for _ in range(n)], _STEPS) / (_STEPS * matrix.nbytes)
+        logit = product * model.get_input_embeddings().weight.numel()
+        return _Probe(product * multiplications, logit, byte * weights, peak() + weights)
+
+
 class Pace:
     """How fast this machine runs the model. Measuring it changes no score, and touches no store.
 
     Args:
         kept: The share of the keys that a query reads under the plan.
+        device: Where a model will run that has no weights yet.
     """
 
-    def __init__(self, dense: StrataScorer, context: int, kept: float) -> None:
+    def __init__(self, dense: StrataScorer, context: int, kept: float, device: torch.device | None = None) -> None:
         model, layers = dense.model, dense.model.config.attention_layers
         self._kept, self._probe = kept, min(_PROBE, context)
-        tokens = torch.arange(self._probe) % dense.vocab_size
-        state = dense.states(tokens[:1])
-        with memory.watching_peak(model.device) as peak:
-            self._pass = _timed(lambda count: dense.states(tokens[:count])[-1].cpu(), self._probe)
-            block = _timed(lambda n: next(log_probabilities(dense.head, state.repeat(n, 1)))[0].cpu(), self._probe)
-            steps = _timed(lambda n: [dense.head(dense.states(tokens[:1]))[0, 0].cpu() for _ in range(n)], _STEPS)
-            self._peak = peak() + 4 * 4 * LOGIT_BLOCK * dense.vocab_size  # with KL's four blocks in float32
-        self._logit, self._step = block / min(self._probe, LOGIT_BLOCK), steps / _STEPS
 
         # Multiplications for each token, and for each pair of tokens of which one sees the other.
         weights = torch.nn.ModuleList(model.strata_model.decoder_layers).parameters()
@@ -96,10 +121,19 @@ class Pace:
         self._per_pair = sum(2 * layer.heads * layer.head_dim for layer in layers if not layer.window)
         # Bytes for each token: of its keys and values, of each layer's input, and of what one layer's matrices give.
         hidden, itemsize = model.get_input_embeddings().weight.shape[1], model.dtype.itemsize
-        widened = max(itemsize, 4) if model.device.type == "cpu" else itemsize  # as the kernels keep activations
+        widened = (
+            max(itemsize, 4) if (device or model.device).type == "cpu" else itemsize
+        )  # as the kernels keep activations
         self._cache = itemsize * sum(2 * layer.kv_heads * layer.head_dim for layer in layers)
         self._inputs, self._layer = itemsize * hidden * len(layers), widened * self._per_token / (hidden * len(layers))
         self._weights = itemsize * sum(weight.numel() for weight in model.parameters())
+
+        if device is None:
+            probe = _probe_model(dense, self._probe)
+        else:
+            probe = _probe_device(model, device, self._probe, self._multiplications([self._probe]))
+        self._pass, self._logit, self._step = probe.forward, probe.logit, probe.step
+        self._peak = probe.peak + 4 * 4 * LOGIT_BLOCK * dense.vocab_size  # with KL's four blocks in float32
 
     def _multiplications(self, lengths: Sequence[int], kept: float = 1.0) -> float:
         tokens = np.asarray(lengths, dtype=float)
@@ -113,6 +147,10 @@ class Pace:
         steps = cost.decoded * (1 + self._cache * cost.longest / self._weights)
         logits = cost.logits + 3 * sum(cost.backward)
         return work / self._multiplications([self._probe]) * self._pass + logits * self._logit + steps * self._step
+
+    def span(self, costs: Sequence[Cost]) -> tuple[float, float]:
+        """Seconds without the optional work, and with it."""
+        return sum(self.seconds(cost) for cost in costs if not cost.is_optional), sum(map(self.seconds, costs))
 
     def held_bytes(self, cost: Cost) -> int:
         """Beyond what the probe took."""
@@ -131,8 +169,9 @@ def say_forecast(
         return
     pace, device = Pace(dense, context, kept), dense.model.device
     times = [pace.seconds(cost) / runner.processes.count for cost in costs]
-    needed = sum(seconds for cost, seconds in zip(costs, times, strict=True) if not cost.is_optional)
-    span = " to ".join(dict.fromkeys(duration(repeats * seconds) for seconds in (needed, sum(times))))
+    span = " to ".join(
+        dict.fromkeys(duration(repeats * seconds / runner.processes.count) for seconds in pace.span(costs))
+    )
     again = f", for {repeats} times these steps" if repeats > 1 else ""
     lines = [f"This will take about {span} and {size(pace.peak_bytes(costs))} of memory on {device}{again}:"]
     lines += [f"  {duration(seconds):>7}  {cost.words}" for cost, seconds in zip(costs, times, strict=True)]

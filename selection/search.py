@@ -17,6 +17,7 @@ ROUNDS = 3  # of estimates: at the source, and twice around the plan
 TRIALS = 4  # after the last round. There are more only while none has passed.
 _CLOSE = 1.04  # sizes within this ratio are not worth another trial
 _STEP_BACK = 1.2
+_GROWTH = 1.4  # from a first confirmation to the second, which is the last
 _NOISE = np.array(
     [0.02, 0.3, 0.5, 0.3, 0.4]
 )  # of a trial, in what each check allows. A loss below that corrects little.
@@ -142,6 +143,13 @@ class Search:
             else:
                 failed = budget
         return best
+
+    def larger(self, chosen: np.ndarray) -> np.ndarray | None:
+        """For a plan that its confirmation did not pass. None if there is no larger one."""
+        solver, size = self._solver, self._choices.size(chosen)
+        budget = _GROWTH * max(size, self._choices.size(solver.smallest()))
+        found = solver.finish(solver.solve(min(int(budget), solver.most_bytes)))
+        return found if self._choices.size(found) > _CLOSE * size else None
 
     def _point(
         self,

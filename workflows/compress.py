@@ -22,12 +22,14 @@ from strata.eval.evaluate import costs_of, evaluate
 from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.report import CampaignResult, ReplicationResult, Report
+from strata.eval.retention import ERROR
 from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.supply import Supply
 from strata.plan_strata import GLOBAL, Plan
 from strata.runtime.device import dtype_name
 from strata.runtime.forecast import Cost, say_forecast
 from strata.runtime.runner import Runner
+from strata.runtime.store import digest
 from strata.selection.calibration import CALIBRATION_DOCUMENTS, calibrate, calibration_cost
 from strata.selection.calibration_set import CalibrationSet
 from strata.selection.shape import HeadIndex
@@ -37,6 +39,7 @@ from strata.workflows.evaluation import context_checks, read_questions, supply_o
 from strata.workflows.loading import Job, LoadedModel, inherited_sections, open_model, other_part, text_of
 from strata.workflows.options import CompressOptions
 from strata.workflows.reporting import describe_documents, describe_source, provenance, text_notes, write_folder
+from strata.workflows.second_try import FIRST_ERROR, SECOND_ERROR, Reserve, keep_back, needs_larger_cache
 
 
 class Texts(NamedTuple):
@@ -89,6 +92,7 @@ class Strategy(ABC):
     kept_tokens: float  # the share that the plan's mean head will keep, for the forecast
     given: Plan | None = None  # whose heads are settled
     earlier: Report | None = None  # on that plan
+    may_grow = False  # the cache, if the first plan does not pass
 
     @abstractmethod
     def open(self, source: Source, data: Data, runner: Runner) -> WindowMaker:
@@ -110,6 +114,10 @@ class Strategy(ABC):
     @abstractmethod
     def choose(self, run: Run, calibration: Any) -> Chosen:
         """On calibration text alone."""
+
+    def larger(self, first: Report) -> Chosen | None:
+        """A plan for the second try. All that it takes from the `first` report is which text is used up."""
+        return None
 
     @abstractmethod
     def finish(self, report: Report) -> Report:
@@ -160,18 +168,112 @@ def _texts(options: CompressOptions, data: Data, given: QuestionSet | None, beyo
     return prompts, other or text_of_questions(given.name, given.calibration, 2 * beyond, least=2) or data
 
 
-def _confirm(run: Run, plan: Plan, checks: Sequence[Check], comparison: Comparison, job: Job, data: Data) -> Report:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Inputs:
+    """All that can be read, and refused, without the weights."""
+
+    source: Source
+    maker: WindowMaker
+    data: Data
+    calibration_data: Data
+    confirmation: Windows
+    texts: list[Texts]
+    supply: Supply
+    reserve: Reserve | None
+
+
+def read_inputs(options: CompressOptions, strategy: Strategy, runner: Runner) -> Inputs:
+    source, data = open_model(options), text_of(options)
+    maker = strategy.open(source, data, runner)
+    questions = _questions(source, strategy, options)
+    data, other = _texts(options, data, questions, maker.beyond or 0)
+    confirmation, texts = _split(maker, data, other, strategy, options)
+    strategy.fit(confirmation, maker)
+    questions, reserve = keep_back(maker, data, confirmation, questions) if strategy.may_grow else (questions, None)
+    supply = supply_of(source, options, questions)
+    context_checks(supply, options)  # which refuses options that leave the questions unasked
+    source.check_savable()
+    return Inputs(
+        source=source,
+        maker=maker,
+        data=data,
+        calibration_data=other or data,
+        confirmation=confirmation,
+        texts=texts,
+        supply=supply,
+        reserve=reserve,
+    )
+
+
+def _checks(supply: Supply, strategy: Strategy, options: CompressOptions) -> list[Check]:
+    return [PerplexityCheck(strategy.margin), *context_checks(supply, options)]
+
+
+class Work(NamedTuple):
+    """The runs, and what confirms their plans."""
+
+    runs: list[Run]
+    checks: list[Check]
+    comparison: Comparison
+
+    @classmethod
+    def of(
+        cls, inputs: Inputs, model: LoadedModel, strategy: Strategy, options: CompressOptions, runner: Runner
+    ) -> "Work":
+        shared: dict[str, Any] = {"model": model, "data": inputs.calibration_data, "supply": inputs.supply}
+        shared |= {"runner": runner, "confirmation_documents": len(inputs.confirmation)}
+        runs = [
+            Run(number=number, texts=part, seed=options.seed + number, **shared)
+            for number, part in enumerate(inputs.texts)
+        ]
+        comparison = Comparison(
+            pair=Pair(model.dense, model.dense.under(strategy.start)),
+            windows=inputs.confirmation,
+            context=strategy.shape.context,
+            vocabulary=model.vocabulary,
+            runner=runner,
+            error=FIRST_ERROR if inputs.reserve else ERROR,
+        )
+        inputs.supply.check_has_questions(comparison)
+        return cls(runs, _checks(inputs.supply, strategy, options), comparison)
+
+    def costs(self, strategy: Strategy) -> list[Cost]:
+        """Of one run."""
+        run, context = self.runs[0], self.comparison.context
+        windows = run.texts.first[:CALIBRATION_DOCUMENTS]
+        calibrating = [calibration_cost(run.model.dense, windows, context)] if strategy.calibrates else []
+        return calibrating + strategy.costs(run) + costs_of(self.checks, self.comparison)
+
+
+def _confirm(run: Run, plan: Plan, work: Work, job: Job, data: Data) -> Report:
     """On the documents that could show a loss of this plan."""
-    model, pair = run.model, run.model.pair_under(plan)
+    model, pair, comparison, processes = run.model, run.model.pair_under(plan), work.comparison, run.runner.processes
+    processes.check_same("plan", plan.sha256)
     windows = Windows(window for window in comparison.windows if window.reach - 1 > pair.candidate.intact_tokens)
-    facts = provenance(describe_source(model.source), model.weights, plan, job.device)
+    facts = provenance(describe_source(model.source), model.weights, plan, job.device, processes.count)
     texts = {"confirmation": describe_documents(data, windows)}
     facts |= {"seed": run.seed, "dtype": dtype_name(model.converted.model.dtype), "data": texts}
     kv = kv_size(model.source.config, pair.candidate.plan, comparison.context, model.stored_dtype)
     report = Report(kv=kv, provenance=facts, selection=plan.selection, **inherited_sections(model.source))
     if unseen := len(comparison.windows) - len(windows):
         report = report.noting([f"{unseen} documents are not counted: the plan sees them whole."])
-    return evaluate(report, checks, replace(comparison, pair=pair, windows=windows, seed=run.seed))
+    return evaluate(report, work.checks, replace(comparison, pair=pair, windows=windows, seed=run.seed))
+
+
+def _second_try(
+    first: Report, inputs: Inputs, work: Work, strategy: Strategy, options: CompressOptions, job: Job
+) -> tuple[Chosen, Report] | None:
+    """A larger cache on the text that was kept back, if that could pass where the first plan did not."""
+    if inputs.reserve is None or not needs_larger_cache(first) or (chosen := strategy.larger(first)) is None:
+        return None
+    assert first.verdict is not None
+    note = f"A first plan, {first.kv.times_smaller:.2f} times smaller, did not pass. {' '.join(first.verdict.reasons)}"
+    job.runner.say(f"{note} Confirming a larger cache, on other text.")
+    checks = _checks(supply_of(inputs.source, options, inputs.reserve.questions), strategy, options)
+    comparison = replace(work.comparison, windows=inputs.reserve.windows, error=SECOND_ERROR)
+    run = replace(work.runs[0], seed=options.seed + 1)  # which plants other facts
+    report = _confirm(run, chosen.plan, Work([run], checks, comparison), job, inputs.data)
+    return chosen, report.noting([f"{note} This one is confirmed on other text."])
 
 
 def _replication(plans: Sequence[Plan], reports: Sequence[Report]) -> ReplicationResult:
@@ -202,58 +304,40 @@ def _with_replications(
 
 def compress(options: CompressOptions, strategy: Strategy) -> Report:
     """Choose a plan by `strategy`, confirm it once on text that chose nothing, and write the model's folder."""
-    job = Job.start(options)
-    destination, runner, data = job.claim(Destination, options.out), job.runner, text_of(options)
+    job = Job.start(options, distributed=True)
+    destination, runner, processes = job.claim_if_asked(Destination, options.out), job.runner, job.runner.processes
 
     # Split the text. Everything that can be refused without the weights comes before them.
-    source = open_model(options)
-    maker, config = strategy.open(source, data, runner), source.config
-    questions = _questions(source, strategy, options)
-    data, other = _texts(options, data, questions, maker.beyond or 0)
-    confirmation, texts = _split(maker, data, other, strategy, options)
-    strategy.fit(confirmation, maker)
-    context, supply = strategy.shape.context, supply_of(source, options, questions)
-    checks = [PerplexityCheck(strategy.margin), *context_checks(supply, options)]
-    source.check_savable()
-    notices = gather_credit(source)
+    inputs = read_inputs(options, strategy, runner)
+    data, maker, confirmation, texts = inputs.data, inputs.maker, inputs.confirmation, inputs.texts
+    notices, context = gather_credit(inputs.source), strategy.shape.context
+    documents = [*confirmation, *chain(*chain(*texts))]
+    processes.check_same("documents", digest([window.tokens_sha256 for window in documents]))
 
     # Load, and say what the rest will take.
-    model = LoadedModel.load(source, strategy.shape, job.device, job.dtype)
+    model = LoadedModel.load(inputs.source, strategy.shape, job.device, job.dtype, keeps_bfloat16=True)
+    processes.check_same("weights, dtype or seed", (model.dense.key, options.seed))
     strategy.check_weights(model)
-    shared: dict[str, Any] = {"model": model, "data": other or data, "supply": supply, "runner": runner}
-    runs = [
-        Run(number=number, texts=part, seed=options.seed + number, confirmation_documents=len(confirmation), **shared)
-        for number, part in enumerate(texts)
-    ]
-    pair = Pair(model.dense, model.dense.under(strategy.start))
-    comparison = Comparison(
-        pair=pair, windows=confirmation, context=context, vocabulary=model.vocabulary, runner=runner
-    )
-    supply.check_has_questions(comparison)
+    work = Work.of(inputs, model, strategy, options, runner)
     if runner.progress:
-        costs = (
-            [calibration_cost(model.dense, texts[0].first[:CALIBRATION_DOCUMENTS], context)]
-            if strategy.calibrates
-            else []
-        )
-        costs += strategy.costs(runs[0]) + costs_of(checks, comparison)
-        say_forecast(costs, model.dense, context, runner, strategy.kept_tokens, repeats=len(runs))
+        say_forecast(work.costs(strategy), model.dense, context, runner, strategy.kept_tokens, repeats=len(work.runs))
 
     # Calibrate, search, evaluate.
     results = []
-    for run in runs:
+    for run in work.runs:
         if run.number:
-            runner.say(f"Replication {run.number} of {len(runs) - 1}.")
+            runner.say(f"Replication {run.number} of {len(work.runs) - 1}.")
         calibrating = run.texts.first[:CALIBRATION_DOCUMENTS]
         calibration = calibrate(model.dense, calibrating, context, runner) if strategy.calibrates else None
         chosen = strategy.choose(run, calibration)
-        results.append((chosen, _confirm(run, chosen.plan, checks, comparison, job, data)))
+        results.append((chosen, _confirm(run, chosen.plan, work, job, data)))
+    results[0] = _second_try(results[0][1], inputs, work, strategy, options, job) or results[0]
 
     # Write the first run's plan: picking the best would bias its interval.
     chosen, report = results[0]
     wanted, found = sum(strategy.documents()[0]), sum(len(part) for parts in texts for part in parts)
     notes = text_notes(data, maker, {"confirm": (len(confirmation), options.documents), "calibrate": (found, wanted)})
-    if config.programs:
+    if inputs.source.config.programs:
         notes.append(
             "The graph adapter was trained under another plan. `strata eval semantic` checks it under this one."
         )
@@ -263,4 +347,6 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
     if strategy.earlier and strategy.earlier.provenance["plan_sha256"] == chosen.plan.sha256:
         report = with_open_results(report, strategy.earlier)
     report, files = _with_replications(report, notices | chosen.files, results)
-    return write_folder(destination, model.converted, chosen.plan, strategy.finish(report), files)
+    if destination is not None:
+        report = write_folder(destination, model.converted, chosen.plan, strategy.finish(report), files)
+    return processes.agreed(report)

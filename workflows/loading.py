@@ -226,7 +226,12 @@ class LoadedModel:
 
     @classmethod
     def load(
-        cls, source: Source, shape: HeadIndex, device: torch.device, dtype: torch.dtype | None, keeps_bfloat16: bool = False
+        cls,
+        source: Source,
+        shape: HeadIndex,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        keeps_bfloat16: bool = False,
     ) -> "LoadedModel":
         vocabulary, converted = ordinary_tokens(source.tokenizer, source.config), load_converted(source, dtype, device)
         model = converted.model

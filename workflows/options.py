@@ -492,6 +492,10 @@ class ShrinkOptions(CompressOptions):
         Option("Times smaller than the source's cache in 16 bits.", _TIMES, shown="the smallest that passes"),
     ] = None
     margin: Annotated[float | None, Option(_MARGIN, _RATIO, shown=str(defaults.SHRINK_MARGIN))] = None
+    context: Annotated[
+        int | None,
+        Option("Tokens to make the plan for.", Count(2, MAX_TOKENS), shown="what your text reaches; else at most 8192"),
+    ] = None
     engine: Annotated[
         str, Option("What will serve it. vllm gets windows and no bits.", Choice("transformers", "vllm"), Group.HEADS)
     ] = "transformers"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,13 +43,21 @@ from strata.workflows.reporting import describe_documents
 from strata.workflows.select import constraints_of
 
 
+class _Searched(NamedTuple):
+    run: Run
+    search: Search
+    calibration: Any
+    chosen: np.ndarray
+    used: list[str]  # the hashes of the text that chose it
+
+
 class Shrinking(Strategy):
     kept_tokens = 0.4
 
     def __init__(self, options: ShrinkOptions) -> None:
         self.options, self.margin, self.constraints = options, options.verdict_margin, constraints_of(options)
         self.for_engine = options.engine == "vllm"
-        self.calibrates = not self.for_engine
+        self.calibrates, self.may_grow, self.tries = not self.for_engine, options.times is None, 1
 
     def _keep_graph_heads(self) -> None:
         """Those of the source stay local, unless they are forced to be global."""
@@ -63,7 +71,10 @@ class Shrinking(Strategy):
             self.constraints = replace(asked, force_local=forced, graph_heads=int(graph.sum()))
 
     def open(self, source: Source, data: Data, runner: Runner) -> WindowMaker:
-        options, config, context = self.options, source.config, source.choose_context(self.options.context)
+        options, config = self.options, source.config
+        # With the user's text, `fit` cuts the context to what that reaches.
+        is_users = options.data is not None or options.tasks is not None
+        context = source.choose_context(options.context or (config.max_context if is_users else None))
         self.source = source
         window, sinks = (BLOCK_SIZE, SERVING_SINKS) if self.for_engine else (shortest_window(context), None)
         shape = choose_shape(source, context, window, sinks if options.sinks is None else options.sinks)
@@ -140,6 +151,20 @@ class Shrinking(Strategy):
         chosen = search.smallest() if options.times is None else search.of_size(self._budget())
 
         used = [digest for window in windows for digest in window.hashes] + trial.calibration.question_hashes
+        self._searched = _Searched(run, search, calibration, chosen, used)
+        return self._as_chosen(self._searched)
+
+    def larger(self, first: Report) -> Chosen | None:
+        searched, read = self._searched, first.provenance["data"]["confirmation"]
+        if (chosen := searched.search.larger(searched.chosen)) is None:
+            return None
+        self.tries += 1
+        used = [*searched.used, *filter(None, read["text_sha256"]), *read["tokens_sha256"]]
+        return self._as_chosen(searched._replace(chosen=chosen, used=used))
+
+    def _as_chosen(self, searched: _Searched) -> Chosen:
+        run, search, calibration, chosen, used = searched
+        space, model, windows = self.space, run.model, run.texts.first
         method = f"{'a window and bits' if space.has_bits else 'a window'} for each head, estimated in {ROUNDS} rounds"
         record = Selection(method, 0.0, None, run.seed, space.context, model.weights, used, model.backbone)
         stored = prices_to_dict(search.sensitivities, record, calibration and calibration.sha256)
@@ -167,6 +192,7 @@ class Shrinking(Strategy):
             sequences=max(memory - weights - kv.calibration_bytes, 0) // kv.allocated_bytes,
             source_sequences=max(memory - weights, 0) // space.source_bytes,
             frontier=frontier,
+            tries=self.tries,
         )
 
     def finish(self, report: Report) -> Report:
@@ -177,7 +203,8 @@ class Shrinking(Strategy):
 def shrink(options: ShrinkOptions) -> Report:
     """Give each KV head of `model` the window and the bits that it needs, confirm that, and write it to `out`.
 
-    The cache is `times` smaller than the source's in 16 bits, or else the smallest that should pass.
+    The cache is `times` smaller than the source's in 16 bits, or else the smallest that should pass. If that one
+    does not, a larger one is confirmed on other text, where there is any. It splits under `torchrun`.
     A verdict that did not pass is no error: the folder is written, and `report.verdict.passed` is False.
 
     Raises:

@@ -27,7 +27,7 @@ LOOKS = 3
 CHAT_TURNS = "chat turns"
 LONG_REPLIES = (8, 8, 16)  # in each look
 _FIRST_RUNS = 104  # of random tokens in the first look, with which a plan that loses little passes
-_FIRST_QUESTIONS = 160  # likewise, for each task of the user's
+FIRST_QUESTIONS = 160  # likewise, for each task of the user's
 _TURNS = 4  # the last of a chat
 _THINKING = 4  # times as long a free reply is, of a model that thinks
 
@@ -71,7 +71,7 @@ class Supply:
         assert self.given is not None
         contexts = mixed(self.given.confirmation)
         counts = list(accumulate(len(context.questions) for context in contexts))
-        first = max(int(np.searchsorted(counts, _FIRST_QUESTIONS * max(len(self.given.tasks), 1))) + 1, MIN_DOCUMENTS)
+        first = max(int(np.searchsorted(counts, FIRST_QUESTIONS * max(len(self.given.tasks), 1))) + 1, MIN_DOCUMENTS)
         ends = [end for end in (first, math.isqrt(first * len(contexts))) if 1.4 * end <= len(contexts)]
         return [contexts[part.start : part.stop] for part in _ranges([*ends, len(contexts)])]
 
