@@ -146,10 +146,10 @@ class Search:
 
     def larger(self, chosen: np.ndarray) -> np.ndarray | None:
         """For a plan that its confirmation did not pass. None if there is no larger one."""
-        solver, size = self._solver, self._choices.size(chosen)
-        budget = _GROWTH * max(size, self._choices.size(solver.smallest()))
+        solver, size = self._solver, self._space.size(chosen)
+        budget = _GROWTH * max(size, self._space.size(solver.smallest()))
         found = solver.finish(solver.solve(min(int(budget), solver.most_bytes)))
-        return found if self._choices.size(found) > _CLOSE * size else None
+        return found if self._space.size(found) > _CLOSE * size else None
 
     def _point(
         self,
