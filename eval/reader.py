@@ -126,7 +126,8 @@ class Reader:
         """For each row's labels: their log-probabilities, and whether they are the likeliest."""
 
         def score() -> np.ndarray:
-            blocks = log_probabilities(self.scorer.head, self.stored_states(context, rows))
+            states = self.stored_states if len(context) else self.states  # no plan is compared with blind rows
+            blocks = log_probabilities(self.scorer.head, states(context, rows))
             pairs = zip(blocks, torch.cat([row.labels for row in rows]).split(LOGIT_BLOCK), strict=True)
             return np.hstack([[-label_losses(block, ids), block.argmax(-1).cpu() == ids] for block, ids in pairs])
 

@@ -186,10 +186,8 @@ class Report:
             return self.perplexity.reach or self.context
         if self.retrieval:
             return self.retrieval.reach or self.context
-        for result in (self.tasks, self.replies):
-            if result and not result.built_in:
-                return result.reach or self.context
-        return self.context
+        reaches = [result.reach for result in (self.tasks, self.replies) if result and result.reach]
+        return reaches[0] if reaches else self.context
 
     def noting(self, notes: Sequence[str], private_notes: Sequence[str] = ()) -> "Report":
         """With these too, each once."""

@@ -228,7 +228,7 @@ def _run(options: ConfirmOptions, *names: str) -> Report:
     every = perplexity, perplexity and prepared.release, *prepared.context_checks, prepared.semantic
     checks, candidate = list(filter(None, every)), comparison.pair.candidate
     counts = options.retrieval_documents, options.kl_documents, options.cases, options.questions, options.contexts
-    runner.processes.check_same("options", (len(checks), options.seed, counts))
+    runner.processes.check_same("options", (len(checks), options.replies, options.generation, options.seed, counts))
     if comparison.windows:
         comparison.pair.check_can_fail(comparison.windows)
     if runner.progress:

@@ -54,10 +54,13 @@ class Frame:
         return self._chat([("user", opening)], earlier, request, lead)
 
     @cached_property
+    def _opening(self) -> str:
+        return self._prompt((), "Why?", "Because").partition(_TEXT)[0]
+
+    @cached_property
     def head(self) -> torch.Tensor:
         """What stands before the text. A template writes its own special tokens."""
-        head = self._prompt((), "Why?", "Because").partition(_TEXT)[0]
-        ids = torch.tensor(token_ids(self.tokenizer, head), dtype=torch.long)
+        ids = torch.tensor(token_ids(self.tokenizer, self._opening), dtype=torch.long)
         if self.is_chat:
             return ids
         marked = self.tokenizer("a", return_special_tokens_mask=True)
@@ -65,11 +68,11 @@ class Frame:
 
     @cached_property
     def _before(self) -> list[int]:
-        return token_ids(self.tokenizer, "a")
+        return token_ids(self.tokenizer, f"{self._opening}a")
 
     def following(self, text: str) -> torch.Tensor:
-        """The tokens of `text` after other text. At a beginning, some tokenizers add a space."""
-        joined = token_ids(self.tokenizer, f"a{text}")
+        """The tokens of `text` within a prompt. At a beginning, some tokenizers add a space."""
+        joined = token_ids(self.tokenizer, f"{self._opening}a{text}")
         common = sum(takewhile(bool, map(eq, self._before, joined)))
         return torch.tensor(joined[common:], dtype=torch.long)
 

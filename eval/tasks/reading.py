@@ -1,9 +1,10 @@
 """A user's tasks file as tokens: the questions that a check could fail on, by the contexts that they share."""
 
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -131,7 +132,10 @@ class TasksFile:
         """Every record is read, so that a broken one stops the run before it begins."""
         questions, used = dict[tuple[str, str], Question](), frozenset(selection_hashes)
         tasks, unread = dict[str, bool](), dict[str, None]()
-        for record in read_records(self.data, self.data.records(self._note)):
+        spelling = dict[str, str]()  # "Mail" joins "mail"
+        for stored in read_records(self.data, self.data.records(self._note)):
+            label = unicodedata.normalize("NFKC", stored.task).casefold().removesuffix(".")
+            record = replace(stored, task=spelling.setdefault(label, stored.task))
             tasks[record.task] = tasks.get(record.task, False) or bool(record.answers)
             unread |= dict.fromkeys(record.unread)
             question = self._question(record)
