@@ -110,6 +110,12 @@ def test_a_column_of_text_that_is_not_asked_is_named():
     assert file.reading_notes == ["These columns of --tasks hold text that is not asked: 'hint'."]
 
 
+def test_a_task_is_the_same_in_any_spelling():
+    spellings = ["café", "CAFÉ", "cafe\u0301", "café."] * 4
+    file = file_of([row | {"task": task} for row, task in zip(records(), spellings, strict=True)])
+    assert count_by_task(file.read()) == {"café": 16}
+
+
 def test_a_question_is_known_by_its_record_under_any_template_and_in_any_shape():
     rows = records(9)
     used = [file_of(as_stories(rows)).read()[0].questions[0].record_sha256]

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import strata
-from strata.eval.checks import recall
+from strata.eval.tasks import supply
 from strata.graph import training
 from strata.graph.programs import choose_programs
 
@@ -18,6 +18,7 @@ from helpers.graphs import SMALL, save_case_source, save_training_inputs, treeba
 from helpers.tiny import tiny_config
 
 FLAGS = [part for name, value in SMALL.items() for part in (f"--{name.replace('_', '-')}", value)]
+QUIET = SMALL | {"questions": 0, "replies": False, "generation": False, "fp8": False}
 
 
 @pytest.fixture(scope="module")
@@ -30,19 +31,20 @@ def _hasty():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "GATE_STEPS", 5)
         patch.setattr(training, "JOINT_STEPS", 5)
-        patch.setattr(recall, "MIN_TOKENS", 1)
+        patch.setattr(supply, "_FIRST_RUNS", 1)
         yield
 
 
 @pytest.fixture(scope="module")
 def adapted(folder):
     """A folder with an adapter."""
-    strata.train_graph(folder / "stock", folder / "adapted", data=folder / "train.jsonl", store=False, **SMALL)
+    strata.train_graph(folder / "stock", folder / "adapted", data=folder / "train.jsonl", store=False, **QUIET)
     return folder / "adapted"
 
 
 def test_reserved_heads_stay_within_the_budget_and_keep_their_confirmation(folder, command, passes):
     text = ["--data", folder / "confirm.jsonl", "--documents", 8, "--margin", 2, "--json"]
+    text += ["--questions", 0, "--no-replies", "--no-generation", "--no-fp8"]
     before = json.loads(
         command("localize", folder / "stock", "--out", "q", "--fraction", 0.5, "--graph-heads", 3, *text)[1]
     )
@@ -63,7 +65,7 @@ def test_reserved_heads_stay_within_the_budget_and_keep_their_confirmation(folde
 
 
 def test_training_again_replaces_the_adapter_and_a_seed_repeats_it(adapted, folder, tmp_path):
-    options = SMALL | {"data": folder / "train.jsonl", "graph_heads": 1, "programs": "<b>buyer, price/ARG0"}
+    options = QUIET | {"data": folder / "train.jsonl", "graph_heads": 1, "programs": "<b>buyer, price/ARG0"}
     reports = [strata.train_graph(adapted, tmp_path / str(i), seed=seed, **options) for i, seed in enumerate((0, 0, 1))]
     first, again, other = (report.provenance["weights_sha256"] for report in reports)
     assert first == again != other
@@ -74,7 +76,7 @@ def test_training_again_replaces_the_adapter_and_a_seed_repeats_it(adapted, fold
 def test_a_half_precision_model_is_confirmed_as_it_is_stored(adapted, folder, tmp_path):
     strata.convert_model(adapted, tmp_path / "half", dtype="bfloat16")
     text = {"data": folder / "train.jsonl", "confirmation_data": folder / "confirm.jsonl"}
-    report = strata.train_graph(tmp_path / "half", tmp_path / "out", **text, **SMALL)
+    report = strata.train_graph(tmp_path / "half", tmp_path / "out", **text, **QUIET)
     assert {tensor.dtype for tensor in load_file(tmp_path / "out" / "model.safetensors").values()} == {torch.bfloat16}
     assert (report.perplexity, "need `strata confirm`" in report.notes[0]) == (None, True)
     later = strata.evaluate_semantic(tmp_path / "out", data=folder / "confirm.jsonl", documents=8, semantic_examples=30)
@@ -86,14 +88,14 @@ def test_a_half_precision_model_is_confirmed_as_it_is_stored(adapted, folder, tm
 
 def test_a_failure_with_untied_embeddings_names_them_and_is_still_written(folder, tmp_path):
     stock = save_case_source(tmp_path / "stock", tied=False)
-    report = strata.train_graph(stock, tmp_path / "out", data=folder / "train.jsonl", **SMALL)
+    report = strata.train_graph(stock, tmp_path / "out", data=folder / "train.jsonl", **QUIET)
     assert (report.verdict.passed, "embeddings are not tied" in report.notes[-1]) == (False, True)
     assert "FAILED" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_one_treebank_is_shared_out_and_the_built_in_text_confirms_the_new_plan(folder, tmp_path):
     (tmp_path / "all.conllu").write_text(treebank(80))
-    report = strata.train_graph(folder / "stock", tmp_path / "out", data=tmp_path / "all.conllu", **SMALL)
+    report = strata.train_graph(folder / "stock", tmp_path / "out", data=tmp_path / "all.conllu", **QUIET)
     read = report.provenance["data"]
     assert len(report.adapter.document_hashes) + read["semantic"]["sentences"] == 80
     assert (read["confirmation"]["name"][:6], report.kv.graph_heads, len(report.adapter.programs)) == ("Python", 2, 3)

@@ -218,11 +218,15 @@ def test_a_saved_cache_still_knows_its_prompt():
         *CONFIRMATIONS,
         "results/sparse-v.json",
         *AUDITS,
-        "86020ed/shrunk/prices.json",
     ],
 )
-def test_a_report_an_audit_or_prices_are_read_whole(path):
+def test_a_report_or_an_audit_is_read_whole(path):
     assert_holds(reread(path), read_json(path))
+
+
+def test_prices_are_read_whole_with_the_later_checks_after_their_own():
+    found, stored = reread(path := "86020ed/shrunk/prices.json"), read_json(path)
+    assert_holds(found | {key: found[key][: len(stored[key])] for key in ("allowed", "dropped", "rounded")}, stored)
 
 
 @pytest.mark.parametrize(
@@ -275,7 +279,8 @@ def test_prices_give_a_plan_of_another_size_that_spares_the_head_that_recalls(tm
 @pytest.mark.parametrize("path", CONFIRMATIONS)
 def test_confirm_measures_the_perplexity_that_it_measured(path):
     name, text = CONFIRMATIONS[path]
-    report = strata.confirm(name, **text, documents=8, questions=0, store=False, device="cpu")
+    others = {"questions": 0, "contexts": 8, "replies": False, "generation": False, "fp8": False}
+    report = strata.confirm(name, **text, **others, documents=8, store=False, device="cpu")
     stored = read_json(path)["perplexity"]
     assert_holds(as_json(report)["perplexity"], {key: stored[key] for key in PERPLEXITY}, rounding=True)
 

@@ -65,7 +65,7 @@ def test_a_sole_split_needs_no_name(ask):
 def test_localize_calibrates_on_another_split(ask, hub):
     _, report, err, _ = ask(
         "localize team/q50 --out out --data team/texts --data-config kk --split test --calibration-split train "
-        "--documents 20"
+        "--documents 20 --no-replies --no-generation --no-fp8"
     )
     assert report["provenance"]["data"]["calibration"]["name"] == "team/texts (kk, train)", err
     assert report["perplexity"]["documents"] == 20

@@ -14,6 +14,7 @@ from helpers.released import NAMES, among_the_files, as_json, assert_documented_
 
 TEXT = {"data": "86020ed/texts.jsonl", "documents": 8, "store": False, "device": "cpu"}
 CALIBRATION = {"calibration_data": "86020ed/calibrate.jsonl", "calibration_documents": 2, "recall_probes": 2}
+QUIET = {"questions": 0, "contexts": 8, "replies": False, "generation": False, "fp8": False}
 COPYING = "86020ed/failed"  # a model that recalls and answers
 
 
@@ -26,21 +27,21 @@ def confirm_short_documents(out):
 
 def search(out):
     budget = {"max_ratio": 1.1, "search_documents": 8, "replications": 1}
-    return strata.localize(COPYING, out, **TEXT, **CALIBRATION, **budget, questions=0)
+    return strata.localize(COPYING, out, **TEXT, **CALIBRATION, **budget, **QUIET)
 
 
 def train_graph(out):
     cases = {"training_examples": 24, "semantic_examples": 100, "attribution": True}
     text = TEXT | {"data": "train.jsonl", "confirmation_data": "confirm.jsonl"}
     with mock.patch.multiple("strata.graph.training", GATE_STEPS=5, JOINT_STEPS=5):  # only to save time
-        return strata.train_graph("graph", out, **text, **cases)
+        return strata.train_graph("graph", out, **text, **cases, **QUIET)
 
 
 # Each job, with the sections of its report that are checked.
 REPORTS = {
     "confirm": (confirm_short_documents, "kv perplexity retrieval tasks verdict notes provenance"),
     "localize": (search, "conversion selection frontier replication"),
-    "shrink": (lambda out: strata.shrink(COPYING, out, **TEXT, **CALIBRATION, questions=0, times=2), "shrink"),
+    "shrink": (lambda out: strata.shrink(COPYING, out, **TEXT, **CALIBRATION, **QUIET, times=2), "shrink"),
     "import": (lambda out: strata.convert_model("published", out), "imported"),
     "release": (lambda out: strata.confirm("imported", release="published", documents=8, store=False), "release"),
     "graph": (train_graph, "semantic adapter attribution"),

@@ -20,6 +20,8 @@ from strata.graph import training
 
 from helpers.graphs import SMALL, prose, save_training_inputs, treebank
 
+QUIET = {"questions": 0, "replies": False, "generation": False, "fp8": False}
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -29,7 +31,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(folder):
     texts = {"data": folder / "train.jsonl", "confirmation_data": folder / "confirm.jsonl", "store": False}
-    options = SMALL | {"training_examples": 1500, "semantic_examples": 400}
+    options = SMALL | {"training_examples": 1500, "semantic_examples": 400} | QUIET
     return strata.train_graph(folder / "stock", folder / "trained", **texts, **options), folder / "trained"
 
 
@@ -133,7 +135,8 @@ def test_eval_semantic_confirm_and_the_metric_give_the_same_counts(trained, fold
     expected = json.loads(json.dumps(report.to_dict()["semantic"]))
     assert (status, json.loads(printed)["semantic"], "perplexity" in json.loads(printed)) == (0, expected, False)
     assert "![Semantic cases under each control](semantic_by_control.png)" in Path("results/summary.md").read_text()
-    status, printed, err = command("confirm", out, *flags, "--margin", 2, "--json")
+    others = ["--margin", 2, "--questions", 0, "--no-replies", "--no-generation", "--no-fp8"]
+    status, printed, err = command("confirm", out, *flags, *others, "--json")
     assert (status, json.loads(printed)["semantic"], "Reused" in err) == (0, expected, True)
     metric = strata.eval.load("semantic_execution").compute(predictions=prose(8, 1), model=out, cases=400)
     assert json.loads(json.dumps(metric)) == expected
@@ -173,7 +176,7 @@ def test_real_graphs_train_on_one_treebank_and_confirm_on_another(trained, tmp_p
     (tmp_path / "dev.conllu").write_text(treebank(150, propbank=False))
     (tmp_path / "test.conllu").write_text(treebank(60, seed=1, propbank=False) + treebank(2, propbank=False))
     files = {"data": tmp_path / "dev.conllu", "confirmation_data": tmp_path / "test.conllu"}
-    report = strata.train_graph(trained[1], tmp_path / "out", graph_heads=1, training_examples=500, **files)
+    report = strata.train_graph(trained[1], tmp_path / "out", graph_heads=1, training_examples=500, **files, **QUIET)
     result = report.semantic
     assert (report.adapter.programs, result.coverage) == ([["nsubj"], ["obj"]], pytest.approx(2 / 3))
     assert result.typed > 0.95 * result.cases > 90

@@ -84,6 +84,13 @@ def test_the_size_is_given_at_the_length_that_the_verdict_reaches(model, copying
     assert read.kv.ratio == pytest.approx((1 + 7 * 36 / 101) / 8)
 
 
+def test_built_in_questions_reach_no_further_than_their_contexts(tmp_path):
+    source = save_source(tmp_path / "source", stock_model(max_position_embeddings=4096))
+    plan = write_plan(tmp_path / "plan.json", [["LOCAL", "GLOBAL"]] * 3)
+    report = strata.evaluate_tasks(source, plan=plan, data=texts(8, 170), contexts=8)
+    assert (report.context, 512 <= report.verdict.reach == report.kv.context < 700) == (4096, True)
+
+
 def test_a_window_that_no_text_outruns_leaves_the_verdict_undecided(model, tmp_path):
     plan = {"head_modes": KEEPS_COPYING, "local_window": 32, "head_windows": [[32, 128, 32, 32], [None] * 4]}
     (tmp_path / "plan.json").write_text(json.dumps(plan))
