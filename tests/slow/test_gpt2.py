@@ -18,7 +18,8 @@ from strata.eval.tasks import supply
 from helpers.releases import EXPORT, PLAN, SETTINGS, write
 
 NAME = "openai-community/gpt2"
-OPTIONS = {"context": 256, "documents": 8, "calibration_documents": 2, "recall_probes": 2}
+OPTIONS = {"context": 256, "documents": 8, "calibration_documents": 2, "recall_probes": 2, "fp8": False}
+NO_REPLIES = {"replies": False, "generation": False}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -36,7 +37,7 @@ def scores(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def store(scores, monkeypatch):
-    """One for all these tests, which so share the audit and the dense passes. Each document gets one probe."""
+    """One for all these tests, which so share the audit and the dense passes. A first look has eight contexts."""
     monkeypatch.setenv("STRATA_STORE", str(scores))
     monkeypatch.setattr(supply, "_FIRST_RUNS", 1)
 
@@ -49,7 +50,7 @@ def test_a_quarter_of_the_heads_passes(tmp_path):
 
 
 def test_all_heads_local_fails_on_recall_even_when_perplexity_is_excused(tmp_path):
-    report = strata.localize(NAME, tmp_path / "out", fraction=1, margin=100, questions=0, **OPTIONS)
+    report = strata.localize(NAME, tmp_path / "out", fraction=1, margin=100, questions=0, **NO_REPLIES, **OPTIONS)
     assert (report.perplexity.passed, report.retrieval.passed, report.verdict.passed) == (True, False, False)
     assert report.perplexity.interval[0] > 1.03
     assert report.retrieval.reference > 0.5 > 10 * report.retrieval.candidate
@@ -57,8 +58,8 @@ def test_all_heads_local_fails_on_recall_even_when_perplexity_is_excused(tmp_pat
 
 def test_confirm_shows_where_an_all_local_plan_loses(tmp_path):
     (plan := tmp_path / "plan.json").write_text(json.dumps([["LOCAL"] * 12] * 12))
-    report = strata.confirm(NAME, plan=plan, context=256, documents=8, questions=72, out=tmp_path / "out")
-    assert (report.perplexity.passed, report.retrieval.passed, report.tasks.passed) == (False, False, False)
+    report = strata.confirm(NAME, out=tmp_path / "out", plan=plan, context=256, documents=8, fp8=False, **NO_REPLIES)
+    assert report.outcomes == dict.fromkeys(["perplexity", "retrieval", "tasks"], "failed")
     assert len(report.verdict.reasons) >= 3
     inside, *_, last = report.perplexity.by_position
     assert inside.ratio == pytest.approx(1, abs=1e-5)
