@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from strata.eval.checks.recall import MIN_REFERENCE
 from strata.eval.reader import Reader
 from strata.eval.tasks.answering import Grader
 from strata.eval.tasks.supply import reading_cost
@@ -25,7 +24,16 @@ from strata.runtime.scoring import StrataScorer
 from strata.runtime.store import digest
 from strata.selection.calibration_set import CalibrationSet
 from strata.selection.prefix_cache import PrefilledContext
-from strata.selection.samples import COPIES, TEXT_RUNS, TOKENS_AT_ONCE, Sample, SampleMaker, text_length, text_sample
+from strata.selection.samples import (
+    COPIES,
+    LEAST_RECALL,
+    TEXT_RUNS,
+    TOKENS_AT_ONCE,
+    Sample,
+    SampleMaker,
+    text_length,
+    text_sample,
+)
 from strata.selection.search_space import SearchSpace
 from strata.selection.sensitivities import CHECKS, KL, PROSE, RECALL, Sensitivities
 from strata.selection.sensitivity_probe import POSITION_BLOCK, SensitivityProbe, probing_bytes
@@ -56,7 +64,7 @@ class Estimator:
     calibration: Calibration | None = None  # the quantizer's, where heads can have bits
     fisher: np.ndarray | None = None  # an audit's, in place of the estimate on text
     checks: Sequence[int] = CHECKS
-    can_copy: bool = True
+    can_copy: bool = True  # random tokens or prose. Otherwise nothing more is planted.
     first_context: int = 0  # those before it were an audit's
     rounds: int = 0
     recalled: tuple[int, int] = (0, 0)  # in the first round: the dense model's hits, and the tokens
@@ -160,14 +168,16 @@ class Estimator:
 
         done = self.runner.map(job, len(jobs) + documents, "Estimating sensitivities")
         found = [sums for samples, _ in done for sums in samples]
-        if RECALL not in self._parts and self.can_copy:
+        is_first = not self.rounds and RECALL not in self._parts
+        if is_first:
             self.recalled = sum(hits for _, (hits, _) in done), sum(tokens for _, (_, tokens) in done)
-            # Well below what a verdict needs, since that may find the model a little better than these contexts do.
-            self.can_copy = self.recalled[0] >= MIN_REFERENCE / 2 * self.recalled[1]
+        if self.recalled[0] < LEAST_RECALL * self.recalled[1]:
+            self.checks = [check for check in self.checks if check != RECALL]
         self._text += [sums[KL] for sums in found if KL in sums]
-        for check in CHECKS:
-            if check != KL and (self.can_copy or check not in (RECALL, PROSE)):
-                self._add(check, [sums[check] for sums in found if check in sums])
+        for check in set(self.checks) - {KL}:
+            self._add(check, [sums[check] for sums in found if check in sums])
+        if is_first:
+            self.can_copy = RECALL in self._parts or PROSE in self._parts
         self.rounds += 1
 
     @property

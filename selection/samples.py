@@ -20,6 +20,7 @@ from strata.selection.sensitivity_probe import Rows
 TEXT_RUNS, _TEXT_RUN = 4, 128  # of a document, and the most tokens of each
 COPIES = 6  # of each kind, from a context
 TOKENS_AT_ONCE = 160
+LEAST_RECALL = MIN_REFERENCE / 2  # well below what a verdict needs, since that may find the model a little better
 _LEAD = 24  # tokens before a label that are differentiated at least, since a question's own words look far back too
 _MOST_ALONE = 2  # long rows of a context, each of which needs a reading of its own
 _MOST_WHOLE = 3  # rows of a check, where a model's recurrent layers make each a whole pass

@@ -15,11 +15,13 @@ from strata.eval.checks.replies import RepliesCheck
 from strata.eval.checks.sequential import ContextCheck, Item, measure_jobs
 from strata.eval.pair import Pair
 from strata.eval.retention import MIN_RETAINED, USUAL_TAIL, Retained
+from strata.eval.tasks.prompts import COPIES
 from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.supply import Job, reading_cost
 from strata.runtime.forecast import Cost
 from strata.runtime.scoring import Scorer, StrataScorer, divergence, log_probabilities
 from strata.selection.calibration_set import CalibrationSet
+from strata.selection.samples import LEAST_RECALL
 from strata.selection.sensitivities import CHECKS, KL, PROSE, RECALL, REPLIES, TASKS
 
 KL_TOKENS = 1024  # of each document
@@ -79,6 +81,10 @@ class Trial:
         if given is None:
             left_out = failed_tasks(rows["tasks"])
             rows["tasks"] = [row for row in rows["tasks"] if row.task not in left_out]
+        for kind in COPIES:
+            accuracies = [row.item.reference for row in rows["retrieval"] if row.item.task == kind]
+            if sum(accuracies) < LEAST_RECALL * len(accuracies):
+                rows["retrieval"] = [row for row in rows["retrieval"] if row.item.task != kind]
         found = {name: items for check in checks for name, items in check.items(rows[check.section]).items()}
         return {_OF_FIGURES[name]: items for name, items in found.items()}
 
@@ -88,7 +94,7 @@ class Trial:
         for check, members in items.items():
             losses[check] = share_lost(members, tasks_must_pass=not self.calibration.planter.plants_facts)
         losses[KL] = self.kl(planned) if with_kl else 0
-        return losses, retention_of(items[RECALL], USUAL_TAIL) if can_copy else None
+        return losses, retention_of(items[RECALL], USUAL_TAIL)
 
     def cost(self, words: str, plans: int) -> Cost:
         """The dense model reads each text once, and every plan once."""

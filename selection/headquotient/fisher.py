@@ -142,7 +142,7 @@ def estimate_fisher(dense: StrataScorer, windows: Sequence[Window], runner: Runn
 class RecallAudit:
     probes: int
     tokens: int
-    reference: float  # the dense model's accuracy, by a smoothed count
+    reference: float  # the dense model's accuracy on random tokens
     parts: list[float] | None  # one for each head, with a sum of 1. None if the model has no recall to lose.
 
 

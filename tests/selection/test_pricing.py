@@ -9,7 +9,7 @@ import torch
 import strata
 from strata import StrataError
 from strata.convert.source import load_converted, open_source
-from strata.corpus import Data, WindowMaker
+from strata.corpus import Data, Window, WindowMaker
 from strata.eval.checks.base import Comparison
 from strata.eval.pair import Pair
 from strata.eval.reader import Reader
@@ -39,7 +39,7 @@ from strata.workflows import localize
 from helpers.answering import KEEPS_COPYING, filler_texts, fillers, records, save_answering
 from helpers.commands import small_samples  # noqa: F401
 from helpers.plans import dense_scorer
-from helpers.recalling import COPYING
+from helpers.recalling import COPYING, recalling_model
 from helpers.tiny import ALL_LOCAL, random_ids, tiny_model
 
 QUICK = {"documents": 8, "generation": False, "fp8": False}
@@ -108,6 +108,23 @@ def test_the_estimates_for_shorter_windows_are_the_losses_that_the_verdicts_chec
         assert estimator.sensitivities.losses(chosen)[checks] == pytest.approx(measured[checks], abs=0.15)
     others = np.where(np.arange(space.heads) == COPYING, space.source, 0)
     assert estimator.sensitivities.losses(others)[checks].max() < 0.15
+
+
+def test_a_model_that_copies_only_prose_is_still_estimated_and_measured_on_it():
+    dense = dense_scorer(model := recalling_model())
+    model.lm_head.weight.data[300:] = 0  # it never says a token of the random runs
+    windows = [Window(torch.cat([torch.tensor([0]), 1 + torch.randperm(299)[:255]]), None, "", "") for _ in range(2)]
+    text = Comparison(pair=Pair(dense, dense), windows=windows, context=256, vocabulary=np.arange(300, 2000))
+    data, space = (
+        CalibrationSet.of(Supply(tokenizer=None), text, 2, 0, True),
+        SearchSpace.of_one_window(dense.plan, 256),
+    )
+    estimator = estimator_of(dense, space, data, fisher=np.eye(8))
+    estimator.estimate_around(space.source)
+    assert estimator.sensitivities.has_check[[RECALL, PROSE]].tolist() == [False, True]
+    planned = dense.under(space.plan(np.zeros(8, dtype=int)))
+    losses, recall = Trial(data, text).losses(planned, estimator.can_copy, with_kl=False)
+    assert (losses[RECALL], recall, losses[PROSE] > 0.9) == (0, None, True)
 
 
 def test_a_lone_questions_own_words_are_differentiated_with_its_answer(model):
