@@ -23,7 +23,7 @@ from helpers.sources import texts
 from helpers.tiny import random_ids, tiny_model
 
 BITS = {"key_bits": 8, "value_bits": 3, "exact_window": 4}
-SMALL = {"documents": 10, "calibration_documents": 4, "margin": 2, "store": False}
+SMALL = {"documents": 10, "calibration_documents": 4, "margin": 2, "store": False, "fp8": False}
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +83,7 @@ def test_an_audit_leaves_out_the_compression_and_a_search_measures_it(compressed
     first, second = (strata.audit(model, data=texts(2), store=False) for model in (compressed, localized))
     assert (first.fisher, first.recall) == (second.fisher, second.recall)
     options = {"audit": first, "data": texts(22, seed=5), "documents": 8, "search_documents": 8, "max_ratio": 3}
+    options["fp8"] = False
     points = [
         strata.localize(source, tmp_path / str(bits), key_bits=bits, exact_window=2, **options).frontier.points[0]
         for bits in (3, 8)

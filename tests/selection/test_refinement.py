@@ -18,7 +18,7 @@ from helpers.plans import dense_scorer
 from helpers.recalling import COPYING, documents
 from helpers.tiny import assert_same, masked_attention, tiny_model, windows
 
-TEXT = {"data": documents(8, seed=1), "calibration_data": documents(30, seed=2)}
+TEXT = {"data": documents(8, seed=1), "calibration_data": documents(30, seed=2), "fp8": False}
 
 
 def modes_in(folder):
@@ -54,7 +54,7 @@ def test_refining_corrects_an_audit_that_underrates_the_costliest_head(recalling
     costs[7] = costs[:, 7] = 0
     recall = replace(audit.recall, parts=np.eye(8)[COPYING].tolist())  # or its noise would keep head 7 global
     audit = replace(audit, fisher=lower_triangle(costs), recall=recall)
-    options = {"selection_rounds": 0, "audit": audit, "fraction": 0.75, "fp8": False, **TEXT}
+    options = {"selection_rounds": 0, "audit": audit, "fraction": 0.75, **TEXT}
     plain = strata.localize(recalling / "model", tmp_path / "plain", **options)
     refined = strata.localize(recalling / "model", tmp_path / "refined", refine_documents=17, **options)
     assert modes_in(tmp_path / "plain")[[COPYING, 7]].tolist() == ["GLOBAL", "LOCAL"]

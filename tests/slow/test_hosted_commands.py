@@ -75,12 +75,27 @@ def test_a_model_that_only_slides_is_refused_an_audit_and_can_still_be_quantized
             job(source, tmp_path / "out", **options)
     report = strata.localize(source, tmp_path / "out", fraction=0, key_bits=8, **options)
     assert (report.kv.ratio < 0.7, report.perplexity.kl > 0) == (True, True)
-    shrunk = strata.shrink(source, tmp_path / "shrunk", times=0.7, questions=0, calibration_documents=2, **options)
+    shrunk = strata.shrink(
+        source,
+        tmp_path / "shrunk",
+        times=0.7,
+        questions=0,
+        calibration_documents=2,
+        recall_probes=2,
+        fp8=False,
+        **options,
+    )
     assert (shrunk.kv.ratio < 1, shrunk.kv.has_head_bits) == (True, True)
 
 
 def test_a_search_states_each_plans_savings_against_the_sources_own_cache(data, fresh, tmp_path):
-    options = {"calibration_data": fresh, "calibration_documents": 1, "recall_probes": 1, "search_documents": 8}
+    options = {
+        "calibration_data": fresh,
+        "calibration_documents": 1,
+        "recall_probes": 1,
+        "search_documents": 8,
+        "fp8": False,
+    }
     report = strata.localize(
         saved("gpt_oss", tmp_path), tmp_path / "out", max_ratio=9, data=data, **options, **SMALL_JOB
     )

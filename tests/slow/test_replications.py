@@ -22,7 +22,12 @@ from strata.selection.headquotient.frontier import forecast
 from helpers.commands import load, small_samples  # noqa: F401
 from helpers.recalling import COPYING, documents
 
-TEXT = {"data": documents(8, seed=1), "calibration_data": documents(30, seed=2), "calibration_documents": 2}
+TEXT = {
+    "data": documents(8, seed=1),
+    "calibration_data": documents(30, seed=2),
+    "calibration_documents": 2,
+    "fp8": False,
+}
 
 
 def test_the_forecast_holds_the_next_interval_about_nine_times_in_ten():
@@ -89,6 +94,7 @@ def test_when_nothing_passes_the_smallest_plan_is_confirmed_and_fails(recalling,
 
 def test_replications_have_their_own_seeds_and_text_and_change_nothing_else(source, data, fresh, tmp_path):
     options = {"data": fresh, "calibration_data": data, "calibration_documents": 1, "fraction": 0.5, "seed": 5}
+    options |= {"recall_probes": 1, "fp8": False}
     alone = strata.localize(source, tmp_path / "alone", margin=2, **options)
     report = strata.localize(source, out := tmp_path / "out", margin=2, replications=2, **options)
     assert (replace(report, replication=None), read_report(out)) == (alone, report)
@@ -117,7 +123,7 @@ def test_replications_have_their_own_seeds_and_text_and_change_nothing_else(sour
 
 
 def test_the_terminal_counts_the_replications_and_the_card_has_each_verdict(command, source, data):
-    options = ["--data", data, "--replications", 2, "--margin", 1, "--fraction", 1, "--recall-probes", 1]
+    options = ["--data", data, "--replications", 2, "--margin", 1, "--fraction", 1, "--recall-probes", 1, "--no-fp8"]
     status, out, _ = command("localize", source, "--out", "out", *options)
     card = Path("out/README.md").read_text()
     assert (status, "seed 1: FAILED" in card, "seed 2: FAILED" in card) == (1, True, True)
