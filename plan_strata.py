@@ -511,6 +511,11 @@ class Plan:
         return self.local_heads > 0
 
     @property
+    def used_documents(self) -> list[str]:
+        """The hashes of the documents that chose this plan, as far as it records them."""
+        return self.selection.document_hashes if self.selection else []
+
+    @property
     def is_compressed(self) -> bool:
         """Whether it has bits, FP8 or sparse V."""
         return self.quantizer is not None or self.cache_dtype is not None or self.sparse_v > 0

@@ -277,8 +277,8 @@ def main(out: Path, seconds: float = 570, tiny: bool = False) -> None:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "triton", "transformers"))
     heading = [
         f"On {hardware} ({versions}), with random weights in {str(dtype).removeprefix('torch.')}"
-        f"{' at a tiny size' * tiny}. Windows have {sizes.window} tokens. A ratio is taken within a round; shown are "
-        f"the median of {sizes.rounds} and their range."
+        f"{' at a tiny size' if tiny else ''}. Windows have {sizes.window} tokens. A ratio is taken within a round; "
+        f"shown are the median of {sizes.rounds} and their range."
     ]
     checks = _table("The kernels against plain torch:", "Case", "Largest relative error")
     llama = _table(
@@ -313,7 +313,7 @@ def main(out: Path, seconds: float = 570, tiny: bool = False) -> None:
     jobs.append((llama, llama_rows, [eager[0], compiled], sizes.llama_cells[0], _COMPILE_SECONDS))
     for table, rows_of, variants, cell, needed in jobs:
         shape = "the release's shape" if table is release else "Llama's shape"
-        label = f"{shape}{', compiled,' * (variants[-1] is compiled)} at {cell[0]} tokens and batch {cell[1]}"
+        label = f"{shape}{', compiled,' if variants[-1] is compiled else ''} at {cell[0]} tokens and batch {cell[1]}"
         print(label, file=sys.stderr, flush=True)
         try:
             if time.monotonic() + needed > deadline:

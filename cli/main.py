@@ -48,7 +48,9 @@ def _memory_advice(entry: Entry) -> str:
     """Only what this command takes."""
     names = [option.name for option in entry.flags]
     lower = " or ".join(f"--{name}" for name in _TAKE_MEMORY if name in names)
-    ways = [f"lower {lower}"] * bool(lower) + ["use --dtype bfloat16"] * ("dtype" in names)
+    ways = [f"lower {lower}"] if lower else []
+    if "dtype" in names:
+        ways.append("use --dtype bfloat16")
     return f"out of memory. Close other programs{''.join(f', or {way}' for way in ways)}."
 
 

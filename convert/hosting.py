@@ -38,10 +38,11 @@ def other_towers(config: Any) -> list[str]:
 
 def stock_class(config: Any) -> Any:
     """The class that loads this checkpoint whole."""
-    mappings = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * bool(other_towers(config)) + [MODEL_FOR_CAUSAL_LM_MAPPING]
-    if (kind := next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)) is None:
+    if other_towers(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise StrataError(f"{config.model_type} cannot be hosted. It is not a causal language model of transformers.")
-    return kind
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def _empty_decoder(config: Any) -> Any:

@@ -87,7 +87,7 @@ class Template:
 def is_parts(content: Any) -> bool:
     """Whether a content is a list of typed parts, and not the data that a tool returned."""
     return isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(kind := part.get("type"), str) and (kind in part or "text" in part)
+        isinstance(part, dict) and isinstance(part.get("type"), str) and (part["type"] in part or "text" in part)
         for part in content
     )
 

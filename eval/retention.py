@@ -76,8 +76,9 @@ def retention(
     """
     after, before = np.asarray(candidate, dtype=float), np.asarray(reference, dtype=float)
     ratio = estimate = after.sum() / before.sum()
-    if tasks is not None and len(names := np.unique(np.asarray(tasks), return_inverse=True)[1]) and names.max():
-        estimate = np.minimum(np.bincount(names, after), np.bincount(names, before)).sum() / before.sum()
+    task_names, task_of = np.unique(np.asarray([] if tasks is None else tasks), return_inverse=True)
+    if len(task_names) > 1:
+        estimate = np.minimum(np.bincount(task_of, after), np.bincount(task_of, before)).sum() / before.sum()
 
     labels, unit_of = np.unique(np.asarray(contexts), return_inverse=True)
     residuals = (after - ratio * before) / before.sum()

@@ -104,38 +104,47 @@ def _quantized_stores(coder: Coder, caches: Sequence[GroupCache]) -> tuple[State
     return rows, [coder.by_width[bits].levels for cache in caches for bits in cache.group.bits or (8, 8)]
 
 
+def _group_numbers(groups: Sequence[HeadGroup]) -> list[int]:
+    """For each KV head."""
+    numbers = {head: number for number, group in enumerate(groups) for head in group.heads}
+    return [numbers[head] for head in range(len(numbers))]
+
+
+def _score_arguments(scoring: Scoring | None) -> tuple[float | None, torch.Tensor | None]:
+    softcap, sink_logits = scoring or Scoring()
+    return float(softcap) if softcap else None, None if sink_logits is None else sink_logits.flatten()
+
+
 def _attend(call: AttentionCall) -> torch.Tensor:
     query, states, step, cache, layer_idx, _, scoring = call
-    groups, held, (coder, codecs) = call.groups, [] if cache is None else cache.parts, find_codecs(call)
+    groups, (keys, values) = call.groups, states
+    held = [] if cache is None else cache.parts
+    coder, codecs = find_codecs(call)
+    coder = coder if any(codecs) else None
     parts = [_quantize_leaving(states, step, *group) for group in zip(groups, call.caches, codecs, strict=True)]
     # Made in a prompt too, since a compiled step can only look them up.
-    calibration = _calibration(coder, layer_idx, states[0].shape[1]) if coder and any(codecs) else []
+    calibration = _calibration(coder, layer_idx, keys.shape[1]) if coder else []
 
-    stores = [state for part in held for state in _reserve(states[0], step, part)]
-    numbers = {head: number for number, group in enumerate(groups) for head in group.heads}
-    owners, sinks = [numbers[head] for head in range(len(numbers))], groups[0].sinks
+    stores = [state for part in held for state in _reserve(keys, step, part)]
+    owners, sinks, scores = _group_numbers(groups), groups[0].sinks, _score_arguments(scoring)
     index = step.index.to(query.device)
     real = (step.real if step.is_static else step.is_real).to(query.device)
-    softcap, sink_logits = scoring or Scoring()
-    scores = float(softcap) if softcap else None, None if sink_logits is None else sink_logits.flatten()
-    keys, values = states
 
     if step.is_static or _decodes(call):
-        rows, levels = _quantized_stores(coder, held) if coder and any(codecs) else ([], [])
-        decode, lags = kernels.decode_operator if step.is_static else kernels.decode, [group.lag for group in groups]
-        output = decode(
-            query, keys, values, index, real, owners, stores, sinks, *scores, rows, levels, lags, calibration
-        )
-    else:
-        windows = [(group.window, group.exact_window) for group in groups]
-        rounded = _rounded(states, groups, parts) if any(codecs) else []
-        before = [] if step.is_first else stores
-        output = kernels.prefill(query, keys, values, index, owners, before, sinks, *scores, windows, rounded)
-        if cache is not None and cache.record_past:
-            for part in held:
-                add_states(_heads_of(states, part.group), step, part.group, part, ())
-        elif held:
-            kernels.write(keys, values, index, real, owners, stores, sinks)
+        rows, levels = _quantized_stores(coder, held) if coder else ([], [])
+        decode = kernels.decode_operator if step.is_static else kernels.decode
+        lags = [group.lag for group in groups]
+        return decode(query, keys, values, index, real, owners, stores, sinks, *scores, rows, levels, lags, calibration)
+
+    windows = [(group.window, group.exact_window) for group in groups]
+    rounded = _rounded(states, groups, parts) if coder else []
+    before = [] if step.is_first else stores
+    output = kernels.prefill(query, keys, values, index, owners, before, sinks, *scores, windows, rounded)
+    if cache is not None and cache.record_past:
+        for part in held:
+            add_states(_heads_of(states, part.group), step, part.group, part, ())
+    elif held:
+        kernels.write(keys, values, index, real, owners, stores, sinks)
     return output
 
 

@@ -152,7 +152,7 @@ def _questions(source: Source, strategy: Strategy, options: CompressOptions) -> 
         if options.calibration_tasks is not None:
             raise StrataError("--calibration-tasks chooses a plan, and --tasks must then confirm it. Give both.")
         return None
-    questions = read(options.tasks, used=plan.selection.document_hashes if plan and plan.selection else ())
+    questions = read(options.tasks, used=plan.used_documents if plan else ())
     if options.calibration_tasks is None:
         return questions if plan else questions.set_aside()
     return questions.calibrated_on(read(options.calibration_tasks, flag="--calibration-tasks"))

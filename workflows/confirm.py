@@ -47,6 +47,8 @@ from strata.workflows.reporting import (
 )
 from strata.workflows.semantic import cases_for_adapter, run_semantic
 
+_ASKING = {"tasks", "replies", "generation"}  # the checks that need prompts
+
 
 class Prepared(NamedTuple):
     """A confirmation whose inputs have been checked, and whose report has no result yet."""
@@ -107,7 +109,7 @@ def _load_pair(
         other = reference.load(dtype, device)
         other_weights = weights_sha256(other)
         place(other, device, dtype)
-    used = plan.selection.document_hashes if plan.selection else []
+    used = plan.used_documents
     pair = Pair.of(model, other, plan=plan, weights=weights, reference_weights=other_weights, selection_hashes=used)
     return pair, loaded_dtype
 
@@ -115,7 +117,7 @@ def _load_pair(
 def _questions(source: Source, plan: Plan, options: ConfirmOptions) -> QuestionSet | None:
     if options.tasks is None:
         return None
-    used, skips = plan.selection.document_hashes if plan.selection else [], options.skip_selection_documents
+    used, skips = plan.used_documents, options.skip_selection_documents
     return read_questions(
         source, plan, options, options.tasks, has_local_heads=plan.has_local_heads, used=used, skips_used=skips
     )
@@ -134,52 +136,78 @@ def _describe(source: Source, plan: Plan, pair: Pair, reference: _Reference | No
     return facts
 
 
+def _text_of_prompts(given: QuestionSet, plan: Plan) -> tuple[Data, int] | None:
+    """The questions' prompts as documents, and the length that a verdict on them reaches. None if too few are long."""
+    beyond = 2 * unaffected_tokens(plan, plan.has_local_heads)
+    prompts = text_of_questions(given.name, given.confirmation, beyond)
+    if not prompts:
+        return None
+    return prompts, sorted(context.shared for context in given.confirmation)[-MIN_DOCUMENTS]
+
+
+def _check_can_ask(source: Source, plan: Plan, names: Collection[str], given: QuestionSet | None, context: int) -> None:
+    """Refuse now what a check would at the end. A whole confirmation leaves out the questions that it cannot ask."""
+    asks_alone = "semantic" not in names and not _ASKING.isdisjoint(names)
+    if "retrieval" in names or (asks_alone and given is None):
+        check_room(context, plan.local_windows[0], plan.sinks)
+    if asks_alone and source.tokenizer is None:
+        raise StrataError("The model has no tokenizer, so it cannot be asked questions. Save one beside it.")
+
+
+def _read_documents(
+    maker: WindowMaker, data: Data, options: ConfirmOptions, job: Job, calibrates: bool
+) -> tuple[Windows, Windows]:
+    """To confirm on, and to calibrate on. The second follow the first, so every plan is confirmed on the same ones."""
+    wanted = options.documents + (CALIBRATION_DOCUMENTS if calibrates else 0)
+    with waiting("Reading documents", options.progress and job.runner.processes.is_main):
+        windows = maker.take(data, wanted, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
+    return (windows[: options.documents], windows[options.documents :]) if calibrates else (windows, Windows())
+
+
 def prepare(options: ConfirmOptions, job: Job, names: Collection[str], sweeps: bool = False) -> Prepared:
     """For the checks of these `names`. The weights come last, since most mistakes show without them."""
-    is_whole, asks = "semantic" in names, not {"tasks", "replies", "generation"}.isdisjoint(names)
-    chosen_context = options.context
-    processes, data, release = job.runner.processes, text_of(options), None
+    chosen_context, processes = options.context, job.runner.processes
     source, plan = _open_candidate(options, sweeps)
-    earlier = earlier_report(source, plan, options.plan)
+    config, earlier = source.config, earlier_report(source, plan, options.plan)
+    is_whole = "semantic" in names
+    has_cases = is_whole and bool(config.programs)
+
+    release = None
     if options.release is None:
         options = with_folder_settings(options, earlier or stored_report(source))
-    config, context = source.config, source.choose_context(options.context)
+    data, context = text_of(options), source.choose_context(options.context)
     if options.release is not None:
         release = ReleaseReference.open(options.release, options.reference_revision, options.key_map, source)
         data, context = replace(data, source=release.bundle), options.context or min(context, release.width)
     reference = _open_reference(options, release, source, context)
     vocab_size = min(config.vocab_size, reference.vocab_size) if reference else config.vocab_size
     vocabulary = ordinary_tokens(source.tokenizer, config)
-    given = _questions(source, plan, options) if asks else None
-    if given and options.data is None and release is None and is_whole and not config.programs:
-        beyond = 2 * unaffected_tokens(plan, plan.has_local_heads)
-        if prompts := text_of_questions(given.name, given.confirmation, beyond):
-            reach = sorted(context.shared for context in given.confirmation)[-MIN_DOCUMENTS]
-            data, context = prompts, chosen_context or min(context, reach)
-    if "retrieval" in names or (asks and given is None and not is_whole):
-        check_room(context, plan.local_windows[0], plan.sinks)  # refuses now what the check would at the end
-    if asks and not is_whole and source.tokenizer is None:
-        raise StrataError("The model has no tokenizer, so it cannot be asked questions. Save one beside it.")
+    vocabulary = vocabulary[vocabulary < vocab_size]
+
+    needs_whole_windows = release is not None or has_cases  # for the release's figures, or for semantic cases
+    given = None if _ASKING.isdisjoint(names) else _questions(source, plan, options)
+    may_take_prompts = options.data is None and is_whole and not needs_whole_windows
+    if given and may_take_prompts and (prompts := _text_of_prompts(given, plan)):
+        data, reach = prompts
+        context = chosen_context or min(context, reach)
+    _check_can_ask(source, plan, names, given, context)
     supply = supply_of(source, options, given)
     can_plant = given is not None or has_room(context, plan.local_windows[0], plan.sinks)
     checks = context_checks(supply, options, names if can_plant else ())
 
-    used = plan.selection.document_hashes if plan.selection else []
     # `localize` calibrates on the built-in text too, and a user cannot take those documents out of it.
-    skipped = used if options.skip_selection_documents or data.source is None else ()
-    maker, has_cases = WindowMaker(source.tokenizer, context, vocab_size, skipped), is_whole and bool(config.programs)
-    if release is None and not has_cases:  # frozen figures and semantic cases need whole windows
+    skipped = plan.used_documents if options.skip_selection_documents or data.source is None else ()
+    maker = WindowMaker(source.tokenizer, context, vocab_size, skipped)
+    if not needs_whole_windows:
         maker.beyond = unaffected_tokens(plan, plan.has_local_heads)
-    calibrates, spare = needs_calibration(plan, config.plan, options.plan), Windows()
+    calibrates = needs_calibration(plan, config.plan, options.plan)
     if given is not None and not is_whole:
-        data, windows, notes = Data(options.tasks), Windows(), list[str]()
+        data, windows, spare, notes = Data(options.tasks), Windows(), Windows(), list[str]()
     else:
-        with waiting("Reading documents", options.progress and processes.is_main):
-            wanted = options.documents + (CALIBRATION_DOCUMENTS if calibrates else 0)
-            windows = maker.take(data, wanted, MIN_DOCUMENTS, f"a verdict needs {MIN_DOCUMENTS}")
-        if calibrates:  # on the documents that follow, so that every plan is confirmed on the same ones
-            windows, spare = windows[: options.documents], windows[options.documents :]
+        windows, spare = _read_documents(maker, data, options, job, calibrates)
         notes = text_notes(data, maker, {"confirm": (len(windows), options.documents)})
+    if plan.has_local_heads and plan.selection is None:
+        notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
     texts = {"confirmation": describe_documents(data, windows), "passed_over": dict(maker.passed_over)}
     record = release.record(plan, len(windows), context) if release else None
     held_out = cases_for_adapter(source, plan, data, windows, context, options) if has_cases else None
@@ -188,8 +216,6 @@ def prepare(options: ConfirmOptions, job: Job, names: Collection[str], sweeps: b
     check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))
-    if plan.has_local_heads and plan.selection is None:
-        notes.append("The plan does not record which documents chose it, so an overlap with these cannot be ruled out.")
     if calibrates:
         if windows and not sweeps:
             pair.check_can_fail(windows)  # before the long work
@@ -197,22 +223,20 @@ def prepare(options: ConfirmOptions, job: Job, names: Collection[str], sweeps: b
         pair = replace(pair, candidate=pair.candidate.under(plan))
     if held_out is not None:
         texts["semantic"], notes = held_out.description, notes + held_out.notes
-    kv, facts = (
-        kv_size(config, plan, context, loaded_dtype),
-        _describe(source, plan, pair, reference, job) | {"data": texts},
-    )
-    vocabulary = vocabulary[vocabulary < vocab_size]
+
+    kv = kv_size(config, plan, context, loaded_dtype)
+    facts = _describe(source, plan, pair, reference, job) | {"data": texts}
     comparison = Comparison(
         pair=pair, windows=windows, context=context, vocabulary=vocabulary, runner=job.runner, seed=options.seed
     )
     if "tasks" in names:
         supply.check_has_questions(comparison)
     return Prepared(
-        comparison,
-        Report(kv=kv, provenance=facts).noting(notes, maker.reading_notes),
-        options,
-        earlier,
-        checks,
+        comparison=comparison,
+        report=Report(kv=kv, provenance=facts).noting(notes, maker.reading_notes),
+        options=options,
+        earlier=earlier,
+        context_checks=checks,
         release=ReleaseCheck(record, options.max_perplexity) if record else None,
         semantic=held_out and SemanticCheck(held_out.cases, kv.graph_node_bytes),
     )

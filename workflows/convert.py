@@ -132,7 +132,8 @@ def _write_model(weights: Weights, tokenizer: StrataTokenizer, dtype: torch.dtyp
 def _plan(weights: Weights, plan_file: str | Path | None) -> Plan:
     """One of our own plan files also says which documents chose it."""
     path = None if plan_file is None else Path(plan_file).expanduser()
-    content = found if path and isinstance(found := read_json(path), dict) else {}
+    found = read_json(path) if path else None
+    content = found if isinstance(found, dict) else {}
     if any(map(content.get, [*COMPRESSION_FIELDS, "head_windows"])):
         raise StrataError(IMPORT_FIRST)
     is_ours = content.get("format") == PLAN_FORMAT

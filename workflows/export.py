@@ -60,7 +60,7 @@ def _stock_of(source: Source, converted: Converted) -> Any:
 
 def _notes(source: Source, plan: Plan) -> list[str]:
     also = " and the cache's compression" if plan.is_compressed else ""
-    hosted = " --hosted" * source.config.is_hosted
+    hosted = " --hosted" if source.config.is_hosted else ""
     files = "plan.json and its calibration lie" if plan.code == CALIBRATED else "plan.json lies"
     notes = [
         f"The plan ({describe_counts(count_modes(plan.head_modes))}){also} is dropped: every head keeps what a stock "

@@ -86,7 +86,7 @@ class Inputs(NamedTuple):
     coverage: float | None
     held_out: HeldOut
     texts: Texts | None  # None if no documents are needed
-    check: list[Check] | None  # None if the plan is not confirmed again
+    checks: list[Check] | None  # None if the plan is not confirmed again
 
 
 def _sources(options: GraphOptions) -> tuple[Data, Data | None]:
@@ -120,31 +120,32 @@ def _read_texts(training: Data, confirming: Data | None, maker: WindowMaker, doc
     return Texts(taken, confirmation, confirming or training, maker)
 
 
+def _plan_checks(source: Source, plan: Plan, context: int, options: GraphOptions) -> list[Check]:
+    check_room(context, plan.local_windows[0], plan.sinks)  # refuses now what the recall check would
+    questions = None
+    if options.tasks is not None:
+        questions = read_questions(source, plan, options, options.tasks, has_local_heads=True, used=plan.used_documents)
+    return [PerplexityCheck(options.verdict_margin), *context_checks(supply_of(source, options, questions), options)]
+
+
 def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] | None, options: GraphOptions) -> Inputs:
     """Treebanks come first: their roles decide the heads, and those whether documents are needed."""
     config, (training, confirming), seed = source.config, _sources(options), options.seed
     sentences, unseen = _read_treebanks(training, confirming)
-    if (roles := None if sentences is None else count_roles(sentences)) is not None and not roles:
+    roles = None if sentences is None else count_roles(sentences)
+    if roles is not None and not roles:
         raise StrataError(f"{training.name} has no edge to train on: no PropBank role, and no dependent of a verb.")
     heads, programs = choose_programs(config, options.graph_heads, given, roles)
     final = zip(plan.head_modes[config.graph_layer], config.localizable[config.graph_layer], strict=True)
-    missing, check = max(heads - sum(mode != GLOBAL or not can for mode, can in final), 0), None
-    used = plan.selection.document_hashes if plan.selection else []
-    if missing or options.tasks is not None or options.questions:
-        check_room(context, plan.local_windows[0], plan.sinks)  # refuses now what the recall check would
-        questions = None
-        if options.tasks is not None:
-            questions = read_questions(source, plan, options, options.tasks, has_local_heads=True, used=used)
-        check = [
-            PerplexityCheck(options.verdict_margin),
-            *context_checks(supply_of(source, options, questions), options),
-        ]
+    missing = max(heads - sum(mode != GLOBAL or not can for mode, can in final), 0)
+    confirms_again = missing or options.tasks is not None or options.questions
+    checks = _plan_checks(source, plan, context, options) if confirms_again else None
 
     texts, confirmed_on = None, confirming or training
-    if check or sentences is None or unseen is None:
-        maker = WindowMaker(needs_tokenizer(source), context, config.vocab_size, used if check else ())
+    if checks or sentences is None or unseen is None:
+        maker = WindowMaker(needs_tokenizer(source), context, config.vocab_size, plan.used_documents if checks else ())
         sources = training if sentences is None else Data(), confirming if unseen is None else None
-        texts = _read_texts(*sources, maker, options.documents, MIN_DOCUMENTS if check else 1)
+        texts = _read_texts(*sources, maker, options.documents, MIN_DOCUMENTS if checks else 1)
     taught: CaseText = texts.training if texts and sentences is None else sentences or []
     asked: CaseText = texts.confirmation if texts and unseen is None else unseen or []
 
@@ -171,12 +172,12 @@ def read_inputs(source: Source, plan: Plan, context: int, given: list[Program] |
         lessons.coverage,
         held_out,
         texts,
-        check,
+        checks,
     )
 
 
 def _more_heads(count: int) -> str:
-    return f"{count} more head{'s' * (count > 1)} of the final layer had to become local"
+    return f"{count} more {'head' if count == 1 else 'heads'} of the final layer had to become local"
 
 
 def localize_more(scorer: StrataScorer, count: int, texts: Texts, runner: Runner, seed: int) -> Plan:
@@ -202,9 +203,9 @@ def confirm_again(
     report: Report, pair: Pair, inputs: Inputs, vocabulary: np.ndarray, runner: Runner, options: GraphOptions
 ) -> Report:
     """Before the adapter is added: no score without a graph depends on it, and stored dense ones then serve."""
-    texts, check, seed = inputs.texts, inputs.check, options.seed
+    texts, checks, seed = inputs.texts, inputs.checks, options.seed
     assert texts is not None
-    assert check is not None
+    assert checks is not None
     windows, data = texts.confirmation, texts.confirmation_data
     read = {"confirmation": describe_documents(data, windows), "passed_over": dict(texts.maker.passed_over)}
     notes = text_notes(data, texts.maker, {"confirm": (len(windows), options.documents)})
@@ -218,7 +219,7 @@ def confirm_again(
         pair=pair, windows=windows, context=report.context, vocabulary=vocabulary, runner=runner, seed=seed
     )
     report = replace(report, provenance={"data": read}, notes=notes)
-    return evaluate(report, check, comparison)
+    return evaluate(report, checks, comparison)
 
 
 def carry_over(report: Report, earlier: Report | None, weights: str) -> Report:
@@ -280,7 +281,7 @@ def train_graph(options: GraphOptions) -> Report:
     report, plan = Report(kv=kv_size(config, source_plan, context, stored_dtype), provenance={}), source_plan
     if missing and texts is not None:
         plan = localize_more(StrataScorer(network, plan, backbone), missing, texts, runner, seed)
-    if inputs.check:
+    if inputs.checks:
         pair = Pair.of(network, plan=plan, weights=backbone)
         report = confirm_again(report, pair, inputs, vocabulary, runner, options)
     else:

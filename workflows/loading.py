@@ -248,5 +248,5 @@ class LoadedModel:
 
     def pair_under(self, plan: Plan) -> Pair:
         """The model under this plan, beside its dense self."""
-        used = plan.selection.document_hashes if plan.selection else ()
+        used = plan.used_documents
         return Pair.of(self.converted.model, plan=plan, weights=self.weights, selection_hashes=used)

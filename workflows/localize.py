@@ -76,7 +76,7 @@ class GivenHeads(Strategy):
             plan = with_window(plan, options.window, options.sinks)
         self.shape = choose_shape(source, options.context, plan.local_windows[0], plan.sinks)
         self.given = plan
-        return plan.selection.document_hashes if plan.selection else ()
+        return plan.used_documents
 
     def open(self, source: Source, data: Data, runner: Runner) -> WindowMaker:
         options, used = self.options, self._settle_heads(source)

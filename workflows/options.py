@@ -471,7 +471,9 @@ class LocalizeOptions(CompressionOptions, WindowOptions, CompressOptions, Budget
         names = ["kv_saved", "max_ratio", "refine_documents", "audit", "force_global", "force_local", "min_recall"]
         given = [name for name in names if getattr(self, name) is not None]
         given += [name for name in ("replications", "graph_heads") if getattr(self, name)]
-        if given := given + ["ranks"] * (self.ranks > 1):
+        if self.ranks > 1:
+            given.append("ranks")
+        if given:
             cause = "--fraction 0" if self.plan is None else "--plan"
             raise StrataError(f"{cause} settles which heads are local, so leave out {flag_of(given[0])}.")
 

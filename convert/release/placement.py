@@ -174,7 +174,8 @@ def make_config(
                 assumptions.append(f"{name} is {value}: {why}.")
 
     described = "the release's description"
-    if "head_dim" in settings and type(width := settings["head_dim"].value) is int and width > 0:
+    width = settings["head_dim"].value if "head_dim" in settings else None
+    if type(width) is int and width > 0:
         assume("num_attention_heads", settings["hidden_size"].value // width, "hidden_size / head_dim", True)
     assume("num_attention_heads", layout.HEADS, f"no file states it, and {described} does")
     assume("local_window", layout.WINDOW, f"no file states it, and {described} does")
@@ -287,7 +288,7 @@ class _Placer:
         text = " + ".join(reading.target(role) for role in reading.roles)
         if reading.heads not in (None, ("all",)) and (heads := self.heads(reading)) is not None:
             text += f", heads {list(heads)}"
-        return text + ", interleaved" * reading.interleaved + ", transposed" * reading.transposed
+        return ", ".join([text, *(flag for flag in ("interleaved", "transposed") if getattr(reading, flag))])
 
     def place(self, stored: Stored, readings: list[Reading]) -> None:
         result = self.result

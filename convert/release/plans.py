@@ -108,7 +108,8 @@ class Grid:
 
     def _mapping(self, value: Mapping[Any, Any]) -> Cells | None:
         """By head, as in {"L3H5": "LOCAL"}, or by layer, as in {"3": [5]}."""
-        if value and all(matches := [_HEAD_NAME.fullmatch(str(key)) for key in value]):
+        matches = [_HEAD_NAME.fullmatch(str(key)) for key in value]
+        if matches and all(matches):
             named = zip(filter(None, matches), value.values(), strict=True)
             return [((int(match[1]), int(match[2])), _label(item)) for match, item in named]
         rows = {layer: row for key, row in value.items() if (layer := layer_named(key)) is not None}

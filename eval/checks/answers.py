@@ -221,8 +221,9 @@ class AnswersCheck:
             advice = ["A higher --thinking-tokens, or --template-kwargs that switch the thinking off."]
         elif outcome != FAILED and set(required) - set(able):
             outcome, reasons = UNDECIDED, reasons or ["The reference gets too few right in some of the tasks."]
-            advice = [f"A higher --reply-tokens, since the limit cut {cut[0]} of the reference's replies."][: cut[0]]
-            advice.append("More questions in each task, beyond the window, that the reference can answer.")
+            advice = ["More questions in each task, beyond the window, that the reference can answer."]
+            if cut[0]:
+                advice.insert(0, f"A higher --reply-tokens, since the limit cut {cut[0]} of the reference's replies.")
 
         def task_result(task: str) -> TaskResult:
             part = decision.parts[task] if task in able else None

@@ -69,6 +69,14 @@ def clear_losses(items: Sequence[Item], names: dict[str, str], tail: float, what
     return losses
 
 
+def _task_outcome(part: Retained | None, is_required: bool) -> str:
+    """Of a task that has no clear loss."""
+    if part is not None and part.outcome == PASSED:
+        return PASSED
+    is_low = part is not None and part.items >= _FLOOR_ITEMS and part.retained < TASK_FLOOR
+    return UNDECIDED if is_required or is_low else SKIPPED
+
+
 def decide(items: Sequence[Item], names: dict[str, str], required: Collection[str], look: Look, what: str) -> Decision:
     """All items together must pass, and so must each `required` task by itself. Any task can fail.
 
@@ -76,25 +84,16 @@ def decide(items: Sequence[Item], names: dict[str, str], required: Collection[st
     """
     whole, losses = retention_of(items, look.tail), clear_losses(items, names, look.tail, what)
     parts = {task: retention_of([item for item in items if item.task == task], look.tail) for task in names}
-    outcomes, reasons, growths = dict[str, str](), list[str](), list[float]()
-    for task, part in parts.items():
-        is_low = part is not None and part.items >= _FLOOR_ITEMS and part.retained < TASK_FLOOR
-        if task in losses or (None in losses and len(names) == 1):
-            outcomes[task] = FAILED
-        elif part is None:
-            outcomes[task] = UNDECIDED if task in required else SKIPPED
-        elif part.outcome == PASSED:
-            outcomes[task] = PASSED
-        else:
-            outcomes[task] = UNDECIDED if task in required or is_low else SKIPPED
-            growths += [part.growth or 2] if outcomes[task] == UNDECIDED else []
+    failed = set(names) if None in losses and len(names) == 1 else losses.keys()
+    outcomes = {task: FAILED if task in failed else _task_outcome(parts[task], task in required) for task in names}
     if losses:
         return Decision(FAILED, whole, parts, outcomes, list(losses.values())[:_NAMED])
 
+    open_parts = {names[task]: parts[task] for task, outcome in outcomes.items() if outcome == UNDECIDED}
+    reasons, growths = [], [part.growth or 2 for part in open_parts.values() if part is not None]
     if whole is not None and whole.outcome == UNDECIDED:
         reasons.append(f"{described(whole)} of {what} is retained, which may be above or below {MIN_RETAINED}.")
         growths.append(whole.growth or 2)
-    open_parts = {names[task]: parts[task] for task, outcome in outcomes.items() if outcome == UNDECIDED}
     if unable := [name for name, part in open_parts.items() if part is None]:
         which = f" in {first_few(unable, _NAMED)}" if len(names) > 1 else ""
         reasons.append(f"The reference gave too little to judge {what} by{which}.")

@@ -98,7 +98,8 @@ class Budget(Constraints):
             budget, count = f"--fraction {fraction}", local_head_count(fraction, shape.heads)
         else:
             budget, count = f"--kv-saved {self.kv_saved}", self._fewest(shape, _width_to_save(self.kv_saved, shape))
-        possible, shared = self.counts(shape), f" over --ranks {self.ranks}" * (self.ranks > 1)
+        possible = self.counts(shape)
+        shared = f" over --ranks {self.ranks}" if self.ranks > 1 else ""
         if (step := possible.step) > 1:
             nearest = math.floor(fraction * shape.heads / step + 0.5) if self.kv_saved is None else -(-count // step)
             count = step * max(nearest, 1)
@@ -134,7 +135,7 @@ class Budget(Constraints):
         problem = self._without_recall(audit, count, audit.costs(exact))
         if problem.widths is not None:  # more heads than the fewest may free the bytes for less
             count = count_for_width(problem)
-            problem = replace(problem, count=(count))
+            problem = replace(problem, count=count)
         best = self.best_recall(audit, count)
         if best is None and self.min_recall:
             raise StrataError("--min-recall cannot be kept: the dense model itself recalls too little. Leave it out.")
@@ -166,7 +167,7 @@ def _kept(lost: float) -> float:
 def solved_plan(audit: Audit, constraints: Budget, problem: Problem, seed: int, method: str) -> Plan:
     shape, parts = audit.shape, audit.recall.parts
     solved = solve(problem, constraints.pool, constraints.time_limit, seed)
-    balanced = f", balanced over {constraints.ranks} ranks" * (constraints.ranks > 1)
+    balanced = f", balanced over {constraints.ranks} ranks" if constraints.ranks > 1 else ""
     selection = Selection(
         method=f"{method}, mixed-integer program{balanced}",
         fraction=problem.count / shape.heads,

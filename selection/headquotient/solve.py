@@ -475,7 +475,10 @@ def solve(
         pool, before = problem.within(heads, local), local[heads]
         local[heads], doubt = _solve_pool(pool, before, cost, deadline)
         cost += pool.cost(local[heads]) - pool.cost(before)
-        if doubt or np.array_equal(local[heads], before) or np.array_equal(following := undecided(), heads):
+        if doubt or np.array_equal(local[heads], before):
+            break
+        following = undecided()
+        if np.array_equal(following, heads):
             break
         heads = following
     return Solved(local, start, heads, round(doubt / (abs(cost) or 1), 6) if math.isfinite(doubt) else None, doubt > 0)
