@@ -17,8 +17,8 @@ from strata.plan_strata import Plan
 from strata.runtime.passes import final_states, no_weight_grad
 
 HEADS, NEURONS = "heads", "neurons"
-# The audit's gate makes a head local, so the atom is what it reads beyond the window. The other takes all of it.
-LOCAL_GATE, OUTPUT_GATE = "local", "output"
+# The audit's gate makes a head local, so the atom is what it reads beyond the window. "output" takes all of it.
+LOCAL_GATE = "local"
 
 LINEAR = (nn.Linear, Conv1D)
 _FEED_FORWARDS = ("mlp", "feed_forward", "ffn")

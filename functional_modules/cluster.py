@@ -20,7 +20,6 @@ from strata import defaults
 from strata.defaults import MIN_DOCUMENTS
 from strata.errors_strata import StrataError
 
-NORMALIZATIONS = ("cosine", "dice")
 _LANCZOS_FROM = 512  # atoms. Below this a dense solver is as fast.
 
 REST = -1

@@ -22,7 +22,7 @@ def as_sets(labels):
     return {frozenset(np.flatnonzero(labels == label)) for label in set(labels) - {REST}}
 
 
-@pytest.mark.parametrize("normalization", cluster.NORMALIZATIONS)
+@pytest.mark.parametrize("normalization", ["cosine", "dice"])
 @pytest.mark.parametrize(("loose", "duplicates"), [(0, 0), (20, 0), (0, 6), (20, 6)])
 def test_planted_modules_are_recovered(normalization, loose, duplicates):
     values, truth = with_near_duplicates(*planted_atoms(SIZES, loose), duplicates)
