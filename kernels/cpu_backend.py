@@ -56,7 +56,7 @@ IMPLEMENTED_FIELDS = frozenset({
 OUTSIDE_FIELDS = frozenset({
     "graph_programs", "graph_state_size", "graph_gate_size", "strata_format", "vocab_size", "max_position_embeddings",
     "tie_word_embeddings", "embedding_dropout", "initializer_range", "use_cache",
-    "pad_token_id", "bos_token_id", "eos_token_id",
+    "pad_token_id", "bos_token_id", "eos_token_id", "verdict_reach",
 })  # fmt: skip
 
 # A mode costs Python for every operator. One token is worth it from a size of 512 in float32, and 1024 in bfloat16.

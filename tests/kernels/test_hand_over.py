@@ -40,6 +40,7 @@ def test_a_function_mode_sees_every_linear_layer_but_a_default_device_keeps_the_
 def test_every_field_of_the_config_is_listed_or_has_no_value_on_our_decoder():
     assert all(default is None for _, default in cpu_backend._unknown_fields(StrataConfig))
     listed = cpu_backend.IMPLEMENTED_FIELDS | cpu_backend.OUTSIDE_FIELDS
+    assert "verdict_reach" in listed  # which every confirmed folder sets
     assert listed <= {field.name for field in dataclasses.fields(StrataConfig)}
 
 
