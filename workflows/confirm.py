@@ -263,6 +263,8 @@ def _run(options: ConfirmOptions, *names: str) -> Report:
     runner.say_how_to_resume()
 
     report = evaluate(prepared.report, checks, comparison)
+    if report.verdict is None:
+        raise StrataError("The context leaves no room to ask anything. Give longer text, or --tasks.")
     if "semantic" in names and "reference" not in report.provenance:
         report = with_open_results(report, prepared.earlier)
     if "semantic" in names and not report.semantic and (options.release, options.semantic_examples) != (None, None):
