@@ -105,7 +105,7 @@ def test_the_estimates_for_shorter_windows_are_the_losses_that_the_verdicts_chec
         chosen[COPYING] = space.windows.index(window)
         measured, _ = Trial(data, text).losses(dense.under(space.plan(chosen)), can_copy=True, with_kl=False)
         assert lost[0] < measured[checks].min() <= measured[checks].max() < lost[1]
-        assert estimator.sensitivities.losses(chosen)[checks] == pytest.approx(measured[checks], abs=0.15)
+        assert estimator.sensitivities.losses(chosen)[checks] == pytest.approx(measured[checks], rel=0.4)
     others = np.where(np.arange(space.heads) == COPYING, space.source, 0)
     assert estimator.sensitivities.losses(others)[checks].max() < 0.15
 

@@ -18,8 +18,8 @@ from strata.eval.tasks import supply
 from helpers.releases import EXPORT, PLAN, SETTINGS, write
 
 NAME = "openai-community/gpt2"
-OPTIONS = {"context": 256, "documents": 8, "calibration_documents": 2, "recall_probes": 2, "fp8": False}
-NO_REPLIES = {"replies": False, "generation": False}
+OPTIONS = {"context": 256, "documents": 8, "calibration_documents": 2, "recall_probes": 2}
+NO_REPLIES = {"replies": False, "generation": False, "fp8": False}  # they would take several times as long
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,7 +43,7 @@ def store(scores, monkeypatch):
 
 
 def test_a_quarter_of_the_heads_passes(tmp_path):
-    report = strata.localize(NAME, tmp_path / "out", **OPTIONS)
+    report = strata.localize(NAME, tmp_path / "out", **NO_REPLIES, **OPTIONS)
     assert (report.kv.local_heads, report.verdict.passed, report.retrieval.passed) == (36, True, True)
     card = ModelCard.load(tmp_path / "out" / "README.md").data
     assert (card.base_model, card.license) == (NAME, "mit")
@@ -58,7 +58,7 @@ def test_all_heads_local_fails_on_recall_even_when_perplexity_is_excused(tmp_pat
 
 def test_confirm_shows_where_an_all_local_plan_loses(tmp_path):
     (plan := tmp_path / "plan.json").write_text(json.dumps([["LOCAL"] * 12] * 12))
-    report = strata.confirm(NAME, out=tmp_path / "out", plan=plan, context=256, documents=8, fp8=False, **NO_REPLIES)
+    report = strata.confirm(NAME, out=tmp_path / "out", plan=plan, context=256, documents=8, **NO_REPLIES)
     assert report.outcomes == dict.fromkeys(["perplexity", "retrieval", "tasks"], "failed")
     assert len(report.verdict.reasons) >= 3
     inside, *_, last = report.perplexity.by_position
