@@ -88,10 +88,9 @@ def test_built_in_questions_reach_no_further_than_their_contexts(tmp_path):
     source = save_source(tmp_path / "source", stock_model(max_position_embeddings=4096))
     plan = write_plan(tmp_path / "plan.json", [["LOCAL", "GLOBAL"]] * 3)
     report = strata.evaluate_tasks(source, plan=plan, data=texts(8, 170), contexts=8)
-    longest = max(map(len, tiny_tokenizer()(texts(8, 170)).input_ids))
-    assert (report.context, longest - 8 < report.verdict.reach == report.kv.context <= longest) == (4096, True)
+    assert (report.context, 500 < report.verdict.reach == report.kv.context <= 512) == (4096, True)
     with pytest.raises(StrataError, match="no room to ask anything"):
-        strata.evaluate_tasks(source, plan=plan, data=texts(8, 60), contexts=8)
+        strata.evaluate_tasks(source, plan=plan, data=texts(8), contexts=8, context=128)
 
 
 def test_a_window_that_no_text_outruns_leaves_the_verdict_undecided(model, tmp_path):
