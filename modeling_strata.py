@@ -182,6 +182,11 @@ class StrataPreTrainedModel(CardMixin, PreTrainedModel):
         triton_backends()
         return TRITON
 
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        """An engine that finds this true puts its own attention in the layers, which would ignore the plan."""
+        return False
+
     def set_attn_implementation(self, attn_implementation: str | dict, *args: Any, **kwargs: Any) -> None:
         """transformers' own would leave our config as it is, and reach into a hosted backbone's layers."""
         if attn_implementation in ("eager", "sdpa", FLEX, TRITON):

@@ -1,9 +1,10 @@
-"""More long requests than the dense cache can hold: the source and its plans in one vLLM, with equal cache bytes.
+"""More long requests than the dense cache can hold: the source, its FP8 cache and its plans, in equal cache bytes.
 
-    .venv-vllm/bin/python benchmarks/serving.py HuggingFaceTB/SmolLM2-135M benchmarks/results/plans/smollm2-q50.json
+    .venv-vllm/bin/python benchmarks/serving.py HuggingFaceTB/SmolLM2-135M-Instruct \\
+        benchmarks/results/smollm2-shrunk/plan.json
 
-The source runs as the engine's own stock model. A plan keeps its heads, and gets the window and sinks of the flags.
-All requests arrive at once, with random tokens, so none is a prefix hit.
+The source runs as the engine's own stock model, whose FP8 cache needs AVX-512 on a CPU. All requests arrive at once,
+with random tokens, so none is a prefix hit. `--requests 1` times a lone request.
 """
 
 import gc
@@ -20,7 +21,6 @@ import torch
 import typer
 
 import strata
-from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS
 from strata.workflows.serve import on_loopback
 
 
@@ -46,9 +46,9 @@ def serve(model: str, lengths: list[int], new_tokens: int, **settings: Any) -> R
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
-    engine, rng = LLM(model, block_size=BLOCK_SIZE, **settings).llm_engine, random.Random(0)
+    engine, rng = LLM(model, **settings).llm_engine, random.Random(0)
     scheduler, vocabulary = engine.engine_core.engine_core.scheduler, range(engine.model_config.get_vocab_size())
-    _submit(engine, "warm-up", rng.choices(vocabulary, k=BLOCK_SIZE), 4)
+    _submit(engine, "warm-up", rng.choices(vocabulary, k=32), 4)
     while engine.has_unfinished_requests():
         engine.step()
     pool = scheduler.kv_cache_manager.block_pool
@@ -77,36 +77,34 @@ def serve(model: str, lengths: list[int], new_tokens: int, **settings: Any) -> R
 def main(
     source: str,
     plans: list[Path],
-    context: int = 2048,
-    window: int = 256,
-    sinks: int = SERVING_SINKS,
-    requests: int = 6,
-    new_tokens: int = 192,
+    context: int = 8192,
+    requests: int = 8,
+    new_tokens: int = 2048,
     cache_mib: int = 200,
-    chunk: int = 128,
-    dtype: str = "float32",
+    dtype: str = "bfloat16",
     compiled: bool = False,
 ) -> None:
     """Print a row for each model. Prompts take from 85% to all of what the context leaves them."""
     # The engine runs in this process, so that its scheduler can be read at every step.
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     os.environ.update(env | on_loopback(os.environ))
-    os.environ["STRATA_KERNELS"] = "0"  # vLLM's CPU worker fails to start in a process that has imported Numba
     rng, longest = random.Random(0), context - new_tokens
     lengths = [rng.randint(int(0.85 * longest), longest) for _ in range(requests)]
-    settings = {"max_model_len": context, "max_num_batched_tokens": chunk, "max_num_seqs": requests, "dtype": dtype}
+    settings = {"max_model_len": context, "max_num_seqs": requests, "dtype": dtype}
     settings |= {"kv_cache_memory_bytes": cache_mib * 2**20, "gpu_memory_utilization": 0.1}
     settings |= {"enforce_eager": not compiled}
     runs = {"dense": serve(source, lengths, new_tokens, **settings)}
-    for plan in plans:
-        print(f"Serving {plan.stem}", file=sys.stderr)
+    if torch.cuda.is_available() or torch.cpu._is_avx512_supported():
+        runs["FP8"] = serve(source, lengths, new_tokens, kv_cache_dtype="fp8", **settings)
+    for plan in plans:  # last, since a stock model's CPU worker fails to start in a process that has imported Numba
+        print(f"Serving {plan}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as scratch:
             folder = f"{scratch}/model"
-            strata.convert_model(source, folder, plan=plan, window=window, sinks=sinks)
-            runs[plan.stem] = serve(folder, lengths, new_tokens, **settings)
+            strata.convert_model(source, folder, plan=plan)
+            runs[str(plan)] = serve(folder, lengths, new_tokens, **settings)
     print(
-        f"{source}, {dtype}, {torch.get_num_threads()} threads, {cache_mib} MiB of cache, chunks of {chunk}, window "
-        f"{window}, {sinks} sinks. {requests} prompts of {min(lengths)} to {max(lengths)} tokens, {new_tokens} new each"
+        f"{source}, {dtype}, {torch.get_num_threads()} threads, {cache_mib} MiB of cache. "
+        f"{requests} prompts of {min(lengths)} to {max(lengths)} tokens, {new_tokens} new each"
     )
     columns = ["Model", "Room, tokens", "New tokens/s", "Ratio", "First token: median, last", "Preemptions"]
     print(f"| {' | '.join(columns)} | Most at once | Peak blocks |\n{'|---' * 8}|")

@@ -70,6 +70,14 @@ class SizePoint:
 
 
 @dataclass(frozen=True)
+class EngineSize:
+    """What an engine reserves for one request of the context, with its blocks and the tokens in flight."""
+
+    cpu_bytes: int
+    gpu_bytes: int  # where two steps are in flight
+
+
+@dataclass(frozen=True)
 class ShrinkResult:
     goal: float | None  # the times smaller that were asked for. None asks for the smallest cache that passes.
     times: float
@@ -81,13 +89,18 @@ class ShrinkResult:
     source_sequences: int
     frontier: list[SizePoint]
     tries: int = 1  # plans that were confirmed, each on other text. This is the last.
+    vllm: EngineSize | None = None  # None if its plugin refuses the plan
 
     def rows(self) -> Rows:
         goal = "the smallest cache that passes" if self.goal is None else f"{self.goal:g} times smaller"
         room = f"in {self.memory / 1e9:g} GB, beside {size(self.weight_bytes)} of weights"
         sequences = f"{self.sequences:,} fit {room}; of the source's, {self.source_sequences:,}"
         goal += f", at try {self.tries}" if self.tries > 1 else ""
-        return [("Goal", goal), ("Sequences", sequences)]
+        rows = [("Goal", goal), ("Sequences", sequences)]
+        if self.vllm:
+            on_cpu, on_gpu = self.source_bytes / self.vllm.cpu_bytes, self.source_bytes / self.vllm.gpu_bytes
+            rows.append(("In vLLM", f"{on_cpu:.2f} times the requests on a CPU, and {on_gpu:.2f} on a GPU"))
+        return rows
 
 
 # By the field of a point: its name in a sentence, its format, and the label of its axis.

@@ -27,6 +27,11 @@ def _zeros(batch: int, heads: int, slots: int, size: int, dtype: torch.dtype) ->
     return torch.zeros(batch, heads, slots, size, dtype=dtype, device=_CPU)
 
 
+def translate_codec(codec: CalibratedCodec) -> kernels.Codec:
+    calibrated = kernels.Calibrated(codec.basis, codec.inverse, codec.means, codec.turns)
+    return kernels.Codec(codec.codec.levels, calibrated, codec.codec.has_integer_levels)
+
+
 class _KeptTable:
     """The table for some layers of a cache. It serves until anything else replaces one of their stores."""
 
@@ -94,16 +99,12 @@ class Tables:
     def _codecs(self, index: int, group: HeadGroup) -> Sequence[CalibratedCodec]:
         return self.coder.codecs(index, group) if self.coder else ()
 
-    def _translate(self, codec: CalibratedCodec) -> kernels.Codec:
-        calibrated = kernels.Calibrated(codec.basis, codec.inverse, codec.means, codec.turns)
-        return kernels.Codec(codec.codec.levels, calibrated, codec.codec.has_integer_levels)
-
     def _describe(self, index: int) -> kernels.Layer:
         """With no weights and no stores."""
         groups = self.plan.groups(index)
         places = {head: place for place, group in enumerate(groups) for head in group.heads}
         heads = [
-            kernels.Heads(group.window, (), (), group.exact, list(map(self._translate, self._codecs(index, group))))
+            kernels.Heads(group.window, (), (), group.exact, list(map(translate_codec, self._codecs(index, group))))
             for group in groups
         ]
         return kernels.Layer((), [places[head] for head in sorted(places)], heads)

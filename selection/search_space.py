@@ -36,18 +36,13 @@ class SearchSpace:
     has_bits: bool
 
     @classmethod
-    def of(cls, plan: Plan, context: int, itemsize: int, for_engine: bool = False) -> "SearchSpace":
-        """Windows double from the plan's `local_window`, as far as a text of `context` tokens can test them.
-
-        An engine pads each window's blocks, so it gets three at most.
-        """
+    def of(cls, plan: Plan, context: int, itemsize: int) -> "SearchSpace":
+        """Windows double from the plan's `local_window`, as far as a text of `context` tokens can test them."""
         rows = tuple(LayerSpec(layer.kv_heads, layer.head_dim, layer.window) for layer in plan.layers)
         windows = [plan.local_window]
         while 2 * windows[-1] <= context // 2 and has_room(context, 2 * windows[-1], plan.sinks):
             windows.append(2 * windows[-1])
-        if for_engine:
-            windows = windows[-2::-2][:3][::-1] or windows
-        return cls(rows, tuple(windows), plan.sinks, context, itemsize, not for_engine)
+        return cls(rows, tuple(windows), plan.sinks, context, itemsize, has_bits=True)
 
     @classmethod
     def of_one_window(cls, plan: Plan, context: int, itemsize: int = 2) -> "SearchSpace":

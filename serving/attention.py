@@ -1,95 +1,79 @@
-"""The worker's side: slabs that own the pages, and for each layer an attention that sends its heads to theirs."""
+"""The worker's side: slabs that own the pages, and for each layer an attention that knows its heads' seats there."""
 
-from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.attention.attention import _encode_layer_name
 
-from strata.serving.backends import gathering_backend, kernel_backend, slab_backend
-from strata.serving.blocks import SinkWindowSpec
-from strata.serving.gathering import Scoring
-from strata.serving.limits import fits_blocks
-from strata.serving.settings import kernel_takes_heads, sizing_of, stock_backend
-from strata.serving.slabs import Kind, Part, Slabs
+from strata.convert.ranks import heads_of_rank
+from strata.kernels.pages import PagedLayer, PagedStep
+from strata.serving.backends import PagedBackend, SlabBatch
+from strata.serving.blocks import spec_of
+from strata.serving.dispatch import choose_attention
+from strata.serving.seating import seat_heads
+from strata.serving.settings import logger, plan_of, sizing_of, stored_dtype
+from strata.serving.slabs import find_layout
 
 
-class _Heads(Attention):
-    """A layer of the engine's, whose KV heads are of one kind."""
+class Scoring(NamedTuple):
+    scale: float
+    softcap: float | None = None
+    sink_logits: torch.Tensor | None = None  # [heads]: one more term in each softmax, as gpt-oss has
 
-    def __init__(self, kind: Kind, **settings: Any) -> None:
-        super().__init__(per_layer_sliding_window=kind.window and kind.window + kind.sinks, **settings)
-        self.kind = kind
+
+class _Slab(Attention):
+    """It attends to nothing. For its sake the engine keeps a block table."""
+
+    def __init__(self, spec: Any) -> None:
+        super().__init__(1, 1, 1.0, prefix=f"slabs.{spec.number}", attn_backend=PagedBackend)
+        self._spec = spec
 
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
-        spec = super().get_kv_cache_spec(vllm_config)
-        if self.kind.window is None:
-            return spec
-        stock = {field.name: getattr(spec, field.name) for field in fields(spec)}
-        return SinkWindowSpec(**stock | {"sliding_window": self.kind.window, "sinks": self.kind.sinks})
+        return self._spec
 
 
-class PartAttention(_Heads):
-    """It owns no pages, but reads and writes a run of a slab's heads."""
+class PagedAttention(Attention):
+    """It takes the place of a layer's `Attention`, and owns no pages."""
 
-    def __init__(self, kind: Kind, slab: str, offset: int, query_heads: list[int], **settings: Any) -> None:
-        learned = settings.pop("sinks")
-        super().__init__(kind, sinks=None if learned is None else learned.detach()[query_heads], **settings)
-        self.kv_sharing_target_layer_name, self.offset = slab, offset
-        self._learned = learned, query_heads  # in a tuple, so that it is not listed as a second parameter
+    def __init__(self, slabs: "SlabLayers", index: int, repeats: int, scoring: Scoring) -> None:
+        kv_heads = slabs.kv_heads(index)
+        super().__init__(
+            kv_heads * repeats,
+            slabs.plan.layers[index].head_dim,
+            scoring.scale,
+            kv_heads,
+            prefix=f"layers.{index}.paged_attention",
+            kv_sharing_target_layer_name=slabs.layers[0].layer_name,
+            attn_backend=PagedBackend,
+            sinks=scoring.sink_logits,
+        )
+        self._given = slabs, index, scoring  # in a tuple, so that neither is listed as a part of this module
 
-    def process_weights_after_loading(self, *args: Any) -> None:
-        learned, query_heads = self._learned
-        if learned is not None:
-            self.impl.sinks = learned.detach()[query_heads]
-        super().process_weights_after_loading(*args)
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """Here the kernels are compiled, so that no request waits for that."""
+        super().process_weights_after_loading(act_dtype)
+        slabs, index, (scale, softcap, sink_logits) = self._given
+        self.paged = PagedLayer(
+            seat_heads(slabs.plan, slabs.layout, index, slabs.rank, slabs.dtype, slabs.device),
+            repeats=self.num_heads // self.num_kv_heads,
+            head_dim=self.head_size,
+            dtype=slabs.dtype,
+            scale=scale,
+            softcap=softcap or None,
+            sink_logits=None if sink_logits is None else sink_logits.detach(),
+        )
+        self._attend, reason = choose_attention(self.paged, slabs.device)
+        if reason:
+            logger.warning_once("Strata: Attention runs in plain torch, which is far slower, since %s.", reason)
 
-    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
-        super().bind_kv_cache(kv_cache[:, self.offset : self.offset + self.num_kv_heads])
-
-    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """`[tokens, heads, head_dim]`. The stock one would not write, as it shares pages only with their writer."""
-        output, name = query.new_empty(query.shape), _encode_layer_name(self.layer_name)
-        written = torch.ops.vllm.unified_kv_cache_update(key, value, name)
-        torch.ops.vllm.unified_attention_with_output(query, key, value, output, name, kv_cache_dummy_dep=written)
-        return output
-
-
-class SplitAttention(nn.Module):
-    """It takes the place of a layer's `Attention`."""
-
-    order: torch.Tensor
-    restore: torch.Tensor
-
-    def __init__(self, parts: dict[Part, PartAttention]) -> None:
-        super().__init__()
-        self.parts, self.sizes = nn.ModuleList(parts.values()), [len(part.heads) for part in parts]
-        first, order = next(iter(parts.values())), [head for part in parts for head in part.heads]
-        self.kv_heads, self.head_size = len(order), first.head_size
-        self.group, self.has_sink = first.num_heads // first.num_kv_heads, first.has_sink
-        self.is_in_order = order == sorted(order)
-        self.register_buffer("order", torch.tensor(order), persistent=False)
-        self.register_buffer("restore", self.order.argsort(), persistent=False)
-
-    def _split(self, states: torch.Tensor, group: int) -> list[torch.Tensor]:
-        states = states.reshape(-1, self.kv_heads, group, self.head_size)
-        ordered = states if self.is_in_order else states.index_select(1, self.order)
-        return [own.flatten(1, 2) for own in ordered.split(self.sizes, dim=1)]
-
-    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """`[tokens, heads * head_dim]`."""
-        inputs = zip(self._split(query, self.group), self._split(key, 1), self._split(value, 1), strict=True)
-        outputs = [part(*own) for part, own in zip(self.parts, inputs, strict=True)]
-        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-        output = output.view(-1, self.kv_heads, self.group * self.head_size)
-        return (output if self.is_in_order else output.index_select(1, self.restore)).flatten(1)
-
-
-def _slab_name(kind: Kind, index: int) -> str:
-    return f"slabs_w{kind.window}_s{kind.sinks}.{index}"  # the engine wants exactly one number between dots
+    def attend(self, batch: SlabBatch, *states: torch.Tensor) -> None:
+        """`states` are the query, the keys, the values and the output, each `[tokens, heads, head_dim]`."""
+        if batch.step is None:
+            batch.step = self._given[0].step(batch)
+        self._attend(batch.step, *states)
 
 
 class SlabLayers(nn.Module):
@@ -97,43 +81,24 @@ class SlabLayers(nn.Module):
 
     def __init__(self, vllm_config: Any) -> None:
         super().__init__()
-        config, self._cache_config = vllm_config.model_config.hf_config, vllm_config.cache_config
-        self._backend, self._head_size = stock_backend(), config.head_size
-        self._has_kernel = kernel_takes_heads(vllm_config)
-        self.slabs = slabs = Slabs.of(config, vllm_config.parallel_config.tensor_parallel_size, sizing_of(vllm_config))
-        self._places = slabs.places[get_tensor_model_parallel_rank()]
-        common = self._settings(slabs.width, 1, 1.0) | {"attn_backend": slab_backend(self._backend)}
+        self.plan, self.dtype, self.sizing = plan_of(vllm_config), stored_dtype(vllm_config), sizing_of(vllm_config)
+        self.rank, self.ranks = get_tensor_model_parallel_rank(), vllm_config.parallel_config.tensor_parallel_size
+        self.device = torch.empty(0, device=vllm_config.device_config.device).device  # with its index
+        self.layout = find_layout(self.plan, self.ranks, self.sizing)
+        step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self.layers = nn.ModuleList(
-            _Heads(kind, prefix=_slab_name(kind, index), **common)
-            for kind, count in slabs.counts.items()
-            for index in range(count)
+            _Slab(spec_of(self.layout, number, self.sizing, step_tokens)) for number in range(len(self.layout.slabs))
         )
+        self._slabs: tuple[Any, ...] = tuple(self.layers)  # a tuple is quicker to go through in every step
 
-    def _settings(self, kv_heads: int, group: int, scale: float) -> dict[str, Any]:
-        sizes = {"num_heads": kv_heads * group, "num_kv_heads": kv_heads, "head_size": self._head_size}
-        return sizes | {"scale": scale, "cache_config": self._cache_config}
+    def kv_heads(self, layer: int) -> int:
+        return len(heads_of_rank(self.plan.layers[layer].kv_heads, self.rank, self.ranks))
 
-    def parts(self, layer: int) -> list[Part]:
-        return sorted((part for part in self._places if part.layer == layer), key=lambda part: part.heads)
-
-    def attention(self, layer: int, group: int, scoring: Scoring) -> SplitAttention:
-        """For a layer with `group` query heads to each KV head."""
-        modules = {}
-        for part in self.parts(layer):
-            kind, heads, (slab, offset) = part.kind, part.heads, self._places[part]
-            if self._has_kernel and fits_blocks(*kind, self._cache_config.block_size):
-                backend = kernel_backend(self._backend, kind, len(heads))
-            else:
-                backend = gathering_backend(self._backend, kind)
-            modules[part] = PartAttention(
-                kind,
-                _slab_name(kind, slab),
-                offset,
-                [head * group + member for head in heads for member in range(group)],
-                prefix=f"layers.{layer}.attn_h{heads[0]}",
-                attn_backend=backend,
-                logits_soft_cap=scoring.softcap,
-                sinks=scoring.sink_logits,
-                **self._settings(len(heads), group, scoring.scale),
-            )
-        return SplitAttention(modules)
+    def step(self, batch: SlabBatch) -> PagedStep:
+        pages, batches = self._slabs[0].kv_cache, get_forward_context().attn_metadata
+        assert all(slab.kv_cache.data_ptr() == pages.data_ptr() for slab in self._slabs), "slabs share their memory"
+        tables = [batches[slab.layer_name].table for slab in self._slabs]
+        sizes = [slab.block_size for slab in self.layout.slabs]
+        return PagedStep(
+            pages.view(len(pages), -1), tables, sizes, batch.query_starts, batch.lengths, batch.most_queries
+        )

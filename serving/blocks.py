@@ -1,42 +1,100 @@
-"""The scheduler's side: a sliding window that frees the blocks behind it, but never those of the sinks."""
+"""The scheduler's side: what a slab tells it, and a window that frees the blocks behind it, but never the sinks'."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
+import torch
 from vllm.v1.core.kv_cache_utils import resolve_block_hashes
-from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
-from vllm.v1.kv_cache_interface import SlidingWindowSpec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
+
+from strata.errors_strata import StrataError
+from strata.serving.slabs import Layout, Sizing, Slab
 
 Hit = tuple[tuple[list[Any], ...], int]  # the blocks of each cache group, and the tokens that they cover
 
 
 @dataclass(frozen=True, kw_only=True)
-class SinkWindowSpec(SlidingWindowSpec):
-    """How a layer tells the scheduler what it keeps."""
+class _SlabSpec:
+    """No two are equal, so the engine gives each slab its own block table, and all of them the same memory."""
 
-    sinks: int
+    number: int
 
-    @property
-    def sink_blocks(self) -> int:
-        return ceil(self.sinks / self.block_size)
-
-    def max_admission_blocks_per_request(self, *args: Any, **kwargs: Any) -> int:
-        return self.sink_blocks + super().max_admission_blocks_per_request(*args, **kwargs)
+    @classmethod
+    def merge(cls, specs: list[Any]) -> Any:
+        if any(spec != specs[0] for spec in specs):
+            raise AssertionError("Slabs share no block table.")  # the engine asks by catching this
+        return specs[0]
 
     def is_uniform_with_collection(self, kv_cache_specs: dict[str, Any]) -> bool:
         return all(spec == self for spec in kv_cache_specs.values())
 
 
-class SinkWindowManager(SlidingWindowManager):
+@dataclass(frozen=True, kw_only=True)
+class GlobalSpec(_SlabSpec, FullAttentionSpec):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowSpec(_SlabSpec, SlidingWindowSpec):
+    slab: Slab
+    sizing: Sizing
+    alignment: int
+    lone_blocks: int  # of all slabs, for a lone request, which gets all of a step's tokens. 0 if the engine checks it
+
     @property
     def sink_blocks(self) -> int:
-        return self.kv_cache_spec.sink_blocks
+        return ceil(self.slab.kind.sinks / self.block_size)
 
-    def _remove_blocks_in_range(self, request_id: str, first_block: int, last_block: int) -> None:
-        super()._remove_blocks_in_range(request_id, max(first_block, self.sink_blocks), last_block)
+    def max_admission_blocks_per_request(self, max_in_flight_tokens: int, max_model_len: int) -> int:
+        return self.sizing._replace(context=max_model_len).blocks(self.slab, self.alignment)
+
+
+def spec_of(layout: Layout, number: int, sizing: Sizing, step_tokens: int) -> Any:
+    """Of one slab, as rows of plain bytes. `step_tokens` is the most that a step has of all requests."""
+    slab = layout.slabs[number]
+    common: dict[str, Any] = {"number": number, "block_size": slab.block_size, "dtype": torch.uint8}
+    common |= {"num_kv_heads": 1, "head_size": 1, "state_content_bytes": layout.page_bytes // slab.block_size}
+    if slab.kind.window is None:
+        return GlobalSpec(**common)
+    return WindowSpec(
+        sliding_window=slab.kind.window,
+        slab=slab,
+        sizing=sizing,
+        alignment=layout.alignment,
+        lone_blocks=layout.request_blocks(sizing._replace(chunk=step_tokens)) if step_tokens > sizing.chunk else 0,
+        **common,
+    )
+
+
+class WindowManager(SlidingWindowManager):
+    def __init__(self, kv_cache_spec: WindowSpec, **settings: Any) -> None:
+        super().__init__(kv_cache_spec, **settings)
+        self.sink_blocks = kv_cache_spec.sink_blocks
+        self._freed: dict[str, int] = {}  # for each request, the block up to which it holds only the sinks
+        if (blocks := self.block_pool.num_gpu_blocks - 1) < kv_cache_spec.lone_blocks:
+            raise StrataError(
+                f"The cache has {blocks} blocks, but a request of {kv_cache_spec.sizing.context} tokens needs "
+                f"{kv_cache_spec.lone_blocks} while it runs alone. Lower --max-num-batched-tokens or --max-model-len, "
+                "or give the cache more memory."
+            )
+
+    def _needed(self, first: int, tokens: int) -> Sequence[int]:
+        """From `first` on, the blocks that a step needs which ends at `tokens`.
+
+        Exact tokens need one only if a later step can read them: the sinks, the latest, and those before a point at
+        which a prefix hit can end.
+        """
+        spec, size = self.kv_cache_spec, self.block_size
+        blocks = range(first, ceil(tokens / size))
+        if not spec.slab.kind.is_exact or len(blocks) <= 1:
+            return blocks
+        latest = (tokens - (self.sliding_window - 1) - spec.sizing.drafts) // size
+        period, for_hit = spec.alignment // size, self.enable_caching * ceil((self.sliding_window - 1) / size)
+        return [block for block in blocks if not self.sink_blocks <= block < latest or (-block - 1) % period < for_hit]
 
     def _behind_window(self, hit: Sequence[Any], tokens: int) -> Sequence[Any]:
         """The sinks' blocks in a prefix hit that the stock manager would neither count nor hold."""
@@ -48,13 +106,38 @@ class SinkWindowManager(SlidingWindowManager):
         num_tokens: int,
         new_computed_blocks: Sequence[Any],
         total_computed_tokens: int,
-        *args: Any,
-        **kwargs: Any,
+        num_local_computed_tokens: int,
+        num_tokens_main_model: int,
+        apply_admission_cap: bool = False,
+        prefill_end: int = 0,
     ) -> int:
-        needed = super().get_num_blocks_to_allocate(
-            request_id, num_tokens, new_computed_blocks, total_computed_tokens, *args, **kwargs
-        )
-        return needed + self._get_num_evictable_blocks(self._behind_window(new_computed_blocks, total_computed_tokens))
+        hit = new_computed_blocks
+        needed = len(self._needed(len(self.req_to_blocks.get(request_id, ())) + len(hit), num_tokens))
+        if hit:
+            in_window = hit[self.get_num_skipped_tokens(total_computed_tokens) // self.block_size :]
+            needed += self._get_num_evictable_blocks([*self._behind_window(hit, total_computed_tokens), *in_window])
+        return min(needed, self.max_admission_blocks_per_request) if apply_admission_cap else needed
+
+    def allocate_new_blocks(self, request_id: str, num_tokens: int, num_tokens_main_model: int) -> list[Any]:
+        blocks = self.req_to_blocks[request_id]
+        first, needed = len(blocks), self._needed(len(blocks), num_tokens)
+        if needed:
+            blocks.extend([self._null_block] * (needed[-1] + 1 - first))
+            for number, block in zip(needed, self.block_pool.get_new_blocks(len(needed)), strict=True):
+                blocks[number] = block
+        return blocks[first:]
+
+    def _remove_blocks_in_range(self, request_id: str, first_block: int, last_block: int) -> None:
+        """The stock one would stop at the first gap."""
+        blocks, first = self.req_to_blocks[request_id], self._freed.get(request_id, self.sink_blocks)
+        if first < last_block:
+            self.block_pool.free_blocks([block for block in reversed(blocks[first:last_block]) if not block.is_null])
+            blocks[first:last_block] = [self._null_block] * (last_block - first)
+            self._freed[request_id] = last_block
+
+    def pop_blocks_for_free(self, request_id: str) -> list[Any]:
+        self._freed.pop(request_id, None)
+        return super().pop_blocks_for_free(request_id)
 
     def add_local_computed_blocks(
         self,
@@ -102,4 +185,5 @@ class SinkWindowManager(SlidingWindowManager):
 
 # The scheduler's process imports this file when it unpickles a spec. An empty registry would take ours for all.
 KVCacheSpecRegistry._ensure_registered()
-KVCacheSpecRegistry.register(SinkWindowSpec, SinkWindowManager)
+KVCacheSpecRegistry.register(GlobalSpec, FullAttentionManager)
+KVCacheSpecRegistry.register(WindowSpec, WindowManager)

@@ -1,7 +1,7 @@
 """Strata's own decoder, from vLLM's parallel layers. No stock class has all its forms: none has the release's."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -22,8 +22,7 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from strata.configuration_strata import StrataConfig
 from strata.decoder_strata import RotaryPositions
-from strata.serving.attention import SlabLayers
-from strata.serving.gathering import Scoring
+from strata.serving.attention import PagedAttention, Scoring, SlabLayers
 
 _QKV = {f".{name}_proj": (".qkv_proj", name) for name in "qkv"}
 _GATE_UP = {".gate_proj": (".gate_up_proj", 0), ".up_proj": (".gate_up_proj", 1)}
@@ -90,7 +89,7 @@ class _SelfAttention(nn.Module):
         self.k_norm = _norm(config, self.head_size) if config.qk_norm else None
         own_heads, own_kv_heads = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads  # this rank's
         self.sizes = [count * self.head_size for count in (own_heads, own_kv_heads, own_kv_heads)]
-        self.attn = slabs.attention(layer, own_heads // own_kv_heads, Scoring(self.head_size**-0.5))
+        self.attn = PagedAttention(slabs, layer, own_heads // own_kv_heads, Scoring(self.head_size**-0.5))
 
     def forward(self, states: torch.Tensor, positions: torch.Tensor, rotary: _Rotary | None) -> torch.Tensor:
         query, keys, values = self.qkv_proj(states).split(self.sizes, dim=-1)
@@ -147,6 +146,14 @@ class _Decoder(nn.Module):
 
 
 class OwnDecoder(nn.Module):
+    # For LoRA: an adapter's layers in each of the engine's joined ones, and the embeddings that it may change.
+    supports_lora = True
+    packed_modules_mapping: ClassVar = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+    embedding_modules: ClassVar = {"embed_tokens": "input_embeddings", "lm_head": "output_embeddings"}
+
     def __init__(self, vllm_config: Any, slabs: SlabLayers) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_config

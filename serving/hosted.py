@@ -15,8 +15,7 @@ from vllm.transformers_utils.config import patch_rope_parameters
 
 from strata.errors_strata import StrataError
 from strata.hosted_strata import stock_config_of
-from strata.serving.attention import SlabLayers
-from strata.serving.gathering import Scoring
+from strata.serving.attention import PagedAttention, Scoring, SlabLayers
 
 
 def source_model_config(model_config: Any) -> Any:
@@ -44,7 +43,9 @@ def _is_plain(stock: Any, kv_heads: int, head_size: int) -> bool:
 
 def build_hosted(vllm_config: Any, slabs: SlabLayers) -> nn.Module:
     config = vllm_config.model_config.hf_config
-    model = initialize_model(replace(vllm_config, model_config=source_model_config(vllm_config.model_config)))
+    source, cache = source_model_config(vllm_config.model_config), copy.copy(vllm_config.cache_config)
+    cache.cache_dtype = "auto"  # the stock attention is replaced, and would refuse FP8 on many devices
+    model = initialize_model(replace(vllm_config, model_config=source, cache_config=cache))
     waiting = {index for index, layer in enumerate(config.attention_layers) if layer.kv_heads}
     refusal = (
         f"vLLM's {type(model).__name__} does not give each layer of this {config.backbone_config['model_type']} model "
@@ -54,13 +55,13 @@ def build_hosted(vllm_config: Any, slabs: SlabLayers) -> nn.Module:
         if not isinstance(stock, AttentionLayerBase):
             continue
         layer = extract_layer_index(name)
-        kv_heads = sum(len(part.heads) for part in slabs.parts(layer))
+        kv_heads = slabs.kv_heads(layer)
         if layer not in waiting or not _is_plain(stock, kv_heads, config.head_size):
             raise StrataError(refusal)
         waiting.remove(layer)
         del vllm_config.compilation_config.static_forward_context[stock.layer_name]  # or it would get pages
         scoring = Scoring(stock.impl.scale, stock.impl.logits_soft_cap, stock.impl.sinks)
-        model.set_submodule(name, slabs.attention(layer, stock.num_heads // kv_heads, scoring))
+        model.set_submodule(name, PagedAttention(slabs, layer, stock.num_heads // kv_heads, scoring))
     if waiting:
         raise StrataError(refusal)
     return model

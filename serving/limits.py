@@ -8,30 +8,12 @@ if TYPE_CHECKING:
     from strata.configuration_strata import StrataConfig
     from strata.plan_strata import Plan
 
-BLOCK_SIZE = 32  # tokens in a block of the engine's cache: the least that both its CPU and its GPU kernels take
-SERVING_SINKS = BLOCK_SIZE
+SMALLEST_BLOCK, LARGEST_BLOCK = 16, 256  # tokens in a page of the engine's cache, unless --block-size is the largest
 SERVED_FORMAT = 3  # the newest whose every field is served or refused here. It does not follow STRATA_FORMAT
 
 TESTED_VLLM = "0.32"  # it ran on its compiled CPU kernels, and in Triton's interpreter
 
-_UNSERVED = ("key_bits", "value_bits", "head_bits", "calibration", "sparse_v_threshold")
 _OTHER_ENGINE = "`strata serve --engine transformers`"
-
-
-def fits_blocks(window: int | None, sinks: int, block_size: int) -> bool:
-    """Whether the engine's own kernel can attend over this window and these sinks."""
-    return window is None or sinks == 0 or (sinks % block_size == 0 and window >= block_size)
-
-
-def _check_compression(plan: "Plan") -> None:
-    used = [name for name in _UNSERVED if getattr(plan.fields, name)]
-    if not used:
-        return
-    features = {"sparse V" if name == "sparse_v_threshold" else "the low-bit cache": None for name in used}
-    raise StrataError(
-        f"vLLM cannot reproduce {' or '.join(features)}, which this model has on ({', '.join(used)}). Use "
-        f"{_OTHER_ENGINE}. `strata shrink MODEL --engine vllm --out DIR` chooses a plan that vLLM can serve."
-    )
 
 
 def _check_layers(plan: "Plan") -> None:
@@ -45,41 +27,32 @@ def _check_layers(plan: "Plan") -> None:
         raise StrataError(f"The vLLM plugin cannot serve {' or '.join(found)}, as this model has. Use {_OTHER_ENGINE}.")
 
 
-def _slow_path_note(plan: "Plan", block_size: int) -> str | None:
-    if not plan.has_local_heads or fits_blocks(window := plan.local_windows[0], plan.sinks, block_size):
-        return None
-    if missing := -plan.sinks % block_size:
-        cause, flag = f"{plan.sinks} sinks do not fill whole blocks", f"--sinks {plan.sinks + missing}"
-    else:
-        cause, flag = f"A window of {window} with sinks is shorter than a block", f"--window {block_size}"
-    return (
-        f"{cause} of {block_size} tokens, so in vLLM such heads take a slower path, with the same results. "
-        f"For the engine's own kernel, choose the plan with `strata shrink --engine vllm`, or keep its heads with "
-        f"`strata convert MODEL {flag} --out DIR`."
-    )
-
-
-def check_servable(config: "StrataConfig", block_size: int = BLOCK_SIZE) -> list[str]:
+def check_servable(config: "StrataConfig") -> list[str]:
     """Refuse what the plugin cannot reproduce, and return what a user should know about the rest."""
     if config.strata_format not in range(1, SERVED_FORMAT + 1):
         raise StrataError(
             f"This checkpoint has strata_format {config.strata_format}, but the vLLM plugin serves 1 to "
             f"{SERVED_FORMAT}. Upgrade strata-headquotient."
         )
-    return check_plan_servable(config.plan, block_size)
+    quantization = getattr(config, "quantization_config", None)
+    if isinstance(quantization, dict) and quantization.get("quant_method") == "bitsandbytes":
+        raise StrataError(f"vLLM {TESTED_VLLM} cannot load weights in bitsandbytes' formats. Use {_OTHER_ENGINE}.")
+    return check_plan_servable(config.plan)
 
 
-def check_plan_servable(plan: "Plan", block_size: int = BLOCK_SIZE) -> list[str]:
+def check_plan_servable(plan: "Plan") -> list[str]:
     """As `check_servable`, for a plan that no folder has yet."""
-    _check_compression(plan)
+    if plan.sparse_v:
+        raise StrataError(
+            f"vLLM cannot reproduce sparse V, which this model has on (sparse_v_threshold). Use {_OTHER_ENGINE}."
+        )
     _check_layers(plan)
-    notes = [_slow_path_note(plan, block_size)]
     if count := sum(head.graph for row in plan.heads for head in row):
-        notes.append(
+        return [
             f"A request to vLLM carries no graph, so the graph heads ({count}) run as local heads, as they do in any "
             "call without a graph."
-        )
-    return [note for note in notes if note]
+        ]
+    return []
 
 
 def check_tensor(name: str) -> None:

@@ -1,5 +1,6 @@
 """What vLLM loads at every start, whatever the model. The rest is imported only for a Strata model."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,12 +11,14 @@ from torch import nn
 from strata.serving.limits import check_tensor, check_vllm_version, is_tested_vllm
 
 ARCHITECTURE = "StrataForCausalLM"
+_CALIBRATION_TENSOR = re.compile(r"\d+\.(frequencies|(key|value)_(means|bases))")
 
 
 def _served(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in weights:
         check_tensor(name)
-        if "graph_adapter" not in name.split("."):  # without a graph it has no effect
+        # The engine reads every file of tensors in a folder. Without a graph, an adapter has no effect.
+        if not _CALIBRATION_TENSOR.fullmatch(name) and "graph_adapter" not in name.split("."):
             yield name, tensor
 
 
@@ -25,6 +28,7 @@ class StrataForCausalLM(nn.Module):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
         check_vllm_version(vllm.__version__)  # before any of its internals is imported
+        from strata.serving.adapters import take_adapters
         from strata.serving.attention import SlabLayers
         from strata.serving.decoder import OwnDecoder
         from strata.serving.hosted import build_hosted
@@ -32,9 +36,24 @@ class StrataForCausalLM(nn.Module):
 
         check_settings(vllm_config)  # again, now that the engine has settled them all
         self.slabs = SlabLayers(vllm_config)
-        log_cache(vllm_config, self.slabs.slabs)
+        log_cache(self.slabs.plan, self.slabs.layout, self.slabs.sizing)
         build = build_hosted if vllm_config.model_config.hf_config.is_hosted else OwnDecoder
         self.backbone: Any = build(vllm_config, self.slabs)
+        if vllm_config.lora_config:
+            take_adapters(self, vllm_config.model_config.hf_config)
+
+    @property
+    def lora_manager(self) -> Any:
+        return self._lora_manager
+
+    @lora_manager.setter
+    def lora_manager(self, manager: Any) -> None:
+        """The engine sets it once it has given the layers their slots for adapters."""
+        from strata.serving.adapters import add_empty_slot
+
+        self._lora_manager = manager
+        if manager is not None:
+            add_empty_slot(list(manager.modules.values()))
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.backbone.embed_input_ids(input_ids)
@@ -67,6 +86,9 @@ class _Hooks:
             # The engine sets up its process groups for experts by this count.
             source = source_model_config(model_config)
             model_config.model_arch_config.num_experts = source.model_arch_config.num_experts
+            if model_config.original_max_model_len in (None, -1):
+                # With a longer one than the source's default, LongRoPE would take its long factors for every prompt.
+                model_config.max_model_len = min(model_config.max_model_len, source.get_and_verify_max_len(None))
 
     @staticmethod
     def verify_and_update_config(vllm_config: Any) -> None:

@@ -1,5 +1,7 @@
 """The engine's settings for a Strata model: those that the plugin sets, those that it refuses, and its notes."""
 
+import copy
+import sys
 from typing import Any
 
 import torch
@@ -9,15 +11,19 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from strata.convert.ranks import Balance
 from strata.errors_strata import StrataError
-from strata.serving.backends import FP8
-from strata.serving.limits import BLOCK_SIZE, check_servable
-from strata.serving.slabs import Kind, Sizing, Slabs
+from strata.plan_strata import Plan
+from strata.quantization_strata import load_calibration
+from strata.serving.limits import LARGEST_BLOCK, SMALLEST_BLOCK, check_servable
+from strata.serving.slabs import Layout, Sizing, choose_chunk
 
 logger = init_logger("vllm.strata")  # only the engine's own loggers reach its log
 
+FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_LARGEST_BLOCK = "strata_largest_block"  # in the additional config, since the engine overwrites its own block size
 
-def _backend() -> Any:
-    """Others keep state for the whole model's heads, or have not been checked on a slice of a slab."""
+
+def _stock_backend() -> Any:
+    """For the stock layers of a hosted model, until they are replaced. It takes every family's attention."""
     if current_platform.is_cpu():
         return AttentionBackendEnum.CPU_ATTN
     if current_platform.is_cuda_alike():
@@ -28,50 +34,61 @@ def _backend() -> Any:
     )
 
 
-def stock_backend() -> Any:
-    return _backend().get_class()
+def plan_of(vllm_config: Any) -> Plan:
+    """With its calibration read. The engine's own config keeps only the hash, since it is hashed and printed."""
+    model = vllm_config.model_config
+    config = copy.copy(model.hf_config)
+    load_calibration(config, revision=model.revision, token=model.hf_token)
+    return config.plan
 
 
-def kernel_takes_heads(vllm_config: Any) -> bool:
-    size = vllm_config.model_config.hf_config.head_size
-    needs_32 = current_platform.is_cpu() and vllm_config.cache_config.cache_dtype in FP8
-    return stock_backend().supports_head_size(size) and not (needs_32 and size % 32)
+def stored_dtype(vllm_config: Any) -> torch.dtype:
+    """Of the exact tokens."""
+    return FP8.get(vllm_config.cache_config.cache_dtype, vllm_config.model_config.dtype)
 
 
 def sizing_of(vllm_config: Any) -> Sizing:
-    block_size, context = vllm_config.cache_config.block_size, vllm_config.model_config.max_model_len
-    return Sizing(block_size, context, vllm_config.max_in_flight_tokens)
+    scheduler = vllm_config.scheduler_config
+    cap = 0 if scheduler.long_prefill_token_threshold_adaptive else scheduler.long_prefill_token_threshold
+    return Sizing(
+        context=vllm_config.model_config.max_model_len,
+        itemsize=stored_dtype(vllm_config).itemsize,
+        chunk=min(cap or scheduler.max_num_batched_tokens, scheduler.max_num_batched_tokens),
+        steps=vllm_config.max_concurrent_batches,
+        drafts=vllm_config.num_speculative_tokens,
+        caches_prefixes=bool(vllm_config.cache_config.enable_prefix_caching),
+        largest_block=vllm_config.additional_config[_LARGEST_BLOCK],
+    )
 
 
-def _fp8_types() -> set[torch.dtype]:
-    if current_platform.is_cpu():
-        return set(FP8.values()) if torch.cpu._is_avx512_supported() else set()
-    return {current_platform.fp8_dtype()} & set(FP8.values())  # the Triton kernel reads every FP8 page as this
-
-
-def _check_cache_dtype(vllm_config: Any) -> None:
-    given, own = vllm_config.cache_config.cache_dtype, vllm_config.model_config.hf_config.cache_dtype
-    if own and FP8.get(given) != getattr(torch, own):
+def _check_cache(vllm_config: Any) -> None:
+    given, plan = vllm_config.cache_config.cache_dtype, vllm_config.model_config.hf_config.plan
+    if plan.cache_dtype and FP8.get(given) != getattr(torch, plan.cache_dtype):
         raise StrataError(
-            f"This model was confirmed with a cache in {own} (its cache_dtype), but --kv-cache-dtype is {given}. "
-            "Leave that flag out."
+            f"This model was confirmed with a cache in {plan.cache_dtype} (its cache_dtype), but --kv-cache-dtype is "
+            f"{given}. Leave that flag out."
         )
-    if given != "auto" and FP8.get(given) not in _fp8_types():
-        usable = ", ".join(["auto", *(name for name, dtype in FP8.items() if dtype in _fp8_types())])
-        way_out = "Use `strata serve --engine transformers`" if own else f"Give --kv-cache-dtype one of {usable}"
+    if given != "auto" and plan.quantizer:
         raise StrataError(
-            f"With a Strata model, {_backend().name} on this machine has no cache in {own or given}"
-            f"{' (the cache_dtype of this model)' if own else ''}. {way_out}."
+            f"This model has a low-bit cache of its own, which does not go with --kv-cache-dtype {given}. Leave that "
+            "flag out."
         )
+    if given != "auto" and given not in FP8:
+        raise StrataError(
+            f"A Strata model has no cache in {given}. Give --kv-cache-dtype one of auto, {', '.join(FP8)}."
+        )
+    if (size := vllm_config.additional_config[_LARGEST_BLOCK]) % SMALLEST_BLOCK:
+        raise StrataError(f"--block-size is {size}, but a Strata model needs a multiple of {SMALLEST_BLOCK}.")
 
 
 def _unsupported_flags(vllm_config: Any) -> list[str]:
     parallel, cache, attention = vllm_config.parallel_config, vllm_config.cache_config, vllm_config.attention_config
+    drafts = vllm_config.speculative_config
     flags = {
-        "--speculative-config": vllm_config.speculative_config,
+        "--speculative-config with a method other than ngram": drafts and drafts.method != "ngram",
         "--kv-transfer-config": vllm_config.kv_transfer_config,
         "--kv-offloading-size": cache.kv_offloading_size,
-        "--enable-lora": vllm_config.lora_config,
+        "--enable-lora for a model with experts": vllm_config.lora_config and vllm_config.model_config.is_moe,
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
@@ -81,8 +98,8 @@ def _unsupported_flags(vllm_config: Any) -> list[str]:
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         "--kv-cache-dtype-skip-layers": cache.kv_cache_dtype_skip_layers,
         "--runner pooling": vllm_config.model_config.runner_type != "generate",
-        f"an --attention-backend other than {_backend().name}": (
-            attention.backend not in (None, _backend()) or attention.backend_per_kind
+        f"an --attention-backend other than {_stock_backend().name}": (
+            attention.backend not in (None, _stock_backend()) or attention.backend_per_kind
         ),
     }
     return [flag for flag, is_used in flags.items() if is_used]
@@ -91,46 +108,72 @@ def _unsupported_flags(vllm_config: Any) -> list[str]:
 def check_settings(vllm_config: Any) -> list[str]:
     """Refuse what would give other results than Strata's own model, or free no memory. Returns the notes."""
     config, context = vllm_config.model_config.hf_config, vllm_config.model_config.max_model_len
-    notes = check_servable(config, vllm_config.cache_config.block_size)
+    notes = check_servable(config)
     if flags := _unsupported_flags(vllm_config):
         raise StrataError(
             f"Strata's plugin does not support {' or '.join(flags)}. Start without that, or serve the dense model "
             "that `strata export` writes."
         )
-    _check_cache_dtype(vllm_config)
+    _check_cache(vllm_config)
     if config.position_embedding == "learned" and context > config.max_position_embeddings:
         raise StrataError(
             f"--max-model-len is {context}, but this model has positions for {config.max_position_embeddings} tokens. "
             "Give at most that."
         )
-    if not kernel_takes_heads(vllm_config):
+    if config.verdict_reach and context > config.verdict_reach and not config.plan.is_dense:
         notes.append(
-            f"{_backend().name} has no kernel for heads of {config.head_size} dimensions in this cache, so all heads "
-            "take a slower path, with the same results."
+            f"This model's smaller cache was checked up to {config.verdict_reach} tokens, and longer requests may be "
+            f"answered worse. --max-model-len {config.verdict_reach} refuses them."
         )
     if note := Balance.of(config.plan, vllm_config.parallel_config.tensor_parallel_size, context).note:
         notes.append(note)
     return notes
 
 
-def log_cache(vllm_config: Any, slabs: Slabs) -> None:
-    sizing = sizing_of(vllm_config)
-    dense = sum(len(part.heads) for part in slabs.places[0]) * sizing.blocks(Kind(None, 0))
+def log_cache(plan: Plan, layout: Layout, sizing: Sizing) -> None:
+    dense = plan.dense().nbytes(sizing.context, torch.bfloat16)
     logger.info_once(
-        "Strata: A request of %d tokens reserves %.0f%% of the cache that it would if every head kept every token. "
-        "A lower --max-num-batched-tokens lowers what a window reserves.",
+        "Strata: A request of %d tokens reserves %.1f%% of what the source's cache takes in 16 bits. Beside others it "
+        "gets at most %d tokens a step (--long-prefill-token-threshold), and prefix hits are multiples of %d tokens.",
         sizing.context,
-        100 * slabs.request_size(sizing) / dense,
+        100 * len(layout.places) * layout.request_bytes(sizing) / dense,
+        sizing.chunk,
+        layout.alignment,
     )
+
+
+def _limit_chunks(vllm_config: Any, plan: Plan) -> None:
+    """A window also holds the tokens in flight, so vLLM's own long chunks would cost much of the saving."""
+    scheduler, sizing = vllm_config.scheduler_config, sizing_of(vllm_config)
+    if scheduler.long_prefill_token_threshold or not scheduler.enable_chunked_prefill or plan.intact_tokens is None:
+        return
+    if vllm_config.model_config.original_max_model_len == -1:  # the context is then fitted to a lone request
+        return
+    is_asynchronous = scheduler.async_scheduling is not False and not current_platform.is_cpu()  # not yet settled
+    ranks = vllm_config.parallel_config.tensor_parallel_size
+    chunk = choose_chunk(plan, ranks, sizing._replace(steps=2 if is_asynchronous else 1))
+    if chunk < min(scheduler.max_num_batched_tokens, sizing.context):
+        scheduler.long_prefill_token_threshold = chunk
+
+
+def _hide_llvmlite() -> None:
+    """vLLM's CPU worker reads `vars()` of all that modules hold, and Numba's library answers with a function.
+
+    So an engine could not start in a process that has run the CPU kernels, as an earlier engine there does.
+    """
+    if ffi := sys.modules.get("llvmlite.binding.ffi"):
+        ffi.lib._fntab["__dict__"] = {}
 
 
 def configure(vllm_config: Any) -> None:
     """Once, while the engine's config is made, and so before any weights are read."""
-    cache, own = vllm_config.cache_config, vllm_config.model_config.hf_config.cache_dtype
-    if not cache.user_specified_block_size:
-        cache.block_size, cache.user_specified_block_size = BLOCK_SIZE, True
-    if own and cache.cache_dtype == "auto":
-        cache.cache_dtype = next(name for name in reversed(FP8) if FP8[name] == getattr(torch, own))
+    cache, cache_dtype = vllm_config.cache_config, vllm_config.model_config.hf_config.cache_dtype
+    largest = cache.block_size if cache.user_specified_block_size else LARGEST_BLOCK
+    vllm_config.additional_config = vllm_config.additional_config | {_LARGEST_BLOCK: largest}
+    if cache_dtype and cache.cache_dtype == "auto":
+        cache.cache_dtype = next(name for name in reversed(FP8) if FP8[name] == getattr(torch, cache_dtype))
     for note in check_settings(vllm_config):
         logger.warning("Strata: %s", note)
-    vllm_config.attention_config.backend = _backend()  # also for the stock layers of a hosted model
+    _limit_chunks(vllm_config, plan_of(vllm_config))
+    vllm_config.attention_config.backend = _stock_backend()
+    _hide_llvmlite()

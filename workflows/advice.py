@@ -16,7 +16,6 @@ from strata.selection.headquotient.audit import AUDIT_FILE, Audit, read_audit
 from strata.selection.headquotient.select import Budget
 from strata.selection.headquotient.solve import greedy_plan
 from strata.selection.sensitivities import KL
-from strata.serving.limits import SERVING_SINKS
 from strata.workflows.loading import DEFAULT_SINKS
 from strata.workflows.next_command import Flags, NextCommand
 from strata.workflows.options import BudgetOptions, ConfirmOptions, LocalizeOptions, ShrinkOptions
@@ -126,8 +125,7 @@ def _other_heads(options: Options, report: Report, audit: Audit | None, eased: b
         return NextCommand("", {"fraction": 0, "selection_rounds": None}) if eased else None
     if not kv.sink_tokens:
         share = report.selection.fraction if report.selection else heads / (heads + kv.global_heads)
-        sinks = SERVING_SINKS if getattr(options, "engine", None) == "vllm" else DEFAULT_SINKS
-        flags: Flags = {"fraction": round(share, 4), "window": kv.local_window, "sinks": sinks}
+        flags: Flags = {"fraction": round(share, 4), "window": kv.local_window, "sinks": DEFAULT_SINKS}
         return NextCommand("sinks, which need a new audit", flags)
     audit, folder = (audit, options.out) if audit else _stored_audit(options, report)
     if audit is not None:

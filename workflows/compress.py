@@ -188,10 +188,7 @@ def read_inputs(options: CompressOptions, strategy: Strategy, runner: Runner) ->
     questions = _questions(source, strategy, options)
     data, other = _texts(options, data, questions, maker.beyond or 0)
     confirmation, texts = _split(maker, data, other, strategy, options)
-    window = strategy.shape.local_window
     strategy.fit(confirmation, maker)
-    if questions and strategy.shape.local_window > window:
-        questions = questions.beyond(strategy.start.local_slots)
     questions, reserve = keep_back(maker, data, confirmation, questions) if strategy.may_grow else (questions, None)
     supply = supply_of(source, options, questions)
     context_checks(supply, options)  # which refuses options that leave the questions unasked

@@ -1,53 +1,36 @@
-"""What `localize` chooses, refuses and says for the engine that will serve its folder."""
+"""What `shrink` and `localize` refuse and say for the engine that will serve their folder."""
 
 from strata.convert.ranks import imbalance_notes
-from strata.convert.source import Source
 from strata.errors_strata import StrataError
+from strata.eval.frontier import EngineSize
 from strata.plan_strata import Plan
-from strata.selection.shape import HeadIndex
-from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_plan_servable, fits_blocks
-from strata.workflows.loading import choose_shape
-from strata.workflows.options import LocalizeOptions
+from strata.serving.limits import check_plan_servable
+from strata.serving.slabs import Sizing, reserved_bytes
+from strata.workflows.options import LocalizeOptions, ShrinkOptions
 
 
-def sink_block(options: LocalizeOptions) -> int:
-    """Sinks that Strata chooses come in multiples of this."""
-    return BLOCK_SIZE if options.engine == "vllm" else 1
-
-
-def shape_for_engine(source: Source, shape: HeadIndex, options: LocalizeOptions) -> HeadIndex:
-    """Raise the default window and sinks to what vLLM's own kernel takes. Those that were given stand."""
-    if options.engine != "vllm":
-        return shape
-    window = options.window or max(shape.local_window, BLOCK_SIZE)
-    sinks = max(shape.sink_tokens + -shape.sink_tokens % BLOCK_SIZE, SERVING_SINKS)
-    return choose_shape(source, shape.context, window, sinks if options.sinks is None else options.sinks)
-
-
-def check_ranks(plan: Plan, ranks: int) -> None:
-    if uneven := [layer.heads for layer in plan.layers if layer.heads % ranks]:
+def check_for_engine(plan: Plan, options: LocalizeOptions | ShrinkOptions) -> None:
+    """Before the weights are read: refuse what could not be served."""
+    if uneven := [layer.heads for layer in plan.layers if layer.heads % options.ranks]:
         raise StrataError(
-            f"A layer's {uneven[0]} query heads cannot be split over {ranks} ranks. Pass a --ranks that "
+            f"A layer's {uneven[0]} query heads cannot be split over {options.ranks} ranks. Pass a --ranks that "
             f"divides {uneven[0]}."
         )
-
-
-def check_for_engine(plan: Plan, has_local_heads: bool, options: LocalizeOptions) -> list[str]:
-    """Before the weights are read: refuse what could not be served, and say what would be served slowly."""
-    check_ranks(plan, options.ranks)
-    if options.engine != "vllm":
-        return []
-    check_plan_servable(plan)
-    window, sinks = plan.local_windows[0], plan.sinks
-    if not has_local_heads or fits_blocks(window, sinks, BLOCK_SIZE):
-        return []
-    return [
-        f"The window of {window} and the {sinks} sinks stay as they were given, and take vLLM's slower path. Its own "
-        f"kernel needs sinks in multiples of {BLOCK_SIZE}, and a window of at least {BLOCK_SIZE}."
-    ]
+    if options.engine == "vllm":
+        check_plan_servable(plan)
 
 
 def rank_notes(plan: Plan, context: int, options: LocalizeOptions) -> list[str]:
     """Of the finished plan."""
     is_open = options.engine == "vllm" and options.ranks == 1
     return imbalance_notes(plan, context) if is_open else []
+
+
+def size_in_vllm(plan: Plan, context: int, itemsize: int, ranks: int) -> EngineSize | None:
+    """With the engine's default settings. None if the plugin refuses the plan."""
+    try:
+        check_plan_servable(plan)
+        on_cpu, on_gpu = (reserved_bytes(plan, ranks, Sizing(context, itemsize, steps=steps)) for steps in (1, 2))
+    except StrataError:
+        return None
+    return EngineSize(on_cpu, on_gpu)

@@ -193,24 +193,18 @@ def unaffected_tokens(plan: Plan, has_local_heads: bool) -> int:
     return plan.lag if plan.lag and not has_local_heads else max(plan.local_slots, plan.lag)
 
 
-def cover_system_prompt(
-    source: Source, shape: HeadIndex, maker: WindowMaker, data: Data, is_given: bool, block: int = 1
-) -> HeadIndex:
-    """Raise the sinks over a system prompt that the chats share, unless their number `is_given`. Says either.
-
-    They are raised to a multiple of `block`.
-    """
+def cover_system_prompt(source: Source, shape: HeadIndex, maker: WindowMaker, data: Data, is_given: bool) -> HeadIndex:
+    """Raise the sinks over a system prompt that the chats share, unless their number `is_given`. Says either."""
     if (tokens := maker.shared_prompt(data)) <= shape.sink_tokens:
         return shape
     shared = f"The chats share a system prompt in their first {tokens} tokens"
-    sinks = tokens + -tokens % block
     if not is_given and tokens <= shape.context // 4:
         with suppress(StrataError):
-            check_room(shape.context, shape.local_window, sinks)  # which needs room beside them
-            maker.remark(f"{shared}, so local heads keep {sinks} sinks. --sinks sets another number.")
-            return choose_shape(source, shape.context, shape.local_window, sinks)
+            check_room(shape.context, shape.local_window, tokens)  # which needs room beside them
+            maker.remark(f"{shared}, so local heads keep {tokens} sinks. --sinks sets another number.")
+            return choose_shape(source, shape.context, shape.local_window, tokens)
     cause = "" if is_given else f", too many to keep unasked at a context of {shape.context}"
-    maker.remark(f"{shared}{cause}. Local heads keep only {shape.sink_tokens}, and --sinks {sinks} would cover it.")
+    maker.remark(f"{shared}{cause}. Local heads keep only {shape.sink_tokens}, and --sinks {tokens} would cover it.")
     return shape
 
 

@@ -39,7 +39,7 @@ from strata.workflows.audit import take_audit
 from strata.workflows.calibrating import with_calibration_record
 from strata.workflows.compress import Chosen, Run, Strategy, compress
 from strata.workflows.earlier import earlier_report
-from strata.workflows.for_serving import check_for_engine, rank_notes, shape_for_engine, sink_block
+from strata.workflows.for_serving import check_for_engine, rank_notes
 from strata.workflows.loading import (
     LoadedModel,
     choose_plan,
@@ -94,9 +94,9 @@ class GivenHeads(Strategy):
         maker = WindowMaker(source.tokenizer, self.shape.context, source.config.vocab_size, used)
         if has_local_heads:
             is_given = (options.sinks, options.audit, self.given) != (None, None, None)
-            self.shape = cover_system_prompt(source, self.shape, maker, data, is_given, sink_block(options))
+            self.shape = cover_system_prompt(source, self.shape, maker, data, is_given)
             start = start.with_fields(sink_tokens=self.shape.sink_tokens)
-        self.notes += check_for_engine(start, has_local_heads, options)
+        check_for_engine(start, options)
         for note in self.notes:
             runner.say(note)
         maker.beyond, self.start = unaffected_tokens(start, has_local_heads), start
@@ -150,7 +150,7 @@ class Localizing(GivenHeads):
         options, audit = self.options, self.given_audit
         flags = {"--context": options.context, "--window": options.window, "--sinks": options.sinks}
         if audit is None:
-            self.shape = shape_for_engine(source, choose_shape(source, *flags.values()), options)
+            self.shape = choose_shape(source, *flags.values())
         else:
             audited = audit.shape.context, audit.shape.local_window, audit.shape.sink_tokens
             for (flag, asked), value in zip(flags.items(), audited, strict=True):

@@ -398,7 +398,9 @@ class LocalizeOptions(CompressionOptions, WindowOptions, CompressOptions, Budget
     ] = None
     engine: Annotated[
         str,
-        Option("What will serve it. vllm gets sinks in whole blocks.", Choice("transformers", "vllm"), Group.HEADS),
+        Option(
+            "What will serve it. vllm refuses at once what it could not.", Choice("transformers", "vllm"), Group.HEADS
+        ),
     ] = "transformers"
     calibrated_code: Annotated[
         bool,
@@ -448,10 +450,9 @@ class LocalizeOptions(CompressionOptions, WindowOptions, CompressOptions, Budget
             raise StrataError("--selection-rounds does not go with --min-recall, --plan or --fraction 0.")
         if self.max_ratio is not None and self.margin is not None:
             raise StrataError("--max-ratio is also the confirmation's margin, so leave out --margin.")
-        unserved = [name for name in ("key_bits", "value_bits", "sparse_v_threshold") if getattr(self, name)]
-        if unserved and self.engine == "vllm":
+        if self.sparse_v_threshold and self.engine == "vllm":
             raise StrataError(
-                f"vLLM cannot reproduce {flag_of(unserved[0])}. Leave it out, or leave out --engine vllm and serve "
+                "vLLM cannot reproduce --sparse-v-threshold. Leave it out, or leave out --engine vllm and serve "
                 "the folder with `strata serve --engine transformers`."
             )
         if not self.chooses_heads:
@@ -499,7 +500,10 @@ class ShrinkOptions(CompressOptions):
         Option("Tokens to make the plan for.", Count(2, MAX_TOKENS), shown="what your text reaches; else at most 8192"),
     ] = None
     engine: Annotated[
-        str, Option("What will serve it. vllm gets windows and no bits.", Choice("transformers", "vllm"), Group.HEADS)
+        str,
+        Option(
+            "What will serve it. vllm refuses at once what it could not.", Choice("transformers", "vllm"), Group.HEADS
+        ),
     ] = "transformers"
     sinks: Sinks = None
     memory: Annotated[

@@ -32,10 +32,9 @@ from strata.selection.search import ROUNDS, TRIALS, Search, allowed_losses, esti
 from strata.selection.search_space import SearchSpace, shortest_window
 from strata.selection.sensitivities import PRICES_FILE, prices_to_dict
 from strata.selection.validation import Trial
-from strata.serving.limits import BLOCK_SIZE, SERVING_SINKS, check_plan_servable
 from strata.workflows.advice import advise_larger
 from strata.workflows.compress import Chosen, Run, Strategy, compress
-from strata.workflows.for_serving import check_ranks
+from strata.workflows.for_serving import check_for_engine, size_in_vllm
 from strata.workflows.loading import LoadedModel, choose_shape, cover_system_prompt, plan_in_shape
 from strata.workflows.option_types import takes
 from strata.workflows.options import ShrinkOptions
@@ -53,11 +52,11 @@ class _Searched(NamedTuple):
 
 class Shrinking(Strategy):
     kept_tokens = 0.4
+    calibrates = True
 
     def __init__(self, options: ShrinkOptions) -> None:
         self.options, self.margin, self.constraints = options, options.verdict_margin, constraints_of(options)
-        self.for_engine = options.engine == "vllm"
-        self.calibrates, self.may_grow, self.tries = not self.for_engine, options.times is None, 1
+        self.may_grow, self.tries = options.times is None, 1
 
     def _keep_graph_heads(self) -> None:
         """Those of the source stay local, unless they are forced to be global."""
@@ -76,17 +75,13 @@ class Shrinking(Strategy):
         is_users = options.data is not None or options.tasks is not None
         context = source.choose_context(options.context or (config.max_context if is_users else None))
         self.source = source
-        window, sinks = (BLOCK_SIZE, SERVING_SINKS) if self.for_engine else (shortest_window(context), None)
-        shape = choose_shape(source, context, window, sinks if options.sinks is None else options.sinks)
+        shape = choose_shape(source, context, shortest_window(context), options.sinks)
         maker = WindowMaker(source.tokenizer, context, config.vocab_size, takes_window=False)
-        block = BLOCK_SIZE if self.for_engine else 1
-        self.shape = cover_system_prompt(source, shape, maker, data, options.sinks is not None, block)
+        self.shape = cover_system_prompt(source, shape, maker, data, options.sinks is not None)
         self.start = plan_in_shape(source, self.shape).dense()
         maker.beyond = self.shape.local_window + self.shape.sink_tokens
-        check_ranks(config.plan, options.ranks)
+        check_for_engine(self.start, options)
         self._keep_graph_heads()
-        if self.for_engine:
-            check_plan_servable(config.plan.dense())
         return maker
 
     def documents(self) -> tuple[Sequence[int], Sequence[int]]:
@@ -95,7 +90,7 @@ class Shrinking(Strategy):
     def fit(self, confirmation: Sequence[Window], maker: WindowMaker) -> None:
         """A plan is made for the length that its verdict will reach, so that the text tests every window."""
         source, reach, sinks = self.source, reach_of(confirmation), self.shape.sink_tokens
-        window = self.shape.local_window if self.for_engine else shortest_window(reach)
+        window = shortest_window(reach)
         if reach < self.shape.context:
             found = (
                 f"Only {reach} of the context's {self.shape.context} tokens are reached by {MIN_DOCUMENTS} documents"
@@ -106,10 +101,7 @@ class Shrinking(Strategy):
         shortest = choose_shape(source, reach, window, sinks)
         dtype = parse_dtype(self.options.dtype) or source.config.dtype
         self.space = SearchSpace.of(
-            plan_in_shape(source, shortest),
-            reach,
-            dtype.itemsize if isinstance(dtype, torch.dtype) else 2,
-            self.for_engine,
+            plan_in_shape(source, shortest), reach, dtype.itemsize if isinstance(dtype, torch.dtype) else 2
         )
         self.shape = choose_shape(source, reach, self.space.windows[0], sinks)
         self.start = plan_in_shape(source, self.shape).dense()
@@ -165,7 +157,7 @@ class Shrinking(Strategy):
     def _as_chosen(self, searched: _Searched) -> Chosen:
         run, search, calibration, chosen, used = searched
         space, model, windows = self.space, run.model, run.texts.first
-        method = f"{'a window and bits' if space.has_bits else 'a window'} for each head, estimated in {ROUNDS} rounds"
+        method = f"a window and bits for each head, estimated in {ROUNDS} rounds"
         record = Selection(method, 0.0, None, run.seed, space.context, model.weights, used, model.backbone)
         stored = prices_to_dict(search.sensitivities, record, calibration and calibration.sha256)
         files = {PRICES_FILE: f"{json.dumps(stored)}\n".encode()}
@@ -193,6 +185,7 @@ class Shrinking(Strategy):
             source_sequences=max(memory - weights, 0) // space.source_bytes,
             frontier=frontier,
             tries=self.tries,
+            vllm=size_in_vllm(kv.plan, space.context, space.itemsize, self.options.ranks),
         )
 
     def finish(self, report: Report) -> Report:

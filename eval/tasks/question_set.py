@@ -72,24 +72,6 @@ class QuestionSet:
         private_notes = self.private_notes + others.private_notes
         return replace(self, calibration=calibration, notes=notes, private_notes=private_notes)
 
-    def beyond(self, intact_tokens: int) -> "QuestionSet":
-        """Without those that a plan sees whole, where its shortest window was settled after they were read."""
-        confirmation, calibration = (
-            keeping(contexts, lambda question: question.outgrows(intact_tokens, question.most_tokens))
-            for contexts in (self.confirmation, self.calibration)
-        )
-        left = count_questions(confirmation)
-        if not (count := count_questions(self.confirmation) - left):
-            return replace(self, calibration=calibration)
-        skipped = f"{count} fit within the {intact_tokens} tokens that the plan keeps whole"
-        if left < MIN_QUESTIONS:
-            raise StrataError(
-                f"--tasks gave {left} usable questions (skipped: {skipped}), but a verdict needs {MIN_QUESTIONS}. "
-                "Give more questions whose prompts reach beyond the window."
-            )
-        notes = [*self.notes, f"Questions skipped: {skipped}."]
-        return replace(self, confirmation=confirmation, calibration=calibration, notes=notes)
-
     def sampled(self, count: int | None) -> "QuestionSet":
         """With at most so many to confirm on. It says now if that leaves a task too few for a verdict."""
         confirmation = self.confirmation if count is None else sample_questions(self.confirmation, count)

@@ -30,6 +30,13 @@ class Sparse(NamedTuple):
     counts: bool
 
 
+def describe_windows(window: int | None, exact_window: int | None, codecs: Sequence[Codec]) -> list[int]:
+    """A group's fields in a layer's row, up to its stores."""
+    visible = min(window or UNBOUNDED, UNBOUNDED)
+    latest = min(exact_window or visible, visible)
+    return [visible if window else 0, latest, visible - latest, *([codec.address for codec in codecs] or (0, 0))]
+
+
 def _describe_store(states: Sequence[torch.Tensor]) -> tuple[int, int, int]:
     return (states[0].data_ptr(), states[1].data_ptr(), states[0].shape[2]) if states else (0, 0, 0)
 
@@ -38,9 +45,7 @@ def describe_heads(numbers: Sequence[int], groups: Sequence[Heads]) -> list[int]
     """A layer's row from `part` on. `numbers` has each KV head's place in `groups`."""
     row = list(numbers)
     for window, exact, quantized, exact_window, codecs in groups:
-        visible = min(window or UNBOUNDED, UNBOUNDED)
-        latest = min(exact_window or visible, visible)
-        row += (visible if window else 0, latest, visible - latest, *([codec.address for codec in codecs] or (0, 0)))
+        row += describe_windows(window, exact_window, codecs)
         row += (*_describe_store(exact), *_describe_store(quantized))
     return row
 
@@ -88,7 +93,7 @@ class AttentionStages:
         if is_quantized:
             size = job.batch * job.kv_heads * job.width * 2 * leaving_size(job.head_dim)
             self._leaving = torch.empty(size, dtype=torch.uint8, device="cpu")
-            job = job._replace(leaving=self._leaving.data_ptr())
+            job = job._replace(is_quantized=True, leaving=self._leaving.data_ptr())
             before.append(quantize_stage(job))
         storing = [write_quantized_stage(job), write_stage(job, waits=False)] if is_quantized else [write_stage(job)]
         self.stages: list[Stage]

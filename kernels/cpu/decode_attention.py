@@ -6,7 +6,7 @@ needs each query's final peak before it can leave out a value, so there the two 
 
 from typing import Any
 
-from strata.kernels.cpu.compiling import helper, kernel
+from strata.kernels.cpu.compiling import Kernel, helper, kernel
 from strata.kernels.cpu.decode_quantized import quantized_chunk_stage, with_changed_queries
 from strata.kernels.cpu.decode_softmax import (
     CHUNK,
@@ -117,17 +117,20 @@ def _sum_sparse_values(arguments: int, layer: Any, task: int, scratch: Pointer, 
     _add_listed(find_partial(job, pair, chunk), weights, job.group, values, job.head_dim, integers_in(scratch), needed)
 
 
-def decode_stages(job: Attention, longest: int) -> list[Stage]:
-    """`longest` is the most tokens that any row has. The last stage's tasks are those that count."""
-    pairs, each, is_quantized = job.batch * job.kv_heads, max(-(-longest // CHUNK), 1), bool(job.leaving)
-    chunks, scratch = each + is_quantized, scratch_size(job.group) + spare_size(job.head_dim)
+def decode_stages(job: Attention, longest: int, attend_chunk: Kernel = _attend_chunk, spare: int = 0) -> list[Stage]:
+    """`longest` is the most tokens that any row has. The last stage's tasks are those that count.
+
+    `attend_chunk` takes the exact tokens, with at least so much `spare` scratch.
+    """
+    pairs, each, is_quantized = job.batch * job.kv_heads, max(-(-longest // CHUNK), 1), job.is_quantized
+    chunks, scratch = each + is_quantized, scratch_size(job.group) + max(spare, spare_size(job.head_dim))
     partials = floats(pairs, chunks, partial_size(job.group, job.head_dim))
     job = job._replace(partials=partials, chunks=chunks, chunk_tasks=each)
     stages = []
     if is_quantized:
         job, changing = with_changed_queries(job)
         stages.append(changing)
-    halves = [(_attend_chunk, job)]
+    halves = [(attend_chunk, job)]
     if job.threshold:
         job = job._replace(scores=floats(pairs, chunks, job.group, STRIDE))
         halves = [

@@ -9,6 +9,7 @@ from typing import Any
 from strata.kernels.cpu.codec import Code, call_reader, find_code, find_matrices
 from strata.kernels.cpu.compiling import helper, kernel
 from strata.kernels.cpu.decode_softmax import (
+    CHUNK,
     STRIDE,
     begin_chunk,
     count_chunks,
@@ -21,9 +22,18 @@ from strata.kernels.cpu.decode_softmax import (
     scratch_size,
     span,
 )
+from strata.kernels.cpu.dequantize import row_bytes
 from strata.kernels.cpu.integer_readers import fetched_early, integer_scratch
-from strata.kernels.cpu.intrinsics import Pointer, load, store
-from strata.kernels.cpu.kv_cache import Attention, Head, find_head, find_quantized, quantized_count, read_attention
+from strata.kernels.cpu.intrinsics import Pointer, address_in, copy_bytes, fetch, load, store
+from strata.kernels.cpu.kv_cache import (
+    Attention,
+    Head,
+    find_head,
+    find_paged,
+    find_quantized,
+    quantized_count,
+    read_attention,
+)
 from strata.kernels.cpu.linear import add_products, add_weighted, clear
 from strata.kernels.cpu.machine import LANES
 from strata.kernels.cpu.schedule import Stage, floats
@@ -59,17 +69,46 @@ def with_changed_queries(job: Attention) -> tuple[Attention, Stage]:
 
 
 @helper
+def _ring_run(job: Attention, head: Head, slot: int, count: int) -> tuple[int, int]:
+    """The number of the token in a slot, and how many of the `count` from there on are in order.
+
+    In a ring, the oldest token follows the newest.
+    """
+    newest = quantized_count(job, head, job.ends[head.row]) - 1
+    number = slot + (newest - slot) // head.quantized * head.quantized
+    return number, min(count, newest + 1 - number)
+
+
+@helper
+def _find_rows(job: Attention, layer: Any, head: Head, which: int, first: int, count: int, scratch: Pointer) -> int:
+    """The address of the rows in so many slots. From pages they are joined in `scratch`, as a ring would hold them."""
+    size = find_code(job, layer, head, which)[1]
+    if not job.pages:
+        return find_quantized(layer, head, which, size) + first * size
+    rows, done = address_in(scratch + job.copies), 0
+    while done < count:
+        number, run = _ring_run(job, head, first + done, count - done)
+        source, in_page = find_paged(job, layer, head, True, which, size, number + job.sinks)
+        if in_page < run:
+            fetch(find_paged(job, layer, head, True, which, size, number + job.sinks + in_page)[0], in_page * size)
+        run = min(run, in_page)
+        copy_bytes(rows + done * size, source, run * size)
+        done += run
+    return rows
+
+
+@helper
 def _score(
-    job: Attention, layer: Any, head: Head, pair: int, scores: Pointer, first: int, count: int, spare: Pointer
+    job: Attention, layer: Any, head: Head, pair: int, scores: Pointer, first: int, count: int, scratch: Pointer
 ) -> None:
     (code, size), group, depth = find_code(job, layer, head, 0), job.group, job.head_dim
-    means, rest = spare, spare + group * _MEANS
-    rows = find_quantized(layer, head, 0, size) + first * size
+    means = scratch + scratch_size(group)
+    rows, rest = _find_rows(job, layer, head, 0, first, count, scratch), means + group * _MEANS
     queries = job.changed + pair * _changed_size(group, depth)
-    factors, newest, done = queries + group * depth, quantized_count(job, head, job.ends[head.row]) - 1, 0
-    while done < count:  # in a ring, the oldest token follows the newest
-        number = first + done + (newest - first - done) // head.quantized * head.quantized
-        run, wanted = min(count - done, newest + 1 - number), rows + fetched_early(done * size)
+    factors, done = queries + group * depth, 0
+    while done < count:
+        number, run = _ring_run(job, head, first + done, count - done)
+        wanted = rows + fetched_early(done * size)
         score_means(
             means + done,
             _MEANS,
@@ -115,11 +154,11 @@ def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Poin
     first, count = span(quantized_slots(job, head), chunk)
     scores, spare = find_scores(job, pair, chunk, scratch), scratch + scratch_size(job.group)
     if job.scores_keys:
-        _score(job, layer, head, pair, scores, first, count, spare)
+        _score(job, layer, head, pair, scores, first, count, scratch)
         begin_chunk(job, pair, chunk, scores, count)
     if job.sums_values:
         code, size = find_code(job, layer, head, 1)
-        out, rows = find_partial(job, pair, chunk), find_quantized(layer, head, 1, size) + first * size
+        out, rows = find_partial(job, pair, chunk), _find_rows(job, layer, head, 1, first, count, scratch)
         exponentiate(job, pair, chunk, chunks, scores, count, rows, 0 if job.threshold else fetched_early(size))
         needed = list_rows(job, pair, chunk, scores, count, scratch)
         call_reader(code.add, out, scores, job.group, rows, code.factors, job.head_dim, needed, scratch, job.digits)
@@ -130,4 +169,6 @@ def quantized_chunk_stage(job: Attention) -> Stage:
     spare = job.group * _MEANS + mean_scratch(job.group, job.head_dim // 2 + 1)
     spare += integer_scratch(job.group, job.head_dim)
     tasks = job.batch * job.kv_heads * job.chunk_tasks
-    return Stage(_attend_quantized_chunk, job, tasks, scratch_size(job.group) + spare)
+    job = job._replace(copies=scratch_size(job.group) + spare)
+    copies = (CHUNK + LANES) * row_bytes(job.head_dim, 8) // 4 if job.pages else 0
+    return Stage(_attend_quantized_chunk, job, tasks, job.copies + copies)

@@ -18,6 +18,7 @@ from strata.kernels.cpu.intrinsics import (
     rounded_like,
     splat,
 )
+from strata.kernels.cpu.pages import exact_bytes, find_run, read_exact
 from strata.kernels.cpu.schedule import Stage, Table
 
 UNBOUNDED = 2**40  # tokens: a window that hides nothing. A larger one might overflow.
@@ -25,6 +26,7 @@ UNBOUNDED = 2**40  # tokens: a window that hides nothing. A larger one might ove
 # From `part` on, a layer's row holds the number of each KV head's group.
 # Then it describes each group: its window, which is 0 for global heads, the windows of its exact and its quantized
 # tokens, the addresses of its keys' and its values' `Code`, and the keys, values and slots of each store.
+# With pages, each head is a group, and has for each store its keys' and its values' offset in a page, and its slab.
 _WINDOWS, _CODECS, _EXACT, _QUANTIZED, _GROUP_FIELDS = 0, 3, 5, 8, 11
 
 
@@ -69,7 +71,9 @@ class Attention(NamedTuple):
     softcap: float = 0.0  # of the scaled scores, or 0
     has_sink_logits: bool = False
     sink_logits: Floats = 0  # [heads], scaled likewise: one more logit in each softmax, which has no value
+    is_quantized: bool = False  # whether any head has codecs
     leaving: int = 0  # address of the tokens that this step quantizes: [batch, kv_heads, width], a key and a value
+    # With pages, `leaving` has all of the step's tokens as they are stored: [batch, width, kv_heads, 2, head_dim].
     expander: int = 0  # for a long step: the address of the kernel that expands a block of quantized tokens,
     expanded_blocks: int = 0  # the most blocks that a head has,
     expanded: Floats = 0  # and where they wait,
@@ -85,6 +89,10 @@ class Attention(NamedTuple):
     chunk_tasks: int = 0  # and of one kind, exact or quantized
     scores_keys: bool = True  # the halves of a chunk's work that a stage does
     sums_values: bool = True
+    pages: int = 0  # the address of an engine's `Pages`, if the tokens lie there and not in stores
+    requests: Integers = 0  # then each row's request,
+    firsts: Integers = 0  # the first of that request's tokens which the step's states have,
+    copies: int = 0  # and where in its scratch a task joins a chunk's quantized rows
 
 
 read_attention = reader(Attention)
@@ -139,6 +147,15 @@ def find_quantized(layer: Any, head: Head, which: int, size: int) -> int:
 
 
 @helper
+def find_paged(
+    job: Attention, layer: Any, head: Head, is_quantized: bool, which: int, size: int, index: int
+) -> tuple[int, int]:
+    """The address of a token's key or value in the pages, and that page's rows from there on."""
+    store = head.group + (_QUANTIZED if is_quantized else _EXACT)
+    return find_run(job.pages, layer[store + 2], job.requests[head.row], index, layer[store + which], size)
+
+
+@helper
 def quantized_count(job: Attention, head: Head, tokens: int) -> int:
     """Of so many tokens, those that have left the exact window for the quantized one. They are numbered from 0."""
     return max(tokens - job.sinks - head.exact, 0) if head.quantized else 0
@@ -170,6 +187,22 @@ def _copy(target: Pointer, source: Pointer, head_dim: int, stored: Pointer) -> N
 
 
 @helper
+def gather_paged(
+    job: Attention, layer: Any, head: Head, which: int, low: int, high: int, target: Pointer, stored: Pointer
+) -> None:
+    """The exact keys or values from `low` up to `high`, from the pages or from the step, whose states are rounded."""
+    index, held, depth = low, min(high, job.firsts[head.row]), job.head_dim
+    while index < held:
+        address, run = find_paged(job, layer, head, False, which, depth * exact_bytes(job.pages), index)
+        run = min(run, held - index)
+        read_exact(job.pages, target + (index - low) * depth, address, run * depth, stored)
+        index += run
+    states = job.values if which else job.keys
+    for new in range(index, high):
+        _copy(target + (new - low) * depth, states + place_of(job, head, new), depth, target)
+
+
+@helper
 def gather(
     job: Attention, layer: Any, head: Head, low: int, high: int, keys: Pointer, values: Pointer, stored: Pointer
 ) -> None:
@@ -177,6 +210,10 @@ def gather(
 
     A new token is rounded as the cache will round it, so that it reads the same now and later.
     """
+    if job.pages:
+        for which in range(2):
+            gather_paged(job, layer, head, which, low, high, values if which else keys, stored)
+        return
     cached_keys, cached_values = find_exact(job, layer, head, stored)
     for index in range(low, high):
         key, value = keys + (index - low) * job.head_dim, values + (index - low) * job.head_dim

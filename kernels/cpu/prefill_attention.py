@@ -210,7 +210,7 @@ def prefill_tasks(job: Attention) -> int:
 def prefill_stages(job: Attention, longest: int) -> list[Stage]:
     """`longest` is the most tokens that any row has. The last stage's tasks are those that count."""
     size = _task_tokens(job.group)
-    job, before = with_expansion(job, longest, job.width > size) if job.leaving else (job, [])
+    job, before = with_expansion(job, longest, job.width > size) if job.is_quantized else (job, [])
     lanes = -(-size * job.group // PANEL) * PANEL
     scratch = expand_scratch(job.head_dim) + rounded_size(job.head_dim) + BLOCK * PANEL
     scratch += lanes * (_panel_rows(job.head_dim) + BLOCK * job.counts)

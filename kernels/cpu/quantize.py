@@ -45,7 +45,7 @@ from strata.kernels.cpu.machine import LANES
 from strata.kernels.cpu.schedule import Stage
 from strata.kernels.cpu.turning import write_phases
 
-_VECTORS = 48  # of a task
+VECTORS = 48  # of a task
 _LARGEST_SCALE = torch.finfo(torch.bfloat16).max
 
 
@@ -71,7 +71,7 @@ def _count_below(builder: ir.IRBuilder, vector: Value, edges: Memory, count: Val
 
 
 @helper
-def _quantize_row(row: int, vector: Pointer, code: Code, head_dim: int, sizes: Pointer) -> None:
+def quantize_row(row: int, vector: Pointer, code: Code, head_dim: int, sizes: Pointer) -> None:
     """The lengths are taken in float64, where no square overflows. `sizes` is working memory."""
     squares = chosen = 0.0
     for channel in range(head_dim):
@@ -125,30 +125,42 @@ def add_means(
     add_weighted(rows, phases, size, count, find_matrices(job, code, head)[2], job.head_dim, size, 1)
 
 
+@helper
+def change_basis(
+    job: Attention, code: Code, head: Head, changed: Pointer, vectors: Pointer, first: int, count: int, spare: Pointer
+) -> None:
+    """Leaves in `changed` what is rounded of so many `vectors`, from the number `first` on."""
+    clear(changed, count * job.head_dim)
+    basis = find_matrices(job, code, head)[0]
+    add_weighted(changed, vectors, job.head_dim, count, basis, job.head_dim, job.head_dim, 1)
+    add_means(job, code, head, changed, first, count, -1.0, spare)
+
+
+def quantize_scratch(head_dim: int) -> int:
+    return 3 * VECTORS * head_dim + phases_size(VECTORS, head_dim)
+
+
 @kernel("low-bit")
 def _quantize(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    pair, block = divmod(task, -(-job.width // _VECTORS))
+    pair, block = divmod(task, -(-job.width // VECTORS))
     head, depth = find_head(job, layer, pair), job.head_dim
-    first = quantized_count(job, head, job.starts[head.row]) + block * _VECTORS
-    count = min(_VECTORS, quantized_count(job, head, job.ends[head.row]) - first)
+    first = quantized_count(job, head, job.starts[head.row]) + block * VECTORS
+    count = min(VECTORS, quantized_count(job, head, job.ends[head.row]) - first)
     if count <= 0:
         return
     changed, spare = scratch + 2 * count * depth, scratch + 3 * count * depth
     gather(job, layer, head, job.sinks + first, job.sinks + first + count, scratch, scratch + count * depth, stored)
     for which in range(2):
         code, vectors = find_code(job, layer, head, which)[0], scratch + which * count * depth
-        clear(changed, count * depth)
-        add_weighted(changed, vectors, depth, count, find_matrices(job, code, head)[0], depth, depth, 1)
-        add_means(job, code, head, changed, first, count, -1.0, spare)
+        change_basis(job, code, head, changed, vectors, first, count, spare)
         for token in range(count):
-            _quantize_row(find_leaving(job, head, first + token, which), changed + token * depth, code, depth, spare)
+            quantize_row(find_leaving(job, head, first + token, which), changed + token * depth, code, depth, spare)
 
 
 def quantize_stage(job: Attention) -> Stage:
     """Encode the tokens that leave the exact window into `leaving`. It must come before the cache is written."""
-    scratch = 3 * _VECTORS * job.head_dim + phases_size(_VECTORS, job.head_dim)
-    return Stage(_quantize, job, job.batch * job.kv_heads * -(-job.width // _VECTORS), scratch)
+    return Stage(_quantize, job, job.batch * job.kv_heads * -(-job.width // VECTORS), quantize_scratch(job.head_dim))
 
 
 @kernel("low-bit", reads_stored=False)

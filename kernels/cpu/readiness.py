@@ -61,8 +61,8 @@ def why_not(dtype: torch.dtype, tokens: int, needs: Needs) -> str | None:
     """The reason to leave a step of so many `tokens` to torch. The first call that has none has compiled its `needs`.
 
     Those are widths, or for integer levels pairs of a width and a head size, and the kits "layers", "int8",
-    "attention", "sparse", "low-bit" and "gradients". "scores" is no kit: it says that a softcap or learned sinks would
-    keep torch from fusing attention.
+    "attention", "sparse", "low-bit", "paged" and "gradients". "scores" is no kit: it says that a softcap or learned
+    sinks would keep torch from fusing attention.
     """
     if dtype not in (torch.float32, torch.bfloat16):
         return f"the kernels take float32 and bfloat16, and not {dtype}"
@@ -70,6 +70,10 @@ def why_not(dtype: torch.dtype, tokens: int, needs: Needs) -> str | None:
         needs |= {"pairs"}
     if not is_faster(dtype, tokens, needs):
         return f"on this processor torch is faster for more than {FEW_TOKENS} tokens in {dtype}"
+    return why_not_ready(dtype, needs)
+
+
+def why_not_ready(dtype: torch.dtype, needs: Needs) -> str | None:
     if is_ready(dtype, needs):
         return None
     failures = _failures(dtype)

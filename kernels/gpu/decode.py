@@ -5,7 +5,6 @@ Flash-Decoding (Dao and others, 2023). Each head cuts its own length, which it r
 starts few programs and a CUDA graph replays at any length. The last part to finish merges all, always in one order.
 """
 
-import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -13,8 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
-from strata.kernels.gpu.dequantize import read_rows, row_bytes
-from strata.kernels.gpu.softmax import FLOOR, LOG2_E, absorb, absorb_one, begin, product, to_scores
+from strata.kernels.gpu.dequantize import row_bytes
+from strata.kernels.gpu.quantized import absorb_codes, with_tables
+from strata.kernels.gpu.softmax import LOG2_E, absorb, absorb_one, begin, merge_parts, product, to_scores
 from strata.kernels.gpu.stores import (
     find_seat,
     head_of,
@@ -34,14 +34,6 @@ LEAST_PART = 256  # keys
 MOST_PARTS = 64  # of one head
 _PROGRAMS_PER_PROCESSOR = 4
 _BLOCK_BYTES = 16384  # of a block of keys
-TURN = tl.constexpr(2**32)  # a frequency counts these parts of a full circle, so that a late token's angle is exact
-_RADIANS = tl.constexpr(math.tau / TURN.value)
-
-
-@triton.jit
-def _phases(frequencies: tl.tensor, token: tl.tensor) -> tl.tuple:
-    angle = (frequencies * token % TURN).to(tl.float32) * _RADIANS
-    return tl.cos(angle), tl.sin(angle)
 
 
 @triton.jit
@@ -80,59 +72,21 @@ def _quantized_part(
     head_dim: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tuple:
-    """The quantized tokens of `span`, which counts from the first that was ever quantized.
-
-    A product also has the `waves` of the keys' mean: for each frequency, weights of the cosine and the sine of the
-    token's angle. The weights are turned to a block's first token, so that all blocks share one table of angles.
-    """
+    """The quantized tokens of `span`, counted from the first that was ever quantized. `waves` ends with the sinks."""
     stores, key_levels, value_levels, key_bits, value_bits, _ = codes
     slots = pick_number(stores[2], group)
     key_width, value_width = pick_number(key_bits, group), pick_number(value_bits, group)
     key_bytes, value_bytes = row_bytes(key_width, head_dim), row_bytes(value_width, head_dim)
     keys, values = pick(stores[0], group), pick(stores[1], group)
-    key_table, value_table = pick(key_levels, group), pick(value_levels, group)
+    code = pick(key_levels, group), pick(value_levels, group), key_width, value_width
     frequencies, of_cos, of_sin, sinks = waves
-    cos_table, sin_table = _phases(frequencies[:, None], tl.arange(0, block)[None, :])
-    cos_table, sin_table = cos_table.to(query.dtype), sin_table.to(query.dtype)
+    tabled = with_tables(frequencies, of_cos, of_sin, query, block)
     for first in tl.range(span[0], span[1], block, num_stages=1):  # or each level would pass through shared memory
         token = first + tl.arange(0, block)
         seen, slot = token < span[1], before * slots + token % slots
-        key = read_rows(keys + slot * key_bytes, seen, key_table, key_width, head_dim, query.shape[1])
-        products = product(query, tl.trans(key.to(query.dtype)))
-        cos, sin = _phases(frequencies[None, :], first + sinks)
-        products = product((of_cos * cos + of_sin * sin).to(query.dtype), cos_table, products)
-        products = product((of_sin * cos - of_cos * sin).to(query.dtype), sin_table, products)
-        scores = tl.where(seen[None, :], to_scores(products, softcap, head_dim), -float("inf"))
-        value = read_rows(values + slot * value_bytes, seen, value_table, value_width, head_dim, query.shape[1])
-        state = absorb(state, scores, value.to(query.dtype))
+        rows = keys + slot * key_bytes, values + slot * value_bytes, seen
+        state = absorb_codes(state, query, rows, seen[None, :], code, tabled, first + sinks, softcap, head_dim)
     return state
-
-
-@triton.jit
-def _merge(
-    output: tl.tensor,
-    coded_output: tl.tensor,
-    sums: tl.tensor,
-    stats: tl.tensor,
-    exact_parts: tl.tensor,
-    parts: tl.tensor,
-    head_dim: tl.constexpr,
-    channels: tl.constexpr,
-    most_parts: tl.constexpr,
-) -> None:
-    """One query's parts. With a `coded_output`, the quantized parts' share goes there, as it has another basis."""
-    part, channel = tl.arange(0, most_parts), tl.arange(0, channels)
-    # Past this processor's own cache, which knows nothing of the others' writes.
-    tops = tl.load(stats + 2 * part, part < parts, FLOOR, cache_modifier=".cg")
-    totals = tl.load(stats + 2 * part + 1, part < parts, 0, cache_modifier=".cg")
-    shares = tl.load(sums + part[:, None] * channels + channel[None, :], part[:, None] < parts, 0, cache_modifier=".cg")
-    weights = tl.exp2(tops - tl.max(tops, 0))
-    shares *= (weights / tl.sum(weights * totals, 0))[:, None]
-    if coded_output is not None:
-        is_exact = part[:, None] < exact_parts
-        tl.store(coded_output + channel, tl.sum(tl.where(is_exact, 0, shares), 0), channel < head_dim)
-        shares = tl.where(is_exact, shares, 0)
-    tl.store(output + channel, tl.sum(shares, 0), channel < head_dim)
 
 
 @triton.jit(do_not_specialize=["index_stride", "real_stride", "sinks", "least_part"])
@@ -242,7 +196,7 @@ def decode_kernel(
                 coded_output = None
                 if calibrated is not None:
                     coded_output = calibrated[0] + line * head_dim
-                _merge(
+                merge_parts(
                     output + line * head_dim,
                     coded_output,
                     all_sums + line * splits * channels,
@@ -256,7 +210,7 @@ def decode_kernel(
 
 
 @cache
-def _programs(device: torch.device) -> int:
+def busy_programs(device: torch.device) -> int:
     """How many keep the device busy. The interpreter cuts heads as finely as any device could."""
     if device.type != "cuda":
         return 2**31
@@ -269,7 +223,7 @@ def _splits(stores: Sequence[torch.Tensor], rows: Sequence[torch.Tensor]) -> int
     if rows:
         slots = [exact + packed.shape[2] for exact, packed in zip(slots, rows[::2], strict=True)]
     total = sum(count * store.shape[0] * store.shape[1] for count, store in zip(slots, stores[::2], strict=True))
-    splits = max(slots) // max(total // _programs(stores[0].device), LEAST_PART)
+    splits = max(slots) // max(total // busy_programs(stores[0].device), LEAST_PART)
     return min(max(splits, 1) + bool(rows), MOST_PARTS)
 
 

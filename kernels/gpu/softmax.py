@@ -1,4 +1,4 @@
-"""The online softmax that both kernels share, as in FlashAttention (Dao and others, arXiv 2205.14135).
+"""The online softmax that all kernels share, as in FlashAttention (Dao and others, arXiv 2205.14135).
 
 Its state is, for each query, the top score so far, the total of the weights relative to that, and the weighted sum of
 the values. Scores are in units of log 2.
@@ -53,3 +53,30 @@ def absorb_one(state: tl.tuple, score: tl.tensor, value: tl.tensor) -> tl.tuple:
     new_top = tl.maximum(top, score)
     weight, decay = tl.exp2(score - new_top), tl.exp2(top - new_top)
     return new_top, total * decay + weight, sums * decay[:, None] + weight[:, None] * value
+
+
+@triton.jit
+def merge_parts(
+    output: tl.tensor,
+    coded_output: tl.tensor,
+    sums: tl.tensor,
+    stats: tl.tensor,
+    exact_parts: tl.tensor,
+    parts: tl.tensor,
+    head_dim: tl.constexpr,
+    channels: tl.constexpr,
+    most_parts: tl.constexpr,
+) -> None:
+    """One query's parts. With a `coded_output`, the quantized parts' share goes there, as it has another basis."""
+    part, channel = tl.arange(0, most_parts), tl.arange(0, channels)
+    # Past this processor's own cache, which knows nothing of the others' writes.
+    tops = tl.load(stats + 2 * part, part < parts, FLOOR, cache_modifier=".cg")
+    totals = tl.load(stats + 2 * part + 1, part < parts, 0, cache_modifier=".cg")
+    shares = tl.load(sums + part[:, None] * channels + channel[None, :], part[:, None] < parts, 0, cache_modifier=".cg")
+    weights = tl.exp2(tops - tl.max(tops, 0))
+    shares *= (weights / tl.sum(weights * totals, 0))[:, None]
+    if coded_output is not None:
+        is_exact = part[:, None] < exact_parts
+        tl.store(coded_output + channel, tl.sum(tl.where(is_exact, 0, shares), 0), channel < head_dim)
+        shares = tl.where(is_exact, shares, 0)
+    tl.store(output + channel, tl.sum(shares, 0), channel < head_dim)

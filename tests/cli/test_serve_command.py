@@ -128,10 +128,14 @@ def test_the_users_own_variables_stand():
 
 
 def test_what_the_plugin_refuses_is_refused_before_vllm_starts(launch, localized, site, tmp_path):
-    folder = changed(localized, tmp_path / "low-bit", key_bits=8)
+    folder = changed(localized, tmp_path / "sparse", sparse_v_threshold=1e-4)
     said, started = launch(folder, "--engine", "vllm")
-    assert (started, "low-bit cache" in said, "--engine transformers" in said) == (None, True, True)
+    assert (started, "sparse V" in said, "--engine transformers" in said) == (None, True, True)
     assert launch(folder, "--engine", "transformers")[1].engine == "transformers"
+
+
+def test_a_low_bit_folder_goes_to_vllm(launch, localized, site, tmp_path):
+    assert launch(changed(localized, tmp_path / "low-bit", key_bits=8))[1].engine == "vllm"
 
 
 def test_an_untested_vllm_is_refused_before_it_starts(launch, localized, site):
@@ -143,7 +147,6 @@ def test_an_untested_vllm_is_refused_before_it_starts(launch, localized, site):
 @pytest.mark.parametrize(
     ("fields", "package", "cause"),
     [
-        ({"key_bits": 8}, None, "(key_bits). `strata shrink MODEL --engine vllm --out DIR` chooses"),
         ({"sparse_v_threshold": 1e-4}, None, "cannot reproduce sparse V"),
         ({}, "__version__ = '0.1.0'", "does not support vLLM 0.1.0"),
         ({}, "raise OSError('libcudart.so is missing')", "importing it fails (OSError: libcudart.so is missing)"),
@@ -179,14 +182,14 @@ def test_auto_takes_transformers_for_a_checkpoint_with_scales_for_its_cache(laun
 
 
 def test_a_flag_of_vllms_is_refused_with_the_reason_that_vllm_is_not_taken(launch, localized, site, tmp_path):
-    said, started = launch(changed(localized, tmp_path / "low-bit", key_bits=8), "--enforce-eager")
-    assert (started, "low-bit cache" in said) == (None, True)
+    said, started = launch(changed(localized, tmp_path / "sparse", sparse_v_threshold=1e-4), "--enforce-eager")
+    assert (started, "sparse V" in said) == (None, True)
     assert "does not take --enforce-eager. Leave that out" in said
 
 
 def test_an_engine_that_could_not_serve_the_model_is_not_recommended(launch, localized, tmp_path, monkeypatch):
     hide(monkeypatch, "vllm", "uvicorn")
-    said = launch(changed(localized, tmp_path / "low-bit", key_bits=8))[0]
+    said = launch(changed(localized, tmp_path / "sparse", sparse_v_threshold=1e-4))[0]
     assert ('".[serve]"' in said, '".[vllm]"' in said) == (True, False)
 
 

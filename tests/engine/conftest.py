@@ -13,7 +13,6 @@ else:
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     # In this process, so that an engine starts in seconds and a test can read its scheduler.
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind")
-    os.environ["STRATA_KERNELS"] = "0"  # vLLM's CPU worker fails to start in a process that has imported Numba
 
 
 @pytest.fixture(autouse=True)

@@ -33,5 +33,7 @@ def test_so_does_a_model_whose_flags_only_transformers_takes(tmp_path):
 
 
 def test_what_the_plugin_refuses_at_start_up_is_named_beside_the_other_cause(tmp_path):
-    with pytest.raises(ValueError, match=r"vllm: Strata's plugin does not support --enable-lora.*\n.*does not take"):
-        chosen(own_model(32), tmp_path, "--enable-lora")
+    with pytest.raises(
+        ValueError, match=r"vllm: Strata's plugin does not support --disable-sliding-window.*\n.*does not take"
+    ):
+        chosen(own_model(32), tmp_path, "--disable-sliding-window")

@@ -1,7 +1,5 @@
 """Which folders the engine serves, and with which cache."""
 
-import json
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -12,14 +10,16 @@ from strata import StrataForCausalLM
 
 from helpers.engine import (
     TOLERANCE,
+    assert_gives_the_logprobs,
     disturbed,
     engine,
     generate,
     largest_error,
+    model_logits,
     own_model,
     prompts_of,
+    room_of,
     saved,
-    scheduler_of,
     with_plan,
 )
 from helpers.hosted import stock_of
@@ -45,10 +45,6 @@ HOSTED = {
 }
 
 
-def own_logits(model, ids):
-    return model(ids).logits
-
-
 @pytest.mark.parametrize("family", OWN)
 def test_each_family_of_the_own_decoder_gives_the_masked_logprobs(family, tmp_path):
     sizes = {} if family == "gpt2" else {"head_dim": 32, "max_position_embeddings": 256}
@@ -61,8 +57,7 @@ def test_each_family_of_the_own_decoder_gives_the_masked_logprobs(family, tmp_pa
 
 @pytest.mark.parametrize("family", HOSTED)
 def test_a_hosted_family_gives_the_masked_logprobs(family, tmp_path):
-    # Sinks of 32 take the engine's kernel in the window of 40, and the slow path in that of 9.
-    model = with_plan(StrataForCausalLM.host(disturbed(stock_of(family, **HOSTED[family]))), 32, (40, 9), share=0.9)
+    model = with_plan(StrataForCausalLM.host(disturbed(stock_of(family, **HOSTED[family]))), 4, (40, 9), share=0.9)
     model.stock.base_model.do_not_compile = True  # the Transformers backend patches its class to ask for this
     with engine(saved(model, tmp_path)) as llm:
         assert largest_error(model, generate(llm, prompts_of(150, 3), tokens=8)) < TOLERANCE
@@ -80,34 +75,35 @@ def test_a_folder_of_the_first_release_is_served_with_its_tokenizer(name, releas
     with engine(released / name, skip_tokenizer_init=False) as llm:
         outputs = generate(llm, prompts_of(length, vocab=model.config.vocab_size), tokens=8)
         (text,) = llm.generate("the cat", SamplingParams(temperature=0, max_tokens=8, ignore_eos=True), use_tqdm=False)
-    assert largest_error(model.float(), outputs, own_logits) < TOLERANCE
+    assert largest_error(model.float(), outputs, model_logits) < TOLERANCE
     assert text.prompt_token_ids == tokenizer("the cat").input_ids
     whole = tokenizer.decode([*text.prompt_token_ids, *text.outputs[0].token_ids], skip_special_tokens=True)
     assert text.outputs[0].text.strip()
     assert whole.endswith(text.outputs[0].text)
 
 
-def test_a_low_bit_folder_of_the_first_release_is_refused_with_a_way_out_that_works(released, tmp_path):
-    with pytest.raises(ValueError, match="low-bit cache or sparse V") as refusal, engine(released / "quantized"):
+def test_a_low_bit_folder_of_the_first_release_is_served_once_sparse_v_is_off(released, tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_KERNELS", "0")  # so this engine attends in plain torch
+    with pytest.raises(ValueError, match="cannot reproduce sparse V"), engine(released / "quantized"):
         pass
-    changes = json.loads("{" + str(refusal.value).split("Or set ")[1].split(" in a copy")[0] + "}")
-    plan = json.loads((released / "quantized" / "plan.json").read_text()) | changes
-    (tmp_path / "plan.json").write_text(json.dumps(plan))
-    strata.convert_model(released / "quantized", tmp_path / "exact", plan=tmp_path / "plan.json")
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "exact")
-    with engine(tmp_path / "exact") as llm:
-        assert largest_error(model, generate(llm, prompts_of(100), tokens=8)) < TOLERANCE
+    model = AutoModelForCausalLM.from_pretrained(released / "quantized", sparse_v_threshold=0.0, dtype=torch.float32)
+    assert model.config.plan.code == "plain"
+    with engine(saved(model, tmp_path)) as llm:
+        assert_gives_the_logprobs(model, generate(llm, prompts_of(100), tokens=8))
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM's FP8 cache on a CPU needs AVX-512")
-@pytest.mark.parametrize("cache_dtype", ["float8_e4m3fn", "float8_e5m2"])
-def test_a_folder_with_a_cache_dtype_gets_the_engines_fp8_cache(cache_dtype, tmp_path):
+@pytest.mark.parametrize(("cache_dtype", "is_hosted"), [("float8_e4m3fn", False), ("float8_e5m2", True)])
+def test_a_folder_with_a_cache_dtype_gets_the_engines_fp8_cache(cache_dtype, is_hosted, tmp_path):
     # With one layer no key depends on the cache, so a rounding that falls the other way does not spread.
-    model = own_model(32, (40, 9), share=0.75, num_hidden_layers=1, cache_dtype=cache_dtype)
+    model = own_model(32, (40, 9), share=0.75, num_hidden_layers=1)
+    if is_hosted:
+        sizes = {"num_hidden_layers": 1, "num_key_value_heads": 4, "max_position_embeddings": 512}
+        stock = stock_of("gemma3_text", **WIDE | sizes, layer_types=["full_attention"])
+        model = with_plan(StrataForCausalLM.host(stock), 32, (40, 9), share=0.75)
+    model.set_compression(cache_dtype=cache_dtype)
     with engine(saved(model, tmp_path)) as llm:
         outputs = generate(llm, prompts_of(150, 3), tokens=8)
-        (group, *_) = scheduler_of(llm).kv_cache_config.kv_cache_groups
-    assert group.kv_cache_spec.dtype.itemsize == 1
-    assert largest_error(model, outputs, own_logits) < 10 * TOLERANCE
+        assert room_of(llm) * 512 * 2 * 32 * 4 > 2**25  # more than even FP8 would hold with all four heads global
+    assert largest_error(model, outputs, model_logits) < 10 * TOLERANCE
     with model.using_compression():
-        assert largest_error(model, outputs, own_logits) > 100 * TOLERANCE
+        assert largest_error(model, outputs, model_logits) > 100 * TOLERANCE

@@ -13,8 +13,8 @@ from vllm.engine.arg_utils import EngineArgs
 from strata import StrataError
 from strata.serving import plugin
 
-from helpers.engine import SETTINGS, own_model, saved
-from helpers.hosted import hosted_model
+from helpers.engine import SETTINGS, own_model, saved, with_bits
+from helpers.hosted import hosted_model, longrope
 from helpers.sources import save_source, stock_model
 
 
@@ -36,17 +36,25 @@ def notes(caplog, monkeypatch):
     return lambda: [record.getMessage() for record in caplog.records if record.name == "vllm.strata"]
 
 
-def test_a_balanced_plan_with_whole_blocks_of_sinks_starts_without_a_note(configure, notes):
-    assert configure().cache_config.block_size == 32
+def test_any_sinks_and_bits_start_without_a_note(configure, notes):
+    configure(with_bits(own_model(5)))
     assert notes() == []
+
+
+def test_the_plugin_limits_a_requests_tokens_in_flight_unless_the_user_does(configure):
+    def chunk(model, **settings):
+        config = configure(model, max_num_batched_tokens=None, **settings)
+        assert config.scheduler_config.max_num_batched_tokens > 1024
+        return config.scheduler_config.long_prefill_token_threshold
+
+    local = own_model(4, share=1)
+    assert [chunk(local), chunk(local, long_prefill_token_threshold=300), chunk(own_model(4, share=0))] == [256, 300, 0]
 
 
 @pytest.mark.parametrize(
     ("fields", "settings", "noted"),
     [
-        ({"sink_tokens": 4}, {}, "4 sinks do not fill whole blocks of 32"),
-        ({}, {"block_size": 64}, "32 sinks do not fill whole blocks of 64"),
-        ({"head_dim": 8}, {}, "no kernel for heads of 8 dimensions"),
+        ({"verdict_reach": 300}, {}, "checked up to 300 tokens"),
         ({"head_modes": [["LOCAL_GRAPH" if i == 2 else "LOCAL"] * 4 for i in range(3)]}, {}, "graph heads (4)"),
         (
             {"head_modes": [["LOCAL", "LOCAL", "GLOBAL", "GLOBAL"]] * 3, "head_windows": None},
@@ -64,17 +72,16 @@ def test_what_costs_speed_memory_or_a_feature_is_noted_once(fields, settings, no
 @pytest.mark.parametrize(
     ("fields", "settings", "named"),
     [
-        ({"key_bits": 8}, {}, "key_bits"),
-        ({"head_bits": [[[4, 4]] * 4] * 3}, {}, "head_bits"),
-        ({"calibration": "0" * 64}, {}, "calibration"),
+        ({"key_bits": 8}, {"kv_cache_dtype": "fp8"}, "low-bit cache of its own"),
+        ({"key_bits": 8, "calibration": "0" * 64}, {}, "has no calibration.safetensors"),
+        ({}, {"block_size": 24}, "--block-size is 24"),
         ({"sparse_v_threshold": 1e-4}, {}, "sparse V"),
         ({"strata_format": 99}, {}, "strata_format 99"),
-        ({}, {"hf_overrides": {"value_bits": 4}}, "value_bits"),
+        ({}, {"hf_overrides": {"sparse_v_threshold": 0.1}}, "sparse V"),
         ({"cache_dtype": "float8_e5m2"}, {"kv_cache_dtype": "fp8"}, "float8_e5m2.*Leave that flag out"),
         ({}, {"kv_cache_dtype": "int8_per_token_head"}, "no cache in int8_per_token_head"),
-        ({}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
+        ({}, {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "a method other than ngram"),
         ({}, {"kv_offloading_size": 1}, "--kv-offloading-size"),
-        ({}, {"enable_lora": True}, "--enable-lora"),
         ({}, {"pipeline_parallel_size": 2}, "[Pp]ipeline.parallel"),
         ({}, {"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager"),
         ({}, {"attention_backend": "FLASHINFER"}, "--attention-backend other than CPU_ATTN"),
@@ -99,10 +106,15 @@ def test_a_context_beyond_the_learned_positions_is_refused(configure, monkeypatc
         configure(max_model_len=600)
 
 
-def test_a_cache_dtype_is_refused_where_the_backend_has_no_fp8(configure, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: False)
-    with pytest.raises(ValueError, match=r"no cache in float8_e4m3fn .*--engine transformers"):
-        configure(fields={"cache_dtype": "float8_e4m3fn"})
+def test_lora_is_refused_for_a_model_with_experts(configure):
+    with pytest.raises(ValueError, match="--enable-lora for a model with experts"):
+        configure(hosted_model("qwen3_moe"), enable_lora=True)
+
+
+def test_a_longrope_model_gets_the_context_of_its_short_factors_by_default(configure):
+    model = hosted_model("phi3", **longrope(64))
+    lengths = [configure(model, **given).model_config.max_model_len for given in ({}, {"max_model_len": 100})]
+    assert lengths == [64, 100]
 
 
 def test_scales_for_an_fp8_cache_are_refused():

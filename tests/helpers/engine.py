@@ -3,18 +3,22 @@
 import gc
 import random
 from contextlib import contextmanager
+from itertools import cycle
 from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
 from strata import StrataForCausalLM
 
 from .hosted import eager_logits, stock_of
+from .quantization import with_calibration
 from .tiny import VOCAB, oracle_logits, tiny_model
 
 WINDOWS = (32, 50, 96)
+BITS = (None, [3, 2], [2, 2], [3, 3])  # few widths, since each is compiled
 TOLERANCE = 5e-4
 SETTINGS = {
     "dtype": "float32",
@@ -23,6 +27,7 @@ SETTINGS = {
     "max_logprobs": -1,
     "max_num_batched_tokens": 112,  # longer than every window, and no multiple of a block
     "max_num_seqs": 8,
+    "block_size": 32,  # the largest, and so the unit of prefix hits
     "kv_cache_memory_bytes": 2**25,
     "gpu_memory_utilization": 0.05,  # on a CPU, the share of RAM that must be free
 }
@@ -37,6 +42,13 @@ def with_plan(model, sinks, windows=WINDOWS, share=0.6, seed=0):
     rows = [[own.get((layer, head)) for head in range(len(row))] for layer, row in enumerate(config.localizable)]
     config.local_window, config.sink_tokens = windows[0], sinks
     return model.set_head_modes([["LOCAL" if w else "GLOBAL" for w in row] for row in rows]).set_head_windows(rows)
+
+
+def with_bits(model, exact_window=20):
+    """The heads take `BITS` in turn, in the calibrated code."""
+    bits = cycle(BITS)
+    head_bits = [[next(bits) for _ in row] for row in model.config.head_modes]
+    return with_calibration(model.set_compression(head_bits=head_bits, exact_window=exact_window))
 
 
 def disturbed(model):
@@ -83,6 +95,12 @@ def scheduler_of(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler
 
 
+def room_of(llm):
+    """The requests of the whole context that fit, by the engine's own count."""
+    scheduler = scheduler_of(llm)
+    return get_max_concurrency_for_kv_cache_config(scheduler.vllm_config, scheduler.kv_cache_config)
+
+
 def free_blocks(llm):
     return scheduler_of(llm).kv_cache_manager.block_pool.get_num_free_blocks()
 
@@ -103,17 +121,22 @@ def sampling(tokens, **settings):
     return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=-1, detokenize=False, **settings)
 
 
-def generate(llm, prompts, tokens=40, **settings):
+def generate(llm, prompts, tokens=40, adapters=None, **settings):
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    return llm.generate(requests, sampling(tokens, **settings), use_tqdm=False)
+    return llm.generate(requests, sampling(tokens, **settings), use_tqdm=False, lora_request=adapters)
 
 
 def masked_logits(model, ids):
     return (eager_logits if model.config.is_hosted else oracle_logits)(model, ids)
 
 
-def largest_error(model, outputs, logits_of=masked_logits):
-    """Over every logprob of every new token, and of the prompt's tokens if they were asked for."""
+def model_logits(model, ids):
+    with model.using_plain_torch():
+        return model(ids).logits
+
+
+def token_errors(model, outputs, logits_of):
+    """The largest among the logprobs of each new token, and of the prompt's tokens if they were asked for."""
     errors = []
     for output in outputs:
         (reply,) = output.outputs
@@ -122,5 +145,20 @@ def largest_error(model, outputs, logits_of=masked_logits):
             logits = logits_of(model, torch.tensor([[*output.prompt_token_ids, *reply.token_ids[:-1]]]))
         expected = logits[0, -len(steps) :].float().log_softmax(-1)
         actual = torch.tensor([[step[token].logprob for token in range(expected.shape[1])] for step in steps])
-        errors.append((actual - expected).abs().max())
-    return torch.stack(errors).max().item()
+        errors.append((actual - expected).abs().amax(-1))
+    return torch.cat(errors)
+
+
+def assert_gives_the_logprobs(model, outputs):
+    """Without bits, those under an explicit mask. With bits, Strata's own, but for a rare code that rounding flips.
+
+    The bits move a token's logprobs by about 1, and one flipped code moves those of a few tokens by far less.
+    """
+    if model.config.plan.quantizer is None:
+        assert largest_error(model, outputs) < TOLERANCE
+    else:
+        assert token_errors(model, outputs, model_logits).mean() < 0.02
+
+
+def largest_error(model, outputs, logits_of=masked_logits):
+    return token_errors(model, outputs, logits_of).max().item()

@@ -13,15 +13,13 @@ def serving_part(folder, without=(), **changes):
 
 
 def test_the_card_names_vllm_only_for_a_model_that_the_plugin_serves(localized):
-    assert "strata serve MODEL --engine vllm" in serving_part(localized)
-    for changes in ({"key_bits": 8}, {"sparse_v_threshold": 1e-4}):
-        part = serving_part(localized, **changes)
-        assert ("strata serve MODEL --engine transformers" in part, "--engine vllm" in part) == (True, False)
+    for changes in ({}, {"key_bits": 8}):
+        assert "strata serve MODEL --engine vllm" in serving_part(localized, **changes)
+    part = serving_part(localized, sparse_v_threshold=1e-4)
+    assert ("strata serve MODEL --engine transformers" in part, "--engine vllm" in part) == (True, False)
 
 
-def test_the_card_tells_of_the_slow_path_and_of_what_the_tokenizer_lacks(localized):
-    assert "slower path" in serving_part(localized)
-    assert "slower path" not in serving_part(localized, sink_tokens=32, local_window=32)
+def test_the_card_tells_of_what_the_tokenizer_lacks(localized):
     assert "/v1/completions" not in serving_part(localized)
     assert "/v1/completions" in serving_part(localized, without=["chat_template.jinja"])
     assert not serving_part(localized, without=["tokenizer_config.json"])

@@ -1,5 +1,6 @@
 """The sensitivities to windows and bits equal what really happens, and the knapsack finds the best plans."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -98,7 +99,9 @@ def test_the_sensitivity_to_bits_is_the_kl_that_they_cause(bits):
 
 def made_up(layers, heads, seed, has_bits=True, context=512, pairs=0.0):
     config = StrataConfig(num_hidden_layers=layers, num_attention_heads=heads, head_dim=64, local_window=32)
-    space, rng = SearchSpace.of(config.plan, context, 2, for_engine=not has_bits), np.random.default_rng(seed)
+    space, rng = SearchSpace.of(config.plan, context, 2), np.random.default_rng(seed)
+    if not has_bits:  # few enough choices to try every plan
+        space = replace(space, windows=space.windows[-2::-2][::-1], has_bits=False)
     shape = (len(CHECKS), space.heads, len(space.windows) + 1)
     bands = rng.lognormal(-6, 2, shape) * (np.arange(shape[2]) < shape[2] - 1)
     dropped, rounded = bands[..., ::-1].cumsum(-1)[..., ::-1], rng.lognormal(-4, 1.5, (*shape, 2)).cumsum(2)

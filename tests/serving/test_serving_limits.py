@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from strata import StrataError
-from strata.serving.limits import SERVING_SINKS, TESTED_VLLM, check_servable, check_vllm_version
+from strata.serving.limits import TESTED_VLLM, check_servable, check_vllm_version
 
 from helpers.hosted import hosted_model
 from helpers.tiny import ALL_LOCAL, tiny_config
@@ -16,19 +16,10 @@ from helpers.tiny import ALL_LOCAL, tiny_config
 
 @pytest.mark.parametrize(
     "fields",
-    [{"sink_tokens": 0}, {"sink_tokens": SERVING_SINKS, "local_window": 32}, {"head_modes": None, "sink_tokens": 3}],
+    [{"sink_tokens": 0}, {"sink_tokens": 5, "local_window": 1}, {"key_bits": 8}, {"head_bits": [[[4, 2]] * 3] * 4}],
 )
-def test_a_plan_on_the_engines_own_kernel_needs_no_note(fields):
+def test_any_window_sinks_and_bits_are_served_without_a_note(fields):
     assert check_servable(tiny_config(**{"head_modes": ALL_LOCAL} | fields)) == []
-
-
-@pytest.mark.parametrize(
-    ("sinks", "window", "way_out"), [(4, 64, "--sinks 32"), (40, 64, "--sinks 64"), (32, 31, "--window 32")]
-)
-def test_the_slow_path_is_noted_with_a_way_off_it(sinks, window, way_out):
-    (note,) = check_servable(tiny_config(head_modes=ALL_LOCAL, sink_tokens=sinks, local_window=window))
-    assert "slower path" in note
-    assert way_out in note
 
 
 def test_graph_heads_are_served_with_a_note():
@@ -39,10 +30,6 @@ def test_graph_heads_are_served_with_a_note():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("key_bits", 8),
-        ("value_bits", 4),
-        ("head_bits", [[[4, 4]] * 3] * 4),
-        ("calibration", "0" * 64),
         ("sparse_v_threshold", 1e-4),
         ("strata_format", 4),
         ("strata_format", 0),
@@ -52,6 +39,11 @@ def test_what_the_engine_would_drop_is_refused_by_name(name, value):
     setattr(config := tiny_config(), name, value)
     with pytest.raises(StrataError, match=name):
         check_servable(config)
+
+
+def test_weights_that_the_engine_cannot_load_are_refused():
+    with pytest.raises(StrataError, match="bitsandbytes"):
+        check_servable(tiny_config(quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True}))
 
 
 @pytest.mark.parametrize(

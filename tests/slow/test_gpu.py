@@ -38,8 +38,17 @@ def test_steps_of_any_width_equal_plain_torch(case, widths, queries):
     assert names[:2] == ["prefill", "write"]
 
 
-def test_every_kernel_compiles_and_fits_its_shared_memory(tmp_path):
+def assert_compiles(jobs, names, cache, *flags):
     """The interpreter accepts code that the compiler refuses."""
+    command = [sys.executable, "-m", "helpers.gpu_compile", json.dumps(jobs), *flags]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    results = json.loads(subprocess.check_output(command, cwd=TESTS, env=environment))
+    for (capability, *_), kernels in zip(jobs, results, strict=True):
+        assert {kernel["name"] for kernel in kernels} == names
+        assert all(kernel["bytes"] and kernel["shared"] <= SHARED_BYTES[capability] for kernel in kernels)
+
+
+def test_every_kernel_compiles_and_fits_its_shared_memory(tmp_path):
     jobs = [
         (90, "bfloat16", 128, 4, None, [200, 1, 400, 1]),
         (90, "bfloat16", 64, 1, "calibrated", [600, 1]),
@@ -47,12 +56,16 @@ def test_every_kernel_compiles_and_fits_its_shared_memory(tmp_path):
         (80, "float16", 256, 32, "plain", [600, 1]),
         (80, "float32", 80, 3, None, [600, 1]),
     ]
-    command = [sys.executable, "-m", "helpers.gpu_compile", json.dumps(jobs)]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    results = json.loads(subprocess.check_output(command, cwd=TESTS, env=environment))
-    for (capability, *_), kernels in zip(jobs, results, strict=True):
-        assert {kernel["name"] for kernel in kernels} == {"prefill_kernel", "write_kernel", "decode_kernel"}
-        assert all(kernel["bytes"] and kernel["shared"] <= SHARED_BYTES[capability] for kernel in kernels)
+    assert_compiles(jobs, {"prefill_kernel", "write_kernel", "decode_kernel"}, tmp_path)
+
+
+def test_so_does_every_paged_kernel(tmp_path):
+    jobs = [
+        (90, "bfloat16", 128, 4, "calibrated", [100]),
+        (80, "float16", 64, 3, "calibrated", [1]),
+        (80, "bfloat16", 256, 2, "fp8", [100]),
+    ]
+    assert_compiles(jobs, {"write_pages_kernel", "attend_pages_kernel", "merge_pages_kernel"}, tmp_path, "--paged")
 
 
 @needs_kernels

@@ -172,14 +172,8 @@ def test_a_size_that_no_plan_has_is_refused_before_any_work(command, inputs):
     )
 
 
-def test_questions_within_the_shortest_window_of_an_engine_are_refused_before_any_work(inputs, tmp_path, passes):
-    options = inputs | {"tasks": records(length=80), "reply_tokens": 0}
-    with pytest.raises(StrataError, match=r"16 fit within the 96 tokens that the plan keeps whole"):
-        strata.shrink(out=tmp_path / "out", engine="vllm", times=1.05, **options, **FEW)
-    assert passes == []
-
-
-def test_for_vllm_it_chooses_only_what_the_plugin_serves_on_its_fast_path(command, inputs):
+def test_vllm_serves_what_it_writes_and_the_report_has_the_size_there(command, inputs):
     report = report_of(command, "shrink", *flags(inputs, times=1.05, engine="vllm", out="served"))
     assert check_servable(strata.StrataConfig.from_pretrained("served")) == []
-    assert (report["kv"]["sink_tokens"], report["retrieval"]["passed"]) == (32, True)
+    assert report["shrink"]["vllm"]["gpu_bytes"] >= report["shrink"]["vllm"]["cpu_bytes"] >= report["shrink"]["bytes"]
+    assert report["retrieval"]["passed"]

@@ -11,67 +11,28 @@ from strata.serving.limits import check_servable
 from strata.workflows import localize
 from strata.workflows.loading import LoadedModel
 
-from helpers.chats import chat_tokenizer, chats
 from helpers.commands import small_samples  # noqa: F401
 from helpers.hosted import stock_of
 from helpers.recalling import documents
-from helpers.sources import save_source, stock_model
+from helpers.sources import save_source
 
 FEW = {"documents": 8, "calibration_documents": 1, "recall_probes": 1, "questions": 0, "store": False}
 
 
-class OpenedError(Exception):
-    """The weights were about to be read, with this shape."""
-
-
-@pytest.fixture
-def chosen(monkeypatch, tmp_path):
-    """The window and the sinks that `localize` settles on."""
-
-    def stop(source, shape, *_):
-        raise OpenedError(shape.local_window, shape.sink_tokens)
-
-    def call(model, **keywords):
-        monkeypatch.setattr(LoadedModel, "load", stop)
-        with pytest.raises(OpenedError) as stopped:
-            strata.localize(model, tmp_path / "out", engine="vllm", **FEW, **keywords)
-        return stopped.value.args
-
-    return call
-
-
-def test_a_plan_for_vllm_takes_its_fast_kernel_and_says_what_ranks_would_cost(source, data, tmp_path):
+def test_a_plan_for_vllm_keeps_its_sinks_and_says_what_ranks_would_cost(source, data, tmp_path):
     report = strata.localize(source, tmp_path / "out", engine="vllm", fraction=1 / 6, data=data, margin=9, **FEW)
     config = AutoConfig.from_pretrained(tmp_path / "out")
-    assert (config.local_window, config.sink_tokens, check_servable(config)) == (32, 32, [])
+    assert (config.sink_tokens, check_servable(config)) == (4, [])
     assert "times over 2 ranks" in " ".join(report.notes)
 
 
-def test_a_window_and_sinks_that_were_given_stand_with_a_note(chosen, source, data, localized, capsys):
-    assert chosen(localized, data=data, progress=True) == (32, 32)  # a Strata source's own are only defaults
-    assert chosen(source, data=data, sinks=0, window=8, progress=True) == (8, 0)
-    assert "slower path" not in capsys.readouterr().err
-    for given, expected in (({"sinks": 4}, (32, 4)), ({"window": 8}, (8, 32)), ({"audit": localized}, (16, 4))):
-        assert chosen(source, data=data, progress=True, **given) == expected
-        assert "take vLLM's slower path" in capsys.readouterr().err
-
-
-def test_the_sinks_cover_a_system_prompt_in_whole_blocks(chosen, tmp_path):
-    folder = save_source(tmp_path / "chat", stock_model(max_position_embeddings=256))
-    (tokenizer := chat_tokenizer()).save_pretrained(folder)
-    system = "You are Ada, and you answer briefly."
-    assert 32 < len(tokenizer(f"[system] {system}<eos>\n[user] ").input_ids) < 64
-    assert chosen(folder, data=chats(12, lambda _: 8, system=system)) == (32, 64)
-
-
 def test_what_could_not_be_served_is_refused_before_the_weights_are_read(source, data, tmp_path, monkeypatch):
-    strata.convert_model(source, tmp_path / "low-bit", key_bits=8)
+    strata.convert_model(source, tmp_path / "sparse", sparse_v_threshold=1e-4)
     recurrent = save_source(tmp_path / "recurrent", stock_of("lfm2", vocab_size=320))
     monkeypatch.setattr(LoadedModel, "load", None)
     cases = [
-        (source, {"engine": "vllm", "value_bits": 4}, "vLLM cannot reproduce --value-bits"),
         (source, {"engine": "vllm", "sparse_v_threshold": 1e-4}, "vLLM cannot reproduce --sparse-v-threshold"),
-        (tmp_path / "low-bit", {"engine": "vllm"}, "vLLM cannot reproduce the low-bit cache"),
+        (tmp_path / "sparse", {"engine": "vllm"}, "vLLM cannot reproduce sparse V"),
         (recurrent, {"engine": "vllm", "fraction": 0.5}, "cannot serve recurrent layers"),
         (source, {"ranks": 8}, "4 query heads cannot be split over 8 ranks"),
         (source, {"ranks": 2, "plan": "plan.json"}, "so leave out --ranks"),

@@ -103,16 +103,17 @@ def test_a_window_that_no_text_outruns_leaves_the_verdict_undecided(model, tmp_p
     assert strata.evaluate_perplexity(model, **options | {"data": cut([140] * 8)}).verdict.passed
 
 
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
-def test_shrink_makes_its_plan_for_the_length_of_its_text(tmp_path, engine):
+def test_shrink_makes_its_plan_for_the_length_of_its_text(tmp_path):
     source = save_source(tmp_path / "source", stock_model(max_position_embeddings=2048))
     data = [text[: 45 * number] for number, text in enumerate(texts(20), 1)]
-    options = QUICK | {"documents": 32, "times": 1.2, "dtype": "bfloat16", "engine": engine, "questions": 0}
+    options = QUICK | {"documents": 32, "times": 1.2, "dtype": "bfloat16", "questions": 0}
     report = strata.shrink(source, tmp_path / "out", data=data, margin=9, **options)
     reach = report.verdict.reach
     assert 150 < reach == report.kv.context == report.context < 500
     assert (max(report.kv.plan.local_windows) <= reach // 2, report.verdict.outcome) == (True, "passed")
     assert 1.2 <= report.shrink.times == pytest.approx(report.kv.times_smaller)
+    assert report.shrink.vllm.gpu_bytes >= report.shrink.vllm.cpu_bytes >= report.shrink.bytes
+    assert "times the requests on a CPU" in dict(report.shrink.rows())["In vLLM"]
     again = strata.confirm(tmp_path / "out", data=texts(8, seed=5), questions=0, **QUIET)
     assert (again.perplexity.margin, again.kv.context) == (9, reach)
 
