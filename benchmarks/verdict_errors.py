@@ -7,13 +7,15 @@ way to lose them, at a rate that differs between contexts. `--record MODEL TEXT`
 import argparse
 import json
 from collections import Counter, defaultdict
+from itertools import accumulate, chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from strata.eval.checks.by_task import decide
+from strata.eval.checks.by_task import MIN_ITEMS, decide
 from strata.eval.checks.sequential import Item, Look, SequentialChecks, measure_jobs
-from strata.eval.retention import FAILED, PASSED, UNDECIDED, tail_of
+from strata.eval.retention import FAILED, PASSED, SKIPPED, UNDECIDED, tail_of
 from strata.eval.tasks.supply import LOOKS
 from strata.workflows.confirm import prepare
 from strata.workflows.loading import Job
@@ -26,8 +28,8 @@ _UNEVEN = 2  # the shape of the gamma distribution of the contexts' rates
 Contexts = list[list[tuple[str, float, float]]]  # each item's task, and its score under both models
 
 
-def record(model: str, text: str) -> dict[str, Contexts]:
-    """For each figure, the contexts of a confirmation's first look."""
+def record(model: str, text: str) -> dict[str, Any]:
+    """The contexts that a confirmation has read by each look, and for each figure the items of the first."""
     options = ConfirmOptions(model, data=text, documents=32, skip_selection_documents=True, dtype="bfloat16")
     prepared = prepare(options, Job.start(options), ["retrieval", "tasks", "replies"])
     (checks,) = prepared.context_checks
@@ -42,14 +44,29 @@ def record(model: str, text: str) -> dict[str, Contexts]:
                 if item.reference:
                     by_unit[item.unit].append((item.task, round(item.reference, 3), round(item.candidate, 3)))
             found[name] = list(by_unit.values())
-    return found
+    return {"looks": list(accumulate(map(len, jobs))), "items": found}
+
+
+def without_gains(contexts: Contexts) -> Contexts:
+    """No task's gain counts in a verdict, so none may count in the true retention. The noise stays.
+
+    A task with a few items in the whole sample is one that the reference fails, which a verdict leaves out.
+    """
+    counts = Counter(task for task, *_ in chain(*contexts))
+    kept = ([item for item in context if counts[item[0]] >= MIN_ITEMS] for context in contexts)
+    contexts = list(filter(None, kept))
+    sums = defaultdict[str, np.ndarray](lambda: np.zeros(2))
+    for task, *scores in chain(*contexts):
+        sums[task] += scores
+    scales = {task: min(before / after, 1) for task, (before, after) in sums.items()}
+    return [[(task, before, after * scales[task]) for task, before, after in context] for context in contexts]
 
 
 def draw(contexts: Contexts, truth: float, rng: np.random.Generator, unit: str) -> list[Item]:
     """One context of a plan that retains `truth` of what the reference does."""
     before, after = np.sum([scores for context in contexts for _, *scores in context], axis=0)
     tasks, reference, candidate = map(np.array, zip(*contexts[rng.integers(len(contexts))], strict=True))
-    if truth > after / before:
+    if truth > after / before + 1e-9:
         candidate = reference + (candidate - reference) * (1 - truth) / (1 - after / before)
     else:
         rate = (1 - truth * before / after) * rng.gamma(_UNEVEN) / _UNEVEN
@@ -57,31 +74,34 @@ def draw(contexts: Contexts, truth: float, rng: np.random.Generator, unit: str) 
     return [Item(task, unit, *scores) for task, *scores in zip(tasks, reference, candidate, strict=True)]
 
 
-def outcome(contexts: Contexts, truth: float, rng: np.random.Generator) -> str:
-    """Each look doubles the contexts."""
+def outcome(contexts: Contexts, looks: list[int], truth: float, rng: np.random.Generator) -> str:
     items, drawn = list[Item](), 0
-    for look in range(LOOKS):
-        while drawn < len(contexts) << look:
+    for look, end in enumerate(looks):
+        while drawn < len(contexts) * end / looks[0]:
             items += draw(contexts, truth, rng, str(drawn))
             drawn += 1
         names = {item.task: item.task for item in items}
         found = decide(items, names, (), Look(tail_of(LOOKS), look + 1 == LOOKS, {}), "").outcome
         if found != UNDECIDED:
             break
-    return found
+    return PASSED if found == SKIPPED else found  # which would not stop the verdict
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=400)
     parser.add_argument("--record", nargs=2, metavar=("MODEL", "TEXT"))
     arguments = parser.parse_args()
     if arguments.record:
         ITEMS.write_text(json.dumps(record(*arguments.record), separators=(",", ":")) + "\n")
     print("passed / failed, at a true retention of", *TRUE_RETENTIONS, sep=" | ")
-    for name, contexts in json.loads(ITEMS.read_text()).items():
-        rng, trials = np.random.default_rng(0), arguments.trials
-        counts = [Counter(outcome(contexts, truth, rng) for _ in range(trials)) for truth in TRUE_RETENTIONS]
+    recorded = json.loads(ITEMS.read_text())
+    for name, found in recorded["items"].items():
+        contexts, rng, trials = without_gains(found), np.random.default_rng(0), arguments.trials
+        counts = [
+            Counter(outcome(contexts, recorded["looks"], truth, rng) for _ in range(trials))
+            for truth in TRUE_RETENTIONS
+        ]
         cells = [f"{count[PASSED] / trials:.1%} / {count[FAILED] / trials:.1%}" for count in counts]
         print(f"{name}: {sum(map(len, contexts))} items in {len(contexts)} contexts", *cells, sep=" | ", flush=True)
 
