@@ -22,6 +22,7 @@ MIN_ITEMS = 8  # for a figure at all
 TASK_FLOOR = 0.9  # a built-in task has few items, so it need not pass by itself. Below this it withholds the pass.
 _FLOOR_ITEMS = 16
 _AMPLE = 1.3  # times the fewest items that can pass
+_NO_LOSS = 0.99
 _NAMED = 8  # tasks in one reason
 
 
@@ -80,7 +81,8 @@ def _task_outcome(part: Retained | None, is_required: bool) -> str:
 def decide(items: Sequence[Item], names: dict[str, str], required: Collection[str], look: Look, what: str) -> Decision:
     """All items together must pass, and so must each `required` task by itself. Any task can fail.
 
-    Where no task is required, a reference that gives too few items for any pass leaves the check skipped.
+    Where no task is required, a reference that gives too few items for any pass leaves the check skipped, but only if
+    those items show no loss.
     """
     whole, losses = retention_of(items, look.tail), clear_losses(items, names, look.tail, what)
     parts = {task: retention_of([item for item in items if item.task == task], look.tail) for task in names}
@@ -101,7 +103,7 @@ def decide(items: Sequence[Item], names: dict[str, str], required: Collection[st
         reasons.append(f"Less than {MIN_RETAINED} of {what} may be retained in {first_few(near, _NAMED)}.")
     outcome = UNDECIDED if reasons else PASSED
     is_scarce = whole is None or (
-        look.is_last and whole.items < _AMPLE * fewest_items(look.tail) and whole.retained >= MIN_RETAINED
+        look.is_last and whole.items < _AMPLE * fewest_items(look.tail) and whole.retained >= _NO_LOSS
     )
     if not required and not open_parts and is_scarce and (whole is None or reasons):
         return Decision(SKIPPED, whole, parts, outcomes, [f"The reference gave too little to judge {what} by."])

@@ -16,7 +16,7 @@ from strata.defaults import LONG_REPLY_TOKENS, MIN_DOCUMENTS, PROMPT_REPLY_TOKEN
 from strata.eval.checks.base import Comparison, Findings
 from strata.eval.tasks.catalogue import BUILT_IN, CONFIRMATION
 from strata.eval.tasks.planted import LONG_REQUESTS, NoRoomError, Planter
-from strata.eval.tasks.prompts import COPIES, RANDOM_TOKENS, Context, Question, count_questions, keeping
+from strata.eval.tasks.prompts import COPIES, PROSE, RANDOM_TOKENS, Context, Question, count_questions, keeping
 from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.sampling import mixed
 from strata.eval.tasks.thinking import ThinkingMarkers
@@ -28,6 +28,7 @@ CHAT_TURNS = "chat turns"
 LONG_REPLIES = (8, 8, 16)  # in each look
 _FIRST_RUNS = 104  # of random tokens in the first look, with which a plan that loses little passes
 FIRST_QUESTIONS = 160  # likewise, for each task of the user's
+_LAST_PASSAGES = 400  # of prose by the last look, with which a plan that keeps 0.99 passes
 _TURNS = 4  # the last of a chat
 _THINKING = 4  # times as long a free reply is, of a model that thinks
 
@@ -56,7 +57,7 @@ class Supply:
     tokenizer: PreTrainedTokenizerBase | None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     given: QuestionSet | None = None
-    contexts: int | None = None  # the most that are planted. By default four times those of the first look.
+    contexts: int | None = None  # the most that are planted. By default 4 to 8 times those of the first look.
     recall_contexts: int | None = None  # the most of them that recall takes
     questions: int | None = None  # the most built-in ones
     purpose: str = CONFIRMATION
@@ -108,8 +109,10 @@ class Supply:
     def _planted_ends(self, sample: Context) -> list[int]:
         counts = Counter(cloze.task if cloze.task in COPIES else None for cloze in sample.clozes)
         first = max(-(-_FIRST_RUNS // counts[RANDOM_TOKENS]), MIN_DOCUMENTS)
+        # A short context has room for few passages, answers and requests.
+        most = min(max(4 * first, -(-_LAST_PASSAGES // counts[PROSE]) if counts[PROSE] else 0), 8 * first)
         asked = -(-(self.questions or 0) // counts[None]) if counts[None] else 0
-        last = self.contexts or max(4 * first, self.recall_contexts or 0, asked)
+        last = self.contexts or max(most, self.recall_contexts or 0, asked)
         return [min(first, last), min(math.isqrt(first * last), last), last]
 
     def _planted(self, planter: Planter, index: int, per_context: int, long_requests: int | None) -> list[Context]:
