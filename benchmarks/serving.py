@@ -1,6 +1,6 @@
 """More long requests than the dense cache can hold: the source, its FP8 cache and its plans, in equal cache bytes.
 
-    .venv-vllm/bin/python benchmarks/serving.py HuggingFaceTB/SmolLM2-135M-Instruct \\
+    .venv-vllm/bin/python benchmarks/serving.py HuggingFaceTB/SmolLM2-135M \\
         benchmarks/results/smollm2-shrunk/plan.json
 
 The source runs as the engine's own stock model, whose FP8 cache needs AVX-512 on a CPU. All requests arrive at once,
