@@ -32,7 +32,7 @@ def read_rows(
     first = tl.arange(0, channels // 8)[None, :] * bits
     word = tl.zeros([rows.shape[0], channels // 8], tl.uint64)
     for place in tl.static_range(8):
-        is_part = wanted[:, None] & (place < bits) & (first + place < size)
+        is_part = wanted[:, None] & (first + place < tl.minimum(first + bits, size))
         word |= tl.load(rows[:, None] + first + place, is_part, 0).to(tl.uint64) << (8 * place)
     shifts = (tl.arange(0, 8) * bits).to(tl.uint64)
     codes = (word[:, :, None] >> shifts[None, None, :]).to(tl.int32) & ((1 << bits) - 1)
@@ -70,7 +70,7 @@ def write_rows(
     words = tl.sum(codes.to(tl.uint64) << (tl.arange(0, 8) * bits).to(tl.uint64)[None, None, :], 2)
     size, first = row_bytes(bits, head_dim) - SCALE_BYTES, tl.arange(0, vectors.shape[1] // 8)[None, :] * bits
     for place in tl.static_range(8):
-        is_part = wanted[:, None] & (place < bits) & (first + place < size)
+        is_part = wanted[:, None] & (first + place < tl.minimum(first + bits, size))
         tl.store(rows[:, None] + first + place, (words >> (8 * place)).to(tl.uint8), is_part)
     word = scale.to(tl.uint32, bitcast=True)
     word += 0x7FFF + ((word >> 16) & 1)  # to the nearest bfloat16, and ties to even

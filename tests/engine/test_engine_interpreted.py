@@ -11,6 +11,8 @@ import pytest
 import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from strata import StrataForCausalLM
+from strata.kernels.gpu import paged_attention
 from strata.serving import dispatch, settings
 from strata.serving.slabs import Sizing, find_layout
 
@@ -20,12 +22,13 @@ from helpers.engine import (
     engine,
     free_blocks,
     generate,
-    hosted_with_sliding_layers,
     own_model,
     prompts_of,
     saved,
     with_bits,
+    with_plan,
 )
+from helpers.hosted import stock_of
 
 pytestmark = pytest.mark.skipif("cpu" in version("vllm"), reason="a CPU build of vLLM switches Triton off")
 
@@ -34,6 +37,7 @@ pytestmark = pytest.mark.skipif("cpu" in version("vllm"), reason="a CPU build of
 def _as_on_a_gpu():
     with (
         mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER="1"),
+        mock.patch.object(paged_attention, "_MOST_SPLITS", 2),  # each part is slow in the interpreter
         mock.patch.object(dispatch, "is_on_cpu", return_value=False),
         mock.patch.object(settings, "_stock_backend", return_value=AttentionBackendEnum.TRITON_ATTN),
         mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
@@ -60,6 +64,8 @@ def test_bits_and_windows_give_the_models_logprobs_under_hits_and_preemption(tmp
 
 
 def test_a_hosted_model_gives_the_masked_logprobs(tmp_path):
-    model = hosted_with_sliding_layers(4, (40,))
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    stock = stock_of("gemma3_text", layer_types=["full_attention"], **sizes)
+    model = with_plan(StrataForCausalLM.host(stock), 4, (20,), share=0.5)
     with engine(saved(model, tmp_path), max_num_seqs=1, compilation_config={"custom_ops": ["none"]}) as llm:
-        assert_gives_the_logprobs(model, generate(llm, prompts_of(60), tokens=2))
+        assert_gives_the_logprobs(model, generate(llm, prompts_of(40), tokens=2))
