@@ -261,7 +261,10 @@ class TaskOptions(TextOptions):
     contexts: Annotated[
         int | None,
         Option(
-            "The most contexts to plant, for all checks but perplexity.", _ENOUGH_DOCUMENTS, Group.CHECKS, "about 32"
+            "The most contexts to plant, for all checks but perplexity.",
+            _ENOUGH_DOCUMENTS,
+            Group.CHECKS,
+            "32, or more if short",
         ),
     ] = None
     replies: Annotated[
