@@ -112,6 +112,7 @@ def test_a_plan_carries_the_settings_to_convert_and_confirm(command, source, com
     assert stored("wider", "config.json") == stored(compressed, "config.json") | {
         "value_bits": 8,
         "sparse_v_threshold": 0,
+        "verdict_reach": None,
     }
 
 

@@ -70,12 +70,16 @@ def test_a_failed_verdict_exits_1_says_what_to_try_and_is_recorded(command, reca
     assert "FAILED its confirmation" in Path("out/README.md").read_text()
 
 
-def test_half_precision_weights_are_measured_wide_and_stored_unchanged(data, tmp_path):
+@pytest.mark.parametrize(("kernels", "measured"), [("0", "float32"), ("1", "bfloat16")])
+def test_bfloat16_weights_are_widened_only_without_the_kernels_and_stored_unchanged(
+    data, tmp_path, monkeypatch, kernels, measured
+):
+    monkeypatch.setenv("STRATA_KERNELS", kernels)
     source = save_source(tmp_path / "source", stock_model().bfloat16())
     report = strata.localize(
         source, tmp_path / "out", data=iter(texts(9, seed=1)), calibration_data=data, device="cpu", recall_probes=1
     )
-    assert (report.provenance["dtype"], report.kv.dtype) == ("float32", "bfloat16")
+    assert (report.provenance["dtype"], report.kv.dtype) == (measured, "bfloat16")
     assert_same(load_file(tmp_path / "out" / "model.safetensors"), load_file(source / "model.safetensors"), 0)
     assert strata.StrataForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
 

@@ -260,8 +260,10 @@ def test_a_stored_plan_gives_the_same_model_however_it_was_saved(source, localiz
     plan = (localized / "plan.json").read_text()
     (tmp_path / "plan.json").write_text(plan, encoding=encoding, newline="\r\n")
     convert_model(source, tmp_path / "out", plan=tmp_path / "plan.json")
-    for name in ("plan.json", "config.json", "model.safetensors"):
+    for name in ("plan.json", "model.safetensors"):
         assert (tmp_path / "out" / name).read_bytes() == (localized / name).read_bytes()
+    built, confirmed = (json.loads((folder / "config.json").read_text()) for folder in (tmp_path / "out", localized))
+    assert built == confirmed | {"verdict_reach": None}
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def test_tensors_that_a_family_keeps_in_float32_are_written_so(tmp_path):
 
 
 def forget_the_cache(monkeypatch):
-    monkeypatch.setattr(hosted_strata.Backbone, "_recurrent_inputs", lambda *_: {})
+    monkeypatch.setattr(hosted_strata.StockHost, "_recurrent_inputs", lambda *_: {})
 
 
 def forget_the_padding(monkeypatch):
