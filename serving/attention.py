@@ -11,7 +11,7 @@ from vllm.model_executor.layers.attention import Attention
 from strata.convert.ranks import heads_of_rank
 from strata.kernels.pages import PagedLayer, PagedStep
 from strata.serving.backends import PagedBackend, SlabBatch
-from strata.serving.blocks import spec_of
+from strata.serving.blocks import Reach, spec_of
 from strata.serving.dispatch import choose_attention
 from strata.serving.seating import seat_heads
 from strata.serving.settings import logger, plan_of, sizing_of, stored_dtype
@@ -86,8 +86,10 @@ class SlabLayers(nn.Module):
         self.device = torch.empty(0, device=vllm_config.device_config.device).device  # with its index
         self.layout = find_layout(self.plan, self.ranks, self.sizing)
         step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        reach = Reach.of(vllm_config.model_config.hf_config)
         self.layers = nn.ModuleList(
-            _Slab(spec_of(self.layout, number, self.sizing, step_tokens)) for number in range(len(self.layout.slabs))
+            _Slab(spec_of(self.layout, number, self.sizing, step_tokens, reach))
+            for number in range(len(self.layout.slabs))
         )
         self._slabs: tuple[Any, ...] = tuple(self.layers)  # a tuple is quicker to go through in every step
 

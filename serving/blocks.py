@@ -11,10 +11,26 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
 
+from strata.configuration_strata import StrataConfig
 from strata.errors_strata import StrataError
+from strata.serving.settings import logger
 from strata.serving.slabs import Layout, Sizing, Slab
 
 Hit = tuple[tuple[list[Any], ...], int]  # the blocks of each cache group, and the tokens that they cover
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The length that the folder's verdict speaks for, and what to say of a request beyond it."""
+
+    tokens: int
+    warning: str
+
+    @classmethod
+    def of(cls, config: StrataConfig) -> "Reach | None":
+        tokens = config.verdict_reach or 0
+        warning = config.reach_warning(tokens + 1)
+        return None if warning is None else cls(tokens, warning)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +60,7 @@ class WindowSpec(_SlabSpec, SlidingWindowSpec):
     sizing: Sizing
     alignment: int
     lone_blocks: int  # of all slabs, for a lone request, which gets all of a step's tokens. 0 if the engine checks it
+    reach: Reach | None = None
 
     @property
     def sink_blocks(self) -> int:
@@ -53,7 +70,7 @@ class WindowSpec(_SlabSpec, SlidingWindowSpec):
         return self.sizing._replace(context=max_model_len).blocks(self.slab, self.alignment)
 
 
-def spec_of(layout: Layout, number: int, sizing: Sizing, step_tokens: int) -> Any:
+def spec_of(layout: Layout, number: int, sizing: Sizing, step_tokens: int, reach: Reach | None = None) -> Any:
     """Of one slab, as rows of plain bytes. `step_tokens` is the most that a step has of all requests."""
     slab = layout.slabs[number]
     common: dict[str, Any] = {"number": number, "block_size": slab.block_size, "dtype": torch.uint8}
@@ -66,6 +83,7 @@ def spec_of(layout: Layout, number: int, sizing: Sizing, step_tokens: int) -> An
         sizing=sizing,
         alignment=layout.alignment,
         lone_blocks=layout.request_blocks(sizing._replace(chunk=step_tokens)) if step_tokens > sizing.chunk else 0,
+        reach=reach,
         **common,
     )
 
@@ -119,6 +137,8 @@ class WindowManager(SlidingWindowManager):
         return min(needed, self.max_admission_blocks_per_request) if apply_admission_cap else needed
 
     def allocate_new_blocks(self, request_id: str, num_tokens: int, num_tokens_main_model: int) -> list[Any]:
+        if (reach := self.kv_cache_spec.reach) and num_tokens_main_model > reach.tokens:
+            logger.warning_once("Strata: %s", reach.warning)
         blocks = self.req_to_blocks[request_id]
         first, needed = len(blocks), self._needed(len(blocks), num_tokens)
         if needed:

@@ -41,6 +41,7 @@ def assert_gives_the_logprobs(client, folder, model):
 
 def test_strata_serve_streams_the_same_chat_from_both_engines(tmp_path, monkeypatch):
     model = with_bits(own_model(4, vocab_size=len(tiny_tokenizer()), position_embedding="rotary"))
+    model.config.verdict_reach = 100
     folder, replies = with_tokenizer(model, tmp_path / "model"), {}
     assert len(AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES)["input_ids"]) > 4 + 96
     with serving([BIN / "strata", "serve", folder, *FLAGS], tmp_path / "log", env=ENVIRONMENT) as (process, client):
@@ -54,6 +55,7 @@ def test_strata_serve_streams_the_same_chat_from_both_engines(tmp_path, monkeypa
     command = [BIN / "strata", "serve", folder, "--engine", "transformers", "--device", "cpu"]
     with serving(command, tmp_path / "other log", env=ENVIRONMENT | {"STRATA_KERNELS": "0"}) as (_, client):
         replies["transformers"] = streamed_chat(client, folder, MESSAGES)
+    assert [(tmp_path / name).read_text().count("gone beyond 100 tokens") for name in ("log", "other log")] == [1, 1]
     monkeypatch.setenv("STRATA_KERNELS", "0")  # as in that server, since whole layers take long to compile
     assert replies["vllm"] == replies["transformers"] == generated(folder, MESSAGES)
     assert replies["vllm"] != generated(folder, MESSAGES, head_modes=None)
