@@ -85,7 +85,7 @@ def test_only_an_open_verdict_gets_more_questions_up_to_its_limits(model, tmp_pa
 
 
 def test_a_users_questions_are_asked_in_looks_until_they_decide(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(supply, "_FIRST_QUESTIONS", 16)
+    monkeypatch.setattr(supply, "FIRST_QUESTIONS", 16)
     options = {"tasks": records(32, 8), "reply_tokens": 0}
     plans = [write_plan(tmp_path / name, modes) for name, modes in (("lost", ALL_LOCAL), ("kept", KEEPS_COPYING))]
     results = [strata.evaluate_tasks(model, plan=plan, **options).tasks for plan in plans]

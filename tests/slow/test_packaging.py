@@ -46,7 +46,9 @@ def test_imports_point_one_way():
     for rank, level in enumerate(LEVELS):
         for path in (ROOT / level).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("strata.")}
-            assert not used & set(LEVELS[:rank]), path
+            is_script = path.is_relative_to(ROOT / "eval" / "metrics")  # which `evaluate` runs, as a user would
+            assert not used & set(LEVELS[: 1 if is_script else rank]), path
+            assert not any(name.startswith("strata.eval.metrics") for name in imports(path)), path
 
 
 def test_the_package_has_no_circle_of_imports():

@@ -208,8 +208,8 @@ def test_no_command_turns_a_failed_verdict_into_a_passed_one(failed, tmp_path, m
 
 
 def test_the_search_of_localize_keeps_the_answers(model, tmp_path, monkeypatch):
-    for module in recall, estimator:  # so that only the questions need the copying head
-        monkeypatch.setattr(module, "MIN_REFERENCE", 2)
+    monkeypatch.setattr(recall, "MIN_REFERENCE", 2)  # so that only the questions need the copying head
+    monkeypatch.setattr(estimator, "LEAST_RECALL", 2)
     options = {"data": filler_texts(18), "search_documents": 8, "max_ratio": 9, "reply_tokens": 0, "window": 32}
     report = strata.localize(model, tmp_path / "out", tasks=records(24, 8), **options, **QUICK)
     assert (report.kv.local_heads, report.tasks.right_retained, report.verdict.passed) == (7, 1, True)
