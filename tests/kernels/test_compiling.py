@@ -102,6 +102,7 @@ def test_no_step_compiles_anything_once_the_kernels_have_said_that_they_suit(mon
     model = busy_model(position_embedding="rotary").set_compression(4, 4, 2, 0.1)
     chunked_logits(model, random_ids(1, 12), [11, 1])
     unused = {_expand_block, linear._add_int8, *compiling.KERNELS["pairs"], *compiling.KERNELS["gradients"]}
+    unused.update(compiling.KERNELS.get("paged", ()))  # the engine's
     assert used == {kernel for kit in compiling.KERNELS.values() for kernel in kit} - unused
 
 

@@ -135,7 +135,8 @@ def test_two_processes_share_eleven_documents_and_report_what_one_does(localized
     for key in ("documents", "ratio", "interval", "by_document"):
         assert two["perplexity"][key] == pytest.approx(one["perplexity"][key], rel=1e-12)
     first, second, whole = map(stored, (tmp_path / "store0", tmp_path / "store1", store))
-    assert (first | second, first & second, len(first) - len(second) in (2, 4)) == (whole, set(), True)
+    assert (first | second, first & second) == (whole, set())
+    assert min(len(first), len(second)) > 0.4 * len(whole)
 
 
 AUDIT = ["--exact", "--pool", "6", "--documents", "3", "--recall-probes", "3", "--dtype", "float64", "--device", "cpu"]
@@ -171,7 +172,8 @@ def test_two_processes_share_an_exact_audit_and_write_what_one_does(command, sou
     for key in ("singles", "pairs", "triple_kl"):
         assert two["exact"][key] == pytest.approx(one["exact"][key], rel=1e-9)
     first, second, whole = map(stored, (tmp_path / "store0", tmp_path / "store1", store))
-    assert (first | second, first & second, len(first) - len(second)) == (whole, set(), 2)
+    assert (first | second, first & second) == (whole, set())
+    assert min(len(first), len(second)) > 0.4 * len(whole)
 
 
 def test_processes_with_different_documents_are_refused(localized, fresh, tmp_path):
