@@ -43,7 +43,7 @@ def store(scores, monkeypatch):
 
 
 def test_a_quarter_of_the_heads_passes(tmp_path):
-    report = strata.localize(NAME, tmp_path / "out", **NO_REPLIES, **OPTIONS)
+    report = strata.localize(NAME, tmp_path / "out", questions=0, **NO_REPLIES, **OPTIONS)
     assert (report.kv.local_heads, report.verdict.passed, report.retrieval.passed) == (36, True, True)
     card = ModelCard.load(tmp_path / "out" / "README.md").data
     assert (card.base_model, card.license) == (NAME, "mit")

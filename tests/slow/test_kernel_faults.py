@@ -68,7 +68,7 @@ def test_a_full_disk_does_not_stop_the_kernels_or_spoil_their_cache(run, cache):
 
 def test_a_failed_compilation_of_a_late_kernel_leaves_the_step_to_torch(run, cache):
     damage(cache, "_quantize", "emptied code")
-    steps, err = run("from strata.kernels.cpu import quantize; del quantize._quantize_row", NUMBA_CACHE_DIR=str(cache))
+    steps, err = run("from strata.kernels.cpu import quantize; del quantize.quantize_row", NUMBA_CACHE_DIR=str(cache))
     assert steps == [0]
     assert err.count("cannot be compiled") == 1
 

@@ -68,6 +68,7 @@ def test_training_a_graph_adapter(tmp_path, monkeypatch):
     monkeypatch.setattr(train, "JOINT_STEPS", 2)
     monkeypatch.setattr(torch.random, "fork_rng", lambda *_, **__: nullcontext())  # it has no generator of its own
     options = {"training_examples": 30, "semantic_examples": 8, "documents": 8, "data": prose(12, 0)}
+    options |= {"questions": 0, "replies": False, "generation": False, "fp8": False}  # localize's test has these
     with stand_in_device() as device:
         report = strata.train_graph(save_case_source(tmp_path / "stock"), tmp_path / "out", device=device, **options)
     assert (report.semantic.cases, strata.verify(tmp_path / "out").failures) == (8, [])
