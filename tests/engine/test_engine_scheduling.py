@@ -128,7 +128,7 @@ class TestServed:
     def test_preempted_requests_resume_exactly(self, served):
         model, llm = served
         with counting_preemptions(llm) as preempted:
-            outputs = generate(llm, prompts_of(*[60] * 6, seed=3), tokens=130)
+            outputs = generate(llm, prompts_of(*[90] * 8, seed=3), tokens=130)
         assert preempted.called
         assert_gives_the_logprobs(model, outputs)
 
