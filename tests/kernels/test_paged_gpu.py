@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+pytest.importorskip("triton")
+
 from strata.kernels.gpu import launch, paged_attention
 from strata.plan_strata import WIDTHS
 
