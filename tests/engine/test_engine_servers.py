@@ -48,7 +48,7 @@ def test_strata_serve_streams_the_same_chat_from_both_engines(tmp_path, monkeypa
         replies["vllm"] = streamed_chat(client, folder, MESSAGES)
         assert_gives_the_logprobs(client, folder, model)
         processes = [server := psutil.Process(process.pid), *server.children(recursive=True)]
-        assert {own.laddr.ip for process in processes for own in process.net_connections()} == {"127.0.0.1"}
+        assert {link.laddr.ip for process in processes for link in process.net_connections()} == {"127.0.0.1"}
     assert psutil.wait_procs(processes, timeout=60)[1] == []
     for logged in ("Strata: The 2 ranks hold", "Strata: A request of 512 tokens reserves"):
         assert logged in (tmp_path / "log").read_text()

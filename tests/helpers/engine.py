@@ -38,8 +38,8 @@ def with_plan(model, sinks, windows=WINDOWS, share=0.6, seed=0):
     config, rng = model.config, random.Random(seed)
     heads = [(layer, head) for layer, row in enumerate(config.localizable) for head, can in enumerate(row) if can]
     local = rng.sample(heads, round(share * len(heads)))
-    own = {head: windows[index % len(windows)] for index, head in enumerate(local)}
-    rows = [[own.get((layer, head)) for head in range(len(row))] for layer, row in enumerate(config.localizable)]
+    window_of = {head: windows[index % len(windows)] for index, head in enumerate(local)}
+    rows = [[window_of.get((layer, head)) for head in range(len(row))] for layer, row in enumerate(config.localizable)]
     config.local_window, config.sink_tokens = windows[0], sinks
     return model.set_head_modes([["LOCAL" if w else "GLOBAL" for w in row] for row in rows]).set_head_windows(rows)
 
