@@ -37,7 +37,7 @@ def conclude(report: Report) -> Report:
 def _untested_windows(report: Report) -> tuple[list[str], list[str]]:
     """A reason and its advice, if a window drops tokens within the plan's context and no scored token outran it."""
     kv, reach = report.kv, report.reach
-    windows = [window for window in kv.plan.local_windows if reach - 1 <= window + kv.sink_tokens < report.context - 1]
+    windows = [window for window in kv.windows if reach - 1 <= window + kv.sink_tokens < report.context - 1]
     if not (windows and kv.local_heads + kv.graph_heads):
         return [], []
     which = f"{windows[0]} or more" if windows[1:] else windows[0]

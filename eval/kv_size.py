@@ -83,6 +83,11 @@ class KVResult:
         return Plan(layers, fields)
 
     @property
+    def windows(self) -> list[int]:
+        """Those of the local heads, each once and rising."""
+        return list(self.plan.local_windows)
+
+    @property
     def is_quantized(self) -> bool:
         return self.exact_window is not None
 

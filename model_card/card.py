@@ -64,7 +64,7 @@ _HEAD_MAP, _FRONTIER = "head_map.png", "frontier.png"
 
 def _saved_by_length(kv: KVResult, positions: int, verdict: Verdict | None) -> list[tuple[str, str, str, str]]:
     """From the window up, doubling, and the lengths that the model was measured at and can reach."""
-    doubled = [length for step in range(_LENGTHS) if (length := kv.plan.local_windows[0] << step) < positions]
+    doubled = [length for step in range(_LENGTHS) if (length := kv.windows[0] << step) < positions]
     rows = []
     for length in sorted({*doubled, kv.context, positions}):
         there = kv.at(length)

@@ -52,7 +52,8 @@ def test_without_bits_the_size_is_against_the_sources_own_dtype():
 def test_a_stored_report_opens_and_shows_the_outcomes_that_it_had(path, printed):
     report, stored = read_report(path), load(path)
     for name in report.outcomes:
-        assert (report.outcomes[name] == "passed") == (stored[name]["passed"] is True)
+        had_passed = stored[name]["passed"] is True if stored["version"] == 1 else stored[name]["outcome"] == "passed"
+        assert (report.outcomes[name] == "passed") == had_passed
     assert (bool(printed(report)), bool(report.rows()), report.to_dict()["version"]) == (True, True, 2)
     assert all(len(row) == len(table.header) for table in report.tables() for row in table.rows)
 

@@ -110,7 +110,7 @@ def test_shrink_makes_its_plan_for_the_length_of_its_text(tmp_path):
     report = strata.shrink(source, tmp_path / "out", data=data, margin=9, **options)
     reach = report.verdict.reach
     assert 150 < reach == report.kv.context == report.context < 500
-    assert (max(report.kv.plan.local_windows) <= reach // 2, report.verdict.outcome) == (True, "passed")
+    assert (max(report.kv.windows) <= reach // 2, report.verdict.outcome) == (True, "passed")
     assert 1.2 <= report.shrink.times == pytest.approx(report.kv.times_smaller)
     assert report.shrink.vllm.gpu_bytes >= report.shrink.vllm.cpu_bytes >= report.shrink.bytes
     assert "times the requests on a CPU" in dict(report.shrink.rows())["In vLLM"]
@@ -125,7 +125,7 @@ def test_shrink_holds_questions_against_its_final_windows(model, tmp_path, monke
     monkeypatch.setattr(Search, "of_size", longest_windows)
     options = {"data": filler_texts(10), "tasks": records(), "reply_tokens": 0, "times": 0.6, "margin": 9}
     report = strata.shrink(model, tmp_path / "out", **options, **QUICK)
-    assert (report.kv.plan.local_windows, report.tasks.questions) == ([128], 0)
+    assert (report.kv.windows, report.tasks.questions) == ([128], 0)
     assert report.verdict.passed is False
 
 
