@@ -16,13 +16,15 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .cache_strata import GroupCache, RingStore, States, Store, StrataCacheLayer, forms_of
+from .cache_strata import StrataCacheLayer
 from .plan_strata import HeadGroup, is_visible
 from .quantization_strata import CalibratedCodec, Code, Coder, Float8, find_coder
 from .step_strata import StaticStep, Step, at_least_float32, making_constants, per_row
+from .stores_strata import GroupCache, RingStore, States, Store, forms_of
 
 _MAX_EXPONENT = 80.0  # its power still fits a float32
 PIECE = 1024  # quantized tokens that are expanded at once
+_FEW_QUERIES = 32
 
 
 class Scoring(NamedTuple):
@@ -112,11 +114,11 @@ class Part(NamedTuple):
         """`[batch or 1, queries, columns]`"""
         return is_visible(self.query_index[:, queries, None], self._index(columns)[:, None], self.window, self.sinks)
 
-    def read(self, which: int, columns: slice, dtype: torch.dtype | None) -> torch.Tensor:
-        """Keys for 0, and values for 1. With no `dtype`, exact ones stay as they are."""
+    def read(self, which: int, columns: slice, dtype: torch.dtype) -> torch.Tensor:
+        """Keys for 0, and values for 1."""
         rows = self.states[which][:, :, columns]
         rows = self.codecs[which].decode(rows, self._index(columns)) if self.codecs else rows
-        return rows if dtype is None else rows.to(dtype)
+        return rows.to(dtype)
 
     def _in_basis(self, which: int, columns: slice) -> tuple[torch.Tensor, torch.Tensor]:
         """Quantized keys or values in their codec's basis, and the inverse of that."""
@@ -140,26 +142,29 @@ class Part(NamedTuple):
     def expanded(self, dtype: torch.dtype) -> "Part":
         if not (self.codecs and self.length):
             return self
-        pieces = _pieces(slice(0, self.length))
-        states = [_joined([self.read(which, piece, dtype) for piece in pieces]) for which in (0, 1)]
+        pieces = pieces_of(slice(0, self.length))
+        states = [joined([self.read(which, piece, dtype) for piece in pieces]) for which in (0, 1)]
         return self._replace(states=states, codecs=())
 
 
-def _pieces(span: slice) -> list[slice]:
+def pieces_of(span: slice) -> list[slice]:
     return [slice(first, min(first + PIECE, span.stop)) for first in range(span.start, span.stop, PIECE)]
 
 
-def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Along their tokens. A single one is not copied."""
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim=2)
+def joined(tensors: Sequence[torch.Tensor], dim: int = 2) -> torch.Tensor:
+    """By default along their tokens. A single one is not copied."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
-def _held(rows: States, newest: torch.Tensor, window: int | None) -> torch.Tensor | None:
-    """The number of the token in each slot of a quantized store. Its rows have reached `newest`, a column."""
+def held_tokens(slots: torch.Tensor, newest: torch.Tensor, window: int) -> torch.Tensor:
+    """The number of the token in these slots of a quantized ring. Its rows have reached `newest`, a column."""
+    return slots + ((newest - slots) // window).clamp(min=0) * window
+
+
+def _key_index(rows: States, newest: torch.Tensor, window: int | None) -> torch.Tensor | None:
     if window is None:
         return None
-    slots = torch.arange(rows[0].shape[2], device=rows[0].device)[None]
-    return slots + ((newest - slots) // window).clamp(min=0) * window
+    return held_tokens(torch.arange(rows[0].shape[2], device=rows[0].device)[None], newest, window)
 
 
 def _encode(codecs: Sequence[Code], states: States, index: torch.Tensor) -> States:
@@ -193,7 +198,7 @@ def _add_quantized_static(step: StaticStep, cache: GroupCache, codecs: Sequence[
     device = exact.states[0].device
     rows = quantized.write_static(late, _encode(codecs, exact.read_static(step), late.index.to(device)))
     newest = step.index.to(device) - cache.group.lag
-    return Part(rows, newest, _held(rows, newest, cache.group.quantized_window), codecs=codecs)
+    return Part(rows, newest, _key_index(rows, newest, cache.group.quantized_window), codecs=codecs)
 
 
 def add_quantized(
@@ -212,7 +217,7 @@ def add_quantized(
     if cache is not None and late.width:
         rows, listed = _write(cache.stores[1], window, late, rows)
         if listed is None:
-            held = _held(rows, per_row(late.ends, device) - 1, window)
+            held = _key_index(rows, per_row(late.ends, device) - 1, window)
             return Part(rows, query_index, held, max(step.starts) - group.lag, codecs=codecs)
         key_index = listed
     elif cache is not None:
@@ -233,6 +238,8 @@ def add_states(
     if step.plan.cache_dtype:
         float8 = [Float8(step.plan.cache_dtype)] * 2
         return [_add_exact(_encode(float8, states, step.index), step, group, cache)._replace(codecs=float8)]
+    if codecs and not step.is_static and max(step.ends) <= group.lag and not (cache and cache.stores[1].reserved):
+        codecs = ()  # no token has left the exact window yet
     # First, since the step's tokens overwrite those that are leaving.
     parts = [add_quantized(states, step, group, cache, codecs)] if codecs else []
     return [*parts, _add_exact(states, step, group, cache)]
@@ -314,28 +321,61 @@ def _mask_over(spans: Sequence[tuple[Part, slice]], queries: slice) -> torch.Ten
     """`[batch or 1, queries, keys]`, for the columns of several parts side by side."""
     masks = [part.mask(queries, columns) for part, columns in spans]
     rows = max([len(mask) for mask in masks])
-    return _joined([mask.expand(rows, -1, -1) for mask in masks])
+    return joined([mask.expand(rows, -1, -1) for mask in masks])
 
 
-def _attend_fused(
-    query: torch.Tensor, parts: Sequence[Part], is_first: bool, dropout: float, dtype: torch.dtype | None = None
-) -> torch.Tensor:
+class _BlockMasks:
+    """The masks of a step's blocks of queries. Making one takes about as long as attending under it.
+
+    So where all rows are alike, the last whole block's serves every layer, and its last columns serve earlier blocks.
+    """
+
+    def __init__(self, parts: Sequence[Part], step: Step | StaticStep, query: torch.Tensor) -> None:
+        self._parts, self._step, self._query, self._size = parts, step, query, _query_block(query)
+
+    def _is_regular(self, queries: slice) -> bool:
+        """Whether the block is whole, and no sink lies within its exact window."""
+        step, exact = self._step, self._parts[-1]
+        if step.is_static or not step.is_aligned or queries.stop - queries.start < self._size:
+            return False
+        return step.starts[0] + queries.start >= (exact.window or 0) + exact.sinks
+
+    def _additive(self, queries: slice) -> torch.Tensor:
+        visible = _mask_over(_spans(self._parts, queries), queries)
+        return self._query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+
+    def of(self, queries: slice, spans: Sequence[tuple[Part, slice]]) -> torch.Tensor:
+        if not self._is_regular(queries) or torch.compiler.is_compiling():
+            return _mask_over(spans, queries)
+        query, end = self._query, self._query.shape[2]
+        key = "mask", query.dtype, query.device, *((part.window, part.sinks) for part in self._parts)
+        widest = cast(Step, self._step).remember(key, partial(self._additive, slice(end - self._size, end)))
+        return widest[..., -sum(span.stop - span.start for _, span in spans) :]
+
+
+def _spans(parts: Sequence[Part], queries: slice) -> list[tuple[Part, slice]]:
+    return [(part, span) for part in parts for span in part.spans(queries)]
+
+
+def _attend_fused(query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, dropout: float) -> torch.Tensor:
     """A fused call for each block of queries, over just the columns that it can see. The parts have no codecs.
 
     Two cases need no mask: one token that sees every slot, and a first step until a token leaves the window.
     """
-    exact, outputs, causal = parts[-1], [], 0
+    exact, outputs, causal, is_first = parts[-1], [], 0, not step.is_static and step.is_first
     if len(parts) == 1 and (exact.is_all_visible or (is_first and exact.window is None)):
         return fused_attention(query, exact.states, dropout, causal=is_first)
-    if len(parts) == 1 and is_first:
-        causal = min(query.shape[2], cast(int, exact.window) + exact.sinks)
+    if is_first and (len(parts) == 1 or query.shape[2] > _query_block(query)):
+        causal = min(query.shape[2], (exact.window or 0) + exact.sinks)
+    if causal:
         states = [state[:, :, :causal] for state in exact.states]
         outputs.append(fused_attention(query[:, :, :causal], states, dropout, causal=True))
+    masks = _BlockMasks(parts, step, query)
     for queries in _blocks(query, causal):
-        spans = [(part, span) for part in parts for span in part.spans(queries)]
-        states = [_joined([part.read(which, span, dtype) for part, span in spans]) for which in (0, 1)]
-        outputs.append(fused_attention(query[:, :, queries], states, dropout, _mask_over(spans, queries)))
-    return _joined(outputs)
+        spans = _spans(parts, queries)
+        states = [joined([part.states[which][:, :, span] for part, span in spans]) for which in (0, 1)]
+        outputs.append(fused_attention(query[:, :, queries], states, dropout, masks.of(queries, spans)))
+    return joined(outputs)
 
 
 def _thin(weights: torch.Tensor, visible: torch.Tensor, step: Step | StaticStep, queries: slice) -> torch.Tensor:
@@ -356,7 +396,7 @@ def _attend_scored(
     groups = query.unflatten(1, (parts[0].states[0].shape[1], -1)) * query.shape[-1] ** -0.5
     outputs = []
     for queries in _blocks(query):
-        pieces = [(part, piece) for part in parts for span in part.spans(queries) for piece in _pieces(span)]
+        pieces = [(part, piece) for part in parts for span in part.spans(queries) for piece in pieces_of(span)]
         block, visible = groups[:, :, :, queries], _mask_over(pieces, queries)[:, None, None]
         folded = block.flatten(2, 3)
         scores = torch.cat([part.products(folded, piece) for part, piece in pieces], dim=-1)
@@ -374,17 +414,14 @@ def _attend_scored(
 def _attend_to_parts(
     query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, dropout: float, scoring: Scoring
 ) -> torch.Tensor:
-    """One softmax over all parts. Whatever has codecs, or must see the scores, takes at least float32."""
-    is_first = not step.is_static and step.is_first
+    """One softmax over all parts. Many queries read one expanded copy of any rows, and a few read the rows."""
     needs_scores = bool(step.plan.sparse_v or scoring.softcap) or scoring.sink_logits is not None
-    if not (needs_scores or parts[0].codecs):
-        return _attend_fused(query, parts, is_first, dropout)
+    is_expanded = (not step.is_static and step.is_first) or query.shape[2] > _FEW_QUERIES
+    if not needs_scores and (is_expanded or not parts[0].is_quantized):
+        return _attend_fused(query, [part.expanded(query.dtype) for part in parts], step, dropout)
     wide = at_least_float32(query)
-    if is_first:  # whose keys and values are all in memory anyway
-        parts = [part.expanded(wide.dtype) for part in parts]
-    if needs_scores or parts[0].codecs or query.shape[2] <= _query_block(query):
-        return _attend_scored(wide, parts, step, dropout, scoring).to(query.dtype)
-    return _attend_fused(wide, parts, is_first, dropout, wide.dtype).to(query.dtype)
+    parts = [part.expanded(wide.dtype) for part in parts] if is_expanded else parts
+    return _attend_scored(wide, parts, step, dropout, scoring).to(query.dtype)
 
 
 @lru_cache(maxsize=4096)
@@ -413,16 +450,16 @@ def _by_group(
     if len(groups) == 1:
         return attend(0, tensors)
     order: Sequence[Any]
-    joined = [head for group in groups for head in group.heads]
+    heads = [head for group in groups for head in group.heads]
     if step.is_static:  # which may take no tensor from the host
-        order = [*(group.heads for group in groups), [joined.index(head) for head in range(len(joined))]]
+        order = [*(group.heads for group in groups), [heads.index(head) for head in range(len(heads))]]
     else:
         order = head_order(groups, tensors[0].device)
     outputs = [
-        attend(number, [take_heads(tensor, heads, len(joined)) for tensor in tensors])
-        for number, heads in enumerate(order[:-1])
+        attend(number, [take_heads(tensor, members, len(heads)) for tensor in tensors])
+        for number, members in enumerate(order[:-1])
     ]
-    return take_heads(torch.cat(outputs, dim=1), order[-1], len(joined))
+    return take_heads(torch.cat(outputs, dim=1), order[-1], len(heads))
 
 
 def find_codecs(call: AttentionCall) -> tuple[Coder | None, list[Sequence[CalibratedCodec]]]:
@@ -437,19 +474,24 @@ def find_codecs(call: AttentionCall) -> tuple[Coder | None, list[Sequence[Calibr
     return coder, [coder.codecs(call.layer_idx, group) for group in call.groups]
 
 
+def attend_group(call: AttentionCall, number: int, codecs: Sequence[Code], tensors: States) -> torch.Tensor:
+    """For one of the layer's groups, from its heads of the queries, the keys, the values and any learned sinks."""
+    (query, keys, values, *logits), cache = tensors, call.caches[number]
+    add = partial(add_states, [keys, values], call.step, call.groups[number], cache, codecs)
+    parts = add() if cache is None else cache.once(add)
+    softcap = call.scoring.softcap if call.scoring else None
+    return _attend_to_parts(query, parts, call.step, call.dropout, Scoring(softcap, *logits))
+
+
 def torch_attention(call: AttentionCall) -> torch.Tensor:
     """A layer's attention, group by group. It also adds the keys and values to the cache."""
-    step, groups, caches, (_, codecs) = call.step, call.groups, call.caches, find_codecs(call)
-    softcap, sink_logits = call.scoring or Scoring()
+    (_, codecs), (_, sink_logits) = find_codecs(call), call.scoring or Scoring()
 
     def attend(number: int, tensors: States) -> torch.Tensor:
-        (query, keys, values, *logits), cache = tensors, caches[number]
-        add = partial(add_states, [keys, values], step, groups[number], cache, codecs[number])
-        parts = add() if cache is None else cache.once(add)
-        return _attend_to_parts(query, parts, step, call.dropout, Scoring(softcap, *logits))
+        return attend_group(call, number, codecs[number], tensors)
 
     logits = [] if sink_logits is None else [sink_logits.reshape(1, -1)]
-    return _by_group([call.query, *call.states, *logits], step, groups, attend)
+    return _by_group([call.query, *call.states, *logits], call.step, call.groups, attend)
 
 
 def _attend_by_sequence(call: AttentionCall, step: Step) -> torch.Tensor:

@@ -16,10 +16,12 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .attention_strata import AttentionCall, add_states, head_order, torch_attention
-from .cache_strata import Scratch, StrataCache
+from .cache_strata import StrataCache
+from .decoding_strata import can_decode_packed, decode_packed
 from .errors_strata import StrataError
 from .plan_strata import is_visible
 from .step_strata import Rotation, StaticStep, Step, is_captured
+from .stores_strata import Scratch
 
 # The package's backends read this checkpoint's modules, plan, step and cache, so they run only if the package's copy
 # of this file has the same number. Raise it whenever anything that they read changes.
@@ -62,12 +64,12 @@ class Backend:
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
         """A layer's attention, shaped like its query. It also adds the keys and values to the cache."""
-        return torch_attention(call)
+        return decode_packed(call) if can_decode_packed(call) else torch_attention(call)
 
     def leave_to_torch(self, call: AttentionCall, reason: str) -> torch.Tensor:
         """`attend` for a layer that this backend does not support."""
         self.torch_layers[call.layer_idx] = reason
-        return torch_attention(call)
+        return Backend.attend(self, call)
 
 
 class BackendReport(NamedTuple):

@@ -1,17 +1,17 @@
-"""The KV cache: two kinds of store, the cache that holds them for every layer, and its static form.
+"""The KV cache, which holds the stores of every layer, and its static form.
 
 Each group of a layer's heads has its own store, which grows if they keep everything and is otherwise a ring.
 Whatever changes a cache marks it as interrupted until it is done, so after Ctrl-C a cache is either right or refuses
 further use.
 """
 
-import math
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import repeat
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch.nn import functional as F
@@ -21,312 +21,20 @@ from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import GraphMemory, Memories, TokenVectors
 from .graph_strata import PredicateGraph
-from .plan_strata import HeadGroup, Plan, read_centers, row_bytes
-from .quantization_strata import CalibratedCodec, Coder, find_coder, unrotated
+from .plan_strata import Plan, read_centers
+from .quantization_strata import find_coder, unrotated
+from .restore_points_strata import RestorePoint, RestorePoints
 from .saving_strata import Author, Tensors, read_cache, write_cache
-from .step_strata import StaticStep, Step, per_row
+from .step_strata import StaticStep, Step
+from .stores_strata import GroupCache, History, Scratch, States, Store, forms_of
 
 GROWTH_BLOCK = 256  # the most slots that a store grows by for one token
 GROWTH_DIVISOR = 32  # a row has at most one spare slot for so many tokens
 
-# Keys and values, each [batch, kv_heads, slots, head_dim], or with a quantized row's bytes in place of head_dim.
-States = list[torch.Tensor]
-
-
-class Form(NamedTuple):
-    """All there is to say of a buffer of keys or of values, but for its slots."""
-
-    batch: int
-    heads: int
-    size: int
-    dtype: torch.dtype
-    device: torch.device
-
-
-def forms_of(states: States) -> list[Form]:
-    return [Form(state.shape[0], state.shape[1], state.shape[3], state.dtype, state.device) for state in states]
-
-
-class Scratch(dict[str, Any]):
-    """What a backend remembers about a model or a cache, such as addresses. A copy of it is empty."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
-
-@dataclass
-class History:
-    """What the cache has seen. All layers share it."""
-
-    seen: int = 0  # columns, padding included
-    counts: tuple[int, ...] = ()  # real tokens in each row
-    real: torch.Tensor | None = None  # [batch, seen] on the host; None without padding
-    tokens: torch.Tensor = field(default_factory=lambda: torch.empty(0, 0, dtype=torch.long))  # [batch, seen]
-    rollback: int = 0  # latest columns whose evictions were kept
-    is_recording: bool = False  # whether rings keep what they evict until the next `crop`
-    interrupted: bool = False
-    capacity: int = 0  # real tokens of a row that the stores have room for, so that they all grow in one step
-    rope_context: int = 0  # with LongRoPE, the length of text whose frequencies turned the keys
-
-    def mask(self) -> torch.Tensor:
-        return torch.ones(len(self.counts), self.seen, dtype=torch.bool) if self.real is None else self.real
-
-
-class Store:
-    """Keys and values of some heads, in buffers that are written in place and grow to the history's capacity.
-
-    Args:
-        reserved: The tokens of a row to allocate for at once.
-        lag: The tokens of a row that another store holds.
-    """
-
-    def __init__(self, history: History, reserved: int, lag: int = 0) -> None:
-        self.history, self.lag = history, lag
-        self.reserved = reserved and max(reserved - lag, 1)
-        self.states: States = []
-        self.evicted: States = []  # of a ring: the tokens just before its window, oldest first, kept for rollback
-        self._seen_by_autograd = False
-
-    @property
-    def slots(self) -> int:
-        return self.states[0].shape[2] if self.states else 0
-
-    @property
-    def room(self) -> float:
-        """The most tokens that a row can have before this store must grow."""
-        return self.slots + self.lag
-
-    def tensors(self) -> States:
-        return self.states + self.evicted
-
-    def select_rows(self, rows: torch.Tensor) -> None:
-        self._replace([state.index_select(0, rows.to(state.device)) for state in self.states])
-
-    def _replace(self, states: States) -> None:
-        self.states, self._seen_by_autograd = states, torch.is_grad_enabled()
-
-    def _capacity(self, tokens: int) -> int:
-        return max(tokens, self.reserved, self.history.capacity - self.lag)
-
-    def _resize(self, slots: int, forms: Sequence[Form]) -> None:
-        # Zeros, since a masked slot still enters the products, where a stray NaN would spread.
-        resized = [
-            torch.zeros(batch, heads, slots, size, dtype=dtype, device=device)
-            for batch, heads, size, dtype, device in forms
-        ]
-        kept = min(slots, self.slots)
-        for new, old in zip(resized, self.states, strict=False):
-            new[:, :, :kept] = old[:, :, :kept]
-        self._replace(resized)
-
-    def grow(self, zeros: Callable[..., torch.Tensor]) -> None:
-        """`reserve` for full buffers that otherwise fit. A short row grows at every token, so this is kept cheap."""
-        capacity, grown = self._capacity(0), []
-        for state in self.states:
-            batch, heads, slots, size = state.shape
-            grown.append(torch.cat((state, zeros(batch, heads, capacity - slots, size, state.dtype)), 2))
-        self.states = grown
-
-    def _may_overwrite(self) -> bool:
-        if torch.is_grad_enabled() or self._seen_by_autograd:
-            return False
-        return torch.is_inference_mode_enabled() or not self.states[0].is_inference()
-
-    def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
-        return index
-
-    def _fits(self, slots: int, forms: Sequence[Form]) -> bool:
-        for state, (batch, heads, size, dtype, device) in zip(self.states, forms, strict=True):
-            is_alike = state.shape == (batch, heads, slots, size) and state.dtype == dtype and state.device == device
-            if not (is_alike and state.is_contiguous()):
-                return False
-        return True
-
-    def reserve(self, tokens: int, forms: Sequence[Form]) -> States:
-        """Contiguous buffers of these forms, with room for `tokens`, that may be written in place."""
-        slots = max(self.slots, self._capacity(tokens))
-        if not (self.states and self._fits(slots, forms) and self._may_overwrite()):
-            self._resize(slots, forms)
-        return self.states
-
-    def write(self, step: Step, new: States) -> States:
-        """Store the step's real tokens, and return views of all the filled slots."""
-        tokens = max(step.ends)
-        for stored, state in zip(self.reserve(tokens, forms_of(new)), new, strict=True):
-            if step.is_aligned:
-                first = self._slot(step.starts[0])
-                stored[:, :, first : first + step.width] = state
-            else:
-                rows, columns, index = step.real_tokens.to(state.device)
-                stored[rows, :, self._slot(index)] = state[rows, :, columns].to(stored.dtype)
-        return [stored[:, :, :tokens] for stored in self.states]
-
-    def read_static(self, step: StaticStep) -> States:
-        """Copies of what `write_static` would overwrite."""
-        rows = torch.arange(len(step.index), device=self.states[0].device)
-        return [stored[rows, :, self._slot(step.index[:, 0].to(rows.device))][:, :, None] for stored in self.states]
-
-    def write_static(self, step: StaticStep, new: States) -> States:
-        """Store one token of each row in the buffers as they are, and return them whole."""
-        rows, slots = torch.arange(len(new[0]), device=new[0].device), self._slot(step.index[:, 0].to(new[0].device))
-        real = step.real[:, :, None].to(new[0].device)
-        for stored, state in zip(self.states, new, strict=True):
-            stored[rows, :, slots] = torch.where(real, state[:, :, 0].to(stored.dtype), stored[rows, :, slots])
-        return self.states
-
-    def rewind(self, counts: Sequence[int], kept: Sequence[int]) -> None:
-        """Go back from `counts` real tokens in each row to `kept`."""
-        if self.slots > (slots := self._capacity(max(kept))):
-            self._resize(slots, forms_of(self.states))
-
-
-class RingStore(Store):
-    """The first `sinks` tokens of each row, then a ring of its latest `window`.
-
-    A token's slot follows from its index alone, so no positions are stored. `write` serves one token at a time,
-    which overwrites exactly the token that has just left its window. Longer steps go through `advance`.
-    """
-
-    def __init__(self, history: History, reserved: int, window: int, sinks: int, lag: int = 0) -> None:
-        super().__init__(history, reserved, lag)
-        self.window = window
-        self.sinks = sinks
-
-    @property
-    def room(self) -> float:
-        slots = self.slots
-        return math.inf if slots >= self.sinks + self.window else slots + self.lag
-
-    def select_rows(self, rows: torch.Tensor) -> None:
-        super().select_rows(rows)
-        self.evicted = [state.index_select(0, rows.to(state.device)) for state in self.evicted]
-
-    def _capacity(self, tokens: int) -> int:
-        return min(super()._capacity(tokens), self.sinks + self.window)
-
-    def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
-        laps = (index >= self.sinks) * ((index - self.sinks) // self.window)
-        return index - laps * self.window
-
-    def write(self, step: Step, new: States) -> States:
-        self.evicted = []
-        return super().write(step, new)
-
-    def advance(self, step: Step, new: States, rollback: int) -> tuple[States, torch.Tensor]:
-        """Store a step of any width, such that its last `rollback` tokens can be taken back.
-
-        Returns the keys and values that its queries can see, with their indices `[batch or 1, keys]`: the sinks,
-        the window before the step, and the step itself.
-        """
-        device = new[0].device
-        fetch = self._reader(step.starts, new)
-        visible, index = new, step.index.to(device)
-        if not step.is_first:
-            before = min(self.window - 1, max(step.starts))
-            recent = per_row(step.starts, device) + torch.arange(-before, step.width, device=device)
-            sinks = torch.arange(self.sinks, device=device).expand(len(recent), -1)
-            visible = fetch(torch.cat([sinks, recent], dim=1))
-            # A sink must count once, and a short row has nothing before 0: such columns move past every query.
-            future = max(step.starts) + step.width
-            index = torch.cat([sinks, recent.masked_fill(recent < self.sinks, future)], dim=1)
-        self._refill(fetch, step.ends, rollback, device)
-        return visible, index
-
-    def read(self, counts: Sequence[int], new: States, index: torch.Tensor) -> States:
-        """Copies of the tokens at `index`, `[batch or 1, tokens]`, in rows of `counts` tokens that `new` continues."""
-        return self._reader(counts, new)(index)
-
-    def rewind(self, counts: Sequence[int], kept: Sequence[int]) -> None:
-        if self.evicted and counts != kept:
-            self._refill(self._reader(counts, []), kept, 0, self.states[0].device)
-        self.evicted = []
-        super().rewind(counts, kept)
-
-    def _reader(self, counts: Sequence[int], new: States) -> Callable[[torch.Tensor], States]:
-        """A function from token indices to copies of their states, wherever those are: ring, evicted or `new`.
-
-        An index that is in none of them gets some finite filler.
-        """
-        parts = [part for part in (self.states, self.evicted, new) if part]
-        # The model may have moved to another dtype or device since the last step.
-        parts = [[state.to(like) for state, like in zip(part, parts[-1], strict=True)] for part in parts]
-        source = parts[0] if len(parts) == 1 else [torch.cat(pieces, dim=2) for pieces in zip(*parts, strict=True)]
-        held = self.slots + (self.evicted[0].shape[2] if self.evicted else 0)
-        count = per_row(counts, source[0].device)
-
-        def fetch(index: torch.Tensor) -> States:
-            in_ring = (index < self.sinks) | (index >= count - self.window)
-            old = torch.where(in_ring, self._slot(index), held + index - (count - self.window))
-            columns = torch.where(index >= count, held + index - count, old).clamp(0, source[0].shape[2] - 1)
-            if len(columns) == 1:
-                return [state.index_select(2, columns[0]) for state in source]
-            return [state.take_along_dim(columns[:, None, :, None], dim=2) for state in source]
-
-        return fetch
-
-    def _refill(
-        self, fetch: Callable[[torch.Tensor], States], counts: Sequence[int], rollback: int, device: torch.device
-    ) -> None:
-        count = per_row(counts, device)
-        slot = torch.arange(self._capacity(max(counts)), device=device)
-        laps = (slot >= self.sinks) * ((count - 1 - slot) // self.window).clamp(min=0)
-        self._replace(fetch(slot + laps * self.window))
-        depth = min(rollback, max(counts) - self.window - self.sinks)
-        self.evicted = fetch(count - self.window + torch.arange(-depth, 0, device=device)) if depth > 0 else []
-
-
 # Tokens of a recorded prompt that can be taken back when the caller does not say how many are drafts.
 PROMPT_ROLLBACK = 32
-
-
-_Visible = TypeVar("_Visible")
+RESTORE_POINTS = 4  # two for each turn of a chat
 UNKNOWN_TOKEN = -1  # in a history, for a column that came as an embedding
-
-
-def store_forms(plan: Plan, group: HeadGroup, tokens: int, exact: Form) -> list[tuple[int, list[Form]]]:
-    """For a group's exact and any quantized store: how many of `tokens` reach it, and its keys' and values' forms."""
-    tiers = [(tokens, [exact._replace(dtype=torch.uint8) if plan.cache_dtype else exact] * 2)]
-    if group.bits is not None and group.quantized_window != 0:
-        sizes = [row_bytes(exact.size, bits) for bits in group.bits]
-        tiers.append((max(tokens - group.lag, 0), [exact._replace(size=size, dtype=torch.uint8) for size in sizes]))
-    return tiers
-
-
-class GroupCache:
-    """One group of a layer's heads.
-
-    In a low-bit cache it keeps its exact tokens in a ring. A token that leaves that goes to a second store, quantized,
-    so none is held twice.
-    """
-
-    def __init__(self, group: HeadGroup, history: History, reserved: int, is_shared: bool) -> None:
-        exact, quantized = group.exact_window, group.quantized_window
-        self.group, self.history, self.is_shared = group, history, is_shared
-        self.stores = [Store(history, reserved) if exact is None else RingStore(history, reserved, exact, group.sinks)]
-        if quantized is None:
-            self.stores.append(Store(history, reserved, lag=group.lag))
-        elif quantized:
-            self.stores.append(RingStore(history, reserved, window=quantized, sinks=0, lag=group.lag))
-        self.coder: Coder | None = None  # for static steps, which cannot look one up
-        self.codecs: Sequence[CalibratedCodec] = ()  # likewise
-        self.visible: Any = None  # during a step, what its queries can see, if later layers read these keys too
-
-    @property
-    def ring(self) -> RingStore:
-        """The exact store of a group with an exact window."""
-        return cast(RingStore, self.stores[0])
-
-    def once(self, write: Callable[[], _Visible]) -> _Visible:
-        """`write()`, which stores the step and returns what it can see. A layer that shares these keys only reads."""
-        if not self.is_shared:
-            return write()
-        if self.visible is None:
-            self.visible = write()
-        return self.visible
-
-    def tier_counts(self, counts: Sequence[int]) -> list[Sequence[int]]:
-        """For rows of so many tokens, how many have reached each store."""
-        return [counts, self.group.quantized_counts(counts)][: len(self.stores)]
 
 
 class StrataCacheLayer(CacheLayerMixin):
@@ -404,6 +112,7 @@ class StrataCache(Cache):
         self._is_recurrent = config.has_recurrent_layers
         self._reserved = max_cache_len or 0
         self.expected_tokens = 0  # the most that `generate` will have it hold, so that it grows no further
+        self.max_restore_points = RESTORE_POINTS
         self._history, self.author = History(), Author()
         self.reset()
 
@@ -424,11 +133,13 @@ class StrataCache(Cache):
             )
             for index in range(len(self.plan.layers))
         ]
+        self._restore_points = RestorePoints(history, [part for layer in self.layers for part in layer.parts])
 
     def refill(self, config: StrataConfig, read: Callable[["StrataCache"], object]) -> None:
         """Replace what this cache holds by what `read` puts in an empty one. If that fails, nothing has changed."""
         fresh = StrataCache(config, self._reserved or None, self.plan)
         fresh.record_past, fresh.expected_tokens = self.record_past, self.expected_tokens
+        fresh.max_restore_points = self.max_restore_points
         read(fresh)
         vars(self).update(vars(fresh))
 
@@ -452,6 +163,11 @@ class StrataCache(Cache):
     def nbytes(self) -> int:
         """Bytes of storage that keys and values hold, spare slots and scales included."""
         return sum(tensor.untyped_storage().nbytes() for store in self._stores() for tensor in store.tensors())
+
+    @property
+    def restore_nbytes(self) -> int:
+        """Bytes that the restore points hold, apart from `nbytes`."""
+        return self._restore_points.nbytes
 
     @property
     def graph_nbytes(self) -> int:
@@ -506,22 +222,15 @@ class StrataCache(Cache):
             )
         return history.counts
 
-    def check_prompt(self, ids: torch.Tensor, first: int) -> None:
-        """Refuse a prompt that is not the cached text. Its `ids` begin at column `first`."""
+    def shared_columns(self, ids: torch.Tensor, mask: torch.Tensor | None, first: int) -> int:
+        """How many of its columns a prompt with the same rows begins with. The `ids` begin at column `first`."""
         history = self.history
         self._check_whole()
-        held = history.tokens[:, first:].cpu()
-        given = ids[:, : held.shape[1]].cpu()
-        if given.shape != held.shape:  # other rows are `starts`' to refuse
-            return
-        wrong = ((held != given) & (held != UNKNOWN_TOKEN) & history.mask()[:, first:]).nonzero()
-        if len(wrong):
-            row, column = wrong[0].tolist()
-            raise StrataError(
-                f"The cache holds other tokens than the start of the prompt: row {row} has {int(held[row, column])} "
-                f"at column {first + column}, and the prompt has {int(given[row, column])}. `generate` takes the whole "
-                "text, beginning with the ids that the cache has read. For another text, use a new cache."
-            )
+        end = min(history.seen, first + ids.shape[1])
+        held, real = history.tokens[:, first:end].cpu(), history.mask()[:, :end]
+        differs = ~real if mask is None else real != mask[:, :end].to("cpu", torch.bool)
+        differs[:, first:] |= (held != ids[:, : held.shape[1]].cpu()) & (held != UNKNOWN_TOKEN) & real[:, first:]
+        return int((~differs.any(0)).cumprod(0).sum())
 
     def takes_static_step(self, width: int, dtype: torch.dtype | None = None) -> bool:
         """Whether a step of this `width` and `dtype` is a StaticStep, which only a static cache takes."""
@@ -535,11 +244,20 @@ class StrataCache(Cache):
                 grown = min(grown, limit)
         return grown
 
+    def make_room(self, tokens: int) -> None:
+        """Grow now for so many more tokens of each row. That is cheapest before the rows are repeated."""
+        with self._changing() as history:
+            history.capacity = max(history.capacity, max(history.counts, default=0) + tokens)
+            for store in self._stores():
+                if store.states:
+                    store.reserve(0, forms_of(store.states))
+
     def begin(self, step: Step | StaticStep, drafts: int | None = None) -> None:
         """Announce a step, of which at most the last `drafts` tokens may be taken back."""
         assert not step.is_static
         history = self.history
         history.interrupted = True
+        self.prepare_to_go_back(step.ends)
         if (tokens := max(step.ends)) > history.capacity:
             # A prompt gets spare slots only if more tokens are known to follow.
             held = tokens - 1 if step.is_first and self.expected_tokens > tokens else max(step.starts)
@@ -584,6 +302,7 @@ class StrataCache(Cache):
         self._check_whole()
         history = self.history
         history.interrupted = True
+        history.edits += 1
         yield history
         history.interrupted = False
 
@@ -600,26 +319,74 @@ class StrataCache(Cache):
             return
         if removed:
             self._refuse_if_recurrent("Taking tokens back")
-        real = history.mask()[:, : history.seen - removed]
-        kept = tuple(real.sum(1).tolist())
-        if removed > history.rollback and self._needs_evicted(kept):
+        if not self._can_crop(history.seen - removed):
             raise StrataError(
                 f"Cannot take back {removed} tokens: heads have overwritten or quantized the tokens before their "
                 f"window, and can restore {history.rollback}. Call `activate_past_recording` before the tokens that "
                 "may be taken back, or keep a `copy.deepcopy` of the cache."
             )
         with self._changing():
-            history.capacity = min(history.capacity, self._capacity(max(kept) - 1, max(kept)))
-            for part in (part for layer in self.layers for part in layer.parts):
-                for store, *move in zip(part.stores, *map(part.tier_counts, (history.counts, kept)), strict=True):
-                    store.rewind(*move)
-            history.seen, history.counts, history.rollback = history.seen - removed, kept, 0
-            history.real, history.tokens = None if real.all() else real.clone(), history.tokens[:, : history.seen]
-            self._keep(self.graphs)
+            self._restore_points.drop_after(history.seen - removed)
+            self._cut(history.seen - removed)
 
-    def _needs_evicted(self, kept: tuple[int, ...]) -> bool:
-        intact = self._intact
-        return any(intact and old > max(new, intact) for old, new in zip(self.history.counts, kept, strict=True))
+    def _can_crop(self, seen: int) -> bool:
+        history, intact = self.history, self._intact
+        pairs = zip(history.counts, history.mask()[:, :seen].sum(1).tolist(), strict=True)
+        needs_evicted = any(intact and old > max(new, intact) for old, new in pairs)
+        return history.seen - seen <= history.rollback or not needs_evicted
+
+    def _cut(self, seen: int) -> None:
+        history = self._history
+        real = history.mask()[:, :seen]
+        kept = tuple(real.sum(1).tolist())
+        history.capacity = min(history.capacity, self._capacity(max(kept) - 1, max(kept)))
+        for part in (part for layer in self.layers for part in layer.parts):
+            for store, *move in zip(part.stores, *map(part.tier_counts, (history.counts, kept)), strict=True):
+                store.rewind(*move)
+        history.seen, history.counts, history.rollback = seen, kept, 0
+        history.real, history.tokens = None if real.all() else real.clone(), history.tokens[:, :seen]
+        self._keep(self.graphs)
+
+    @property
+    def needs_restore_points(self) -> bool:
+        """A cache that never drops a token can go back anywhere, and one with a graph nowhere."""
+        return self.max_restore_points > 0 and not self.graphs and (self._is_recurrent or self._intact is not None)
+
+    def add_restore_point(self) -> None:
+        """Let `go_back` return to the present length."""
+        if self.history.seen and self.needs_restore_points:
+            self._check_whole()
+            self._restore_points.add(self.recurrent)
+            self._restore_points.limit(self.max_restore_points, self.nbytes)
+
+    def prepare_to_go_back(self, counts: Sequence[int]) -> None:
+        """Save what rows lose on their way to `counts` tokens. Every step does, but a static one."""
+        if self._restore_points.points and self._restore_points.save_until(counts):
+            self._restore_points.limit(self.max_restore_points, self.nbytes)
+
+    def reachable(self, seen: int) -> int:
+        """The most columns, up to `seen`, that `go_back` can keep."""
+        if seen >= self.history.seen or (not self._is_recurrent and self._can_crop(seen)):
+            return min(seen, self.history.seen)
+        point = self._restore_points.latest(seen)
+        return point.seen if point else 0
+
+    def go_back(self, seen: int) -> None:
+        """Keep as many of the first `seen` columns as it can, which may be none."""
+        self._check_whole()
+        if (seen := self.reachable(seen)) == self.history.seen:
+            return
+        point = self._restore_points.latest(seen)
+        if point is not None and point.seen == seen:
+            self._restore(point)
+        else:
+            self.crop(seen - self.history.seen)
+
+    def _restore(self, point: RestorePoint) -> None:
+        with self._changing():
+            self._restore_points.undo_until(point)
+            self.recurrent = copy.deepcopy(point.recurrent)
+            self._cut(point.seen)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if not self.history.seen:
@@ -632,6 +399,7 @@ class StrataCache(Cache):
                 store.select_rows(rows)
             if self.recurrent is not None:
                 self.recurrent.reorder_cache(rows)
+            self._restore_points.select_rows(rows)
             history.counts = tuple(history.counts[row] for row in rows.tolist())
             history.real, history.tokens = None if history.real is None else history.real[rows], history.tokens[rows]
             self.graphs = tuple(self.graphs[row] for row in rows.tolist()) if self.graphs else ()
@@ -845,6 +613,9 @@ class StaticStrataCache(StrataCache):
 
     def crop(self, tokens_to_remove: int | torch.Tensor) -> None:
         self._on_host(super().crop, tokens_to_remove)
+
+    def _restore(self, point: RestorePoint) -> None:
+        self._on_host(super()._restore, point)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         self._on_host(super().batch_select_indices, indices)

@@ -1,16 +1,17 @@
 """What `generate` needs to work with a StrataCache."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch
 from transformers import GenerationConfig, GenerationMixin
 from transformers.utils import logging
 
-from .cache_strata import GROWTH_BLOCK, StrataCache, check_cache, passed_cache
+from .cache_strata import GROWTH_BLOCK, UNKNOWN_TOKEN, StrataCache, check_cache, passed_cache
 from .configuration_strata import StrataConfig
 from .errors_strata import StrataError
 from .graph_adapter_strata import Memories, admit, as_rows
@@ -23,39 +24,77 @@ CACHE_KEY = (
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
 )
+_REPLY_HEADER = 16  # tokens at the end of a prompt, within which a template begins the reply
 _DECODING_KEYS = frozenset({CACHE_KEY, "position_ids", "attention_mask", "use_cache", "logits_to_keep", "plan"})
 
 
-def _count_unseen(input_ids: torch.Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
-    """The prompt's columns that a reused cache has not seen, once it is clear that it has seen the others."""
+def _meet_prompt(input_ids: torch.Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
+    """Take a reused cache back to where it parts from the prompt. Returns the prompt's columns that it then lacks."""
     cache, mask, embeds = (model_kwargs.get(key) for key in (CACHE_KEY, "attention_mask", "inputs_embeds"))
     # Beside a mask for the whole text, the ids may be only its end. A mask of ones is dropped, but its positions stay.
     given = (input_ids if embeds is None else embeds, mask, model_kwargs.get("position_ids"))
     total = max(tensor.shape[1] for tensor in given if tensor is not None)
     if cache is None or not (seen := cache.get_seq_length()):
         return total
-    if seen >= total:  # transformers would feed it twice
+    # Whatever an assistant drafts is checked anyway, and `forward` refuses other rows.
+    is_compared = embeds is None and not generation_config.is_assistant and cache.batch_size == len(input_ids)
+    first = total - input_ids.shape[1]
+    shared = min(cache.shared_columns(input_ids, mask, first) if is_compared else seen, total - 1)
+    if shared == seen:
+        return total - seen
+    kept = cache.reachable(shared)
+    if not is_compared or kept < first or (cache.history.tokens[:, kept:shared] == UNKNOWN_TOKEN).any():
         raise StrataError(
-            f"The cache already holds {seen} tokens, and the prompt has {total}. "
-            "`generate` takes the whole text, which must be at least one token longer than the cache."
+            f"The cache holds {seen} tokens, and the prompt of {total} does not continue them after column {shared}. "
+            "To go back, `generate` needs the ids of the whole text, in as many rows. Or use a new cache."
         )
-    if embeds is None and not generation_config.is_assistant:  # whatever an assistant drafts is checked anyway
-        cache.check_prompt(input_ids, total - input_ids.shape[1])
-    return total - seen
+    if cache.graphs and any(cache.graphs):
+        raise StrataError(
+            f"The cache holds a graph of its {seen} tokens, and the prompt of {total} does not continue them after "
+            f"column {shared}. Use a new cache, with the graph of this text."
+        )
+    cache.go_back(kept)
+    return total - kept
+
+
+def _restore_columns(input_ids: torch.Tensor, generation_config: GenerationConfig, unseen: int) -> list[int]:
+    """Where the next prompt is likely to part from this one, counted from the first of its `unseen` columns.
+
+    That is just before its end if the reply is regenerated or rewritten, and where the last turn begins if that is
+    edited. Many templates end every turn with an end token.
+    """
+    last = max(unseen - _REPLY_HEADER, 0)
+    ends = torch.as_tensor(generation_config.eos_token_id or [], device=input_ids.device)
+    turns = torch.isin(input_ids[:, -unseen:][:, :last], ends).any(0).nonzero()[:, 0].tolist()
+    return sorted({0, *turns[-2:], last})
+
+
+def _compiles(generation_config: GenerationConfig) -> bool:
+    return generation_config.compile_config is not None and not generation_config.disable_compile
+
+
+def _keeps_restore_points(cache: Any, generation_config: GenerationConfig) -> bool:
+    """Only a cache that the caller will see again does. An assistant's is taken back by `crop`."""
+    is_kept = getattr(cache, "_is_user_defined", False) or generation_config.return_dict_in_generate
+    return bool(cache is not None and is_kept and not generation_config.is_assistant and cache.needs_restore_points)
 
 
 def _ends_in_padding(mask: torch.Tensor | None) -> bool:
     return mask is not None and not mask[:, -1].all()
 
 
-def _read_in_chunks(model: Callable[..., Any], inputs: dict[str, Any], size: int | None) -> Any:
-    """The last chunk's output, with the logits of each row's last real token, in whichever chunk that stands."""
+def _read_in_chunks(model: Callable[..., Any], inputs: dict[str, Any], size: int | None, points: Sequence[int]) -> Any:
+    """The last chunk's output, with the logits of each row's last real token, in whichever chunk that stands.
+
+    The cache gets a restore point before each of the columns `points`.
+    """
     name = "inputs_embeds" if inputs.get("input_ids") is None else "input_ids"
     (batch, width), mask = inputs[name].shape[:2], inputs.get("attention_mask")
     real = inputs[name].new_ones(batch, width, dtype=torch.bool) if mask is None else mask[:, -width:].bool()
     last, logits = real.cumsum(1).argmax(1, keepdim=True), None
-    for start in range(0, width, size or width):
-        end = min(start + (size or width), width)
+    for start, end in pairwise(sorted({*range(0, width, size or width), *points, width})):
+        if start in points:
+            inputs[CACHE_KEY].add_restore_point()
         keys = [key for key in (name, "position_ids", "token_type_ids") if inputs.get(key) is not None]
         chunk = inputs | {key: inputs[key][:, start:end] for key in keys}
         chunk |= {"logits_to_keep": (last - start).clamp(0, end - start - 1), "draft_tokens": 1, "return_dict": True}
@@ -145,10 +184,10 @@ class StrataGenerationMixin(GenerationMixin):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if generation_config.cache_implementation not in (None, "dynamic"):
+        if generation_config.cache_implementation not in (None, "dynamic", "static"):
             raise StrataError(
                 f"cache_implementation={generation_config.cache_implementation!r} cannot hold global and local "
-                "heads apart. Leave it unset; `compile_config=CompileConfig()` gives compiled steps of a fixed shape."
+                "heads apart. Leave it unset, or use 'static'."
             )
         if generation_config.assistant_early_exit is not None:
             raise StrataError(
@@ -168,7 +207,7 @@ class StrataGenerationMixin(GenerationMixin):
             if graphs:
                 model_kwargs["graph"] = [row and row.graph for row in graphs]
             return
-        elif generation_config.compile_config is not None and not generation_config.disable_compile:
+        elif _compiles(generation_config) or generation_config.cache_implementation == "static":
             # In whole blocks, so that prompts of like length share one compilation.
             size = max(generation_config.max_cache_len or 0, -(-(max_cache_length + 1) // GROWTH_BLOCK) * GROWTH_BLOCK)
             cache = model_kwargs[CACHE_KEY] = self.new_cache(size, static=True, plan=plan)
@@ -179,7 +218,7 @@ class StrataGenerationMixin(GenerationMixin):
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
         """Only on request, and then on any device."""
-        if generation_config.compile_config is None or generation_config.disable_compile:
+        if not _compiles(generation_config):
             return False
         if not hasattr(model_kwargs.get(CACHE_KEY), "next_column"):
             raise StrataError("compile_config needs a static cache: `model.new_cache(N, static=True)`, or none.")
@@ -225,29 +264,53 @@ class StrataGenerationMixin(GenerationMixin):
         is_first_iteration: bool = True,
     ) -> Any:
         """Versions of transformers chunk a prompt differently, and all read a right-padded row's logits at padding."""
-        unseen, size = _count_unseen(input_ids, generation_config, model_kwargs), generation_config.prefill_chunk_size
+        unseen, size = _meet_prompt(input_ids, generation_config, model_kwargs), generation_config.prefill_chunk_size
         if size is not None and (size < 1 or model_kwargs.get(CACHE_KEY) is None):
             raise StrataError(f"prefill_chunk_size must be at least 1, and needs use_cache=True; got {size}.")
         inputs = self.prepare_inputs_for_generation(
             input_ids, next_sequence_length=unseen, is_first_iteration=is_first_iteration, **model_kwargs
         )
-        if size is None and not _ends_in_padding(inputs.get("attention_mask")):
+        cache, points = inputs.get(CACHE_KEY), list[int]()
+        if _keeps_restore_points(cache, generation_config):
+            is_whole = generation_config.output_hidden_states or inputs.get("input_ids") is None
+            points = [0] if is_whole else _restore_columns(input_ids, generation_config, unseen)
+        if size is None and not points and not _ends_in_padding(inputs.get("attention_mask")):
             return self(**inputs, return_dict=True)
-        return _read_in_chunks(self, inputs, size)
+        outputs = _read_in_chunks(self, inputs, size, points)
+        if points and cache.takes_static_step(1):
+            to_come = cache.expected_tokens - cache.history.seen
+            cache.prepare_to_go_back([count + to_come for count in cache.history.counts])
+        return outputs
 
     def _get_candidate_generator(self: Any, *args: Any, **kwargs: Any) -> Any:
         """An assistant model gets a copy of the keywords, but has its own plan."""
         kwargs["model_kwargs"] = {name: value for name, value in kwargs["model_kwargs"].items() if name != "plan"}
         return super()._get_candidate_generator(*args, **kwargs)  # type: ignore[misc]
 
+    def _read_to_last_restore_point(
+        self: Any, input_ids: torch.Tensor, generation_config: GenerationConfig, kwargs: dict[str, Any], unseen: int
+    ) -> None:
+        """With drafts, transformers reads all the rest of the prompt in one call."""
+        *points, last = _restore_columns(input_ids, generation_config, unseen)
+        if last:
+            inputs = {key: kwargs.get(key) for key in (CACHE_KEY, "attention_mask", "position_ids", "plan")}
+            inputs["input_ids"], end = input_ids, last - unseen
+            for key, start in (("input_ids", -unseen), ("position_ids", -unseen), ("attention_mask", 0)):
+                inputs[key] = None if inputs[key] is None else inputs[key][:, start:end]
+            _read_in_chunks(self, inputs, None, points)
+        kwargs[CACHE_KEY].add_restore_point()
+
     @wraps(GenerationMixin._assisted_decoding)
     def _assisted_decoding(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        _count_unseen(input_ids, kwargs["generation_config"], kwargs)
         if _ends_in_padding(kwargs.get("attention_mask")):
             raise StrataError("Drafts cannot follow right padding. Leave it out, or set padding_side='left'.")
+        generation_config, cache = kwargs["generation_config"], kwargs.get(CACHE_KEY)
+        unseen = _meet_prompt(input_ids, generation_config, kwargs)
+        if _keeps_restore_points(cache, generation_config) and kwargs.get("inputs_embeds") is None:
+            self._read_to_last_restore_point(input_ids, generation_config, kwargs, unseen)
         try:
             return super()._assisted_decoding(input_ids, *args, **kwargs)  # type: ignore[misc]
         finally:
             # transformers leaves recording on, and a cache that is used again would then never evict.
-            if (cache := kwargs.get(CACHE_KEY)) is not None:
+            if cache is not None:
                 cache.record_past = False

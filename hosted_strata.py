@@ -24,7 +24,6 @@ from transformers import (
     DynamicCache,
     PreTrainedConfig,
 )
-from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from .attention_strata import HeadRouter, Scoring
 from .backbone_strata import Backbone, Inputs, Pass
@@ -35,6 +34,7 @@ from .errors_strata import StrataError
 from .generation_strata import CACHE_KEY
 from .graph_adapter_strata import GraphAdapter
 from .plan_strata import AttentionLayer, is_visible
+from .restore_points_strata import recurrent_states
 from .step_strata import CapturedStep, StaticStep, Step
 
 # Each copy of this file, as remote code makes them, registers its own functions.
@@ -174,15 +174,6 @@ class _Trial(_InPlaceOfMask):
         return torch.zeros_like(query)
 
 
-def _recurrent_states(layer: Any) -> list[torch.Tensor]:
-    """Of a layer of a stock cache."""
-    if not isinstance(layer, LinearAttentionCacheLayerMixin):
-        return []
-    held: list[Any] = [layer.conv_states, layer.recurrent_states]
-    states = [state for entry in held for state in (entry.values() if isinstance(entry, dict) else [entry])]
-    return [state for state in states if state is not None]
-
-
 def _find_layers(stock: Any, context: int) -> list[AttentionLayer]:
     config, before = stock.config, stock.config._attn_implementation
     if getattr(config, "kv_lora_rank", None):
@@ -207,7 +198,7 @@ def _find_layers(stock: Any, context: int) -> list[AttentionLayer]:
         if layer.kv_heads and (held.shape[1], held.shape[3]) != (layer.kv_heads, layer.head_dim):
             raise StrataError("It caches fewer keys than its heads read, so a local head would free nothing.")
     return [
-        trial.layers.get(index, AttentionLayer())._replace(is_recurrent=bool(_recurrent_states(cached.get(index))))
+        trial.layers.get(index, AttentionLayer())._replace(is_recurrent=bool(recurrent_states(cached.get(index))))
         for index in range(config.num_hidden_layers)
     ]
 
@@ -448,7 +439,7 @@ class StockHost:
         if cache is not None and cache.recurrent is not None and isinstance(step, Step):
             # Stock layers take a step of one column for real. A row that has had only padding starts afresh.
             for row in (row for row, tokens in enumerate(step.ends) if not tokens):
-                for state in (state for layer in cache.recurrent.layers for state in _recurrent_states(layer)):
+                for state in (state for layer in cache.recurrent.layers for state in recurrent_states(layer)):
                     state[row] = 0
         if on_input is None:
             return output.last_hidden_state, output.last_hidden_state

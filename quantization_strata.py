@@ -31,6 +31,9 @@ from .step_strata import making_constants
 
 # For each width, the fewest codes that fill whole bytes, and those bytes.
 _WORDS = {bits: (8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)) for bits in WIDTHS}
+_CODES_IN_FIELD = {2: 4, 3: 4, 4: 2, 5: 2, 6: 2, 8: 1}  # so that no field lies in more than two bytes
+_TILE = 64  # channels whose fields one product finds
+_NUMBERS = {4: torch.int32, 8: torch.int64, 16: torch.complex128}  # by their bytes
 _SEED = 0
 _NEWTON_STEPS = 12
 _FAR = 40.0  # stands for infinity: the Gaussian's density is 0 there
@@ -87,26 +90,28 @@ def rotation_matrix(head_dim: int) -> torch.Tensor:
         return draws[:, :1].sign() * hadamard / math.sqrt(head_dim)
 
 
-def _regroup(parts: torch.Tensor, count: int, width: int, new_count: int, new_width: int) -> torch.Tensor:
-    """Join each `count` parts of `width` bits to a word, and cut that up anew."""
-    if width == new_width:
-        return parts.int()
-    dtype = torch.int32 if count * width < 32 else torch.int64
-    parts = F.pad(parts.to(dtype), (0, -parts.shape[-1] % count)).unflatten(-1, (-1, count))
-    places = torch.arange(max(count, new_count), dtype=dtype, device=parts.device)
-    words = (parts << width * places[:count]).sum(-1, keepdim=True, dtype=dtype)
-    return (words >> new_width * places[:new_count] & 2**new_width - 1).flatten(-2).int()
-
-
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """`[..., channels]` codes as bytes."""
+    """`[..., channels]` codes as bytes. They are joined to words of whole bytes, and those are cut up."""
+    if bits == 8:
+        return codes.to(torch.uint8)
     count, size = _WORDS[bits]
-    return _regroup(codes, count, bits, size, 8)[..., : -(-codes.shape[-1] * bits // 8)].to(torch.uint8)
+    dtype = torch.int32 if size < 4 else torch.int64
+    parts = F.pad(codes.to(dtype), (0, -codes.shape[-1] % count)).unflatten(-1, (-1, count))
+    places = torch.arange(count, dtype=dtype, device=codes.device)
+    words = (parts << bits * places).sum(-1, keepdim=True, dtype=dtype)
+    packed = (words >> 8 * places[:size] & 255).flatten(-2)
+    return packed[..., : -(-codes.shape[-1] * bits // 8)].to(torch.uint8)
 
 
-def unpack(packed: torch.Tensor, bits: int, channels: int) -> torch.Tensor:
-    count, size = _WORDS[bits]
-    return _regroup(packed, size, 8, count, bits)[..., :channels]
+def _field_weights(field_bits: int, size: int) -> torch.Tensor:
+    """`[size, fields]`. Times this, `size` bytes give numbers whose lowest whole bits are each one field."""
+    shifts = 8 * torch.arange(size)[:, None] - torch.arange(0, 8 * size, field_bits)
+    return torch.where((shifts > -8) & (shifts < field_bits), 2.0 ** shifts.clamp(-8, field_bits), 0).float()
+
+
+def _look_up(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """`table[index]`, for a table of one axis, in a third of the time."""
+    return table.index_select(0, index.flatten()).view(index.shape)
 
 
 class Code(Protocol):
@@ -140,24 +145,74 @@ class Codec:
         self.bits, self.head_dim, self.has_integer_levels = bits, head_dim, has_integer_levels
         numbers, unit = integer_levels(bits) if has_integer_levels else (lloyd_max_levels(bits), 1.0)
         positive = (numbers.double() * unit / math.sqrt(head_dim)).to(device, dtype)
-        self.edges = (positive[1:] + positive[:-1]) / 2
         self.levels = torch.cat([positive, -positive])  # by code
+        self._prepare_rounding(numbers.double() * unit / math.sqrt(head_dim))
+        self._prepare_unpacking()
+
+    def _prepare_rounding(self, positive: torch.Tensor) -> None:
+        """A search among the edges between levels is slow. So they are found by a grid with at most one in a cell."""
+        edges = (positive[1:] + positive[:-1]) / 2
+        self._cells_a_unit = 2 / float(edges.diff(prepend=edges.new_zeros(1)).min())
+        cells = torch.arange(math.ceil(float(edges[-1]) * self._cells_a_unit) + 2, device="cpu")
+        below = torch.bucketize((cells - 0.5) / self._cells_a_unit, edges)
+        self._edges_below = below.to(self.levels.device, torch.int32)
+        self._next_edge = F.pad(edges, (0, 1), value=math.inf)[below].to(self.levels)
+
+    def _prepare_unpacking(self) -> None:
+        """A few neighbouring codes form a field, whose levels are one row of a table."""
+        bits, count, device = self.bits, _CODES_IN_FIELD[self.bits], self.levels.device
+        with torch.device("cpu"):
+            codes = torch.arange(2 ** (bits * count))[:, None] >> bits * torch.arange(count) & 2**bits - 1
+            tile = _TILE if self.head_dim % _TILE == 0 else self.head_dim
+            weights = _field_weights(bits * count, -(-tile * bits // 8))
+        self._table = self.levels[codes.to(device)]
+        self._field_weights = None if bits * count == 8 else weights.to(device)
+        # A CPU copies a row of the table several times as fast if it poses as one number.
+        number = _NUMBERS.get(count * self.levels.itemsize) if device.type == "cpu" else None
+        self._numbers = None if number is None else self._table.clone().view(number).flatten()
+
+    def _sizes(self, magnitudes: torch.Tensor) -> torch.Tensor:
+        """The number of each one's nearest positive level."""
+        cells = (magnitudes * self._cells_a_unit).int().clamp_(0, len(self._next_edge) - 1)
+        return _look_up(self._edges_below, cells) + (magnitudes > _look_up(self._next_edge, cells))
 
     def encode(self, vectors: torch.Tensor) -> torch.Tensor:
         """`[..., head_dim]` as rows of bytes. A row keeps its vector's length. No gradient passes."""
         vectors = vectors.detach().to(self.levels.dtype)
-        peak = vectors.abs().amax(-1, keepdim=True)  # divided out first, or the squares could overflow
-        shrunk = vectors / peak.masked_fill(peak == 0, 1)
-        length = torch.linalg.vector_norm(shrunk, dim=-1, keepdim=True)
-        sizes = torch.bucketize((shrunk.abs() / length.clamp(min=1)).contiguous(), self.edges, out_int32=True)
-        scale = peak * (length / torch.linalg.vector_norm(self.levels[sizes], dim=-1, keepdim=True))
+        magnitudes = vectors.abs()
+        peak = magnitudes.amax(-1, keepdim=True)  # divided out first, or the squares could overflow
+        length = torch.linalg.vector_norm(magnitudes.div_(peak.masked_fill(peak == 0, 1)), dim=-1, keepdim=True)
+        sizes = self._sizes(magnitudes.div_(length.clamp(min=1)))
+        scale = peak * (length / torch.linalg.vector_norm(_look_up(self.levels, sizes), dim=-1, keepdim=True))
         word = scale.clamp(max=torch.finfo(torch.bfloat16).max).to(torch.bfloat16).view(torch.int16).int()
-        codes = pack(sizes + (vectors < 0) * 2 ** (self.bits - 1), self.bits)
+        codes = pack(sizes.add_(vectors < 0, alpha=2 ** (self.bits - 1)), self.bits)
         return torch.cat([codes, (word & 255).to(torch.uint8), (word >> 8 & 255).to(torch.uint8)], dim=-1)
+
+    def _fields(self, packed: torch.Tensor) -> torch.Tensor:
+        """Flat. Those that cross bytes come from a product, which is exact in any precision that a device may use."""
+        if self._field_weights is None:
+            return packed.int().flatten()
+        tiles = packed.float().reshape(-1, self._field_weights.shape[0])
+        numbers = tiles.new_empty(tiles.shape[0], self._field_weights.shape[1])
+        numbers.addmm_(tiles, self._field_weights, beta=0)  # in place, which autocast leaves alone
+        return numbers.int().bitwise_and_(self._table.shape[0] - 1).flatten()
+
+    def levels_of(self, rows: torch.Tensor) -> torch.Tensor:
+        """`[..., head_dim]`: the rows' vectors, but for their scales."""
+        fields = self._fields(rows.narrow(-1, 0, rows.shape[-1] - SCALE_BYTES))
+        if self._numbers is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            levels = self._table.index_select(0, fields)
+        else:
+            levels = self._numbers.index_select(0, fields).view(self.levels.dtype)
+        if self.head_dim % 8 == 0:
+            return levels.view(*rows.shape[:-1], self.head_dim)
+        count = self._table.shape[1]
+        fields_of_row = -(-8 * (rows.shape[-1] - SCALE_BYTES) // (self.bits * count))
+        return levels.view(*rows.shape[:-1], fields_of_row * count)[..., : self.head_dim]
 
     def decode(self, rows: torch.Tensor) -> torch.Tensor:
         scale = (rows[..., -2:-1].int() << 16 | rows[..., -1:].int() << 24).view(torch.float32)
-        return self.levels[unpack(rows[..., :-SCALE_BYTES], self.bits, self.head_dim)] * scale
+        return self.levels_of(rows) * scale
 
 
 @dataclass(frozen=True)
@@ -277,6 +332,7 @@ class CalibratedCodec:
         turns, places = (frequencies.double() * (TURN / math.tau)).round().long().unique(return_inverse=True)
         by_frequency = (means.double()[:, :, None] * F.one_hot(places).T).flatten(1, 2)
         self.codec, self.first, self.turns = codec, first, (turns % TURN).to(codec.levels.device)
+        self.positions = first, str(codec.levels.device), turns.numpy().tobytes()  # all that `phases` depends on
         self.is_still = not turns.any()  # as the mean of values is, and that of keys under the rotation
         self.basis, self.inverse, self.means = (
             matrix.to(codec.levels).contiguous()
@@ -285,7 +341,7 @@ class CalibratedCodec:
 
     def phases(self, index: torch.Tensor) -> torch.Tensor:
         """`[..., 2 * frequencies]` for the tokens at `index` of their rows: all cosines, then all sines."""
-        angles = (index[..., None] * self.turns % TURN).to(self.means.dtype) * (math.tau / TURN)
+        angles = (index[..., None] * self.turns & TURN - 1).to(self.means.dtype) * (math.tau / TURN)
         return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
     def _mean(self, number: torch.Tensor) -> torch.Tensor:
@@ -349,6 +405,7 @@ class Coder:
         self.has_integer_levels = calibration is not None
         self.by_width = {bits: Codec(bits, head_dim, device, dtype, self.has_integer_levels) for bits in WIDTHS}
         self._codecs: dict[tuple[int, HeadGroup], list[CalibratedCodec]] = {}
+        self.joined: dict[Any, Any] = {}  # a layer's matrices for all of its groups, as decoding takes them
 
     def codecs(self, layer_idx: int, group: HeadGroup) -> Sequence[CalibratedCodec]:
         """For a group's keys and its values. Empty if it quantizes no token."""

@@ -4,17 +4,19 @@ Layers see the caller's columns. Attention compacts them: it moves each row's re
 back. All padding is then right padding, which causal attention ignores without a mask and the cache never stores.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .errors_strata import StrataError
 from .plan_strata import HeadGroup, Plan
+
+_T = TypeVar("_T")
 
 # Cosines and sines, each [batch or 1, 1, tokens, head_dim / 2].
 Rotation = tuple[torch.Tensor, torch.Tensor]
@@ -145,7 +147,7 @@ class Step:
     tally: Tally | None = None
     breaks: tuple[tuple[int, ...], ...] = ()  # if any row is packed: the compact columns where a new sequence begins
     backend: Any = None  # once it is chosen
-    _computed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _computed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     is_static: ClassVar[Literal[False]] = False  # `isinstance` would miss remote code's copy of a class
 
     def on(self, backend: Any) -> "Step":
@@ -153,11 +155,17 @@ class Step:
         step._computed.update(self._computed)
         return step
 
+    def remember(self, key: Hashable, compute: Callable[[], _T]) -> _T:
+        """What the step's layers have in common is computed once."""
+        if key not in self._computed:
+            self._computed[key] = compute()
+        return self._computed[key]
+
     def delayed(self, group: HeadGroup) -> "Step":
         """The step of a group's quantized store: the tokens that leave the exact window in this one, if any."""
-        if (key := f"delayed by {group.lag}") not in self._computed:
-            self._computed[key] = self._between(*map(group.quantized_counts, (self.starts, self.ends)))
-        return self._computed[key]
+        return self.remember(
+            f"delayed by {group.lag}", lambda: self._between(*map(group.quantized_counts, (self.starts, self.ends)))
+        )
 
     def _between(self, starts: tuple[int, ...], ends: tuple[int, ...]) -> "Step":
         lengths = [end - start for start, end in zip(starts, ends, strict=True)]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from strata.attention_strata import add_states
-from strata.cache_strata import Form, States, StrataCacheLayer, store_forms
+from strata.cache_strata import StrataCacheLayer
 from strata.kernels.cpu import interface as kernels
 from strata.kernels.cpu.kv_cache import CacheTable
 from strata.kernels.cpu.readiness import Needs
@@ -18,6 +18,7 @@ from strata.kernels.cpu_weights import Row
 from strata.plan_strata import HeadGroup, Plan
 from strata.quantization_strata import CalibratedCodec, Coder, find_coder
 from strata.step_strata import Step
+from strata.stores_strata import Form, States, store_forms
 
 _STATES, _EVICTED, _FOLLOW = attrgetter("states"), attrgetter("evicted"), weakref.ref.__call__
 _CPU = torch.device("cpu")

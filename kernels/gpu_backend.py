@@ -19,11 +19,11 @@ from strata.attention_strata import (
     take_heads,
 )
 from strata.backend_strata import TRITON, Backend, Request
-from strata.cache_strata import Form, GroupCache, States
 from strata.kernels.gpu import launch as kernels
 from strata.plan_strata import HeadGroup
 from strata.quantization_strata import Code, Coder
 from strata.step_strata import StaticStep, Step, is_captured
+from strata.stores_strata import Form, GroupCache, States
 
 
 def _why_watched(device: torch.device) -> str | None:

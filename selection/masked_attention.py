@@ -12,9 +12,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from strata.attention_strata import Scoring, fused_attention
-from strata.cache_strata import States
 from strata.runtime.cpu_autograd import attention_kernels
 from strata.step_strata import at_least_float32
+from strata.stores_strata import States
 
 _KEYS_AT_ONCE = 1024  # whose scores are formed, where a family changes them
 

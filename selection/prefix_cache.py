@@ -10,13 +10,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from strata.attention_strata import AttentionCall, Scoring
 from strata.backend_strata import Backend
-from strata.cache_strata import States
 from strata.plan_strata import Plan, is_visible
 from strata.runtime.cpu_autograd import AutogradBackend
 from strata.runtime.passes import final_states, recomputing
 from strata.runtime.scoring import block_logits
 from strata.selection.masked_attention import Keys, Mask
 from strata.step_strata import at_least_float32
+from strata.stores_strata import States
 
 # From a layer's number, the rows' queries, the keys, and the layer's scoring, to the rows' outputs.
 Attend = Callable[[int, torch.Tensor, Keys, Scoring | None], torch.Tensor]

@@ -2,8 +2,9 @@
 
 import torch
 
-from strata.cache_strata import Form, StrataCache, store_forms
+from strata.cache_strata import StrataCache
 from strata.runtime.scoring import StrataScorer
+from strata.stores_strata import Form, store_forms
 
 
 def dense_scorer(model, weights=None):

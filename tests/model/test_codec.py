@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from strata.plan_strata import row_bytes
-from strata.quantization_strata import Codec, lloyd_max_levels, pack, rotation_matrix, unpack
+from strata.quantization_strata import Codec, lloyd_max_levels, pack, rotation_matrix
 
 from helpers.quantization import rounded
 
@@ -62,7 +62,21 @@ def test_codes_are_packed_with_no_spare_byte_and_come_back(bits, channels, seed)
     assert (packed.dtype, packed.shape[-1]) == (torch.uint8, math.ceil(channels * bits / 8))
     number = sum(code << bits * place for place, code in enumerate(codes[0, 0].tolist()))
     assert int.from_bytes(bytes(packed[0, 0].tolist()), "little") == number
-    assert unpack(packed, bits, channels).tolist() == codes.tolist()
+    for dtype in (torch.float32, torch.float64):
+        table = Codec(bits, channels, torch.device("cpu"), dtype)
+        with torch.autocast("cpu"):
+            assert torch.equal(table.levels_of(torch.nn.functional.pad(packed, (0, 2))), table.levels[codes])
+
+
+@pytest.mark.parametrize("has_integer_levels", [False, True])
+@pytest.mark.parametrize("head_dim", [8, 128])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_each_channel_gets_its_nearest_level(bits, head_dim, has_integer_levels):
+    table = Codec(bits, head_dim, torch.device("cpu"), torch.float64, has_integer_levels)
+    vectors = torch.randn(200, head_dim, dtype=torch.float64) ** 3
+    units = vectors / vectors.norm(dim=-1, keepdim=True)
+    nearest = (units[..., None] - table.levels).abs().argmin(-1)
+    assert torch.equal(table.levels_of(table.encode(vectors)), table.levels[nearest])
 
 
 def test_three_bits_take_three_and_a_quarter_with_the_scale():

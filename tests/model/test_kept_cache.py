@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from strata import StrataError, StrataForCausalLM, cache_strata
+from strata import StrataError, StrataForCausalLM, cache_strata, restore_points_strata, stores_strata
 
 from helpers.graphs import graph_model, simple_graph
 from helpers.tiny import ALL_LOCAL, assert_same, chunked_logits, left_pad, random_ids, tiny_model
@@ -148,14 +148,13 @@ def test_a_static_cache_too_small_for_the_file_is_refused(saved):
 
 @pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 4}, {"num_beams": 2}])
 @pytest.mark.parametrize(("static", "column"), [(False, 0), (True, 19)])
-def test_generate_refuses_a_cache_of_another_text(options, static, column):
+def test_generate_takes_a_cache_of_another_text(options, static, column):
     model, ids = tiny_model(), random_ids(1, 30)
     cache, other = model.new_cache(64, static=static), ids.clone()
     chunked_logits(model, ids[:, :20], [18, 1, 1], cache=cache)
     other[0, column] = ids[0, column] % 90 + 1
-    with pytest.raises(StrataError, match=f"other tokens than the start of the prompt.*at column {column},"):
-        model.generate(other, cache=cache, max_new_tokens=4, **options)
-    assert torch.equal(model.generate(ids, cache=cache, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
+    options = options | {"max_new_tokens": 4}
+    assert torch.equal(model.generate(other, cache=cache, **options), model.generate(other, **options))
 
 
 def test_the_cached_text_follows_crops_and_reordered_rows_and_ignores_padding():
@@ -165,19 +164,21 @@ def test_the_cached_text_follows_crops_and_reordered_rows_and_ignores_padding():
     cache.reorder_cache(torch.tensor([1, 0]))
     ids, options = IDS.masked_fill(~REAL, 5).flip(0), {"attention_mask": MASK.flip(0), "max_new_tokens": 2}
     ids[:, 20:] = 7
-    with pytest.raises(StrataError, match="other tokens"):
-        model.generate(IDS, cache=cache, **options)
+    assert (cache.shared_columns(IDS, MASK, 0), cache.shared_columns(ids, MASK.flip(0), 0)) == (0, 20)
     assert torch.equal(model.generate(ids, cache=cache, **options), model.generate(ids, **options))
 
 
 def interrupted_at(line, action):
-    """Run `action`, with Ctrl-C before the given line of all that it runs in the cache's file. Whether that came."""
-    lines = itertools.count()
+    """Run `action`, with Ctrl-C before the given line of all that it runs in the cache's files. Whether that came."""
+    lines, files = (
+        itertools.count(),
+        [module.__file__ for module in (cache_strata, restore_points_strata, stores_strata)],
+    )
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename == cache_strata.__file__ else None
+        return trace if frame.f_code.co_filename in files else None
 
     sys.settrace(trace)
     try:
