@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from strata.convert.spreading import layers_of
 from strata.convert.weights import is_quantized
 from strata.errors_strata import StrataError, VerificationError
 from strata.step_strata import at_least_float32
@@ -60,10 +61,7 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
         while narrow:
             restore(next(iter(narrow)))
 
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    layers = max(
-        lists, key=lambda module: sum(parameter.numel() for parameter in module.parameters()), default=nn.ModuleList()
-    )
+    layers = layers_of(model)
     in_layers = set(layers.parameters())
     with ExitStack() as stack:
         stack.callback(restore_all)

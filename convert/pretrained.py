@@ -40,7 +40,7 @@ from strata.convert.hub import (
 from strata.convert.quantized import Quantized, forget_quantized_form
 from strata.convert.templates import add_processor_templates, add_templates, named_template_files
 from strata.convert.tokenizer import read_tekken, split_as_tekken
-from strata.convert.weights import MERGE_FIRST, check_in_memory, gather, is_quantized, keep_unpacked, shallow_copy
+from strata.convert.weights import MERGE_FIRST, check_in_memory, is_quantized, keep_unpacked, shallow_copy
 from strata.errors_strata import StrataError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
@@ -264,7 +264,6 @@ class Pretrained:
     def _borrow(self, dtype: torch.dtype | None) -> Any:
         assert self.in_memory is not None
         model = shallow_copy(self.in_memory)
-        gather(model)
         if dtype in (None, model.dtype):
             return model
         if is_quantized(model):

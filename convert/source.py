@@ -33,6 +33,7 @@ from strata.convert.parity import Probe, check_logits, take_probe, take_probes
 from strata.convert.plan import read_calibration
 from strata.convert.precision import HALF_PRECISION, check_precision, check_weights, sample_ids
 from strata.convert.pretrained import Pretrained, reading
+from strata.convert.spreading import connect, disconnect
 from strata.convert.weights import MERGE_FIRST, is_quantized
 from strata.errors_strata import StrataError
 from strata.modeling_strata import StrataForCausalLM
@@ -103,6 +104,7 @@ class Converted:
     def restore(self) -> None:
         """Back to the CPU, each tensor in the dtype that it was loaded in: some families keep a few in float32."""
         if not is_quantized(self.model):
+            disconnect(self.model)
             self.model.to("cpu")
             for name, tensor in self._tensors():
                 tensor.data = tensor.data.to(self._dtypes.get(name, self._dtypes[""]))
@@ -231,11 +233,14 @@ def _on_native_decoder(source: Source, original: Any) -> StrataForCausalLM:
 def _as_strata(source: Source, original: Any) -> StrataForCausalLM:
     """It takes over the weights of `original`."""
     if not source.config.is_hosted:
-        return original if source.is_strata else _on_native_decoder(source, original)
-    if not source.is_strata:
-        return host_under(source.config, text_decoder(original))
-    original.stock.generation_config, source.config.dtype = original.generation_config, original.dtype
-    return StrataForCausalLM(source.config, original.stock).eval()
+        model = original if source.is_strata else _on_native_decoder(source, original)
+    elif not source.is_strata:
+        model = host_under(source.config, text_decoder(original))
+    else:
+        original.stock.generation_config, source.config.dtype = original.generation_config, original.dtype
+        model = StrataForCausalLM(source.config, original.stock).eval()
+    disconnect(original)
+    return connect(model)
 
 
 def _shed(source: Source, original: Any) -> list[str]:

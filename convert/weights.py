@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from strata.configuration_strata import StrataConfig
+from strata.convert.spreading import connect
 from strata.errors_strata import StrataError
 from strata.modeling_strata import StrataForCausalLM
 from strata.quantization_strata import Calibration
@@ -75,7 +76,7 @@ def on_installed_code(model: Any) -> Any:
         rebuilt.load_state_dict(twin.state_dict(), assign=True)
         rebuilt.tie_weights()
     rebuilt.generation_config = twin.generation_config
-    return rebuilt.eval()
+    return connect(rebuilt).eval()
 
 
 def check_in_memory(model: Any) -> PreTrainedModel:
@@ -128,19 +129,8 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     return [*model.modules(), *filter(None, [getattr(model, "stock", None)])]
 
 
-def gather(model: nn.Module) -> None:
-    """Bring a model that a `device_map` has spread onto one device. A borrowed one has no hooks to move its states.
-
-    That is the CPU, which has room where one GPU may not. Quantized weights stay where they can run.
-    """
-    devices = list(dict.fromkeys(tensor.device for tensor in (*model.parameters(), *model.buffers())))
-    if len(devices) > 1:
-        accelerators = [device for device in devices if device.type != "cpu"]
-        nn.Module.to(model, accelerators[0] if is_quantized(model) else "cpu")
-
-
 def shallow_copy(model: PreTrainedModel) -> Any:
-    """Another model on the same weights, without hooks and in eval mode. It can be moved, cast and taken apart."""
+    """Another model on the same weights, in eval mode and without the caller's hooks. It can be taken apart."""
     memo: dict[int, Any] = {id(parameter): _alias(parameter) for parameter in model.parameters()}
     for fields in map(vars, _modules(model)):
         memo |= {id(fields[name]): type(fields[name])() for name in _HOOKS}
@@ -158,4 +148,4 @@ def shallow_copy(model: PreTrainedModel) -> Any:
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False  # type: ignore[assignment]
     _derive_buffers(twin)
-    return twin.eval()
+    return connect(twin).eval()

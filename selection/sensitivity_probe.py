@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from strata.attention_strata import Scoring
-from strata.cache_strata import States
 from strata.plan_strata import Plan
 from strata.quantization_strata import CalibratedCodec
 from strata.runtime.passes import Backward, check_finite
 from strata.selection.masked_attention import Keys, Masks, masked_attention
 from strata.selection.prefix_cache import PrefilledContext, margins_of, seen_by
 from strata.selection.search_space import SearchSpace
+from strata.stores_strata import States
 
 # Neighbouring positions change the same predictions, so their gradients add. A longer block leaves fewer samples.
 POSITION_BLOCK = 16
@@ -82,7 +82,7 @@ class SensitivityProbe:
     def __init__(self, reading: PrefilledContext, rows: Rows, space: SearchSpace, codecs: Codecs | None) -> None:
         self.reading, self.rows, self.space, self.codecs = reading, rows, space, codecs
         self._masks: Masks = cache(partial(seen_by, *rows[:2]))
-        self._masks_by_slide: dict[int | None, _WindowMasks] = {}
+        self._masks_by_slide: dict[tuple[int | None, torch.device], _WindowMasks] = {}
 
     def _rules(self, layer: int) -> list[tuple[int | None, int]]:
         """The window and the sinks under each choice of window. Each sees all that those before it see."""
@@ -90,14 +90,14 @@ class SensitivityProbe:
         return [(slides, 0) if slides else (window, self.space.sinks) for window in (*self.space.windows, None)]
 
     def _window_masks(self, layer: int, device: torch.device) -> _WindowMasks:
-        if (slides := self.space.rows[layer].window) not in self._masks_by_slide:
+        if (key := (self.space.rows[layer].window, device)) not in self._masks_by_slide:
             rules = self._rules(layer)
             is_exact = self._masks(self.space.windows[0], rules[0][1]).visible
             first_window = torch.zeros_like(is_exact, dtype=torch.uint8)
             for rule, count in Counter(rules).items():
                 first_window.add_(~seen_by(*self.rows[:2], *rule).visible, alpha=count)
-            self._masks_by_slide[slides] = _WindowMasks(first_window.to(device), is_exact.to(device))
-        return self._masks_by_slide[slides]
+            self._masks_by_slide[key] = _WindowMasks(first_window.to(device), is_exact.to(device))
+        return self._masks_by_slide[key]
 
     def _mixed(
         self, mixture: np.ndarray, layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None

@@ -68,7 +68,9 @@ def audit(options: AuditOptions) -> Audit:
     needed = options.exact_documents or 1
     windows = maker.take(text, options.documents, needed, f"the audit needs {needed}")
     ablated = windows[: options.ablated]
-    loaded = LoadedModel.load(source, shape, job.device, job.dtype, keeps_bfloat16=not options.exact)
+    loaded = LoadedModel.load(
+        source, shape, job.device, job.dtype, keeps_bfloat16=not options.exact, may_spread=job.may_spread
+    )
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights or dtype", loaded.dense.key)
     processes.check_same("options", (shape, protocol, len(ablated), options.recall_probes, seed))

@@ -98,17 +98,16 @@ def _open_reference(
     return _Reference(found.name, found.commit, size, partial(found.read_model, allow_unused=True))
 
 
-def _load_pair(
-    source: Source, plan: Plan, reference: _Reference | None, device: torch.device, dtype: torch.dtype | None
-) -> tuple[Pair, torch.dtype]:
+def _load_pair(source: Source, plan: Plan, reference: _Reference | None, job: Job) -> tuple[Pair, torch.dtype]:
     """Also returns the candidate's dtype as loaded, which is that of its cache."""
+    device, dtype = job.device, job.dtype
     model, other, other_weights = load_converted(source, dtype, device).model, None, None
     weights, loaded_dtype = weights_sha256(model), model.dtype
-    place(model, device, dtype, keeps_bfloat16=reference is None)
+    place(model, device, dtype, keeps_bfloat16=reference is None, may_spread=job.may_spread)
     if reference is not None:
         other = reference.load(dtype, device)
         other_weights = weights_sha256(other)
-        place(other, device, dtype)
+        place(other, device, dtype, may_spread=job.may_spread)
     used = plan.used_documents
     pair = Pair.of(model, other, plan=plan, weights=weights, reference_weights=other_weights, selection_hashes=used)
     return pair, loaded_dtype
@@ -212,7 +211,7 @@ def prepare(options: ConfirmOptions, job: Job, names: Collection[str], sweeps: b
     record = release.record(plan, len(windows), context) if release else None
     held_out = cases_for_adapter(source, plan, data, windows, context, options) if has_cases else None
 
-    pair, loaded_dtype = _load_pair(source, plan, reference, job.device, job.dtype)
+    pair, loaded_dtype = _load_pair(source, plan, reference, job)
     check_plan_weights(options.plan, plan.selection, pair.candidate.weights, tensors_of(pair.candidate.model))
     processes.check_same("documents", digest([window.tokens_sha256 for window in windows]))
     processes.check_same("weights, plan or dtype", (pair.reference.key, pair.candidate.key))

@@ -64,6 +64,11 @@ class Job(NamedTuple):
         processes, device = Processes.join(device) if distributed else (Processes.alone(), device)
         return cls(options, Runner(open_store(options.store), processes, options.progress), device, dtype)
 
+    @property
+    def may_spread(self) -> bool:
+        """Under `torchrun`, each process has one device."""
+        return self.options.device in (None, "auto") and self.runner.processes.count == 1
+
     def claim(self, kind: type[Output], out: str | Path) -> Output:
         """Refuses now an output that could not be written at the end."""
         return kind(out, self.options.overwrite, self.options.inputs, self.runner.store.folder)
@@ -226,13 +231,14 @@ class LoadedModel:
         device: torch.device,
         dtype: torch.dtype | None,
         keeps_bfloat16: bool = False,
+        may_spread: bool = False,
     ) -> "LoadedModel":
         vocabulary, converted = ordinary_tokens(source.tokenizer, source.config), load_converted(source, dtype, device)
         model = converted.model
         loaded = cls(
             source, shape, converted, model.dtype, weights_sha256(model), backbone_sha256(tensors_of(model)), vocabulary
         )
-        place(model, device, dtype, keeps_bfloat16)
+        place(model, device, dtype, keeps_bfloat16, may_spread)
         return loaded
 
     @property

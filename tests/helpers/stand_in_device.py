@@ -4,6 +4,7 @@ Its tensors also refuse to mix with the CPU's or to become numpy arrays, as thos
 """
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -22,11 +23,11 @@ _INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default,
 class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, held):
+    def __new__(cls, held, device=DEVICE):
         if held.dtype == torch.float64:
             raise TypeError("This device has no float64.")
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=DEVICE, **layout)
+        tensor = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=device, **layout)
         tensor.held = held
         return tensor
 
@@ -36,6 +37,9 @@ class OnDevice(torch.Tensor):
     def __deepcopy__(self, memo):
         copy = self.detach().clone()
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
+    def data_ptr(self):
+        return self.held.data_ptr()
 
     def tolist(self):
         return self.held.tolist()
@@ -54,6 +58,13 @@ def _run(func, args, kwargs):
     ours = {id(tensor.held): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
     if not ours and not _is_ours(kwargs.get("device")):
         return func(*args, **kwargs)
+    here = next((tensor.device for tensor in ours.values() if tensor.ndim), None)
+    here = here or next((tensor.device for tensor in ours.values()), DEVICE)
+    if func not in _CROSSING and any(tensor.device != here for tensor in ours.values()):
+        raise RuntimeError(f"{func} got tensors on two stand-in devices.")
+    if _is_ours(kwargs.get("device")):
+        here = torch.device(DEVICE.type, torch.device(kwargs["device"]).index or 0)
+    wrap = partial(OnDevice, device=here)
     others = [tensor for tensor in tensors if not isinstance(tensor, OnDevice) and tensor.ndim]
     if others and func not in _CROSSING and not (func in _INDEXING and isinstance(args[0], OnDevice)):
         raise RuntimeError(f"{func} got tensors on two devices.")
@@ -65,8 +76,8 @@ def _run(func, args, kwargs):
             raise TypeError("This device has no float64, and converts before it downloads.")
         return result
     if func._schema.is_mutable:
-        return tree_map_only(torch.Tensor, lambda held: ours[id(held)] if id(held) in ours else OnDevice(held), result)
-    return tree_map_only(torch.Tensor, OnDevice, result)
+        return tree_map_only(torch.Tensor, lambda held: ours[id(held)] if id(held) in ours else wrap(held), result)
+    return tree_map_only(torch.Tensor, wrap, result)
 
 
 class _Dispatching(TorchDispatchMode):
@@ -85,9 +96,9 @@ class _Constructing(TorchFunctionMode):
             with _Dispatching():  # the model makes its constants with every such mode switched off
                 return self.__torch_function__(func, types, args, kwargs)
         if func in (torch.tensor, torch.as_tensor) and _is_ours(kwargs.get("device")):
-            return func(*args, **kwargs | {"device": "cpu"}).to(DEVICE)
+            return func(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"])
         if func is torch.Tensor.new_tensor and isinstance(args[0], OnDevice):
-            return args[0].held.new_tensor(*args[1:], **kwargs).to(DEVICE)
+            return args[0].held.new_tensor(*args[1:], **kwargs).to(args[0].device)
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[0], OnDevice):
             target, index, *values = args
             parts = index if isinstance(index, tuple) else (index,)
@@ -97,11 +108,12 @@ class _Constructing(TorchFunctionMode):
 
 
 @contextmanager
-def stand_in_device():
-    """Within this block, tensors and models can be moved to the device that it gives."""
+def stand_in_device(count=1):
+    """Within this block, tensors and models can be moved to the device that it gives, and to the others of `count`."""
     # A real device has a module, as torch.mps.
     with (
         mock.patch.object(torch, "lazy", torch.cpu, create=True),
+        mock.patch.object(torch.cpu, "device_count", return_value=count),
         _Constructing(),
         _Dispatching(),
         torch.autograd.set_multithreading_enabled(False),
