@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from strata.configuration_strata import rope_switch_of
 from strata.corpus import tokens_sha256
+from strata.defaults import REPLY_TOKENS
 from strata.eval.tasks.answering import Draft, Grader
 from strata.eval.tasks.prompts import Context, Continuation, common_length
 from strata.runtime.scoring import LOGIT_BLOCK, Scorer, label_losses, log_probabilities
@@ -82,12 +83,14 @@ class Reader:
         self._tokens = tokens
         return self._cache
 
-    def _fork(self, context: torch.Tensor, opening: torch.Tensor, rows: int) -> Any:
-        """The cache of `context` and then `opening`, in so many rows."""
+    def _fork(self, context: torch.Tensor, opening: torch.Tensor, rows: int, room: int) -> Any:
+        """The cache of `context` and then `opening`, in so many rows, which will take up to `room` more tokens."""
         cache = copy.deepcopy(self._read(context))
         if len(opening):
             _, cache = self.scorer.continued(opening[None], cache)
         if cache is not None and rows > 1:
+            if hasattr(cache, "make_room"):
+                cache.make_room(room)
             cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
         return cache
 
@@ -111,7 +114,8 @@ class Reader:
                 skipped, states = 0, self.scorer.states(torch.cat([context, ids[0]]))[None, len(context) :]
             else:
                 skipped = min(_common(ids), *(lengths[row] - rows[row].scored for row in batch))
-                states, _ = self.scorer.continued(ids[:, skipped:], self._fork(context, ids[0, :skipped], len(batch)))
+                cache = self._fork(context, ids[0, :skipped], len(batch), room=ids.shape[1] - skipped)
+                states, _ = self.scorer.continued(ids[:, skipped:], cache)
             for row, row_states in zip(batch, states, strict=True):
                 end = lengths[row] - skipped
                 found[row] = row_states[end - rows[row].scored : end]
@@ -142,7 +146,9 @@ class Reader:
         texts = torch.stack([draft.question.tokens[:shortest] for draft in drafts.values()])
         seen = max(min(_common(texts), shortest - 1), len(context))
         seen = len(context) if len(context) <= self._rope_switch < seen else seen
-        cache = self._fork(context, texts[0, len(context) : seen], len(rows))
+        cache = self._fork(
+            context, texts[0, len(context) : seen], len(rows), room=shortest - seen + _SPREAD + REPLY_TOKENS
+        )
         while True:
             length = texts.shape[1]
             if seen <= self._rope_switch < length:

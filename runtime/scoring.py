@@ -21,6 +21,7 @@ from strata.runtime.store import ResultCache, digest
 from strata.step_strata import at_least_float32
 
 LOGIT_BLOCK = 256
+_CACHED_LOGITS = 2**18
 _PROBE = 16
 # Where a config came from, and how the model is called. None of them changes a score.
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
@@ -34,10 +35,21 @@ def check_finite(logits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return logits
 
 
+def _in_parts(block: torch.Tensor) -> Sequence[torch.Tensor]:
+    """On a CPU, fresh memory for a whole block takes longer than the arithmetic in it."""
+    return block.split(max(_CACHED_LOGITS // block.shape[-1], 1)) if block.is_cpu else [block]
+
+
 def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> Iterator[torch.Tensor]:
     """Next-token log-probabilities of `states`, a block at a time: `[LOGIT_BLOCK, vocab]`."""
     for block in states.split(LOGIT_BLOCK):
-        yield check_finite(at_least_float32(head(block)).log_softmax(-1), states.dtype)
+        logits = at_least_float32(head(block))
+        if logits.requires_grad:
+            yield check_finite(logits.log_softmax(-1), states.dtype)
+            continue
+        for rows in _in_parts(logits):
+            rows.copy_(rows.log_softmax(-1))
+        yield check_finite(logits, states.dtype)
 
 
 def divergence(reference: torch.Tensor, candidate: torch.Tensor) -> np.ndarray:
@@ -45,7 +57,8 @@ def divergence(reference: torch.Tensor, candidate: torch.Tensor) -> np.ndarray:
     if reference.shape != candidate.shape:  # one tokenizer, but embeddings padded to different sizes
         shared = min(reference.shape[1], candidate.shape[1])
         reference, candidate = reference[:, :shared].log_softmax(-1), candidate[:, :shared].log_softmax(-1)
-    return (reference.exp() * (reference - candidate.to(reference.device))).sum(-1).cpu().numpy()
+    parts = zip(_in_parts(reference), _in_parts(candidate.to(reference.device)), strict=True)
+    return torch.cat([(one - other).mul_(one.exp()).sum(-1) for one, other in parts]).cpu().numpy()
 
 
 def block_logits(model: Any, states: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ class CalibrationSet:
     """Built-in questions come in the wordings that no verdict asks. A user's are those that were set aside."""
 
     planter: Planter
-    contexts: int  # planted ones of a trial. A round takes half as many.
+    contexts: int  # planted ones of a trial. A round takes three eighths as many.
     estimating: Sequence[Sequence[Context]] = ()
     held_out: Sequence[Sequence[Context]] = ()
 
@@ -46,7 +46,12 @@ class CalibrationSet:
 
     @property
     def per_round(self) -> int:
-        return -(-self.contexts // 2)
+        return -(-3 * self.contexts // 8)
+
+    @property
+    def documents_per_round(self) -> int:
+        """For KL, whose estimate needs less text than the other checks' do."""
+        return -(-self.contexts // 4)
 
     @property
     def question_hashes(self) -> list[str]:

@@ -99,22 +99,33 @@ class Estimator:
         return np.dstack([sums, *blocks]).astype(np.float32)
 
     def _score_sums(
-        self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray, generator: torch.Generator
+        self, probes: Sequence[SensitivityProbe], offset: float, windows: np.ndarray, generator: torch.Generator
     ) -> np.ndarray:
-        """`points`, from 0 to 1, say where on each leg each row's gradient is taken."""
+        """Rounding's share varies little between batches, so one stands for all. `offset`, from 0 to 1, picks it."""
+        ends, reference = (
+            np.cumsum([len(probe.rows.inputs) for probe in probes]),
+            sum(probe.rows.reference for probe in probes),
+        )
+        points = np.split((offset + np.arange(ends[-1]) / ends[-1]) % 1, ends[:-1])
+        lost = np.sum([self._lost(*pair, windows) for pair in zip(probes, points, strict=True)], axis=0)
+        variances = np.zeros((*lost.shape, 2))
+        if self.calibration:
+            number = int(np.searchsorted(ends, offset * ends[-1], side="right"))
+            share = len(probes[number].rows.inputs) / ends[-1]
+            variances = probes[number].of_predictions(self._mixture(windows), generator).variances / share
+        return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(lost.shape, reference)])
+
+    def _lost(self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray) -> np.ndarray:
+        """Of the score, by each window. `points`, from 0 to 1, say where on each leg each row's gradient is taken."""
         source, plan = self._mixture(self.space.window_of(self.space.source)), self._mixture(windows)
         shortest, is_shorter = self._mixture(np.zeros_like(windows)), np.arange(plan.shape[1]) < windows[:, None]
-        point, variances = points[:, None, None], np.zeros((*plan.shape, 2))
-        if self.calibration:
-            variances = probe.of_predictions(plan, generator).variances
+        point = points[:, None, None]
         if (plan == source).all():
             halves = [probe.of_score(plan + part / 2 * (shortest - plan)) for part in (point, 1 + point)]
-            lost = -np.mean(halves, axis=0)
-        else:
-            first = -probe.of_score(source + point * (plan - source))
-            second = -probe.of_score(plan + _SECOND_LEG * point * (shortest - plan))
-            lost = np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
-        return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(plan.shape, probe.rows.reference)])
+            return -np.mean(halves, axis=0)
+        first = -probe.of_score(source + point * (plan - source))
+        second = -probe.of_score(plan + _SECOND_LEG * point * (shortest - plan))
+        return np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
 
     def _estimate(self, sample: Sample, windows: np.ndarray, offset: float) -> dict[int, np.ndarray]:
         """Each check's sums. The sample is read under `windows`, unless the store has all of them."""
@@ -130,9 +141,7 @@ class Estimator:
             generator = torch.Generator().manual_seed(int(digest(seed, sample.sha256(check))[:15], 16))
             if check == KL:
                 return self._text_sums(probes, generator)
-            ends = np.cumsum([len(probe.rows.inputs) for probe in probes])
-            points = np.split((offset + np.arange(ends[-1]) / ends[-1]) % 1, ends[:-1])
-            return np.sum([self._score_sums(*pair, windows, generator) for pair in zip(probes, points, strict=True)], 0)
+            return self._score_sums(probes, offset, windows, generator)
 
         keys = {check: ["prices", str(check), sample.sha256(check), setting] for check in sample.batches}
         with no_weight_grad(model):
@@ -151,7 +160,7 @@ class Estimator:
         """One round, on contexts that no earlier one took. The first finds whether the model has recall to lose."""
         windows, data = self.space.window_of(chosen), self.data
         jobs, tokenizer = data.round(self.rounds, self.first_context, self.can_copy), data.planter.tokenizer
-        documents = 0 if self.fisher is not None else data.per_round
+        documents = 0 if self.fisher is not None else data.documents_per_round
 
         def job(index: int) -> tuple[list[dict[int, np.ndarray]], list[int]]:
             grader = None if tokenizer is None else Grader.of(self.dense.model, tokenizer)
@@ -205,7 +214,7 @@ def estimating_cost(plan: Plan, data: CalibrationSet, rounds: int, with_text: bo
     asked = [row.continuation for context in contexts for row in context.clozes if row.text]
     continued = 2 * COPIES * data.planter.run * data.per_round + sum(len(row.tokens) for row in asked) // 4
     continued += 24 * sum(len(context.questions) for context in contexts)
-    documents = [length] * data.per_round if with_text else []
+    documents = [length] * data.documents_per_round if with_text else []
     words = f"estimate the heads' sensitivities on {len(contexts)} contexts" + (
         f", {rounds} times" if rounds > 1 else ""
     )
@@ -216,6 +225,6 @@ def estimating_cost(plan: Plan, data: CalibrationSet, rounds: int, with_text: bo
         planned=[*(context.shared for context in contexts), *documents] * rounds,
         decoded=dense.decoded * rounds,
         logits=dense.logits * rounds // 2,
-        continued=rounds * (3 * continued + len(documents) * TEXT_RUNS * text_length(length)),
+        continued=rounds * (5 * continued // 2 + len(documents) * TEXT_RUNS * text_length(length)),
         token_bytes=probing_bytes(plan, length, TOKENS_AT_ONCE),
     )

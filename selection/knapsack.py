@@ -3,6 +3,9 @@
 At a price for each byte, every layer takes its cheapest choices, given the other layers'. Bisection finds the price
 that fits the budget, and single upgrades spend what is left. The checks are weighed so that the one nearest to its
 limit is as far from it as can be.
+
+Time counts too, a little. A token takes about as long to read in any bits, and each group of a layer has a fixed cost.
+So both are charged in bytes, which decides only among plans of nearly the same size and loss.
 """
 
 import math
@@ -16,6 +19,9 @@ from strata.selection.sensitivities import CHECKS, KL, Sensitivities
 
 MAX_GROUPS = 4  # of a layer, each of which has its own stores and its own call of attention
 
+_TOKEN_CHARGE = 0.1  # of a token's bytes in 16 bits
+_GROUP_CHARGE = 0.15  # of a mean head's bytes
+
 _BISECTIONS = 14
 _SWEEPS = 3
 _WEIGHINGS = 4
@@ -23,8 +29,19 @@ _LEAST_WEIGHT = 0.1  # of the largest: a check with room to spare is still estim
 _CLOSE = 1.02  # budgets within this ratio are alike
 
 
-def few_choices(costs: np.ndarray, most: int) -> np.ndarray:
-    """A cheap column for each row, with at most `most` different ones: added greedily, then each exchanged once."""
+def few_choices(costs: np.ndarray, most: int, charge: float = 0.0) -> np.ndarray:
+    """A cheap column for each row, with at most `most` different ones, each of which costs `charge`."""
+    chosen, rows = _fewest(costs, most), np.arange(len(costs))
+    while charge and (count := len(set(chosen.tolist()))) > 1:
+        fewer = _fewest(costs, count - 1)
+        if not costs[rows, fewer].sum() < costs[rows, chosen].sum() + charge:
+            break
+        chosen = fewer
+    return chosen
+
+
+def _fewest(costs: np.ndarray, most: int) -> np.ndarray:
+    """Columns are added greedily, and then each is exchanged once."""
     if len(set((best := costs.argmin(1)).tolist())) <= most:
         return best
     taken: list[int] = []
@@ -47,6 +64,8 @@ class Knapsack:
     def __post_init__(self) -> None:
         self._heads, self._space = np.arange(len(self.sizes)), self.sensitivities.space
         self._layers = [layer for layer in self._space.layers if layer.stop > layer.start]
+        exact = self._space.sizes[:, :: len(self._space.bits)].repeat(len(self._space.bits), axis=1)
+        self._charged = self.sizes + _TOKEN_CHARGE * 2 / self._space.itemsize * exact
 
     @classmethod
     def of(cls, sensitivities: Sensitivities, constraints: Constraints | None = None) -> "Knapsack":
@@ -77,18 +96,21 @@ class Knapsack:
         by_window = np.einsum("hwr,hr->hw", self.sensitivities.factors[heads], total - self._factors(chosen, heads))
         return (2 * self.weights[KL] / self.sensitivities.allowed[KL] * by_window).repeat(len(self._space.bits), axis=1)
 
-    def _at_price(self, costs: np.ndarray, price: float) -> np.ndarray:
-        costs, chosen = costs + price * self.sizes, self._space.source
+    def _at_price(self, costs: np.ndarray, price: float, group_bytes: float) -> np.ndarray:
+        costs, chosen = costs + price * self._charged, self._space.source
         total, best = np.zeros(self.sensitivities.factors.shape[2]), (math.inf, chosen)
         for _ in range(_SWEEPS):
             before, chosen = chosen, chosen.copy()
             for layer in self._layers:
-                picked = few_choices(costs[layer] + self._pair_terms(layer, chosen, total), MAX_GROUPS)
+                with_pairs = costs[layer] + self._pair_terms(layer, chosen, total)
+                picked = few_choices(with_pairs, MAX_GROUPS, charge=price * group_bytes)
                 total -= self._factors(chosen, layer).sum(0)
                 chosen[layer] = picked
                 total += self._factors(chosen, layer).sum(0)
             # A layer's heads move at once, so a sweep can also make it worse.
-            if (value := self.weights @ self.shares(chosen) + price * self._space.size(chosen)) < best[0]:
+            groups = sum(len(set(chosen[layer].tolist())) for layer in self._layers)
+            charged = self._charged[self._heads, chosen].sum() + groups * group_bytes
+            if (value := self.weights @ self.shares(chosen) + price * charged) < best[0]:
                 best = value, chosen
             if (before == chosen).all():
                 break
@@ -118,7 +140,7 @@ class Knapsack:
         low, high = scale - 25, scale + 10
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            chosen = self._at_price(costs, math.exp(middle))
+            chosen = self._at_price(costs, math.exp(middle), _GROUP_CHARGE * budget / len(self._heads))
             if self._space.size(chosen) <= budget:
                 best, high = chosen, middle
             else:

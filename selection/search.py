@@ -14,7 +14,8 @@ from strata.selection.estimator import Estimator
 from strata.selection.sensitivities import CHECKS, KL, PROSE, RECALL, REPLIES, TASKS, Sensitivities
 
 ROUNDS = 3  # of estimates: at the source, and twice around the plan
-TRIALS = 4  # after the last round. There are more only while none has passed.
+TRIALS = 2  # after the last round. There are more only while none has passed.
+_SETTLED = 0.05  # of a plan's bytes. If fewer move to another window, a further round would find the same.
 _CLOSE = 1.04  # sizes within this ratio are not worth another trial
 _STEP_BACK = 1.2
 _GROWTH = 1.4  # from a first confirmation to the second, which is the last
@@ -71,6 +72,7 @@ class Search:
     measure: Measure
     rounds: int = ROUNDS - 1  # around the plan
     tries_early: bool = True
+    most_trials: int = TRIALS
     trials: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # plans, with their true losses
     _scales: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))
 
@@ -106,12 +108,22 @@ class Search:
         """Whether the latest trial lost so little that a smaller plan is worth one, whatever the estimates say."""
         return bool((self.trials[-1][1] < self.sensitivities.allowed / 2).all())
 
+    def _moved(self, before: np.ndarray, after: np.ndarray) -> float:
+        """The share of the bytes that changes of window take away or add."""
+        space, heads = self._space, np.arange(len(after))
+        change = np.abs(space.sizes[heads, after] - space.sizes[heads, before])
+        return float(change[space.window_of(after) != space.window_of(before)].sum() / space.size(after))
+
     def _refine(self, choose: Callable[[Solver], np.ndarray]) -> None:
         """A trial before the last round shows which check is really nearest to its limit."""
+        before = None
         for number in range(1, self.rounds + 1):
             if number == self.rounds > 1 and self.tries_early:
                 self._passes(choose(self._solver))
             chosen = choose(self._solver)
+            if before is not None and self._moved(before, chosen) < _SETTLED:
+                return
+            before = chosen
             self._say(
                 f"Round {number} of {self.rounds}: estimating around a cache {self._times(chosen):.1f} times smaller."
             )
@@ -126,7 +138,7 @@ class Search:
         """If no plan passes, the largest, and the confirmation will say what it is worth."""
         self._refine(lambda solver: solver.smallest())
         size, best, failed, trials = self._space.size, None, 0, 0
-        while best is None or trials < TRIALS:
+        while best is None or trials < self.most_trials:
             solver = self._solver
             chosen = solver.smallest()
             if best is not None and not failed and self._has_slack and size(best) < _CLOSE * size(chosen):

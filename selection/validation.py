@@ -51,7 +51,7 @@ class Trial:
 
     @property
     def _documents(self) -> Sequence[Window]:
-        return self.text.windows[-self.calibration.per_round :]
+        return self.text.windows[-self.calibration.contexts // 2 :]
 
     def _states(self, scorer: Scorer, window: Window) -> torch.Tensor:
         scored = window.predicting[:-1].nonzero()[:, 0]

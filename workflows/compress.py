@@ -41,6 +41,8 @@ from strata.workflows.options import CompressOptions
 from strata.workflows.reporting import describe_documents, describe_source, provenance, text_notes, write_folder
 from strata.workflows.second_try import FIRST_ERROR, SECOND_ERROR, Reserve, keep_back, needs_larger_cache
 
+_ENOUGH_TOKENS = 32_000  # scored ones. Perplexity's interval is then well within what the search leaves for it.
+
 
 class Texts(NamedTuple):
     """The calibration documents of one run. A part is empty where it is not needed."""
@@ -133,7 +135,7 @@ def _split(
         maker,
         data,
         other,
-        confirm=options.documents,
+        confirm=options.verdict_documents,
         calibrate=int(wanted.sum()),
         at_least=MIN_DOCUMENTS,
         calibrate_at_least=int(least.sum()),
@@ -206,7 +208,8 @@ def read_inputs(options: CompressOptions, strategy: Strategy, runner: Runner) ->
 
 
 def _checks(supply: Supply, strategy: Strategy, options: CompressOptions) -> list[Check]:
-    return [PerplexityCheck(strategy.margin), *context_checks(supply, options)]
+    enough = None if options.documents else _ENOUGH_TOKENS
+    return [PerplexityCheck(strategy.margin, enough_tokens=enough), *context_checks(supply, options)]
 
 
 class Work(NamedTuple):
@@ -315,7 +318,9 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
     processes.check_same("documents", digest([window.tokens_sha256 for window in documents]))
 
     # Load, and say what the rest will take.
-    model = LoadedModel.load(inputs.source, strategy.shape, job.device, job.dtype, keeps_bfloat16=True)
+    model = LoadedModel.load(
+        inputs.source, strategy.shape, job.device, job.dtype, keeps_bfloat16=True, may_spread=job.may_spread
+    )
     processes.check_same("weights, dtype or seed", (model.dense.key, options.seed))
     strategy.check_weights(model)
     work = Work.of(inputs, model, strategy, options, runner)
@@ -336,7 +341,9 @@ def compress(options: CompressOptions, strategy: Strategy) -> Report:
     # Write the first run's plan: picking the best would bias its interval.
     chosen, report = results[0]
     wanted, found = sum(strategy.documents()[0]), sum(len(part) for parts in texts for part in parts)
-    notes = text_notes(data, maker, {"confirm": (len(confirmation), options.documents), "calibrate": (found, wanted)})
+    notes = text_notes(
+        data, maker, {"confirm": (len(confirmation), options.verdict_documents), "calibrate": (found, wanted)}
+    )
     if inputs.source.config.programs:
         notes.append(
             "The graph adapter was trained under another plan. `strata eval semantic` checks it under this one."

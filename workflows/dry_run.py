@@ -95,7 +95,7 @@ def preview_shrink(options: ShrinkOptions) -> ShrinkPreview:
         free_bytes=memory.free_bytes(job.device),
         context=space.context,
         documents_needed=MIN_DOCUMENTS + least,
-        documents_wanted=options.documents + wanted,
+        documents_wanted=options.verdict_documents + wanted,
         documents_found=len(inputs.confirmation) + len(inputs.texts[0].first),
         has_second_try=inputs.reserve is not None,
         source_bytes=space.source_bytes,

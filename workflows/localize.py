@@ -29,7 +29,7 @@ from strata.selection.headquotient.frontier import measure_point
 from strata.selection.headquotient.program import Program, with_parts
 from strata.selection.headquotient.refine import refine_plan, refinement_cost
 from strata.selection.headquotient.select import Budget, also_chosen_on, select_plan
-from strata.selection.search import TRIALS, Search, allowed_losses
+from strata.selection.search import Search, allowed_losses
 from strata.selection.search_space import SearchSpace
 from strata.selection.sensitivities import RECALL
 from strata.selection.shape import HeadIndex
@@ -55,6 +55,7 @@ from strata.workflows.privacy import public_provenance
 from strata.workflows.reporting import describe_documents
 from strata.workflows.select import budget_of
 
+TRIALS = 4  # of --max-ratio. A trial moves whole heads, so it takes more of them than one of `shrink`.
 _SPARE = 1 / 3  # of what the margin allows. An estimate of KL can be half of the truth, and the interval needs room.
 
 
@@ -249,7 +250,7 @@ class Localizing(GivenHeads):
             points.append(point)
             return losses
 
-        search = Search(estimator, program, measure, rounds, tries_early=False)
+        search = Search(estimator, program, measure, rounds, tries_early=False, most_trials=TRIALS)
         if self.searches and not rounds and data.estimating:
             estimator.estimate_around(space.source)
         chosen = search.smallest() if self.searches else search.of_size(0)

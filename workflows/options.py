@@ -31,6 +31,7 @@ MAX_BATCH = 4096
 MAX_ATOMS = 1_000_000
 MAX_STEPS = 10_000_000  # of work that several counts multiply to
 
+DOCUMENTS = 32
 AUDIT_DOCUMENTS = 8
 EXACT_DOCUMENTS = 2
 SEARCH_DOCUMENTS = 16
@@ -165,7 +166,7 @@ class RunOptions(OpeningOptions, ModelOptions):
     overwrite: Overwrite = False
     device: Annotated[
         "str | torch.device | None",
-        Option("A torch device.", group=Group.RUNNING, shown="auto, which takes a GPU if there is one"),
+        Option("A torch device.", group=Group.RUNNING, shown="auto: a GPU, or as many as the model needs"),
     ] = None
     dtype: Dtype = None
     seed: Annotated[int, Option("Seeds everything that is drawn at random.", _SEEDS, Group.RUNNING)] = 0
@@ -222,12 +223,16 @@ class TextOptions(DataOptions, RunOptions):
 class VerdictOptions(TextOptions):
     """What `localize`, `confirm` and `graph train` share."""
 
-    documents: Annotated[int, Option("Documents to confirm on.", _ENOUGH_DOCUMENTS)] = 32
+    documents: Annotated[int, Option("Documents to confirm on.", _ENOUGH_DOCUMENTS)] = DOCUMENTS
     margin: Annotated[float | None, Option(_MARGIN, _RATIO, shown=str(defaults.DEFAULT_MARGIN))] = None
 
     @property
     def verdict_margin(self) -> float:
         return self.margin or defaults.DEFAULT_MARGIN
+
+    @property
+    def verdict_documents(self) -> int:
+        return self.documents or DOCUMENTS
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -498,6 +503,10 @@ class ShrinkOptions(CompressOptions):
         Option("Times smaller than the source's cache in 16 bits.", _TIMES, shown="the smallest that passes"),
     ] = None
     margin: Annotated[float | None, Option(_MARGIN, _RATIO, shown=str(defaults.SHRINK_MARGIN))] = None
+    documents: Annotated[  # type: ignore[assignment]
+        int | None,
+        Option("Documents to confirm on.", _ENOUGH_DOCUMENTS, shown=f"{DOCUMENTS}; fewer long ones for perplexity"),
+    ] = None
     context: Annotated[
         int | None,
         Option("Tokens to make the plan for.", Count(2, MAX_TOKENS), shown="what your text reaches; else at most 8192"),

@@ -119,7 +119,7 @@ class Shrinking(Strategy):
 
     def costs(self, run: Run) -> list[Cost]:
         trial = self._trial(run)
-        plans, words = (1, "a first plan") if self.options.times else (TRIALS, f"about {TRIALS} plans")
+        plans, words = (1, "a first plan") if self.options.times else (TRIALS + 1, f"about {TRIALS + 1} plans")
         return [estimating_cost(self.start, trial.calibration, ROUNDS, True), trial.cost(f"measure {words}", plans)]
 
     def choose(self, run: Run, calibration: Any) -> Chosen:

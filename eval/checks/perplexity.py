@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 BANDS = 8
 LENGTH_GROUPS = 4
 UNLABELLED = "unlabelled"
+_FEWEST_DOCUMENTS = 12  # where it need not take all
 _COLUMNS = ["Documents", "Tokens", "Reference", "Candidate", "Ratio", "95% interval"]
 _RATIO_AXIS = "Perplexity, candidate over reference"
 
@@ -323,14 +324,25 @@ def _summarize(documents: list[_Sums], edges: np.ndarray, margin: float, seed: i
 class PerplexityCheck:
     margin: float = DEFAULT_MARGIN
     kl_documents: int = KL_DOCUMENTS
+    enough_tokens: int | None = None  # scored ones. None takes every document.
+
+    def _windows(self, comparison: Comparison) -> Sequence[Window]:
+        """The first ones, as many as hold enough tokens and reach as far as all do. No score has a say in that."""
+        windows, tokens = comparison.windows, 0
+        for count, window in enumerate(windows if self.enough_tokens else (), 1):
+            tokens += int(window.predicting[:-1].sum())
+            is_enough = count >= _FEWEST_DOCUMENTS and tokens >= (self.enough_tokens or 0)
+            if is_enough and reach_of(windows[:count]) == reach_of(windows):
+                return windows[:count]
+        return windows
 
     def run(self, comparison: Comparison, earlier: Mapping[str, Any]) -> Findings:
         settings: dict[str, Any] = {"margin": self.margin, "kl_documents": self.kl_documents, "seed": comparison.seed}
-        result = confirm_perplexity(comparison.pair, comparison.windows, comparison.runner, **settings)
+        result = confirm_perplexity(comparison.pair, self._windows(comparison), comparison.runner, **settings)
         return Findings({"perplexity": result})
 
     def costs(self, comparison: Comparison) -> list[Cost]:
-        lengths = [len(window.tokens) for window in comparison.windows]
+        lengths = [len(window.tokens) for window in self._windows(comparison)]
         words, logits = (
             f"confirm perplexity on {describe_lengths(lengths)}",
             sum(2 * lengths + lengths[: self.kl_documents]),
