@@ -19,7 +19,7 @@ VLLM_PYTEST := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=
 .PHONY: demo test test-all test-oldest test-torchao test-vllm lint format set-up set-up-oldest set-up-engine
 
 demo: $(READY)
-	$(BIN)/strata localize openai-community/gpt2 --out gpt2-q25 --overwrite
+	$(BIN)/strata shrink HuggingFaceTB/SmolLM2-135M-Instruct --context 512 --times 4 --recall-probes 4 --out small --overwrite
 
 test: $(DEV)
 	$(PYTEST) $(TESTS)

@@ -25,6 +25,7 @@ CACHE_KEY = (
     else "past_key_values"
 )
 _REPLY_HEADER = 16  # tokens at the end of a prompt, within which a template begins the reply
+_LONG_PROMPT = 512  # tokens, beside which one more call costs little, should nobody take the returned cache
 _DECODING_KEYS = frozenset({CACHE_KEY, "position_ids", "attention_mask", "use_cache", "logits_to_keep", "plan"})
 
 
@@ -73,9 +74,10 @@ def _compiles(generation_config: GenerationConfig) -> bool:
     return generation_config.compile_config is not None and not generation_config.disable_compile
 
 
-def _keeps_restore_points(cache: Any, generation_config: GenerationConfig) -> bool:
+def _keeps_restore_points(cache: Any, generation_config: GenerationConfig, unseen: int) -> bool:
     """Only a cache that the caller will see again does. An assistant's is taken back by `crop`."""
-    is_kept = getattr(cache, "_is_user_defined", False) or generation_config.return_dict_in_generate
+    is_returned = generation_config.return_dict_in_generate and unseen >= _LONG_PROMPT
+    is_kept = getattr(cache, "_is_user_defined", False) or is_returned
     return bool(cache is not None and is_kept and not generation_config.is_assistant and cache.needs_restore_points)
 
 
@@ -271,7 +273,7 @@ class StrataGenerationMixin(GenerationMixin):
             input_ids, next_sequence_length=unseen, is_first_iteration=is_first_iteration, **model_kwargs
         )
         cache, points = inputs.get(CACHE_KEY), list[int]()
-        if _keeps_restore_points(cache, generation_config):
+        if _keeps_restore_points(cache, generation_config, unseen):
             is_whole = generation_config.output_hidden_states or inputs.get("input_ids") is None
             points = [0] if is_whole else _restore_columns(input_ids, generation_config, unseen)
         if size is None and not points and not _ends_in_padding(inputs.get("attention_mask")):
@@ -306,7 +308,7 @@ class StrataGenerationMixin(GenerationMixin):
             raise StrataError("Drafts cannot follow right padding. Leave it out, or set padding_side='left'.")
         generation_config, cache = kwargs["generation_config"], kwargs.get(CACHE_KEY)
         unseen = _meet_prompt(input_ids, generation_config, kwargs)
-        if _keeps_restore_points(cache, generation_config) and kwargs.get("inputs_embeds") is None:
+        if _keeps_restore_points(cache, generation_config, unseen) and kwargs.get("inputs_embeds") is None:
             self._read_to_last_restore_point(input_ids, generation_config, kwargs, unseen)
         try:
             return super()._assisted_decoding(input_ids, *args, **kwargs)  # type: ignore[misc]

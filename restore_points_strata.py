@@ -54,7 +54,8 @@ class RestorePoints:
     """Those of one cache, oldest first."""
 
     def __init__(self, history: History, groups: Sequence[GroupCache]) -> None:
-        self._history, self._groups, self.points = history, groups, list[RestorePoint]()
+        self._history, self._groups = history, groups
+        self.points: list[RestorePoint] = []
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""The whole measurement on a GPU: checks the Triton kernels against plain torch, and then times them.
+"""The model on a GPU: checks the Triton kernels against plain torch, and then times them.
 
     python benchmarks/gpu.py --out gpu.md
 
@@ -30,19 +30,19 @@ if importlib.util.find_spec("strata") is None:  # the checkout is the package, w
     _spec.loader.exec_module(sys.modules["strata"])
 
 from strata.attention_strata import Scoring
-from strata.backend_strata import TRITON, triton_backends
+from strata.backend_strata import FLEX, TRITON, triton_backends
 from strata.configuration_strata import StrataConfig
 from strata.convert.families import convert_config
 from strata.errors_strata import StrataError
 from strata.eval.kv_size import kv_size
 from strata.eval.speed.profiler import Prompted, time_decode, time_prefill
-from strata.eval.speed.variants import STOCK, Variant
+from strata.eval.speed.variants import STOCK, Variant, streamed_bytes
 from strata.generation_strata import CACHE_KEY
 from strata.modeling_strata import StrataForCausalLM
-from strata.plan_strata import GLOBAL, LOCAL, WIDTHS, Plan
+from strata.plan_strata import GLOBAL, LOCAL, WIDTHS, HeadSpec, Plan
 from strata.quantization_strata import Calibration
 from strata.runtime import timing
-from strata.runtime.memory import settled_bytes
+from strata.runtime.memory import Bandwidth, settled_bytes
 from strata.runtime.timing import Spread, take_turns
 
 LLAMA = {
@@ -132,12 +132,26 @@ def _attention_outputs(model: Any, ids: torch.Tensor, scoring: Scoring | None, s
     return torch.cat(found, dim=2).transpose(1, 2)[mask.bool()].float()
 
 
-def _random_calibration(heads: int, size: int) -> Calibration:
+def random_calibration(heads: int, size: int, layers: int = 1) -> Calibration:
     tensors = {"frequencies": 0.8 ** torch.arange(size // 2).repeat(2), "value_means": torch.randn(heads, size) / 2}
     tensors["key_means"] = torch.randn(heads, 2, size) / 2
     for name in ("key_bases", "value_bases"):
         tensors[name] = (0.5 + torch.rand(heads, size, 1)) * torch.linalg.qr(torch.randn(heads, size, size))[0]
-    return Calibration.of({f"0.{name}": tensor for name, tensor in tensors.items()})
+    return Calibration.of({f"{i}.{name}": tensor.clone() for i in range(layers) for name, tensor in tensors.items()})
+
+
+def shrunk_plan(config: StrataConfig, window: int) -> Plan:
+    """Shaped like those of `shrink`: a global head in four, windows of up to 16 times `window`, and 2 to 5 bits."""
+    kinds = [
+        HeadSpec(None, (5, 4)),
+        HeadSpec(16 * window, (3, 2)),
+        HeadSpec(8 * window, (3, 2)),
+        HeadSpec(window, (2, 2)),
+    ]
+    heads = [[kinds[head % 4] for head in range(config.kv_heads)]] * config.num_hidden_layers
+    calibration = random_calibration(config.kv_heads, config.head_size, config.num_hidden_layers)
+    plan = config.plan.dense().with_heads(heads)
+    return plan.with_fields(sink_tokens=4, exact_window=max(window // 32, 2), calibration=calibration)
 
 
 def check(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, float]]:
@@ -147,7 +161,7 @@ def check(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[tu
     """
     llama, release = convert_config(LlamaConfig(**sizes.llama)), StrataConfig(**sizes.release)
     bits = [[[WIDTHS[head % 6], WIDTHS[(head + 3) % 6]] if head else None for head in range(llama.kv_heads)]]
-    calibrated = {"head_bits": bits, "calibration": _random_calibration(llama.kv_heads, llama.head_size)}
+    calibrated = {"head_bits": bits, "calibration": random_calibration(llama.kv_heads, llama.head_size)}
     scoring = Scoring(5.0, torch.randn(llama.num_attention_heads, device=device, dtype=dtype))
     for name, shape, fields, case_scoring, static in (
         ("Llama's heads", llama, {}, None, False),
@@ -224,31 +238,36 @@ def _variant(name: str, model: Any, plan: Plan, attention: str = TRITON, is_comp
 
 
 def llama_variants(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> list[Variant]:
-    """The stock model first, and the compiled one last. All share one set of weights."""
+    """The stock model first, and the two that compile last. All share one set of weights."""
     with device:
         stock = AutoModelForCausalLM.from_config(LlamaConfig(**sizes.llama), dtype=dtype).eval()
     with torch.device("meta"):
         model = StrataForCausalLM(convert_config(stock.config)).eval()
     model.load_state_dict(stock.state_dict(), assign=True)
     plan = plan_of(model.config, 3, sizes.window)
-    low_bit = plan.with_fields(key_bits=8, value_bits=4, exact_window=sizes.window // 8)
+    shrunk = shrunk_plan(model.config, sizes.window)
     plain = _variant("Plain torch", model, plan, "sdpa")
     return [
         Variant(STOCK, stock, None, plain.kv),
         plain,
         _variant("Kernels", model, plan),
         _variant(f"Kernels, {GRAPH}", model, plan),
-        _variant(f"Kernels, 8/4 bits, {GRAPH}", model, low_bit),
+        _variant("Shrunk, plain torch", model, shrunk, "sdpa"),
+        _variant(f"Shrunk, kernels, {GRAPH}", model, shrunk),
+        _variant("FlexAttention", model, plan, FLEX),
         _variant("Kernels, compiled", model, plan, is_compiled=True),
     ]
 
 
 def llama_rows(variants: Sequence[Variant], cell: Cell, sizes: Sizes) -> list[str]:
     speeds = measure(variants, cell, sizes)
-    rows = [_row(*cell, "Stock", *(f"{Spread.of(phase).median:,.0f} tokens/s" for phase in speeds[STOCK]))]
-    return rows + [
-        _row(*cell, name, *(_ratio(speeds, name, STOCK, phase) for phase in (0, 1))) for name in [*speeds][1:]
-    ]
+    rows = [_row(*cell, "Stock", *(f"{Spread.of(phase).median:,.0f} tokens/s" for phase in speeds[STOCK]), "")]
+    (prefix, batch), bandwidth = cell, Bandwidth(variants[0].model.device).measure()
+    for variant in variants[1:]:
+        limit = batch * bandwidth / (streamed_bytes(variant.model) + variant.kv_bytes(batch, prefix))
+        ratios = [_ratio(speeds, variant.name, STOCK, phase) for phase in (0, 1)]
+        rows.append(_row(*cell, variant.name, *ratios, f"{Spread.of(speeds[variant.name][1]).median / limit:.0%}"))
+    return rows
 
 
 def release_variants(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> list[Variant]:
@@ -282,9 +301,9 @@ def main(out: Path, seconds: float = 570, tiny: bool = False) -> None:
     ]
     checks = _table("The kernels against plain torch:", "Case", "Largest relative error")
     llama = _table(
-        f"Llama-3-8B's shape with 75% local, times stock. A batch of over {_PREFILL_TOKENS:,} tokens is prefilled as "
-        "one row, which is then copied.",
-        *("Prompt", "Batch", "Path", "Prefill", "Decoding"),
+        f"Llama-3-8B's shape with 75% local, or shrunk, times stock. A batch of over {_PREFILL_TOKENS:,} tokens is "
+        "prefilled as one row, which is then copied.",
+        *("Prompt", "Batch", "Path", "Prefill", "Decoding", "Of the bandwidth limit"),
     )
     release = _table(
         "The release's shape with 25% local on the kernels, times the dense model on plain torch:",
@@ -306,11 +325,11 @@ def main(out: Path, seconds: float = 570, tiny: bool = False) -> None:
             print(save())
             raise StrataError(f"{name}: the error is {error:.1e}, not above 0 and up to {limit:.1e}. Nothing is timed.")
 
-    *eager, compiled = llama_variants(sizes, device, dtype)
+    *eager, flex, compiled = llama_variants(sizes, device, dtype)
     small = release_variants(sizes, device, dtype)
     jobs = [(llama, llama_rows, eager, cell, _CELL_SECONDS) for cell in sizes.llama_cells]
     jobs += [(release, release_rows, small, cell, _CELL_SECONDS) for cell in sizes.release_cells]
-    jobs.append((llama, llama_rows, [eager[0], compiled], sizes.llama_cells[0], _COMPILE_SECONDS))
+    jobs.append((llama, llama_rows, [eager[0], flex, compiled], sizes.llama_cells[0], _COMPILE_SECONDS))
     for table, rows_of, variants, cell, needed in jobs:
         shape = "the release's shape" if table is release else "Llama's shape"
         label = f"{shape}{', compiled,' if variants[-1] is compiled else ''} at {cell[0]} tokens and batch {cell[1]}"

@@ -274,8 +274,8 @@ class WindowMaker:
         return self._supplies[data]
 
     def more(self, data: Data, count: int) -> Windows:
-        """Up to `count` of those that are left in a source that was read before."""
-        return self._supplies[data].take(count, MIN_DOCUMENTS)
+        """Up to `count` of those of a source that were not taken yet."""
+        return (self._supplies[data] if data in self._supplies else self.supply(data)).take(count, MIN_DOCUMENTS)
 
     def _count(self, document: Document) -> int:
         return len(encode(document, self.tokenizer, self.context, self.vocab_size, self.note).tokens)

@@ -54,11 +54,13 @@ def _has_float64(device: torch.device) -> bool:
     return True
 
 
-def measuring_dtype(stored: torch.dtype, device: torch.device, chosen: torch.dtype | None) -> torch.dtype:
-    """For a Strata model. On a CPU only the kernels are quick in half precision, and they take only bfloat16."""
+def measuring_dtype(
+    stored: torch.dtype, device: torch.device, chosen: torch.dtype | None, keeps_bfloat16: bool = True
+) -> torch.dtype:
+    """On a CPU only the kernels are quick in half precision, and they take only bfloat16."""
     if chosen is not None or device.type != "cpu" or stored.itemsize >= 4:
         return chosen or stored
-    is_quick = stored == torch.bfloat16 and find_kernels(device, stored, _LONG_STEP) is not None
+    is_quick = keeps_bfloat16 and stored == torch.bfloat16 and find_kernels(device, stored, _LONG_STEP) is not None
     return stored if is_quick else torch.float32
 
 
@@ -126,6 +128,6 @@ def place(
         _spread(model, devices)
         return
     model.to(device)
-    is_kept = keeps_bfloat16 and measuring_dtype(stored, device, chosen_dtype) == stored
-    if chosen_dtype is None and device.type == "cpu" and stored.itemsize < 4 and not (is_kept or is_quantized(model)):
-        model.to(torch.float32)
+    dtype = measuring_dtype(stored, device, chosen_dtype, keeps_bfloat16)
+    if chosen_dtype is None and dtype != stored and not is_quantized(model):
+        model.to(dtype)

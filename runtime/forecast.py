@@ -64,6 +64,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+def describe_span(seconds: Iterable[float]) -> str:
+    return " to ".join(dict.fromkeys(map(duration, seconds)))
+
+
 def _timed(work: Callable[[int], object], tokens: int) -> float:
     """`work` brings its result to the CPU, so a GPU has finished. Its first call may compile."""
     work(min(_WARM_UP, tokens))
@@ -169,9 +173,7 @@ def say_forecast(
         return
     pace, device = Pace(dense, context, kept), dense.model.device
     times = [pace.seconds(cost) / runner.processes.count for cost in costs]
-    span = " to ".join(
-        dict.fromkeys(duration(repeats * seconds / runner.processes.count) for seconds in pace.span(costs))
-    )
+    span = describe_span(repeats * seconds / runner.processes.count for seconds in pace.span(costs))
     again = f", for {repeats} times these steps" if repeats > 1 else ""
     lines = [f"This will take about {span} and {size(pace.peak_bytes(costs))} of memory on {device}{again}:"]
     lines += [f"  {duration(seconds):>7}  {cost.words}" for cost, seconds in zip(costs, times, strict=True)]

@@ -11,6 +11,7 @@ from torch import nn
 from strata.serving.limits import check_tensor, check_vllm_version, is_tested_vllm
 
 ARCHITECTURE = "StrataForCausalLM"
+_GPT_OSS = "gpt_oss"  # the engine takes its chat format and its MXFP4 experts by the outer config's model_type
 _CALIBRATION_TENSOR = re.compile(r"\d+\.(frequencies|(key|value)_(means|bases))")
 
 
@@ -86,6 +87,8 @@ class _Hooks:
             # The engine sets up its process groups for experts by this count.
             source = source_model_config(model_config)
             model_config.model_arch_config.num_experts = source.model_arch_config.num_experts
+            if source.hf_config.model_type == _GPT_OSS:
+                model_config.hf_config.model_type = _GPT_OSS
             if model_config.original_max_model_len in (None, -1):
                 # With a longer one than the source's default, LongRoPE would take its long factors for every prompt.
                 model_config.max_model_len = min(model_config.max_model_len, source.get_and_verify_max_len(None))
@@ -95,6 +98,10 @@ class _Hooks:
         from strata.serving.settings import configure
 
         configure(vllm_config)
+        if vllm_config.model_config.hf_config.model_type == _GPT_OSS:
+            from vllm.model_executor.models.config import GptOssForCausalLMConfig
+
+            GptOssForCausalLMConfig.verify_and_update_config(vllm_config)
 
 
 def register() -> None:

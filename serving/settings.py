@@ -120,7 +120,7 @@ def check_settings(vllm_config: Any) -> list[str]:
             f"--max-model-len is {context}, but this model has positions for {config.max_position_embeddings} tokens. "
             "Give at most that."
         )
-    if config.verdict_reach and context > config.verdict_reach and not config.plan.is_dense:
+    if config.reach_warning(context):
         notes.append(
             f"This model's smaller cache was checked up to {config.verdict_reach} tokens, and longer requests may be "
             f"answered worse. --max-model-len {config.verdict_reach} refuses them."

@@ -39,7 +39,7 @@ from strata.workflows.evaluation import context_checks, read_questions, supply_o
 from strata.workflows.loading import Job, LoadedModel, inherited_sections, open_model, other_part, text_of
 from strata.workflows.options import CompressOptions
 from strata.workflows.reporting import describe_documents, describe_source, provenance, text_notes, write_folder
-from strata.workflows.second_try import FIRST_ERROR, SECOND_ERROR, Reserve, keep_back, needs_larger_cache
+from strata.workflows.second_try import FIRST_ERROR, SECOND_ERROR, Reserve, keep_back, needs_larger_cache, share_out
 
 _ENOUGH_TOKENS = 32_000  # scored ones. Perplexity's interval is then well within what the search leaves for it.
 
@@ -94,6 +94,7 @@ class Strategy(ABC):
     kept_tokens: float  # the share that the plan's mean head will keep, for the forecast
     given: Plan | None = None  # whose heads are settled
     earlier: Report | None = None  # on that plan
+    fits_context_to_text = False  # in place of the default context
     may_grow = False  # the cache, if the first plan does not pass
 
     @abstractmethod
@@ -188,11 +189,21 @@ def read_inputs(options: CompressOptions, strategy: Strategy, runner: Runner) ->
     source, data = open_model(options), text_of(options)
     maker = strategy.open(source, data, runner)
     questions = _questions(source, strategy, options)
-    data, other = _texts(options, data, questions, maker.beyond or 0)
+    shares = share_out(questions) if questions and strategy.may_grow else None
+    first, second = shares or (questions, None)
+    given, (data, other) = data, _texts(options, data, first, maker.beyond or 0)
+    if options.data is None and data is given and strategy.fits_context_to_text:  # which is then the built-in one
+        strategy.fits_context_to_text = False
+        maker = strategy.open(source, data, runner)
     confirmation, texts = _split(maker, data, other, strategy, options)
     strategy.fit(confirmation, maker)
-    questions, reserve = keep_back(maker, data, confirmation, questions) if strategy.may_grow else (questions, None)
-    supply = supply_of(source, options, questions)
+    reserve = None
+    if strategy.may_grow and (second or not questions):
+        spare: Data | None = data
+        if second and data is not given:  # each try reads its own prompts as text
+            spare = text_of_questions(second.name, second.confirmation, 2 * (maker.beyond or 0))
+        reserve = keep_back(maker, spare, confirmation, second)
+    supply = supply_of(source, options, first if reserve else questions)
     context_checks(supply, options)  # which refuses options that leave the questions unasked
     source.check_savable()
     return Inputs(
@@ -275,7 +286,7 @@ def _second_try(
     checks = _checks(supply_of(inputs.source, options, inputs.reserve.questions), strategy, options)
     comparison = replace(work.comparison, windows=inputs.reserve.windows, error=SECOND_ERROR)
     run = replace(work.runs[0], seed=options.seed + 1)  # which plants other facts
-    report = _confirm(run, chosen.plan, Work([run], checks, comparison), job, inputs.data)
+    report = _confirm(run, chosen.plan, Work([run], checks, comparison), job, inputs.reserve.data)
     return chosen, report.noting([f"{note} This one is confirmed on other text."])
 
 

@@ -12,7 +12,7 @@ from strata.eval.tasks.planted import ordinary_tokens
 from strata.modeling_strata import StrataForCausalLM
 from strata.runtime import memory
 from strata.runtime.device import measuring_dtype, parse_dtype
-from strata.runtime.forecast import Pace, duration
+from strata.runtime.forecast import Pace, describe_span
 from strata.selection.restrictions import allowed_sizes
 from strata.terminal import size
 from strata.workflows.compress import Work, read_inputs
@@ -43,7 +43,7 @@ class ShrinkPreview:
         return f"{self.source_bytes / needed:.3g} times saves {size(round(self.source_bytes - needed))}"
 
     def rows(self) -> Rows:
-        span = " to ".join(dict.fromkeys(map(duration, self.seconds)))
+        span = describe_span(self.seconds)
         wanted = f"{self.documents_found} of the {self.documents_wanted} documents that it wants"
         second = "more are there" if self.has_second_try else "none are kept"
         goal = f"the goal of {self._saving(self.goal_bytes)}; " if self.goal_bytes else ""

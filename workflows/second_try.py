@@ -19,24 +19,27 @@ _LOSSLESS = 0.995
 
 
 class Reserve(NamedTuple):
+    data: Data  # that `windows` are of
     windows: Sequence[Window]
     questions: QuestionSet | None  # None, for the built-in ones
 
 
+def share_out(questions: QuestionSet) -> tuple[QuestionSet, QuestionSet] | None:
+    """For the two tries. None unless every task can spare a whole confirmation."""
+    kept, taken = split_contexts(questions.confirmation)
+    if any(count_by_task(taken)[task] < FIRST_QUESTIONS for task in questions.tasks):
+        return None
+    return replace(questions, confirmation=kept), replace(questions, confirmation=taken)
+
+
 def keep_back(
-    maker: WindowMaker, data: Data, confirmation: Sequence[Window], questions: QuestionSet | None
-) -> tuple[QuestionSet | None, Reserve | None]:
-    """The first try's questions, and the reserve. There is none unless the text can spare a whole confirmation."""
-    first = second = None
-    if questions is not None:
-        kept, taken = split_contexts(questions.confirmation)
-        if any(count_by_task(taken)[task] < FIRST_QUESTIONS for task in questions.tasks):
-            return questions, None
-        first, second = replace(questions, confirmation=kept), replace(questions, confirmation=taken)
-    windows = maker.more(data, len(confirmation))
-    if len(windows) < MIN_DOCUMENTS or reach_of(windows) < reach_of(confirmation):
-        return questions, None
-    return first, Reserve(windows, second)
+    maker: WindowMaker, data: Data | None, confirmation: Sequence[Window], questions: QuestionSet | None
+) -> Reserve | None:
+    """None unless `data` has unused documents for a whole confirmation."""
+    windows = [] if data is None else maker.more(data, len(confirmation))
+    if data is None or len(windows) < MIN_DOCUMENTS or reach_of(windows) < reach_of(confirmation):
+        return None
+    return Reserve(data, windows, questions)
 
 
 def needs_larger_cache(report: Report) -> bool:

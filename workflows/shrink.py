@@ -20,6 +20,7 @@ from strata.eval.frontier import ShrinkResult, SizePoint
 from strata.eval.kv_size import KVResult
 from strata.eval.report import Report
 from strata.eval.tasks.planted import has_room
+from strata.eval.tasks.prompts import question_hashes
 from strata.plan_strata import LOCAL_GRAPH, Selection
 from strata.runtime.device import parse_dtype
 from strata.runtime.forecast import Cost
@@ -57,6 +58,7 @@ class Shrinking(Strategy):
     def __init__(self, options: ShrinkOptions) -> None:
         self.options, self.margin, self.constraints = options, options.verdict_margin, constraints_of(options)
         self.may_grow, self.tries = options.times is None, 1
+        self.fits_context_to_text = options.context is None and (options.data is not None or options.tasks is not None)
 
     def _keep_graph_heads(self) -> None:
         """Those of the source stay local, unless they are forced to be global."""
@@ -71,9 +73,7 @@ class Shrinking(Strategy):
 
     def open(self, source: Source, data: Data, runner: Runner) -> WindowMaker:
         options, config = self.options, source.config
-        # With the user's text, `fit` cuts the context to what that reaches.
-        is_users = options.data is not None or options.tasks is not None
-        context = source.choose_context(options.context or (config.max_context if is_users else None))
+        context = source.choose_context(config.max_context if self.fits_context_to_text else options.context)
         self.source = source
         shape = choose_shape(source, context, shortest_window(context), options.sinks)
         maker = WindowMaker(source.tokenizer, context, config.vocab_size, takes_window=False)
@@ -152,6 +152,7 @@ class Shrinking(Strategy):
             return None
         self.tries += 1
         used = [*searched.used, *filter(None, read["text_sha256"]), *read["tokens_sha256"]]
+        used += question_hashes(given.confirmation) if (given := searched.run.supply.given) else []
         return self._as_chosen(searched._replace(chosen=chosen, used=used))
 
     def _as_chosen(self, searched: _Searched) -> Chosen:

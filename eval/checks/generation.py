@@ -23,12 +23,13 @@ from strata.eval.reading import Reading
 from strata.eval.retention import FAILED, MIN_RETAINED, PASSED, UNDECIDED
 from strata.eval.tasks.faults import FAULTS, FreeReply, has_call, is_loop
 from strata.eval.tasks.prompts import Context
-from strata.eval.tasks.supply import LOOKS, Supply
+from strata.eval.tasks.supply import LONG_REPLIES, LOOKS, Supply
 from strata.runtime.store import digest
 
 MOST_EXCESS = 1 / 3  # of the replies
 MAX_EXAMPLES = 4
 _FEWEST = 6  # replies, below which no outcome is possible
+_HOPELESS = 30  # times as many
 _SHOWN = 600  # characters of a reply's end
 
 # By the generation config's names: the value that changes nothing, and the processor.
@@ -167,6 +168,16 @@ def excess_faults(worse: int, better: int, prompts: int, tail: float) -> tuple[t
     return (float(low), float(high)), outcome
 
 
+def _how_to_decide(worse: int, better: int, prompts: int, tail: float) -> str:
+    """With the replies that would, if the same shares of them had faults."""
+    ways = "a larger cache, or a generation config with which the reference itself has fewer faults"
+    for times in range(2, _HOPELESS):
+        if excess_faults(times * worse, times * better, times * prompts, tail)[1] != UNDECIDED:
+            needed = f"About {times * prompts} free replies would decide it, in place of {prompts}"
+            return f"{needed}. A verdict takes up to {sum(LONG_REPLIES)}, so otherwise try {ways}."
+    return f"More free replies may not decide it, so try {ways}."
+
+
 @dataclass(frozen=True)
 class GenerationCheck:
     seed: int = 0
@@ -211,7 +222,7 @@ class GenerationCheck:
         elif outcome == UNDECIDED:
             sides = f"the plan alone has a fault in {len(worse)}, and the reference alone in {better}"
             reasons.append(f"Of {len(rows)} free replies, {sides}.")
-            advice.append("A larger cache, or a generation config with which the reference itself has fewer faults.")
+            advice.append(_how_to_decide(len(worse), better, len(rows), look.tail))
         result = GenerationResult(
             prompts=len(rows),
             limit=max(row.reference.limit for row in rows),

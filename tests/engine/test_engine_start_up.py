@@ -117,6 +117,14 @@ def test_a_longrope_model_gets_the_context_of_its_short_factors_by_default(confi
     assert lengths == [64, 100]
 
 
+@pytest.mark.parametrize(
+    ("family", "expected"), [("gpt_oss", ("gpt_oss", "openai_gptoss")), ("qwen3_moe", ("strata", ""))]
+)
+def test_hosted_gpt_oss_keeps_its_chat_format_and_its_reasoning_parser(configure, family, expected):
+    config = configure(hosted_model(family))
+    assert (config.model_config.hf_config.model_type, config.structured_outputs_config.reasoning_parser) == expected
+
+
 def test_scales_for_an_fp8_cache_are_refused():
     with pytest.raises(StrataError, match=r"attn\.k_scale"):
         list(plugin._served([("model.layers.0.self_attn.k_scale", torch.ones(()))]))

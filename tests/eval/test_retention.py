@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from strata.eval.checks.base import Comparison, Findings
-from strata.eval.checks.generation import excess_faults
+from strata.eval.checks.generation import _how_to_decide, excess_faults
 from strata.eval.checks.sequential import SequentialChecks
 from strata.eval.pair import Pair
 from strata.eval.retention import ERROR, MIN_RETAINED, fewest_items, more_needed, outcome_of, retention, tail_of
@@ -121,3 +121,10 @@ def test_each_check_asks_until_it_is_decided_or_another_fails(checks, expected):
     results = SequentialChecks(supply, checks).run(comparison, {}).sections.values()
     assert [(result.outcome, result.seen) for result in results] == expected
     assert {result.tail for result in results} == {ERROR / LOOKS}
+
+
+def test_undecided_free_generation_says_how_many_replies_would_decide_it():
+    tail = tail_of(LOOKS)
+    times = int(_how_to_decide(8, 3, 32, tail).split()[1]) // 32
+    outcomes = [excess_faults(8 * each, 3 * each, 32 * each, tail)[1] for each in (times - 1, times)]
+    assert outcomes == ["undecided", "passed"]

@@ -89,11 +89,10 @@ def test_a_reused_cache_works_with_chunked_prefill(model):
 
 
 @pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 4}, {"prefill_chunk_size": 4}])
-def test_a_cache_that_covers_the_whole_prompt_is_refused(model, options):
+def test_a_cache_that_covers_the_whole_prompt_does_not_read_it_twice(model, options):
     ids, cache = repetitive_prompt(), model.new_cache()
     model(ids, cache=cache)
-    with pytest.raises(StrataError, match="at least one"):
-        generate(model, ids, cache=cache, **options)
+    assert torch.equal(generate(model, ids, cache=cache, **options), greedy(model, ids))
 
 
 @pytest.mark.parametrize("drafts", [3, 40])
@@ -170,7 +169,7 @@ def test_generation_from_embeddings(model):
     assert_same(torch.stack(result.logits, 1), oracle_logits(model, expected)[:, 9:-1].float(), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["static", "quantized", "offloaded", "paged"])
+@pytest.mark.parametrize("name", ["quantized", "offloaded", "paged"])
 def test_stock_cache_implementations_are_refused_by_name(name):
     with pytest.raises(StrataError, match=name):
         generate(tiny_model(), random_ids(1, 5), cache_implementation=name)

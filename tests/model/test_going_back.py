@@ -53,8 +53,8 @@ def test_only_the_rest_is_read_of_a_turn_that_is_regenerated_edited_or_rewritten
     assert tokens_read(model, chat(history[:, :100], question), cache)[0] == 134
 
 
-def test_the_cache_that_generate_returns_can_go_back():
-    model, prompt = tiny_model(**BITS), chat(turn(100, 0))
+def test_the_cache_that_generate_returns_for_a_long_prompt_can_go_back():
+    model, prompt = tiny_model(**BITS), chat(turn(600, 0))
     output = model.generate(prompt, return_dict_in_generate=True, **GREEDY)
     assert tokens_read(model, prompt, output.get("cache") or output.past_key_values)[0] == 16
 

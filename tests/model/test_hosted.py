@@ -201,6 +201,16 @@ def test_hidden_states_are_the_stock_models():
     assert_same(model(IDS, output_hidden_states=True).hidden_states, expected, CLOSE)
 
 
+@pytest.mark.parametrize("family", [*HYBRIDS, "gemma4_text"])
+def test_a_reply_is_regenerated_from_a_restore_point_with_recurrent_layers_or_shared_keys(family):
+    model, cache, ids = shared(family), shared(family).new_cache(), IDS[:1]
+    options = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    expected = torch.stack(model.generate(ids, use_cache=False, **options).logits)
+    for _ in range(3):
+        assert_same(torch.stack(model.generate(ids, cache=cache, **options).logits), expected, 10 * CLOSE)
+        assert cache.reachable(ids.shape[1] - 1) == ids.shape[1] - 16
+
+
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_what_recurrent_layers_cannot_do_is_refused_and_the_cache_goes_on(family, tmp_path):
     model, cache, ids = shared(family), shared(family).new_cache(), IDS[:1]

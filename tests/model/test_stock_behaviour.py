@@ -183,7 +183,7 @@ def test_generate_gives_what_stock_gives(pair, options):
         ({"output_attentions": True, "return_dict_in_generate": True, "num_beams": 2}, "output_attentions"),
         ({"prefill_chunk_size": 0, "num_beams": 2}, "prefill_chunk_size"),
         ({"use_cache": False}, "use_cache"),
-        ({"cache_implementation": "static"}, "static"),
+        ({"cache_implementation": "offloaded"}, "offloaded"),
     ],
 )
 @pytest.mark.parametrize("place", ["call", "config"])

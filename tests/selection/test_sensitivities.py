@@ -14,6 +14,7 @@ from strata.eval.checks.sequential import Item
 from strata.eval.tasks.planted import Planter
 from strata.runtime.passes import no_weight_grad
 from strata.runtime.runner import Runner
+from strata.selection import knapsack
 from strata.selection.calibration import calibrate
 from strata.selection.calibration_set import CalibrationSet
 from strata.selection.estimator import Estimator
@@ -169,3 +170,29 @@ def test_a_gain_in_one_task_does_not_hide_a_loss_in_another(tasks, lost):
 
 def test_where_each_task_must_pass_the_worst_one_counts():
     assert 2 / 8 < share_lost(half_lost("a" * 8 + "b" * 8), tasks_must_pass=True) <= 4 / 8
+
+
+def test_among_plans_of_nearly_the_same_loss_the_one_with_fewer_groups_and_tokens_is_taken(monkeypatch):
+    space = SearchSpace.of(
+        StrataConfig(num_hidden_layers=12, num_attention_heads=4, hidden_size=256, local_window=32).plan, 2048, 2
+    )
+    rng, windows = np.random.default_rng(0), np.array([*space.windows, 2048])
+    dropped, rounded = (
+        np.zeros((len(CHECKS), space.heads, len(windows))),
+        np.zeros((len(CHECKS), space.heads, len(windows), 2)),
+    )
+    dropped[KL] = rng.lognormal(0, 0.6, (space.heads, 1)) * (windows**-0.5 - 2048**-0.5)
+    rounded[KL] = rng.lognormal(-3, 0.6, (space.heads, 1, 2)) * (windows > 32)[:, None]
+    found = Sensitivities(space, dropped, rounded, np.zeros((space.heads, len(windows), 0)), allowed_losses(1.015))
+
+    def solved():
+        chosen = Knapsack.of(found).solve(space.budget(8))
+        groups = sum(len(set(chosen[layer])) for layer in space.layers)
+        return groups, windows[space.window_of(chosen)].sum(), found.losses(chosen)[KL]
+
+    groups, tokens, loss = solved()
+    monkeypatch.setattr(knapsack, "_GROUP_CHARGE", 0)
+    assert groups < solved()[0]
+    monkeypatch.setattr(knapsack, "_TOKEN_CHARGE", 0)
+    assert tokens < solved()[1]
+    assert loss < 1.05 * solved()[2]

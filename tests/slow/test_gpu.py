@@ -78,8 +78,18 @@ def test_the_benchmark_writes_its_tables_from_a_bare_checkout(tmp_path):
     subprocess.run([sys.executable, "-c", script, "--tiny", "--seconds", "179"], cwd=tmp_path, check=True)
     text = (tmp_path / "gpu.md").read_text()
     assert len(re.findall(r"\| \d\.\de-\d+ \|$", text, re.MULTILINE)) == 4
-    assert len(re.findall(r"\| \d+\.\d\d \(\d+\.\d\d to \d+\.\d\d\)", text)) == 4 * 2 + 4
+    assert len(re.findall(r"\| \d+\.\d\d \(\d+\.\d\d to \d+\.\d\d\)", text)) == 5 * 2 + 4
     assert text.endswith("- Out of time: Llama's shape, compiled, at 12 tokens and batch 2.\n")
+
+
+@needs_kernels
+def test_one_command_runs_the_steps_that_wait_for_a_gpu(tmp_path):
+    command = [sys.executable, BENCHMARK.with_name("gpu_all.py"), "--tiny", "--out", tmp_path]
+    subprocess.run([*command, "--only", "paged", "shrink"], check=True)
+    assert len(re.findall(r" us \| \d+\.\d\d \(", (tmp_path / "paged.log").read_text())) == 2
+    assert re.search(r"This will take about .*It took \d+ s", (tmp_path / "shrink.log").read_text(), re.DOTALL)
+    late = subprocess.run([*command, "--only", "paged", "--seconds", "0.1"], capture_output=True, text=True)
+    assert (late.returncode, late.stdout[:18]) == (1, "paged: out of time")
 
 
 @needs_kernels

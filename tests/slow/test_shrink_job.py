@@ -9,10 +9,12 @@ import torch
 from transformers import AutoConfig
 
 import strata
+from strata.eval.tasks.prompts import question_hashes
 from strata.runtime.device import measuring_dtype
 from strata.selection.search import Search
+from strata.workflows import compress, second_try
 
-from helpers.answering import filler_texts, save_answering, write_records
+from helpers.answering import filler_texts, records, save_answering, write_records
 from helpers.commands import report_of
 from helpers.processes import store_per_process, stored, torchrun
 
@@ -45,6 +47,25 @@ def test_a_plan_that_fails_gives_way_to_a_larger_one_on_other_text(inputs, overs
     used = set(report.selection.document_hashes)
     assert used.isdisjoint(report.provenance["data"]["confirmation"]["text_sha256"])
     assert len(used) == 2 * (2 + 8)  # two hashes of each document that calibrated, or that confirmed the first
+
+
+def test_with_prompts_alone_the_second_try_shares_no_text_with_the_first(inputs, overshooting, tmp_path, monkeypatch):
+    monkeypatch.setattr(second_try, "FIRST_QUESTIONS", 16)
+    prompts, judged, confirm = records(contexts=48, each=2, length=250), [], compress._confirm
+
+    def noting(run, plan, work, *rest):
+        asked = work.checks[1].supply.given.confirmation
+        texts = {tuple(window.tokens[:100].tolist()) for window in work.comparison.windows}
+        judged.append((texts | {tuple(context.tokens[:100].tolist()) for context in asked}, question_hashes(asked)))
+        return confirm(run, plan, work, *rest)
+
+    monkeypatch.setattr(compress, "_confirm", noting)
+    options = {"documents": 8, "calibration_documents": 2, "recall_probes": 2, "calibration_questions": 0}
+    report = strata.shrink(inputs["model"], tmp_path / "out", tasks=prompts, **options, **QUICK)
+    (first_texts, first_questions), (second_texts, second_questions) = judged
+    assert first_texts.isdisjoint(second_texts)
+    used = set(report.selection.document_hashes)
+    assert (used.issuperset(first_questions), used.isdisjoint(second_questions)) == (True, True)
 
 
 def test_without_unused_text_there_is_one_try(inputs, overshooting, tmp_path):
@@ -85,6 +106,19 @@ def test_the_context_is_what_the_users_text_reaches_even_beyond_8192(inputs, tmp
     AutoConfig.from_pretrained(inputs["model"], max_position_embeddings=2**17).save_pretrained(tmp_path / "long")
     rows = torch.randint(5, 40, (12, 9000), generator=torch.Generator().manual_seed(0)).tolist()
     assert strata.preview_shrink(tmp_path / "long", "unused", data=rows, **FEW).context == 9000
+
+
+def test_prompts_that_are_too_few_for_a_text_leave_the_default_context(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr("strata.convert.source.MAX_DEFAULT_CONTEXT", 128)
+    prompts = records(contexts=2, each=9, length=100)
+    assert strata.preview_shrink(inputs["model"], "unused", tasks=prompts, documents=8).context == 128
+
+
+def test_perplexity_reads_only_as_many_long_documents_as_it_needs(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(compress, "_ENOUGH_TOKENS", 100)
+    by_default = strata.shrink(out=tmp_path / "a", times=2, **inputs, **FEW | {"documents": None}, **QUICK)
+    as_asked = strata.shrink(out=tmp_path / "b", times=2, **inputs, **FEW | {"documents": 16}, **QUICK)
+    assert (by_default.perplexity.documents, as_asked.perplexity.documents) == (12, 16)
 
 
 def test_bfloat16_stays_on_a_cpu_only_while_the_kernels_take_it(monkeypatch):
