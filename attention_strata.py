@@ -350,7 +350,8 @@ class _BlockMasks:
         query, end = self._query, self._query.shape[2]
         key = "mask", query.dtype, query.device, *((part.window, part.sinks) for part in self._parts)
         widest = cast(Step, self._step).remember(key, partial(self._additive, slice(end - self._size, end)))
-        return widest[..., -sum(span.stop - span.start for _, span in spans) :]
+        mask = widest[..., -sum(span.stop - span.start for _, span in spans) :]
+        return mask if mask.is_cpu else mask.contiguous()  # a GPU's kernels need it to begin at an aligned address
 
 
 def _spans(parts: Sequence[Part], queries: slice) -> list[tuple[Part, slice]]:

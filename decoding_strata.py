@@ -42,6 +42,11 @@ def can_decode_packed(call: AttentionCall) -> bool:
     return _suits(step)
 
 
+def _plain_means(codec: CalibratedCodec) -> torch.Tensor:
+    """In the model's own basis. They are kept, so they are found in float64, which autocast leaves alone."""
+    return (codec.means.cpu().double() @ codec.inverse.cpu().double()).to(codec.means)
+
+
 class _Layer(NamedTuple):
     """A layer's heads in another order: the groups with quantized tokens by falling window, and then the others."""
 
@@ -63,8 +68,8 @@ class _Layer(NamedTuple):
         others = [number for number, pair in enumerate(codecs) if not pair]
         heads = [head for number in (*dict(packed), *others) for head in groups[number].heads]
         keys, values = zip(*dict(packed).values(), strict=True)
-        with making_constants(), torch.autocast("cpu", enabled=False):
-            readers = [torch.cat([codec.inverse.mT, (codec.means @ codec.inverse).mT], dim=2) for codec in keys]
+        with making_constants():
+            readers = [torch.cat([codec.inverse.mT, _plain_means(codec).mT], dim=2) for codec in keys]
             order = None if heads == sorted(heads) else torch.tensor(heads, device="cpu").to(keys[0].basis.device)
             return cls(
                 packed=packed,
@@ -74,7 +79,7 @@ class _Layer(NamedTuple):
                 restoring=None if order is None else order.argsort(),
                 readers=torch.cat(readers),
                 inverse=torch.cat([codec.inverse for codec in values]),
-                mean=torch.cat([codec.means[:, :1] @ codec.inverse for codec in values]),
+                mean=torch.cat([_plain_means(codec)[:, :1] for codec in values]),
             )
 
 

@@ -64,8 +64,8 @@ def _restore_columns(input_ids: torch.Tensor, generation_config: GenerationConfi
     That is just before its end if the reply is regenerated or rewritten, and where the last turn begins if that is
     edited. Many templates end every turn with an end token.
     """
-    last = max(unseen - _REPLY_HEADER, 0)
-    ends = torch.as_tensor(generation_config.eos_token_id or [], device=input_ids.device)
+    last, end_tokens = max(unseen - _REPLY_HEADER, 0), generation_config.eos_token_id
+    ends = torch.as_tensor([] if end_tokens is None else end_tokens, dtype=input_ids.dtype, device=input_ids.device)
     turns = torch.isin(input_ids[:, -unseen:][:, :last], ends).any(0).nonzero()[:, 0].tolist()
     return sorted({0, *turns[-2:], last})
 
@@ -295,7 +295,9 @@ class StrataGenerationMixin(GenerationMixin):
         """With drafts, transformers reads all the rest of the prompt in one call."""
         *points, last = _restore_columns(input_ids, generation_config, unseen)
         if last:
-            inputs = {key: kwargs.get(key) for key in (CACHE_KEY, "attention_mask", "position_ids", "plan")}
+            inputs: dict[str, Any] = {
+                key: kwargs.get(key) for key in (CACHE_KEY, "attention_mask", "position_ids", "plan")
+            }
             inputs["input_ids"], end = input_ids, last - unseen
             for key, start in (("input_ids", -unseen), ("position_ids", -unseen), ("attention_mask", 0)):
                 inputs[key] = None if inputs[key] is None else inputs[key][:, start:end]

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from gpu import FULL, GRAPH, TINY, Cell, Sizes, replayed, shrunk_plan
 from transformers import LlamaConfig
 
 from strata.attention_strata import fused_attention
+from strata.benchmarks.gpu import FULL, GRAPH, TINY, Cell, Sizes, replayed, shrunk_plan
 from strata.convert.families import convert_config
 from strata.kernels.gpu.paged_attention import PagedAttention
 from strata.kernels.pages import PagedLayer, PagedStep
@@ -23,7 +23,8 @@ from strata.serving.slabs import Sizing, find_layout
 
 def calls(sizes: Sizes, cell: Cell, device: torch.device, dtype: torch.dtype) -> dict[str, Callable[[], Any]]:
     """The pages hold random codes with small scales, and every block of a request is its own."""
-    config, (tokens, batch) = convert_config(LlamaConfig(**sizes.llama | {"num_hidden_layers": 1})), cell
+    shape: dict[str, Any] = sizes.llama | {"num_hidden_layers": 1}
+    config, (tokens, batch) = convert_config(LlamaConfig(**shape)), cell
     plan, heads, size = shrunk_plan(config, sizes.window), config.num_attention_heads, config.head_size
     layout = find_layout(plan, 1, Sizing(tokens, dtype.itemsize))
     seats = seat_heads(plan, layout, 0, 0, dtype, device)

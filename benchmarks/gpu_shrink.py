@@ -6,12 +6,13 @@ Run it through `gpu_all.py`. Weights and token ids are random, so the verdict me
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
-from gpu import FULL, TINY
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import strata
+from strata.benchmarks.gpu import FULL, TINY
 from strata.runtime import memory
 from strata.runtime.device import parse_device
 from strata.runtime.timing import seconds
@@ -31,7 +32,7 @@ def main(tiny: bool) -> None:
         del model
 
         def shrink() -> None:
-            counts = {"documents": 8, "calibration_documents": 2, "recall_probes": 2, "contexts": 8}
+            counts: dict[str, Any] = {"documents": 8, "calibration_documents": 2, "recall_probes": 2, "contexts": 8}
             strata.shrink(
                 source,
                 Path(folder, "small"),

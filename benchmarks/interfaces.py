@@ -195,7 +195,8 @@ def main(
                 for label, measures in getattr(bench, part)(length):
                     times = take_turns(measures, rounds)
                     medians = " | ".join(f"{Spread.of(side).median:.2f} s" for side in times.values())
-                    print(f"| {label} | {length or ''} | {medians} | {Spread.of_ratios(*times.values())} |", flush=True)
+                    gain = Spread.of_ratios(times["baseline"], times["ours"])
+                    print(f"| {label} | {length or ''} | {medians} | {gain} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -503,10 +503,10 @@ class ShrinkOptions(CompressOptions):
         Option("Times smaller than the source's cache in 16 bits.", _TIMES, shown="the smallest that passes"),
     ] = None
     margin: Annotated[float | None, Option(_MARGIN, _RATIO, shown=str(defaults.SHRINK_MARGIN))] = None
-    documents: Annotated[  # type: ignore[assignment]
+    documents: Annotated[
         int | None,
         Option("Documents to confirm on.", _ENOUGH_DOCUMENTS, shown=f"{DOCUMENTS}; fewer long ones for perplexity"),
-    ] = None
+    ] = None  # type: ignore[assignment]
     context: Annotated[
         int | None,
         Option("Tokens to make the plan for.", Count(2, MAX_TOKENS), shown="what your text reaches; else at most 8192"),
