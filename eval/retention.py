@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special, stats
 
 from strata.defaults import MIN_DOCUMENTS
 
@@ -17,6 +18,7 @@ MIN_RETAINED = 0.95
 ERROR = 0.05  # the chance that a plan at its margin passes, over all looks
 USUAL_TAIL = 0.025  # of a 95% interval. No interval is narrower.
 _SPARE, _HOPELESS = 1.2, 30  # times the text that should decide
+_MOST_GAINS = 8  # tasks whose gains are tried in every combination
 
 
 def tail_of(looks: int, error: float = ERROR) -> float:
@@ -58,6 +60,27 @@ def _reach(spread: float, unseen: float) -> float:
     return unseen / 2 + math.hypot(unseen / 2, spread)
 
 
+def _counted_scores(after: np.ndarray, before: np.ndarray, task_of: np.ndarray) -> np.ndarray:
+    """`[ways, items]`. A task that gains counts either by the candidate's scores or by the reference's.
+
+    Beyond the `_MOST_GAINS` largest, a gain is scaled away, and its noise stays.
+    """
+    sums, limits = np.bincount(task_of, after), np.bincount(task_of, before)
+    gaining = np.argsort(limits - sums)[: np.count_nonzero(sums > limits)] if len(sums) > 1 else np.zeros(0, int)
+    tried, rest, scales = gaining[:_MOST_GAINS], gaining[_MOST_GAINS:], np.ones(len(sums))
+    scales[rest] = limits[rest] / sums[rest]
+    is_replaced = np.zeros((2 ** len(tried), len(sums)), dtype=bool)
+    is_replaced[:, tried] = list(product((False, True), repeat=len(tried)))
+    return np.where(is_replaced[:, task_of], before, after * scales[task_of])
+
+
+def _spread(after: np.ndarray, before: np.ndarray, unit_of: np.ndarray, tail: float) -> float:
+    """How far the ratio of sums may be off, by its variance between units."""
+    residuals = np.bincount(unit_of, after - after.sum() / before.sum() * before) / before.sum()
+    degrees = max(len(residuals) - 1, 1)
+    return -special.stdtrit(degrees, tail) * math.sqrt(np.square(residuals).sum() * len(residuals) / degrees)
+
+
 def retention(
     candidate: ArrayLike,
     reference: ArrayLike,
@@ -72,31 +95,33 @@ def retention(
     have none: a lower true value would have more of them. For independent items that are right or wrong, this is close
     to Wilson's interval. Too few contexts leave only the items to measure by.
 
-    No task counts for more than the reference's score in it, so that one's gain pays for no other's loss.
+    No task counts for more than the reference's score in it, so that one's gain pays for no other's loss. The figure
+    is then the least of several ratios, and the least of their lower ends bounds it with no further error (Berger's
+    intersection-union test, 1982). So a task that clearly gains adds no noise.
     """
     after, before = np.asarray(candidate, dtype=float), np.asarray(reference, dtype=float)
-    ratio = estimate = after.sum() / before.sum()
-    task_names, task_of = np.unique(np.asarray([] if tasks is None else tasks), return_inverse=True)
-    if len(task_names) > 1:
-        estimate = np.minimum(np.bincount(task_of, after), np.bincount(task_of, before)).sum() / before.sum()
-
+    task_of = np.unique(np.zeros(len(after)) if tasks is None else np.asarray(tasks), return_inverse=True)[1]
     labels, unit_of = np.unique(np.asarray(contexts), return_inverse=True)
-    residuals = (after - ratio * before) / before.sum()
-    if len(labels) >= MIN_DOCUMENTS:
-        residuals = np.bincount(unit_of, residuals)
-    degrees = max(len(residuals) - 1, 1)
-    spread = stats.t.isf(tail, degrees) * math.sqrt(np.square(residuals).sum() * len(residuals) / degrees)
+    unit_of = unit_of if len(labels) >= MIN_DOCUMENTS else np.arange(len(after))
     squared, items = stats.norm.isf(tail) ** 2, before.sum() ** 2 / np.square(before).sum()
     unseen = squared / (items + squared)
-    below, above = unseen * min(estimate, 1), unseen * max(1 - ratio, 0)
-    interval = float(max(estimate - _reach(spread, below), 0)), float(ratio + _reach(spread, above))
 
-    growth = None
-    if outcome_of(interval, MIN_RETAINED) == UNDECIDED:
-        gap, rare = (estimate - MIN_RETAINED, below) if estimate >= MIN_RETAINED else (MIN_RETAINED - ratio, above)
+    def growth(gap: float, spread: float, rare: float) -> float:
         gap = max(gap, 1e-3)
-        growth = float((spread**2 + rare / (1 - unseen) * gap) / gap**2)
-    return Retained(float(estimate), interval, int(np.count_nonzero(before)), growth)
+        return float((spread**2 + rare / (1 - unseen) * gap) / gap**2)
+
+    ways = _counted_scores(after, before, task_of)
+    ratios, spreads = ways.sum(1) / before.sum(), [_spread(way, before, unit_of, tail) for way in ways]
+    below = [(ratio, spread, unseen * min(ratio, 1)) for ratio, spread in zip(ratios, spreads, strict=True)]
+    whole, spread = after.sum() / before.sum(), _spread(after, before, unit_of, tail)
+    above = unseen * max(1 - whole, 0)
+    low = min(ratio - _reach(*noise) for ratio, *noise in below)
+    interval, needed = (float(max(low, 0)), float(whole + _reach(spread, above))), None
+    if outcome_of(interval, MIN_RETAINED) == UNDECIDED and ratios.min() >= MIN_RETAINED:
+        needed = max(growth(ratio - MIN_RETAINED, *noise) for ratio, *noise in below)
+    elif outcome_of(interval, MIN_RETAINED) == UNDECIDED:
+        needed = growth(MIN_RETAINED - whole, spread, above)
+    return Retained(float(ratios.min()), interval, int(np.count_nonzero(before)), needed)
 
 
 def more_needed(count: int, growth: float, noun: str) -> str:

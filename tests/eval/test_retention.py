@@ -128,3 +128,30 @@ def test_undecided_free_generation_says_how_many_replies_would_decide_it():
     times = int(_how_to_decide(8, 3, 32, tail).split()[1]) // 32
     outcomes = [excess_faults(8 * each, 3 * each, 32 * each, tail)[1] for each in (times - 1, times)]
     assert outcomes == ["undecided", "passed"]
+
+
+def two_tasks(kept, gain, rng, each=8, contexts=32):
+    """The first loses items whole. The second gains, and is noisy."""
+    reference, tasks = np.full((contexts, 2, each), 0.5), np.tile(np.repeat([0, 1], each), contexts)
+    candidate = reference * (rng.random(reference.shape) < kept)
+    candidate[:, 1] = 0.5 * gain + rng.uniform(-0.2, 0.2, (contexts, 1))
+    return retention(candidate.ravel(), reference.ravel(), np.arange(tasks.size) // (2 * each), tasks)
+
+
+def test_a_task_that_clearly_gains_adds_no_noise():
+    figure = two_tasks(1, 1.4, np.random.default_rng(0))
+    assert (figure.retained, figure.outcome) == (1, "passed")
+    assert two_tasks(1, 1, np.random.default_rng(0)).interval[0] < figure.interval[0] - 0.02
+
+
+@pytest.mark.parametrize("gain", [1, 1.1, 1.4])
+def test_no_gain_lets_a_plan_at_its_margin_pass_more_often(gain):
+    rng = np.random.default_rng(0)
+    assert [two_tasks(0.9, gain, rng).outcome for _ in range(300)].count("passed") <= ERROR * 300
+
+
+def test_the_gains_of_many_tasks_pay_for_no_loss():
+    tasks = np.arange(800) % 40
+    figure = retention(np.where(tasks < 4, 0, 0.8), np.full(800, 0.5), np.arange(800) // 40, tasks)
+    assert figure.retained == pytest.approx(0.9)
+    assert figure.interval[0] < 0.9
