@@ -207,8 +207,9 @@ def test_a_saved_cache_still_knows_its_prompt():
     (logits,) = model.generate(ids, cache=model.load_cache(path), **step).logits
     torch.testing.assert_close(logits[:, :32], expected[:, 0])
     ids[0, 5] += 1
-    with pytest.raises(strata.StrataError):
-        model.generate(ids, cache=model.load_cache(path), **step)
+    (edited,), (anew,) = (model.generate(ids, cache=cache, **step).logits for cache in (model.load_cache(path), None))
+    torch.testing.assert_close(edited, anew)
+    assert not torch.allclose(edited[0], logits[0], atol=1e-3)
 
 
 @pytest.mark.parametrize(

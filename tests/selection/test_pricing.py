@@ -62,10 +62,10 @@ def test_the_heads_parts_add_up_to_what_all_of_them_would_lose(weights):
             return float(rows.score(torch.cat([model(torch.cat([first, row])[None]).logits[0, -2:] for row in inputs])))
 
     probe = SensitivityProbe(PrefilledContext(model, dense.plan, first), rows, space, None)
-    estimator, source, points = estimator_of(dense, space), space.window_of(space.source), (np.arange(12) + 0.5) / 12
+    estimator, source, offsets = estimator_of(dense, space), space.window_of(space.source), (np.arange(12) + 0.5) / 12
     with no_weight_grad(model):
         assert probe.of_predictions(np.eye(2)[source], torch.Generator()).score == pytest.approx(score(None))
-        parts = [estimator._score_sums(probe, np.roll(points, i)[::4], source, torch.Generator()) for i in range(12)]
+        parts = [estimator._score_sums([probe], offset, source, torch.Generator()) for offset in offsets]
     assert np.mean(parts, axis=0)[:, 0, 0].sum() == pytest.approx(score(None) - score(ALL_LOCAL), rel=0.05)
 
 
