@@ -269,7 +269,7 @@ class TaskOptions(TextOptions):
             "The most contexts to plant, for all checks but perplexity.",
             _ENOUGH_DOCUMENTS,
             Group.CHECKS,
-            "32, or more if short",
+            "32, or 200,000 tokens if that is more",
         ),
     ] = None
     replies: Annotated[

@@ -29,6 +29,7 @@ LONG_REPLIES = (8, 8, 16)  # in each look
 _FIRST_RUNS = 104  # of random tokens in the first look, with which a plan that loses little passes
 FIRST_QUESTIONS = 160  # likewise, for each task of the user's
 _LAST_PASSAGES = 400  # of prose by the last look, with which a plan that keeps 0.99 passes
+_LAST_TOKENS = 200_000  # of planted contexts by then, with which its answers do
 _TURNS = 4  # the last of a chat
 _THINKING = 4  # times as long a free reply is, of a model that thinks
 
@@ -57,7 +58,7 @@ class Supply:
     tokenizer: PreTrainedTokenizerBase | None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     given: QuestionSet | None = None
-    contexts: int | None = None  # the most that are planted. By default 4 to 8 times those of the first look.
+    contexts: int | None = None  # the most that are planted. By default 4 to 24 times those of the first look.
     recall_contexts: int | None = None  # the most of them that recall takes
     questions: int | None = None  # the most built-in ones
     purpose: str = CONFIRMATION
@@ -111,6 +112,8 @@ class Supply:
         first = max(-(-_FIRST_RUNS // counts[RANDOM_TOKENS]), MIN_DOCUMENTS)
         # A short context has room for few passages, answers and requests.
         most = min(max(4 * first, -(-_LAST_PASSAGES // counts[PROSE]) if counts[PROSE] else 0), 8 * first)
+        if counts[None]:
+            most = max(most, min(_LAST_TOKENS // sample.length, 24 * first))
         asked = -(-(self.questions or 0) // counts[None]) if counts[None] else 0
         last = self.contexts or max(most, self.recall_contexts or 0, asked)
         return [min(first, last), min(math.isqrt(first * last), last), last]

@@ -1,6 +1,7 @@
 """The confirmations measure what they say, and can fail."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from strata.eval.kv_size import kv_size
 from strata.eval.pair import Pair
 from strata.eval.retention import USUAL_TAIL
 from strata.eval.tasks.planted import Planter
-from strata.eval.tasks.prompts import COPIES, RANDOM_TOKENS
+from strata.eval.tasks.prompts import COPIES, PROSE, RANDOM_TOKENS
 from strata.eval.tasks.supply import Supply
 from strata.runtime.scoring import scorer_for
 
@@ -145,6 +146,16 @@ def test_a_model_that_cannot_recall_gets_no_verdict():
 @pytest.mark.parametrize(("limits", "probed"), [({}, 11), ({"recall_contexts": 10}, 10), ({"contexts": 9}, 9)])
 def test_each_context_is_planted_in_another_document(limits, probed):
     assert recall_of(windows(20, 256), **limits).documents == probed
+
+
+@pytest.mark.parametrize(
+    ("length", "answers", "ends"), [(512, 9, [18, 83, 390]), (512, 0, [18, 50, 144]), (65536, 9, [18, 50, 144])]
+)
+def test_short_contexts_with_questions_get_a_larger_last_look(length, answers, ends):
+    tasks = [RANDOM_TOKENS] * 6 + [PROSE] * 2 + ["literal"] * answers
+    sample = SimpleNamespace(length=length, clozes=[SimpleNamespace(task=task) for task in tasks])
+    assert Supply(tokenizer=None)._planted_ends(sample) == ends
+    assert Supply(tokenizer=None, contexts=20)._planted_ends(sample) == [18, 18, 20]
 
 
 @pytest.mark.parametrize(("lost", "outcome"), [(0, "passed"), (10, "undecided"), (40, "failed")])

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 import strata
-from strata.eval.tasks import supply
 from strata.graph import training
 from strata.graph.programs import choose_programs
 
+from helpers.commands import plant_few_contexts
 from helpers.graphs import SMALL, save_case_source, save_training_inputs, treebank
 from helpers.tiny import tiny_config
 
@@ -31,7 +31,7 @@ def _hasty():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "GATE_STEPS", 5)
         patch.setattr(training, "JOINT_STEPS", 5)
-        patch.setattr(supply, "_FIRST_RUNS", 1)
+        plant_few_contexts(patch)
         yield
 
 

@@ -13,8 +13,8 @@ import strata
 from strata.convert.hub import Files
 from strata.convert.release.checkpoint import Weights, open_checkpoint
 from strata.convert.release.names import parse_key_map
-from strata.eval.tasks import supply
 
+from helpers.commands import plant_few_contexts
 from helpers.releases import EXPORT, PLAN, SETTINGS, write
 
 NAME = "openai-community/gpt2"
@@ -39,7 +39,7 @@ def scores(tmp_path_factory):
 def store(scores, monkeypatch):
     """One for all these tests, which so share the audit and the dense passes. A first look has eight contexts."""
     monkeypatch.setenv("STRATA_STORE", str(scores))
-    monkeypatch.setattr(supply, "_FIRST_RUNS", 1)
+    plant_few_contexts(monkeypatch)
 
 
 def test_a_quarter_of_the_heads_passes(tmp_path):

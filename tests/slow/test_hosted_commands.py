@@ -12,7 +12,6 @@ from strata import StrataError
 from strata.corpus import Data, WindowMaker
 from strata.eval import sparse_v
 from strata.eval.checks.semantic import CaseSet
-from strata.eval.tasks import supply
 from strata.eval.tasks.planted import ordinary_tokens
 from strata.graph import training
 from strata.graph.generated import GeneratedCases
@@ -20,6 +19,7 @@ from strata.graph.scoring import LOSS, score_pack
 from strata.runtime.scoring import scorer_for
 from strata.selection.headquotient.audit import read_audit
 
+from helpers.commands import plant_few_contexts
 from helpers.gates import layered_stock
 from helpers.graphs import SMALL, save_training_inputs
 from helpers.sources import save_source
@@ -32,7 +32,7 @@ def _hasty():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "GATE_STEPS", 5)
         patch.setattr(training, "JOINT_STEPS", 5)
-        patch.setattr(supply, "_FIRST_RUNS", 1)
+        plant_few_contexts(patch)
         patch.setattr(sparse_v, "ROUNDS", 2)
         yield
 

@@ -8,9 +8,9 @@ import torch
 import strata
 from strata import StrataError
 from strata.eval import sparse_v
-from strata.eval.tasks import supply
 from strata.graph import training as train
 
+from helpers.commands import plant_few_contexts
 from helpers.graphs import prose, save_case_source
 from helpers.sources import texts
 from helpers.stand_in_device import stand_in_device
@@ -19,7 +19,7 @@ from helpers.tiny import random_ids, tiny_model
 
 @pytest.fixture(autouse=True)
 def _few_probes(monkeypatch):
-    monkeypatch.setattr(supply, "_FIRST_RUNS", 1)
+    plant_few_contexts(monkeypatch)
 
 
 def on_both(job):

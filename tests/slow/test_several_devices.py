@@ -7,11 +7,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import strata
 from strata import StrataError
 from strata.convert.spreading import connect
-from strata.eval.tasks import supply
 from strata.runtime import device as devices
 from strata.runtime import memory
 from strata.runtime.scoring import StrataScorer
 
+from helpers.commands import plant_few_contexts
 from helpers.stand_in_device import DEVICE, stand_in_device
 from helpers.tiny import assert_same, left_pad, random_ids, tiny_model
 
@@ -22,7 +22,7 @@ QUICK |= {"questions": 0, "calibration_questions": 0, "replies": False, "generat
 @pytest.fixture
 def room(monkeypatch):
     """Makes the stand-in the accelerator. Call it with each device's free bytes."""
-    monkeypatch.setattr(supply, "_FIRST_RUNS", 1)
+    plant_few_contexts(monkeypatch)
 
     def give(free):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: DEVICE)
