@@ -22,6 +22,7 @@ _WARM_UP = 32
 _STEPS = 8
 _MATRIX = 4096  # rows and columns
 _BACKWARD = 5  # passes: forward, again to recompute each layer, back at twice that, and attention in the other mode
+_SHORT_STEP = 5  # times the cost of a prompt's attention: each row copies the cache, and few queries share a key
 clock = time.perf_counter
 
 
@@ -33,7 +34,8 @@ class Cost:
     dense: Sequence[int] = ()
     planned: Sequence[int] = ()  # under the plan
     backward: Sequence[int] = ()
-    continued: int = 0  # tokens that go forward and back after the longest context
+    continued: int = 0  # tokens that go forward and back after a context
+    pairs: int = 0  # of a token in a short step and one of its context, once for each pass
     decoded: int = 0  # steps after the longest context
     logits: int = 0  # tokens whose log-probabilities are taken
     caches: int = 0  # that it holds of the longest context
@@ -48,7 +50,7 @@ class Cost:
         """Optional work of the same kind."""
         passes = {name: getattr(self, name) for name in ("dense", "planned", "backward")}
         more: dict[str, Any] = {name: np.resize(of, round(times * len(of))).tolist() for name, of in passes.items()}
-        more |= {name: round(times * getattr(self, name)) for name in ("continued", "decoded", "logits")}
+        more |= {name: round(times * getattr(self, name)) for name in ("continued", "pairs", "decoded", "logits")}
         return replace(self, words=words, is_optional=True, **more)
 
 
@@ -146,7 +148,7 @@ class Pace:
     def seconds(self, cost: Cost) -> float:
         work = self._multiplications(cost.dense) + self._multiplications(cost.planned, self._kept)
         work += _BACKWARD * self._multiplications(cost.backward)
-        work += cost.continued * (3 * self._per_token + 4 * self._per_pair * cost.longest)
+        work += 3 * cost.continued * self._per_token + _SHORT_STEP * cost.pairs * self._per_pair
         # A step takes as long as its bytes take to read: the weights, and the cache.
         steps = cost.decoded * (1 + self._cache * cost.longest / self._weights)
         logits = cost.logits + 3 * sum(cost.backward)

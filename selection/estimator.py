@@ -219,12 +219,14 @@ def estimating_cost(plan: Plan, data: CalibrationSet, rounds: int, with_text: bo
         f", {rounds} times" if rounds > 1 else ""
     )
     dense = reading_cost(words, contexts)
+    continued = 5 * continued // 2 + len(documents) * TEXT_RUNS * text_length(length)
     return replace(
         dense,
         dense=list(dense.dense) * rounds,
         planned=[*(context.shared for context in contexts), *documents] * rounds,
         decoded=dense.decoded * rounds,
         logits=dense.logits * rounds // 2,
-        continued=rounds * (5 * continued // 2 + len(documents) * TEXT_RUNS * text_length(length)),
+        continued=rounds * continued,
+        pairs=rounds * (dense.pairs + 4 * continued * length),
         token_bytes=probing_bytes(plan, length, TOKENS_AT_ONCE),
     )

@@ -204,7 +204,7 @@ def chat_turns(window: Window, supply: Supply, candidate: StrataScorer) -> list[
 
 def reading_cost(words: str, contexts: Sequence[Context]) -> Cost:
     """For both models. The reference replies, in batches, and most replies end well before their limit."""
-    lengths, steps, logits = list[int](), 0.0, 0
+    lengths, steps, logits, pairs = list[int](), 0.0, 0, 0
     for context in contexts:
         replies = [min(question.most_tokens, LONG_REPLY_TOKENS) for question in context.questions]
         steps += (2 if context.for_long_replies else 1) * 0.7 * (max(replies, default=0) + sum(replies)) / 2
@@ -212,6 +212,9 @@ def reading_cost(words: str, contexts: Sequence[Context]) -> Cost:
             tails = [len(question.tokens) - context.shared for question in context.questions]
             forced = sum(len(cloze.continuation.tokens) for cloze in context.clozes) + sum(tails) + sum(replies)
             lengths.append(context.shared + forced)
+            pairs += context.shared * forced
             logits += 2 * (sum(cloze.continuation.scored for cloze in context.clozes) + sum(replies))
     rows = min(count_questions(contexts[-1:]) + 1, 8)
-    return Cost(words=words, dense=lengths, planned=lengths, decoded=int(steps), logits=logits, caches=rows + 1)
+    return Cost(
+        words=words, dense=lengths, planned=lengths, pairs=pairs, decoded=int(steps), logits=logits, caches=rows + 1
+    )

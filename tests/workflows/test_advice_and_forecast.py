@@ -119,6 +119,8 @@ def test_the_forecast_scales_the_probe_by_the_models_arithmetic(monkeypatch):
     for passes, keys in (({"dense": [4096]}, 4096), ({"planned": [4096]}, 2048)):
         expected = 3 * 16 * (weights + keys * pair) / (weights + 256 * pair)
         assert pace.seconds(Cost(words="", **passes)) == pytest.approx(expected)
+    short_steps = Cost(words="", pairs=256 * 4096).scaled(2, "")
+    assert pace.seconds(short_steps) == pytest.approx(2 * 3 * 5 * 2 * 4096 * pair / (weights + 256 * pair))
 
 
 def test_a_job_that_cannot_fit_is_warned(monkeypatch, capsys):
