@@ -125,10 +125,13 @@ class Memory:
             value = self.builder.trunc(bfloat16_bits(self.builder, value), I16)
         self.builder.store(value, self._as(value.type), align=self.itemsize)
 
-    def prefetch(self, distance: Value, is_early: bool = False) -> None:
-        """Ask for the line that lies `distance` bytes on. An address outside the buffer does no harm."""
+    def prefetch(self, distance: Value, is_early: bool = False, is_read_once: bool = False) -> None:
+        """Ask for the line that lies `distance` bytes on. An address outside the buffer does no harm.
+
+        It goes to the first-level cache, or if it `is_early` to the second. One that `is_read_once` evicts little else.
+        """
         line = self.builder.gep(self.address, [distance])
-        locality = 2 if READS_IN_ORDER or is_early else 3  # into the second-level cache, or the first
+        locality = 0 if is_read_once else 2 if READS_IN_ORDER or is_early else 3
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))
 
 

@@ -18,7 +18,7 @@ from strata.kernels.cpu.intrinsics import (
     reader,
     store,
 )
-from strata.kernels.cpu.machine import COLUMNS, LANES, READS_IN_ORDER, ROWS
+from strata.kernels.cpu.machine import COLUMNS, FEW_TOKENS, LANES, PAIRS_BFLOAT16, READS_IN_ORDER, ROWS
 from strata.kernels.cpu.schedule import Stage
 from strata.kernels.cpu.tiles import dot_tile, outer_tile, stream_tile
 
@@ -29,10 +29,13 @@ _STREAMED = 2 * COLUMNS  # tokens
 _SCALED = 1024  # rows of int8 weights whose sums wait for their scales
 _AHEAD = 4096  # bytes; the least distance at which a prefetch arrives in time
 _ORDERED = 8  # tokens, in place of `_STREAMED` with READS_IN_ORDER
+_UNROUNDED = 4  # tokens whose products in float32 keep up with memory
 
 _one, _two, _three = (dot_tile(tokens, ROWS) for tokens in range(1, COLUMNS + 1))
 _stream_one, _stream_two, _stream_three = (stream_tile(tokens) for tokens in range(1, COLUMNS + 1))
-_ordered_one, _ordered_two, _ordered_three, _ordered_four = (dot_tile(tokens, 4) for tokens in range(1, 5))
+_ordered_one, _ordered_two, _ordered_three, _ordered_four = (
+    dot_tile(tokens, 4, is_read_once=True) for tokens in range(1, 5)
+)
 _outer_three, _outer_two, _outer_one = (outer_tile(rows, 4, adds=True) for rows in (3, 2, 1))
 _outer_narrow = outer_tile(1, 1, adds=True)
 
@@ -43,10 +46,11 @@ def _add_ordered(
 ) -> None:
     """For few tokens, on a processor that reads fastest in order. Only the prefetches keep that order.
 
-    Four rows are read side by side, since one alone would wait for its own sum.
+    Four rows are read side by side, since one alone would wait for its own sum. The matrix bypasses the last cache,
+    where the interpreter's code and objects then stay from one token to the next.
     """
-    span, size = depth - depth % LANES, itemsize(matrix)
-    pace = -(-4 * LANES * size // max(-(-tokens // 4), 1))
+    span, size, step = depth - depth % LANES, itemsize(matrix), 4 * LANES // itemsize(inputs)
+    pace = -(-4 * step * size // max(-(-tokens // 4), 1))
     for row in range(0, rows - rows % ROWS, 4):
         tile, ahead = matrix + row * depth, 4 * depth * size + _AHEAD // 2
         for token in range(0, tokens, 4):
@@ -59,7 +63,7 @@ def _add_ordered(
                 _ordered_two(target, out_stride, given, tile, depth, span, ahead, pace)
             else:
                 _ordered_one(target, out_stride, given, tile, depth, span, ahead, pace)
-            ahead += span // LANES * pace
+            ahead += span // step * pace
 
 
 @helper
@@ -212,6 +216,7 @@ class _Linear(NamedTuple):
     row_block: int
     scales: int = 0  # where the layer's row has the address of int8 weights' scales, or 0 for other weights
     int8: int = 0  # the address of their kernel
+    in_pairs: bool = False  # whether bfloat16 weights meet inputs that are rounded to that, as torch's always are
 
 
 _read_linear = reader(_Linear)
@@ -233,9 +238,15 @@ def _linear(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
     start_outputs(out, job.rows, tokens, row, rows, job.adds, layer[job.part + 1], stored)
     if job.int8 and layer[job.scales]:
         call_kernel(job.int8, arguments, layer, task, scratch)
+        return
+    inputs, matrix = job.inputs + token * job.depth, pointer_like(stored, layer[job.part]) + row * job.depth
+    if PAIRS_BFLOAT16 and job.in_pairs and itemsize(stored) == 2:
+        rounded = pointer_like(stored, address_in(scratch))
+        for place in range(tokens * job.depth):
+            rounded[place] = inputs[place]
+        _add_ordered(out, job.rows, rounded, tokens, matrix, rows, job.depth)
     else:
-        matrix = pointer_like(stored, layer[job.part]) + row * job.depth
-        add_products(out, job.rows, job.inputs + token * job.depth, tokens, matrix, rows, job.depth, scratch)
+        add_products(out, job.rows, inputs, tokens, matrix, rows, job.depth, scratch)
 
 
 @kernel("int8", reads_stored=False)
@@ -269,6 +280,8 @@ def linear_stage(
     # With few tokens, each thread streams one long run of the weights.
     row_block = rows if token_blocks >= 16 * threads else -(-rows // (threads * 16)) * 16
     job, scratch = _Linear(inputs, out, tokens, depth, rows, part, adds, token_block, row_block), spare_size(depth)
+    if PAIRS_BFLOAT16 and _UNROUNDED < tokens <= FEW_TOKENS and depth % (2 * LANES) == rows % ROWS == 0:
+        job, scratch = job._replace(in_pairs=True), max(scratch, tokens * depth // 2)
     if scales:
         job = job._replace(scales=scales, int8=kernel_address(_add_int8, torch.float32))
         scratch += token_block * _SCALED

@@ -21,3 +21,6 @@ IS_AMD = "sse4a" in FEATURES
 # AMD's processors with AVX-512 read memory fastest as one run, strictly in order, or with a prefetch of every line into
 # the second-level cache. Intel's, and AMD's older ones, are given a few distant runs at once.
 READS_IN_ORDER = IS_AMD and "avx512f" in FEATURES
+
+# They also multiply pairs of bfloat16 as quickly as single floats. Intel's have that instruction at half the rate.
+PAIRS_BFLOAT16 = READS_IN_ORDER and "avx512bf16" in FEATURES

@@ -20,6 +20,7 @@ from strata.kernels.cpu.intrinsics import (
     Memory,
     PointerType,
     Value,
+    call,
     multiply_add,
     primitive,
     shuffle,
@@ -28,6 +29,16 @@ from strata.kernels.cpu.intrinsics import (
 from strata.kernels.cpu.machine import LANES, LINE, READS_IN_ORDER, ROWS
 
 AHEAD = 32  # rows; so many more must be listed past the last
+
+
+class _BFloat16(ir.Type):
+    """LLVM has it, and llvmlite lacks it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT16S = ir.VectorType(_BFloat16(), 2 * LANES)
 
 
 @contextmanager
@@ -44,6 +55,12 @@ def rolled(builder: ir.IRBuilder, count: Value) -> Iterator[Value]:
 
 def add_to(builder: ir.IRBuilder, variable: Value, first: Value, second: Value) -> None:
     builder.store(multiply_add(builder, first, second, builder.load(variable)), variable)
+
+
+def _add_pairs_to(builder: ir.IRBuilder, variable: Value, first: Value, second: Value) -> None:
+    builder.store(
+        call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", WIDE, builder.load(variable), first, second), variable
+    )
 
 
 def _four_totals(builder: ir.IRBuilder, vectors: list[Value]) -> Value:
@@ -67,17 +84,28 @@ def dot_products(
     on_vector: Callable[[Value], None] | None = None,
     run: int = 1,
 ) -> list[list[Value]]:
-    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `run` vectors."""
-    sums = [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in rows] for _ in inputs]
-    with rolled(builder, builder.udiv(depth, I64(run * LANES))) as index:
+    """For each of `inputs`, its products with `rows`, four to a vector. `depth` is a multiple of `run` vectors.
+
+    Inputs in bfloat16 need such rows, and a vector then holds twice as many values.
+    """
+    sums, in_pairs = (
+        [[cgutils.alloca_once_value(builder, WIDE(0.0)) for _ in rows] for _ in inputs],
+        inputs[0].bits == 16,
+    )
+    step, add = (2 * LANES, _add_pairs_to) if in_pairs else (run * LANES, add_to)
+
+    def read(memory: Any) -> list[Value]:
+        return [memory.read(_BFLOAT16S)] if in_pairs else memory.load_run(LANES, run)
+
+    with rolled(builder, builder.udiv(depth, I64(step))) as index:
         if on_vector is not None:
             on_vector(index)
-        column = builder.mul(index, I64(run * LANES))
-        given = [(memory + column).load_run(LANES, run) for memory in inputs]
+        column = builder.mul(index, I64(step))
+        given = [read(memory + column) for memory in inputs]
         for row, memory in enumerate(rows):
-            for place, weights in enumerate((memory + column).load_run(LANES, run)):
+            for place, weights in enumerate(read(memory + column)):
                 for variables, vectors in zip(sums, given, strict=True):
-                    add_to(builder, variables[row], weights, vectors[place])
+                    add(builder, variables[row], weights, vectors[place])
     return [
         [
             _four_totals(builder, [builder.load(variable) for variable in variables[row : row + 4]])
@@ -91,14 +119,14 @@ def spaced(first: Memory, step: Value, count: int) -> list[Memory]:
     return [first + first.builder.mul(step, I64(place)) for place in range(count)]
 
 
-def dot_tile(tokens: int, rows: int) -> Any:
+def dot_tile(tokens: int, rows: int, is_read_once: bool = False) -> Any:
     """`out[t, r] += inputs[t, :depth] . matrix[r, :depth]` for so many neighbouring `rows`, a multiple of four.
 
     Both operands are read as torch stores them, `stride` values to a row, so no weights are repacked. Meanwhile it
     prefetches from `ahead` bytes past the matrix onward, `pace` bytes for each vector of the depth.
     """
 
-    @primitive(VOID, FLOATS, INT, FLOATS, PointerType, INT, INT, INT, INT)
+    @primitive(VOID, FLOATS, INT, PointerType, PointerType, INT, INT, INT, INT)
     def tile(
         builder: ir.IRBuilder,
         out: Memory,
@@ -110,9 +138,12 @@ def dot_tile(tokens: int, rows: int) -> Any:
         ahead: Value,
         pace: Value,
     ) -> None:
+        size = rows * 4 * LANES // inputs.itemsize * matrix.itemsize
+
         def prefetch(vector: Value) -> None:
-            for line in range(0, rows * LANES * matrix.itemsize if READS_IN_ORDER else 1, LINE):
-                matrix.prefetch(builder.add(builder.add(ahead, builder.mul(vector, pace)), I64(line)))
+            for line in range(0, size if READS_IN_ORDER else 1, LINE):
+                distance = builder.add(builder.add(ahead, builder.mul(vector, pace)), I64(line))
+                matrix.prefetch(distance, is_read_once=is_read_once)
 
         products = dot_products(builder, spaced(inputs, stride, tokens), spaced(matrix, stride, rows), depth, prefetch)
         for line, quartets in zip(spaced(out, out_stride, tokens), products, strict=True):

@@ -51,7 +51,7 @@ def test_a_long_cache_is_read_in_chunks(dtype):
 @given(
     dtype=st.sampled_from(DTYPES),
     tokens=st.sampled_from([1, 2, 3, 4, 5, 6, 7, 50, 301]),
-    inputs=st.sampled_from([1, 7, 64, 100, 1031, 2100]),
+    inputs=st.sampled_from([1, 7, 64, 96, 100, 1031, 2100]),
     outputs=st.sampled_from([1, 3, 16, 33, 130]),
     bias=st.booleans(),
     thread_count=st.integers(1, 3),
@@ -62,6 +62,13 @@ def test_a_linear_layer_equals_torchs(dtype, tokens, inputs, outputs, bias, thre
     with on_threads(thread_count):
         actual = interface.linear(states, outputs, layer.weight.data_ptr(), layer.bias.data_ptr() if bias else 0)
     torch.testing.assert_close(actual, layer.double()(states.double()).to(dtype))
+
+
+@pytest.mark.parametrize("rows", [4, 5, 11, 32])
+def test_a_batch_in_bfloat16_decodes_as_well_as_torchs(rows):
+    model = busy_model(torch.bfloat16, hidden_size=96, intermediate_size=160, head_dim=32)
+    ids = random_ids(rows, 6)
+    assert_follows_plain_torch(model, ids, [1] * 6, torch.ones_like(ids))
 
 
 def test_extreme_scores_stay_finite_and_nan_stays_nan():
