@@ -20,7 +20,6 @@ from strata.kernels.cpu.intrinsics import (
     FLOATS,
     I8,
     I16,
-    I32,
     I64,
     INT,
     VECTOR,
@@ -190,27 +189,21 @@ def _prefetch(builder: ir.IRBuilder, rows: Memory, ahead: Value, index: Value, p
         rows.prefetch(builder.add(builder.add(ahead, builder.mul(index, pace)), I64(line)), is_early=True)
 
 
+def _copy_scales(builder: ir.IRBuilder, scales: Memory, rows: Memory, count: int) -> None:
+    for row in range(count):
+        scale = (rows + ((row + 1) * _row_bytes(rows) - SCALE_BYTES)).read(I16)
+        builder.store(scale, builder.gep(builder.bitcast(scales.address, I16.as_pointer()), [I64(row)]), align=2)
+
+
 @primitive(VOID, FLOATS, PointerType)
 def copy_scales(builder: ir.IRBuilder, scales: Memory, rows: Memory) -> None:
     """Those of `LANES` rows, to working memory, where they stay bfloat16."""
-    for row in range(LANES):
-        scale = (rows + ((row + 1) * _row_bytes(rows) - SCALE_BYTES)).read(I16)
-        builder.store(scale, builder.gep(builder.bitcast(scales.address, I16.as_pointer()), [I64(row)]), align=2)
+    _copy_scales(builder, scales, rows, LANES)
 
 
 @primitive(VECTOR, FLOATS, INT)
 def scales_at(builder: ir.IRBuilder, scales: Memory, first: Value) -> Value:
     return (Memory(builder, scales.address, 16) + first).load(LANES)
-
-
-@primitive(VOID, FLOATS, FLOATS, INT, INT)
-def repeat_pair(builder: ir.IRBuilder, target: Memory, numbers: Memory, first: Value, second: Value) -> None:
-    """Two of some 16-bit `numbers`, side by side in each lane."""
-    low, high = (
-        builder.zext((Memory(builder, numbers.address, 16) + index).read(I16), I32) for index in (first, second)
-    )
-    single = builder.insert_element(WORDS(None), builder.or_(low, builder.shl(high, I32(16))), I32(0))
-    target.store(shuffle(builder, single, single, [0] * LANES))
 
 
 @primitive(VOID, FLOATS, FLOATS, PointerType)
@@ -225,9 +218,10 @@ def add_channels(builder: ir.IRBuilder, out: Memory, sums: Memory, rows: Memory)
 # Both tiles take `lines` of them from the `first` on, with so many `digits` to a row of `out`. A line's sum counts as
 # `sum * term + next term`. They read `count` rows, a multiple of `LANES`, and a few bytes more. Meanwhile they fetch
 # from `ahead` bytes past the rows onward, at most three quarters as fast as they read: `pace` bytes for each row.
+# And they copy the scales of as many `next_rows` to `next_scales`, which takes only units that would be idle.
 
 
-@primitive(VOID, FLOATS, FLOATS, FLOATS, INT, INT, INT, PointerType, FLOATS, FLOATS, INT, INT, INT)
+@primitive(VOID, FLOATS, FLOATS, FLOATS, INT, INT, INT, PointerType, FLOATS, FLOATS, INT, INT, INT, PointerType, FLOATS)
 def key_tile(
     builder: ir.IRBuilder,
     out: Memory,
@@ -242,14 +236,19 @@ def key_tile(
     count: Value,
     ahead: Value,
     pace: Value,
+    next_rows: Memory,
+    next_scales: Memory,
 ) -> None:
-    """Adds to the scores. In `queries`, each channel of a word is paired with the same one of the next word."""
+    """Adds to the scores."""
     codes, size, pairs = codes_per_word(rows.bits, rows.channels), _row_bytes(rows), rows.channels // 2
     for width in _for_lines(builder, lines):
         targets = list(map(_owner(builder, out, STRIDE, first, digits), range(width)))
         with rolled(builder, builder.udiv(count, I64(LANES))) as index:
             key = builder.mul(index, I64(LANES))
             _prefetch(builder, rows, ahead, key, pace, LANES * size * 3 // 4)
+            _copy_scales(
+                builder, next_scales + builder.lshr(key, I64(1)), next_rows + builder.mul(key, I64(size)), LANES
+            )
             sums = [[cgutils.alloca_once_value(builder, WORDS(0)) for _ in range(_CHAINS)] for _ in targets]
             with rolled(builder, I64(rows.channels // (8 * codes))) as piece:
                 source = rows + builder.mul(key, I64(size)) + builder.mul(piece, I64(codes * rows.bits))
@@ -268,7 +267,7 @@ def key_tile(
                 scores.store(multiply_add(builder, _scaled(builder, terms, line, total), scale, scores.load(LANES)))
 
 
-@primitive(VOID, FLOATS, FLOATS, FLOATS, INT, INT, INT, PointerType, FLOATS, INT, INT, INT)
+@primitive(VOID, FLOATS, FLOATS, FLOATS, INT, INT, INT, PointerType, FLOATS, INT, INT, INT, PointerType, FLOATS)
 def value_tile(
     builder: ir.IRBuilder,
     out: Memory,
@@ -282,6 +281,8 @@ def value_tile(
     count: Value,
     ahead: Value,
     pace: Value,
+    next_rows: Memory,
+    next_scales: Memory,
 ) -> None:
     """Adds to `SPAN` channels, with a vector for each code of a word. The `weights` have taken in the rows' scales."""
     codes, size = codes_per_word(rows.bits, 32), _row_bytes(rows)
@@ -290,6 +291,7 @@ def value_tile(
         with rolled(builder, builder.udiv(count, I64(2))) as index:
             row = builder.shl(index, I64(1))
             _prefetch(builder, rows, ahead, row, pace, 2 * size * SPAN // rows.channels * 3 // 4)
+            _copy_scales(builder, next_scales + index, next_rows + builder.mul(row, I64(size)), 2)
             source = rows + builder.mul(row, I64(size))
             words = (
                 _value_words(builder, source + quarter * LANES * rows.bits // 8, codes)

@@ -1,10 +1,12 @@
 """Attention for one new token in each row, which the cache already holds.
 
-A task reads one chunk of one KV head, once for the whole group of queries: first its keys, then its values. Sparse V
+A task reads chunks of one KV head, each once for the whole group of queries: first its keys, then its values. Sparse V
 needs each query's final peak before it can leave out a value, so there the two halves are stages of their own.
 """
 
 from typing import Any
+
+import torch
 
 from strata.kernels.cpu.compiling import Kernel, helper, kernel
 from strata.kernels.cpu.decode_quantized import quantized_chunk_stage, with_changed_queries
@@ -12,25 +14,25 @@ from strata.kernels.cpu.decode_softmax import (
     CHUNK,
     STRIDE,
     begin_chunk,
-    count_chunks,
-    exact_slots,
+    exact_span,
     exponentiate,
+    find_exact_chunks,
     find_partial,
     find_scores,
     join_chunks,
     list_rows,
     partial_size,
     scratch_size,
-    span,
 )
 from strata.kernels.cpu.intrinsics import Pointer, integers_in
-from strata.kernels.cpu.kv_cache import Attention, find_exact, find_head, read_attention
-from strata.kernels.cpu.linear import add_products, add_weighted, spare_size
+from strata.kernels.cpu.kv_cache import Attention, Head, find_exact, read_attention
+from strata.kernels.cpu.linear import add_products, add_weighted, clear, spare_size
 from strata.kernels.cpu.machine import LANES, READS_IN_ORDER, ROWS
 from strata.kernels.cpu.schedule import Stage, floats
 from strata.kernels.cpu.tiles import listed_tile
 
 _RUNS = ROWS  # of values, read side by side as the keys are, since the processor then fetches more at once
+_TASKS = 16  # of a stage, for each thread. More would share the work more evenly, but each costs a trip between cores.
 
 _listed_three, _listed_two, _listed_one = (listed_tile(queries, 4) for queries in (3, 2, 1))
 _listed_narrow = listed_tile(1, 1)
@@ -77,44 +79,39 @@ def _add_listed(
 
 
 @helper
-def _find_chunk(job: Attention, layer: Any, task: int, stored: Pointer) -> tuple[int, int, int, Pointer, Pointer, int]:
-    """Its row and head as one number, its own number, the head's chunks, and its keys, values and their count."""
-    pair, number = divmod(task, job.chunk_tasks)
-    head = find_head(job, layer, pair)
-    (keys, values), (quantized, chunks) = find_exact(job, layer, head, stored), count_chunks(job, head)
-    first, count = span(exact_slots(job, head), number)
-    return pair, quantized + number, chunks, keys + first * job.head_dim, values + first * job.head_dim, count
+def _find_chunk(job: Attention, layer: Any, head: Head, chunk: int, stored: Pointer) -> tuple[Pointer, Pointer, int]:
+    """Its keys, its values and their count."""
+    (keys, values), (first, count) = find_exact(job, layer, head, stored), exact_span(job, head, chunk)
+    return keys + first * job.head_dim, values + first * job.head_dim, count
 
 
 @kernel("attention")
 def _attend_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    pair, chunk, chunks, keys, values, count = _find_chunk(job, layer, task, stored)
-    if chunk >= chunks:
-        return
-    scores, partial = find_scores(job, pair, chunk, scratch), find_partial(job, pair, chunk)
-    for query in range(job.group):
-        for key in range(count):
-            scores[query * STRIDE + key] = 0.0
+    pair, head, first, chunks = find_exact_chunks(job, layer, task)
     queries, spare = job.query + pair * job.group * job.head_dim, scratch + scratch_size(job.group)
-    add_products(scores, STRIDE, queries, job.group, keys, count, job.head_dim, spare)
-    begin_chunk(job, pair, chunk, scores, count)
-    if not job.sums_values:
-        return
-    exponentiate(job, pair, chunk, chunks, scores, count, 0, 0)
-    _add_all(partial, scores, job.group, values, job.head_dim, count)
+    for chunk in range(first, chunks, job.chunk_tasks):
+        keys, values, count = _find_chunk(job, layer, head, chunk, stored)
+        scores = find_scores(job, pair, chunk, scratch)
+        for query in range(job.group):
+            clear(scores + query * STRIDE, count)
+        add_products(scores, STRIDE, queries, job.group, keys, count, job.head_dim, spare)
+        begin_chunk(job, pair, chunk, scores, count)
+        if job.sums_values:
+            exponentiate(job, pair, chunk, chunks, scores, count, 0, 0)
+            _add_all(find_partial(job, pair, chunk), scores, job.group, values, job.head_dim, count)
 
 
 @kernel("sparse")
 def _sum_sparse_values(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    pair, chunk, chunks, _, values, count = _find_chunk(job, layer, task, stored)
-    if chunk >= chunks:
-        return
-    weights = find_scores(job, pair, chunk, scratch)
-    exponentiate(job, pair, chunk, chunks, weights, count, 0, 0)
-    needed = list_rows(job, pair, chunk, weights, count, scratch)
-    _add_listed(find_partial(job, pair, chunk), weights, job.group, values, job.head_dim, integers_in(scratch), needed)
+    pair, head, first, chunks = find_exact_chunks(job, layer, task)
+    for chunk in range(first, chunks, job.chunk_tasks):
+        _, values, count = _find_chunk(job, layer, head, chunk, stored)
+        weights, out = find_scores(job, pair, chunk, scratch), find_partial(job, pair, chunk)
+        exponentiate(job, pair, chunk, chunks, weights, count, 0, 0)
+        needed = list_rows(job, pair, chunk, weights, count, scratch)
+        _add_listed(out, weights, job.group, values, job.head_dim, integers_in(scratch), needed)
 
 
 def decode_stages(job: Attention, longest: int, attend_chunk: Kernel = _attend_chunk, spare: int = 0) -> list[Stage]:
@@ -125,7 +122,8 @@ def decode_stages(job: Attention, longest: int, attend_chunk: Kernel = _attend_c
     pairs, each, is_quantized = job.batch * job.kv_heads, max(-(-longest // CHUNK), 1), job.is_quantized
     chunks, scratch = each + is_quantized, scratch_size(job.group) + max(spare, spare_size(job.head_dim))
     partials = floats(pairs, chunks, partial_size(job.group, job.head_dim))
-    job = job._replace(partials=partials, chunks=chunks, chunk_tasks=each)
+    tasks = min(each, -(-_TASKS * torch.get_num_threads() // pairs))
+    job = job._replace(partials=partials, chunks=chunks, chunk_tasks=tasks)
     stages = []
     if is_quantized:
         job, changing = with_changed_queries(job)
@@ -140,5 +138,5 @@ def decode_stages(job: Attention, longest: int, attend_chunk: Kernel = _attend_c
     for function, half in halves:
         if is_quantized:  # first, as the longer tasks
             stages.append(quantized_chunk_stage(half))
-        stages.append(Stage(function, half, pairs * each, scratch, waits=not is_quantized))
+        stages.append(Stage(function, half, pairs * tasks, scratch, waits=not is_quantized))
     return [*stages, Stage(join_chunks, job, pairs, chunks)]

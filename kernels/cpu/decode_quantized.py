@@ -24,7 +24,7 @@ from strata.kernels.cpu.decode_softmax import (
 )
 from strata.kernels.cpu.dequantize import row_bytes
 from strata.kernels.cpu.integer_readers import fetched_early, integer_scratch
-from strata.kernels.cpu.intrinsics import Pointer, address_in, copy_bytes, fetch, load, store
+from strata.kernels.cpu.intrinsics import Pointer, address_in, copy_bytes, fetch
 from strata.kernels.cpu.kv_cache import (
     Attention,
     Head,
@@ -37,9 +37,7 @@ from strata.kernels.cpu.kv_cache import (
 from strata.kernels.cpu.linear import add_products, add_weighted, clear
 from strata.kernels.cpu.machine import LANES
 from strata.kernels.cpu.schedule import Stage, floats
-from strata.kernels.cpu.turning import SPARE, mean_scratch, score_means
-
-_MEANS = STRIDE + SPARE + 1  # between two queries' scores of the turning mean
+from strata.kernels.cpu.turning import mean_scratch, score_means
 
 
 @helper
@@ -102,16 +100,15 @@ def _score(
     job: Attention, layer: Any, head: Head, pair: int, scores: Pointer, first: int, count: int, scratch: Pointer
 ) -> None:
     (code, size), group, depth = find_code(job, layer, head, 0), job.group, job.head_dim
-    means = scratch + scratch_size(group)
-    rows, rest = _find_rows(job, layer, head, 0, first, count, scratch), means + group * _MEANS
+    rows, rest = _find_rows(job, layer, head, 0, first, count, scratch), scratch + scratch_size(group)
     queries = job.changed + pair * _changed_size(group, depth)
     factors, done = queries + group * depth, 0
     while done < count:
         number, run = _ring_run(job, head, first + done, count - done)
         wanted = rows + fetched_early(done * size)
         score_means(
-            means + done,
-            _MEANS,
+            scores + done,
+            STRIDE,
             factors,
             group,
             code.turns,
@@ -125,10 +122,6 @@ def _score(
         )
         done += run
     call_reader(code.score, scores, queries, group, rows, code.factors, depth, count, rest, job.digits)
-    for query in range(group):
-        for key in range(0, count, LANES):
-            place = scores + (query * STRIDE + key)
-            store(place, load(place) + load(means + (query * _MEANS + key)))
 
 
 @helper
@@ -143,14 +136,8 @@ def _restore(job: Attention, code: Code, head: Head, pair: int, chunk: int, spar
     add_weighted(out, spare, depth, job.group, inverse, depth, depth, 1)
 
 
-@kernel("low-bit", reads_stored=False)
-def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
-    job = read_attention(arguments)
-    pair, chunk = divmod(task, job.chunk_tasks)
-    head = find_head(job, layer, pair)
-    head_chunks, chunks = count_chunks(job, head)
-    if chunk >= head_chunks:
-        return
+@helper
+def _attend(job: Attention, layer: Any, head: Head, pair: int, chunk: int, chunks: int, scratch: Pointer) -> None:
     first, count = span(quantized_slots(job, head), chunk)
     scores, spare = find_scores(job, pair, chunk, scratch), scratch + scratch_size(job.group)
     if job.scores_keys:
@@ -165,9 +152,18 @@ def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Poin
         _restore(job, code, head, pair, chunk, spare)
 
 
+@kernel("low-bit", reads_stored=False)
+def _attend_quantized_chunk(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+    job = read_attention(arguments)
+    pair, first = divmod(task, job.chunk_tasks)
+    head = find_head(job, layer, pair)
+    quantized, chunks = count_chunks(job, head)
+    for chunk in range(first, quantized, job.chunk_tasks):
+        _attend(job, layer, head, pair, chunk, chunks, scratch)
+
+
 def quantized_chunk_stage(job: Attention) -> Stage:
-    spare = job.group * _MEANS + mean_scratch(job.group, job.head_dim // 2 + 1)
-    spare += integer_scratch(job.group, job.head_dim)
+    spare = max(mean_scratch(job.group, job.head_dim // 2 + 1), integer_scratch(job.group, job.head_dim))
     tasks = job.batch * job.kv_heads * job.chunk_tasks
     job = job._replace(copies=scratch_size(job.group) + spare)
     copies = (CHUNK + LANES) * row_bytes(job.head_dim, 8) // 4 if job.pages else 0

@@ -14,7 +14,7 @@ from strata.kernels.cpu.compiling import helper, kernel
 from strata.kernels.cpu.intrinsics import (
     Pointer,
     exp2,
-    fetch,
+    fetch_lines,
     integers_in,
     largest,
     load,
@@ -25,12 +25,14 @@ from strata.kernels.cpu.intrinsics import (
     zero_below,
 )
 from strata.kernels.cpu.kv_cache import Attention, Head, find_head, quantized_count, read_attention, sink_weight
-from strata.kernels.cpu.machine import LANES
+from strata.kernels.cpu.machine import LANES, LINE
 from strata.kernels.cpu.tiles import AHEAD
 from strata.kernels.cpu.tokenwise import cap
+from strata.kernels.cpu.turning import MEAN_BLOCK
 
 CHUNK = 1024  # keys, at most
-STRIDE = CHUNK + 16  # between two queries' scores
+STRIDE = CHUNK + MEAN_BLOCK + 16  # between two queries' scores
+ALL_ROWS = -1  # as the first entry, it stands for a whole list
 _PEAKS, _SUMS, _DROPPED, _ROWS = range(4)
 
 
@@ -86,6 +88,20 @@ def count_chunks(job: Attention, head: Head) -> tuple[int, int]:
 
 
 @helper
+def find_exact_chunks(job: Attention, layer: Any, task: int) -> tuple[int, Head, int, int]:
+    """A task's row and head as one number, the head, the task's first chunk, and the end of the head's."""
+    pair, number = divmod(task, job.chunk_tasks)
+    head = find_head(job, layer, pair)
+    quantized, chunks = count_chunks(job, head)
+    return pair, head, quantized + number, chunks
+
+
+@helper
+def exact_span(job: Attention, head: Head, chunk: int) -> tuple[int, int]:
+    return span(exact_slots(job, head), chunk - count_chunks(job, head)[0])
+
+
+@helper
 def kept_weight(job: Attention, pair: int, chunk: int, query: int) -> np.float32:
     return _field(job, pair, chunk, _SUMS)[query] - _field(job, pair, chunk, _DROPPED)[query]
 
@@ -124,11 +140,13 @@ def exponentiate(
     Meanwhile it fetches from the address `wanted` on, so many bytes for `each` key.
     """
     burst = each * LANES // job.group
+    lines = -(-burst // LINE)
     for query in range(job.group):
         peak = _final_peak(job, pair, chunks, query) if job.threshold else _field(job, pair, chunk, _PEAKS)[query]
         query_scores, sums, dropped = scores + query * STRIDE, splat(0.0), splat(0.0)
         for first in range(0, count, LANES):
-            wanted = fetch(wanted, burst)
+            fetch_lines(wanted, lines)
+            wanted += burst
             weights = exp2((load(query_scores + first) - splat(peak)) * splat(job.scale))
             store(query_scores + first, weights)
             sums = sums + weights
@@ -145,8 +163,7 @@ def list_rows(job: Attention, pair: int, chunk: int, weights: Pointer, count: in
     """Put the rows that any query of the group needs at the start of `scratch`. Returns how many they are."""
     listed, needed = integers_in(scratch), 0
     if not job.threshold:
-        for key in range(count + AHEAD):
-            listed[key] = min(key, count - 1)
+        listed[0] = ALL_ROWS
         return count
     sums = scratch + 2 * (STRIDE + AHEAD)
     for first in range(0, count, LANES):

@@ -250,6 +250,13 @@ def fetch(builder: ir.IRBuilder, address: Value, size: Value) -> Value:
     return end
 
 
+@primitive(VOID, INT, INT)
+def fetch_lines(builder: ir.IRBuilder, address: Value, count: Value) -> None:
+    """So many from `address` on. Unlike `fetch`, it takes the same branches wherever that lies."""
+    with cgutils.for_range_slice(builder, I64(0), builder.mul(count, I64(LINE)), I64(LINE)) as (distance, _):
+        Memory(builder, builder.inttoptr(address, ADDRESS), 8).prefetch(distance, is_early=True)
+
+
 def call_at(builder: ir.IRBuilder, address: Value, *args: Value) -> None:
     """Call compiled code that returns nothing."""
     args = tuple(arg.address if isinstance(arg, Memory) else arg for arg in args)
@@ -362,11 +369,6 @@ def magnitude(builder: ir.IRBuilder, vector: Value) -> Value:
     return call(builder, f"llvm.fabs.v{LANES}f32", WIDE, vector)
 
 
-@primitive(VECTOR, VECTOR)
-def nearest(builder: ir.IRBuilder, vector: Value) -> Value:
-    return call(builder, f"llvm.rint.v{LANES}f32", WIDE, vector)
-
-
 @primitive(VECTOR, VECTOR, VECTOR)
 def zero_below(builder: ir.IRBuilder, vector: Value, least: Value) -> Value:
     """NaN stays."""
@@ -379,7 +381,7 @@ def falls_short(builder: ir.IRBuilder, vector: Value, least: Value) -> Value:
     return builder.select(builder.fcmp_unordered("<", magnitude(builder, vector), least), WIDE(1.0), WIDE(0.0))
 
 
-def _fold(builder: ir.IRBuilder, vector: Value, join: Callable[..., Any]) -> Value:
+def fold(builder: ir.IRBuilder, vector: Value, join: Callable[..., Any]) -> Value:
     while (half := vector.type.count // 2) > 0:
         vector = join(*(shuffle(builder, vector, vector, list(range(first, first + half))) for first in (0, half)))
     return builder.extract_element(vector, I32(0))
@@ -387,12 +389,12 @@ def _fold(builder: ir.IRBuilder, vector: Value, join: Callable[..., Any]) -> Val
 
 @primitive(FLOAT, VECTOR)
 def total(builder: ir.IRBuilder, vector: Value) -> Value:
-    return _fold(builder, vector, builder.fadd)
+    return fold(builder, vector, builder.fadd)
 
 
 @primitive(FLOAT, VECTOR)
 def largest(builder: ir.IRBuilder, vector: Value) -> Value:
-    return _fold(builder, vector, partial(_larger, builder))
+    return fold(builder, vector, partial(_larger, builder))
 
 
 @primitive(VECTOR, VECTOR)

@@ -86,7 +86,7 @@ class Attention(NamedTuple):
     changed: Floats = 0  # its queries in the basis of the quantized keys
     scores: Floats = 0  # and with sparse V their scores, which wait there for the final peak
     chunks: int = 0  # the most that a head has
-    chunk_tasks: int = 0  # and of one kind, exact or quantized
+    chunk_tasks: int = 0  # that share a head's exact chunks, and as many its quantized ones
     scores_keys: bool = True  # the halves of a chunk's work that a stage does
     sums_values: bool = True
     pages: int = 0  # the address of an engine's `Pages`, if the tokens lie there and not in stores

@@ -11,23 +11,24 @@ from typing import Any
 import torch
 
 from strata.kernels.cpu.codec import find_code
-from strata.kernels.cpu.compiling import kernel
+from strata.kernels.cpu.compiling import helper, kernel
 from strata.kernels.cpu.decode_attention import decode_stages
 from strata.kernels.cpu.decode_softmax import (
     STRIDE,
     begin_chunk,
-    count_chunks,
     exact_slots,
+    exact_span,
     exponentiate,
+    find_exact_chunks,
     find_partial,
     find_scores,
     scratch_size,
-    span,
 )
 from strata.kernels.cpu.intrinsics import LOG2_E, Pointer, copy_bytes, pack
 from strata.kernels.cpu.kv_cache import (
     UNBOUNDED,
     Attention,
+    Head,
     find_head,
     find_paged,
     gather_paged,
@@ -72,16 +73,13 @@ def _write_pages(arguments: int, layer: Any, task: int, scratch: Pointer, stored
                 quantize_row(row, changed + (index - first) * depth, code, depth, spare)
 
 
-@kernel("paged")
-def _attend_exact_pages(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+@helper
+def _attend_exact(
+    job: Attention, layer: Any, head: Head, pair: int, chunk: int, chunks: int, scratch: Pointer, stored: Pointer
+) -> None:
     """One chunk of a decoding head's exact tokens, whose slots are the sinks and then the latest tokens."""
-    job = read_attention(arguments)
-    pair, number = divmod(task, job.chunk_tasks)
-    head, group, depth = find_head(job, layer, pair), job.group, job.head_dim
-    (quantized, chunks), slots = count_chunks(job, head), exact_slots(job, head)
-    chunk, (first, count), hidden = quantized + number, span(slots, number), job.ends[head.row] - slots
-    if chunk >= chunks:
-        return
+    (first, count), hidden = exact_span(job, head, chunk), job.ends[head.row] - exact_slots(job, head)
+    group, depth = job.group, job.head_dim
     scores, rows = find_scores(job, pair, chunk, scratch), scratch + scratch_size(group)
     for query in range(group):
         clear(scores + query * STRIDE, count)
@@ -101,6 +99,14 @@ def _attend_exact_pages(arguments: int, layer: Any, task: int, scratch: Pointer,
         if not which:
             begin_chunk(job, pair, chunk, scores, count)
             exponentiate(job, pair, chunk, chunks, scores, count, 0, 0)
+
+
+@kernel("paged")
+def _attend_exact_pages(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
+    job = read_attention(arguments)
+    pair, head, first, chunks = find_exact_chunks(job, layer, task)
+    for chunk in range(first, chunks, job.chunk_tasks):
+        _attend_exact(job, layer, head, pair, chunk, chunks, scratch, stored)
 
 
 def compute_dtype(stored: torch.dtype) -> torch.dtype:

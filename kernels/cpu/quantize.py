@@ -119,7 +119,7 @@ def add_means(
     """To the `rows` of so many quantized tokens, from the number `first` on. `phases` is working memory."""
     size = 2 * code.frequencies
     for token in range(count):
-        write_phases(phases + token * size, code.turns, code.frequencies, job.sinks + first + token)
+        write_phases(phases + token * size, code.turns, code.frequencies, 2 * (job.sinks + first + token))
     for place in range(count * size):
         phases[place] *= np.float32(sign)
     add_weighted(rows, phases, size, count, find_matrices(job, code, head)[2], job.head_dim, size, 1)

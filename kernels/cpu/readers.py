@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from strata.kernels.cpu.decode_softmax import STRIDE
+from strata.kernels.cpu.decode_softmax import ALL_ROWS, STRIDE
 from strata.kernels.cpu.dequantize import (
     HAS_BYTE_LOOKUP,
     SCALE_BYTES,
@@ -39,7 +39,7 @@ from strata.kernels.cpu.intrinsics import (
     store,
 )
 from strata.kernels.cpu.machine import LANES
-from strata.kernels.cpu.tiles import add_listed, dot_products, rolled, spaced
+from strata.kernels.cpu.tiles import AHEAD, add_listed, dot_products, rolled, spaced
 
 _KEYS = 4  # of a tile
 _KEYS_AHEAD = 2048  # bytes
@@ -50,7 +50,7 @@ def _scale(builder: ir.IRBuilder, row: Value, size: Value) -> Value:
 
 
 def _score_tile(queries: int, run: int) -> Any:
-    """`out[q, k] = inputs[q, :depth] . key k` for `count` rows of `size` bytes. It writes at least one whole tile.
+    """`out[q, k] += inputs[q, :depth] . key k` for `count` rows of `size` bytes. It writes whole tiles.
 
     `depth` is a multiple of `run` vectors.
     """
@@ -73,20 +73,17 @@ def _score_tile(queries: int, run: int) -> Any:
         def smaller(one: Value, other: Value) -> Value:
             return builder.select(builder.icmp_signed("<", one, other), one, other)
 
-        # No tile reads past the last row: the last one overlaps the one before, or repeats a row if it is the only one.
-        last, final = builder.sub(count, I64(1)), builder.sub(count, smaller(count, I64(_KEYS)))
-        offsets = [builder.mul(smaller(I64(place), last), size) for place in range(_KEYS)]
+        last = builder.sub(count, I64(1))  # the last tile repeats that row, and reads none past it
         with rolled(builder, builder.udiv(builder.add(last, I64(_KEYS)), I64(_KEYS))) as index:
-            start, rows, scales = smaller(builder.mul(index, I64(_KEYS)), final), [], ir.VectorType(F32, _KEYS)(None)
-            base = builder.add(first, builder.mul(start, size))
-            for place, offset in enumerate(offsets):
-                row = builder.add(base, offset)
+            start, rows, scales = builder.mul(index, I64(_KEYS)), [], ir.VectorType(F32, _KEYS)(None)
+            for place in range(_KEYS):
+                row = builder.add(first, builder.mul(smaller(builder.add(start, I64(place)), last), size))
                 rows.append(Codes(builder, row, levels, bits))
                 scales = builder.insert_element(scales, _scale(builder, row, size), I32(place))
                 rows[-1].prefetch(I64(_KEYS_AHEAD))
             products = dot_products(builder, spaced(inputs, stride, queries), rows, depth, run=run)
             for line, (totals,) in zip(spaced(out, out_stride, queries), products, strict=True):
-                (line + start).store(builder.fmul(totals, scales))
+                (line + start).store(builder.fadd((line + start).load(_KEYS), builder.fmul(totals, scales)))
 
     return tile
 
@@ -138,7 +135,7 @@ def score(
     scratch: Pointer,
     digits: int,
 ) -> None:
-    """`out[q, k] = queries[q] . row k`, for `count` rows."""
+    """`out[q, k] += queries[q] . row k`, for `count` rows. Junk may follow those in `out`."""
     size, whole = row_bytes(depth, bits_of(rows)), depth - depth % LANES
     for query in range(0, group, 3):
         target, given = out + query * STRIDE, queries + query * depth
@@ -175,6 +172,8 @@ def add(
 ) -> None:
     """`out[q] += weights[q, k] * row k`, for the first `count` rows that `scratch` lists. It reads no other."""
     size, listed = row_bytes(depth, bits_of(rows)), integers_in(scratch)
+    for key in range(count + AHEAD if listed[0] == ALL_ROWS else 0):
+        listed[key] = min(key, count - 1)
     wide, whole = depth - depth % (4 * LANES), depth - depth % LANES
     for query in range(0, group, 3):
         target, factors = out + query * depth, weights + query * STRIDE

@@ -14,6 +14,7 @@ from helpers.kernels import (
     busy_model,
     counting_passes,
     on_any_processor,  # noqa: F401
+    on_threads,
 )
 from helpers.quantization import with_calibration, with_centers
 from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
@@ -31,6 +32,19 @@ def test_layers_and_counts_equal_plain_torch():
 def test_a_long_cache_is_read_in_chunks_under_the_final_peak(bits, tau, code):
     model = code(busy_model(local_window=1100, head_dim=80, **ONE_LAYER).set_compression(*bits, 9, tau))
     assert_reads_a_cache_as_plain_torch(model, *left_pad([random_ids(2200), random_ids(1040), random_ids(3)]))
+
+
+@pytest.mark.parametrize("tau", [0, 0.3])
+def test_in_a_large_batch_a_task_takes_several_chunks(tau):
+    """Of a head without bits, and of two with."""
+    model = with_calibration(busy_model(local_window=1100, head_dim=64, **ONE_LAYER))
+    model.set_compression(exact_window=9, sparse_v_threshold=tau, head_bits=[[[3, 2], None, [5, 4]]])
+    ids, cache = random_ids(1, 2201), model.new_cache()
+    model(ids[:, :-1], cache=cache)
+    alone = model(ids[:, -1:], cache=copy.deepcopy(cache)).logits
+    cache.batch_repeat_interleave(6)
+    with on_threads(1):
+        assert_same(model(ids[:, -1:].repeat(6, 1), cache=cache).logits, alone.expand(6, -1, -1), 1e-5)
 
 
 @pytest.mark.parametrize("code", CODES)
