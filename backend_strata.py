@@ -58,6 +58,9 @@ class Backend:
         """A backend that is ready for this step, or the reason why this kind does not support it."""
         return cls()
 
+    def begin(self, request: Request) -> None:
+        """Shows the step to a backend that the caller has given, and that so came from no `for_step`."""
+
     def run_layers(self, on_input: Callable[[torch.Tensor], None] | None) -> torch.Tensor | None:
         """The last layer's output, if this backend runs whole layers. `on_input` is shown each layer's input."""
         return None
@@ -258,7 +261,11 @@ class Dispatcher(Scratch):
 
     def choose(self, request: Request, backend: Backend | None) -> tuple[Any, AbstractContextManager[Any]]:
         """The step with its backend, and the block in which torch then runs the layers. A given `backend` is taken."""
-        backend, declined = _fastest(request) if backend is None else (backend, {})
+        declined: dict[str, str] = {}
+        if backend is None:
+            backend, declined = _fastest(request)
+        else:
+            backend.begin(request)
         products: AbstractContextManager[Any] = nullcontext()
         if backend.name != CPU_LAYERS:
             products = patch_linear(request.decoder, request.states, request.dtype)

@@ -18,11 +18,10 @@ from strata.corpus import tokens_sha256
 from strata.defaults import REPLY_TOKENS
 from strata.eval.tasks.answering import Draft, Grader
 from strata.eval.tasks.prompts import Context, Continuation, common_length
-from strata.runtime.scoring import LOGIT_BLOCK, Scorer, label_losses, log_probabilities
+from strata.runtime.scoring import LOGIT_BLOCK, Scorer, label_losses, log_probabilities, repeat_rows
 from strata.runtime.store import ResultCache, digest
 
 MOST_ROWS = 32
-_LEAST_BATCH_BYTES = 2**30  # for the copies of a cache. A large model may take half as much as its weights.
 _MOST_FORCED = 2048  # tokens of a batch
 _SPREAD = 16  # tokens by which the rows of a batch may differ
 
@@ -83,20 +82,10 @@ class Reader:
         self._tokens = tokens
         return self._cache
 
-    def _fork(self, context: torch.Tensor, opening: torch.Tensor, rows: int, room: int) -> Any:
-        """The cache of `context` and then `opening`, in so many rows, which will take up to `room` more tokens."""
+    def _opened(self, context: torch.Tensor, opening: torch.Tensor) -> Any:
+        """A new cache, of `context` and then `opening`."""
         cache = copy.deepcopy(self._read(context))
-        if len(opening):
-            _, cache = self.scorer.continued(opening[None], cache)
-        if cache is not None and rows > 1:
-            if hasattr(cache, "make_room"):
-                cache.make_room(room)
-            cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
-        return cache
-
-    def _most_rows(self, tokens: int) -> int:
-        budget = max(_LEAST_BATCH_BYTES, self.scorer.model.get_memory_footprint() // 2)
-        return int(np.clip(budget // self.scorer.cache_bytes(tokens), 1, MOST_ROWS))
+        return self.scorer.continued(opening[None], cache)[1] if len(opening) else cache
 
     def _key(self, kind: str, context: torch.Tensor, *parts: object) -> tuple[str, ...]:
         return kind, tokens_sha256(context), digest(*parts), self.scorer.key
@@ -105,17 +94,15 @@ class Reader:
     def states(self, context: torch.Tensor, rows: Sequence[Continuation]) -> torch.Tensor:
         """The final hidden states that predict the rows' labels, one row after another."""
         found, lengths = dict[int, torch.Tensor](), [len(row.tokens) - 1 for row in rows]
-        most = self._most_rows(len(context) + max(lengths))
-        if len(context) <= self._rope_switch < len(context) + max(lengths):
-            most = 1
+        most = 1 if len(context) <= self._rope_switch < len(context) + max(lengths) else MOST_ROWS
         for batch in batches(lengths, most, _MOST_FORCED):
             ids = pad_sequence([rows[row].tokens[:-1] for row in batch], batch_first=True)
             if len(context) <= self._rope_switch < len(context) + ids.shape[1]:
                 skipped, states = 0, self.scorer.states(torch.cat([context, ids[0]]))[None, len(context) :]
             else:
                 skipped = min(_common(ids), *(lengths[row] - rows[row].scored for row in batch))
-                cache = self._fork(context, ids[0, :skipped], len(batch), room=ids.shape[1] - skipped)
-                states, _ = self.scorer.continued(ids[:, skipped:], cache)
+                cache = self._opened(context, ids[0, :skipped]) if skipped else self._read(context)
+                states = self.scorer.forked(ids[:, skipped:], cache, len(context) + skipped)
             for row, row_states in zip(batch, states, strict=True):
                 end = lengths[row] - skipped
                 found[row] = row_states[end - rows[row].scored : end]
@@ -146,9 +133,8 @@ class Reader:
         texts = torch.stack([draft.question.tokens[:shortest] for draft in drafts.values()])
         seen = max(min(_common(texts), shortest - 1), len(context))
         seen = len(context) if len(context) <= self._rope_switch < seen else seen
-        cache = self._fork(
-            context, texts[0, len(context) : seen], len(rows), room=shortest - seen + _SPREAD + REPLY_TOKENS
-        )
+        cache = self._opened(context, texts[0, len(context) : seen])
+        cache = repeat_rows(cache, len(rows), room=shortest - seen + _SPREAD + REPLY_TOKENS)
         while True:
             length = texts.shape[1]
             if seen <= self._rope_switch < length:
@@ -176,7 +162,8 @@ class Reader:
 
         def decode() -> np.ndarray:
             drafts = [Draft(question, grader) for question in questions]
-            most = self._most_rows(max(len(question.tokens) + question.max_new_tokens for question in questions))
+            longest = max(len(question.tokens) + question.max_new_tokens for question in questions)
+            most = min(self.scorer.most_rows(longest), MOST_ROWS)
             for batch in batches([len(question.tokens) - context.shared for question in questions], most, _MOST_FORCED):
                 self._decode(context.tokens, {row: drafts[row] for row in batch}, choose)
             return np.concatenate([[len(draft.tokens) for draft in drafts], *(draft.tokens for draft in drafts)])

@@ -190,6 +190,16 @@ class LayersBackend(Backend):
         _count_sparse_v(step, run)
         return step.restore(run.hidden.to(dtype))
 
+    def run_forks(self) -> torch.Tensor:
+        """As `run_layers`, for rows with no padding that all continue the cache's only one. Nothing is stored."""
+        _, _, cache, states, dtype, rotation = self._request
+        assert cache is not None
+        step, tables = cast(Step, self._request.step), self._tables
+        table = tables.table(0, self._rows, cache.layers, dataclasses.replace(step, starts=step.starts[:1], width=0))
+        run = kernels.Pass(self._shape, states, rotation, *tables.settings(step, None), True)
+        run.run(table)
+        return run.hidden.to(dtype)
+
 
 def _why_not_layer(call: AttentionCall) -> str | None:
     query, (keys, values), step = call.query, call.states, cast(Step, call.step)

@@ -1,5 +1,6 @@
 """Scoring tokens with a causal model, without ever holding a window of logits."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -10,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from strata.attention_strata import without_cudnn
+from strata.backend_strata import cpu_backends_for
 from strata.configuration_strata import StrataConfig
 from strata.convert.plan import weights_sha256
 from strata.convert.save import CREDIT_KEY
@@ -23,6 +25,7 @@ from strata.step_strata import at_least_float32
 LOGIT_BLOCK = 256
 _CACHED_LOGITS = 2**18
 _PROBE = 16
+_LEAST_BATCH_BYTES = 2**30  # for the copies of a cache. A large model may take half as much as its weights.
 # Where a config came from, and how the model is called. None of them changes a score.
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache", CREDIT_KEY}
 _INCIDENTAL.add("verdict_reach")
@@ -81,6 +84,15 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def repeat_rows(cache: Any, rows: int, room: int) -> Any:
+    """A cache of one row becomes one of so many, which will take up to `room` more tokens."""
+    if cache is not None and rows > 1:
+        if hasattr(cache, "make_room"):
+            cache.make_room(room)
+        cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
+    return cache
 
 
 def label_losses(log_probs: torch.Tensor, labels: torch.Tensor) -> np.ndarray:
@@ -165,6 +177,13 @@ class Scorer:
         states, output = self._final_states(ids, use_cache=True, **{CACHE_KEY: cache})
         return states, self._cache_of(output)
 
+    def forked(self, ids: torch.Tensor, cache: Any, seen: int) -> torch.Tensor:
+        """The states of rows that each continue `cache`. That has one row of `seen` tokens, and stays as it is."""
+        parts, room = ids.split(self.most_rows(seen + ids.shape[1])), ids.shape[1]
+        return torch.cat(
+            [self.continued(part, repeat_rows(copy.deepcopy(cache), len(part), room))[0] for part in parts]
+        )
+
     @torch.no_grad()
     def next_logits(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
         """As `continued`, with the logits after the last token."""
@@ -176,6 +195,10 @@ class Scorer:
         config = self.model.config.get_text_config()
         groups = config.num_attention_heads // (getattr(config, "num_key_value_heads", 0) or config.num_attention_heads)
         return 2 * tokens * config.num_hidden_layers * config.hidden_size // groups * self.model.dtype.itemsize
+
+    def most_rows(self, tokens: int) -> int:
+        """Of so many tokens each, whose cache is worth its memory."""
+        return max(max(_LEAST_BATCH_BYTES, self.model.get_memory_footprint() // 2) // self.cache_bytes(tokens), 1)
 
     def remembered(
         self, store: ResultCache, key: Sequence[str], states: Callable[[], torch.Tensor], is_small: bool = False
@@ -248,6 +271,16 @@ class StrataScorer(Scorer):
     def _final_states(self, ids: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, Any]:
         output = self.model.strata_model(ids.to(self.model.device), plan=self.plan, **inputs)
         return output.last_hidden_state, output
+
+    @torch.no_grad()
+    def forked(self, ids: torch.Tensor, cache: Any, seen: int) -> torch.Tensor:
+        decoder = self.model.strata_model
+        if seen and not isinstance(cpu_backends_for(decoder, self.model.device, self.model.dtype), str):
+            from strata.kernels.cpu_forks import forked_states
+
+            if (states := forked_states(decoder, self.plan, ids, cache)) is not None:
+                return states
+        return super().forked(ids, cache, seen)
 
     def cache_bytes(self, tokens: int) -> int:
         return max(self.plan.nbytes(tokens, self.model.dtype), 1)

@@ -87,6 +87,7 @@ class _Layers:
         writes: tuple[bool, bool],
         is_quantized: bool,
         sparse: Sparse | None,
+        are_forks: bool,
     ) -> None:
         batch, width, size = sizes
         self.hidden, self.angles, tokens = (
@@ -98,7 +99,7 @@ class _Layers:
         gate = _states(tokens, shape.inner) if shape.is_gated else None
         self.job = make_job(
             batch, width, shape.heads, shape.kv_heads, shape.head_dim, shape.sinks, _ATTENTION, writes[1], dtype
-        )
+        )._replace(are_forks=are_forks)
         self.attention = AttentionStages(self.job, longest, writes[0], is_quantized, sparse)
         query, keys, values, attended = self.job[:4]
         self.keys, self.values = (states.view(batch, width, shape.kv_heads, -1) for states in (keys, values))
@@ -135,6 +136,7 @@ class Pass:
         ends: And after it.
         writes_globals: Whether to update the cache's global heads. A quantized cache takes both kinds or neither.
         writes_rings: And its local ones. What is left out is the caller's to store, from `keys` and `values`.
+        are_forks: Whether all rows continue the cache's only one. They then write nothing, and count no skipped rows.
     """
 
     def __init__(
@@ -148,10 +150,14 @@ class Pass:
         writes_rings: bool,
         is_quantized: bool = False,
         sparse: Sparse | None = None,
+        are_forks: bool = False,
     ) -> None:
         sizes, longest = hidden.shape, -(-max(ends) // CHUNK) * CHUNK
         form = shape, sizes, hidden.dtype, angles[0].shape if angles else None, longest, (writes_globals, writes_rings)
-        make, self._is_brief = partial(_Layers, *form, is_quantized, sparse), sizes[0] * sizes[1] <= FEW_TOKENS
+        make, self._is_brief = (
+            partial(_Layers, *form, is_quantized, sparse, are_forks),
+            sizes[0] * sizes[1] <= FEW_TOKENS,
+        )
         if self._is_brief and sizes[1] == 1 and writes_rings and not (sparse and sparse.counts):
             self._layers = reused((form, is_quantized, sparse), make)
             self.hidden = floats(*sizes).copy_(hidden)

@@ -68,6 +68,7 @@ class Attention(NamedTuple):
     scale: float  # of the scores, for a softmax in powers of two
     writes_rings: bool
     digits: int  # of 16 bits each, that integer products take for the model's precision
+    are_forks: bool = False  # whether all rows continue the cache's only row, with no padding, and are not stored
     softcap: float = 0.0  # of the scaled scores, or 0
     has_sink_logits: bool = False
     sink_logits: Floats = 0  # [heads], scaled likewise: one more logit in each softmax, which has no value
@@ -121,8 +122,8 @@ def find_head(job: Attention, layer: Any, pair: int) -> Head:
             peers += 1
             before += other < head
     group = numbers + job.kv_heads + group_number * _GROUP_FIELDS
-    at = group + _WINDOWS
-    return Head(row, head, layer[at], layer[at + 1], layer[at + 2], group, before, row * peers + before)
+    at, rank = group + _WINDOWS, before if job.are_forks else row * peers + before
+    return Head(row, head, layer[at], layer[at + 1], layer[at + 2], group, before, rank)
 
 
 @helper

@@ -3,6 +3,8 @@
 A task takes some panels of one KV head's queries, those of a whole group side by side. Each block of keys and values
 is gathered once, from the cache or from the step, and then serves every panel. With sparse V a first pass over the
 keys finds the final peaks, so that the result is that of decoding.
+
+Short forks share a task, and so each block of the cache. A block with tokens of their own is taken once for each.
 """
 
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from strata.kernels.cpu.compiling import helper, kernel
 from strata.kernels.cpu.intrinsics import Pointer, call_kernel, itemsize
-from strata.kernels.cpu.kv_cache import UNBOUNDED, Attention, find_head, gather, read_attention, sink_weight
+from strata.kernels.cpu.kv_cache import UNBOUNDED, Attention, Head, find_head, gather, read_attention, sink_weight
 from strata.kernels.cpu.linear import clear
 from strata.kernels.cpu.machine import COLUMNS, FEW_TOKENS, LANES, ROWS
 from strata.kernels.cpu.pairwise import HAS_PAIRS
@@ -64,10 +66,25 @@ def _task_tokens(group: int) -> int:
 
 
 @helper
-def _place(job: Attention, pair: int, query: int) -> int:
-    """Where a query lies in the step's states. A head's queries count through its group, token by token."""
-    (row, head), (token, member) = divmod(pair, job.kv_heads), divmod(query, job.group)
-    return (((row * job.width + token) * job.kv_heads + head) * job.group + member) * job.head_dim
+def _task_rows(are_forks: bool, batch: int, width: int, group: int) -> int:
+    tasks = -(-batch // max(_task_tokens(group) // width, 1))
+    return -(-batch // tasks) if are_forks else 1
+
+
+@helper
+def _place(job: Attention, head: Head, forks: int, query: int) -> int:
+    """Where a query lies in the step's states. They count through the group, the task's forks, and then the tokens."""
+    (token, fork), member = divmod(query // job.group, forks), query % job.group
+    row = head.row + fork
+    return (((row * job.width + token) * job.kv_heads + head.number) * job.group + member) * job.head_dim
+
+
+@helper
+def _hide_other_forks(scores: Pointer, count: int, query: int, group: int, fork: int, forks: int) -> None:
+    """For `count` keys of one, in the panel that begins at `query`."""
+    for lane in range(PANEL):
+        for key in range(count if (query + lane) // group % forks != fork else 0):
+            scores[key * PANEL + lane] = -np.inf
 
 
 @helper
@@ -98,22 +115,26 @@ def weigh_floats(sums: Pointer, values: Pointer, weights: Pointer, count: int, h
 @kernel("attention")
 def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Pointer) -> None:
     job = read_attention(arguments)
-    size, group, head_dim, channels = _task_tokens(job.group), job.group, job.head_dim, _padded(job.head_dim)
+    size, head_dim, channels = _task_tokens(job.group), job.head_dim, _padded(job.head_dim)
+    most_forks = _task_rows(job.are_forks, job.batch, job.width, job.group)
     pair, block = divmod(task, -(-job.width // size))
+    pair += pair // job.kv_heads * (most_forks - 1) * job.kv_heads
     head = find_head(job, layer, pair)
-    row, start = head.row, job.starts[head.row]
+    row, start, forks = head.row, job.starts[head.row], min(most_forks, job.batch - head.row)
+    group = forks * job.group  # the queries of a token
     # The last queries see the most keys. They go first, so that the threads finish together.
     token = ((job.width - 1) // size - block) * size
     tokens = max(min(size, job.ends[row] - start - token), 0)
     first, end, lanes = token * group, (token + tokens) * group, -(-tokens * group // PANEL) * PANEL
     for query in range(end, min(token + size, job.width) * group):  # padding
         for channel in range(head_dim):
-            job.out[_place(job, pair, query) + channel] = 0.0
+            job.out[_place(job, head, forks, query) + channel] = 0.0
 
     # Scratch holds a block's keys and values, their integers, its scores, the panels, and a block's weights.
     rounded = scratch + expand_scratch(head_dim)
     scores = rounded + rounded_size(head_dim)
-    takes_integers = HAS_PAIRS and itemsize(stored) == 2 and job.width > FEW_TOKENS and head_dim % (2 * LANES) == 0
+    takes_integers = HAS_PAIRS and itemsize(stored) == 2 and head_dim % (2 * LANES) == 0
+    takes_integers &= most_forks * job.width > FEW_TOKENS
     panels, rows = scores + BLOCK * PANEL, _panel_rows(head_dim)
     rounded_queries = panels + (2 * channels + TALLIES) * PANEL
     needed, read = panels + lanes * rows, 0
@@ -122,7 +143,7 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
     clear(rounded, rounded_size(head_dim) * takes_integers)
     clear(panels, lanes * (rows + BLOCK * job.counts))
     for query in range(end - first):
-        lane, source = panels + (query // PANEL * PANEL * rows + query % PANEL), _place(job, pair, first + query)
+        lane, source = panels + (query // PANEL * PANEL * rows + query % PANEL), _place(job, head, forks, first + query)
         for channel in range(head_dim):
             lane[channel * PANEL] = job.query[source + channel] * job.scale
         lane[(2 * channels + PEAKS) * PANEL] = NO_PEAK
@@ -137,18 +158,21 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
         near, far = (0, UNBOUNDED) if is_sinks else (exact, exact + quantized) if is_quantized else (0, exact)
         begin, stop = 0 if is_sinks else max(start + token - far + 1, sinks), start + token + tokens - near
         stop = min(stop, sinks) if is_sinks else stop if near < far else begin
-        for low in range(begin, stop, BLOCK):
+        low, fork = begin, 0
+        while low < stop:
             high = min(low + BLOCK, stop)
+            high = start if forks > 1 and low < start < high and not is_quantized else high
+            is_own, owner = forks > 1 and high > start, pair + fork * job.kv_heads
             keys, values, place = scratch, scratch + BLOCK * head_dim, low - sinks - oldest_quantized(job, head)
             if not is_quantized:
-                gather(job, layer, head, low, high, keys, values, stored)
+                gather(job, layer, find_head(job, layer, owner), low, high, keys, values, stored)
             elif job.shares_expanded:
                 keys, values = (
                     find_expanded(job, pair, 0) + place * head_dim,
                     find_expanded(job, pair, 1) + place * head_dim,
                 )
             else:
-                call_kernel(job.expander, arguments, layer, pair * job.expanded_blocks + place // BLOCK, scratch)
+                call_kernel(job.expander, arguments, layer, owner * job.expanded_blocks + place // BLOCK, scratch)
             key_unit = round_keys(rounded, keys, high - low, head_dim) if takes_integers else np.inf
             weighs_integers = takes_integers and weighs and round_values(rounded, values, high - low, head_dim)
             for query in range(first, end, PANEL):
@@ -170,6 +194,8 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                     for key in range(count):
                         key_lane = (oldest + key - start) * group - query
                         mask_key(scores + key * PANEL, key_lane + near * group, key_lane + far * group)
+                if is_own:
+                    _hide_other_forks(scores, count, query, job.group, fork, forks)
                 for place in range(count * PANEL, tiled * PANEL):
                     scores[place] = -np.inf
                 if not (weighs and job.threshold):
@@ -186,11 +212,12 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
                         needed[(oldest - low + key) * lanes + query - first + place] = scores[key * PANEL + place]
             if job.counts and weighs:
                 read += _count_needed(needed, high - low, tokens, lanes, group)
+            low, fork = (low, fork + 1) if is_own and fork + 1 < forks else (high, 0)
 
     for query in range(end - first):
         lane = panels + ((query // PANEL * rows + channels) * PANEL + query % PANEL)
-        out, weights = job.out + _place(job, pair, first + query), lane[(channels + TOTALS) * PANEL]
-        factor = np.float32(1) / (weights + sink_weight(job, pair, query % group, lane[(channels + PEAKS) * PANEL]))
+        out, weights = job.out + _place(job, head, forks, first + query), lane[(channels + TOTALS) * PANEL]
+        factor = np.float32(1) / (weights + sink_weight(job, pair, query % job.group, lane[(channels + PEAKS) * PANEL]))
         for channel in range(head_dim):
             out[channel] = lane[channel * PANEL] * factor
         if job.counts:
@@ -204,7 +231,8 @@ def _attend_panels(arguments: int, layer: Any, task: int, scratch: Pointer, stor
 
 
 def prefill_tasks(job: Attention) -> int:
-    return job.batch * job.kv_heads * -(-job.width // _task_tokens(job.group))
+    rows = _task_rows(job.are_forks, job.batch, job.width, job.group)
+    return -(-job.batch // rows) * job.kv_heads * -(-job.width // _task_tokens(job.group))
 
 
 def prefill_stages(job: Attention, longest: int) -> list[Stage]:
