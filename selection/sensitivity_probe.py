@@ -17,6 +17,7 @@ from strata.attention_strata import Scoring
 from strata.plan_strata import Plan
 from strata.quantization_strata import CalibratedCodec
 from strata.runtime.passes import Backward, check_finite
+from strata.selection.attribution import LEAST_QUERIES, WindowMasks, attribute
 from strata.selection.masked_attention import Keys, Masks, masked_attention
 from strata.selection.prefix_cache import PrefilledContext, margins_of, seen_by
 from strata.selection.search_space import SearchSpace
@@ -24,11 +25,6 @@ from strata.stores_strata import States
 
 # Neighbouring positions change the same predictions, so their gradients add. A longer block leaves fewer samples.
 POSITION_BLOCK = 16
-
-_SCORES_AT_ONCE = 2**20
-_LEAST_QUERIES = 8  # at once
-_DEEPEST = 40.0  # nats below a query's best score. Powers of anything lower are denormal, and slow.
-_LEAST_WEIGHT = 1e-8  # likewise, for squares
 
 Codecs = Callable[[int], Sequence[CalibratedCodec]]  # for all of a layer's keys, and its values
 
@@ -61,20 +57,13 @@ class Gradients(NamedTuple):
     score: float
 
 
-class _WindowMasks(NamedTuple):
-    """What a continuation's queries see under each window."""
-
-    first_window: torch.Tensor  # [queries, keys], in bytes: the shortest that sees the key. Past the last if none does.
-    is_exact: torch.Tensor  # likewise: whether the key is within the exact window
-
-
 def probing_bytes(plan: Plan, context: int, queries: int) -> int:
     """About what probing a continuation of so many `queries` holds for each token of the context, beside its keys."""
     windows = len(SearchSpace.of(plan, context, itemsize=2).windows) + 1
     masks = 2 * queries * (windows + 1)  # as booleans, and as the kernels' tiles
     heads = max(layer.heads for layer in plan.layers)
     channels = max(layer.kv_heads * layer.head_dim for layer in plan.layers)
-    floats = _LEAST_QUERIES * (4 * heads + windows) + 6 * channels  # a block's scores, and one layer's keys and values
+    floats = LEAST_QUERIES * (4 * heads + windows) + 6 * channels  # a block's scores, and one layer's keys and values
     return masks + 4 * floats
 
 
@@ -82,21 +71,21 @@ class SensitivityProbe:
     def __init__(self, reading: PrefilledContext, rows: Rows, space: SearchSpace, codecs: Codecs | None) -> None:
         self.reading, self.rows, self.space, self.codecs = reading, rows, space, codecs
         self._masks: Masks = cache(partial(seen_by, *rows[:2]))
-        self._masks_by_slide: dict[tuple[int | None, torch.device], _WindowMasks] = {}
+        self._masks_by_slide: dict[tuple[int | None, torch.device], WindowMasks] = {}
 
     def _rules(self, layer: int) -> list[tuple[int | None, int]]:
         """The window and the sinks under each choice of window. Each sees all that those before it see."""
         slides = self.space.rows[layer].window
         return [(slides, 0) if slides else (window, self.space.sinks) for window in (*self.space.windows, None)]
 
-    def _window_masks(self, layer: int, device: torch.device) -> _WindowMasks:
+    def _window_masks(self, layer: int, device: torch.device) -> WindowMasks:
         if (key := (self.space.rows[layer].window, device)) not in self._masks_by_slide:
             rules = self._rules(layer)
             is_exact = self._masks(self.space.windows[0], rules[0][1]).visible
             first_window = torch.zeros_like(is_exact, dtype=torch.uint8)
             for rule, count in Counter(rules).items():
                 first_window.add_(~seen_by(*self.rows[:2], *rule).visible, alpha=count)
-            self._masks_by_slide[key] = _WindowMasks(first_window.to(device), is_exact.to(device))
+            self._masks_by_slide[key] = WindowMasks(first_window.to(device), is_exact.to(device), len(rules))
         return self._masks_by_slide[key]
 
     def _mixed(
@@ -111,59 +100,37 @@ class SensitivityProbe:
             outputs.append(weights[..., None] * masked_attention(query, keys, mask, scoring))
         return sum(outputs[1:], outputs[0])
 
-    def _sizes(self, layer: int, readers: States, states: States) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """In the code's bases: the squared length of each query or gradient, and the mean square of each row."""
+    def _sizes(self, layer: int, readers: States, states: States) -> tuple[torch.Tensor, torch.Tensor]:
+        """In the code's bases: the squared length of each query and gradient, and the mean square of each row."""
         assert self.codecs is not None
-        shared, width = self.rows.shared, max(map(len, self.rows.inputs))
+        shared, width, codecs = self.rows.shared, max(map(len, self.rows.inputs)), self.codecs(layer)
         index = torch.cat([torch.arange(shared), shared + torch.arange(width).repeat(len(self.rows.inputs))])
-        return [
-            (
-                (reader @ codec.inverse.float().mT[:, None]).square().sum(-1),
-                codec.residual(state[None], index[None].to(state.device))[0].square().mean(-1).float(),
-            )
-            for codec, reader, state in zip(self.codecs(layer), readers, states, strict=True)
+        changed = [reader @ codec.inverse.float().mT[:, None] for codec, reader in zip(codecs, readers, strict=True)]
+        rows = [
+            codec.residual(state, index[None].to(state.device))[0] for codec, state in zip(codecs, states, strict=True)
         ]
+        lengths, sizes = [part.square().sum(-1) for part in changed], [part.square().mean(-1).float() for part in rows]
+        return torch.stack(lengths, -1), torch.stack(sizes, 1)
 
     def _attribute(
-        self, layer: int, scoring: Scoring | None, with_variances: bool, *tensors: torch.Tensor
+        self,
+        layer: int,
+        gradient: torch.Tensor,
+        query: torch.Tensor,
+        keys: Keys,
+        scoring: Scoring | None,
+        with_variances: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradient's product with each window's output, `[kv_heads, windows, queries]`, and the variances."""
-        gradient, query, keys, values = (tensor[0].float() for tensor in tensors)
-        gradient, query = (
-            tensor.unflatten(0, (len(keys), -1)) for tensor in (gradient, query * query.shape[-1] ** -0.5)
-        )
-        masks, (softcap, sink_logits) = self._window_masks(layer, query.device), scoring or Scoring()
-        sizes = self._sizes(layer, [query, gradient], [keys, values]) if with_variances else []
-        windows = torch.arange(len(self.space.windows) + 1, dtype=torch.uint8, device=query.device)[:, None]
-        products, variances = [], query.new_zeros(len(keys), len(windows), 2)
-        step = max(_SCORES_AT_ONCE // (query.shape[0] * query.shape[1] * keys.shape[1]), _LEAST_QUERIES)
-
-        def dot(rows: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-            return (rows.flatten(1, 2) @ states.mT).unflatten(1, rows.shape[1:3])
-
-        def by_window(weights: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
-            """From `[kv_heads, group, queries, keys]` to windows in place of keys."""
-            return (weights.flatten(0, 1).transpose(0, 1) @ masks).transpose(0, 1).unflatten(0, weights.shape[:2])
-
-        for block in (slice(first, first + step) for first in range(0, query.shape[2], step)):
-            scores, first_window = dot(query[:, :, block], keys), masks.first_window[block]
-            seen = (first_window[:, None] <= windows).view(torch.uint8).float().mT  # [queries, keys, windows]
-            scores = (scores / softcap).tanh() * softcap if softcap else scores
-            top = scores.masked_fill_(first_window == len(windows), -torch.inf).amax(-1, keepdim=True)
-            weights, reads = scores.sub_(top).clamp_(min=-_DEEPEST).exp_(), dot(gradient[:, :, block], values)
-            mass = by_window(weights, seen)
-            if sink_logits is not None:
-                mass = mass + (sink_logits.float().view(*top.shape[:2], 1, 1) - top).clamp(max=_DEEPEST).exp()
-            product = by_window(weights * reads, seen) / mass
-            products.append(product)
-            if sizes:
-                squares = weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).square_()
-                squares.masked_fill_(masks.is_exact[block], 0)
-                through = reads.sub_(product[..., -1:]).square_().mul_(squares), squares
-                for which, (terms, (readers, rows)) in enumerate(zip(through, sizes, strict=True)):
-                    passed = by_window(terms.mul_(rows[:, None, None]), seen)
-                    variances[..., which] += (passed * readers[:, :, block, None]).sum((1, 2))
-        return torch.cat(products, dim=2).sum(1).mT, variances
+        shape, lengths, sizes = (keys.context[0].shape[1], -1), None, None
+        if with_variances:
+            readers = [
+                tensor[0].unflatten(0, shape) for tensor in (query.float() * query.shape[3] ** -0.5, gradient.float())
+            ]
+            lengths, sizes = self._sizes(layer, readers, keys.joined())
+        found = attribute(gradient, query, keys, self._window_masks(layer, query.device), scoring, sizes)
+        products, passed = (tensor.unflatten(0, shape) for tensor in found)
+        return products.sum(1).mT, (passed if lengths is None else passed * lengths[:, :, :, None]).sum((1, 2))
 
     def _gradients(
         self, mixture: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor], with_variances: bool
@@ -174,8 +141,9 @@ class SensitivityProbe:
 
         def attend(layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None) -> torch.Tensor:
             def receive(gradient: torch.Tensor, _: torch.Tensor, query: torch.Tensor, *states: torch.Tensor) -> None:
-                joined = Keys([*states[:2]], [*states[2:]]).joined()
-                found = self._attribute(layer, scoring, with_variances, gradient, query, *joined)
+                found = self._attribute(
+                    layer, gradient, query, Keys([*states[:2]], [*states[2:]]), scoring, with_variances
+                )
                 for total, added in zip((products, variances), found, strict=True):
                     total[self.space.layers[layer]] += added.cpu().numpy()
 

@@ -53,12 +53,20 @@ class Tiles(NamedTuple):
     seen: torch.Tensor  # [panels, blocks]: how many of its entries
 
 
+def in_blocks(table: torch.Tensor, context: int, filler: int = 0) -> torch.Tensor:
+    """`[..., keys]`, of which the first are the `context`'s, with both parts in whole blocks."""
+    parts = table.tensor_split([context], -1)
+    return torch.cat([F.pad(part, (0, -part.shape[-1] % BLOCK), value=filler) for part in parts], -1)
+
+
+def as_tiles(table: torch.Tensor, context: int, filler: int = 0) -> torch.Tensor:
+    """From `[queries, keys]` to `[panels, keys, PANEL]`."""
+    padded = F.pad(in_blocks(table, context, filler), (0, 0, 0, -len(table) % PANEL), value=filler)
+    return padded.unflatten(0, (-1, PANEL)).mT.contiguous()
+
+
 def tile_mask(visible: torch.Tensor, context: int) -> Tiles:
-    """From `[queries, keys]`, of which the first are the `context`'s."""
-    parts = [
-        F.pad(part, (0, -part.shape[1] % BLOCK, 0, -len(part) % PANEL)) for part in visible.tensor_split([context], 1)
-    ]
-    tiles = torch.cat(parts, 1).unflatten(0, (-1, PANEL)).mT.contiguous()
+    tiles = as_tiles(visible, context)
     return Tiles((~tiles).to(torch.int8) * _HIDDEN, tiles.view(len(tiles), -1, BLOCK * PANEL).sum(2).float())
 
 
@@ -80,7 +88,7 @@ _read_job = reader(_Job)
 
 
 @helper
-def _count_blocks(layer: Any) -> tuple[int, int]:
+def count_blocks(layer: Any) -> tuple[int, int]:
     """The context's, and all."""
     context = -(-layer[_TOKENS] // BLOCK)
     return context, context - -layer[_PART + _TOKENS] // BLOCK
@@ -88,13 +96,13 @@ def _count_blocks(layer: Any) -> tuple[int, int]:
 
 @helper
 def _is_seen(job: _Job, layer: Any, panel: int, block: int) -> bool:
-    return job.seen[panel * _count_blocks(layer)[1] + block] > 0 if job.hidden else block * BLOCK < (panel + 1) * PANEL
+    return job.seen[panel * count_blocks(layer)[1] + block] > 0 if job.hidden else block * BLOCK < (panel + 1) * PANEL
 
 
 @helper
-def _gather(job: _Job, layer: Any, head: int, block: int, out: Pointer, stored: Pointer) -> int:
+def gather_block(job: Any, layer: Any, head: int, block: int, out: Pointer, stored: Pointer) -> int:
     """A block's keys and then its values, in whole tiles. Returns how many they are."""
-    context = _count_blocks(layer)[0]
+    context = count_blocks(layer)[0]
     part, first = (0, block * BLOCK) if block < context else (_PART, (block - context) * BLOCK)
     count, start = min(BLOCK, layer[part + _TOKENS] - first), head // job.group * layer[part + _STRIDE]
     for which in range(2):
@@ -109,7 +117,7 @@ def _gather(job: _Job, layer: Any, head: int, block: int, out: Pointer, stored: 
 @helper
 def _score(job: _Job, layer: Any, head: int, panel: int, block: int, keys: Pointer, count: int, out: Pointer) -> None:
     score_floats(out, keys, job.queries + (head * job.panels + panel) * job.head_dim * PANEL, count, job.head_dim)
-    tile = panel * _count_blocks(layer)[1] + block
+    tile = panel * count_blocks(layer)[1] + block
     if not job.hidden:
         for key in range(max(panel * PANEL - block * BLOCK, 0), count):
             mask_key(out + key * PANEL, block * BLOCK + key - panel * PANEL, PANEL)
@@ -124,11 +132,11 @@ def _attend(arguments: int, layer: Any, task: int, scratch: Pointer, stored: Poi
     job = _read_job(arguments)
     (head, part), depth = divmod(task, -(-job.panels // _PANELS)), job.head_dim
     values, scores = scratch + BLOCK * depth, scratch + 2 * BLOCK * depth
-    for block in range(_count_blocks(layer)[1]):
+    for block in range(count_blocks(layer)[1]):
         count = 0
         for panel in range(part * _PANELS, min((part + 1) * _PANELS, job.panels)):
             if _is_seen(job, layer, panel, block):
-                count = count or -(-_gather(job, layer, head, block, scratch, stored) // ROWS) * ROWS
+                count = count or -(-gather_block(job, layer, head, block, scratch, stored) // ROWS) * ROWS
                 sums = job.sums + (head * job.panels + panel) * (depth + TALLIES) * PANEL
                 _score(job, layer, head, panel, block, scratch, count, scores)
                 raise_peaks(scores, count, sums, depth)
@@ -150,7 +158,7 @@ def _differentiate(scores: Pointer, slopes: Pointer, shifts: Pointer, count: int
 @kernel("gradients")
 def _go_back(arguments: int, layer: Any, head: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_job(arguments)
-    (context, blocks), depth, size = _count_blocks(layer), job.head_dim, job.head_dim * PANEL
+    (context, blocks), depth, size = count_blocks(layer), job.head_dim, job.head_dim * PANEL
     values, weights, slopes = (
         scratch + BLOCK * depth,
         scratch + 2 * BLOCK * depth,
@@ -163,7 +171,7 @@ def _go_back(arguments: int, layer: Any, head: int, scratch: Pointer, stored: Po
         for panel in range(job.panels):
             if not _is_seen(job, layer, panel, block):
                 continue
-            count, number = count or _gather(job, layer, head, block, scratch, stored), head * job.panels + panel
+            count, number = count or gather_block(job, layer, head, block, scratch, stored), head * job.panels + panel
             _score(job, layer, head, panel, block, scratch, count, weights)
             score_floats(slopes, values, job.gradient + number * size, count, depth)
             _differentiate(weights, slopes, job.shifts + number * 2 * PANEL, count)
@@ -182,15 +190,15 @@ def _padded(rows: torch.Tensor) -> torch.Tensor:
     return F.pad(rows.float(), (0, 0, 0, -rows.shape[1] % PANEL))
 
 
-def _panels(rows: torch.Tensor) -> torch.Tensor:
+def as_panels(rows: torch.Tensor) -> torch.Tensor:
     return _padded(rows).unflatten(1, (-1, PANEL)).mT.contiguous()
 
 
-def _rows(panels: torch.Tensor, queries: int) -> torch.Tensor:
+def as_rows(panels: torch.Tensor, queries: int) -> torch.Tensor:
     return panels.mT.flatten(1, 2)[:, :queries]
 
 
-def _run(function: Any, job: _Job, tasks: int, states: list[torch.Tensor]) -> None:
+def run_on_states(function: Any, job: Any, tasks: int, states: list[torch.Tensor]) -> None:
     """`states` are the context's keys and values, and then the own ones."""
     pairs = [states[:2], states[2:]]
     for number, (keys, values) in enumerate(pairs):
@@ -208,7 +216,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def _begin(query: torch.Tensor, kv_heads: int, mask: Tiles | None, tallies: int) -> tuple[torch.Tensor, _Job]:
         scaled = query.float() * (LOG2_E * query.shape[2] ** -0.5)
-        queries = _panels(scaled)
+        queries = as_panels(scaled)
         heads, panels, head_dim, _ = queries.shape
         sums = queries.new_zeros(heads, panels, head_dim + tallies, PANEL)
         masks = (0, 0) if mask is None else (mask.hidden.data_ptr(), mask.seen)
@@ -218,8 +226,8 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, mask: Tiles | None, query: torch.Tensor, *states: torch.Tensor) -> torch.Tensor:
         _, job = _Attention._begin(query, len(states[2]), mask, TALLIES)
         job.sums[:, :, job.head_dim + PEAKS] = NO_PEAK
-        _run(_attend, job, len(query) * -(-job.panels // _PANELS), list(states))
-        sums, tallies = _rows(job.sums, query.shape[1]).split([job.head_dim, TALLIES], 2)
+        run_on_states(_attend, job, len(query) * -(-job.panels // _PANELS), list(states))
+        sums, tallies = as_rows(job.sums, query.shape[1]).split([job.head_dim, TALLIES], 2)
         output = sums / (totals := tallies[..., TOTALS, None])
         ctx.mask = mask
         ctx.save_for_backward(query, output, totals.log2() + tallies[..., PEAKS, None], *states)
@@ -230,14 +238,14 @@ class _Attention(torch.autograd.Function):
         query, output, totals, *states = ctx.saved_tensors
         scaled, job = _Attention._begin(query, len(states[2]), ctx.mask, 0)
         job = job._replace(
-            gradient=_panels(gradient),
-            shifts=_panels(torch.cat([totals, (output * gradient).sum(2, keepdim=True)], 2)),
+            gradient=as_panels(gradient),
+            shifts=as_panels(torch.cat([totals, (output * gradient).sum(2, keepdim=True)], 2)),
             rows=torch.stack([_padded(scaled), _padded(gradient)], 1),
             new_gradients=output.new_zeros(len(query), 2, *states[2].shape[1:]),
         )
-        _run(_go_back, job, len(query), states)
+        run_on_states(_go_back, job, len(query), states)
         keys, values = job.new_gradients.unflatten(0, (-1, job.group)).sum(1).unbind(1)
-        return None, _rows(job.sums, query.shape[1]) * job.head_dim**-0.5, None, None, keys / LOG2_E, values
+        return None, as_rows(job.sums, query.shape[1]) * job.head_dim**-0.5, None, None, keys / LOG2_E, values
 
 
 def suits_gradients(head_dim: int) -> bool:

@@ -1,6 +1,7 @@
 """Decoder layers for the CPU, compiled by Numba. They know tensors and addresses, and none of the model's classes."""
 
 from strata.kernels.cpu.attention import AttentionPass, Heads, Sparse
+from strata.kernels.cpu.attribution import attribute, tile_bands
 from strata.kernels.cpu.codec import Calibrated, Codec
 from strata.kernels.cpu.decoder import Layer, Pass, Shape, linear, norm, tabulate
 from strata.kernels.cpu.frozen import frozen_linear, is_faster_than_torch
@@ -17,6 +18,7 @@ __all__ = [
     "Pass",
     "Shape",
     "Sparse",
+    "attribute",
     "frozen_attention",
     "frozen_linear",
     "is_faster_than_torch",
@@ -25,6 +27,7 @@ __all__ = [
     "suits_gradients",
     "tabulate",
     "takes_integers",
+    "tile_bands",
     "tile_mask",
     "why_not",
 ]  # fmt: skip
