@@ -46,13 +46,15 @@ def _in_parts(block: torch.Tensor) -> Sequence[torch.Tensor]:
 def log_probabilities(head: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> Iterator[torch.Tensor]:
     """Next-token log-probabilities of `states`, a block at a time: `[LOGIT_BLOCK, vocab]`."""
     for block in states.split(LOGIT_BLOCK):
-        logits = at_least_float32(head(block))
-        if logits.requires_grad:
-            yield check_finite(logits.log_softmax(-1), states.dtype)
+        logits = head(block)
+        if logits.requires_grad or not logits.is_cpu:
+            yield check_finite(at_least_float32(logits).log_softmax(-1), states.dtype)
             continue
-        for rows in _in_parts(logits):
-            rows.copy_(rows.log_softmax(-1))
-        yield check_finite(logits, states.dtype)
+        # numpy asks for huge pages, without which mapping a block takes longer than filling it.
+        found = logits if logits.itemsize >= 4 else torch.from_numpy(np.empty(logits.shape, np.float32))
+        for target, rows in zip(_in_parts(found), _in_parts(logits), strict=True):
+            target.copy_(at_least_float32(rows).log_softmax(-1))
+        yield check_finite(found, states.dtype)
 
 
 def divergence(reference: torch.Tensor, candidate: torch.Tensor) -> np.ndarray:

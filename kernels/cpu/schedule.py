@@ -8,6 +8,7 @@ them for the cores.
 """
 
 import ctypes
+import math
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from llvmlite import ir
 
@@ -39,6 +41,7 @@ from strata.kernels.cpu.machine import LINE
 
 _SPINS = 20_000  # looks at the counter before a waiting thread starts to offer its core to others
 _DRAWN, _FINISHED, _THREADS = 0, 2 * LINE, 4 * LINE  # the counters' offsets, apart so that they share no line
+_ALWAYS_MAPPED = 2**23  # floats, from which malloc takes fresh pages. numpy asks for huge ones, which fault far less.
 _RECENT = 8  # programs that a thread keeps
 _Made = TypeVar("_Made")
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -155,7 +158,10 @@ def _address(buffer: "array[int]") -> int:
 
 def floats(*shape: int) -> torch.Tensor:
     """Unset working memory, whatever torch's default dtype and device are."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    if (count := math.prod(shape)) < _ALWAYS_MAPPED:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    memory = torch.from_numpy(np.empty(count + LINE // 4, np.float32))
+    return memory.narrow(0, -memory.data_ptr() % LINE // 4, count).view(shape)
 
 
 def prepare_threads() -> None:

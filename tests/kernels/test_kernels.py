@@ -248,3 +248,9 @@ def test_decoding_leaks_nothing():
         tracemalloc.stop()
     assert held[2][0] - held[1][0] < 100 * 32  # bytes: less than one small object a step
     assert held[2][1] == held[0][1]
+
+
+@pytest.mark.parametrize("rows", [3, 2**13])
+def test_working_memory_begins_a_cache_line_at_any_size(rows):
+    memory = schedule.floats(rows * 1024 + 16).fill_(1).resize_(rows, 1024)
+    assert (memory.data_ptr() % 64, memory.sum()) == (0, rows * 1024)
