@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
-from scipy import stats
+from scipy import optimize, stats
 
 from strata.display.parts import Metric, Plot, Rows, Table, interval_text
 from strata.eval.checks.base import Findings
@@ -28,7 +28,7 @@ from strata.runtime.store import digest
 
 MOST_EXCESS = 1 / 3  # of the replies
 MAX_EXAMPLES = 4
-_FEWEST = 6  # replies, below which no outcome is possible
+_FEWEST = 6  # replies, below which they are not judged
 _HOPELESS = 30  # times as many
 _SHOWN = 600  # characters of a reply's end
 
@@ -159,11 +159,18 @@ class GenerationResult:
 
 
 def excess_faults(worse: int, better: int, prompts: int, tail: float) -> tuple[tuple[float, float], str]:
-    """Agresti and Min's interval for a difference of paired shares, and its outcome."""
-    count = prompts + 2
-    middle = (worse - better) / count
-    reach = stats.norm.isf(tail) * math.sqrt(worse + better + 1 - (worse - better) ** 2 / count) / count
-    low, high = max(middle - reach, -1.0), min(middle + reach, 1.0)
+    """Tango's (1998) score interval for a difference of paired shares, and its outcome."""
+
+    def score(excess: float) -> float:
+        linear = (2 * prompts - worse + better) * excess - worse - better
+        gained = (math.sqrt(max(linear**2 + 8 * prompts * better * excess * (1 - excess), 0)) - linear) / (4 * prompts)
+        return (worse - better - prompts * excess) / math.sqrt(prompts * max(2 * gained + excess * (1 - excess), 1e-12))
+
+    def end(side: int) -> float:
+        middle, limit = (worse - better) / prompts, side * stats.norm.isf(tail)
+        return side if middle == side else optimize.brentq(lambda excess: score(excess) + limit, middle, side)
+
+    low, high = end(-1), end(1)
     outcome = FAILED if low > 1 - MIN_RETAINED else PASSED if high < MOST_EXCESS else UNDECIDED
     return (float(low), float(high)), outcome
 

@@ -25,7 +25,7 @@ from strata.runtime.scoring import StrataScorer
 
 LOOKS = 3
 CHAT_TURNS = "chat turns"
-LONG_REPLIES = (8, 8, 16)  # in each look
+LONG_REPLIES = (12, 12, 40)  # in each look. The last is for a reference that itself has a fault in many of its replies.
 _FIRST_RUNS = 104  # of random tokens in the first look, with which a plan that loses little passes
 FIRST_QUESTIONS = 160  # likewise, for each task of the user's
 _LAST_PASSAGES = 400  # of prose by the last look, with which a plan that keeps 0.99 passes
@@ -170,7 +170,7 @@ class Supply:
             notes, private_notes, text = self.given.notes, self.given.private_notes, self.given.description
         if comparison.windows and (self.given is None or "retrieval" in sections):
             planter = self.planter(comparison)
-            with_long_replies = "generation" in sections and sum(map(len, users)) < MIN_DOCUMENTS
+            with_long_replies = "generation" in sections and sum(map(len, users)) < LONG_REPLIES[0]
             jobs = [
                 look + more for look, more in zip(self._planted_jobs(planter, with_long_replies), jobs, strict=True)
             ]

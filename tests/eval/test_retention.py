@@ -14,7 +14,7 @@ from strata.eval.checks.sequential import SequentialChecks
 from strata.eval.pair import Pair
 from strata.eval.retention import ERROR, MIN_RETAINED, fewest_items, more_needed, outcome_of, retention, tail_of
 from strata.eval.tasks.prompts import Context
-from strata.eval.tasks.supply import LOOKS
+from strata.eval.tasks.supply import LONG_REPLIES, LOOKS
 
 from helpers.tiny import random_ids, tiny_model
 
@@ -68,11 +68,32 @@ def test_a_plan_at_its_margin_seldom_passes_and_a_good_one_mostly_does(noise):
 
 
 def test_free_replies_seldom_pass_a_plan_at_their_margin_or_fail_one_that_is_no_worse():
-    counts = np.arange(9)
-    outcomes = np.array([excess_faults(worse, 0, 8, tail_of(LOOKS))[1] for worse in counts])
+    counts = np.arange((first := LONG_REPLIES[0]) + 1)
+    outcomes = np.array([excess_faults(worse, 0, first, tail_of(LOOKS))[1] for worse in counts])
     assert (outcomes[0], outcomes[-1]) == ("passed", "failed")
-    assert stats.binom.pmf(counts, 8, 1 / 3)[outcomes == "passed"].sum() <= ERROR
-    assert stats.binom.pmf(counts, 8, 1 - MIN_RETAINED)[outcomes == "failed"].sum() <= ERROR / LOOKS
+    assert stats.binom.pmf(counts, first, 1 / 3)[outcomes == "passed"].sum() <= ERROR / LOOKS
+    assert stats.binom.pmf(counts, first, 1 - MIN_RETAINED)[outcomes == "failed"].sum() <= ERROR / 2
+
+
+def test_with_faults_on_one_side_the_upper_end_is_wilsons():
+    wilson = stats.binomtest(5, 12).proportion_ci(0.95, "wilson").high
+    assert excess_faults(5, 0, 12, 0.025)[0][1] == pytest.approx(wilson)
+    assert excess_faults(0, 5, 12, 0.025)[0][0] == pytest.approx(-wilson)
+
+
+@pytest.mark.parametrize(
+    ("either", "excess", "least", "most"), [(0.4, 0, 0.95, 1), (0.4, 1 / 3, 0, ERROR), (1 / 3, 1 / 3, 0, ERROR)]
+)
+def test_free_replies_decide_where_the_reference_has_faults_too(either, excess, least, most):
+    """In a share `either` of the replies, only one of the two models has a fault."""
+    shares, rng = [(either + excess) / 2, (either - excess) / 2, 1 - either], np.random.default_rng(0)
+
+    def outcome():
+        totals = np.cumsum([rng.multinomial(count, shares) for count in LONG_REPLIES], axis=0)
+        found = (excess_faults(*counts[:2], counts.sum(), tail_of(LOOKS))[1] for counts in totals)
+        return next((each for each in found if each != "undecided"), None)
+
+    assert least <= np.mean([outcome() == "passed" for _ in range(1000)]) <= most
 
 
 @pytest.mark.parametrize(("lost", "outcome"), [(0, "passed"), (1, "passed"), (5, "failed")])
