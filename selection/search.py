@@ -17,11 +17,11 @@ ROUNDS = 3  # of estimates: at the source, and twice around the plan
 TRIALS = 2  # after the last round. There are more only while none has passed.
 _SETTLED = 0.05  # of a plan's bytes. If fewer move to another window, a further round would find the same.
 _CLOSE = 1.04  # sizes within this ratio are not worth another trial
-_STEP_BACK = 1.2
+_STEP_BACK = 1.08  # in size, at least, after a first trial that fails. It compounds with each further one.
+_STEP_ON = 1.2  # after one with much slack
 _GROWTH = 1.4  # from a first confirmation to the second, which is the last
-_NOISE = np.array(
-    [0.02, 0.3, 0.5, 0.3, 0.4]
-)  # of a trial, in what each check allows. A loss below that corrects little.
+# Of a trial, in what each check allows. A loss below that corrects little.
+NOISE = np.array([0.02, 0.3, 0.5, 0.3, 0.4])
 _FRONTIER = 2 ** np.linspace(-1, 1, 7)
 
 Measure = Callable[[np.ndarray], np.ndarray]  # from a plan to its true loss in each check
@@ -73,6 +73,7 @@ class Search:
     rounds: int = ROUNDS - 1  # around the plan
     tries_early: bool = True
     most_trials: int = TRIALS
+    tolerance: np.ndarray | float = 0.0  # by which a trial may miss an aim that the estimates meet, as a share of that
     trials: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # plans, with their true losses
     _scales: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))
 
@@ -95,7 +96,7 @@ class Search:
         sensitivities = self.estimator.sensitivities
         losses = self.measure(chosen) * sensitivities.has_check
         self.trials.append((chosen, losses))
-        noise = _NOISE * sensitivities.allowed
+        noise = NOISE * sensitivities.allowed
         self._scales = (np.maximum(losses, 0) + noise) / (sensitivities.losses(chosen) + noise)
         point = self._point(sensitivities, chosen, losses, measured=True)
         figures = {"ratio": point.ratio, "recall": point.recall, "answers": point.tasks}
@@ -142,11 +143,11 @@ class Search:
             solver = self._solver
             chosen = solver.smallest()
             if best is not None and not failed and self._has_slack and size(best) < _CLOSE * size(chosen):
-                chosen = solver.solve(max(int(size(best) / _STEP_BACK), solver.least_bytes))
+                chosen = solver.solve(max(int(size(best) / _STEP_ON), solver.least_bytes))
             if best is not None and (size(best) < _CLOSE * size(chosen) or size(best) < _CLOSE**2 * failed):
                 break
             budget = size(chosen)
-            if budget < (least := failed * (_STEP_BACK if best is None else _CLOSE)):
+            if budget < (least := failed * (_STEP_BACK**trials if best is None else _CLOSE)):
                 budget = int(least) if best is None else math.isqrt(failed * size(best))
                 chosen = solver.solve(budget)
             chosen, trials = solver.finish(chosen), trials + 1
@@ -183,7 +184,7 @@ class Search:
             ratio=math.exp(min(losses[KL], 20)),
             recall=recall,
             tasks=tasks,
-            passed=bool((losses <= sensitivities.allowed).all()),
+            passed=bool((losses <= sensitivities.allowed * (1 + measured * self.tolerance)).all()),
         )
 
     def frontier(self, best: np.ndarray) -> list[SizePoint]:

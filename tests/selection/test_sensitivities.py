@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,9 +21,9 @@ from strata.selection.calibration_set import CalibrationSet
 from strata.selection.estimator import Estimator
 from strata.selection.knapsack import MAX_GROUPS, Knapsack
 from strata.selection.prefix_cache import PrefilledContext
-from strata.selection.search import allowed_losses
+from strata.selection.search import NOISE, Search, allowed_losses
 from strata.selection.search_space import SearchSpace
-from strata.selection.sensitivities import CHECKS, KL, Sensitivities
+from strata.selection.sensitivities import CHECKS, KL, PROSE, Sensitivities
 from strata.selection.sensitivity_probe import Rows, SensitivityProbe
 from strata.selection.validation import share_lost
 
@@ -196,3 +197,25 @@ def test_among_plans_of_nearly_the_same_loss_the_one_with_fewer_groups_and_token
     monkeypatch.setattr(knapsack, "_TOKEN_CHARGE", 0)
     assert tokens < solved()[1]
     assert loss < 1.05 * solved()[2]
+
+
+def searched(estimates, truth):
+    """The chosen plan, and the count of trials. `truth` turns estimated losses into measured ones."""
+    estimator = SimpleNamespace(space=estimates.space, sensitivities=estimates, runner=SimpleNamespace(say=len))
+    search = Search(estimator, Knapsack.of, lambda plan: truth(estimates.losses(plan)), rounds=0, tolerance=NOISE)
+    return search.smallest(), len(search.trials)
+
+
+def test_a_trial_that_is_a_little_unlucky_at_every_size_costs_no_bytes():
+    estimates = made_up(8, 4, seed=0)
+    chosen, trials = searched(estimates, lambda losses: np.where(np.array(CHECKS) == PROSE, 0.03, losses))
+    assert (chosen.tolist(), trials) == (Knapsack.of(estimates).smallest().tolist(), 1)
+
+
+@pytest.mark.parametrize("factor", [1.1, 2, 8])
+def test_a_search_whose_estimates_run_low_ends_near_the_truly_smallest_plan(factor):
+    estimates, scales = made_up(8, 4, seed=0), np.where(np.array(CHECKS) == KL, factor, 1)
+    (chosen, trials), truth = searched(estimates, lambda losses: losses * scales), estimates.scaled(scales)
+    assert (truth.losses(chosen) <= truth.allowed * (1 + NOISE)).all()
+    assert truth.space.size(chosen) < 1.1 * truth.space.size(Knapsack.of(truth).smallest())
+    assert 1 < trials <= 3
