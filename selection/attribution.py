@@ -1,7 +1,7 @@
 """Where a gradient at the heads' outputs meets their attention weights, under every window at once."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,34 +25,40 @@ class WindowMasks:
     bands: Any = None  # the same, once the kernels have asked
 
 
+class Rounding(NamedTuple):
+    sizes: torch.Tensor  # [kv_heads, 2, keys]: the mean square of what is rounded of each key and value, in its basis
+    residuals: torch.Tensor  # [kv_heads, keys, head_dim]: what is rounded of each key, in the model's basis
+
+
 def attribute(
     gradient: torch.Tensor,
     query: torch.Tensor,
     keys: Keys,
     masks: WindowMasks,
     scoring: Scoring | None,
-    sizes: torch.Tensor | None,
+    rounding: Rounding | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradient's product with each window's output, `[heads, queries, windows]`, and what rounding would pass.
+    """The gradient's product with each window's output, `[heads, queries, windows]`, and with a `rounding` six sums.
 
-    That has a last axis for keys and values. It sums over a window's packed tokens, times their `sizes`, which are
-    `[kv_heads, 2, keys]`: the squared slopes by their scores, and their squared weights. With no sizes it is 0.
+    Those lie along a last axis, and are over a window's packed tokens. With w for a weight, r for the gradient's
+    product with the value, and s for its slope by the score, they are of: s² times the key's size, w² times the
+    value's, s(1 - 2w) times the key's size, s times the residual's score, wr, and w.
     """
     states = [*keys.context, *keys.continuation]
     if scoring is not None or (kernels := attention_kernels(query, states)) is None:
-        return _on_torch(masks, scoring or Scoring(), sizes, gradient, query, *keys.joined())
+        return _on_torch(masks, scoring or Scoring(), rounding, gradient, query, *keys.joined())
     context = states[0].shape[2]
     masks.bands = masks.bands or kernels.tile_bands(masks.first_window, masks.is_exact, masks.windows, context)
-    return kernels.attribute(gradient[0], query[0], [state[0] for state in states], masks.bands, sizes)
+    return kernels.attribute(gradient[0], query[0], [state[0] for state in states], masks.bands, rounding)
 
 
 def _on_torch(
-    masks: WindowMasks, scoring: Scoring, sizes: torch.Tensor | None, *tensors: torch.Tensor
+    masks: WindowMasks, scoring: Scoring, rounding: Rounding | None, *tensors: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     gradient, query, keys, values = (tensor[0].float() for tensor in tensors)
     gradient, query = (tensor.unflatten(0, (len(keys), -1)) for tensor in (gradient, query * query.shape[-1] ** -0.5))
     windows = torch.arange(masks.windows, dtype=torch.uint8, device=query.device)[:, None]
-    products, passed = [], query.new_zeros(*query.shape[:3], masks.windows, 2)
+    products, passed = [], query.new_zeros(*query.shape[:3], masks.windows, 6)
     step = max(_SCORES_AT_ONCE // (query.shape[0] * query.shape[1] * keys.shape[1]), LEAST_QUERIES)
 
     def dot(rows: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
@@ -71,9 +77,10 @@ def _on_torch(
         if scoring.sink_logits is not None:
             mass = mass + (scoring.sink_logits.float().view(*top.shape[:2], 1, 1) - top).clamp(max=_DEEPEST).exp()
         products.append(by_window(weights * reads, seen) / mass)
-        if sizes is not None:
-            squares = weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).square_()
-            squares.masked_fill_(masks.is_exact[block], 0)
-            for which, terms in enumerate((reads.sub_(products[-1][..., -1:]).square_().mul_(squares), squares)):
-                passed[:, :, block, :, which] = by_window(terms.mul_(sizes[:, which, None, None]), seen)
+        if rounding is not None:
+            weights.div_(mass[..., -1:]).clamp_(min=_LEAST_WEIGHT).masked_fill_(masks.is_exact[block], 0)
+            slopes, sizes = weights * (reads - products[-1][..., -1:]), rounding.sizes[:, :, None, None].unbind(1)
+            terms = [slopes.square() * sizes[0], weights.square() * sizes[1], slopes * (1 - 2 * weights) * sizes[0]]
+            terms += [slopes * dot(query[:, :, block], rounding.residuals), weights * reads, weights]
+            passed[:, :, block] = torch.stack([by_window(term, seen) for term in terms], -1)
     return torch.cat(products, dim=2).flatten(0, 1), passed.flatten(0, 1)

@@ -92,7 +92,7 @@ class Estimator:
         source = self._mixture(self.space.window_of(self.space.source))
         sums, blocks = np.zeros((*source.shape, 4)), []
         for probe in probes:
-            changes, variances, _ = probe.of_predictions(source, generator)
+            changes, variances, *_ = probe.of_predictions(source, generator)
             blocks.append(np.add.reduceat(changes, np.arange(0, changes.shape[2], POSITION_BLOCK), axis=2))
             dropped, tokens = np.square(blocks[-1]).sum(2) / 2, np.full(source.shape, changes.shape[2])
             sums += np.dstack([dropped, variances / 2, tokens])
@@ -101,31 +101,38 @@ class Estimator:
     def _score_sums(
         self, probes: Sequence[SensitivityProbe], offset: float, windows: np.ndarray, generator: torch.Generator
     ) -> np.ndarray:
-        """Rounding's share varies little between batches, so one stands for all. `offset`, from 0 to 1, picks it."""
+        """Rounding's noise varies little between batches, so one stands for all. `offset`, from 0 to 1, picks it."""
         ends, reference = (
             np.cumsum([len(probe.rows.inputs) for probe in probes]),
             sum(probe.rows.reference for probe in probes),
         )
         points = np.split((offset + np.arange(ends[-1]) / ends[-1]) % 1, ends[:-1])
         lost = np.sum([self._lost(*pair, windows) for pair in zip(probes, points, strict=True)], axis=0)
-        variances = np.zeros((*lost.shape, 2))
         if self.calibration:
             number = int(np.searchsorted(ends, offset * ends[-1], side="right"))
             share = len(probes[number].rows.inputs) / ends[-1]
             variances = probes[number].of_predictions(self._mixture(windows), generator).variances / share
-        return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(lost.shape, reference)])
+            lost[..., 1:] += _LOST_A_NAT * variances / 2
+        return np.dstack([lost, np.full(lost.shape[:2], reference)])
 
     def _lost(self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        """Of the score, by each window. `points`, from 0 to 1, say where on each leg each row's gradient is taken."""
+        """Of the score, by each window and by the bias of rounding its keys and values.
+
+        `points`, from 0 to 1, say where on each leg each row's gradient is taken.
+        """
         source, plan = self._mixture(self.space.window_of(self.space.source)), self._mixture(windows)
         shortest, is_shorter = self._mixture(np.zeros_like(windows)), np.arange(plan.shape[1]) < windows[:, None]
         point = points[:, None, None]
-        if (plan == source).all():
-            halves = [probe.of_score(plan + part / 2 * (shortest - plan)) for part in (point, 1 + point)]
-            return -np.mean(halves, axis=0)
-        first = -probe.of_score(source + point * (plan - source))
-        second = -probe.of_score(plan + _SECOND_LEG * point * (shortest - plan))
-        return np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
+        if is_source := (plan == source).all():
+            mixtures = [plan + part / 2 * (shortest - plan) for part in (point, 1 + point)]
+        else:
+            mixtures = [source + point * (plan - source), plan + _SECOND_LEG * point * (shortest - plan)]
+        near, far = probe.of_score(mixtures[0], rounds=True), probe.of_score(mixtures[1])
+        first, second = -near.changes.sum(2), -far.changes.sum(2)
+        if is_source:
+            return np.dstack([(first + second) / 2, -near.shifts])
+        dropped = np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
+        return np.dstack([dropped, -near.shifts])
 
     def _estimate(self, sample: Sample, windows: np.ndarray, offset: float) -> dict[int, np.ndarray]:
         """Each check's sums. The sample is read under `windows`, unless the store has all of them."""
@@ -205,7 +212,7 @@ class Estimator:
         flat = blocks.reshape(-1, blocks.shape[2])
         even = flat / np.linalg.norm(flat, axis=1, keepdims=True).clip(min=1e-30)
         factors = _TRUSTED**0.5 * blocks @ np.linalg.eigh(even.T @ even)[1][:, -_RANK:]
-        return Sensitivities(self.space, _falling(table[..., 0]), table[..., 1:], factors, self.allowed)
+        return Sensitivities(self.space, _falling(table[..., 0]), table[..., 1:].clip(min=0), factors, self.allowed)
 
 
 def estimating_cost(plan: Plan, data: CalibrationSet, rounds: int, with_text: bool) -> Cost:

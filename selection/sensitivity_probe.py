@@ -3,6 +3,9 @@
 A head's output is a mixture of what it would be under each window. On the way back, the gradient at that output meets
 the head's attention weights, band by band. That gives what each window would change, and how much of a key's or a
 value's rounding error would get through. Such errors are close to independent, so their costs add.
+
+Rounding also has a bias. A row keeps its length, so an error of e leaves it 1 - e/2 of its own direction, and noise in
+the scores spreads a softmax. Both weaken a head that copies, whatever the errors' signs.
 """
 
 from collections import Counter
@@ -17,7 +20,7 @@ from strata.attention_strata import Scoring
 from strata.plan_strata import Plan
 from strata.quantization_strata import CalibratedCodec
 from strata.runtime.passes import Backward, check_finite
-from strata.selection.attribution import LEAST_QUERIES, WindowMasks, attribute
+from strata.selection.attribution import LEAST_QUERIES, Rounding, WindowMasks, attribute
 from strata.selection.masked_attention import Keys, Masks, masked_attention
 from strata.selection.prefix_cache import PrefilledContext, margins_of, seen_by
 from strata.selection.search_space import SearchSpace
@@ -54,6 +57,7 @@ class Rows(NamedTuple):
 class Gradients(NamedTuple):
     changes: np.ndarray  # [heads, windows, queries]: of the function, if the head took that window for the source's
     variances: np.ndarray  # [heads, windows, 2]: of the function, from its packed keys and values, at an error of 1
+    shifts: np.ndarray  # likewise, of its mean
     score: float
 
 
@@ -63,7 +67,7 @@ def probing_bytes(plan: Plan, context: int, queries: int) -> int:
     masks = 2 * queries * (windows + 1)  # as booleans, and as the kernels' tiles
     heads = max(layer.heads for layer in plan.layers)
     channels = max(layer.kv_heads * layer.head_dim for layer in plan.layers)
-    floats = LEAST_QUERIES * (4 * heads + windows) + 6 * channels  # a block's scores, and one layer's keys and values
+    floats = LEAST_QUERIES * (12 * heads + windows) + 8 * channels  # a block's scores, and one layer's keys and values
     return masks + 4 * floats
 
 
@@ -100,51 +104,46 @@ class SensitivityProbe:
             outputs.append(weights[..., None] * masked_attention(query, keys, mask, scoring))
         return sum(outputs[1:], outputs[0])
 
-    def _sizes(self, layer: int, readers: States, states: States) -> tuple[torch.Tensor, torch.Tensor]:
-        """In the code's bases: the squared length of each query and gradient, and the mean square of each row."""
-        assert self.codecs is not None
-        shared, width, codecs = self.rows.shared, max(map(len, self.rows.inputs)), self.codecs(layer)
+    def _rounding(self, codecs: Sequence[CalibratedCodec], states: States) -> Rounding:
+        shared, width = self.rows.shared, max(map(len, self.rows.inputs))
         index = torch.cat([torch.arange(shared), shared + torch.arange(width).repeat(len(self.rows.inputs))])
-        changed = [reader @ codec.inverse.float().mT[:, None] for codec, reader in zip(codecs, readers, strict=True)]
-        rows = [
-            codec.residual(state, index[None].to(state.device))[0] for codec, state in zip(codecs, states, strict=True)
-        ]
-        lengths, sizes = [part.square().sum(-1) for part in changed], [part.square().mean(-1).float() for part in rows]
-        return torch.stack(lengths, -1), torch.stack(sizes, 1)
+        index = index[None].to(states[0].device)
+        rows = [codec.residual(state, index)[0] for codec, state in zip(codecs, states, strict=True)]
+        sizes = torch.stack([part.square().mean(-1) for part in rows], 1)
+        return Rounding(sizes.float(), (rows[0] @ codecs[0].inverse).float())
 
     def _attribute(
-        self,
-        layer: int,
-        gradient: torch.Tensor,
-        query: torch.Tensor,
-        keys: Keys,
-        scoring: Scoring | None,
-        with_variances: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The gradient's product with each window's output, `[kv_heads, windows, queries]`, and the variances."""
-        shape, lengths, sizes = (keys.context[0].shape[1], -1), None, None
-        if with_variances:
-            readers = [
-                tensor[0].unflatten(0, shape) for tensor in (query.float() * query.shape[3] ** -0.5, gradient.float())
-            ]
-            lengths, sizes = self._sizes(layer, readers, keys.joined())
-        found = attribute(gradient, query, keys, self._window_masks(layer, query.device), scoring, sizes)
+        self, layer: int, gradient: torch.Tensor, query: torch.Tensor, keys: Keys, scoring: Scoring | None, rounds: bool
+    ) -> list[torch.Tensor]:
+        """The layer's products with each window's output, and if it `rounds` its variances and shifts."""
+        shape, codecs = (keys.context[0].shape[1], -1), self.codecs(layer) if self.codecs and rounds else ()
+        rounding = self._rounding(codecs, keys.joined()) if codecs else None
+        found = attribute(gradient, query, keys, self._window_masks(layer, query.device), scoring, rounding)
         products, passed = (tensor.unflatten(0, shape) for tensor in found)
-        return products.sum(1).mT, (passed if lengths is None else passed * lengths[:, :, :, None]).sum((1, 2))
+        if not codecs:
+            return [products.sum(1).mT]
+        query, gradient = (  # in the code's bases
+            reader[0].unflatten(0, shape) @ codec.inverse.float().mT[:, None]
+            for codec, reader in zip(codecs, (query.float() * query.shape[3] ** -0.5, gradient.float()), strict=True)
+        )
+        of_keys, of_values = (reader.square().sum(-1, keepdim=True) for reader in (query, gradient))
+        of_mean = gradient @ codecs[1].means[:, None, :1].float().mT
+        slopes, weights, bends, shrunk, read, mass = passed.unbind(-1)
+        variances = torch.stack([slopes * of_keys, weights * of_values], -1)
+        shifts = torch.stack([bends * of_keys - shrunk, mass * of_mean - read], -1) / 2
+        return [products.sum(1).mT, variances.sum((1, 2)), shifts.sum((1, 2))]
 
     def _gradients(
-        self, mixture: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor], with_variances: bool
+        self, mixture: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor], rounds: bool
     ) -> Gradients:
         (shared, rows, labels, *_), model = self.rows, self.reading.model
-        backward, variances = Backward(model), np.zeros((*mixture.shape[-2:], 2))
+        backward, rounded = Backward(model), np.zeros((2, *mixture.shape[-2:], 2))
         products = np.zeros((*mixture.shape[-2:], len(rows) * max(map(len, rows))))
 
         def attend(layer: int, query: torch.Tensor, keys: Keys, scoring: Scoring | None) -> torch.Tensor:
             def receive(gradient: torch.Tensor, _: torch.Tensor, query: torch.Tensor, *states: torch.Tensor) -> None:
-                found = self._attribute(
-                    layer, gradient, query, Keys([*states[:2]], [*states[2:]]), scoring, with_variances
-                )
-                for total, added in zip((products, variances), found, strict=True):
+                found = self._attribute(layer, gradient, query, Keys([*states[:2]], [*states[2:]]), scoring, rounds)
+                for total, added in zip((products, *rounded), found, strict=False):
                     total[self.space.layers[layer]] += added.cpu().numpy()
 
             return backward.tap(
@@ -154,12 +153,12 @@ class SensitivityProbe:
         with torch.enable_grad():
             logits = self.reading.logits(shared, rows, [*map(len, labels)], attend)
             backward.start_at(function(logits))
-        score = float(self.rows.score(logits.detach()))
-        return Gradients(check_finite(products - products[:, -1:], model), check_finite(variances, model), score)
+        (variances, shifts), score = check_finite(rounded, model), float(self.rows.score(logits.detach()))
+        return Gradients(check_finite(products - products[:, -1:], model), variances, shifts, score)
 
-    def of_score(self, mixture: np.ndarray) -> np.ndarray:
-        """What each window would add to the score: `[heads, windows]`. So is `mixture`, or one for each row."""
-        return self._gradients(mixture, self.rows.score, False).changes.sum(2)
+    def of_score(self, mixture: np.ndarray, rounds: bool = False) -> Gradients:
+        """`mixture` is `[heads, windows]`, or one such for each row."""
+        return self._gradients(mixture, self.rows.score, rounds)
 
     def of_predictions(self, mixture: np.ndarray, generator: torch.Generator) -> Gradients:
         """For a random direction of the logits, so drawn that a change's mean square is twice its KL."""
@@ -169,4 +168,4 @@ class SensitivityProbe:
             each = (logits.detach().softmax(-1).sqrt() * signs * logits.log_softmax(-1)).sum(-1)
             return each.sum() if self.rows.weights is None else each @ each.new_tensor(self.rows.weights).sqrt()
 
-        return self._gradients(mixture, direction, self.codecs is not None)
+        return self._gradients(mixture, direction, rounds=True)

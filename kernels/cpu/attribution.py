@@ -40,9 +40,10 @@ from strata.kernels.cpu.prefill_softmax import NO_PEAK, PANEL
 _OUTSIDE = 2e38  # below its score, for a key of another band
 _LEAST_WEIGHT = 2.0**-24  # whose square counts. Products with less might be subnormal, and slow.
 _DEEPEST = 57.0  # powers of two by which a band's peak counts as below the query's, so that no window has no weight
-# A band's rows: its peak; the sums of weights, and of those times the gradient's product with the value; the sums of
-# squared weights times the key's size and that product's powers 0 to 2; and of those times the value's size.
-_PEAK, _MASS, _READ, _KEYS, _VALUES, _FIELDS = 0, 1, 2, 3, 6, 7
+# A band's rows are its peak, and sums over its keys. With w for a weight, and r for the gradient's product with the
+# value, those are of w and wr; of each times the key's size, and times the residual's score; of w², w²r and w²r² times
+# the key's size; and of w² times the value's size.
+_PEAK, _MASS, _SQUARES, _FIELDS = 0, 1, 7, 11
 
 
 class Bands(NamedTuple):
@@ -68,8 +69,9 @@ class _Job(NamedTuple):
     bands: int
     tiles: int  # the address of those of the `Bands`
     found: Floats
-    has_sizes: bool
-    sizes: Floats  # [kv_heads, 2, keys]
+    is_rounded: bool = False
+    sizes: Floats = 0  # [kv_heads, 2, keys]
+    residuals: Floats = 0  # [kv_heads, keys, head_dim]
 
 
 _read_job = reader(_Job)
@@ -77,9 +79,12 @@ _read_job = reader(_Job)
 
 @helper
 def _add_band(
-    sums: Pointer, band: int, bands: Pointer, scores: Pointer, reads: Pointer, sizes: Pointer, stride: int, count: int
+    sums: Pointer, band: int, bands: Pointer, scores: Pointer, sizes: Pointer, stride: int, count: int
 ) -> None:
-    """For one vector of lanes. The values' sizes lie `stride` after the keys'. With 0, there are none."""
+    """For one vector of lanes. Behind the block's `scores` lie its reads, and then its residuals' scores.
+
+    The values' sizes lie `stride` after the keys'. With 0, nothing is rounded.
+    """
 
     def score(place: int) -> Any:
         return load(scores + place) - magnitude(load(bands + place) - splat(float(band))) * splat(_OUTSIDE)
@@ -87,61 +92,74 @@ def _add_band(
     peak = load(sums + _PEAK * PANEL)
     for key in range(count):
         peak = maximum(score(key * PANEL), peak)
-    mass = read = plain = linear = square = values = splat(0.0)
+    mass = read = sized = sized_read = shrunk = shrunk_read = plain = linear = square = values = splat(0.0)
     for key in range(count):
-        weight, product = exp2(score(key * PANEL) - peak), load(reads + key * PANEL)
+        weight, product = exp2(score(key * PANEL) - peak), load(scores + (BLOCK + key) * PANEL)
         mass, weight = mass + weight, zero_below(weight, splat(_LEAST_WEIGHT))
         read = read + weight * product
         if stride:
-            sized = weight * weight * splat(sizes[key])
-            plain, linear, square = plain + sized, linear + sized * product, square + sized * product * product
+            by_size, by_residual = weight * splat(sizes[key]), weight * load(scores + (2 * BLOCK + key) * PANEL)
+            sized, sized_read = sized + by_size, sized_read + by_size * product
+            shrunk, shrunk_read = shrunk + by_residual, shrunk_read + by_residual * product
+            twice = by_size * weight
+            plain, linear, square = plain + twice, linear + twice * product, square + twice * product * product
             values = values + weight * weight * splat(sizes[stride + key])
     fade = exp2(load(sums + _PEAK * PANEL) - peak)
     store(sums + _PEAK * PANEL, peak)
-    for field, added in enumerate((mass, read, plain, linear, square, values), _MASS):
-        store(sums + field * PANEL, load(sums + field * PANEL) * (fade if field < _KEYS else fade * fade) + added)
+    found = mass, read, sized, sized_read, shrunk, shrunk_read, plain, linear, square, values
+    for field, added in enumerate(found, _MASS):
+        store(sums + field * PANEL, load(sums + field * PANEL) * (fade if field < _SQUARES else fade * fade) + added)
 
 
 @kernel("gradients")
 def _sum_bands(arguments: int, layer: Any, head: int, scratch: Pointer, stored: Pointer) -> None:
     job = _read_job(arguments)
     blocks, depth = count_blocks(layer)[1], job.head_dim
-    values, scores, reads = scratch + BLOCK * depth, scratch + 2 * BLOCK * depth, scratch + BLOCK * (2 * depth + PANEL)
+    values, scores, stride = scratch + BLOCK * depth, scratch + 2 * BLOCK * depth, blocks * BLOCK * job.is_rounded
     for block in range(blocks):
         count = gather_block(job, layer, head, block, scratch, stored)
         sizes = job.sizes + (head // job.group * 2 * blocks + block) * BLOCK
+        residuals = job.residuals + (head // job.group * blocks + block) * BLOCK * depth
         for panel in range(job.panels):
             number, tile = head * job.panels + panel, panel * blocks + block
-            score_floats(scores, scratch, job.queries + number * depth * PANEL, count, depth)
-            score_floats(reads, values, job.gradient + number * depth * PANEL, count, depth)
+            queries = job.queries + number * depth * PANEL
+            score_floats(scores, scratch, queries, count, depth)
+            score_floats(scores + BLOCK * PANEL, values, job.gradient + number * depth * PANEL, count, depth)
+            score_floats(scores + 2 * BLOCK * PANEL, residuals, queries, count * job.is_rounded, depth)
             for band in range(job.bands):
-                sums, stride = job.sums + (number * job.bands + band) * _FIELDS * PANEL, blocks * BLOCK * job.has_sizes
+                sums = job.sums + (number * job.bands + band) * _FIELDS * PANEL
                 for lane in range(0, PANEL if job.found[tile * job.bands + band] else 0, LANES):
                     bands = int8_at(job.tiles) + (tile * BLOCK * PANEL + lane)
-                    _add_band(sums + lane, band, bands, scores + lane, reads + lane, sizes, stride, count)
+                    _add_band(sums + lane, band, bands, scores + lane, sizes, stride, count)
 
 
 def attribute(
-    gradient: torch.Tensor, query: torch.Tensor, states: list[torch.Tensor], bands: Bands, sizes: torch.Tensor | None
+    gradient: torch.Tensor,
+    query: torch.Tensor,
+    states: list[torch.Tensor],
+    bands: Bands,
+    rounding: tuple[torch.Tensor, torch.Tensor] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradient's product with each window's output, `[heads, queries, windows]`, and two more along a last axis.
-
-    Those sum over a window's packed tokens, times their `sizes`, `[kv_heads, 2, keys]`: the squared slopes by their
-    scores, and their squared weights. `states` are the context's keys and values, and then the own ones.
-    """
-    queries = as_panels(query.float() * (LOG2_E * query.shape[2] ** -0.5))
+    """As `selection.attribution.attribute`. `states` are the context's keys and values, and then the own ones."""
+    queries, context = as_panels(query.float() * (LOG2_E * query.shape[2] ** -0.5)), states[0].shape[1]
     (heads, panels, depth, _), count = queries.shape, bands.found.shape[2]
     sums = queries.new_zeros(heads, panels, count, _FIELDS, PANEL)
     sums[:, :, :, _PEAK] = NO_PEAK
-    shape, tiles = (panels, heads // len(states[2]), depth, count), (bands.tiles.data_ptr(), bands.found)
-    padded = (False, 0) if sizes is None else (True, in_blocks(sizes, states[0].shape[1]))
-    run_on_states(_sum_bands, _Job(queries, as_panels(gradient), sums, *shape, *tiles, *padded), heads, states)
+    shape = panels, heads // len(states[2]), depth, count
+    job = _Job(queries, as_panels(gradient), sums, *shape, bands.tiles.data_ptr(), bands.found)
+    if rounding is not None:
+        sizes, residuals = in_blocks(rounding[0], context), in_blocks(rounding[1], context, dim=1)
+        job = job._replace(is_rounded=True, sizes=sizes, residuals=residuals)
+    run_on_states(_sum_bands, job, heads, states)
 
     found = as_rows(sums.flatten(2, 3), query.shape[1]).unflatten(2, (count, _FIELDS)).movedim(3, 0)
     shares = (found[_PEAK] - found[_PEAK].amax(2, keepdim=True)).clamp_(min=-_DEEPEST).exp2_()
-    mass, read = (found[_MASS:_KEYS] * shares).cumsum(3)[..., 1:]
-    products = read / mass
-    (plain, linear, square), whole = found[_KEYS:_VALUES], products[..., -1:]
+    shares /= (found[_MASS] * shares).sum(2, keepdim=True)
+    mass, read, sized, sized_read, shrunk, shrunk_read = found[_MASS:_SQUARES] * shares
+    plain, linear, square, values = found[_SQUARES:] * shares.square()
+    products = (read.cumsum(2) / mass.cumsum(2))[..., 1:]
+    whole = products[..., -1:]
     slopes = (square - 2 * whole * linear + whole.square() * plain).clamp_(min=0)
-    squares = torch.stack([slopes, found[_VALUES]], 3) * (shares / mass[..., -1:]).square_()[..., None]
-    return products, squares[:, :, 1:].cumsum(2)
+    bends = sized_read - whole * sized - 2 * (linear - whole * plain)
+    passed = torch.stack([slopes, values, bends, (shrunk_read - whole * shrunk) / LOG2_E, read, mass], 3)
+    return products, passed[:, :, 1:].cumsum(2)

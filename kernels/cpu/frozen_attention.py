@@ -53,10 +53,10 @@ class Tiles(NamedTuple):
     seen: torch.Tensor  # [panels, blocks]: how many of its entries
 
 
-def in_blocks(table: torch.Tensor, context: int, filler: int = 0) -> torch.Tensor:
-    """`[..., keys]`, of which the first are the `context`'s, with both parts in whole blocks."""
-    parts = table.tensor_split([context], -1)
-    return torch.cat([F.pad(part, (0, -part.shape[-1] % BLOCK), value=filler) for part in parts], -1)
+def in_blocks(table: torch.Tensor, context: int, filler: int = 0, dim: int = -1) -> torch.Tensor:
+    """With the `context`'s keys, which are the first along `dim`, and the others each in whole blocks."""
+    parts, later = table.tensor_split([context], dim), (0, 0) * (table.ndim - 1 - dim % table.ndim)
+    return torch.cat([F.pad(part, (*later, 0, -part.shape[dim] % BLOCK), value=filler) for part in parts], dim)
 
 
 def as_tiles(table: torch.Tensor, context: int, filler: int = 0) -> torch.Tensor:
@@ -209,7 +209,7 @@ def run_on_states(function: Any, job: Any, tasks: int, states: list[torch.Tensor
         for keys, values in pairs
         for number in (keys.data_ptr(), values.data_ptr(), keys.stride(0), keys.shape[1])
     ]
-    run_stages([Stage(function, job, tasks, 2 * BLOCK * (job.head_dim + PANEL))], [row], states[2].dtype)
+    run_stages([Stage(function, job, tasks, BLOCK * (2 * job.head_dim + 3 * PANEL))], [row], states[2].dtype)
 
 
 class _Attention(torch.autograd.Function):

@@ -108,7 +108,7 @@ def test_a_probe_and_its_gradient_equal_a_whole_pass_in_which_only_the_repeat_is
     found = SensitivityProbe(context, Rows(56, [tokens[56:-1]], [labels], np.full(6, 1 / 6), is_copy=True), space, None)
     with no_weight_grad(model):
         assert found.of_predictions(mixture, torch.Generator()).score == pytest.approx(expected.item(), rel=1e-4)
-        assert_close(found.of_score(mixture)[space.can_be_local, 0], slopes)
+        assert_close(found.of_score(mixture).changes.sum(2)[space.can_be_local, 0], slopes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

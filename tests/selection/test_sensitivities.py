@@ -73,7 +73,7 @@ def test_a_continuation_is_the_model_under_its_windows_and_its_gradients_are_fin
             return probe.of_predictions(mixture, torch.Generator()).score
 
         assert right(mixture) == pytest.approx(float(continuation.score(torch.cat(logits))), rel=1e-4)
-        gradients = probe.of_score(mixture)
+        gradients = probe.of_score(mixture).changes.sum(2)
         head, window = np.unravel_index(np.abs(gradients).argmax(), gradients.shape)
         step = np.zeros_like(mixture)
         step[head, [window, -1]] = 1e-3, -1e-3
