@@ -9,10 +9,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import functional as F
 
 from strata import StrataConfig, StrataError
+from strata.attention_strata import Scoring
 from strata.eval.checks.sequential import Item
 from strata.eval.tasks.planted import Planter
+from strata.quantization_strata import CalibratedCodec, Codec
 from strata.runtime.passes import no_weight_grad
 from strata.runtime.runner import Runner
 from strata.selection import knapsack
@@ -20,10 +23,11 @@ from strata.selection.calibration import calibrate
 from strata.selection.calibration_set import CalibrationSet
 from strata.selection.estimator import Estimator
 from strata.selection.knapsack import MAX_GROUPS, Knapsack
+from strata.selection.masked_attention import Keys
 from strata.selection.prefix_cache import PrefilledContext
 from strata.selection.search import NOISE, Search, allowed_losses
 from strata.selection.search_space import SearchSpace
-from strata.selection.sensitivities import CHECKS, KL, PROSE, Sensitivities
+from strata.selection.sensitivities import CHECKS, ERRORS, KL, PROSE, Sensitivities
 from strata.selection.sensitivity_probe import Rows, SensitivityProbe
 from strata.selection.validation import share_lost
 
@@ -97,6 +101,31 @@ def test_the_sensitivity_to_bits_is_the_kl_that_they_cause(bits):
         chosen = space.source + space.bits.index(bits)
         kl = (exact.exp() * (exact - model(ids, plan=space.plan(chosen, code)).logits.log_softmax(-1))).sum(-1).mean()
     assert 0.5 < estimator.sensitivities.losses(chosen)[KL] / kl < 2
+
+
+@pytest.mark.parametrize("scoring", [None, Scoring()], ids=["on the kernels", "on torch"])
+def test_the_bias_of_rounding_is_what_it_takes_from_a_head_that_looks_up(scoring):
+    """Each query asks for one key, and its gradient for that one's value."""
+    torch.manual_seed(0)
+    shared, width, size, bits = 256, 200, 64, 3
+    config = StrataConfig(num_hidden_layers=1, num_attention_heads=1, head_dim=size, local_window=1, sink_tokens=0)
+    states, index = list(torch.randn(2, 1, 1, shared + width, size) + 1), torch.arange(shared + width)[None]
+    query, gradient = 0.7 * (states[0][:, :, :width] - 1), states[1][:, :, :width] - 1
+    code, means = Codec(bits, size, query.device, query.dtype, True), torch.eye(2)[:1, :, None].expand(1, 2, size)
+    bases = 2 * torch.linalg.qr(torch.randn(2, 1, size, size)).Q
+    codecs = [CalibratedCodec(code, basis, torch.zeros(size), means, 0) for basis in bases]
+    rows, space = Rows(shared, [torch.zeros(width)], []), SearchSpace.of(config.plan, shared + width, 4)
+    keys = Keys(*zip(*(state.split([shared, width], 2) for state in states), strict=True))
+    *_, shifts = SensitivityProbe(None, rows, space, lambda _: codecs)._attribute(
+        0, gradient, query, keys, scoring, True
+    )
+
+    def gain(keys, values):
+        return float((F.scaled_dot_product_attention(query, keys, values, index <= index.T[shared:]) * gradient).sum())
+
+    rounded = [codec.decode(codec.encode(state, index), index) for codec, state in zip(codecs, states, strict=True)]
+    changes = [gain(rounded[0], states[1]) - gain(*states), gain(states[0], rounded[1]) - gain(*states)]
+    assert (ERRORS[bits] * shifts[0, -1]).tolist() == pytest.approx(changes, rel=0.15)
 
 
 def made_up(layers, heads, seed, has_bits=True, context=512, pairs=0.0):
