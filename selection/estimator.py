@@ -46,12 +46,19 @@ _LEAST_RIGHT = 1.5  # the dense model's score on a round's items, below which th
 _GOLDEN = 0.618  # steps of this spread any number of points evenly from 0 to 1
 
 # Sums are kept as `[heads, windows, 4]`: the cost of dropping, of rounding keys and values, and their divisor.
-_COSTS, _DIVISOR = slice(3), 3
+# Those of a score have two more: the cost of the bias of that rounding.
+_COSTS, _DIVISOR, _BIASES = slice(3), 3, slice(4, 6)
 
 
 def _falling(costs: np.ndarray) -> np.ndarray:
     """A shorter window never costs less, and none gains: an estimate that says otherwise is mostly noise."""
     return np.maximum.accumulate(costs[..., ::-1], axis=-1)[..., ::-1]
+
+
+def _harmful(biases: np.ndarray) -> np.ndarray:
+    """No head is trusted to gain from rounding. The others share what all of them lose together."""
+    losses = biases.clip(min=0)
+    return losses * biases.sum(0).clip(min=0) / losses.sum(0).clip(min=1e-30)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -107,16 +114,18 @@ class Estimator:
             sum(probe.rows.reference for probe in probes),
         )
         points = np.split((offset + np.arange(ends[-1]) / ends[-1]) % 1, ends[:-1])
-        lost = np.sum([self._lost(*pair, windows) for pair in zip(probes, points, strict=True)], axis=0)
+        lost, biases = map(
+            sum, zip(*(self._lost(*pair, windows) for pair in zip(probes, points, strict=True)), strict=True)
+        )
+        variances = np.zeros_like(biases)
         if self.calibration:
             number = int(np.searchsorted(ends, offset * ends[-1], side="right"))
             share = len(probes[number].rows.inputs) / ends[-1]
             variances = probes[number].of_predictions(self._mixture(windows), generator).variances / share
-            lost[..., 1:] += _LOST_A_NAT * variances / 2
-        return np.dstack([lost, np.full(lost.shape[:2], reference)])
+        return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(np.shape(lost), reference), biases])
 
-    def _lost(self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        """Of the score, by each window and by the bias of rounding its keys and values.
+    def _lost(self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray) -> tuple[Any, Any]:
+        """Of the score: by each window, and for a copy by the bias of rounding. Answers are too few to show that.
 
         `points`, from 0 to 1, say where on each leg each row's gradient is taken.
         """
@@ -127,12 +136,12 @@ class Estimator:
             mixtures = [plan + part / 2 * (shortest - plan) for part in (point, 1 + point)]
         else:
             mixtures = [source + point * (plan - source), plan + _SECOND_LEG * point * (shortest - plan)]
-        near, far = probe.of_score(mixtures[0], rounds=True), probe.of_score(mixtures[1])
+        near, far = probe.of_score(mixtures[0], rounds=probe.rows.is_copy), probe.of_score(mixtures[1])
         first, second = -near.changes.sum(2), -far.changes.sum(2)
         if is_source:
-            return np.dstack([(first + second) / 2, -near.shifts])
+            return (first + second) / 2, -near.shifts
         dropped = np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
-        return np.dstack([dropped, -near.shifts])
+        return dropped, -near.shifts
 
     def _estimate(self, sample: Sample, windows: np.ndarray, offset: float) -> dict[int, np.ndarray]:
         """Each check's sums. The sample is read under `windows`, unless the store has all of them."""
@@ -150,7 +159,7 @@ class Estimator:
                 return self._text_sums(probes, generator)
             return self._score_sums(probes, offset, windows, generator)
 
-        keys = {check: ["prices", str(check), sample.sha256(check), setting] for check in sample.batches}
+        keys = {check: ["sensitivities", str(check), sample.sha256(check), setting] for check in sample.batches}
         with no_weight_grad(model):
             remember = self.runner.store.remember
             return {
@@ -160,6 +169,7 @@ class Estimator:
     def _add(self, check: int, found: Sequence[np.ndarray]) -> None:
         """A round counts as much as all those before it."""
         if found and (sums := np.sum(found, axis=0))[0, 0, _DIVISOR] >= _LEAST_RIGHT:
+            sums[..., 1:_DIVISOR] += _harmful(sums[..., _BIASES])
             parts = sums[..., _COSTS] / sums[0, 0, _DIVISOR]
             self._parts[check] = (parts + self._parts.get(check, parts)) / 2
 
@@ -212,7 +222,7 @@ class Estimator:
         flat = blocks.reshape(-1, blocks.shape[2])
         even = flat / np.linalg.norm(flat, axis=1, keepdims=True).clip(min=1e-30)
         factors = _TRUSTED**0.5 * blocks @ np.linalg.eigh(even.T @ even)[1][:, -_RANK:]
-        return Sensitivities(self.space, _falling(table[..., 0]), table[..., 1:].clip(min=0), factors, self.allowed)
+        return Sensitivities(self.space, _falling(table[..., 0]), table[..., 1:], factors, self.allowed)
 
 
 def estimating_cost(plan: Plan, data: CalibrationSet, rounds: int, with_text: bool) -> Cost:
