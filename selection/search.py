@@ -17,11 +17,12 @@ ROUNDS = 3  # of estimates: at the source, and twice around the plan
 TRIALS = 2  # after the last round. There are more only while none has passed.
 _SETTLED = 0.05  # of a plan's bytes. If fewer move to another window, a further round would find the same.
 _CLOSE = 1.04  # sizes within this ratio are not worth another trial
-_STEP_BACK = 1.08  # in size, at least, after a first trial that fails. It compounds with each further one.
-_STEP_ON = 1.2  # after one with much slack
+_STEP_ON = 1.2  # in size, after a trial with much slack
 _GROWTH = 1.4  # from a first confirmation to the second, which is the last
-# Of a trial, in what each check allows. A loss below that corrects little.
-NOISE = np.array([0.02, 0.3, 0.5, 0.3, 0.4])
+# These are in what each check allows.
+TOLERANCE = np.array([0.1, 0.3, 0.5, 0.3, 0.4])  # a trial's own noise
+_NOISE = np.array([0.02, 0.3, 0.5, 0.3, 0.4])  # a loss below that corrects little
+_TRUST = 2.0  # the estimates count as trials that found so much, and agreed with them
 _FRONTIER = 2 ** np.linspace(-1, 1, 7)
 
 Measure = Callable[[np.ndarray], np.ndarray]  # from a plan to its true loss in each check
@@ -76,13 +77,14 @@ class Search:
     tolerance: np.ndarray | float = 0.0  # by which a trial may miss an aim that the estimates meet, as a share of that
     trials: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # plans, with their true losses
     _scales: np.ndarray = field(default_factory=lambda: np.ones(len(CHECKS)))
+    _totals: np.ndarray = field(default_factory=lambda: np.zeros((2, len(CHECKS))))  # measured, and estimated
 
     def __post_init__(self) -> None:
         self._space, self._say = self.estimator.space, self.estimator.runner.say
 
     @property
     def sensitivities(self) -> Sensitivities:
-        """Corrected by the latest trial."""
+        """Corrected by the trials."""
         return self.estimator.sensitivities.scaled(self._scales)
 
     @property
@@ -92,12 +94,18 @@ class Search:
     def _times(self, chosen: np.ndarray) -> float:
         return self._space.source_bytes / self._space.size(chosen)
 
+    def _rescale(self, measured: np.ndarray, estimated: np.ndarray, allowed: np.ndarray) -> None:
+        """KL and a check that missed follow the latest trial. The others may be lucky, and follow all trials."""
+        self._totals = self._totals + np.stack([measured, estimated])
+        pooled, latest = self._totals + _TRUST * allowed, np.stack([measured, estimated]) + _NOISE * allowed
+        follows = (np.array(CHECKS) == KL) | (measured > allowed * (1 + self.tolerance))
+        self._scales = np.divide(*np.where(follows, latest, pooled))
+
     def _passes(self, chosen: np.ndarray) -> bool:
         sensitivities = self.estimator.sensitivities
         losses = self.measure(chosen) * sensitivities.has_check
         self.trials.append((chosen, losses))
-        noise = NOISE * sensitivities.allowed
-        self._scales = (np.maximum(losses, 0) + noise) / (sensitivities.losses(chosen) + noise)
+        self._rescale(np.maximum(losses, 0), sensitivities.losses(chosen), sensitivities.allowed)
         point = self._point(sensitivities, chosen, losses, measured=True)
         figures = {"ratio": point.ratio, "recall": point.recall, "answers": point.tasks}
         found = ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
@@ -147,7 +155,7 @@ class Search:
             if best is not None and (size(best) < _CLOSE * size(chosen) or size(best) < _CLOSE**2 * failed):
                 break
             budget = size(chosen)
-            if budget < (least := failed * (_STEP_BACK**trials if best is None else _CLOSE)):
+            if budget < (least := failed * _CLOSE ** (2 ** (trials - 1) if best is None else 1)):
                 budget = int(least) if best is None else math.isqrt(failed * size(best))
                 chosen = solver.solve(budget)
             chosen, trials = solver.finish(chosen), trials + 1

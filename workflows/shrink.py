@@ -29,7 +29,7 @@ from strata.selection.constraints import parse_heads
 from strata.selection.estimator import Estimator, estimating_cost
 from strata.selection.knapsack import Knapsack
 from strata.selection.restrictions import allowed_sizes, with_graph_marks
-from strata.selection.search import NOISE, ROUNDS, TRIALS, Search, allowed_losses, estimated
+from strata.selection.search import ROUNDS, TOLERANCE, TRIALS, Search, allowed_losses, estimated
 from strata.selection.search_space import SearchSpace, shortest_window
 from strata.selection.sensitivities import PRICES_FILE, prices_to_dict
 from strata.selection.validation import Trial
@@ -139,7 +139,7 @@ class Shrinking(Strategy):
 
         runner.say(f"Estimating {space.sizes.shape[1]} choices for each of {space.heads} KV heads.")
         estimator.estimate_around(space.source)
-        search = Search(estimator, partial(Knapsack.of, constraints=self.constraints), measure, tolerance=NOISE)
+        search = Search(estimator, partial(Knapsack.of, constraints=self.constraints), measure, tolerance=TOLERANCE)
         chosen = search.smallest() if options.times is None else search.of_size(self._budget())
 
         used = [digest for window in windows for digest in window.hashes] + trial.calibration.question_hashes

@@ -25,7 +25,7 @@ from strata.selection.estimator import Estimator
 from strata.selection.knapsack import MAX_GROUPS, Knapsack
 from strata.selection.masked_attention import Keys
 from strata.selection.prefix_cache import PrefilledContext
-from strata.selection.search import NOISE, Search, allowed_losses
+from strata.selection.search import TOLERANCE, Search, allowed_losses
 from strata.selection.search_space import SearchSpace
 from strata.selection.sensitivities import CHECKS, ERRORS, KL, PROSE, Sensitivities
 from strata.selection.sensitivity_probe import Rows, SensitivityProbe
@@ -231,7 +231,7 @@ def test_among_plans_of_nearly_the_same_loss_the_one_with_fewer_groups_and_token
 def searched(estimates, truth):
     """The chosen plan, and the count of trials. `truth` turns estimated losses into measured ones."""
     estimator = SimpleNamespace(space=estimates.space, sensitivities=estimates, runner=SimpleNamespace(say=len))
-    search = Search(estimator, Knapsack.of, lambda plan: truth(estimates.losses(plan)), rounds=0, tolerance=NOISE)
+    search = Search(estimator, Knapsack.of, lambda plan: truth(estimates.losses(plan)), rounds=0, tolerance=TOLERANCE)
     return search.smallest(), len(search.trials)
 
 
@@ -241,10 +241,19 @@ def test_a_trial_that_is_a_little_unlucky_at_every_size_costs_no_bytes():
     assert (chosen.tolist(), trials) == (Knapsack.of(estimates).smallest().tolist(), 1)
 
 
+def test_one_lucky_trial_does_not_send_the_next_far_beyond_the_aims():
+    estimates, seen = replace(made_up(8, 4, seed=0), allowed=np.array([1.0] + [0.025] * 4)), []
+    searched(
+        estimates,
+        lambda losses: seen.append(losses) or losses * (len(seen) > 1) + (len(seen) == 1) * np.eye(5)[KL] * 0.6,
+    )
+    assert 1 < (seen[1] / estimates.allowed).max() < 1.6
+
+
 @pytest.mark.parametrize("factor", [1.1, 2, 8])
 def test_a_search_whose_estimates_run_low_ends_near_the_truly_smallest_plan(factor):
     estimates, scales = made_up(8, 4, seed=0), np.where(np.array(CHECKS) == KL, factor, 1)
     (chosen, trials), truth = searched(estimates, lambda losses: losses * scales), estimates.scaled(scales)
-    assert (truth.losses(chosen) <= truth.allowed * (1 + NOISE)).all()
+    assert (truth.losses(chosen) <= truth.allowed * (1 + TOLERANCE)).all()
     assert truth.space.size(chosen) < 1.1 * truth.space.size(Knapsack.of(truth).smallest())
-    assert 1 < trials <= 3
+    assert (factor > 1.1) < trials <= 3
