@@ -1,7 +1,7 @@
 """More long requests than the dense cache can hold: the source, its FP8 cache and its plans, in equal cache bytes.
 
     .venv-vllm/bin/python benchmarks/serving.py HuggingFaceTB/SmolLM2-135M \\
-        benchmarks/results/smollm2-shrunk/plan.json
+        benchmarks/results/smollm2-ten/plan.json
 
 The source runs as the engine's own stock model, whose FP8 cache needs AVX-512 on a CPU. All requests arrive at once,
 with random tokens, so none is a prefix hit. `--requests 1` times a lone request.

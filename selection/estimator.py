@@ -125,7 +125,7 @@ class Estimator:
         return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(np.shape(lost), reference), biases])
 
     def _lost(self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray) -> tuple[Any, Any]:
-        """Of the score: by each window, and for a copy by the bias of rounding. Answers are too few to show that.
+        """Of the score: by each window, and for a copy by the bias of rounding. Answers have too few tokens.
 
         `points`, from 0 to 1, say where on each leg each row's gradient is taken.
         """

@@ -33,7 +33,7 @@ from helpers.engine import (
 )
 from helpers.tiny import tiny_model
 
-STORED_PLAN = Path(__file__).parents[2] / "benchmarks/results/smollm2-shrunk/plan.json"
+STORED_PLAN = Path(__file__).parents[2] / "benchmarks/results/smollm2-ten/plan.json"
 
 
 @pytest.fixture(

@@ -64,7 +64,7 @@ def test_blocks_and_the_tokens_in_flight_add_little_to_the_plan(layers, kv_heads
 
 
 def test_the_stored_plan_holds_eight_times_the_requests():
-    content = json.loads((Path(__file__).parents[2] / "benchmarks/results/smollm2-shrunk/plan.json").read_text())
+    content = json.loads((Path(__file__).parents[2] / "benchmarks/results/smollm2-ten/plan.json").read_text())
     fields = PlanFields(**{name: content[name] for name in PlanFields._fields if name in content})
     plan = Plan((AttentionLayer(3, 9, 64),) * 30, fields)
     assert plan.dense().nbytes(8192, torch.bfloat16) / reserved_bytes(plan, 1, Sizing(8192, 2)) >= 8
