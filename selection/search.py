@@ -20,7 +20,7 @@ _CLOSE = 1.04  # sizes within this ratio are not worth another trial
 _STEP_ON = 1.2  # in size, after a trial with much slack
 _GROWTH = 1.4  # from a first confirmation to the second, which is the last
 # These are in what each check allows.
-TOLERANCE = np.array([0.1, 0.3, 0.5, 0.3, 0.4])  # a trial's own noise
+TOLERANCE = np.where(np.array(CHECKS) == TASKS, 0.5, 0)  # a trial has so few answers that their noise exceeds their aim
 _NOISE = np.array([0.02, 0.3, 0.5, 0.3, 0.4])  # a loss below that corrects little
 _TRUST = 2.0  # the estimates count as trials that found so much, and agreed with them
 _FRONTIER = 2 ** np.linspace(-1, 1, 7)

@@ -27,7 +27,7 @@ from strata.selection.masked_attention import Keys
 from strata.selection.prefix_cache import PrefilledContext
 from strata.selection.search import TOLERANCE, Search, allowed_losses
 from strata.selection.search_space import SearchSpace
-from strata.selection.sensitivities import CHECKS, ERRORS, KL, PROSE, Sensitivities
+from strata.selection.sensitivities import CHECKS, ERRORS, KL, TASKS, Sensitivities
 from strata.selection.sensitivity_probe import Rows, SensitivityProbe
 from strata.selection.validation import share_lost
 
@@ -235,9 +235,9 @@ def searched(estimates, truth):
     return search.smallest(), len(search.trials)
 
 
-def test_a_trial_that_is_a_little_unlucky_at_every_size_costs_no_bytes():
+def test_answers_that_are_a_little_unlucky_at_every_size_cost_no_bytes():
     estimates = made_up(8, 4, seed=0)
-    chosen, trials = searched(estimates, lambda losses: np.where(np.array(CHECKS) == PROSE, 0.03, losses))
+    chosen, trials = searched(estimates, lambda losses: np.where(np.array(CHECKS) == TASKS, 0.035, losses))
     assert (chosen.tolist(), trials) == (Knapsack.of(estimates).smallest().tolist(), 1)
 
 
