@@ -191,7 +191,7 @@ def test_a_head_that_seems_to_harm_recall_buys_no_room_for_one_that_serves_it(mo
     space = SearchSpace.of_one_window(open_source(model).config.plan, 256)
     estimator = estimator_of(None, space, fisher=audit.costs())
     for check, lost in ((RECALL, [-0.5, 0.5, 0, 0, 0, 0, 1, 0]), (TASKS, [0, 0, 0, 0, 0, 0, 1.25, -0.25])):
-        sums = np.tile([0.0, 0, 0, 1], (8, 2, 1))
+        sums = np.tile([0.0, 0, 0, 1, 0, 0], (8, 2, 1))
         sums[:, 0, 0] = lost
         estimator._add(check, [sums, sums])
     parts = with_parts(audit, estimator.sensitivities, as_shares=True).recall.parts
