@@ -196,7 +196,8 @@ class LayersBackend(Backend):
         assert cache is not None
         step, tables = cast(Step, self._request.step), self._tables
         table = tables.table(0, self._rows, cache.layers, dataclasses.replace(step, starts=step.starts[:1], width=0))
-        run = kernels.Pass(self._shape, states, rotation, *tables.settings(step, None), True)
+        settings: tuple[Any, ...] = (*tables.settings(step, None), True)
+        run = kernels.Pass(self._shape, states, rotation, *settings)
         run.run(table)
         return run.hidden.to(dtype)
 
