@@ -155,7 +155,7 @@ class Search:
             if best is not None and (size(best) < _CLOSE * size(chosen) or size(best) < _CLOSE**2 * failed):
                 break
             budget = size(chosen)
-            if budget < (least := failed * _CLOSE ** (2 ** (trials - 1) if best is None else 1)):
+            if budget < (least := failed * _CLOSE ** (2 * trials if best is None else 1)):
                 budget = int(least) if best is None else math.isqrt(failed * size(best))
                 chosen = solver.solve(budget)
             chosen, trials = solver.finish(chosen), trials + 1
