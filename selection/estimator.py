@@ -125,7 +125,7 @@ class Estimator:
         return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(np.shape(lost), reference), biases])
 
     def _lost(self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray) -> tuple[Any, Any]:
-        """Of the score: by each window, and for a copy by the bias of rounding. Answers have too few tokens.
+        """Of the score: by each window, and by the bias of rounding.
 
         `points`, from 0 to 1, say where on each leg each row's gradient is taken.
         """
@@ -136,12 +136,12 @@ class Estimator:
             mixtures = [plan + part / 2 * (shortest - plan) for part in (point, 1 + point)]
         else:
             mixtures = [source + point * (plan - source), plan + _SECOND_LEG * point * (shortest - plan)]
-        near, far = probe.of_score(mixtures[0], rounds=probe.rows.is_copy), probe.of_score(mixtures[1])
-        first, second = -near.changes.sum(2), -far.changes.sum(2)
+        near, far = probe.of_score(mixtures[0], rounds=probe.rows.bias_weight > 0), probe.of_score(mixtures[1])
+        first, second, biases = -near.changes.sum(2), -far.changes.sum(2), -probe.rows.bias_weight * near.shifts
         if is_source:
-            return (first + second) / 2, -near.shifts
+            return (first + second) / 2, biases
         dropped = np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
-        return dropped, -near.shifts
+        return dropped, biases
 
     def _estimate(self, sample: Sample, windows: np.ndarray, offset: float) -> dict[int, np.ndarray]:
         """Each check's sums. The sample is read under `windows`, unless the store has all of them."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,10 @@ LEAST_RECALL = MIN_REFERENCE / 2  # well below what a verdict needs, since that 
 _LEAD = 24  # tokens before a label that are differentiated at least, since a question's own words look far back too
 _MOST_ALONE = 2  # long rows of a context, each of which needs a reading of its own
 _MOST_WHOLE = 3  # rows of a check, where a model's recurrent layers make each a whole pass
+# Noisy keys in early layers hide a system prompt. Its task has an eighth of the answers' score, and twice their margin.
+_SYSTEM_BIAS = 4.0
 _OF_COPIES = {RANDOM_TOKENS: checks.RECALL, PROSE: checks.PROSE}
+_BIAS_WEIGHT = attrgetter("bias_weight")
 
 
 class Sample(NamedTuple):
@@ -43,6 +48,7 @@ class _Target(NamedTuple):
     continuation: Continuation
     reference: float  # the dense model's score
     weights: np.ndarray | None = None
+    bias_weight: float = 0.0
 
 
 def text_length(context: int) -> int:
@@ -69,16 +75,21 @@ class SampleMaker:
     window: int  # the shortest that a head can get
     hits: list[int]
 
+    @property
+    def _is_whole(self) -> bool:
+        return bool(self.reader.scorer.model.config.has_recurrent_layers)
+
     def _clozes(self, context: Context) -> Iterator[_Target]:
         found = self.reader.scores(context.tokens, [cloze.continuation for cloze in context.clozes])
         for cloze, (log_probs, hits) in zip(context.clozes, found, strict=True):
             if cloze.task == RANDOM_TOKENS:
                 self.hits[:] = self.hits[0] + int(hits.sum()), self.hits[1] + len(hits)
             if cloze.task not in _OF_COPIES and hits.all():
-                yield _Target(checks.TASKS, cloze.continuation, np.exp(log_probs.sum()))
+                bias_weight = _SYSTEM_BIAS * cloze.asks_system_prompt
+                yield _Target(checks.TASKS, cloze.continuation, np.exp(log_probs.sum()), bias_weight=bias_weight)
             elif cloze.task in _OF_COPIES and hits.mean() >= MIN_REFERENCE:
                 weights = np.full(len(hits), 1 / len(hits))
-                yield _Target(_OF_COPIES[cloze.task], cloze.continuation, hits.mean(), weights)
+                yield _Target(_OF_COPIES[cloze.task], cloze.continuation, hits.mean(), weights, bias_weight=1.0)
 
     def _replies(self, context: Context) -> Iterator[_Target]:
         assert self.grader is not None
@@ -102,11 +113,9 @@ class SampleMaker:
 
     def _batched(self, context: Context, targets: Sequence[_Target], start: int) -> list[Rows]:
         """Their rows begin at the token `start`, which may be one of the context."""
-        is_whole = self.reader.scorer.model.config.has_recurrent_layers
-        targets = targets[:_MOST_WHOLE] if is_whole else targets
         inputs = [torch.cat([context.tokens, target.continuation.tokens])[start:-1] for target in targets]
         found = []
-        for batch in batches([*map(len, inputs)], 1 if is_whole else len(targets), TOKENS_AT_ONCE):
+        for batch in batches([*map(len, inputs)], 1 if self._is_whole else len(targets), TOKENS_AT_ONCE):
             members = [targets[number] for number in batch]
             weights = [target.weights for target in members if target.weights is not None]
             rows = Rows(
@@ -116,6 +125,7 @@ class SampleMaker:
                 weights=np.concatenate(weights) if weights else None,
                 is_copy=members[0].check in _OF_COPIES.values(),
                 reference=float(sum(target.reference for target in members)),
+                bias_weight=members[0].bias_weight,
             )
             found.append(rows)
         return found
@@ -132,7 +142,10 @@ class SampleMaker:
             if check in _OF_COPIES.values():
                 evenly = np.unique(((np.arange(COPIES) + 0.5) / COPIES * len(members)).astype(int))
                 members, start = [members[number] for number in evenly], context.shared
-            by_check[check] = self._batched(context, members, start)
+            if self._is_whole:
+                members = members[:_MOST_WHOLE]
+            alike = groupby(sorted(members, key=_BIAS_WEIGHT), _BIAS_WEIGHT)
+            by_check[check] = [rows for _, part in alike for rows in self._batched(context, list(part), start)]
         return Sample(torch.cat([context.tokens, first[: max(opening, 0)]]), by_check)
 
     def samples(self, context: Context) -> list[Sample]:

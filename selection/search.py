@@ -94,11 +94,14 @@ class Search:
     def _times(self, chosen: np.ndarray) -> float:
         return self._space.source_bytes / self._space.size(chosen)
 
+    def _missed(self, losses: np.ndarray, allowed: np.ndarray, measured: bool = True) -> np.ndarray:
+        return ~(losses <= allowed * (1 + measured * self.tolerance))
+
     def _rescale(self, measured: np.ndarray, estimated: np.ndarray, allowed: np.ndarray) -> None:
         """KL and a check that missed follow the latest trial. The others may be lucky, and follow all trials."""
         self._totals = self._totals + np.stack([measured, estimated])
         pooled, latest = self._totals + _TRUST * allowed, np.stack([measured, estimated]) + _NOISE * allowed
-        follows = (np.array(CHECKS) == KL) | (measured > allowed * (1 + self.tolerance))
+        follows = (np.array(CHECKS) == KL) | self._missed(measured, allowed)
         self._scales = np.divide(*np.where(follows, latest, pooled))
 
     def _passes(self, chosen: np.ndarray) -> bool:
@@ -192,7 +195,7 @@ class Search:
             ratio=math.exp(min(losses[KL], 20)),
             recall=recall,
             tasks=tasks,
-            passed=bool((losses <= sensitivities.allowed * (1 + measured * self.tolerance)).all()),
+            passed=not self._missed(losses, sensitivities.allowed, measured).any(),
         )
 
     def frontier(self, best: np.ndarray) -> list[SizePoint]:

@@ -69,6 +69,7 @@ class Ask(NamedTuple):
     lead: str
     answer: str
     evidence: str  # the fact that gives the answer
+    is_system: bool
 
 
 class Draw(NamedTuple):
@@ -100,7 +101,7 @@ def _draw_task(name: str, task: Task, purpose: str, pools: dict[str, Iterator[st
         question, lead, slot = wording.asks[turn % len(wording.asks)]
         evidence = next(fact for fact in wording.facts if f"{{{slot}}}" in fact)
         question, lead, evidence = (part.format(**values) for part in (question, lead, evidence))
-        asks.append(Ask(name, question, lead, values[slot], evidence))
+        asks.append(Ask(name, question, lead, values[slot], evidence, task.system))
     return Draw(placed, asks, task.system)
 
 

@@ -194,7 +194,8 @@ class Planter:
         tail = frame.tail(ask.question, ask.lead)
         asked, answered = frame.following(tail), frame.following(f"{tail} {ask.answer}")
         continuation = Continuation(answered, len(answered) - common_length(asked, answered))
-        return Cloze(ask.task, continuation, distance + len(asked), f"{ask.question} {ask.lead}")
+        text = f"{ask.question} {ask.lead}"
+        return Cloze(ask.task, continuation, distance + len(asked), text, ask.is_system and frame.is_chat)
 
     def _draws(
         self, frame: Frame, filler: torch.Tensor, index: int, room: float, rng: np.random.Generator

@@ -71,6 +71,7 @@ class Cloze(NamedTuple):
     continuation: Continuation
     distance: int
     text: str = ""  # for a reader
+    asks_system_prompt: bool = False  # of a chat
 
 
 @dataclass(frozen=True, eq=False)
