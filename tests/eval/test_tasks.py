@@ -212,6 +212,7 @@ def test_built_in_prompts_fill_the_context_with_every_fact_beyond_the_window(tem
             assert context >= length > length - places[0] > cloze.distance >= 32
             assert places[0] >= 8 or cloze.task == "instruction"
             assert (words[1] == "system") == (template is TEMPLATE) or cloze.task != "instruction"
+            assert cloze.asks_system_prompt == (cloze.task == "instruction" and bool(template))
             asked.add(cloze.task)
     assert asked == KINDS
 

@@ -15,12 +15,13 @@ from strata.eval.pair import Pair
 from strata.eval.reader import Reader
 from strata.eval.tasks.answering import Grader
 from strata.eval.tasks.planted import ordinary_tokens
-from strata.eval.tasks.prompts import question_hashes
+from strata.eval.tasks.prompts import Continuation, question_hashes
 from strata.eval.tasks.question_set import QuestionSet
 from strata.eval.tasks.reading import TasksFile
 from strata.eval.tasks.supply import Supply
 from strata.runtime.passes import no_weight_grad
 from strata.runtime.runner import Runner
+from strata.selection.calibration import calibrate
 from strata.selection.calibration_set import CalibrationSet
 from strata.selection.estimator import Estimator
 from strata.selection.headquotient.audit import lower_triangle, read_audit
@@ -125,6 +126,27 @@ def test_a_model_that_copies_only_prose_is_still_estimated_and_measured_on_it():
     planned = dense.under(space.plan(np.zeros(8, dtype=int)))
     losses, recall = Trial(data, text).losses(planned, estimator.can_copy, with_kl=False)
     assert (losses[RECALL], recall, losses[PROSE] > 0.9) == (0, None, True)
+
+
+def test_of_all_answers_only_those_on_a_system_prompt_pay_for_the_bias_of_rounding(model):
+    text, data = calibrating(model)
+    dense, runner = text.pair.reference, Runner()
+    context = next(data.planter[i] for i in range(9) if any(c.task == "instruction" for c in data.planter[i].clozes))
+    assert [cloze.asks_system_prompt for cloze in context.clozes] == [c.task == "instruction" for c in context.clozes]
+    space, code = SearchSpace.of(dense.plan, 256, 4), calibrate(dense, text.windows, 256, runner)
+    asked = next(cloze for cloze in context.clozes if cloze.asks_system_prompt)
+    right = asked._replace(continuation=Continuation(context.tokens[-60:-57], 1))  # it copies
+
+    def sums(*clozes):
+        maker = SampleMaker(Reader(dense, runner.store), None, 32, [0, 0])
+        (sample,) = maker.samples(replace(context, clozes=clozes, questions=[]))
+        return estimator_of(dense, space, data, calibration=code)._estimate(sample, space.window_of(space.source), 0.5)
+
+    other = right._replace(asks_system_prompt=False)
+    system, plain, both = (sums(*clozes)[TASKS][COPYING, -1] for clozes in ([right], [other], [right, other]))
+    assert (system[4:].sum() > 0, plain[4:].any()) == (True, False)
+    assert both[3] == pytest.approx(2 * plain[3])
+    assert both[4:].sum() > 0
 
 
 def test_a_lone_questions_own_words_are_differentiated_with_its_answer(model):
