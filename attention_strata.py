@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .cache_strata import StrataCacheLayer
 from .plan_strata import HeadGroup, is_visible
 from .quantization_strata import CalibratedCodec, Code, Coder, Float8, find_coder
-from .step_strata import StaticStep, Step, at_least_float32, making_constants, per_row
+from .step_strata import StaticStep, Step, at_least_float32, is_captured, making_constants, per_row
 from .stores_strata import GroupCache, RingStore, States, Store, forms_of
 
 _MAX_EXPONENT = 80.0  # its power still fits a float32
@@ -327,29 +327,33 @@ def _mask_over(spans: Sequence[tuple[Part, slice]], queries: slice) -> torch.Ten
 class _BlockMasks:
     """The masks of a step's blocks of queries. Making one takes about as long as attending under it.
 
-    So where all rows are alike, the last whole block's serves every layer, and its last columns serve earlier blocks.
+    So where all rows are alike, the last block's serves every layer, and the last columns of a whole block's serve
+    earlier blocks.
     """
 
     def __init__(self, parts: Sequence[Part], step: Step | StaticStep, query: torch.Tensor) -> None:
         self._parts, self._step, self._query, self._size = parts, step, query, _query_block(query)
 
-    def _is_regular(self, queries: slice) -> bool:
-        """Whether the block is whole, and no sink lies within its exact window."""
-        step, exact = self._step, self._parts[-1]
-        if step.is_static or not step.is_aligned or queries.stop - queries.start < self._size:
-            return False
-        return step.starts[0] + queries.start >= (exact.window or 0) + exact.sinks
+    def _lender(self, queries: slice) -> slice | None:
+        """The block whose mask serves this one. For another's, it must be whole, with no sink in its exact window."""
+        step, exact, end = self._step, self._parts[-1], self._query.shape[2]
+        if step.is_static or not step.is_aligned or torch.compiler.is_compiling() or is_captured():
+            return None
+        if queries.stop == end:
+            return queries
+        is_regular = step.starts[0] + queries.start >= (exact.window or 0) + exact.sinks
+        return slice(end - self._size, end) if is_regular else None
 
     def _additive(self, queries: slice) -> torch.Tensor:
         visible = _mask_over(_spans(self._parts, queries), queries)
         return self._query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
 
     def of(self, queries: slice, spans: Sequence[tuple[Part, slice]]) -> torch.Tensor:
-        if not self._is_regular(queries) or torch.compiler.is_compiling():
+        if (lender := self._lender(queries)) is None:
             return _mask_over(spans, queries)
-        query, end = self._query, self._query.shape[2]
-        key = "mask", query.dtype, query.device, *((part.window, part.sinks) for part in self._parts)
-        widest = cast(Step, self._step).remember(key, partial(self._additive, slice(end - self._size, end)))
+        query, rules = self._query, ((part.window, part.sinks, part.length) for part in self._parts)
+        key = "mask", lender.start, query.dtype, query.device, *rules
+        widest = cast(Step, self._step).remember(key, partial(self._additive, lender))
         mask = widest[..., -sum(span.stop - span.start for _, span in spans) :]
         return mask if mask.is_cpu else mask.contiguous()  # a GPU's kernels need it to begin at an aligned address
 

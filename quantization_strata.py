@@ -29,10 +29,8 @@ from .plan_strata import SCALE_BYTES, WIDTHS, AttentionLayer, Bits, HeadGroup, Q
 from .saving_strata import Tensors, written_whole
 from .step_strata import making_constants
 
-# For each width, the fewest codes that fill whole bytes, and those bytes.
-_WORDS = {bits: (8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)) for bits in WIDTHS}
 _CODES_IN_FIELD = {2: 4, 3: 4, 4: 2, 5: 2, 6: 2, 8: 1}  # so that no field lies in more than two bytes
-_TILE = 64  # channels whose fields one product finds
+_TILE = 64  # channels that one product packs or unpacks
 _NUMBERS = {4: torch.int32, 8: torch.int64, 16: torch.complex128}  # by their bytes
 _SEED = 0
 _NEWTON_STEPS = 12
@@ -90,23 +88,18 @@ def rotation_matrix(head_dim: int) -> torch.Tensor:
         return draws[:, :1].sign() * hadamard / math.sqrt(head_dim)
 
 
-def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """`[..., channels]` codes as bytes. They are joined to words of whole bytes, and those are cut up."""
-    if bits == 8:
-        return codes.to(torch.uint8)
-    count, size = _WORDS[bits]
-    dtype = torch.int32 if size < 4 else torch.int64
-    parts = F.pad(codes.to(dtype), (0, -codes.shape[-1] % count)).unflatten(-1, (-1, count))
-    places = torch.arange(count, dtype=dtype, device=codes.device)
-    words = (parts << bits * places).sum(-1, keepdim=True, dtype=dtype)
-    packed = (words >> 8 * places[:size] & 255).flatten(-2)
-    return packed[..., : -(-codes.shape[-1] * bits // 8)].to(torch.uint8)
+def _regrouping(bits: int, count: int, new_bits: int) -> torch.Tensor:
+    """Times this, `count` numbers of `bits` give numbers whose lowest whole `new_bits` are the same string of bits."""
+    shifts = bits * torch.arange(count)[:, None] - torch.arange(0, bits * count, new_bits)
+    return torch.where((shifts > -bits) & (shifts < new_bits), 2.0 ** shifts.clamp(-bits, new_bits), 0).float()
 
 
-def _field_weights(field_bits: int, size: int) -> torch.Tensor:
-    """`[size, fields]`. Times this, `size` bytes give numbers whose lowest whole bits are each one field."""
-    shifts = 8 * torch.arange(size)[:, None] - torch.arange(0, 8 * size, field_bits)
-    return torch.where((shifts > -8) & (shifts < field_bits), 2.0 ** shifts.clamp(-8, field_bits), 0).float()
+def _regrouped(numbers: torch.Tensor, weights: torch.Tensor, new_bits: int) -> torch.Tensor:
+    """`[tiles, new numbers]`. The product is exact in any precision that a device may use."""
+    tiles = numbers.float().reshape(-1, weights.shape[0])
+    found = tiles.new_empty(tiles.shape[0], weights.shape[1])
+    found.addmm_(tiles, weights, beta=0)  # in place, which autocast leaves alone
+    return found.int().bitwise_and_(2**new_bits - 1)
 
 
 def _look_up(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -147,7 +140,7 @@ class Codec:
         positive = (numbers.double() * unit / math.sqrt(head_dim)).to(device, dtype)
         self.levels = torch.cat([positive, -positive])  # by code
         self._prepare_rounding(numbers.double() * unit / math.sqrt(head_dim))
-        self._prepare_unpacking()
+        self._prepare_packing()
 
     def _prepare_rounding(self, positive: torch.Tensor) -> None:
         """A search among the edges between levels is slow. So they are found by a grid with at most one in a cell."""
@@ -158,13 +151,14 @@ class Codec:
         self._edges_below = below.to(self.levels.device, torch.int32)
         self._next_edge = F.pad(edges, (0, 1), value=math.inf)[below].to(self.levels)
 
-    def _prepare_unpacking(self) -> None:
+    def _prepare_packing(self) -> None:
         """A few neighbouring codes form a field, whose levels are one row of a table."""
         bits, count, device = self.bits, _CODES_IN_FIELD[self.bits], self.levels.device
         with torch.device("cpu"):
             codes = torch.arange(2 ** (bits * count))[:, None] >> bits * torch.arange(count) & 2**bits - 1
             tile = _TILE if self.head_dim % _TILE == 0 else self.head_dim
-            weights = _field_weights(bits * count, -(-tile * bits // 8))
+            weights = _regrouping(8, -(-tile * bits // 8), bits * count)
+            self._byte_weights = _regrouping(bits, tile, 8).to(device)
         self._table = self.levels[codes.to(device)]
         self._field_weights = None if bits * count == 8 else weights.to(device)
         # A CPU copies a row of the table several times as fast if it poses as one number.
@@ -176,6 +170,11 @@ class Codec:
         cells = (magnitudes * self._cells_a_unit).int().clamp_(0, len(self._next_edge) - 1)
         return _look_up(self._edges_below, cells) + (magnitudes > _look_up(self._next_edge, cells))
 
+    def pack(self, codes: torch.Tensor) -> torch.Tensor:
+        """`[..., head_dim]` codes as bytes."""
+        packed = codes if self.bits == 8 else _regrouped(codes, self._byte_weights, 8)
+        return packed.to(torch.uint8).reshape(*codes.shape[:-1], -(-self.head_dim * self.bits // 8))
+
     def encode(self, vectors: torch.Tensor) -> torch.Tensor:
         """`[..., head_dim]` as rows of bytes. A row keeps its vector's length. No gradient passes."""
         vectors = vectors.detach().to(self.levels.dtype)
@@ -185,17 +184,13 @@ class Codec:
         sizes = self._sizes(magnitudes.div_(length.clamp(min=1)))
         scale = peak * (length / torch.linalg.vector_norm(_look_up(self.levels, sizes), dim=-1, keepdim=True))
         word = scale.clamp(max=torch.finfo(torch.bfloat16).max).to(torch.bfloat16).view(torch.int16).int()
-        codes = pack(sizes.add_(vectors < 0, alpha=2 ** (self.bits - 1)), self.bits)
+        codes = self.pack(sizes.add_(vectors < 0, alpha=2 ** (self.bits - 1)))
         return torch.cat([codes, (word & 255).to(torch.uint8), (word >> 8 & 255).to(torch.uint8)], dim=-1)
 
     def _fields(self, packed: torch.Tensor) -> torch.Tensor:
-        """Flat. Those that cross bytes come from a product, which is exact in any precision that a device may use."""
         if self._field_weights is None:
             return packed.int().flatten()
-        tiles = packed.float().reshape(-1, self._field_weights.shape[0])
-        numbers = tiles.new_empty(tiles.shape[0], self._field_weights.shape[1])
-        numbers.addmm_(tiles, self._field_weights, beta=0)  # in place, which autocast leaves alone
-        return numbers.int().bitwise_and_(self._table.shape[0] - 1).flatten()
+        return _regrouped(packed, self._field_weights, self.bits * self._table.shape[1]).flatten()
 
     def levels_of(self, rows: torch.Tensor) -> torch.Tensor:
         """`[..., head_dim]`: the rows' vectors, but for their scales."""

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from strata.plan_strata import row_bytes
-from strata.quantization_strata import Codec, lloyd_max_levels, pack, rotation_matrix
+from strata.quantization_strata import Codec, lloyd_max_levels, rotation_matrix
 
 from helpers.quantization import rounded
 
@@ -55,16 +55,17 @@ def test_the_error_matches_theory_even_with_outlier_channels(bits, head_dim):
     assert relative_error(bits, vectors) < 1.25 * ERRORS[bits]
 
 
-@given(bits=st.sampled_from(WIDTHS), channels=st.integers(1, 70), seed=st.integers(0, 99))
+@given(bits=st.sampled_from(WIDTHS), channels=st.integers(1, 70) | st.just(128), seed=st.integers(0, 99))
 def test_codes_are_packed_with_no_spare_byte_and_come_back(bits, channels, seed):
     codes = torch.randint(2**bits, (2, 3, channels), generator=torch.Generator().manual_seed(seed))
-    packed = pack(codes, bits)
+    packed = Codec(bits, channels, torch.device("cpu"), torch.float32).pack(codes)
     assert (packed.dtype, packed.shape[-1]) == (torch.uint8, math.ceil(channels * bits / 8))
     number = sum(code << bits * place for place, code in enumerate(codes[0, 0].tolist()))
     assert int.from_bytes(bytes(packed[0, 0].tolist()), "little") == number
     for dtype in (torch.float32, torch.float64):
         table = Codec(bits, channels, torch.device("cpu"), dtype)
         with torch.autocast("cpu"):
+            assert torch.equal(table.pack(codes), packed)
             assert torch.equal(table.levels_of(torch.nn.functional.pad(packed, (0, 2))), table.levels[codes])
 
 

@@ -64,9 +64,9 @@ def test_a_token_takes_under_a_third_of_the_general_paths_operators(monkeypatch)
     assert joined < launches() / 3
 
 
-@pytest.mark.parametrize("sizes", [[700], [2, 698], [150, 400, 150]])
+@pytest.mark.parametrize("sizes", [[700], [2, 698], [150, 400, 150], [100, 50, 550]])
 def test_blocks_that_share_a_mask_equal_those_that_make_their_own(sizes, monkeypatch):
     model, ids = mixed_model(3, head_windows=[[4, 200, 1000]] * 4), random_ids(1, 700)
     shared = chunked_logits(model, ids, sizes)
-    monkeypatch.setattr(attention_strata._BlockMasks, "_is_regular", lambda *_: False)
+    monkeypatch.setattr(attention_strata._BlockMasks, "_lender", lambda *_: None)
     assert_same(shared, chunked_logits(model, ids, sizes))
