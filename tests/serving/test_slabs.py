@@ -63,9 +63,10 @@ def test_blocks_and_the_tokens_in_flight_add_little_to_the_plan(layers, kv_heads
     assert needed <= find_layout(plan, 1, SIZING).request_bytes(SIZING) <= (1.15 if plan.quantizer else 1.1) * needed
 
 
-def test_the_stored_plan_holds_eight_times_the_requests():
-    content = json.loads((Path(__file__).parents[2] / "benchmarks/results/smollm2-ten/plan.json").read_text())
-    fields = PlanFields(**{name: content[name] for name in PlanFields._fields if name in content})
+@pytest.mark.parametrize("name", ["smollm2-shrunk", "smollm2-ten"])
+def test_the_stored_plan_holds_eight_times_the_requests(name):
+    content = json.loads((Path(__file__).parents[2] / "benchmarks/results" / name / "plan.json").read_text())
+    fields = PlanFields(**{key: content[key] for key in PlanFields._fields if key in content})
     plan = Plan((AttentionLayer(3, 9, 64),) * 30, fields)
     assert plan.dense().nbytes(8192, torch.bfloat16) / reserved_bytes(plan, 1, Sizing(8192, 2)) >= 8
 
