@@ -198,9 +198,13 @@ class Scorer:
         groups = config.num_attention_heads // (getattr(config, "num_key_value_heads", 0) or config.num_attention_heads)
         return 2 * tokens * config.num_hidden_layers * config.hidden_size // groups * self.model.dtype.itemsize
 
+    @cached_property
+    def _batch_bytes(self) -> int:
+        return max(_LEAST_BATCH_BYTES, int(self.model.get_memory_footprint()) // 2)
+
     def most_rows(self, tokens: int) -> int:
         """Of so many tokens each, whose cache is worth its memory."""
-        return max(max(_LEAST_BATCH_BYTES, self.model.get_memory_footprint() // 2) // self.cache_bytes(tokens), 1)
+        return max(self._batch_bytes // self.cache_bytes(tokens), 1)
 
     def remembered(
         self, store: ResultCache, key: Sequence[str], states: Callable[[], torch.Tensor], is_small: bool = False
