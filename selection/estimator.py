@@ -40,6 +40,9 @@ from strata.selection.sensitivity_probe import POSITION_BLOCK, SensitivityProbe,
 
 _SECOND_LEG = 0.6  # how far a round goes along it. Beyond, heads fail together, which says little of the next one.
 _LOST_A_NAT = 0.35  # right predictions that rounding loses, for each nat of KL that it puts on them
+# Of answers on a system prompt. A window that helps with one wording harms with another, so either change is a loss.
+_SYSTEM_CHANGE = 0.5
+_SYSTEM_BIAS = 4.0  # they have about an eighth of all answers' score, and twice their margin
 _RANK = 16  # of the pair terms
 _TRUSTED = 0.5  # of the pair terms. The solver would otherwise chase their noise.
 _LEAST_RIGHT = 1.5  # the dense model's score on a round's items, below which they say nothing
@@ -125,7 +128,7 @@ class Estimator:
         return np.dstack([lost, _LOST_A_NAT * variances / 2, np.full(np.shape(lost), reference), biases])
 
     def _lost(self, probe: SensitivityProbe, points: np.ndarray, windows: np.ndarray) -> tuple[Any, Any]:
-        """Of the score: by each window, and by the bias of rounding.
+        """Of the score: by each window, and for a copy or a system prompt by the bias of rounding.
 
         `points`, from 0 to 1, say where on each leg each row's gradient is taken.
         """
@@ -136,12 +139,15 @@ class Estimator:
             mixtures = [plan + part / 2 * (shortest - plan) for part in (point, 1 + point)]
         else:
             mixtures = [source + point * (plan - source), plan + _SECOND_LEG * point * (shortest - plan)]
-        near, far = probe.of_score(mixtures[0], rounds=probe.rows.bias_weight > 0), probe.of_score(mixtures[1])
-        first, second, biases = -near.changes.sum(2), -far.changes.sum(2), -probe.rows.bias_weight * near.shifts
+        near = probe.of_score(mixtures[0], rounds=probe.rows.is_copy or probe.rows.asks_system_prompt)
+        first = -near.changes.sum(2)
+        if probe.rows.asks_system_prompt:
+            return _SYSTEM_CHANGE * np.abs(first), -_SYSTEM_BIAS * near.shifts
+        second = -probe.of_score(mixtures[1]).changes.sum(2)
         if is_source:
-            return (first + second) / 2, biases
+            return (first + second) / 2, -near.shifts
         dropped = np.where(is_shorter, second + ((first - second) * plan).sum(1, keepdims=True), first)
-        return dropped, biases
+        return dropped, -near.shifts
 
     def _estimate(self, sample: Sample, windows: np.ndarray, offset: float) -> dict[int, np.ndarray]:
         """Each check's sums. The sample is read under `windows`, unless the store has all of them."""

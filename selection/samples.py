@@ -26,10 +26,8 @@ LEAST_RECALL = MIN_REFERENCE / 2  # well below what a verdict needs, since that 
 _LEAD = 24  # tokens before a label that are differentiated at least, since a question's own words look far back too
 _MOST_ALONE = 2  # long rows of a context, each of which needs a reading of its own
 _MOST_WHOLE = 3  # rows of a check, where a model's recurrent layers make each a whole pass
-# Noisy keys in early layers hide a system prompt. Its task has an eighth of the answers' score, and twice their margin.
-_SYSTEM_BIAS = 4.0
 _OF_COPIES = {RANDOM_TOKENS: checks.RECALL, PROSE: checks.PROSE}
-_BIAS_WEIGHT = attrgetter("bias_weight")
+_KIND = attrgetter("asks_system_prompt")  # a batch has one
 
 
 class Sample(NamedTuple):
@@ -48,7 +46,7 @@ class _Target(NamedTuple):
     continuation: Continuation
     reference: float  # the dense model's score
     weights: np.ndarray | None = None
-    bias_weight: float = 0.0
+    asks_system_prompt: bool = False
 
 
 def text_length(context: int) -> int:
@@ -85,11 +83,10 @@ class SampleMaker:
             if cloze.task == RANDOM_TOKENS:
                 self.hits[:] = self.hits[0] + int(hits.sum()), self.hits[1] + len(hits)
             if cloze.task not in _OF_COPIES and hits.all():
-                bias_weight = _SYSTEM_BIAS * cloze.asks_system_prompt
-                yield _Target(checks.TASKS, cloze.continuation, np.exp(log_probs.sum()), bias_weight=bias_weight)
+                yield _Target(checks.TASKS, cloze.continuation, np.exp(log_probs.sum()), None, cloze.asks_system_prompt)
             elif cloze.task in _OF_COPIES and hits.mean() >= MIN_REFERENCE:
                 weights = np.full(len(hits), 1 / len(hits))
-                yield _Target(_OF_COPIES[cloze.task], cloze.continuation, hits.mean(), weights, bias_weight=1.0)
+                yield _Target(_OF_COPIES[cloze.task], cloze.continuation, hits.mean(), weights)
 
     def _replies(self, context: Context) -> Iterator[_Target]:
         assert self.grader is not None
@@ -125,7 +122,7 @@ class SampleMaker:
                 weights=np.concatenate(weights) if weights else None,
                 is_copy=members[0].check in _OF_COPIES.values(),
                 reference=float(sum(target.reference for target in members)),
-                bias_weight=members[0].bias_weight,
+                asks_system_prompt=members[0].asks_system_prompt,
             )
             found.append(rows)
         return found
@@ -144,7 +141,7 @@ class SampleMaker:
                 members, start = [members[number] for number in evenly], context.shared
             if self._is_whole:
                 members = members[:_MOST_WHOLE]
-            alike = groupby(sorted(members, key=_BIAS_WEIGHT), _BIAS_WEIGHT)
+            alike = groupby(sorted(members, key=_KIND), _KIND)
             by_check[check] = [rows for _, part in alike for rows in self._batched(context, list(part), start)]
         return Sample(torch.cat([context.tokens, first[: max(opening, 0)]]), by_check)
 

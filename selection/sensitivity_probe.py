@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     weights: np.ndarray | None = None  # of all labels. Without any, each row is an answer, which counts as a whole.
     is_copy: bool = False  # a label then counts if it is the likeliest, and not by its probability
     reference: float = 1.0  # the dense model's score
-    bias_weight: float = 0.0  # so many times rounding's bias counts. Most answers have too few tokens to show it.
+    asks_system_prompt: bool = False
 
     def score(self, logits: torch.Tensor) -> torch.Tensor:
         """What a verdict sums for these rows, smoothed where that is a count."""

@@ -128,7 +128,7 @@ def test_a_model_that_copies_only_prose_is_still_estimated_and_measured_on_it():
     assert (losses[RECALL], recall, losses[PROSE] > 0.9) == (0, None, True)
 
 
-def test_of_all_answers_only_those_on_a_system_prompt_pay_for_the_bias_of_rounding(model):
+def test_answers_on_a_system_prompt_pay_for_roundings_bias_and_gain_from_no_window(model):
     text, data = calibrating(model)
     dense, runner = text.pair.reference, Runner()
     context = next(data.planter[i] for i in range(9) if any(c.task == "instruction" for c in data.planter[i].clozes))
@@ -143,10 +143,14 @@ def test_of_all_answers_only_those_on_a_system_prompt_pay_for_the_bias_of_roundi
         return estimator_of(dense, space, data, calibration=code)._estimate(sample, space.window_of(space.source), 0.5)
 
     other = right._replace(asks_system_prompt=False)
-    system, plain, both = (sums(*clozes)[TASKS][COPYING, -1] for clozes in ([right], [other], [right, other]))
-    assert (system[4:].sum() > 0, plain[4:].any()) == (True, False)
-    assert both[3] == pytest.approx(2 * plain[3])
-    assert both[4:].sum() > 0
+    system, plain, both = (sums(*clozes)[TASKS] for clozes in ([right], [other], [right, other]))
+    assert (system[COPYING, -1, 4:].sum() > 0, both[COPYING, -1, 4:].sum() > 0, plain[..., 4:].any()) == (
+        True,
+        True,
+        False,
+    )
+    assert plain[..., 0].min() < 0 == system[..., 0].min() < system[COPYING, 0, 0]
+    assert both[..., 3] == pytest.approx(2 * plain[..., 3])
 
 
 def test_a_lone_questions_own_words_are_differentiated_with_its_answer(model):
