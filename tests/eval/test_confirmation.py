@@ -122,7 +122,8 @@ def test_every_scored_token_has_one_earlier_copy_that_a_local_head_cannot_see(co
     place = {"context": context, "window": window, "sinks": sinks}
     planted = Planter(tokenizer=None, vocabulary=np.arange(1, 50000), windows=[document], **place)[0]
     assert {cloze.task for cloze in planted.clozes} >= {RANDOM_TOKENS}
-    for kind, (tokens, scored), distance, _ in planted.clozes:
+    for cloze in planted.clozes:
+        kind, (tokens, scored), distance = cloze.task, cloze.continuation, cloze.distance
         (start,) = np.flatnonzero(planted.tokens == tokens[0])
         assert torch.equal(planted.tokens[start : start + len(tokens)], tokens)
         assert ((tokens < 50000) == (kind == RANDOM_TOKENS)).all()
