@@ -5,20 +5,18 @@ In order: adding a step to the cache, which gives the parts that its queries see
 `[batch, kv_heads, keys, head_dim]`. Below the router, all columns are compact.
 """
 
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cache_strata import StrataCacheLayer
 from .plan_strata import HeadGroup, is_visible
 from .quantization_strata import CalibratedCodec, Code, Coder, Float8, find_coder
+from .sdpa_strata import attention_by_products, fused_attention, products_are_faster
 from .step_strata import StaticStep, Step, at_least_float32, is_captured, making_constants, per_row
 from .stores_strata import GroupCache, RingStore, States, Store, forms_of
 
@@ -147,8 +145,9 @@ class Part(NamedTuple):
         return self._replace(states=states, codecs=())
 
 
-def pieces_of(span: slice) -> list[slice]:
-    return [slice(first, min(first + PIECE, span.stop)) for first in range(span.start, span.stop, PIECE)]
+def pieces_of(span: slice, times: int = 1) -> list[slice]:
+    size = PIECE * times
+    return [slice(first, min(first + size, span.stop)) for first in range(span.start, span.stop, size)]
 
 
 def joined(tensors: Sequence[torch.Tensor], dim: int = 2) -> torch.Tensor:
@@ -171,7 +170,7 @@ def _encode(codecs: Sequence[Code], states: States, index: torch.Tensor) -> Stat
     return [codec.encode(state, index) for codec, state in zip(codecs, states, strict=True)]
 
 
-def _write(store: Store, window: int | None, step: Step, new: States) -> tuple[States, torch.Tensor | None]:
+def write_states(store: Store, window: int | None, step: Step, new: States) -> tuple[States, torch.Tensor | None]:
     """Write `new`, and return what its queries can see. The indices are None where the slots will do."""
     if window is not None and (step.width > 1 or store.history.is_recording or step.is_first):
         return cast(RingStore, store).advance(step, new, store.history.rollback)
@@ -179,11 +178,11 @@ def _write(store: Store, window: int | None, step: Step, new: States) -> tuple[S
     return store.write(step, new), None
 
 
-def _add_exact(states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None) -> Part:
+def add_exact(states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None) -> Part:
     window, index = group.exact_window, step.index.to(states[0].device)
     if step.is_static:
         return Part(cast(GroupCache, cache).stores[0].write_static(step, states), index, None)
-    visible, key_index = (states, index) if cache is None else _write(cache.stores[0], window, step, states)
+    visible, key_index = (states, index) if cache is None else write_states(cache.stores[0], window, step, states)
     if step.is_first:
         visible, key_index = states, index
     if key_index is None:
@@ -201,6 +200,14 @@ def _add_quantized_static(step: StaticStep, cache: GroupCache, codecs: Sequence[
     return Part(rows, newest, _key_index(rows, newest, cache.group.quantized_window), codecs=codecs)
 
 
+def lagging_part(states: States, key_index: torch.Tensor, step: Step, group: HeadGroup, window: int | None) -> Part:
+    """Tokens that have left the exact window, in their order. The last ones did so in this step."""
+    # A row that has not yet quantized a token reaches its first one only some way into the step.
+    offset, waits = key_index.shape[1] - step.delayed(group).width, [max(group.lag - start, 0) for start in step.starts]
+    low = window and offset - max(waits) - window + 1
+    return Part(states, step.index.to(key_index.device) - group.lag, key_index, offset - min(waits), low, window)
+
+
 def add_quantized(
     states: States, step: Step | StaticStep, group: HeadGroup, cache: GroupCache | None, codecs: Sequence[Code]
 ) -> Part:
@@ -208,24 +215,21 @@ def add_quantized(
     if step.is_static:
         return _add_quantized_static(step, cast(GroupCache, cache), codecs)
     late, window, device = step.delayed(group), group.quantized_window, states[0].device
-    query_index, key_index = step.index.to(device) - group.lag, late.index.to(device)
+    key_index = late.index.to(device)
     if cache is None or step.is_first:
         leaving = [state[:, :, group.sinks : group.sinks + late.width] for state in states]
     else:
         leaving = cache.ring.read(step.starts, states, key_index + group.sinks)
     rows = _encode(codecs, leaving, key_index)
     if cache is not None and late.width:
-        rows, listed = _write(cache.stores[1], window, late, rows)
+        rows, listed = write_states(cache.stores[1], window, late, rows)
         if listed is None:
             held = _key_index(rows, per_row(late.ends, device) - 1, window)
-            return Part(rows, query_index, held, max(step.starts) - group.lag, codecs=codecs)
+            return Part(rows, step.index.to(device) - group.lag, held, max(step.starts) - group.lag, codecs=codecs)
         key_index = listed
     elif cache is not None:
         cache.stores[1].reserve(max(late.ends), forms_of(rows))  # a prompt allocates a static cache
-    # A row that has not yet quantized a token reaches its first one only some way into the step.
-    offset, waits = key_index.shape[1] - late.width, [max(group.lag - start, 0) for start in step.starts]
-    low = window and offset - max(waits) - window + 1
-    return Part(rows, query_index, key_index, offset - min(waits), low, window, codecs=codecs)
+    return lagging_part(rows, key_index, step, group, window)._replace(codecs=codecs)
 
 
 def add_states(
@@ -237,79 +241,17 @@ def add_states(
     """
     if step.plan.cache_dtype:
         float8 = [Float8(step.plan.cache_dtype)] * 2
-        return [_add_exact(_encode(float8, states, step.index), step, group, cache)._replace(codecs=float8)]
+        return [add_exact(_encode(float8, states, step.index), step, group, cache)._replace(codecs=float8)]
     if codecs and not step.is_static and max(step.ends) <= group.lag and not (cache and cache.stores[1].reserved):
         codecs = ()  # no token has left the exact window yet
     # First, since the step's tokens overwrite those that are leaving.
     parts = [add_quantized(states, step, group, cache, codecs)] if codecs else []
-    return [*parts, _add_exact(states, step, group, cache)]
+    return [*parts, add_exact(states, step, group, cache)]
 
 
 def _query_block(query: torch.Tensor) -> int:
     # A small block wastes less of the band; an accelerator needs a large one to be kept busy.
     return 128 if query.is_cpu else 512
-
-
-class _CudnnOff:
-    """torch has one switch for all threads. So the first to come turns it off, and the last to leave sets it back."""
-
-    def __init__(self) -> None:
-        self._lock, self._callers, self._was_on = threading.Lock(), 0, False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._callers:
-                self._was_on = torch.backends.cuda.cudnn_sdp_enabled()
-                torch.backends.cuda.enable_cudnn_sdp(False)
-            self._callers += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._callers -= 1
-            if not self._callers:
-                torch.backends.cuda.enable_cudnn_sdp(self._was_on)
-
-
-_cudnn_off = _CudnnOff()
-
-
-@torch.compiler.assume_constant_result
-def _other_backends() -> tuple[str, ...]:
-    """The names of SDPA's backends that the user has left on, but for cuDNN."""
-    enabled = torch.nn.attention._cur_sdpa_kernel_backends()
-    return tuple(backend.name for backend in enabled if backend != SDPBackend.CUDNN_ATTENTION)
-
-
-def without_cudnn() -> AbstractContextManager[None]:
-    """A block in which SDPA does not take cuDNN, which builds a plan for each new shape, and so for every token."""
-    if torch.compiler.is_dynamo_compiling():  # which follows only this way of choosing
-        return sdpa_kernel([getattr(SDPBackend, name) for name in _other_backends()])
-    return _cudnn_off
-
-
-def fused_attention(
-    query: torch.Tensor, states: States, dropout: float, mask: torch.Tensor | None = None, causal: bool = False
-) -> torch.Tensor:
-    """One fused attention call. `mask` is `[batch or 1, tokens, keys]`.
-
-    Grouped queries share their keys through views: `enable_gqa` copies them on backends that lack it.
-    """
-    batch, heads, tokens, head_dim = query.shape
-    kv_heads = states[0].shape[1]
-    group = heads // kv_heads
-    mask = None if mask is None else mask[:, None]
-    if tokens == 1:
-        # A group's heads pose as the queries of one head, so that its keys are read once.
-        query, causal = query.reshape(batch, kv_heads, group, head_dim), False
-    elif group > 1:
-        query = query.reshape(batch * kv_heads, group, tokens, head_dim)
-        states = [state.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for state in states]
-        if mask is not None and len(mask) > 1:
-            mask = mask.repeat_interleave(kv_heads, dim=0)
-    keys, values = states
-    with without_cudnn():
-        output = F.scaled_dot_product_attention(query, keys, values, mask, dropout_p=dropout, is_causal=causal)
-    return output.reshape(batch, heads, tokens, head_dim)
 
 
 def _blocks(query: torch.Tensor, first: int = 0) -> list[slice]:
@@ -346,11 +288,11 @@ class _BlockMasks:
 
     def _additive(self, queries: slice) -> torch.Tensor:
         visible = _mask_over(_spans(self._parts, queries), queries)
-        return self._query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+        return self._query.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)
 
     def of(self, queries: slice, spans: Sequence[tuple[Part, slice]]) -> torch.Tensor:
         if (lender := self._lender(queries)) is None:
-            return _mask_over(spans, queries)
+            return self._additive(queries)
         query, rules = self._query, ((part.window, part.sinks, part.length) for part in self._parts)
         key = "mask", lender.start, query.dtype, query.device, *rules
         widest = cast(Step, self._step).remember(key, partial(self._additive, lender))
@@ -362,8 +304,19 @@ def _spans(parts: Sequence[Part], queries: slice) -> list[tuple[Part, slice]]:
     return [(part, span) for part in parts for span in part.spans(queries)]
 
 
-def _attend_fused(query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, dropout: float) -> torch.Tensor:
-    """A fused call for each block of queries, over just the columns that it can see. The parts have no codecs.
+def _baseline(query: torch.Tensor, exact: Part) -> torch.Tensor:
+    """Each query's score for its own key, or for the row's first if that is a sink and higher. Few are much higher."""
+    keys, groups = exact.states[0], query.unflatten(1, (exact.states[0].shape[1], -1))
+    scores = (groups * keys[:, :, None, -query.shape[2] :]).sum(4, keepdim=True)
+    if exact.sinks:
+        scores = scores.maximum((groups * keys[:, :, None, :1]).sum(4, keepdim=True))
+    return scores.flatten(1, 2) * query.shape[3] ** -0.5
+
+
+def attend_expanded(
+    query: torch.Tensor, parts: Sequence[Part], step: Step | StaticStep, dropout: float
+) -> torch.Tensor:
+    """A call for each block of queries, over just the columns that it can see. The parts have no codecs.
 
     Two cases need no mask: one token that sees every slot, and a first step until a token leaves the window.
     """
@@ -375,11 +328,17 @@ def _attend_fused(query: torch.Tensor, parts: Sequence[Part], step: Step | Stati
     if causal:
         states = [state[:, :, :causal] for state in exact.states]
         outputs.append(fused_attention(query[:, :, :causal], states, dropout, causal=True))
+    # Heads without bits keep to SDPA, and so to the source's own rounding.
+    baseline = _baseline(query, exact) if len(parts) > 1 and not dropout and products_are_faster(query) else None
     masks = _BlockMasks(parts, step, query)
     for queries in _blocks(query, causal):
         spans = _spans(parts, queries)
         states = [joined([part.states[which][:, :, span] for part, span in spans]) for which in (0, 1)]
-        outputs.append(fused_attention(query[:, :, queries], states, dropout, masks.of(queries, spans)))
+        block, mask = query[:, :, queries], masks.of(queries, spans)
+        if baseline is None:
+            outputs.append(fused_attention(block, states, dropout, mask))
+        else:
+            outputs.append(attention_by_products(block, states, mask, baseline[:, :, queries]))
     return joined(outputs)
 
 
@@ -423,7 +382,7 @@ def _attend_to_parts(
     needs_scores = bool(step.plan.sparse_v or scoring.softcap) or scoring.sink_logits is not None
     is_expanded = (not step.is_static and step.is_first) or query.shape[2] > _FEW_QUERIES
     if not needs_scores and (is_expanded or not parts[0].is_quantized):
-        return _attend_fused(query, [part.expanded(query.dtype) for part in parts], step, dropout)
+        return attend_expanded(query, [part.expanded(query.dtype) for part in parts], step, dropout)
     wide = at_least_float32(query)
     parts = [part.expanded(wide.dtype) for part in parts] if is_expanded else parts
     return _attend_scored(wide, parts, step, dropout, scoring).to(query.dtype)

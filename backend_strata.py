@@ -17,9 +17,11 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .attention_strata import AttentionCall, add_states, head_order, torch_attention
 from .cache_strata import StrataCache
-from .decoding_strata import can_decode_packed, decode_packed
+from .decoding_strata import attend_to_cache, is_joined_token
 from .errors_strata import StrataError
+from .joining_strata import attend_joined
 from .plan_strata import is_visible
+from .prompt_strata import attend_to_prompt, is_joined_prompt
 from .step_strata import Rotation, StaticStep, Step, is_captured
 from .stores_strata import Scratch
 
@@ -67,7 +69,9 @@ class Backend:
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
         """A layer's attention, shaped like its query. It also adds the keys and values to the cache."""
-        return decode_packed(call) if can_decode_packed(call) else torch_attention(call)
+        if is_joined_token(call):
+            return attend_joined(call, attend_to_cache)
+        return attend_joined(call, attend_to_prompt) if is_joined_prompt(call) else torch_attention(call)
 
     def leave_to_torch(self, call: AttentionCall, reason: str) -> torch.Tensor:
         """`attend` for a layer that this backend does not support."""

@@ -16,7 +16,7 @@ from .backend_strata import Request, cpu_backends_for
 from .cache_strata import StrataCacheLayer
 from .configuration_strata import StrataConfig
 from .graph_adapter_strata import GraphAdapter
-from .step_strata import Rotation, StaticStep, Step, at_least_float32, is_captured
+from .step_strata import Rotation, StaticStep, Step, is_captured
 
 
 class StrataRMSNorm(nn.Module):
@@ -26,7 +26,7 @@ class StrataRMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        normed = F.rms_norm(at_least_float32(hidden_states), hidden_states.shape[-1:], eps=self.eps)
+        normed = F.rms_norm(hidden_states, hidden_states.shape[-1:], eps=self.eps)  # it computes in float32 at least
         return self.weight * normed.to(hidden_states.dtype)
 
 
@@ -55,10 +55,13 @@ class RotaryPositions:
         return (angles.cos() * self.scale).to(dtype), (angles.sin() * self.scale).to(dtype)
 
 
-def _rotate(states: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+def _for_whole_heads(rotation: Rotation) -> Rotation:
     cos, sin = rotation
-    first, second = states.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def _rotate(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    return states * cos + states.roll(states.shape[-1] // 2, -1) * sin
 
 
 class StrataMLP(nn.Module):
@@ -104,7 +107,7 @@ class StrataAttention(nn.Module):
         if self.q_norm is not None and self.k_norm is not None:
             query, keys = self.q_norm(query), self.k_norm(keys)
         if rotation is not None:
-            query, keys = _rotate(query, rotation), _rotate(keys, rotation)
+            query, keys = _rotate(query, *rotation), _rotate(keys, *rotation)
         output = self.router(query, [keys, values], step, layer_cache, None)
         return self.o_proj(output.transpose(1, 2).flatten(2))
 
@@ -178,6 +181,7 @@ class NativeBackbone(Backbone):
         step, products = decoder.dispatcher.choose(request, call.backend)
         if (output := step.backend.run_layers(call.on_input)) is not None:
             return output, output
+        rotation = rotation and _for_whole_heads(rotation)
         with products:
             for index, layer in enumerate(decoder.layers):
                 if call.on_input is not None:

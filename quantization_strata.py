@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -103,8 +103,8 @@ def _regrouped(numbers: torch.Tensor, weights: torch.Tensor, new_bits: int) -> t
 
 
 def _look_up(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """`table[index]`, for a table of one axis, in a third of the time."""
-    return table.index_select(0, index.flatten()).view(index.shape)
+    """`table[index]`, for a table of one axis, in a fraction of the time."""
+    return table.expand(*index.shape[:-1], -1).gather(-1, index)
 
 
 class Code(Protocol):
@@ -129,6 +129,58 @@ class Float8:
         return rows.view(self.dtype).float()
 
 
+class Rounded(NamedTuple):
+    """Vectors as `levels * scales`."""
+
+    levels: torch.Tensor
+    codes: torch.Tensor  # of the levels, in float32
+    scales: torch.Tensor  # [..., 1], in bfloat16
+
+
+class Rounder:
+    """Finds each channel's nearest level, in a vector that it has scaled to the length 1.
+
+    A search among the edges between levels is slow. So they are found by a grid with at most one in a cell.
+
+    Args:
+        positive: The positive levels on the host, in float64: for all vectors, or for each of the heads.
+    """
+
+    def __init__(self, positive: Sequence[torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
+        grids, next_edges, levels, codes = {}, [], [], []
+        for count, half in {len(half): half for half in positive}.items():
+            rising, size = torch.cat([-half.flip(0), half]), torch.arange(count, device="cpu")
+            edges = (rising[1:] + rising[:-1]) / 2
+            reach = math.ceil(2 / float(edges.diff().min()))  # cells to a unit
+            grids[count] = reach, sum(map(len, next_edges)) + reach + 1
+            below = torch.bucketize((torch.arange(-reach - 1, reach + 2, device="cpu") - 0.5) / reach, edges)
+            # A channel on an edge takes the smaller level, and 0 the positive one.
+            edges = edges.to(dtype)
+            lowered = edges.nextafter(edges.new_tensor(-math.inf)).clamp(max=-torch.finfo(dtype).tiny)
+            next_edges.append(F.pad(torch.where(edges > 0, edges, lowered), (0, 1), value=math.inf)[below])
+            sides = torch.stack([below, below + 1], dim=1).flatten().clamp(max=2 * count - 1)
+            levels.append(rising[sides])
+            codes.append(torch.cat([count + size.flip(0), size])[sides])
+        self._next_edge, self._levels = (torch.cat(table).to(device, dtype) for table in (next_edges, levels))
+        self._codes = torch.cat(codes).to(device, torch.float32)
+        grid = torch.tensor([grids[len(half)] for half in positive], dtype=dtype, device="cpu").to(device)
+        self._cells_a_unit, self._origin = grid[0] if len(grids) == 1 else grid.T[:, :, None, None]
+
+    def __call__(self, vectors: torch.Tensor) -> Rounded:
+        """Of `[..., head_dim]`, or `[..., heads, tokens, head_dim]`. Each keeps its length. No gradient passes."""
+        vectors = vectors.detach().to(self._levels.dtype)
+        peak = vectors.abs().amax(-1, keepdim=True)  # divided out first, or the squares could overflow
+        units = vectors / peak.masked_fill(peak == 0, 1)
+        length = torch.linalg.vector_norm(units, dim=-1, keepdim=True)
+        cells = (units.div_(length.clamp(min=1)) * self._cells_a_unit).add_(self._origin).long()
+        cells.clamp_(0, len(self._next_edge) - 1)
+        sides = units.gt_(_look_up(self._next_edge, cells)).long().add_(cells, alpha=2)
+        levels = _look_up(self._levels, sides)
+        scales = peak * (length / torch.linalg.vector_norm(levels, dim=-1, keepdim=True))
+        scales = scales.clamp(max=torch.finfo(torch.bfloat16).max).to(torch.bfloat16)
+        return Rounded(levels, _look_up(self._codes, sides), scales)
+
+
 class Codec:
     """For vectors that are in their basis already. It computes in `dtype`, which is at least float32."""
 
@@ -137,19 +189,10 @@ class Codec:
     ) -> None:
         self.bits, self.head_dim, self.has_integer_levels = bits, head_dim, has_integer_levels
         numbers, unit = integer_levels(bits) if has_integer_levels else (lloyd_max_levels(bits), 1.0)
-        positive = (numbers.double() * unit / math.sqrt(head_dim)).to(device, dtype)
-        self.levels = torch.cat([positive, -positive])  # by code
-        self._prepare_rounding(numbers.double() * unit / math.sqrt(head_dim))
+        self.positive = numbers.double() * unit / math.sqrt(head_dim)
+        self.levels = torch.cat([self.positive, -self.positive]).to(device, dtype)  # by code
+        self._round = Rounder([self.positive], device, dtype)
         self._prepare_packing()
-
-    def _prepare_rounding(self, positive: torch.Tensor) -> None:
-        """A search among the edges between levels is slow. So they are found by a grid with at most one in a cell."""
-        edges = (positive[1:] + positive[:-1]) / 2
-        self._cells_a_unit = 2 / float(edges.diff(prepend=edges.new_zeros(1)).min())
-        cells = torch.arange(math.ceil(float(edges[-1]) * self._cells_a_unit) + 2, device="cpu")
-        below = torch.bucketize((cells - 0.5) / self._cells_a_unit, edges)
-        self._edges_below = below.to(self.levels.device, torch.int32)
-        self._next_edge = F.pad(edges, (0, 1), value=math.inf)[below].to(self.levels)
 
     def _prepare_packing(self) -> None:
         """A few neighbouring codes form a field, whose levels are one row of a table."""
@@ -158,52 +201,41 @@ class Codec:
             codes = torch.arange(2 ** (bits * count))[:, None] >> bits * torch.arange(count) & 2**bits - 1
             tile = _TILE if self.head_dim % _TILE == 0 else self.head_dim
             weights = _regrouping(8, -(-tile * bits // 8), bits * count)
-            self._byte_weights = _regrouping(bits, tile, 8).to(device)
+            self._byte_weights = None if bits == 8 else _regrouping(bits, tile, 8).to(device)
         self._table = self.levels[codes.to(device)]
         self._field_weights = None if bits * count == 8 else weights.to(device)
         # A CPU copies a row of the table several times as fast if it poses as one number.
         number = _NUMBERS.get(count * self.levels.itemsize) if device.type == "cpu" else None
         self._numbers = None if number is None else self._table.clone().view(number).flatten()
 
-    def _sizes(self, magnitudes: torch.Tensor) -> torch.Tensor:
-        """The number of each one's nearest positive level."""
-        cells = (magnitudes * self._cells_a_unit).int().clamp_(0, len(self._next_edge) - 1)
-        return _look_up(self._edges_below, cells) + (magnitudes > _look_up(self._next_edge, cells))
-
     def pack(self, codes: torch.Tensor) -> torch.Tensor:
         """`[..., head_dim]` codes as bytes."""
-        packed = codes if self.bits == 8 else _regrouped(codes, self._byte_weights, 8)
+        packed = codes if self._byte_weights is None else _regrouped(codes, self._byte_weights, 8)
         return packed.to(torch.uint8).reshape(*codes.shape[:-1], -(-self.head_dim * self.bits // 8))
 
-    def encode(self, vectors: torch.Tensor) -> torch.Tensor:
-        """`[..., head_dim]` as rows of bytes. A row keeps its vector's length. No gradient passes."""
-        vectors = vectors.detach().to(self.levels.dtype)
-        magnitudes = vectors.abs()
-        peak = magnitudes.amax(-1, keepdim=True)  # divided out first, or the squares could overflow
-        length = torch.linalg.vector_norm(magnitudes.div_(peak.masked_fill(peak == 0, 1)), dim=-1, keepdim=True)
-        sizes = self._sizes(magnitudes.div_(length.clamp(min=1)))
-        scale = peak * (length / torch.linalg.vector_norm(_look_up(self.levels, sizes), dim=-1, keepdim=True))
-        word = scale.clamp(max=torch.finfo(torch.bfloat16).max).to(torch.bfloat16).view(torch.int16).int()
-        codes = self.pack(sizes.add_(vectors < 0, alpha=2 ** (self.bits - 1)))
-        return torch.cat([codes, (word & 255).to(torch.uint8), (word >> 8 & 255).to(torch.uint8)], dim=-1)
+    def rows_of(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.pack(codes), scales.view(torch.uint8)], dim=-1)
 
-    def _fields(self, packed: torch.Tensor) -> torch.Tensor:
+    def encode(self, vectors: torch.Tensor) -> torch.Tensor:
+        """`[..., head_dim]` as rows of bytes."""
+        return self.rows_of(*self._round(vectors)[1:])
+
+    def _fields(self, rows: torch.Tensor) -> torch.Tensor:
+        """With spare ones behind them. Whole rows are converted, which is several times as fast as a part of each."""
         if self._field_weights is None:
-            return packed.int().flatten()
-        return _regrouped(packed, self._field_weights, self.bits * self._table.shape[1]).flatten()
+            return rows.long()
+        count, size = self._table.shape[1], rows.shape[-1] - SCALE_BYTES
+        fields = _regrouped(rows.float().narrow(-1, 0, size), self._field_weights, self.bits * count)
+        return fields.long().view(*rows.shape[:-1], -(-8 * size // (self.bits * count)))
 
     def levels_of(self, rows: torch.Tensor) -> torch.Tensor:
         """`[..., head_dim]`: the rows' vectors, but for their scales."""
-        fields = self._fields(rows.narrow(-1, 0, rows.shape[-1] - SCALE_BYTES))
+        fields = self._fields(rows)
         if self._numbers is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
-            levels = self._table.index_select(0, fields)
+            levels = F.embedding(fields, self._table).flatten(-2)
         else:
-            levels = self._numbers.index_select(0, fields).view(self.levels.dtype)
-        if self.head_dim % 8 == 0:
-            return levels.view(*rows.shape[:-1], self.head_dim)
-        count = self._table.shape[1]
-        fields_of_row = -(-8 * (rows.shape[-1] - SCALE_BYTES) // (self.bits * count))
-        return levels.view(*rows.shape[:-1], fields_of_row * count)[..., : self.head_dim]
+            levels = _look_up(self._numbers, fields).view(self.levels.dtype)
+        return levels.narrow(-1, 0, self.head_dim)
 
     def decode(self, rows: torch.Tensor) -> torch.Tensor:
         scale = (rows[..., -2:-1].int() << 16 | rows[..., -1:].int() << 24).view(torch.float32)
@@ -400,7 +432,7 @@ class Coder:
         self.has_integer_levels = calibration is not None
         self.by_width = {bits: Codec(bits, head_dim, device, dtype, self.has_integer_levels) for bits in WIDTHS}
         self._codecs: dict[tuple[int, HeadGroup], list[CalibratedCodec]] = {}
-        self.joined: dict[Any, Any] = {}  # a layer's matrices for all of its groups, as decoding takes them
+        self.joined: dict[Any, Any] = {}  # each layer's codecs for all of its groups at once
 
     def codecs(self, layer_idx: int, group: HeadGroup) -> Sequence[CalibratedCodec]:
         """For a group's keys and its values. Empty if it quantizes no token."""

@@ -57,6 +57,11 @@ def is_captured() -> bool:
     )
 
 
+def is_eager_inference() -> bool:
+    """Whether the operators only run: no gradient is taken, and nothing compiles or records them."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or is_captured())
+
+
 @contextmanager
 def making_constants() -> Iterator[None]:
     """For tensors that outlive the call. A later one may need them under autograd, and outside this one's capture."""

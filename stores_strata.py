@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -29,6 +30,13 @@ class Form(NamedTuple):
 
 def forms_of(states: States) -> list[Form]:
     return [Form(state.shape[0], state.shape[1], state.shape[3], state.dtype, state.device) for state in states]
+
+
+def take_tokens(state: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Copies of those in `columns`, which is `[batch or 1, tokens]`."""
+    if len(columns) == 1:
+        return state.index_select(2, columns[0])
+    return state.take_along_dim(columns[:, None, :, None], dim=2)
 
 
 class Scratch(dict[str, Any]):
@@ -117,7 +125,7 @@ class Store:
             return False
         return torch.is_inference_mode_enabled() or not self.states[0].is_inference()
 
-    def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
+    def slot_of(self, index: int | torch.Tensor) -> int | torch.Tensor:
         return index
 
     def _fits(self, slots: int, forms: Sequence[Form]) -> bool:
@@ -139,11 +147,11 @@ class Store:
         tokens = max(step.ends)
         for stored, state in zip(self.reserve(tokens, forms_of(new)), new, strict=True):
             if step.is_aligned:
-                first = self._slot(step.starts[0])
+                first = self.slot_of(step.starts[0])
                 stored[:, :, first : first + step.width] = state
             else:
                 rows, columns, index = step.real_tokens.to(state.device)
-                stored[rows, :, self._slot(index)] = state[rows, :, columns].to(stored.dtype)
+                stored[rows, :, self.slot_of(index)] = state[rows, :, columns].to(stored.dtype)
         return [stored[:, :, :tokens] for stored in self.states]
 
     def write_token(self, step: Step, new: States) -> None:
@@ -153,18 +161,18 @@ class Store:
         if not (fits and held[0].dtype == new[0].dtype and held[0].device == new[0].device):
             self.write(step, new)
             return
-        slot, self.evicted = self._slot(step.starts[0]), []
+        slot, self.evicted = self.slot_of(step.starts[0]), []
         held[0].narrow(2, slot, 1).copy_(new[0])
         held[1].narrow(2, slot, 1).copy_(new[1])
 
     def read_static(self, step: StaticStep) -> States:
         """Copies of what `write_static` would overwrite."""
         rows = torch.arange(len(step.index), device=self.states[0].device)
-        return [stored[rows, :, self._slot(step.index[:, 0].to(rows.device))][:, :, None] for stored in self.states]
+        return [stored[rows, :, self.slot_of(step.index[:, 0].to(rows.device))][:, :, None] for stored in self.states]
 
     def write_static(self, step: StaticStep, new: States) -> States:
         """Store one token of each row in the buffers as they are, and return them whole."""
-        rows, slots = torch.arange(len(new[0]), device=new[0].device), self._slot(step.index[:, 0].to(new[0].device))
+        rows, slots = torch.arange(len(new[0]), device=new[0].device), self.slot_of(step.index[:, 0].to(new[0].device))
         real = step.real[:, :, None].to(new[0].device)
         for stored, state in zip(self.states, new, strict=True):
             stored[rows, :, slots] = torch.where(real, state[:, :, 0].to(stored.dtype), stored[rows, :, slots])
@@ -207,7 +215,7 @@ class RingStore(Store):
     def _capacity(self, tokens: int) -> int:
         return min(super()._capacity(tokens), self.sinks + self.window)
 
-    def _slot(self, index: int | torch.Tensor) -> int | torch.Tensor:
+    def slot_of(self, index: int | torch.Tensor) -> int | torch.Tensor:
         laps = (index >= self.sinks) * ((index - self.sinks) // self.window)
         return index - laps * self.window
 
@@ -222,8 +230,14 @@ class RingStore(Store):
         the window before the step, and the step itself.
         """
         device = new[0].device
-        fetch = self._reader(step.starts, new)
         visible, index = new, step.index.to(device)
+        if step.is_first and not rollback:
+            slots = self._capacity(max(step.ends))
+            held = partial(self._held, step.ends, device, step.width - 1)
+            columns = step.remember(("held", self.window, self.sinks, slots, device), held)
+            self._replace([take_tokens(state, columns) for state in new])
+            return visible, index
+        fetch = self._reader(step.starts, new)
         if not step.is_first:
             before = min(self.window - 1, max(step.starts))
             recent = per_row(step.starts, device) + torch.arange(-before, step.width, device=device)
@@ -252,7 +266,7 @@ class RingStore(Store):
             return None
         device = self.states[0].device
         index = per_row(counts, device) + torch.arange(first, last, device=device)
-        slots = cast(torch.Tensor, self._slot(index)).clamp(max=self.slots - 1).expand(len(counts), -1)
+        slots = cast(torch.Tensor, self.slot_of(index)).clamp(max=self.slots - 1).expand(len(counts), -1)
         rows = torch.arange(len(counts), device=device)[:, None]
         return SavedSlots(slots, [state.detach()[rows, :, slots] for state in self.states])
 
@@ -278,21 +292,23 @@ class RingStore(Store):
 
         def fetch(index: torch.Tensor) -> States:
             in_ring = (index < self.sinks) | (index >= count - self.window)
-            old = torch.where(in_ring, self._slot(index), held + index - (count - self.window))
+            old = torch.where(in_ring, self.slot_of(index), held + index - (count - self.window))
             columns = torch.where(index >= count, held + index - count, old).clamp(0, source[0].shape[2] - 1)
-            if len(columns) == 1:
-                return [state.index_select(2, columns[0]) for state in source]
-            return [state.take_along_dim(columns[:, None, :, None], dim=2) for state in source]
+            return [take_tokens(state, columns) for state in source]
 
         return fetch
+
+    def _held(self, counts: Sequence[int], device: torch.device, last: int | None = None) -> torch.Tensor:
+        """The index of each slot's token in rows of `counts`. An empty slot has a later one, up to the `last`."""
+        slot = torch.arange(self._capacity(max(counts)), device=device)
+        laps = (slot >= self.sinks) * ((per_row(counts, device) - 1 - slot) // self.window).clamp(min=0)
+        return (slot + laps * self.window).clamp(0, last)
 
     def _refill(
         self, fetch: Callable[[torch.Tensor], States], counts: Sequence[int], rollback: int, device: torch.device
     ) -> None:
         count = per_row(counts, device)
-        slot = torch.arange(self._capacity(max(counts)), device=device)
-        laps = (slot >= self.sinks) * ((count - 1 - slot) // self.window).clamp(min=0)
-        self._replace(fetch(slot + laps * self.window))
+        self._replace(fetch(self._held(counts, device)))
         depth = min(rollback, max(counts) - self.window - self.sinks)
         self.evicted = fetch(count - self.window + torch.arange(-depth, 0, device=device)) if depth > 0 else []
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from transformers import LlamaConfig
 
-from strata.attention_strata import fused_attention
 from strata.benchmarks.gpu import FULL, GRAPH, TINY, Cell, Sizes, replayed, shrunk_plan
 from strata.convert.families import convert_config
 from strata.kernels.gpu.paged_attention import PagedAttention
 from strata.kernels.pages import PagedLayer, PagedStep
 from strata.runtime.timing import Spread, seconds, take_turns
+from strata.sdpa_strata import fused_attention
 from strata.serving.seating import seat_heads
 from strata.serving.slabs import Sizing, find_layout
 

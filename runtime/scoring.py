@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from strata.attention_strata import without_cudnn
 from strata.backend_strata import cpu_backends_for
 from strata.configuration_strata import StrataConfig
 from strata.convert.plan import weights_sha256
@@ -20,6 +19,7 @@ from strata.generation_strata import CACHE_KEY
 from strata.kernels.lookup import find_kernels
 from strata.plan_strata import Plan, PlanFields
 from strata.runtime.store import ResultCache, digest
+from strata.sdpa_strata import without_cudnn
 from strata.step_strata import at_least_float32
 
 LOGIT_BLOCK = 256

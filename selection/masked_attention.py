@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from strata.attention_strata import Scoring, fused_attention
+from strata.attention_strata import Scoring
 from strata.runtime.cpu_autograd import attention_kernels
+from strata.sdpa_strata import fused_attention
 from strata.step_strata import at_least_float32
 from strata.stores_strata import States
 

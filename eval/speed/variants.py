@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from transformers import CompileConfig
 
-from strata.attention_strata import without_cudnn
 from strata.backend_strata import BackendReport
 from strata.eval.kv_size import KVResult, kv_size
 from strata.kernels.lookup import find_kernels
 from strata.modeling_strata import StrataForCausalLM
 from strata.plan_strata import Plan
+from strata.sdpa_strata import without_cudnn
 
 STOCK, PLAIN, DENSE = "stock", "dense, plain torch", "dense"
 

@@ -1,36 +1,15 @@
 """One token's step with bits in plain torch: its results are the general path's, from far fewer operators."""
 
-import random
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from strata import attention_strata, backend_strata
 from strata.attention_strata import Scoring
-from strata.plan_strata import WIDTHS
 
-from helpers.quantization import with_calibration
-from helpers.tiny import ALL_LOCAL, assert_same, chunked_logits, left_pad, random_ids, tiny_model
-
-
-class Counting(TorchDispatchMode):
-    launches = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.launches += not func.is_view
-        return func(*args, **kwargs or {})
-
-
-def mixed_model(seed, **fields):
-    rng = random.Random(seed)
-    windows = [[rng.choice([4, 9, 30, 1000]) for _ in range(3)] for _ in range(4)]
-    bits = [[rng.choice([None, *[rng.choices(WIDTHS, k=2)] * 4]) for _ in range(3)] for _ in range(4)]
-    bits[0][0], windows[0][0] = [3, 2], 30
-    settings = {"head_modes": ALL_LOCAL, "head_windows": windows, "head_bits": bits, "exact_window": 4}
-    return with_calibration(tiny_model(position_embedding="rotary", **settings | fields))
+from helpers.joined import Counting, mixed_model
+from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
 
 
 @given(
@@ -60,7 +39,7 @@ def test_a_token_takes_under_a_third_of_the_general_paths_operators(monkeypatch)
         return counted.launches
 
     joined = launches()
-    monkeypatch.setattr(backend_strata, "can_decode_packed", lambda call: False)
+    monkeypatch.setattr(backend_strata, "is_joined_token", lambda call: False)
     assert joined < launches() / 3
 
 

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from strata.attention_strata import without_cudnn
 from strata.runtime.scoring import Scorer
+from strata.sdpa_strata import without_cudnn
 
 from helpers.hosted import stock_of
 from helpers.tiny import MIXED, chunked_logits, random_ids, tiny_model
