@@ -40,9 +40,10 @@ def _quantize(call: AttentionCall, layer: JoinedLayer, states: States) -> States
         rounded = layer.round(leaving[:, :, piece], means)
         rows += [] if call.cache is None else [layer.rows_of(rounded)]
         expanded.append((rounded.levels.mul_(rounded.scales).add_(means) @ layer.inverse).to(leaving.dtype))
-    for number, *pieces in zip(layer.numbers, *rows, strict=True) if call.cache else ():
-        part = call.cache.parts[number]
-        write_states(part.stores[1], part.group.quantized_window, late, list(map(joined, zip(*pieces, strict=True))))
+    for number, *pieces in zip(layer.numbers, *rows, strict=True):
+        if (part := call.caches[number]) is not None:
+            stored = list(map(joined, zip(*pieces, strict=True)))
+            write_states(part.stores[1], part.group.quantized_window, late, stored)
     return list(joined(expanded).chunk(2, dim=1))
 
 
@@ -51,8 +52,8 @@ def attend_to_prompt(call: AttentionCall, layer: JoinedLayer, tensors: States) -
     step, (query, *states), group = cast(Step, call.step), tensors, layer.groups[0]
     late, quantized = step.delayed(group), _quantize(call, layer, states)
     for number, *new in zip(layer.numbers, *(split_heads(state, layer.sizes) for state in states), strict=True):
-        if call.cache is not None:
-            write_states(call.cache.parts[number].stores[0], group.exact_window, step, new)
+        if (part := call.caches[number]) is not None:
+            write_states(part.stores[0], group.exact_window, step, new)
 
     runs, outputs, key_index = layer.by_window(late.width), [], late.index.to(layer.device)
     by_window = (split_heads(tensor, [run.heads for run in runs]) for tensor in (query, *states, *quantized))

@@ -147,7 +147,7 @@ class Rounder:
     """
 
     def __init__(self, positive: Sequence[torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
-        grids, next_edges, levels, codes = {}, [], [], []
+        grids, next_edges, levels, codes = {}, list[torch.Tensor](), [], []
         for count, half in {len(half): half for half in positive}.items():
             rising, size = torch.cat([-half.flip(0), half]), torch.arange(count, device="cpu")
             edges = (rising[1:] + rising[:-1]) / 2

@@ -83,7 +83,7 @@ def products_are_faster(query: torch.Tensor) -> bool:
     """Whether `attention_by_products` can serve these queries, and in less time than `fused_attention`."""
     if not (PREFERS_PRODUCTS and query.is_cpu and query.dtype == torch.bfloat16 and is_eager_inference()):
         return False
-    return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 def attention_by_products(
