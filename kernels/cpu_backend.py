@@ -26,6 +26,7 @@ from strata.attention_strata import AttentionCall, Scoring
 from strata.backend_strata import CPU_ATTENTION, CPU_LAYERS, Backend, Request
 from strata.configuration_strata import StrataConfig
 from strata.kernels.cpu import interface as kernels
+from strata.kernels.cpu.machine import HAS_BFLOAT16
 from strata.kernels.cpu.readiness import Needs
 from strata.kernels.cpu_tables import Tables, find_tables
 from strata.kernels.cpu_weights import (
@@ -59,7 +60,8 @@ OUTSIDE_FIELDS = frozenset({
     "pad_token_id", "bos_token_id", "eos_token_id", "verdict_reach",
 })  # fmt: skip
 
-# A mode costs Python for every operator. One token is worth it from a size of 512 in float32, and 1024 in bfloat16.
+# A mode costs Python for every operator. One token is worth it from a size of 512. In bfloat16 it takes 1024,
+# unless torch has to go through oneDNN, whose calls cost more.
 _WORTH_A_MODE = 2**22
 
 
@@ -276,25 +278,25 @@ class _Products(TorchFunctionMode):
         is_plain = type(inputs) is torch.Tensor and inputs.is_cpu and inputs.layout == torch.strided
         if not (is_plain and inputs.numel() and inputs.ndim and weight.ndim == 2):
             raise UnsupportedError
-        dtype, shape = inputs.dtype, (weight.shape[0], inputs.shape[-1])
+        dtype, shape, tokens = inputs.dtype, (weight.shape[0], inputs.shape[-1]), inputs.shape[:-1].numel()
         if is_int8(weight):
             address, scales = (address_of("weight", *part) for part in int8_parts("weight", weight, *shape))
-        elif kernels.is_faster_than_torch(dtype, weight.numel()):
+        elif kernels.is_faster_than_torch(dtype, weight.numel(), tokens):
             address, scales = address_of("weight", weight, dtype, shape), 0
         else:
             raise UnsupportedError
         offsets = 0 if bias is None else address_of("bias", bias, dtype, shape[:1])
         needs = LAYERS | {"int8"} if scales else LAYERS
-        _check(_why_watched() or kernels.why_not(dtype, inputs.numel() // shape[1], needs))
+        _check(_why_watched() or kernels.why_not(dtype, tokens, needs))
         return kernels.linear(inputs, shape[0], address, offsets, scales)
 
 
 def patch_linear(like: torch.Tensor, dtype: torch.dtype, size: int) -> AbstractContextManager[Any]:
     """A block for layers that are otherwise torch's. `like` has a vector for each token, whose state has `size`."""
-    tokens = like.shape[:-1].numel()
-    if _why_watched() or tokens * (size * dtype.itemsize) ** 2 < _WORTH_A_MODE:
+    tokens, itemsize = like.shape[:-1].numel(), 4 if HAS_BFLOAT16 else dtype.itemsize
+    if _why_watched() or tokens * (size * itemsize) ** 2 < _WORTH_A_MODE:
         return nullcontext()
-    is_faster = kernels.is_faster_than_torch(dtype, size**2) and not kernels.why_not(dtype, 1, frozenset())
+    is_faster = kernels.is_faster_than_torch(dtype, size**2, tokens) and not kernels.why_not(dtype, 1, frozenset())
     return _Products() if is_faster else nullcontext()
 
 

@@ -24,7 +24,7 @@ def _linear(kernels: Any, module: nn.Linear, forward: Callable[..., Any], inputs
     )
     is_alike = all(tensor.is_cpu and tensor.dtype == inputs.dtype for tensor in (inputs, *weights))
     fits = is_fixed and is_alike and inputs.numel() and inputs.shape[-1] == module.weight.shape[1]
-    if fits and kernels.is_faster_than_torch(inputs.dtype, module.weight.numel()):
+    if fits and kernels.is_faster_than_torch(inputs.dtype, module.weight.numel(), inputs.shape[:-1].numel()):
         return kernels.frozen_linear(inputs, module.weight, module.bias)
     return forward(inputs)
 

@@ -70,7 +70,7 @@ def block_logits(model: Any, states: torch.Tensor) -> torch.Tensor:
     """A Strata model's, for blocks of many tokens, which do not gain from the CPU kernels on every processor."""
     kernels = find_kernels(states.device, states.dtype, 1, frozenset())
     gains = kernels is not None and kernels.is_faster_than_torch(
-        states.dtype, states.shape[-1] * model.config.vocab_size
+        states.dtype, states.shape[-1] * model.config.vocab_size, states.shape[:-1].numel()
     )
     with nullcontext() if gains else model.using_plain_torch():
         return model.logits_of(states)

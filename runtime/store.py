@@ -17,7 +17,7 @@ from strata.errors_strata import StrataError
 from strata.saving_strata import written_whole
 
 # Names the folder. Raise it when a stored array's meaning changes, or when a wrong score is corrected.
-STORE_VERSION = 7
+STORE_VERSION = 8
 
 _OWNER_ONLY = 0o700
 

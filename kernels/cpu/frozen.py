@@ -7,16 +7,22 @@ import torch
 
 from strata.kernels.cpu.decoder import apply_stages, linear
 from strata.kernels.cpu.integer_linear import integer_stages, suits_integers
-from strata.kernels.cpu.machine import IS_AMD
+from strata.kernels.cpu.machine import FEW_TOKENS, HAS_BFLOAT16, IS_AMD
 
 _WORTH_A_COPY = 1024  # tokens, for the weights' transpose
 _WORTH_A_CALL = 2**16  # weights
 _WIDENED = 1024  # rows of a weight at once
 
 
-def is_faster_than_torch(dtype: torch.dtype, weights: int) -> bool:
-    """For a layer with so many `weights`. On Intel's processors, torch's float32 products are as quick as any."""
-    return dtype == torch.bfloat16 or (dtype == torch.float32 and IS_AMD and weights >= _WORTH_A_CALL)
+def is_faster_than_torch(dtype: torch.dtype, weights: int, tokens: int) -> bool:
+    """For one layer with so many `weights`, whose inputs and outputs the kernels must first convert.
+
+    On Intel's processors, torch's float32 products are as quick as any.
+    """
+    if dtype == torch.bfloat16:
+        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        return tokens <= FEW_TOKENS or not (HAS_BFLOAT16 and has_onednn)
+    return dtype == torch.float32 and IS_AMD and weights >= _WORTH_A_CALL
 
 
 class _Frozen(torch.autograd.Function):

@@ -16,6 +16,8 @@ COLUMNS = 3
 
 FEW_TOKENS = 32  # up to here, a step waits for memory more than for arithmetic
 
+HAS_BFLOAT16 = "avx512bf16" in FEATURES  # products, which torch then takes through oneDNN
+
 IS_AMD = "sse4a" in FEATURES
 
 # AMD's processors with AVX-512 read memory fastest as one run, strictly in order, or with a prefetch of every line into
@@ -23,4 +25,4 @@ IS_AMD = "sse4a" in FEATURES
 READS_IN_ORDER = IS_AMD and "avx512f" in FEATURES
 
 # They also multiply pairs of bfloat16 as quickly as single floats. Intel's have that instruction at half the rate.
-PAIRS_BFLOAT16 = READS_IN_ORDER and "avx512bf16" in FEATURES
+PAIRS_BFLOAT16 = READS_IN_ORDER and HAS_BFLOAT16

@@ -64,7 +64,7 @@ def counting_products():
     calls, linear = [], interface.linear
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_backend, "_WORTH_A_MODE", 0)
-        patch.setattr(interface, "is_faster_than_torch", lambda dtype, weights: True)
+        patch.setattr(interface, "is_faster_than_torch", lambda dtype, weights, tokens: True)
         patch.setattr(interface, "linear", lambda *args: calls.append(args[1]) or linear(*args))
         yield calls
 
