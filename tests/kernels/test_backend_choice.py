@@ -9,8 +9,6 @@ from torch._dynamo.testing import CompileCounter
 
 from strata import StrataError, backend_strata
 from strata.backend_strata import Backend
-from strata.kernels import cpu_backend
-from strata.kernels.cpu import frozen
 
 from helpers.hosted import hosted_model
 from helpers.kernels import (
@@ -158,13 +156,3 @@ def test_without_a_package_of_this_interface_torch_runs_and_triton_is_an_error(m
     with pytest.raises(StrataError, match=reason):
         model.set_attn_implementation("strata_triton")
     assert model.config._attn_implementation == "sdpa"
-
-
-@pytest.mark.parametrize(("has_bfloat16", "tokens", "taken"), [(True, 32, True), (True, 33, False), (False, 33, True)])
-def test_many_tokens_stay_with_torch_where_it_has_bfloat16_products(has_bfloat16, tokens, taken, monkeypatch):
-    monkeypatch.setattr(frozen, "HAS_BFLOAT16", has_bfloat16)
-    monkeypatch.setattr(cpu_backend, "_WORTH_A_MODE", 0)
-    model = hosted_model("qwen2").bfloat16()
-    with torch.no_grad():
-        model(random_ids(1, tokens))
-    assert model.explain_backend().linear_kernels == (taken or not torch.backends.mkldnn.is_available())

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from strata.kernels.cpu import integer_linear, interface, pairwise, readiness
+from strata.kernels.cpu import frozen, integer_linear, interface, pairwise, readiness
 from strata.runtime.passes import no_weight_grad
 from strata.runtime.scoring import scorer_for
 from strata.selection.headquotient.fisher import flip_gradients
@@ -117,6 +117,7 @@ def test_a_frozen_layer_passes_back_the_gradient_of_its_inputs_without_torchs_bf
 
 @pytest.mark.parametrize("family", [None, "gemma2", "gpt_oss", "gemma4_text", "lfm2"])
 def test_an_audit_in_bfloat16_takes_the_kernels_and_is_as_true_as_torchs(monkeypatch, family):
+    monkeypatch.setattr(frozen, "HAS_BFLOAT16", False)
     native = busy_model(torch.bfloat16, local_window=16, **TILED)
     model, tokens, calls = native if family is None else hosted_model(family, torch.bfloat16), random_ids(60), []
 

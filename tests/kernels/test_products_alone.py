@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import _get_current_function_mode_stack
 
+from strata.kernels import cpu_backend
+from strata.kernels.cpu import frozen
 from strata.kernels.cpu_backend import patch_linear
 
 from helpers.hosted import hosted_model
@@ -39,12 +41,17 @@ def test_hosted_and_hooked_layers_equal_plain_torch(family):
     assert not products
 
 
-def test_a_small_model_is_left_to_torch_and_a_wide_one_is_not():
+@pytest.mark.parametrize(("has_bfloat16", "taken"), [(False, [0, 0, 1, 1, 1]), (True, [0, 1, 1, 0, 1])])
+def test_a_step_takes_the_kernels_only_at_the_sizes_where_they_gain(has_bfloat16, taken, monkeypatch):
+    for module in (cpu_backend, frozen):
+        monkeypatch.setattr(module, "HAS_BFLOAT16", has_bfloat16)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+
     def is_taken(tokens, size):
         with patch_linear(torch.empty(1, tokens, 1), torch.bfloat16, size):
             return bool(_get_current_function_mode_stack())
 
-    assert [is_taken(1, 576), is_taken(64, 576), is_taken(1, 2048)] == [False, True, True]
+    assert [is_taken(*step) for step in ((1, 256), (1, 576), (32, 576), (33, 576), (1, 2048))] == taken
 
 
 def test_whatever_is_not_a_plain_product_stays_with_torch():
