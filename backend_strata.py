@@ -27,7 +27,7 @@ from .stores_strata import Scratch
 
 # The package's backends read this checkpoint's modules, plan, step and cache, so they run only if the package's copy
 # of this file has the same number. Raise it whenever anything that they read changes.
-INTERFACE = 2
+INTERFACE = 3
 
 TRITON, FLEX = "strata_triton", "flex_attention"  # each is also the `attn_implementation` that asks for it
 CPU_LAYERS, CPU_ATTENTION, TORCH = "cpu_layers", "cpu_attention", "torch"

@@ -56,8 +56,10 @@ class RotaryPositions:
 
 
 def _for_whole_heads(rotation: Rotation) -> Rotation:
-    cos, sin = rotation
-    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+    """With the sines' signs. Under autocast, a CPU's `cat` would refuse float16."""
+    cos, sin = (half.tile(2) for half in rotation)
+    sin[..., : rotation[1].shape[-1]].neg_()
+    return cos, sin
 
 
 def _rotate(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

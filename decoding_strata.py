@@ -22,7 +22,7 @@ from .step_strata import Step, is_eager_inference, per_row
 from .stores_strata import GroupCache, States, take_tokens
 
 _BLOCK = 16  # tokens that are encoded at once
-_PIECES = 4  # of one row that are expanded at once, since a token needs nothing else of their size
+_PIECES = 4  # that are expanded at once, over all rows. Larger operators are quicker, and one query's scores are few.
 
 
 def _suits(step: Step) -> bool:
@@ -105,9 +105,8 @@ def _products(
     words = [rows.narrow(3, -SCALE_BYTES, SCALE_BYTES) for _, rows in runs]
     is_aligned = len(runs) == 1 and runs[0][1].shape[3] % 2 == 0
     scales = (words[0] if is_aligned else torch.cat(words, 1)).view(torch.bfloat16).mT
-    pairs = zip(
-        split_heads(factors if are_keys else factors * scales, [r.shape[1] for _, r in runs]), runs, strict=True
-    )
+    heads = [rows.shape[1] for _, rows in runs]
+    pairs = zip(split_heads(factors if are_keys else factors * scales, heads), runs, strict=True)
     if are_keys:
         return joined([query @ codec.levels_of(rows).mT for query, (codec, rows) in pairs], 1) * scales
     return joined([weights @ codec.levels_of(rows) for weights, (codec, rows) in pairs], 1)

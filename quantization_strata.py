@@ -153,7 +153,8 @@ class Rounder:
             edges = (rising[1:] + rising[:-1]) / 2
             reach = math.ceil(2 / float(edges.diff().min()))  # cells to a unit
             grids[count] = reach, sum(map(len, next_edges)) + reach + 1
-            below = torch.bucketize((torch.arange(-reach - 1, reach + 2, device="cpu") - 0.5) / reach, edges)
+            cells = torch.arange(-reach - 1, reach + 2, device="cpu", dtype=torch.float64)
+            below = torch.bucketize((cells - 0.5) / reach, edges)
             # A channel on an edge takes the smaller level, and 0 the positive one.
             edges = edges.to(dtype)
             lowered = edges.nextafter(edges.new_tensor(-math.inf)).clamp(max=-torch.finfo(dtype).tiny)

@@ -80,6 +80,23 @@ def test_each_channel_gets_its_nearest_level(bits, head_dim, has_integer_levels)
     assert torch.equal(table.levels_of(table.encode(vectors)), table.levels[nearest])
 
 
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_the_default_dtype_does_not_change_a_code(bits):
+    vectors = torch.randn(200, 64) ** 3
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        rows = codec(bits).encode(vectors)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(rows, codec(bits).encode(vectors))
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_a_channel_of_zero_takes_the_smallest_positive_level(bits):
+    table = codec(bits)
+    assert torch.equal(table.levels_of(table.encode(torch.eye(64)[0]))[1:], table.levels[:1].expand(63))
+
+
 def test_three_bits_take_three_and_a_quarter_with_the_scale():
     assert codec(3).encode(torch.randn(64)).nbytes == row_bytes(64, 3) == 64 * 3.25 / 8
 

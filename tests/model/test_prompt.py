@@ -38,6 +38,15 @@ def test_the_logits_and_the_stored_bytes_are_the_general_paths(seed, head_dim, l
         torch.testing.assert_close(*pair)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_autocast_keeps_a_prompt_and_a_token_near_their_results_without_it(dtype):
+    model, ids = mixed_model(0, head_dim=64, head_bits=[[[8, 8]] * 3] * 4).to(dtype), random_ids(1, 60)
+    with model.using_plain_torch():
+        expected = chunked_logits(model, ids, [56, 1, 1, 1, 1])
+        with torch.autocast("cpu"):
+            assert error(chunked_logits(model, ids, [56, 1, 1, 1, 1]), expected.double()) < 0.05
+
+
 def test_a_prompt_takes_far_fewer_operators_than_the_general_path(monkeypatch):
     model, ids = mixed_model(1, head_dim=64, head_windows=[[100, 200, 300]] * 4), random_ids(1, 72)
 
