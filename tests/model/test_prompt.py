@@ -13,10 +13,9 @@ from helpers.tiny import assert_same, chunked_logits, left_pad, random_ids
 
 
 def read(model, ids, mask):
-    with torch.no_grad():
-        output = model(ids, mask, use_cache=True)
-    stores = [store for layer in output["cache"].layers for part in layer.parts for store in part.stores]
-    return output.logits[mask.bool()], [state for store in stores for state in store.states]
+    logits = chunked_logits(model, ids, [ids.shape[1]], mask, cache=(cache := model.new_cache()))
+    stores = [store for layer in cache.layers for part in layer.parts for store in part.stores]
+    return logits[mask.bool()], [state for store in stores for state in store.states]
 
 
 @given(
