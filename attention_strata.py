@@ -286,16 +286,16 @@ class _BlockMasks:
         is_regular = step.starts[0] + queries.start >= (exact.window or 0) + exact.sinks
         return slice(end - self._size, end) if is_regular else None
 
-    def _additive(self, queries: slice) -> torch.Tensor:
-        visible = _mask_over(_spans(self._parts, queries), queries)
-        return self._query.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)
+    def _additive(self, queries: slice, spans: Sequence[tuple[Part, slice]]) -> torch.Tensor:
+        visible = _mask_over(spans, queries)
+        return self._query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
 
     def of(self, queries: slice, spans: Sequence[tuple[Part, slice]]) -> torch.Tensor:
         if (lender := self._lender(queries)) is None:
-            return self._additive(queries)
+            return self._additive(queries, spans)
         query, rules = self._query, ((part.window, part.sinks, part.length) for part in self._parts)
         key = "mask", lender.start, query.dtype, query.device, *rules
-        widest = cast(Step, self._step).remember(key, partial(self._additive, lender))
+        widest = cast(Step, self._step).remember(key, lambda: self._additive(lender, _spans(self._parts, lender)))
         mask = widest[..., -sum(span.stop - span.start for _, span in spans) :]
         return mask if mask.is_cpu else mask.contiguous()  # a GPU's kernels need it to begin at an aligned address
 

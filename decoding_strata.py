@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from .attention_strata import AttentionCall, Scoring, held_tokens, joined, pieces_of
 from .cache_strata import StrataCacheLayer
-from .joining_strata import Codecs, JoinedLayer, split_heads
+from .joining_strata import Codecs, JoinedLayer, has_quantized_tokens, split_heads
 from .plan_strata import SCALE_BYTES
 from .quantization_strata import CalibratedCodec, Codec
 from .step_strata import Step, is_eager_inference, per_row
@@ -35,7 +35,7 @@ def is_joined_token(call: AttentionCall) -> bool:
     step, cache = call.step, call.cache
     if step.is_static or step.plan.quantizer is None or step.width != 1 or cache is None or call.dropout:
         return False
-    if cache.record_past or cache.parts[0].is_shared or not any(len(part.stores) > 1 for part in cache.parts):
+    if cache.record_past or cache.parts[0].is_shared or not has_quantized_tokens(call.groups):
         return False
     return _suits(step)
 
@@ -85,9 +85,10 @@ class _Slots(NamedTuple):
 
     @classmethod
     def of(cls, late: Step, window: int | None, codec: CalibratedCodec) -> "_Slots":
-        count, device = min(max(late.ends), window or max(late.ends)), codec.basis.device
+        """`window` is a `Run`'s, so some row has outgrown it."""
+        count, device = window or max(late.ends), codec.basis.device
         ends, slots = per_row(late.ends, device), torch.arange(count, device=device)[None]
-        numbers = held_tokens(slots, ends - 1, window) if window and max(late.ends) > window else slots
+        numbers = held_tokens(slots, ends - 1, window) if window else slots
         phases = codec.phases((numbers[0] if len(numbers) == 1 else numbers[:, None]) + codec.first).mT
         pieces = pieces_of(slice(0, count), times=max(_PIECES // len(late.ends), 1))
         is_empty = (slots >= ends)[:, None, None] if min(late.ends) < count else None
